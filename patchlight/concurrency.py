@@ -1,0 +1,64 @@
+"""How many CPUs this job has, and ways to keep them busy with threads."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
+from itertools import repeat, takewhile
+from pathlib import Path
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+FILE_THREADS = 8
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+_END: Any = object()
+
+
+def available_cpus() -> int:
+    """The CPUs given to this job, which on a cluster or in a container are not the machine's."""
+    limits = [os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = " ".join((CGROUP_ROOT / name).read_text() for name in names).split()
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limit for limit in limits if limit > 0)
+
+
+def threaded_map(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int, ahead: int
+) -> Generator[Result, None, None]:
+    """`map` in threads and in order, at most `ahead` items in front of the caller.
+
+    Closing the generator waits for its threads, so what they use can be released afterwards.
+    """
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="patchlight")
+    running: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > ahead:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def map_files(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """`map` for small reads and writes, which on a network file system mostly wait."""
+    return list(threaded_map(function, items, FILE_THREADS, ahead=8 * FILE_THREADS))
+
+
+def prefetch(items: Iterable[Item], ahead: int) -> Generator[Item, None, None]:
+    """Advance an iterator in a thread of its own, at most `ahead` items in front of the caller."""
+    iterator = iter(items)
+    with closing(threaded_map(lambda _: next(iterator, _END), repeat(None), 1, ahead)) as results:
+        yield from takewhile(lambda item: item is not _END, results)
