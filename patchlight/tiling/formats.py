@@ -1,0 +1,74 @@
+"""Which files are slides, and which reader opens each."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import openslide
+import tifffile
+
+from patchlight.errors import SlideError
+from patchlight.tiling.image_reader import ImageReader, is_picture
+from patchlight.tiling.openslide_reader import OpenSlideReader
+from patchlight.tiling.reader import Reader
+from patchlight.tiling.tiff_reader import TiffReader
+
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_BIO_FORMATS = "to OME-TIFF with Bio-Formats: bfconvert -pyramid-resolutions 6 IN OUT.ome.tif"
+_EXPORT = "to SVS or tiled TIFF with the scanner's own software"
+_NOT_READ = {
+    ".vsi": ("Olympus VSI", _BIO_FORMATS),
+    ".nd2": ("Nikon ND2", _BIO_FORMATS),
+    ".lif": ("Leica LIF", _BIO_FORMATS),
+    ".jp2": ("bare JPEG 2000", _BIO_FORMATS),
+    ".isyntax": ("Philips iSyntax", _EXPORT),
+    ".i2syntax": ("Philips iSyntax", _EXPORT),
+    ".kfb": ("KFBio", _EXPORT),
+    ".sdpc": ("Sqray SDPC", _EXPORT),
+}
+
+
+def open_reader(path: Path) -> Reader:
+    with path.open("rb") as file:
+        first_bytes = file.read(4)
+    if path.suffix.lower() in _NOT_READ:
+        name, way = _NOT_READ[path.suffix.lower()]
+        raise SlideError(f"patchlight does not read {name} slides. Convert the file {way}.")
+    vendor = openslide.OpenSlide.detect_format(path)
+    if first_bytes in _TIFF_STARTS and vendor in (None, "generic-tiff"):
+        return _open_tiff(path, is_generic=vendor is not None)
+    if vendor is not None:
+        # Where OpenSlide rejects a vendor's file, its raw tiles are not the image: no fallback.
+        return OpenSlideReader(path)
+    if is_picture(first_bytes) and path.suffix.lower() != ".mrxs":
+        return ImageReader(path, first_bytes)
+    if path.suffix.lower() == ".mrxs":
+        raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
+    raise SlideError(
+        "The file is empty, damaged or not a slide: it starts like no format that patchlight "
+        f"reads. Copy it again, or if it is whole, convert it {_BIO_FORMATS}."
+    )
+
+
+def check_whole(path: Path) -> None:
+    """From the header alone, refuse a TIFF whose tiles lie past the end of the file."""
+    with suppress(tifffile.TiffFileError, ValueError), tifffile.TiffFile(path) as tiff:
+        # NDPI keeps the high bits of its offsets elsewhere.
+        pages = [] if tiff.is_ndpi else [page.aspage() for page in tiff.pages]
+        ends = (np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages)
+        if max(ends, default=0) > tiff.filehandle.size:
+            raise SlideError("The file ends in the middle of its pixels. Copy it again.")
+
+
+def _open_tiff(path: Path, is_generic: bool) -> Reader:
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        # OpenSlide sees neither an OME scale nor levels in SubIFDs, and misreads other samples.
+        is_ordinary = not (tiff.is_ome or page.subifds) and page.bitspersample == 8
+        is_ordinary = is_ordinary and page.samplesperpixel == 3 and page.planarconfig == 1
+    if is_generic and is_ordinary:
+        try:
+            return OpenSlideReader(path)
+        except openslide.OpenSlideError:
+            pass  # A codec that only tifffile has.
+    return TiffReader(path)

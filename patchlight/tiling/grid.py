@@ -1,0 +1,63 @@
+"""Where a slide's patches lie."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.errors import ScaleError
+from patchlight.tiling.overview import Overview
+from patchlight.tiling.reader import Header
+from patchlight.tiling.sampling import choose_sampling
+
+MOST_GRID_CELLS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Patches that cover `footprint_px` level-0 pixels each and are delivered at `size_px`.
+
+    `coords` holds their top-left corners, (N, 2), as (x, y) in level-0 pixels, row by row.
+    """
+
+    coords: NDArray[np.int64]
+    footprint_px: int
+    size_px: int
+    mpp: float
+
+    def __len__(self) -> int:
+        return len(self.coords)
+
+    def select(self, chosen: NDArray) -> "Grid":
+        return replace(self, coords=self.coords[chosen])
+
+
+def lay_grid(header: Header, slide_mpp: float, mpp: float, size_px: int, overlap: float) -> Grid:
+    """Cover the slide's bounds with patches of `size_px` pixels at `mpp`."""
+    sampling = choose_sampling(header.levels, mpp / slide_mpp)
+    side = max(1, int(sampling.from_level0(size_px * mpp / slide_mpp)))
+    stride = max(1, round(side * (1 - overlap)))
+    left, top, width, height = sampling.from_level0(header.bounds).tolist()
+    xs, ys = _starts(left, width, side, stride), _starts(top, height, side, stride)
+    if len(xs) * len(ys) > MOST_GRID_CELLS:
+        raise ScaleError(
+            f"At {slide_mpp:g} µm per pixel the slide holds {len(xs) * len(ys):,} patches; the "
+            f"limit is {MOST_GRID_CELLS:,}. Check its scale, or raise --mpp or lower --overlap."
+        )
+    coords = sampling.to_level0(np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2))
+    return Grid(coords, int(sampling.to_level0(side)), size_px, mpp)
+
+
+def tissue_share(grid: Grid, tissue: NDArray[np.bool_], overview: Overview) -> NDArray[np.float64]:
+    """How much of each patch is tissue, from 0 to 1. What overhangs the slide is not tissue."""
+    left, top, right, bottom = overview.boxes(grid.coords, grid.footprint_px).T
+    sums = np.pad(tissue.cumsum(0, dtype=np.int32).cumsum(1), ((1, 0), (1, 0)))
+    covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    x, y, width, height = overview.bounds
+    on_slide = ((np.array([x + width, y + height]) - grid.coords) / grid.footprint_px).clip(0, 1)
+    return covered / ((right - left) * (bottom - top)) * on_slide.prod(axis=1)
+
+
+def _starts(origin: int, length: int, side: int, stride: int) -> NDArray[np.int64]:
+    """Steps up to the first patch that reaches the far edge."""
+    return origin + stride * np.arange(1 + max(0, -(-(length - side) // stride)))

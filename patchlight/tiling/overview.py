@@ -1,0 +1,96 @@
+"""A small picture of a slide that knows where it lies on the slide."""
+
+import io
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from PIL import Image
+
+from patchlight.tiling.reader import Box, Pixels
+
+BLANK_SIDE_PX = 1500
+
+
+@dataclass(frozen=True)
+class Window:
+    """A picture's place on a slide: its pixel (0, 0) starts at level-0 `origin_px`."""
+
+    origin_px: tuple[float, float]
+    downsample: float
+    size_px: tuple[int, int]
+
+    @classmethod
+    def of(cls, overview: "Overview") -> "Window":
+        height, width = overview.pixels.shape[:2]
+        return cls(overview.origin_px, overview.downsample, (width, height))
+
+    def touches(self, coords: NDArray, footprint_px: float) -> NDArray[np.bool_]:
+        corners = (coords - self.origin_px) / self.downsample
+        # Less than half a pixel inside would be drawn by the window next door.
+        inside = (corners + footprint_px / self.downsample > 0.5) & (corners + 0.5 < self.size_px)
+        return inside.all(axis=1)
+
+    def boxes(self, coords: ArrayLike, footprint_px: float) -> NDArray[np.int64]:
+        """(left, top, right, bottom) of level-0 squares here: clipped, and at least one pixel."""
+        size = np.array(self.size_px)
+        corners = (np.asarray(coords).reshape(-1, 2) - self.origin_px) / self.downsample
+        starts = np.floor(corners + 0.5).clip(0, size - 1)
+        ends = np.floor(corners + footprint_px / self.downsample + 0.5).clip(starts + 1, size)
+        return np.hstack([starts, ends]).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Overview:
+    """Pixel (column, row) starts at level-0 `origin_px` + (column, row) * `downsample`.
+
+    The tissue mask, the patch grid and every overlay share this one transform. `unreadable` marks
+    pixels whose tiles are damaged, and which show only the background.
+    """
+
+    pixels: Pixels
+    origin_px: tuple[float, float]
+    downsample: float
+    slide_mpp: float | None
+    bounds: Box
+    unreadable: NDArray[np.bool_] | None = None
+
+    @property
+    def mpp(self) -> float:
+        """NaN if the slide's scale is not known, as with some other tools' features."""
+        return (self.slide_mpp or math.nan) * self.downsample
+
+    def area_mm2(self, mask: NDArray[np.bool_]) -> float:
+        return round(int(mask.sum()) * self.mpp**2 / 1e6, 4)
+
+    def boxes(self, coords: ArrayLike, footprint_px: float) -> NDArray[np.int64]:
+        return Window.of(self).boxes(coords, footprint_px)
+
+    def pack(self) -> tuple[Pixels, dict]:
+        """The picture as the bytes of a JPEG file, and the rest as JSON values."""
+        file = io.BytesIO()
+        Image.fromarray(self.pixels).save(file, "JPEG", quality=88)
+        placement = {
+            "origin_px": list(self.origin_px),
+            "downsample": self.downsample,
+            "slide_mpp": self.slide_mpp,
+            "bounds": list(self.bounds),
+        }
+        return np.frombuffer(file.getvalue(), np.uint8), placement
+
+    @classmethod
+    def unpack(cls, jpeg: Pixels, placement: dict) -> "Overview":
+        with Image.open(io.BytesIO(jpeg.tobytes()), formats=["JPEG"]) as image:
+            pixels = np.asarray(image)
+        x, y = placement["origin_px"]
+        bounds = Box(*placement["bounds"])
+        return cls(pixels, (x, y), placement["downsample"], placement["slide_mpp"], bounds)
+
+
+def blank_overview(width_px: int, height_px: int, slide_mpp: float | None) -> Overview:
+    """A stand-in for a slide whose file is not at hand."""
+    downsample = max(width_px / BLANK_SIDE_PX, height_px / BLANK_SIDE_PX, 1)
+    shape = (math.ceil(height_px / downsample), math.ceil(width_px / downsample), 3)
+    bounds = Box(0, 0, width_px, height_px)
+    return Overview(np.full(shape, 240, np.uint8), (0, 0), downsample, slide_mpp, bounds)

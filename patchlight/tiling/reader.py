@@ -1,0 +1,95 @@
+"""What every slide reader offers: a header, and each level as a grid of RGB tiles."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+Pixels = NDArray[np.uint8]
+Colour = tuple[int, int, int]
+WHITE: Colour = (255, 255, 255)
+
+
+class Box(NamedTuple):
+    """A rectangle, in level-0 pixels unless its user says otherwise."""
+
+    x: int
+    y: int
+    width: int
+    height: int
+
+
+class Level(NamedTuple):
+    """One resolution of a slide's pyramid."""
+
+    width_px: int
+    height_px: int
+    downsample: float
+
+
+class StatedScale(NamedTuple):
+    """Microns per pixel as a header gives them, with the tag that they came from."""
+
+    x: float
+    y: float
+    tag: str
+
+
+@dataclass(frozen=True)
+class Header:
+    """The facts of a slide that need no pixels. It holds nothing that identifies a patient."""
+
+    format: str
+    levels: tuple[Level, ...]
+    bounds: Box
+    scale: StatedScale | None
+    objective_power: float | None = None
+    background: Colour = WHITE
+    icc_profile: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """One level, `reduction` times smaller than it is stored, as a grid of tiles.
+
+    `read(column, row)` is thread-safe and gives (height, width, 3) pixels. Tiles at the right and
+    bottom edges may reach past the level; what lies there is padding.
+    """
+
+    level: Level
+    tile_width_px: int
+    tile_height_px: int
+    read: Callable[[int, int], Pixels]
+    reduction: int = 1
+
+
+class Reader(ABC):
+    """An open slide file."""
+
+    header: Header
+
+    @abstractmethod
+    def tiles(self, level: int, reduction: int) -> Tiles:
+        """The reference pixels of a level, reduced by as much of `reduction` as comes free."""
+
+    def fast_tiles(self, level: int, reduction: int) -> Tiles | None:
+        """A quicker way to the same pixels, if there is one. Check it before relying on it."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the file."""
+
+
+def flatten(image: Image.Image, background: Colour) -> Pixels:
+    """Give RGB pixels. Dropping alpha instead would turn unscanned areas black."""
+    if not image.has_transparency_data:
+        return np.asarray(image.convert("RGB"))
+    rgba = image if image.mode == "RGBA" else image.convert("RGBA")
+    canvas = Image.new("RGB", image.size, background)
+    canvas.paste(rgba, mask=rgba)
+    return np.asarray(canvas)

@@ -1,0 +1,116 @@
+"""The slide reader: a file and its scale in, an overview and patches out."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+from patchlight.errors import PatchlightError, SlideError
+from patchlight.tiling.colour import srgb_converter
+from patchlight.tiling.formats import open_reader
+from patchlight.tiling.grid import Grid, lay_grid
+from patchlight.tiling.overview import Overview
+from patchlight.tiling.overview_reading import build_overview
+from patchlight.tiling.reader import Box, Pixels
+from patchlight.tiling.sampling import choose_sampling
+from patchlight.tiling.scale import resolve_mpp
+from patchlight.tiling.squares import SquareReader, Squares
+
+
+class Slide:
+    """An open slide with a known scale. Close it, or use it in a `with` block.
+
+    Args:
+        path: The slide file.
+        mpp: Microns per level-0 pixel, in place of what the file states.
+        fallback_mpp: The same, but used only if the file states no believable scale.
+        threads: How many threads decode tiles.
+        icc: Whether to convert pixels to sRGB by the slide's colour profile, if it has one.
+        direct: Whether stored tiles may be decoded without OpenSlide, where that gives its pixels.
+    """
+
+    def __init__(
+        self,
+        path: str | PathLike[str],
+        *,
+        mpp: float | None = None,
+        fallback_mpp: float | None = None,
+        threads: int = 1,
+        icc: bool = False,
+        direct: bool = True,
+    ) -> None:
+        self.path = Path(path)
+        with _as_slide_error("The file cannot be opened"):
+            self._reader = open_reader(self.path)
+        self._header = self._reader.header
+        try:
+            convert = srgb_converter(self._header.icc_profile) if icc else None
+            self._pixels = SquareReader(self._reader, threads, direct, convert)
+            self.mpp, self.mpp_source = resolve_mpp(self._header, mpp, fallback_mpp)
+        except SlideError:
+            self.close()
+            raise
+
+    @property
+    def size_px(self) -> tuple[int, int]:
+        """Width and height of the whole canvas at level 0."""
+        return self._header.levels[0][:2]
+
+    @property
+    def bounds(self) -> Box:
+        """The scanned part of the canvas: x, y, width and height in level-0 pixels."""
+        return self._header.bounds
+
+    @property
+    def has_icc_profile(self) -> bool:
+        return self._header.icc_profile is not None
+
+    def grid(self, mpp: float = 0.5, size_px: int = 224, overlap: float = 0.0) -> Grid:
+        """Patches over the whole of the bounds, tissue or not."""
+        return lay_grid(self._header, self.mpp, mpp, size_px, overlap)
+
+    def patches(
+        self, grid: Grid, damaged: list[int] | None = None
+    ) -> Generator[Pixels, None, None]:
+        """Yield the grid's patches in order, a few at a time, as uint8 (n, size, size, 3) RGB.
+
+        A tile that cannot be decoded raises `SlideError`, unless a list `damaged` is given. Then
+        the patches on that tile are left out, and their indices in the grid are added to the list.
+        """
+        sampling = choose_sampling(self._header.levels, grid.mpp / self.mpp)
+        side_px = int(sampling.from_level0(grid.footprint_px))
+        squares = Squares(sampling, sampling.from_level0(grid.coords), side_px, grid.size_px)
+        with _as_slide_error("The slide's pixels cannot be read"):
+            yield from self._pixels.read(squares, damaged)
+
+    def overview(self) -> Overview:
+        """The bounds as a picture of at most about 2,048 px."""
+        with _as_slide_error("The slide's pixels cannot be read"):
+            return build_overview(self._pixels, self._header, self.mpp)
+
+    def close(self) -> None:
+        self._reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+@contextmanager
+def _as_slide_error(what: str) -> Iterator[None]:
+    """Decoders raise errors of many types; to a caller they all mean one thing."""
+    try:
+        yield
+    except PatchlightError:
+        raise
+    except FileNotFoundError as error:
+        raise SlideError(f"{what}: it does not exist. Check the path.") from error
+    except PermissionError as error:
+        raise SlideError(f"{what}: permission denied. Check who may read it.") from error
+    except Exception as error:
+        raise SlideError(
+            f"{what} ({error}). It may be damaged or copied in part; copy it again."
+        ) from error

@@ -1,0 +1,119 @@
+"""Decoding the tiles or strips of one TIFF page straight from the file."""
+
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import simplejpeg
+import tifffile
+from PIL import Image
+
+from patchlight.tiling.reader import Level, Pixels, Tiles
+
+JPEG = 7
+APERIO_JPEG2000_YCBCR = 33003
+JPEG2000 = (APERIO_JPEG2000_YCBCR, 33005, 34712)
+_LARGEST_JPEG_REDUCTION = 8
+
+
+class SharedFile:
+    """Reads byte ranges for many threads."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("rb", buffering=0)
+        self._lock = threading.Lock()
+
+    def read(self, offset: int, count: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            data = self._file.read(count)
+        if len(data) != count:
+            raise EOFError("the file ends in the middle of its pixels")
+        return data
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+
+def decodes_directly(page: tifffile.TiffPage) -> bool:
+    """Whether the page is tiled 8-bit colour in one of the codecs that this module decodes."""
+    return (
+        page.is_tiled
+        and page.compression in (JPEG, *JPEG2000)
+        and page.photometric in (tifffile.PHOTOMETRIC.RGB, tifffile.PHOTOMETRIC.YCBCR)
+        and page.planarconfig == tifffile.PLANARCONFIG.CONTIG
+        and (page.samplesperpixel, page.bitspersample) == (3, 8)
+    )
+
+
+def direct_tiles(
+    file: SharedFile,
+    page: tifffile.TiffPage,
+    level: Level,
+    reduction: int,
+    absent: Callable[[Level, int, int, int, int], Pixels],
+) -> Tiles:
+    """The page's tiles, reduced inside the decoder where the codec can do that.
+
+    `absent(level, x, y, width, height)` stands in for a tile that the scanner did not store.
+    """
+    width, height = page.tilewidth, page.tilelength
+    columns = -(-page.imagewidth // width)
+    offsets, counts = page.dataoffsets, page.databytecounts
+    if page.compression == JPEG:
+        reduction = int(np.gcd.reduce([reduction, _LARGEST_JPEG_REDUCTION, width, height]))
+        decode = _jpeg_decoder(page, reduction)
+    else:
+        reduction = 1
+        decode = _jpeg2000_decoder(page)
+    shape = (height // reduction, width // reduction, 3)
+
+    def read(column: int, row: int) -> Pixels:
+        index = row * columns + column
+        if counts[index] == 0:
+            stand_in = absent(level, column * width, row * height, width, height)
+            return np.asarray(Image.fromarray(stand_in).reduce(reduction))
+        pixels = decode(file.read(offsets[index], counts[index]))
+        if pixels.shape != shape:
+            raise ValueError(f"a stored tile has shape {pixels.shape}, not {shape}")
+        return pixels
+
+    return Tiles(level, shape[1], shape[0], read, reduction)
+
+
+def _jpeg_decoder(page: tifffile.TiffPage, reduction: int) -> Callable[[bytes], Pixels]:
+    # A tile does not declare its colour space reliably, so the container's tag decides: the tile's
+    # own application markers give way to an Adobe marker that says what the tag says.
+    is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
+    head = b"\xff\xd8\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + bytes([is_ycbcr])
+    if page.jpegtables:
+        head += _without_application_markers(page.jpegtables)[:-2]
+    width, height = page.tilewidth // reduction, page.tilelength // reduction
+
+    def decode(data: bytes) -> Pixels:
+        stream = head + _without_application_markers(data)
+        return simplejpeg.decode_jpeg(stream, min_width=width, min_height=height, strict=True)
+
+    return decode
+
+
+def _without_application_markers(stream: bytes) -> bytes:
+    """A JPEG stream after its start marker and the APPn segments that follow that."""
+    position = 2
+    while b"\xff\xe0" <= stream[position : position + 2] <= b"\xff\xef":
+        position += 2 + int.from_bytes(stream[position + 2 : position + 4], "big")
+    return stream[position:]
+
+
+def _jpeg2000_decoder(page: tifffile.TiffPage) -> Callable[[bytes], Pixels]:
+    def decode(data: bytes) -> Pixels:
+        pixels = imagecodecs.jpeg2k_decode(data)
+        if page.compression == APERIO_JPEG2000_YCBCR:
+            size = (pixels.shape[1], pixels.shape[0])
+            return np.asarray(Image.frombytes("YCbCr", size, pixels.tobytes()).convert("RGB"))
+        return pixels
+
+    return decode
