@@ -1,0 +1,1 @@
+"""Frozen timm encoders: uint8 patches in, float32 features out."""

@@ -1,0 +1,161 @@
+"""The encoders that have a name of their own: one record each."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+# "timm" is the model's own pooling, as it feeds its classifier.
+Pooling = Literal["timm", "stage3-mean", "cls", "cls+mean"]
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]
+
+DEFAULT_ENCODER = "resnet50-stage3"
+HUB_PREFIX = "hf-hub:"
+
+IMAGENET: Statistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+HALF: Statistics = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+BIOPTIMUS: Statistics = ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517))
+LUNIT: Statistics = ((0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464))
+
+
+@dataclass(frozen=True)
+class EncoderRecord:
+    """How to build one encoder.
+
+    Attributes:
+        architecture: Its name in timm.
+        repository: Where its weights are on the Hugging Face hub.
+        statistics: Mean and standard deviation. None takes timm's, which several ports have wrong.
+        arguments: For timm. `swiglu` stands for packed SwiGLU layers with SiLU.
+        half: The 16-bit type for a GPU.
+        tried: Whether patchlight has been run with the real weights.
+    """
+
+    name: str
+    architecture: str
+    repository: str = ""
+    licence: str = ""
+    statistics: Statistics | None = None
+    pooling: Pooling = "timm"
+    arguments: dict[str, Any] = field(default_factory=dict)
+    dimensions: int | None = None
+    gated: bool = False
+    revision: str | None = None
+    half: Literal["float16", "bfloat16"] = "float16"
+    pathology: bool = True
+    tried: bool = False
+
+
+@dataclass(frozen=True)
+class EncoderIdentity:
+    """All that decides which numbers an encoder gives for a patch."""
+
+    encoder: str
+    weights_sha256: str
+    pooling: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    dimensions: int
+
+
+_NC_ND, _APACHE = "CC BY-NC-ND 4.0", "Apache-2.0"
+_SCALED = {"init_values": 1e-5}
+_VIRCHOW = {**_SCALED, "swiglu": True, "mlp_ratio": 5.3375}
+_UNI2 = {
+    **_SCALED,
+    **{"swiglu": True, "mlp_ratio": 2.66667 * 2, "reg_tokens": 8, "no_embed_class": True},
+    **{"embed_dim": 1536, "depth": 24, "num_heads": 24},
+}
+
+
+def _gated(
+    name: str, architecture: str, repository: str, licence: str, **rest: Any
+) -> EncoderRecord:
+    usual: dict[str, Any] = {"statistics": IMAGENET, "pooling": "cls", "gated": True}
+    return EncoderRecord(name, architecture, repository, licence, **usual | rest)
+
+
+def _kaiko(size: str, port: str, dimensions: int, architecture: str = "") -> EncoderRecord:
+    repository = f"1aurent/{port}.kaiko_ai_towards_large_pathology_fms"
+    licence = "Kaiko non-commercial"
+    return EncoderRecord(
+        f"kaiko-{size}", architecture or port, repository, licence, HALF, "cls", {}, dimensions
+    )
+
+
+def _lunit(patch: int) -> EncoderRecord:
+    port = f"vit_small_patch{patch}_224"
+    repository, licence = f"1aurent/{port}.lunit_dino", "Lunit non-commercial"
+    return EncoderRecord(f"lunit-s{patch}", port, repository, licence, LUNIT, "cls", {}, 384)
+
+
+_OPTIMUS = "vit_giant_patch14_reg4_dinov2"
+# fmt: off
+_RECORDS = (
+    EncoderRecord(DEFAULT_ENCODER, "resnet50", "timm/resnet50.a1_in1k", _APACHE, IMAGENET,
+                  "stage3-mean", dimensions=1024, pathology=False, tried=True),
+    EncoderRecord("dinov2-s", "vit_small_patch14_dinov2", "facebook/dinov2-small", _APACHE,
+                  IMAGENET, "cls", dimensions=384, pathology=False, tried=True),
+    _gated("uni", "vit_large_patch16_224", "MahmoodLab/UNI", _NC_ND,
+           arguments=_SCALED, dimensions=1024),
+    _gated("uni2-h", "vit_giant_patch14_224", "MahmoodLab/UNI2-h", _NC_ND,
+           arguments=_UNI2, dimensions=1536, half="bfloat16"),
+    _gated("virchow", "vit_huge_patch14_224", "paige-ai/Virchow", _APACHE,
+           arguments=_VIRCHOW, pooling="cls+mean", dimensions=2560),
+    _gated("virchow2", "vit_huge_patch14_224", "paige-ai/Virchow2", _NC_ND,
+           arguments={**_VIRCHOW, "reg_tokens": 4}, pooling="cls+mean", dimensions=2560),
+    _gated("h-optimus-0", _OPTIMUS, "bioptimus/H-optimus-0", _APACHE,
+           statistics=BIOPTIMUS, dimensions=1536),
+    _gated("h-optimus-1", _OPTIMUS, "bioptimus/H-optimus-1", _NC_ND,
+           statistics=BIOPTIMUS, dimensions=1536),
+    _gated("h0-mini", "vit_base_patch14_reg4_dinov2", "bioptimus/H0-mini", _NC_ND,
+           statistics=BIOPTIMUS, arguments={"swiglu": True, "mlp_ratio": 5.33334}, dimensions=768),
+    _gated("prov-gigapath", "vit_giant_patch14_dinov2", "prov-gigapath/prov-gigapath",
+           "Apache-2.0 with use terms", arguments={"patch_size": 16}, dimensions=1536),
+    _kaiko("s16", "vit_small_patch16_224", 384),
+    _kaiko("s8", "vit_small_patch8_224", 384),
+    _kaiko("b16", "vit_base_patch16_224", 768),
+    _kaiko("b8", "vit_base_patch8_224", 768),
+    _kaiko("l14", "vit_large_patch14_reg4_224", 1024, "vit_large_patch14_reg4_dinov2"),
+    _lunit(16),
+    _lunit(8),
+    EncoderRecord("midnight", "vit_giant_patch14_dinov2", "kaiko-ai/midnight", "MIT", HALF,
+                  "cls+mean", dimensions=3072, revision="adc6b15679c981cce6f9b018bbad09d16eeeda9f"),
+)
+# fmt: on
+PRESETS = {record.name: record for record in _RECORDS}
+
+
+def find_preset(name: str) -> EncoderRecord | None:
+    """By its name or its hub address, since the hub's own settings for it may be wrong."""
+    addressed = (
+        r for r in _RECORDS if r.pathology and name.lower() == f"{HUB_PREFIX}{r.repository}".lower()
+    )
+    return PRESETS.get(name.lower()) or next(addressed, None)
+
+
+def split_local(name: str) -> tuple[str | None, Path | None]:
+    """Of "PATH" or "NAME=PATH", the name and the path. Any other name has no path."""
+    if name.startswith(HUB_PREFIX):
+        return name, None
+    if named := re.fullmatch(r"([\w.-]+)=(.+)", name):
+        return named[1], Path(named[2]).expanduser()
+    is_path = re.search(r"[/\\]|^[.~]|\.(safetensors|bin|pth?)$", name)
+    return (None, Path(name).expanduser()) if is_path else (name, None)
+
+
+def anchored(name: str, base: Path) -> str:
+    """The same encoder, named so that it is found from any working folder."""
+    known, path = split_local(name)
+    if path is None:
+        preset = find_preset(name)
+        return preset.name if preset else name
+    return f"{f'{known}=' if known else ''}{(base / path).absolute()}"
+
+
+def is_general_purpose(name: str) -> bool:
+    """Whether the encoder is known to have learned from photographs, as timm's own have."""
+    preset = find_preset(name)
+    if preset:
+        return not preset.pathology
+    return split_local(name)[1] is None and not name.startswith(HUB_PREFIX)

@@ -1,0 +1,31 @@
+"""What the pipeline sees of an encoder, whichever back end runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.errors import SlideError
+from patchlight.models.encoders.catalog import EncoderIdentity
+
+Patches = NDArray[np.uint8]
+Features = NDArray[np.float32]
+
+
+class Encoder(ABC):
+    identity: EncoderIdentity
+    backend: str
+
+    def encode(self, batches: Iterable[Patches]) -> Iterator[Features]:
+        """Yield the features of all patches in order, in batches of the back end's own size."""
+        for features in self._encode(batches):
+            if not np.isfinite(features).all():
+                raise SlideError(
+                    "The encoder gave non-finite features for a patch, even in full precision. "
+                    "Check its weights, or use another --encoder."
+                )
+            yield features
+
+    @abstractmethod
+    def _encode(self, batches: Iterable[Patches]) -> Iterator[Features]: ...

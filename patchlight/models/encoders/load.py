@@ -1,0 +1,20 @@
+"""From an encoder's name to one that is ready on a device."""
+
+from patchlight.models.encoders.cpu import CpuEncoder
+from patchlight.models.encoders.encoder import Encoder
+from patchlight.models.encoders.weights import find_weights
+
+
+def load_encoder(name: str, size_px: int, device: str, cpus: int) -> Encoder:
+    weights = find_weights(name)
+    if device == "cpu":
+        return CpuEncoder(weights, size_px, cpus)
+
+    import torch
+
+    from patchlight.models.encoders.gpu import GpuEncoder
+    from patchlight.models.encoders.network import build_network
+
+    # The CPUs belong to the readers.
+    torch.set_num_threads(1)
+    return GpuEncoder(*build_network(weights, size_px), device, weights.record.half)

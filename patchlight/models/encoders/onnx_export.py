@@ -1,0 +1,145 @@
+"""ONNX copies of encoders, which run faster on a CPU, and their per-user cache."""
+
+import hashlib
+import io
+import json
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import platformdirs
+from numpy.typing import NDArray
+
+from patchlight.atomic import atomic, write_text
+from patchlight.models.encoders.catalog import EncoderIdentity
+from patchlight.models.encoders.weights import Weights
+
+if TYPE_CHECKING:
+    from patchlight.models.encoders.network import EncoderNetwork
+
+log = logging.getLogger(__name__)
+
+Forward = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
+
+EXPORT_VERSION = 1
+LARGEST_EXPORT_BYTES = 1_500_000_000  # One ONNX file holds under 2 GB.
+RELATIVE_TOLERANCE = 1e-3
+# A cached export also saves importing torch, so torch has to win clearly.
+TORCH_MUST_WIN_BY = 1.1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The ONNX model to use for an encoder, or None and, if it is a fault, the reason."""
+
+    identity: EncoderIdentity
+    model: bytes | None
+    fault: str = ""
+
+
+def onnx_forward(model: bytes) -> Forward:
+    """A thread-safe function that uses one CPU per call."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda patches: session.run(None, {"patches": patches})[0]
+
+
+def try_export(
+    network: "EncoderNetwork", reference: Forward, identity: EncoderIdentity, size_px: int
+) -> Verdict:
+    """Export the network, and keep the export if it gives torch's features and is no slower."""
+    if sum(weight.nbytes for weight in network.parameters()) > LARGEST_EXPORT_BYTES:
+        return Verdict(identity, None)
+    patches = np.random.default_rng(0).integers(0, 256, (3, size_px, size_px, 3), dtype=np.uint8)
+    try:
+        model = _export(network, patches[:2])
+        forward = onnx_forward(model)
+        found = forward(patches)
+    except Exception as error:  # noqa: BLE001  Whatever the exporter's trouble, torch still works.
+        return Verdict(identity, None, f"the export failed: {str(error).splitlines()[:1]}")
+    expected = reference(patches)
+    if not np.abs(found - expected).max() <= RELATIVE_TOLERANCE * np.abs(expected).max():
+        return Verdict(identity, None, "the export's features differ from torch's")
+    is_slower = _seconds(forward, patches) > TORCH_MUST_WIN_BY * _seconds(reference, patches)
+    return Verdict(identity, None if is_slower else model)
+
+
+def load_verdict(weights: Weights, size_px: int) -> Verdict | None:
+    """What an earlier run found. A missing or damaged entry is simply made again."""
+    stem = _cache_stem(weights, size_px)
+    try:
+        entry = json.loads(stem.with_suffix(".json").read_text())
+        fields: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in entry["identity"].items()
+        }
+        model = stem.with_suffix(".onnx").read_bytes() if entry["sha256"] else None
+        if model is not None and hashlib.sha256(model).hexdigest() != entry["sha256"]:
+            return None
+        return Verdict(EncoderIdentity(**fields), model, entry["fault"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def save_verdict(verdict: Verdict, weights: Weights, size_px: int) -> None:
+    stem = _cache_stem(weights, size_px)
+    entry = {"identity": asdict(verdict.identity), "fault": verdict.fault, "sha256": ""}
+    try:
+        if verdict.model is not None:
+            entry["sha256"] = hashlib.sha256(verdict.model).hexdigest()
+            with atomic(stem.with_suffix(".onnx")) as private:
+                private.write_bytes(verdict.model)
+        write_text(stem.with_suffix(".json"), json.dumps(entry))
+    except OSError:
+        log.info(
+            "%s is not writable, so each run prepares the encoder again. "
+            "Set PATCHLIGHT_CACHE to a writable folder to start faster.",
+            stem.parent,
+        )
+
+
+def _cache_stem(weights: Weights, size_px: int) -> Path:
+    folder = Path(os.environ.get("PATCHLIGHT_CACHE") or platformdirs.user_cache_dir("patchlight"))
+    libraries = [version(name) for name in ("torch", "timm", "onnxruntime")]
+    key = repr((EXPORT_VERSION, weights.sha256, weights.record, size_px, libraries))
+    return folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+
+def _export(network: "EncoderNetwork", example: NDArray[np.uint8]) -> bytes:
+    import torch
+
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        # Tracing warns about what it may have missed; the comparison with torch settles that.
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            network,
+            (torch.from_numpy(example),),
+            file,  # type: ignore[arg-type]
+            input_names=["patches"],
+            dynamic_axes={"patches": {0: "batch"}},
+            dynamo=False,
+        )
+    return file.getvalue()
+
+
+def _seconds(forward: Forward, patches: NDArray[np.uint8]) -> float:
+    """The best of three in CPU time, which other jobs on the node hardly disturb."""
+    timings = []
+    for _ in range(3):
+        start = time.thread_time()
+        forward(patches[:2])
+        timings.append(time.thread_time() - start)
+    return min(timings)
