@@ -1,0 +1,138 @@
+"""What every multiple-instance model takes and gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchlight.errors import InputError
+from patchlight.models.bags import Batch
+
+# A feature that hardly varies in training must not be magnified without bound in new data.
+SMALLEST_STD_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class Output:
+    """One logit per class, centred over the classes. Values at padding mean nothing.
+
+    Attributes:
+        bag_logits: (B, classes).
+        instance_logits: (B, N, classes), each instance's own prediction.
+        weights: (B, N), how much each instance counts.
+        evidence: (B, N, classes), which sums over the instances to `bag_logits`.
+    """
+
+    bag_logits: Tensor
+    instance_logits: Tensor | None = None
+    weights: Tensor | None = None
+    evidence: Tensor | None = None
+
+
+class Standardiser(nn.Module):
+    """Z-scores along the instances' first axis: the features of a vector, or an image's colours."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, instance_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        shape = (instance_shape[0], *[1] * (len(instance_shape) - 1))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("std", torch.ones(shape))
+
+    def fit(self, instances: Tensor) -> None:
+        values = instances.transpose(0, 1).flatten(1)
+        std, mean = torch.std_mean(values, dim=1, correction=0)
+        varying = std[std > 1e-6 * mean.abs()]
+        floor = SMALLEST_STD_SHARE * float(varying.median()) if len(varying) else 1.0
+        self.mean.copy_(mean.view_as(self.mean))
+        self.std.copy_(std.clamp(min=floor).view_as(self.std))
+
+    def forward(self, instances: Tensor) -> Tensor:
+        return torch.addcmul(-self.mean / self.std, instances, 1 / self.std)
+
+
+class MILModel(nn.Module, ABC):
+    """A model in two steps, so that a bag too large for memory can be embedded in pieces.
+
+    Attributes:
+        independent_instances: Whether an instance's logits are the same in any bag. Only then can
+            they be read as a prediction about that instance.
+        reads_series: Whether `embed` reads a bag in order and as a whole.
+        reads_neighbours: Whether `pool` needs instances to have their neighbours with them.
+        instance_dropout: The share of a bag to leave out of a step, unless the schedule says.
+    """
+
+    independent_instances: bool
+    reads_series = False
+    reads_neighbours = False
+    instance_dropout = 0.0
+
+    def __init__(self, instance_shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.standardise = Standardiser(instance_shape)
+
+    @abstractmethod
+    def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
+        """(B, N, ...) instances to (B, N, width)."""
+
+    @abstractmethod
+    def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output: ...
+
+    def forward(self, batch: Batch) -> Output:
+        return self.pool(self.embed(batch.instances, batch.mask), batch.mask, batch.positions)
+
+    def loss(self, batch: Batch, labels: Tensor) -> Tensor:
+        """The training loss of each bag, (B,)."""
+        return cross_entropy(self(batch).bag_logits, labels)
+
+
+def one_of(option: str, value: str, choices: Collection[str]) -> str:
+    if value not in choices:
+        raise InputError(f"This model has no {option} '{value}'. Choose from {', '.join(choices)}.")
+    return value
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, labels, reduction="none")
+
+
+def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: Tensor) -> Tensor:
+    """Apply a function of (n, ...) to the real instances of a batch. Padding becomes zero."""
+    if mask.all():
+        return function(instances.flatten(0, 1)).unflatten(0, mask.shape)
+    values = function(instances[mask])
+    return values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
+
+
+def centre(logits: Tensor) -> Tensor:
+    return logits - logits.mean(dim=-1, keepdim=True)
+
+
+def even_weights(mask: Tensor) -> Tensor:
+    return mask / mask.sum(dim=1, keepdim=True)
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """(B, N, K) to (B, K)."""
+    return (values * even_weights(mask)[..., None]).sum(dim=1)
+
+
+def masked_max(values: Tensor, mask: Tensor) -> Tensor:
+    """(B, N, K) to (B, K)."""
+    return values.masked_fill(~mask[..., None], -torch.inf).max(dim=1).values
+
+
+def max_per_class(logits: Tensor, mask: Tensor) -> Tensor:
+    """The bag's logits from the strongest instance of each class.
+
+    With two classes the first is the background: a bag is as positive as its most positive
+    instance, and no instance can argue against that.
+    """
+    if logits.shape[-1] == 2:
+        logits = logits - logits[..., :1]
+    return centre(masked_max(logits, mask))

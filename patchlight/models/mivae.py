@@ -1,0 +1,172 @@
+"""MIVAE (Zhang 2021): a latent for each instance, and one shared by the bag."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from patchlight.models.backbones import Dropout, image_convolutions, image_decoder
+from patchlight.models.bags import Batch
+from patchlight.models.base import (
+    MILModel,
+    Output,
+    centre,
+    cross_entropy,
+    masked_mean,
+    max_per_class,
+    one_of,
+    per_instance,
+)
+
+LOG_VARIANCE_LIMIT = 8.0
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Diagonal, and by its variance, which is what the bag's posterior averages."""
+
+    mean: Tensor
+    variance: Tensor
+
+    @classmethod
+    def of(cls, parameters: Tensor) -> "Gaussian":
+        mean, log_variance = parameters.chunk(2, dim=-1)
+        return cls(mean, log_variance.clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT).exp())
+
+    def sample(self) -> Tensor:
+        return self.mean + self.variance.sqrt() * torch.randn_like(self.mean)
+
+    def divergence(self, prior: "Gaussian") -> Tensor:
+        """KL(self || prior) in each dimension."""
+        ratio = self.variance / prior.variance
+        return (ratio + (self.mean - prior.mean).square() / prior.variance - 1 - ratio.log()) / 2
+
+
+class MIVAE(MILModel):
+    """Training minimises classification + (reconstruction + both KL terms) / `alpha`.
+
+    Each term is a mean, so a bag's size does not change their balance.
+
+    Args:
+        classifier: "paper" is max_j f_I(z_j) + f_B(z_B) per class. The released code's two are
+            "instance", max_j f(z_j), and "joint", max_j f([z_j, z_B]).
+        width: The hidden layers' size.
+        latent: The size of z_j and of z_B.
+        alpha: The weight of classification against the rest.
+        decoder: False leaves out the reconstruction, for ablation.
+        bag_factor: False leaves out z_B, for ablation.
+    """
+
+    # A max trains one instance of a bag. Leaving some out gives the runners-up their turn.
+    instance_dropout = 0.6
+
+    def __init__(
+        self,
+        instance_shape: tuple[int, ...],
+        classes: int,
+        classifier: Literal["paper", "instance", "joint"] = "paper",
+        width: int = 128,
+        latent: int = 32,
+        dropout: float = 0.25,
+        input_dropout: float = 0.0,
+        alpha: float = 1.0,
+        decoder: bool = True,
+        bag_factor: bool = True,
+    ) -> None:
+        super().__init__(instance_shape)
+        kinds = ["paper", "instance", *(["joint"] if bag_factor else [])]
+        self._is_joint = one_of("classifier", classifier, kinds) == "joint"
+        self.independent_instances = not self._is_joint
+        self.alpha = alpha
+        factors = 2 if bag_factor else 1
+        self.input_dropout = Dropout(input_dropout if len(instance_shape) == 1 else 0.0)
+        self.encoders = nn.ModuleList(
+            _encoder(instance_shape, width, 2 * latent, dropout) for _ in range(factors)
+        )
+        self.prior = nn.Parameter(0.1 * torch.randn(classes, 2 * latent)) if bag_factor else None
+        self.decoder = _decoder(factors * latent, width, instance_shape) if decoder else None
+        self.instance_classifier: nn.Module = nn.Linear(latent, classes)
+        if classifier != "paper":
+            inputs = 2 * latent if self._is_joint else latent
+            self.instance_classifier = _perceptron(inputs, width, classes, dropout)
+        has_bag_term = bag_factor and classifier == "paper"
+        self.bag_classifier = nn.Linear(latent, classes) if has_bag_term else None
+
+    def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
+        def encode(real: Tensor) -> Tensor:
+            scaled = self.input_dropout(self.standardise(real))
+            return torch.cat([encoder(scaled) for encoder in self.encoders], dim=-1)
+
+        return per_instance(encode, instances, mask)
+
+    def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
+        """Predicts from the posterior means."""
+        own, shared = self.posteriors(embedded, mask)
+        return self._classify(own.mean, shared.mean if shared else None, mask)
+
+    def posteriors(self, embedded: Tensor, mask: Tensor) -> tuple[Gaussian, Gaussian | None]:
+        """q(z_j | x_j), and q(z_B | bag), whose mean and variance are averages over the bag."""
+        own, *rest = map(Gaussian.of, embedded.chunk(len(self.encoders), dim=-1))
+        if not rest:
+            return own, None
+        return own, Gaussian(masked_mean(rest[0].mean, mask), masked_mean(rest[0].variance, mask))
+
+    def loss(self, batch: Batch, labels: Tensor) -> Tensor:
+        terms = self.loss_terms(batch, labels)
+        classification = terms.pop("bag") + terms.pop("max", 0)
+        return classification + sum(terms.values()) / self.alpha
+
+    def loss_terms(self, batch: Batch, labels: Tensor) -> dict[str, Tensor]:
+        mask = batch.mask
+        own, shared = self.posteriors(self.embed(batch.instances, mask), mask)
+        z_own, z_shared = own.sample(), shared.sample() if shared else None
+        output = self._classify(z_own, z_shared, mask)
+        standard = Gaussian.of(z_own.new_zeros(2))
+        terms = {
+            "bag": cross_entropy(output.bag_logits, labels),
+            "instance_kl": masked_mean(own.divergence(standard), mask).mean(-1),
+        }
+        if shared and self.prior is not None:
+            terms["bag_kl"] = shared.divergence(Gaussian.of(self.prior[labels])).mean(-1)
+        if self.bag_classifier is not None and output.instance_logits is not None:
+            # Without a loss of its own, the max term lets the bag factor do all the work.
+            terms["max"] = cross_entropy(max_per_class(output.instance_logits, mask), labels)
+        if self.decoder is not None:
+            decoded = per_instance(self.decoder, _side_by_side(z_own, z_shared), mask)
+            errors = (decoded - self.standardise(batch.instances)).square().flatten(2)
+            terms["reconstruction"] = masked_mean(errors.mean(-1, keepdim=True), mask)[:, 0]
+        return terms
+
+    def _classify(self, z_own: Tensor, z_shared: Tensor | None, mask: Tensor) -> Output:
+        inputs = _side_by_side(z_own, z_shared) if self._is_joint else z_own
+        logits = centre(self.instance_classifier(inputs))
+        bag_logits = max_per_class(logits, mask)
+        if self.bag_classifier is not None:
+            bag_logits = bag_logits + centre(self.bag_classifier(z_shared))
+        return Output(bag_logits, logits)
+
+
+def _side_by_side(z_own: Tensor, z_shared: Tensor | None) -> Tensor:
+    return z_own if z_shared is None else torch.cat([z_own, z_shared[:, None].expand_as(z_own)], -1)
+
+
+def _encoder(
+    instance_shape: tuple[int, ...], width: int, outputs: int, dropout: float
+) -> nn.Module:
+    if len(instance_shape) == 1:
+        return _perceptron(instance_shape[0], width, outputs, dropout)
+    convolutions, flat = image_convolutions(instance_shape)
+    return nn.Sequential(convolutions, nn.Linear(flat, outputs))
+
+
+def _decoder(inputs: int, width: int, instance_shape: tuple[int, ...]) -> nn.Module:
+    if len(instance_shape) == 1:
+        return _perceptron(inputs, width, instance_shape[0], 0.0)
+    return image_decoder(inputs, instance_shape)
+
+
+def _perceptron(inputs: int, width: int, outputs: int, dropout: float) -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(inputs, width), nn.ReLU(), Dropout(dropout), nn.Linear(width, outputs)
+    )

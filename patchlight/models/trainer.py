@@ -1,0 +1,180 @@
+"""The one trainer, for every model and every kind of bag."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from patchlight.concurrency import threaded_map
+from patchlight.errors import InputError, StoppedError
+from patchlight.models.bags import Bag, Batch, collate
+from patchlight.models.base import MILModel, cross_entropy
+from patchlight.models.catalog import ModelSpec
+from patchlight.models.inference import bag_logits
+from patchlight.models.sampling import Pass, plan_epoch, sample_rows
+from patchlight.models.schedule import Schedule
+
+SCALING_VALUES = 16_000_000
+READING_THREADS = 2
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A trained model, the epoch it is from (counting from 1), and each epoch's validation loss."""
+
+    model: MILModel
+    epoch: int
+    validation_losses: list[float]
+
+
+def fit(
+    spec: ModelSpec,
+    bags: Sequence[Bag],
+    labels: ArrayLike,
+    *,
+    validation: tuple[Sequence[Bag], ArrayLike] | None = None,
+    schedule: Schedule | None = None,
+    augment: Callable[[Tensor], Tensor] | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    on_epoch: Callable[[int], None] = lambda epoch: None,
+) -> Fit:
+    """Train a model on bags whose labels are class numbers. Every class counts the same.
+
+    The last epoch whose loss on `validation` is not clearly above the lowest is kept. Scaling is
+    fitted on `bags` alone. `augment` may change each training batch's (B, N, ...) instances.
+    """
+    schedule = schedule or Schedule()
+    targets = _checked_labels(spec, bags, labels)
+    if validation is not None:
+        _checked_labels(spec, *validation)
+    rng = np.random.default_rng(seed)
+    with torch.random.fork_rng([device] if device != "cpu" else []):
+        torch.manual_seed(seed)
+        model = spec.build()
+        model.standardise.fit(_sample_for_scaling(bags, rng))
+        learner = _Learner(model.to(device), schedule, augment)
+        stopping = _Stopping(*validation) if validation else None
+        kept, kept_epoch = learner.averaged, 0
+        for epoch in range(1, schedule.epochs + 1):
+            learner.run_epoch(epoch, bags, targets, rng)
+            if stopping is None:
+                kept_epoch = epoch
+            elif stopping.is_no_worse(learner.averaged):
+                kept, kept_epoch = copy.deepcopy(learner.averaged), epoch
+            on_epoch(epoch)
+            if epoch - kept_epoch >= schedule.patience:
+                break
+    return Fit(kept.eval(), kept_epoch, stopping.losses if stopping else [])
+
+
+class _Stopping:
+    """A few validation bags give a noisy loss, whose lowest point tends to be far too early."""
+
+    def __init__(self, bags: Sequence[Bag], labels: ArrayLike) -> None:
+        self._bags = bags
+        self._labels = torch.tensor(np.asarray(labels), dtype=torch.int64)
+        self._best = torch.zeros(len(bags))
+        self.losses: list[float] = []
+
+    def is_no_worse(self, model: MILModel) -> bool:
+        """Whether the loss is within one standard error, bag for bag, of the lowest so far."""
+        logits = torch.from_numpy(bag_logits(model, self._bags))
+        each = cross_entropy(logits, self._labels) * _class_balance(self._labels)
+        self.losses.append(float(each.mean()))
+        if self.losses[-1] <= min(self.losses):
+            self._best = each
+        rise = each - self._best
+        return bool(rise.mean() <= rise.std(correction=0) / len(rise) ** 0.5)
+
+
+class _Learner:
+    def __init__(
+        self, model: MILModel, schedule: Schedule, augment: Callable[[Tensor], Tensor] | None
+    ) -> None:
+        self._model = model
+        self._schedule = schedule
+        self._augment = augment
+        self._device = model.standardise.mean.device
+        self._steps = 0
+        self.averaged = copy.deepcopy(model) if schedule.averaging else model
+        self._latest, self._means = _float_state(model), _float_state(self.averaged)
+        self._optimiser = torch.optim.AdamW(
+            model.parameters(), weight_decay=schedule.weight_decay, fused=True
+        )
+
+    def run_epoch(
+        self, epoch: int, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
+    ) -> None:
+        self._model.train()
+        self._optimiser.param_groups[0]["lr"] = self._schedule.rate_at(epoch)
+        labels = labels.to(self._device)
+        weights = _class_balance(labels) / self._schedule.step_size(len(bags))
+        total = torch.zeros((), device=self._device)
+        for one, batch in self._read(bags, plan_epoch(bags, self._model, self._schedule, rng)):
+            if self._augment:
+                batch = replace(batch, instances=self._augment(batch.instances))
+            loss = self._model.loss(batch, labels[one.bags]) @ weights[one.bags]
+            loss.backward()
+            total += loss.detach()
+            if one.ends_step:
+                self._step()
+        if not total.isfinite():
+            raise StoppedError(
+                "The training loss is not finite. Check the features for NaN or infinite values, "
+                "or lower the learning rate."
+            )
+
+    def _read(self, bags: Sequence[Bag], plan: Iterable[Pass]) -> Iterable[tuple[Pass, Batch]]:
+        def read(one: Pass) -> tuple[Pass, Batch]:
+            return one, collate([bags[index] for index in one.bags], one.rows).to(self._device)
+
+        if self._device.type == "cpu" and isinstance(bags[0].instances, np.ndarray):
+            return map(read, plan)  # With nothing to wait for, threads only cost time.
+        return threaded_map(read, plan, READING_THREADS, ahead=READING_THREADS)
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        self._steps += 1
+        if self.averaged is not self._model:
+            # Early on the average forgets faster, or it would hold on to the random start.
+            keep = min(self._schedule.averaging, self._steps / (self._steps + 9))
+            for mean, latest in zip(self._means, self._latest, strict=True):
+                mean.lerp_(latest, 1 - keep)
+
+
+def _float_state(model: MILModel) -> list[Tensor]:
+    return [one for one in model.state_dict().values() if one.is_floating_point()]
+
+
+def _sample_for_scaling(bags: Sequence[Bag], rng: np.random.Generator) -> Tensor:
+    per_bag = max(1, SCALING_VALUES // (len(bags) * int(np.prod(bags[0].instances.shape[1:]))))
+    samples = [bag.instances[sample_rows(len(bag), per_bag, rng)] for bag in bags]
+    return torch.from_numpy(np.concatenate(samples, dtype=np.float32))
+
+
+def _class_balance(labels: Tensor) -> Tensor:
+    """A weight for each bag, 1 on average, by which all classes present count the same."""
+    counts = labels.bincount()
+    return len(labels) / (counts[labels] * counts.count_nonzero())
+
+
+def _checked_labels(spec: ModelSpec, bags: Sequence[Bag], labels: ArrayLike) -> Tensor:
+    values = np.asarray(labels)
+    if not bags or values.shape != (len(bags),):
+        raise InputError(f"Got {len(bags)} bags and {values.size} labels. Give one label per bag.")
+    if not np.isin(values, np.arange(spec.classes)).all():
+        raise InputError(f"Labels must be class numbers from 0 to {spec.classes - 1}.")
+    for index, bag in enumerate(bags):
+        if len(bag) == 0 or tuple(bag.instances.shape[1:]) != tuple(spec.instance_shape):
+            raise InputError(
+                f"Bag {index} has shape {bag.instances.shape}. The model needs at least one "
+                f"instance of shape {tuple(spec.instance_shape)}."
+            )
+    return torch.tensor(values, dtype=torch.int64)
