@@ -1,0 +1,1 @@
+"""Coordinates and scores in, pictures and QuPath objects out. Knows no model."""

@@ -1,0 +1,70 @@
+"""The strip under a picture of a slide: a caption, a key and a scale bar."""
+
+import math
+from functools import cache
+from pathlib import Path
+
+import matplotlib
+from PIL import Image, ImageDraw, ImageFont
+
+NARROWEST_PX = 700
+_TEXT = (25, 25, 25)
+
+
+class Footer:
+    """A picture, unscaled at the top left of a canvas, with room to write below it."""
+
+    def __init__(self, picture: Image.Image, mpp: float, caption: str) -> None:
+        width = max(picture.width, NARROWEST_PX)
+        self._line = width // 46
+        self._top = picture.height + self._line // 2
+        self.canvas = Image.new("RGB", (width, self._top + round(self._line * 5.9)), "white")
+        self.canvas.paste(picture)
+        self._draw = ImageDraw.Draw(self.canvas)
+        self._text(self._line, 0, self._shortened(caption, width - 2 * self._line))
+        if not math.isnan(mpp):
+            self._scale_bar(mpp)
+
+    def colour_bar(self, title: str, strip: Image.Image, ticks: tuple[str, ...]) -> None:
+        length = self.canvas.width * 2 // 5
+        self._text(self._line, 1.6, self._shortened(title, length * 3 // 2))
+        self.canvas.paste(strip.resize((length, self._line)), (self._line, self._y(3)))
+        for index, tick in enumerate(ticks):
+            anchor = "la" if index == 0 else "ra" if index == len(ticks) - 1 else "ma"
+            self._text(self._line + length * index // (len(ticks) - 1), 4.2, tick, anchor)
+
+    def key(self, entries: dict[str, tuple[int, int, int]]) -> None:
+        for index, (name, colour) in enumerate(entries.items()):
+            row = 1.6 + 1.3 * index
+            box = (self._line, self._y(row + 0.1), 2 * self._line, self._y(row + 1.1))
+            self._draw.rectangle(box, outline=colour, width=max(2, self._line // 6))
+            self._text(round(2.6 * self._line), row, name)
+
+    def _scale_bar(self, mpp: float) -> None:
+        longest_um = self.canvas.width / 4 * mpp
+        power = 10 ** math.floor(math.log10(longest_um))
+        length_um = max(step * power for step in (1, 2, 5) if step * power <= longest_um)
+        right, length = self.canvas.width - self._line, round(length_um / mpp)
+        self._draw.rectangle((right - length, self._y(3.5), right - 1, self._y(3.9)), fill=_TEXT)
+        label = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
+        self._text(right - length // 2, 4.2, label, "ma")
+
+    def _shortened(self, text: str, room_px: int) -> str:
+        """Cut from the middle: names often differ at their ends."""
+        text = shown = " ".join(text.split())
+        for keep in range(len(text) // 2, 0, -1):
+            if _font(self._line).getlength(shown) <= room_px:
+                break
+            shown = f"{text[:keep]}…{text[-keep:]}"
+        return shown
+
+    def _text(self, x: int, row: float, text: str, anchor: str = "la") -> None:
+        self._draw.text((x, self._y(row)), text, _TEXT, _font(self._line), anchor)
+
+    def _y(self, row: float) -> int:
+        return self._top + round(row * self._line)
+
+
+@cache
+def _font(size_px: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size_px)

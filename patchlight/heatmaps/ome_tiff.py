@@ -1,0 +1,137 @@
+"""Heatmaps as pyramidal OME-TIFF, written a tile at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+
+from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.paint import paint, tint
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.tiling.grid import Grid
+from patchlight.tiling.overview import Overview, Window
+from patchlight.tiling.reader import Pixels
+from patchlight.tiling.slide import Slide
+
+TILE_PX = 256
+LEAST_PATCH_PX = 8
+
+
+def write_blended(scores: PatchScores, slide: Slide | None, mpp: float, path: Path) -> None:
+    """The tissue under its heatmap. With no slide, the tissue is the stored overview."""
+    layer, overview = main_layer(scores), scores.overview
+
+    def tiles(level: Window) -> Iterator[Pixels]:
+        windows = list(_tile_windows(level))
+        tissue = _from_slide(slide, windows) if slide else _from_overview(overview, windows)
+        painted = _painted(layer.values, scores, windows)
+        return (tint(pixels, layer, values) for pixels, values in zip(tissue, painted, strict=True))
+
+    downsample = mpp / slide.mpp if slide else overview.downsample
+    options = {"dtype": np.uint8, "photometric": "rgb", "compression": "jpeg"}
+    _write(path, scores, downsample, tiles, lambda h, w: (h, w, 3), {"axes": "YXS"}, options)
+
+
+def write_raw(scores: PatchScores, path: Path) -> None:
+    """A float32 channel for each measurement, with NaN where there is no patch."""
+    channels = scores.measurements()
+
+    def tiles(level: Window) -> Iterator[NDArray]:
+        windows = list(_tile_windows(level))
+        planes = (_painted(values, scores, windows) for values in channels.values())
+        return (tile.astype(np.float32) for tile in chain.from_iterable(planes))
+
+    metadata = {"axes": "CYX", "Channel": {"Name": list(channels)}}
+    options = {"dtype": np.float32, "photometric": "minisblack", "compression": "zlib"}
+    downsample = scores.footprint_px / LEAST_PATCH_PX
+    _write(path, scores, downsample, tiles, lambda h, w: (len(channels), h, w), metadata, options)
+
+
+def _write(
+    path: Path,
+    scores: PatchScores,
+    downsample: float,
+    tiles: Callable[[Window], Iterator[NDArray]],
+    shape: Callable[[int, int], tuple[int, ...]],
+    metadata: dict[str, Any],
+    options: dict[str, Any],
+) -> None:
+    levels = _levels(scores.overview, downsample)
+    metadata = metadata | {"Description": f"patchlight model {scores.model_id}"}
+    if mpp := scores.overview.slide_mpp:
+        metadata |= {f"PhysicalSize{axis}": mpp * levels[0].downsample for axis in "XY"}
+        metadata |= {f"PhysicalSize{axis}Unit": "µm" for axis in "XY"}
+    with tifffile.TiffWriter(path, bigtiff=True, ome=True) as tiff:
+        for level in levels:
+            place: dict[str, Any] = {"subfiletype": 1, "metadata": None}
+            if level is levels[0]:
+                place = {"subifds": len(levels) - 1, "metadata": metadata}
+            tiff.write(
+                tiles(level),
+                shape=shape(*level.size_px[::-1]),
+                tile=(TILE_PX, TILE_PX),
+                maxworkers=1,  # With more, tifffile gathers hundreds of megabytes of tiles.
+                **place | options,
+            )
+
+
+def _levels(overview: Overview, downsample: float) -> list[Window]:
+    """Powers of two, from the nearest that is no coarser than asked. They cover the bounds."""
+    x, y, width, height = overview.bounds
+    step = 2 ** max(0, math.floor(math.log2(downsample * 1.03)))
+    levels: list[Window] = []
+    while not levels or max(levels[-1].size_px) > 2 * TILE_PX:
+        levels.append(Window((x, y), step, (-(-width // step), -(-height // step))))
+        step *= 2
+    return levels
+
+
+def _tile_windows(level: Window) -> Iterator[Window]:
+    (left, top), step = level.origin_px, level.downsample
+    for y in range(0, level.size_px[1], TILE_PX):
+        for x in range(0, level.size_px[0], TILE_PX):
+            yield Window((left + x * step, top + y * step), step, (TILE_PX, TILE_PX))
+
+
+def _painted(values: NDArray, scores: PatchScores, windows: list[Window]) -> Iterator[NDArray]:
+    """Patches are narrowed to a row of tiles first, so that no tile looks through them all."""
+    row_top, in_row = math.nan, np.arange(0)
+    for window in windows:
+        if window.origin_px[1] != row_top:
+            row_top = window.origin_px[1]
+            row = Window(window.origin_px, window.downsample, (2**31, TILE_PX))
+            in_row = np.flatnonzero(row.touches(scores.coords, scores.footprint_px))
+        own = in_row[window.touches(scores.coords[in_row], scores.footprint_px)]
+        yield paint(values[own], scores.coords[own], scores.footprint_px, window)
+
+
+def _from_slide(slide: Slide, windows: list[Window]) -> Iterator[Pixels]:
+    step = int(windows[0].downsample)
+    corners = np.array([window.origin_px for window in windows], np.int64)
+    return chain.from_iterable(
+        slide.patches(Grid(corners, TILE_PX * step, TILE_PX, slide.mpp * step))
+    )
+
+
+def _from_overview(overview: Overview, windows: list[Window]) -> Iterator[Pixels]:
+    for window in windows:
+        scale = window.downsample / overview.downsample
+        x, y = (np.subtract(window.origin_px, overview.origin_px) / overview.downsample) + (
+            scale - 1
+        ) / 2
+        to_overview = np.array([[scale, 0, x], [0, scale, y]])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        tile = cv2.warpAffine(
+            overview.pixels,
+            to_overview,
+            window.size_px,
+            flags=flags,
+            borderMode=cv2.BORDER_REPLICATE,
+        )
+        yield np.asarray(tile, np.uint8)
