@@ -1,0 +1,1 @@
+"""Joins slides, models and heatmaps: cohorts, features, training, results and clusters."""

@@ -1,0 +1,1 @@
+"""Which slides there are, and what the label table says of them."""
