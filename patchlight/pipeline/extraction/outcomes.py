@@ -1,0 +1,91 @@
+"""What became of each slide: a file per slide, from which slides.csv is derived."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Literal, get_args
+
+from patchlight.concurrency import map_files
+from patchlight.pipeline.cohort.tables import write_table
+from patchlight.pipeline.features.recipe import SlideInputs
+from patchlight.pipeline.folder import OutputFolder, Record, load_record
+from patchlight.pipeline.results.predictions import SlidePrediction
+
+Status = Literal["done", "no_tissue", "failed", "excluded", "pending"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+class Outcome(Record):
+    """One slide's status and facts.
+
+    Attributes:
+        crashes: The runs in which this slide, alone in a worker, crashed or hung it.
+        features_from: Where its features are, if not in this folder.
+    """
+
+    format_version: int = 1
+    slide: str
+    path: str
+    status: Status
+    reason: str = ""
+    mpp: float | None = None
+    patches: int | None = None
+    damaged_patches: int = 0
+    tissue_mm2: float | None = None
+    ink_mm2: float | None = None
+    has_icc_profile: bool | None = None
+    crashes: int = 0
+    roi_path: str = ""
+    features_from: str = ""
+    inputs: SlideInputs | None = None
+    prediction: SlidePrediction | None = None
+
+    def as_(self, status: Status, reason: str = "", **facts: object) -> "Outcome":
+        return self.model_copy(update={"status": status, "reason": reason, **facts})
+
+
+class Manifest(Record):
+    """Every slide that the folder was asked for, with its path. One with no outcome is pending.
+
+    Shards write the same manifest, whereas a pending outcome could replace another's finished one.
+    """
+
+    format_version: int = 1
+    slides: dict[str, str]
+
+
+def read_manifest(folder: OutputFolder) -> dict[str, str]:
+    return (load_record(Manifest, folder.manifest) or Manifest(slides={})).slides
+
+
+def add_to_manifest(folder: OutputFolder, slides: Mapping[str, Path]) -> None:
+    earlier = read_manifest(folder).items()
+    kept = {name: path for name, path in earlier if name not in slides and Path(path).exists()}
+    asked = {name: printable(path) for name, path in slides.items()}
+    Manifest(slides=dict(sorted((kept | asked).items()))).save(folder.manifest)
+
+
+def printable(path: Path) -> str:
+    return str(path).encode("utf-8", "replace").decode()
+
+
+def read_outcomes(folder: OutputFolder) -> dict[str, Outcome]:
+    paths = read_manifest(folder)
+
+    def read(slide: str) -> Outcome:
+        stored = load_record(Outcome, folder.outcome(slide))
+        return stored or Outcome(slide=slide, path=paths.get(slide, ""), status="pending")
+
+    slides = sorted({*paths, *(path.stem for path in folder.outcomes.glob("[!.]*.json"))})
+    return dict(zip(slides, map_files(read, slides), strict=True))
+
+
+def write_slides_table(
+    folder: OutputFolder, also: Callable[[dict[str, Outcome]], None] = lambda outcomes: None
+) -> None:
+    """Looks again after writing, so that the last of several processes leaves tables complete."""
+    written, outcomes = None, read_outcomes(folder)
+    while outcomes != written:
+        columns = ("slide", "path", "status", "reason", "mpp", "patches")
+        write_table(folder.table("slides"), columns, (dict(one) for one in outcomes.values()))
+        also(outcomes)
+        written, outcomes = outcomes, read_outcomes(folder)

@@ -1,0 +1,126 @@
+"""Deciding, from the files alone, which slides are finished and which need work."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from patchlight.concurrency import map_files
+from patchlight.errors import InputError, SlideError
+from patchlight.pipeline.cohort.discovery import find_annotations, fingerprint
+from patchlight.pipeline.cohort.labels import Labels
+from patchlight.pipeline.extraction.outcomes import Outcome, printable
+from patchlight.pipeline.extraction.slide_notes import missing_roi
+from patchlight.pipeline.features.cache import FeatureFile
+from patchlight.pipeline.features.recipe import SlideInputs, TissueChoice
+from patchlight.pipeline.folder import OutputFolder, load_record
+from patchlight.pipeline.settings import Settings
+
+MOST_CRASHES = 3
+
+
+def plan_slides(
+    folder: OutputFolder, slides: Mapping[str, Path], labels: Labels | None, settings: Settings
+) -> list[Outcome]:
+    """Each slide's outcome as things stand. Those that are pending need a worker."""
+    regions = find_annotations(settings.roi) if settings.roi else {}
+
+    def plan(name: str) -> Outcome:
+        roi = printable(regions[name]) if name in regions else ""
+        job = Outcome(slide=name, path=printable(slides[name]), status="pending", roi_path=roi)
+        if job.path != str(slides[name]):
+            return job.as_("failed", "Its path is not valid UTF-8. Rename the file or its folder.")
+        return _plan(folder, job, labels, settings)
+
+    return map_files(plan, slides)
+
+
+def current_features(folder: OutputFolder, job: Outcome, settings: Settings) -> FeatureFile | None:
+    """The slide's feature file, if it is whole and was made from the job's inputs."""
+    with suppress(SlideError):
+        file = FeatureFile.open(folder.feature_file(job.slide, settings.format))
+        if job.inputs and file.info.inputs.still_hold(job.inputs):
+            return file
+    return None
+
+
+def finished(job: Outcome, file: FeatureFile) -> Outcome:
+    info = file.info
+    reason = f"{info.damaged_patches:,} patches lie on damaged tiles and are left out."
+    return job.as_(
+        "done",
+        reason if info.damaged_patches else "",
+        mpp=info.slide_mpp,
+        patches=info.patches,
+        damaged_patches=info.damaged_patches,
+        has_icc_profile=info.has_icc_profile,
+        inputs=info.inputs,
+        crashes=0,
+    )
+
+
+def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: Settings) -> Outcome:
+    earlier = load_record(Outcome, folder.outcome(job.slide)) or job
+    # With no table, what an earlier table said of this slide still stands.
+    given_mpp = earlier.inputs.given_mpp if earlier.inputs else None
+    is_excluded = earlier.status == "excluded"
+    if labels is not None:
+        row = labels.rows.get(job.slide)
+        given_mpp, is_excluded = (row.mpp, row.exclude) if row else (None, False)
+    if is_excluded:
+        return job.as_("excluded", "The label table excludes it.", inputs=earlier.inputs)
+    if settings.roi and not job.roi_path:
+        return job.as_("failed", missing_roi(job.slide))
+    try:
+        inputs = _inputs(job, given_mpp, settings)
+    except OSError as error:
+        return job.as_("failed", f"The file cannot be read: {error.strerror}. Check the path.")
+    _refuse_namesake(earlier, job.path, inputs)
+    job = job.as_("pending", inputs=inputs)
+    is_same = earlier.inputs is not None and earlier.inputs.still_hold(inputs)
+    known = (
+        earlier.model_copy(update={"path": job.path, "roi_path": job.roi_path}) if is_same else job
+    )
+    return _as_files_show(folder, job, known, settings)
+
+
+def _as_files_show(
+    folder: OutputFolder, job: Outcome, known: Outcome, settings: Settings
+) -> Outcome:
+    if folder.tissue(job.slide).is_file():
+        if file := current_features(folder, job, settings):
+            return finished(known, file)
+        if known.status == "no_tissue":
+            return known
+    if known.crashes >= MOST_CRASHES:
+        return known
+    return job.as_("pending", crashes=known.crashes)
+
+
+def _inputs(job: Outcome, given_mpp: float | None, settings: Settings) -> SlideInputs:
+    roi_sha256 = None
+    if job.roi_path:
+        with Path(job.roi_path).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+        digest.update((settings.roi_class or "").encode())
+        roi_sha256 = digest.hexdigest()
+    return SlideInputs(
+        fingerprint=fingerprint(Path(job.path)),
+        roi_sha256=roi_sha256,
+        given_mpp=given_mpp,
+        fallback_mpp=settings.slide_mpp,
+        mpp=settings.mpp,
+        patch_size=settings.patch_size,
+        tissue=TissueChoice(**settings.model_dump(include=set(TissueChoice.model_fields))),
+    )
+
+
+def _refuse_namesake(earlier: Outcome, path: str, inputs: SlideInputs) -> None:
+    """A changed file is done again, but another file of the same name must not replace it."""
+    if earlier.status != "done" or earlier.inputs is None or earlier.path == path:
+        return
+    if earlier.inputs.fingerprint != inputs.fingerprint and Path(earlier.path).exists():
+        raise InputError(
+            f"The output folder already holds the slide '{earlier.slide}', from {earlier.path}, "
+            f"and {path} is another file. Rename one, or choose another folder with --out."
+        )

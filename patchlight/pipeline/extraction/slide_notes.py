@@ -1,0 +1,30 @@
+"""What both `check` and extraction say of slides."""
+
+from patchlight.errors import ScaleError
+from patchlight.pipeline.text import count
+
+NOTABLE_ENLARGEMENT = 1.15
+LARGEST_ENLARGEMENT = 4.1
+
+
+def missing_roi(slide: str) -> str:
+    return f"--roi has no {slide}.geojson or .xml. Annotate the slide, or exclude it."
+
+
+def enlargement_note(slide_mpp: float, mpp: float) -> str | None:
+    """Patches finer than the scan hold no new detail: a little is noted, a lot is refused."""
+    enlargement = slide_mpp / mpp
+    fact = f"The slide has {slide_mpp:.4g} µm per pixel, so patches at {mpp:g} are enlarged"
+    if enlargement > LARGEST_ENLARGEMENT:
+        raise ScaleError(f"{fact} {enlargement:.1f} times. Check its scale, or raise --mpp.")
+    return f"{fact} {enlargement:.1f} times." if enlargement > NOTABLE_ENLARGEMENT else None
+
+
+def mixed_profiles_note(has_profile: list[bool | None]) -> str | None:
+    if not (True in has_profile and False in has_profile):
+        return None
+    return (
+        f"{count(has_profile.count(True), 'slide')} with a colour profile and "
+        f"{has_profile.count(False):,} without suggest several scanners, which a model can learn. "
+        "--colour icc applies the profiles, and --site reports results by scanner."
+    )

@@ -1,0 +1,190 @@
+"""The work on slides, as stages that overlap: find tissue, read patches, encode, write.
+
+While one slide is encoded, the next is already being read and the last is being written, so the
+encoder does not wait at a slide's boundary.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from itertools import takewhile
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.concurrency import prefetch
+from patchlight.errors import SlideError
+from patchlight.models.encoders.encoder import Encoder
+from patchlight.pipeline.extraction.outcomes import Outcome
+from patchlight.pipeline.extraction.plan import current_features, finished
+from patchlight.pipeline.extraction.tiled import Tiled, tile_slide
+from patchlight.pipeline.features.cache import FeatureFile, FeatureInfo, checksum, write_features
+from patchlight.pipeline.features.recipe import Recipe
+from patchlight.pipeline.folder import OutputFolder
+from patchlight.pipeline.settings import Settings
+from patchlight.tiling.cutter import SQUARES_PER_TASK
+from patchlight.tiling.reader import Pixels
+
+READ_AHEAD_BYTES = 150_000_000
+MOST_DAMAGED_SHARE = 0.05
+# One bad tile costs up to nine patches, which should not fail a small slide.
+ALWAYS_TOLERATED_PATCHES = 9
+
+
+class Listener(Protocol):
+    def outcome(self, outcome: Outcome) -> None: ...
+
+    def progress(self, slide: str, share: float, patches: int, waited_s: float) -> None: ...
+
+    def write_failed(self, error: BaseException) -> None: ...
+
+
+@dataclass
+class _Reading:
+    """Opens a slide's run of batches in the stream, and None closes it."""
+
+    tiled: Tiled
+    damaged: list[int] = field(default_factory=list)
+    error: SlideError | None = None
+
+
+class SlideWork:
+    """Takes pending outcomes and reports final ones. With no encoder it stops after tiling."""
+
+    def __init__(
+        self,
+        folder: OutputFolder,
+        settings: Settings,
+        encoder: Encoder | None,
+        threads: int,
+        listener: Listener,
+    ) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._encoder = encoder
+        self._threads = threads
+        self._listener = listener
+        self._waited_s = 0.0
+        self.recipe: Recipe | None = None
+        if encoder is not None:
+            self.recipe = Recipe(**asdict(encoder.identity), **settings.pixels())
+
+    def process(self, jobs: Iterable[Outcome]) -> None:
+        tiled = prefetch(filter(None, map(self._tile, jobs)), ahead=1)
+        batch_bytes = SQUARES_PER_TASK * 3 * self._settings.patch_size**2
+        stream = self._timed(prefetch(self._read(tiled), max(2, READ_AHEAD_BYTES // batch_bytes)))
+        with ThreadPoolExecutor(1) as writer:
+            writing: Future[None] | None = None
+            for reading in stream:
+                assert isinstance(reading, _Reading)
+                batches = takewhile(lambda item: item is not None, stream)
+                features = self._encode(reading, (b for b in batches if isinstance(b, np.ndarray)))
+                if writing:
+                    writing.result()
+                writing = writer.submit(self._write, reading, features)
+
+    def _tile(self, job: Outcome) -> Tiled | None:
+        """Gives the slides that have patches to encode, and reports the others."""
+        try:
+            tiled = tile_slide(self._folder, job, self._settings, self._threads)
+        except SlideError as error:
+            self._listener.outcome(job.as_("failed", str(error)))
+            return None
+        outcome = tiled.outcome
+        if outcome.status == "pending":
+            if file := current_features(self._folder, job, self._settings):
+                outcome = finished(outcome, file)
+            elif self._encoder is not None:
+                self._listener.progress(job.slide, 0, 0, 0)
+                return tiled
+        tiled.slide.close()
+        self._listener.outcome(outcome)
+        return None
+
+    def _read(self, slides: Iterable[Tiled]) -> Iterator[_Reading | Pixels | None]:
+        for tiled in slides:
+            reading = _Reading(tiled)
+            yield reading
+            try:
+                with tiled.slide:
+                    for batch in tiled.slide.patches(tiled.grid, damaged=reading.damaged):
+                        _check_damage(reading)
+                        yield batch
+                _check_damage(reading)
+            except SlideError as error:
+                reading.error = error
+            yield None
+
+    def _timed(self, stream: Iterator[_Reading | Pixels | None]) -> Iterator[object]:
+        start = time.perf_counter()
+        for item in stream:
+            self._waited_s += time.perf_counter() - start
+            yield item
+            start = time.perf_counter()
+
+    def _encode(self, reading: _Reading, batches: Iterator[Pixels]) -> NDArray[np.float32]:
+        assert self._encoder is not None
+        total, name = len(reading.tiled.grid), reading.tiled.outcome.slide
+        features = np.empty((total, self._encoder.identity.dimensions), np.float32)
+        done = 0
+        try:
+            for part in self._encoder.encode(batches):
+                features[done : done + len(part)] = part
+                done += len(part)
+                self._listener.progress(name, done / total, len(part), self._waited_s)
+                self._waited_s = 0.0
+        except SlideError as error:
+            reading.error = error
+            for _ in batches:
+                pass  # The rest of this slide stands between here and the next.
+        return features[:done]
+
+    def _write(self, reading: _Reading, features: NDArray[np.float32]) -> None:
+        outcome = reading.tiled.outcome
+        if reading.error:
+            self._listener.outcome(outcome.as_("failed", str(reading.error)))
+            return
+        try:
+            self._listener.outcome(finished(outcome, self._store(reading, features)))
+        except Exception as error:  # noqa: BLE001  No caller waits on this thread to hear of it.
+            self._listener.write_failed(error)
+
+    def _store(self, reading: _Reading, features: NDArray[np.float32]) -> FeatureFile:
+        tiled = reading.tiled
+        assert self.recipe is not None
+        assert tiled.outcome.inputs is not None
+        jpeg, placement = tiled.overview.pack()
+        info = FeatureInfo(
+            recipe=self.recipe,
+            inputs=tiled.outcome.inputs,
+            slide_mpp=tiled.slide.mpp,
+            mpp_source=tiled.slide.mpp_source,
+            slide_size_px=tiled.slide.size_px,
+            footprint_px=tiled.grid.footprint_px,
+            patches=len(features),
+            damaged_patches=len(reading.damaged),
+            has_icc_profile=tiled.slide.has_icc_profile,
+            crc32=checksum(features),
+            overview=placement,
+        )
+        arrays: dict[str, NDArray] = {
+            "features": features,
+            "coords": np.delete(tiled.grid.coords, reading.damaged, axis=0),
+            "overview": jpeg,
+        }
+        if reading.damaged:
+            arrays["damaged_coords"] = tiled.grid.coords[reading.damaged]
+        path = self._folder.feature_file(tiled.outcome.slide, self._settings.format)
+        write_features(path, arrays, info)
+        return FeatureFile(path, info)
+
+
+def _check_damage(reading: _Reading) -> None:
+    damaged, total = len(reading.damaged), len(reading.tiled.grid)
+    if damaged > max(MOST_DAMAGED_SHARE * total, min(ALWAYS_TOLERATED_PATCHES, total // 2)):
+        raise SlideError(
+            f"At least {damaged:,} of its {total:,} patches lie on tiles that cannot be decoded; "
+            f"the limit is {MOST_DAMAGED_SHARE:.0%}. Copy the file again, or scan it again."
+        )

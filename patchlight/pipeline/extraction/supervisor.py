@@ -1,0 +1,219 @@
+"""Keeping a worker process fed, and outliving it when a slide crashes or hangs it."""
+
+import json
+import logging
+import os
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from patchlight.errors import InputError, StoppedError
+from patchlight.pipeline.extraction.outcomes import Outcome
+from patchlight.pipeline.extraction.plan import MOST_CRASHES
+from patchlight.pipeline.features.recipe import Recipe
+from patchlight.pipeline.folder import Record
+from patchlight.pipeline.settings import Settings
+
+log = logging.getLogger(__name__)
+
+SLIDES_IN_FLIGHT = 4  # One each for tiling, reading, encoding and writing.
+# When a whole job is killed, the worker may die a moment before this process does.
+KILL_GRACE_S = 1.0
+
+
+class Setup(Record):
+    """`index` says which of the workers this is, and so which GPU is its own."""
+
+    folder: Path
+    settings: Settings
+    encode: bool
+    index: int = 0
+
+
+class Ready(Record):
+    """`workers` is how many this node has room for."""
+
+    recipe: Recipe | None
+    backend: str
+    workers: int
+
+
+class _WorkerLostError(Exception):
+    """The worker crashed or hung. The message says which."""
+
+
+class Supervisor:
+    """One worker, which keeps its encoder loaded from one call of `run` to the next."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._is_closed = False
+        self._worker: _Worker | None = _Worker(setup)
+        self.ready = self._worker.ready
+
+    def run(
+        self,
+        jobs: deque[Outcome],
+        on_outcome: Callable[[Outcome], None],
+        on_progress: Callable[[dict[str, Any]], None],
+    ) -> None:
+        """Work until `jobs` is empty. Other supervisors may be taking from it too."""
+        while jobs:
+            # Any slide in flight may be to blame, so each is tried again on its own.
+            suspects, _ = self._feed(jobs, on_outcome, on_progress)
+            for job in suspects:
+                lost, cause = self._feed(deque([job]), on_outcome, on_progress)
+                if lost:
+                    time.sleep(KILL_GRACE_S)
+                    on_outcome(_crashed(job, cause))
+
+    def close(self) -> None:
+        self._is_closed = True
+        if worker := self._worker:
+            worker.close()
+
+    def _feed(
+        self,
+        jobs: deque[Outcome],
+        on_outcome: Callable[[Outcome], None],
+        on_progress: Callable[[dict[str, Any]], None],
+    ) -> tuple[list[Outcome], str]:
+        """Gives the slides that were in flight if the worker was lost, and how it was lost."""
+        worker = self._running_worker()
+        in_flight: dict[str, Outcome] = {}
+        try:
+            while True:
+                with suppress(IndexError):
+                    while len(in_flight) < SLIDES_IN_FLIGHT:
+                        job = jobs.popleft()
+                        in_flight[job.slide] = job
+                        worker.send(job)
+                if not in_flight:
+                    return [], ""
+                message = worker.receive(self._setup.settings.slide_timeout)
+                if message["kind"] == "progress":
+                    on_progress(message)
+                else:
+                    outcome = Outcome(**message["outcome"])
+                    del in_flight[outcome.slide]
+                    on_outcome(outcome)
+        except _WorkerLostError as error:
+            worker.close()
+            self._worker = None
+            if self._is_closed:
+                raise StoppedError("Extraction was stopped.") from error
+            return list(in_flight.values()), str(error)
+
+    def _running_worker(self) -> "_Worker":
+        if self._worker is None:
+            self._worker = _Worker(self._setup)
+            if self._worker.ready.recipe != self.ready.recipe:
+                raise StoppedError("The encoder's weights changed during the run. Restore them.")
+        return self._worker
+
+
+def _crashed(job: Outcome, cause: str) -> Outcome:
+    crashes = job.crashes + 1
+    remedy = "The file may be damaged; copy it again."
+    if crashes >= MOST_CRASHES:
+        remedy = (
+            f"Given up after {crashes} runs. Replace the file, or delete "
+            f"outcomes/{job.slide}.json to try again."
+        )
+    return job.as_("failed", f"The reader {cause}. {remedy}", crashes=crashes)
+
+
+class _Worker:
+    def __init__(self, setup: Setup) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  Closed in close().
+        self._process = subprocess.Popen(
+            # -P keeps a user's own modules in the working folder from shadowing libraries.
+            [sys.executable, "-P", "-m", "patchlight.pipeline.extraction.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            env=_environment(),
+        )
+        self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+        try:
+            self.send(setup)
+            self.ready = Ready(**self.receive(timeout_s=None)["ready"])
+        except BaseException as error:
+            self.close()
+            if isinstance(error, _WorkerLostError):
+                raise StoppedError(
+                    f"The worker {error} while it was starting. Run 'patchlight doctor'."
+                ) from error
+            raise
+
+    def send(self, record: Record) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError, ValueError):  # A dead worker shows when its answer is due.
+            self._process.stdin.write(record.model_dump_json().encode() + b"\n")
+            self._process.stdin.flush()
+
+    def receive(self, timeout_s: float | None) -> dict[str, Any]:
+        while True:
+            try:
+                line = self._lines.get(timeout=timeout_s)
+            except queue.Empty:
+                hung = f"made no progress for {timeout_s:g} s (--slide-timeout)"
+                raise _WorkerLostError(hung) from None
+            if not line:
+                raise _WorkerLostError(self._cause_of_death())
+            message = json.loads(line)
+            if message["kind"] == "refused":
+                raise InputError(message["text"])
+            if message["kind"] == "stopped":
+                raise StoppedError(message["text"])
+            if message["kind"] != "note":
+                return message
+            log.log(message["level"], "%s", message["text"])
+
+    def close(self) -> None:
+        assert self._process.stdin is not None
+        self._process.kill()
+        # A process stuck on a dead network disk cannot even be killed.
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=10)
+        with suppress(OSError):
+            self._process.stdin.close()
+        self._errors.close()
+
+    def _listen(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for line in lines:
+                # Not a line cut short by a crash, nor one that start-up code printed.
+                if line.startswith(b'{"kind"') and line.endswith(b"\n"):
+                    self._lines.put(line)
+        self._lines.put(b"")
+
+    def _cause_of_death(self) -> str:
+        code = self._process.wait()
+        if code == -signal.SIGTERM:
+            raise StoppedError("The worker was told to stop. Run the command again to go on.")
+        if code < 0:
+            name = signal.Signals(-code).name
+            return "was killed, perhaps for lack of memory" if code == -9 else f"crashed ({name})"
+        if self._errors.closed:
+            return "was stopped"
+        self._errors.seek(0)
+        last_lines = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
+        return f"crashed ({' '.join(last_lines) or f'exit status {code}'})"
+
+
+def _environment() -> dict[str, str]:
+    # The worker's threads are all its own: a library's pool for each of them would only compete.
+    one_thread = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
+    return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}

@@ -1,0 +1,112 @@
+"""The worker process. It holds the reader threads and the encoder, and speaks in lines of JSON."""
+
+import json
+import logging
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+from patchlight.concurrency import available_cpus
+from patchlight.errors import InputError, PatchlightError, disk_problem
+from patchlight.models.devices import resolve_devices
+from patchlight.models.encoders.load import load_encoder
+from patchlight.pipeline.extraction.outcomes import Outcome
+from patchlight.pipeline.extraction.slide_work import SlideWork
+from patchlight.pipeline.extraction.supervisor import Ready, Setup
+from patchlight.pipeline.folder import OutputFolder
+
+PROGRESS_EVERY_S = 0.2
+MOST_TILING_WORKERS = 8
+
+
+class Channel(logging.Handler):
+    """Sends to the parent, on a descriptor to which no library can print."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._out = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="ascii")
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        self._sending = threading.RLock()
+        self._sent_at = 0.0
+        self._patches, self._waited_s = 0, 0.0
+
+    def send(self, kind: str, **values: Any) -> None:
+        with self._sending:
+            self._out.write(json.dumps({"kind": kind, **values}) + "\n")
+            self._out.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send("note", level=record.levelno, text=record.getMessage())
+
+    def outcome(self, outcome: Outcome) -> None:
+        self.send("outcome", outcome=outcome.model_dump())
+
+    def progress(self, slide: str, share: float, patches: int, waited_s: float) -> None:
+        with self._sending:
+            self._patches += patches
+            self._waited_s += waited_s
+            if share < 1 and time.monotonic() < self._sent_at + PROGRESS_EVERY_S:
+                return
+            self.send(
+                "progress", slide=slide, share=share, patches=self._patches, waited_s=self._waited_s
+            )
+            self._sent_at, self._patches, self._waited_s = time.monotonic(), 0, 0.0
+
+    def write_failed(self, error: BaseException) -> NoReturn:
+        """Exit at once: reader threads may be waiting for jobs that will never come."""
+        if isinstance(error, InputError):
+            self.send("refused", text=str(error))
+        elif isinstance(error, PatchlightError):
+            self.send("stopped", text=str(error))
+        elif problem := disk_problem(error):
+            self.send("stopped", text=problem)
+        else:
+            traceback.print_exception(error)
+        os._exit(1)
+
+
+def main() -> NoReturn:
+    # Ctrl-C reaches the whole process group. The parent decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    channel = Channel()
+    logging.getLogger("patchlight").addHandler(channel)
+    logging.getLogger("patchlight").setLevel(logging.INFO)
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(lines,), daemon=True).start()
+    try:
+        work, ready = _prepare(Setup.model_validate_json(lines.get()), channel)
+        channel.send("ready", ready=ready.model_dump())
+        work.process(map(Outcome.model_validate_json, iter(lines.get, None)))
+    except Exception as error:  # noqa: BLE001  Reported to the parent.
+        channel.write_failed(error)
+    os._exit(0)
+
+
+def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
+    """The pipe closes when the parent is done or dead, so no worker outlives its job."""
+    for line in sys.stdin.buffer:
+        lines.put(line)
+    os._exit(0)
+
+
+def _prepare(setup: Setup, channel: Channel) -> tuple[SlideWork, Ready]:
+    settings = setup.settings
+    cpus = settings.workers or available_cpus()
+    devices = resolve_devices(settings.device) if setup.encode else []
+    workers = len(devices) or min(cpus, MOST_TILING_WORKERS)
+    threads = max(1, cpus // workers)
+    encoder = None
+    if setup.encode:
+        encoder = load_encoder(settings.encoder, settings.patch_size, devices[setup.index], threads)
+    work = SlideWork(OutputFolder(setup.folder), settings, encoder, threads, channel)
+    backend = encoder.backend if encoder else ""
+    return work, Ready(recipe=work.recipe, backend=backend, workers=workers)
+
+
+if __name__ == "__main__":
+    main()

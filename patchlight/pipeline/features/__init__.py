@@ -1,0 +1,1 @@
+"""Stored features, and what made them."""
