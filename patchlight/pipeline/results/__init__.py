@@ -1,0 +1,1 @@
+"""What a model says of slides: tables, figures of merit and heatmaps."""

@@ -1,0 +1,113 @@
+"""Predictions for slides and patients, and their two tables."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.errors import InputError
+from patchlight.pipeline.cohort.tables import read_table, write_table
+from patchlight.pipeline.folder import OutputFolder, Record
+
+SET_SEPARATOR = " | "
+
+
+class Call(Record):
+    """What a model says of one bag. `prediction_set` is None where none could be calibrated."""
+
+    logits: tuple[float, ...]
+    prediction: str
+    threshold: float | None = None
+    prediction_set: tuple[str, ...] | None = None
+
+
+class SlidePrediction(Record):
+    """`basis` identifies the model and the features of all the patient's slides."""
+
+    slide: str
+    patient: str
+    model_id: str
+    basis: str = ""
+    of_slide: Call
+    of_patient: Call
+    novelty: float | None = None
+    in_training: bool | None = None
+    label: str | None = None
+    fold: str | None = None
+
+
+def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
+    """scipy has one, but importing it would double the time that `status` takes."""
+    values = np.asarray(logits, np.float64)
+    odds = np.exp(values - values.max(axis=-1, keepdims=True))
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
+def write_predictions(
+    folder: OutputFolder, classes: Sequence[str], predictions: Iterable[SlidePrediction]
+) -> None:
+    slides = sorted(predictions, key=lambda one: one.slide)
+    by_patient: dict[str, list[SlidePrediction]] = {}
+    for one in slides:
+        by_patient.setdefault(one.patient, []).append(one)
+    scores = [f"{kind}_{name}" for kind in ("p", "logit") for name in classes]
+    is_cross_validated = any(one.fold is not None for one in slides)
+    shared = [
+        "prediction",
+        *scores,
+        *(["label", "fold"] if is_cross_validated else []),
+        *(["threshold"] if len(classes) == 2 else []),
+        "prediction_set",
+        "unlike_training",
+        "novelty",
+        *([] if is_cross_validated else ["in_training"]),
+    ]
+    slide_rows = ({"slide": one.slide, **_row([one], one.of_slide, scores)} for one in slides)
+    write_table(folder.table("predictions"), ["slide", "patient", *shared], slide_rows)
+    patient_rows = (_row(own, own[0].of_patient, scores) for _, own in sorted(by_patient.items()))
+    write_table(folder.table("patients"), ["patient", "slides", *shared], patient_rows)
+
+
+def _row(slides: list[SlidePrediction], call: Call, scores: list[str]) -> dict[str, object]:
+    labels = {one.label for one in slides}
+    novelty = max((one.novelty for one in slides if one.novelty is not None), default=None)
+    classes_in_set = call.prediction_set
+    return {
+        "patient": slides[0].patient,
+        "slides": len(slides),
+        "prediction": call.prediction,
+        **dict(zip(scores, [*softmax(call.logits).tolist(), *call.logits], strict=True)),
+        "label": labels.pop() if len(labels) == 1 else None,
+        "fold": slides[0].fold,
+        "threshold": call.threshold,
+        "prediction_set": None if classes_in_set is None else SET_SEPARATOR.join(classes_in_set),
+        "unlike_training": None if novelty is None else novelty > 1,
+        "novelty": novelty,
+        "in_training": any(one.in_training for one in slides),
+    }
+
+
+@dataclass(frozen=True)
+class PredictionTable:
+    """predictions.csv or patients.csv, read back. `rows` holds its cells as text."""
+
+    classes: tuple[str, ...]
+    rows: list[dict[str, str]]
+
+    @classmethod
+    def read(cls, path: Path) -> "PredictionTable":
+        if not path.is_file():
+            raise InputError(
+                f"{path.parent} has no {path.name}. Give the output folder of 'patchlight run', "
+                "'train' or 'predict'."
+            )
+        table = read_table(path, ["prediction"])
+        classes = [name[6:] for name in table.columns if name.startswith("logit_")]
+        rows = [dict(zip(table.columns, cells, strict=True)) for _, cells in table.rows]
+        return cls(tuple(classes), rows)
+
+    def logits(self) -> NDArray[np.float64]:
+        cells = [[row[f"logit_{name}"] for name in self.classes] for row in self.rows]
+        return np.array(cells, np.float64).reshape(-1, len(self.classes))

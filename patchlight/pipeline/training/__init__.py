@@ -1,0 +1,1 @@
+"""From a labelled cohort of features to a saved model."""

@@ -1,0 +1,79 @@
+"""model.json: all that there is to know of a saved model without loading its weights."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from patchlight.errors import InputError
+from patchlight.pipeline.features.recipe import Origin, TissueChoice
+from patchlight.pipeline.folder import OutputFolder, Record, load_record
+from patchlight.pipeline.training.calibration import Calibration
+
+INFO_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+
+
+class FoldInfo(Record):
+    """`calibration` was fitted inside the fold's training part, for its out-of-fold figures."""
+
+    name: str
+    epoch: int
+    calibration: Calibration
+
+
+class ModelInfo(Record):
+    """`basis` identifies what was trained on and how; `model_id` the weights that came of it."""
+
+    format_version: int = 1
+    model_id: str
+    basis: str
+    model: str
+    options: dict[str, Any]
+    schedule: dict[str, Any]
+    independent_patches: bool
+    target: str | None
+    classes: tuple[str, ...]
+    positive: str | None
+    origin: Origin
+    tissue: TissueChoice | None
+    used_roi: bool
+    slides: int
+    folds: tuple[FoldInfo, ...]
+    calibration: Calibration
+    coverage: float
+    weights_sha256: str
+    # Hashes of the slides' contents. A model is shared, so it holds no names.
+    training_slides: tuple[str, ...]
+
+    @property
+    def needs_positions(self) -> bool:
+        return bool(
+            self.options.get("neighbours") or self.options.get("position", "none") != "none"
+        )
+
+    def check_weights(self, folder: Path) -> None:
+        path = folder / WEIGHTS_FILE
+        if (
+            not path.is_file()
+            or hashlib.sha256(path.read_bytes()).hexdigest() != self.weights_sha256
+        ):
+            raise InputError(f"{path} is missing, or is not this model's. Copy the model again.")
+
+
+def find_model(path: Path) -> tuple[Path, ModelInfo]:
+    """From the output folder of `train` or `run`, or its model/."""
+    for folder in (OutputFolder(path).model, path):
+        if (folder / INFO_FILE).is_file():
+            if info := load_record(ModelInfo, folder / INFO_FILE):
+                return folder, info
+            raise InputError(f"{folder / INFO_FILE} is damaged. Copy the model again.")
+    raise InputError(
+        f"{path} holds no model. Give the output folder of 'patchlight train' or 'run', or the "
+        "model/ in it."
+    )
+
+
+def digest(*values: Any) -> str:
+    """A short id for JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
