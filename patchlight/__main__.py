@@ -1,0 +1,3 @@
+from patchlight.cli.app import main
+
+main()

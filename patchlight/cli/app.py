@@ -1,0 +1,264 @@
+"""The command line."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+import patchlight
+from patchlight.cli import summaries
+from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
+from patchlight.cli.terminal import reporting, say
+from patchlight.pipeline import settings as kinds
+from patchlight.pipeline.config import describe_problems
+
+app = App(
+    name="patchlight",
+    help="From H&E whole-slide images to slide predictions and heatmaps. For research only.",
+    version=lambda: version("patchlight"),
+    default_parameter=Parameter(negative_iterable=(), negative_none=(), show_env_var=False),
+    help_format="plaintext",
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
+
+Flat = Parameter(name="*", group="Settings")
+Slides = Annotated[Path, Parameter(help="A slide, a folder of slides, or a table of their paths.")]
+Folder = Annotated[Path, Parameter(help="An output folder.")]
+Out = Annotated[Path, Parameter(help="The output folder.")]
+Labels = Annotated[Path, Parameter(help="A CSV, TSV or Excel table: slide, patient, label.")]
+AnyLabels = Annotated[
+    Path | None, Parameter(help="A table: slide and, as needed, patient, label, mpp and exclude.")
+]
+Config = Annotated[Path | None, Parameter(help="A YAML file of settings. A flag beats it.")]
+SlideFolder = Annotated[Path | None, Parameter(help="Where the slides are, if they have moved.")]
+
+
+def _call(
+    command: Callable[..., Any],
+    *arguments: Any,
+    settings: kinds.BaseSettings | None = None,
+    **named: Any,
+) -> Any:
+    """Only the settings that were typed are passed on, so that files can supply the rest."""
+    typed = settings.model_dump(exclude_unset=True) if settings else {}
+    with reporting() as progress:
+        return command(*arguments, **named, **typed, progress=progress)
+
+
+@app.command(sort_key=0)
+def demo(*, out: Out = Path("patchlight-demo")) -> int:
+    """Run the whole pipeline on a small synthetic cohort."""
+    status = print_result(_call(patchlight.demo, out=out))
+    say(f"Open {out / 'report.html'} or {out / 'heatmaps' / 'synthetic-01.html'} in a browser.")
+    return status
+
+
+@app.command(sort_key=1)
+def run(
+    slides: Slides, /, *, labels: Labels, out: Out, config: Config = None,
+    settings: Annotated[kinds.RunSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Extract features, then train: a model, out-of-fold results and heatmaps."""
+    result = _call(patchlight.run, slides, labels=labels, out=out, config=config, settings=settings)
+    return print_result(result, "report.html", "heatmaps")
+
+
+@app.command(sort_key=2)
+def check(
+    slides: Slides, /, *, labels: AnyLabels = None, config: Config = None,
+    settings: Annotated[kinds.RunSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Find every problem with slides and their table, from headers alone."""
+    report = _call(patchlight.check, slides, labels=labels, config=config, settings=settings)
+    return summaries.print_check(report)
+
+
+@app.command(sort_key=3)
+def tile(
+    slides: Slides, /, *, out: Out, labels: AnyLabels = None, config: Config = None,
+    settings: Annotated[kinds.TileSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Draw tissue masks and patch grids, to review before encoding."""
+    result = _call(
+        patchlight.tile, slides, labels=labels, out=out, config=config, settings=settings
+    )
+    return print_result(result, "tissue", "slides.csv", pending="tiled and waiting to be encoded")
+
+
+@app.command(sort_key=4)
+def extract(
+    slides: Slides, /, *, out: Out, labels: AnyLabels = None, config: Config = None,
+    settings: Annotated[kinds.ExtractSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Store the features of each slide's patches."""
+    result = _call(
+        patchlight.extract, slides, labels=labels, out=out, config=config, settings=settings
+    )
+    return print_result(result, "features", "slides.csv")
+
+
+@app.command(sort_key=5)
+def train(
+    features: Annotated[Path, Parameter(help="An output folder, or a folder of feature files.")],
+    /, *, labels: Labels, out: Out, config: Config = None,
+    settings: Annotated[kinds.TrainSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Cross-validate and save a model on stored features."""
+    result = _call(
+        patchlight.train, features, labels=labels, out=out, config=config, settings=settings
+    )
+    return print_result(result, "report.html", "heatmaps")
+
+
+@app.command(sort_key=6)
+def predict(
+    model: Annotated[Path, Parameter(help="The output folder of train or run, or its model/.")],
+    slides: Annotated[Path, Parameter(help="Slides as for run, or features as for train.")],
+    /, *, out: Out, labels: AnyLabels = None, config: Config = None,
+    settings: Annotated[kinds.PredictSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Give labels and heatmaps for new slides."""
+    named = {"labels": labels, "out": out, "config": config}
+    result = _call(patchlight.predict, model, slides, settings=settings, **named)
+    return print_result(result, "predictions.csv", "report.html", "heatmaps")
+
+
+@app.command(sort_key=7)
+def evaluate(
+    folder: Folder, /, *, labels: Labels,
+    annotations: Annotated[Path | None, Parameter(help="QuPath or ASAP files, by slide.")] = None,
+    config: Config = None, settings: Annotated[kinds.EvaluateSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Score a folder's predictions against labels and annotations."""
+    named = {"labels": labels, "annotations": annotations, "config": config}
+    print_result(
+        _call(patchlight.evaluate, folder, settings=settings, **named),
+        "report.html",
+        "metrics.json",
+    )
+    return DONE
+
+
+@app.command(sort_key=8)
+def view(
+    folder: Folder, /, *,
+    port: Annotated[int, Parameter(help="0 takes a free one.")] = 0,
+    slide_folder: SlideFolder = None,
+) -> int:  # fmt: skip
+    """Browse a folder's heatmaps over the slides, at full resolution."""
+    with reporting(), patchlight.view(folder, port=port, slide_folder=slide_folder) as viewer:
+        say(f"Open {viewer.url}")
+        say("Anyone on this machine with that address can see the slides. Ctrl-C stops.")
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+    return DONE
+
+
+@app.command(sort_key=9)
+def status(folder: Folder, /) -> int:
+    """Count an output folder's slides by status."""
+    return print_result(patchlight.status(folder))
+
+
+@app.command(sort_key=10)
+def export(
+    folder: Folder, /, *,
+    to: Annotated[
+        tuple[Literal["ome-tiff", "scores-tiff", "geojson", "table", "patches"], ...],
+        Parameter(help="What to write: one or several.", consume_multiple=True),
+    ] = ("ome-tiff",),
+    slides: Annotated[
+        tuple[str, ...], Parameter(help="Only these slides, by name.", consume_multiple=True)
+    ] = (),
+    mpp: Annotated[float, Parameter(help="The OME-TIFF is about this fine, or finer.")] = 2.0,
+    top: Annotated[int, Parameter(help="How many patches for, and how many against.")] = 8,
+    slide_folder: SlideFolder = None,
+) -> int:  # fmt: skip
+    """Write stored scores as OME-TIFF, tables or pictures of the top patches."""
+    named: dict[str, Any] = {
+        "to": to,
+        "slides": slides,
+        "mpp": mpp,
+        "top": top,
+        "slide_folder": slide_folder,
+    }
+    homes = {"patches": "patches", "scores-tiff": "scores"}
+    written = sorted({homes.get(one, "heatmaps") for one in to})
+    return print_result(_call(patchlight.export, folder, **named), *written)
+
+
+@app.command(sort_key=11)
+def submit(
+    slides: Slides, /, *, out: Out, labels: AnyLabels = None,
+    dry_run: Annotated[bool, Parameter(help="Only write the scripts.", negative=())] = False,
+    config: Config = None, settings: Annotated[kinds.SubmitSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Queue extraction as a Slurm job array, with training after it."""
+    named = {"labels": labels, "out": out, "dry_run": dry_run, "config": config}
+    made = _call(patchlight.submit, slides, settings=settings, **named)
+    if dry_run:
+        say(f"Nothing is queued. To queue an array of {made.tasks}, run {made.script} with bash.")
+    else:
+        say(f"Queued as job {' and '.join(made.job_ids)}, the first an array of {made.tasks}.")
+        say(f"Logs go to {made.script.parent / 'logs'}; 'patchlight status' counts the slides.")
+    return DONE
+
+
+@app.command(sort_key=12)
+def encoders(
+    *, download: Annotated[str | None, Parameter(help="Fetch this encoder's weights now.")] = None
+) -> int:
+    """List the encoders, or download one for nodes with no internet."""
+    with reporting():
+        presets = patchlight.encoders(download=download)
+    if download is None:
+        return summaries.print_presets(presets)
+    say(f"The weights of {download} are on this machine.")
+    return DONE
+
+
+@app.command(sort_key=13)
+def doctor(
+    *, out: Out = Path(), config: Config = None,
+    settings: Annotated[kinds.EncodeSettings | None, Flat] = None,
+) -> int:  # fmt: skip
+    """Try the GPU, codecs, weights and write access on this machine."""
+    typed = settings.model_dump(exclude_unset=True) if settings else {}
+    with reporting():
+        findings = patchlight.doctor(out=out, config=config, **typed)
+    return summaries.print_findings(findings)
+
+
+def execute(words: Sequence[str]) -> int:
+    """Run one command and give its exit status."""
+    try:
+        return app(list(words), exit_on_error=False, print_error=False) or DONE
+    except CycloptsError as error:
+        cause = error.__cause__
+        say(
+            f"Error: {describe_problems(cause) if isinstance(cause, ValidationError) else error}",
+            error=True,
+            style="red",
+        )
+        return REFUSED
+    except patchlight.PatchlightError as error:
+        is_stopped = isinstance(error, patchlight.StoppedError)
+        say(f"{'Stopped' if is_stopped else 'Error'}: {error}", error=True, style="red")
+        return STOPPED if is_stopped else REFUSED
+    except KeyboardInterrupt:
+        say("Stopped. Finished work is kept; run the command again to go on.", error=True)
+        return STOPPED
+
+
+def main() -> NoReturn:
+    # Schedulers and containers stop a job with SIGTERM, which should tidy up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(execute(sys.argv[1:]))

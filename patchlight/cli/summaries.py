@@ -1,0 +1,97 @@
+"""What is printed when a command ends. Each function gives the exit status."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from patchlight.cli.terminal import say
+from patchlight.pipeline.report.cautions import cautions
+from patchlight.pipeline.text import count, listing
+
+if TYPE_CHECKING:
+    from patchlight import CheckReport, Finding, Preset, Result
+
+DONE, SOME_FAILED, REFUSED, STOPPED = range(4)
+MOST_REASONS = 10
+
+
+def print_result(result: "Result", *to_open: str, pending: str = "pending") -> int:
+    names = {"pending": pending, "no_tissue": "with no tissue"}
+    counts = (f"{n:,} {names.get(status, status)}" for status, n in result.counts.items() if n)
+    say(f"{count(sum(result.counts.values()), 'slide')}: {', '.join(counts) or 'nothing to do'}.")
+    _print_failures(result.failed, MOST_REASONS)
+    _print_metrics(result.metrics)
+    if paths := [str(result.folder / name) for name in to_open if (result.folder / name).exists()]:
+        say(f"See {' and '.join(paths)}")
+    return SOME_FAILED if result.failed else DONE
+
+
+def print_check(report: "CheckReport") -> int:
+    for note in report.notes:
+        say(f"Note: {note}")
+    _print_failures(report.failed, most=len(report.failed))
+    for refusal in report.refusals:
+        say(f"Problem: {refusal}", style="red")
+    usable = report.slides - len(report.failed)
+    stops = (
+        f" {count(len(report.refusals), 'problem')} would stop 'run'." if report.refusals else ""
+    )
+    say(f"{usable:,} of {count(report.slides, 'slide')} passed.{stops}")
+    return REFUSED if report.refusals else SOME_FAILED if report.failed else DONE
+
+
+def print_presets(presets: Sequence["Preset"]) -> int:
+    rows = [("Name", "Trained on", "Size", "Licence", "Access", "Tried", "Here")]
+    for one in presets:
+        subject, access = (
+            "pathology" if one.pathology else "photographs",
+            "gated" if one.gated else "open",
+        )
+        flags = ("yes" if flag else "no" for flag in (one.tried, one.downloaded))
+        rows.append((one.name, subject, str(one.dimensions), one.licence, access, *flags))  # type: ignore[arg-type]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    say("\nTried: run with its real weights. Here: downloaded (see --download).")
+    say("--encoder also takes any pretrained timm model, hf-hub:REPO, a folder, or NAME=FILE.")
+    return DONE
+
+
+def print_findings(findings: Sequence["Finding"]) -> int:
+    for one in findings:
+        say(
+            f"{'ok  ' if one.passed else 'FAIL'} {one.name}: {one.text}",
+            style=None if one.passed else "red",
+        )
+    return DONE if all(one.passed for one in findings) else SOME_FAILED
+
+
+def _print_failures(failed: Mapping[str, str], most: int) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for slide, reason in failed.items():
+        by_reason.setdefault(reason, []).append(slide)
+    for reason, slides in list(by_reason.items())[:most]:
+        say(f"Failed: {listing(slides, most)}: {reason}", style="red")
+    if len(by_reason) > most:
+        say("slides.csv has the other reasons.")
+
+
+def _print_metrics(metrics: Mapping[str, Any]) -> None:
+    if "main_level" in metrics:
+        level = metrics[metrics["main_level"]]
+        heading = "Out of fold, by" if metrics["kind"] == "cross-validation" else "By"
+        say(f"{heading} {metrics['main_level']}: {_figures(level)}.")
+    other = metrics.get("evaluation")
+    if other and other["slide"]["confusion"] != metrics["slide"]["confusion"]:
+        say(f"Against the labels given to 'evaluate': {_figures(other[other['main_level']])}.")
+    if (precision := metrics.get("patch", {}).get("average_precision")) is not None:
+        say(f"By patch: average precision {precision:.3f}, AUROC {metrics['patch']['auroc']:.3f}.")
+    for caution in cautions(metrics):
+        say(f"Caution: {caution}", style="yellow")
+
+
+def _figures(level: Mapping[str, Any]) -> str:
+    accuracy = f"balanced accuracy {level['balanced_accuracy']:.3f}"
+    if level["auroc"] is None:
+        return f"{accuracy}; one class gives no AUROC"
+    low, high = level["intervals"]["auroc"]
+    return f"AUROC {level['auroc']:.3f} (95% interval {low:.3f} to {high:.3f}), {accuracy}"
