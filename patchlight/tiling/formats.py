@@ -66,6 +66,7 @@ def _open_tiff(path: Path, is_generic: bool) -> Reader:
         # OpenSlide sees neither an OME scale nor levels in SubIFDs, and misreads other samples.
         is_ordinary = not (tiff.is_ome or page.subifds) and page.bitspersample == 8
         is_ordinary = is_ordinary and page.samplesperpixel == 3 and page.planarconfig == 1
+        is_ordinary = is_ordinary and page.resolutionunit <= tifffile.RESUNIT.CENTIMETER
     if is_generic and is_ordinary:
         try:
             return OpenSlideReader(path)

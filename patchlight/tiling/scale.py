@@ -12,7 +12,12 @@ AXIS_TOLERANCE = 0.01
 # mpp times objective power is near 10 on every scanner, and 5 with a doubler in the light path.
 PLAUSIBLE_MPP_TIMES_POWER = (3.5, 25.0)
 
-MICRONS_PER_TIFF_UNIT = {2: (25_400.0, "inch"), 3: (10_000.0, "cm"), 4: (1_000.0, "mm")}
+MICRONS_PER_TIFF_UNIT = {
+    2: (25_400.0, "inch"),
+    3: (10_000.0, "cm"),
+    4: (1_000.0, "mm"),
+    5: (1.0, "µm"),
+}
 
 _HOW_TO_GIVE = (
     "Give its microns per pixel with --slide-mpp (about 0.5 for a 20x scan, 0.25 for 40x), "

@@ -76,7 +76,8 @@ class SquareReader:
         if not expected or lost_by_reference != lost_by_fast:
             return False
         difference = np.abs(np.concatenate(expected, dtype=np.int16) - np.concatenate(found))
-        return bool(difference.mean(axis=(1, 2, 3)).max() <= PARITY_GREY_LEVELS)
+        allowed = 0 if sample.sampling.downsample == 1 else PARITY_GREY_LEVELS
+        return bool(difference.mean(axis=(1, 2, 3)).max() <= allowed)
 
 
 def _parity_sample(squares: Squares) -> Squares:

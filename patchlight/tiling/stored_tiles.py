@@ -16,6 +16,9 @@ JPEG = 7
 APERIO_JPEG2000_YCBCR = 33003
 JPEG2000 = (APERIO_JPEG2000_YCBCR, 33005, 34712)
 _LARGEST_JPEG_REDUCTION = 8
+# What each pair of Cb and Cr adds to red, green and blue.
+_CHROMA = np.indices((256, 256)).reshape(2, -1).T - 128
+_CHROMA_SHIFTS = np.rint(_CHROMA @ [[0, -0.34414, 1.772], [1.402, -0.71414, 0]]).astype(np.int16)
 
 
 class SharedFile:
@@ -111,9 +114,12 @@ def _without_application_markers(stream: bytes) -> bytes:
 def _jpeg2000_decoder(page: tifffile.TiffPage) -> Callable[[bytes], Pixels]:
     def decode(data: bytes) -> Pixels:
         pixels = imagecodecs.jpeg2k_decode(data)
-        if page.compression == APERIO_JPEG2000_YCBCR:
-            size = (pixels.shape[1], pixels.shape[0])
-            return np.asarray(Image.frombytes("YCbCr", size, pixels.tobytes()).convert("RGB"))
-        return pixels
+        return _from_ycbcr(pixels) if page.compression == APERIO_JPEG2000_YCBCR else pixels
 
     return decode
+
+
+def _from_ycbcr(pixels: Pixels) -> Pixels:
+    """JPEG's conversion, rounded as OpenSlide rounds it. Pillow's is a grey level darker."""
+    shifts = _CHROMA_SHIFTS.take(pixels[..., 1].astype(np.intp) * 256 + pixels[..., 2], axis=0)
+    return (shifts + pixels[..., :1]).clip(0, 255).astype(np.uint8)
