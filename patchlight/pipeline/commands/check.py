@@ -1,34 +1,30 @@
 """`check`."""
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from patchlight.concurrency import FILE_THREADS, threaded_map
-from patchlight.errors import InputError, PatchlightError, SlideError
+from patchlight.errors import InputError
 from patchlight.pipeline.cohort.discovery import (
-    find_annotations,
-    fingerprint,
     name_clashes,
     named_slides,
 )
 from patchlight.pipeline.cohort.labels import LabelRow, Labels, read_labels
 from patchlight.pipeline.commands.arguments import AnyPath, as_path, settings_for
+from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.slide_notes import (
-    enlargement_note,
-    missing_roi,
     mixed_profiles_note,
 )
+from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.progress import Progress, silent
 from patchlight.pipeline.settings import RunSettings, Settings
 from patchlight.pipeline.text import listing
 from patchlight.pipeline.training.cohort import build_cohort
 from patchlight.pipeline.training.splits import make_splits
-from patchlight.tiling.annotations import read_annotations
-from patchlight.tiling.formats import check_whole
-from patchlight.tiling.slide import Slide
 
 Value = TypeVar("Value")
 
@@ -48,14 +44,6 @@ class CheckReport:
     refusals: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class _Header:
-    fingerprint: str
-    mpp: float
-    has_icc_profile: bool
-    note: str | None
 
 
 def check(
@@ -81,23 +69,14 @@ def check_inputs(
     named = named_slides(source)
     report = CheckReport(len(named), refusals=name_clashes(named))
     table = _read_table(report, labels, dict(named), settings, need_labels) if labels else None
-    rows = table.rows if table else {}
-    wanted = {name: path for name, path in named if not (name in rows and rows[name].exclude)}
-    regions = _attempt(report, lambda: find_annotations(settings.roi) if settings.roi else None)
-    headers = {}
-    results = threaded_map(
-        lambda name: _read_header(wanted[name], name, rows.get(name), regions, settings),
-        wanted, FILE_THREADS, ahead=FILE_THREADS,
-    )  # fmt: skip
-    for name, result in zip(wanted, results, strict=True):
-        if isinstance(result, str):
-            report.failed[name] = result
-        else:
-            headers[name] = result
-        progress("Reading headers", len(headers) + len(report.failed), len(wanted))
-    _note_slides(report, headers, rows)
-    if table and table.target:
-        _attempt(report, lambda: _check_cohort(report, table, headers, settings))
+    with tempfile.TemporaryDirectory() as scratch:
+        batch = SlideBatch(OutputFolder(Path(scratch)), dict(named), table, settings, progress)
+        outcomes = _attempt(report, batch.read_headers) or {}
+    report.failed.update({s: one.reason for s, one in outcomes.items() if one.status == "failed"})
+    passed = {slide: one for slide, one in outcomes.items() if one.status == "pending"}
+    _note_slides(report, passed, table.rows if table else {})
+    if table and table.target and outcomes:
+        _attempt(report, lambda: _check_cohort(report, table, passed, settings))
     return report
 
 
@@ -126,36 +105,20 @@ def _read_table(
     return table
 
 
-def _read_header(
-    path: Path, name: str, row: LabelRow | None, regions: dict[str, Path] | None, settings: Settings
-) -> _Header | str:
-    try:
-        with Slide(path, mpp=row.mpp if row else None, fallback_mpp=settings.slide_mpp) as slide:
-            check_whole(path)
-            note = enlargement_note(slide.mpp, settings.mpp)
-            if regions is not None:
-                if name not in regions:
-                    raise SlideError(missing_roi(name))
-                read_annotations(regions[name], slide.bounds)
-            return _Header(fingerprint(path), slide.mpp, slide.has_icc_profile, note)
-    except (PatchlightError, OSError) as error:
-        return str(error)
-
-
 def _note_slides(
-    report: CheckReport, headers: Mapping[str, _Header], rows: Mapping[str, LabelRow]
+    report: CheckReport, headers: Mapping[str, Outcome], rows: Mapping[str, LabelRow]
 ) -> None:
     copies = defaultdict(list)
     for name, header in headers.items():
-        copies[header.fingerprint].append(name)
-        report.notes.extend([f"{name}: {header.note}"] if header.note else [])
+        copies[header.inputs.fingerprint if header.inputs else name].append(name)
+        report.notes.extend([f"{name}: {header.reason}"] if header.reason else [])
     for names in (names for names in copies.values() if len(names) > 1):
         fact = f"The slides {listing(names)} are copies of one file"
         if len({rows[name].patient for name in names if name in rows and rows[name].label}) > 1:
             report.refusals.append(f"{fact} under different patients. Exclude all but one.")
         else:
             report.notes.append(f"{fact}.")
-    if note := mixed_profiles_note([header.has_icc_profile for header in headers.values()]):
+    if note := mixed_profiles_note(headers.values()):
         report.notes.append(note)
     if headers:
         scales = sorted({float(f"{header.mpp:.3g}") for header in headers.values()})
@@ -163,7 +126,7 @@ def _note_slides(
 
 
 def _check_cohort(
-    report: CheckReport, table: Labels, headers: Mapping[str, _Header], settings: Settings
+    report: CheckReport, table: Labels, headers: Mapping[str, Outcome], settings: Settings
 ) -> None:
     cohort = build_cohort(table, headers, settings.positive)
     report.notes.append(cohort.describe())

@@ -17,7 +17,7 @@ from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.outcomes import Outcome, add_to_manifest, write_slides_table
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.slide_notes import mixed_profiles_note
-from patchlight.pipeline.extraction.supervisor import Setup
+from patchlight.pipeline.extraction.supervisor import Setup, Task
 from patchlight.pipeline.extraction.tally import Tally
 from patchlight.pipeline.features.cache import FeatureFile
 from patchlight.pipeline.features.recipe import Recipe, require_recipe
@@ -29,6 +29,7 @@ from patchlight.pipeline.text import count
 log = logging.getLogger(__name__)
 
 _GENERAL_ENCODER = "%s learned from ImageNet-like photos; a pathology encoder does better."
+_STAGES = {"check": "Reading headers", "tile": "Finding tissue", "encode": "Encoding slides"}
 _NEW_FOLDER = "Choose another folder with --out."
 
 
@@ -41,13 +42,20 @@ class SlideBatch:
     progress: Progress
 
     def tile(self) -> dict[str, Outcome]:
-        return self._process(encode=False, check=lambda recipe: None)
+        return self._process("tile")
+
+    def read_headers(self) -> dict[str, Outcome]:
+        """In workers like the rest, because even opening a file can crash a native library."""
+        return self._process("check")
 
     def extract(self, check: Callable[[Recipe], None] = lambda recipe: None) -> dict[str, Outcome]:
         """`check` may refuse the recipe, before anything is written."""
-        return self._process(encode=True, check=check)
+        return self._process("encode", check)
 
-    def _process(self, encode: bool, check: Callable[[Recipe], None]) -> dict[str, Outcome]:
+    def _process(
+        self, task: Task, check: Callable[[Recipe], None] = lambda recipe: None
+    ) -> dict[str, Outcome]:
+        encode = task == "encode"
         recipe = stored_recipe(self.folder, self.settings)
         planned = plan_slides(self.folder, self._own_slides(), self.labels, self.settings)
         jobs = [one for one in planned if one.status == "pending"]
@@ -56,7 +64,7 @@ class SlideBatch:
         is_renamed = encode and recipe is not None and recipe.encoder != self.settings.encoder
         with ExitStack() as stack:
             if jobs or is_renamed:
-                workers = stack.enter_context(closing(self._start_workers(encode)))
+                workers = stack.enter_context(closing(self._start_workers(task)))
                 recipe = self._agreed(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
@@ -65,11 +73,10 @@ class SlideBatch:
             if jobs and encode and is_general_purpose(self.settings.encoder):
                 log.info(_GENERAL_ENCODER, self.settings.encoder)
             if jobs:
-                stage = "Encoding slides" if encode else "Finding tissue"
-                tally = Tally(self.folder, stage, len(jobs), self.progress)
+                tally = Tally(self.folder, _STAGES[task], len(jobs), self.progress)
                 workers.run(jobs, tally)
                 outcomes |= tally.outcomes
-        if note := mixed_profiles_note([one.has_icc_profile for one in outcomes.values()]):
+        if encode and (note := mixed_profiles_note(outcomes.values())):
             log.warning("%s", note)
         return outcomes
 
@@ -82,9 +89,9 @@ class SlideBatch:
             name: self.slides[name] for name in shard_of(sizes, self.labels, self.settings.shard)
         }
 
-    def _start_workers(self, encode: bool) -> Workers:
-        setup = Setup(folder=self.folder.root.absolute(), settings=self.settings, encode=encode)
-        if self.settings.engine == "local":
+    def _start_workers(self, task: Task) -> Workers:
+        setup = Setup(folder=self.folder.root.absolute(), settings=self.settings, task=task)
+        if self.settings.engine == "local" or task != "encode":
             return NodeWorkers(setup)
         from patchlight.pipeline.cluster.ray_engine import RayWorkers
 

@@ -10,7 +10,6 @@ from patchlight.errors import InputError, SlideError
 from patchlight.pipeline.cohort.discovery import find_annotations, fingerprint
 from patchlight.pipeline.cohort.labels import Labels
 from patchlight.pipeline.extraction.outcomes import Outcome, printable
-from patchlight.pipeline.extraction.slide_notes import missing_roi
 from patchlight.pipeline.features.cache import FeatureFile
 from patchlight.pipeline.features.recipe import SlideInputs, TissueChoice
 from patchlight.pipeline.folder import OutputFolder, load_record
@@ -70,7 +69,9 @@ def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: S
     if is_excluded:
         return job.as_("excluded", "The label table excludes it.", inputs=earlier.inputs)
     if settings.roi and not job.roi_path:
-        return job.as_("failed", missing_roi(job.slide))
+        return job.as_(
+            "failed", f"--roi has no {job.slide}.geojson or .xml. Annotate or exclude it."
+        )
     try:
         inputs = _inputs(job, given_mpp, settings)
     except OSError as error:

@@ -1,14 +1,13 @@
 """What both `check` and extraction say of slides."""
 
+from collections.abc import Iterable
+
 from patchlight.errors import ScaleError
+from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.text import count
 
 NOTABLE_ENLARGEMENT = 1.15
 LARGEST_ENLARGEMENT = 4.1
-
-
-def missing_roi(slide: str) -> str:
-    return f"--roi has no {slide}.geojson or .xml. Annotate the slide, or exclude it."
 
 
 def enlargement_note(slide_mpp: float, mpp: float) -> str | None:
@@ -20,7 +19,8 @@ def enlargement_note(slide_mpp: float, mpp: float) -> str | None:
     return f"{fact} {enlargement:.1f} times." if enlargement > NOTABLE_ENLARGEMENT else None
 
 
-def mixed_profiles_note(has_profile: list[bool | None]) -> str | None:
+def mixed_profiles_note(outcomes: Iterable[Outcome]) -> str | None:
+    has_profile = [one.has_icc_profile for one in outcomes]
     if not (True in has_profile and False in has_profile):
         return None
     return (

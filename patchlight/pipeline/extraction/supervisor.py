@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from patchlight.errors import InputError, StoppedError
 from patchlight.pipeline.extraction.outcomes import Outcome
@@ -24,6 +24,9 @@ from patchlight.pipeline.folder import Record
 from patchlight.pipeline.settings import Settings
 
 log = logging.getLogger(__name__)
+
+# How far a worker takes each slide.
+Task = Literal["check", "tile", "encode"]
 
 SLIDES_IN_FLIGHT = 4  # One each for tiling, reading, encoding and writing.
 # When a whole job is killed, the worker may die a moment before this process does.
@@ -35,7 +38,7 @@ class Setup(Record):
 
     folder: Path
     settings: Settings
-    encode: bool
+    task: Task
     index: int = 0
 
 

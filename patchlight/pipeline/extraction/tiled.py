@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchlight.atomic import atomic
-from patchlight.errors import InputError, SlideError
+from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
 from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.slide_notes import enlargement_note
@@ -13,6 +13,7 @@ from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.text import listing, same_text
 from patchlight.tiling.annotations import is_annotated, read_annotations
+from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.slide import Slide
@@ -31,15 +32,21 @@ class Tiled:
     grid: Grid
 
 
+def check_slide(job: Outcome, settings: Settings) -> Outcome:
+    """From headers alone. A slide that passes stays pending, with any note as its reason."""
+    try:
+        with _open(job, settings, threads=1) as slide:
+            check_whole(slide.path)
+            note = enlargement_note(slide.mpp, settings.mpp) or ""
+            if job.roi_path:
+                read_annotations(Path(job.roi_path), slide.bounds)
+            return job.as_("pending", note, mpp=slide.mpp, has_icc_profile=slide.has_icc_profile)
+    except PatchlightError as error:
+        return job.as_("failed", str(error))
+
+
 def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: int) -> Tiled:
-    assert job.inputs is not None
-    slide = Slide(
-        job.path,
-        mpp=job.inputs.given_mpp,
-        fallback_mpp=job.inputs.fallback_mpp,
-        threads=threads,
-        icc=settings.colour == "icc",
-    )
+    slide = _open(job, settings, threads)
     try:
         if note := enlargement_note(slide.mpp, settings.mpp):
             log.warning("%s: %s", job.slide, note)
@@ -47,6 +54,17 @@ def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: 
     except BaseException:
         slide.close()
         raise
+
+
+def _open(job: Outcome, settings: Settings, threads: int) -> Slide:
+    assert job.inputs is not None
+    return Slide(
+        job.path,
+        mpp=job.inputs.given_mpp,
+        fallback_mpp=job.inputs.fallback_mpp,
+        threads=threads,
+        icc=settings.colour == "icc",
+    )
 
 
 def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) -> Tiled:

@@ -18,6 +18,7 @@ from patchlight.models.encoders.load import load_encoder
 from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.slide_work import SlideWork
 from patchlight.pipeline.extraction.supervisor import Ready, Setup
+from patchlight.pipeline.extraction.tiled import check_slide
 from patchlight.pipeline.folder import OutputFolder
 
 PROGRESS_EVERY_S = 0.2
@@ -79,9 +80,15 @@ def main() -> NoReturn:
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     try:
-        work, ready = _prepare(Setup.model_validate_json(lines.get()), channel)
+        setup = Setup.model_validate_json(lines.get())
+        work, ready = _prepare(setup, channel)
         channel.send("ready", ready=ready.model_dump())
-        work.process(map(Outcome.model_validate_json, iter(lines.get, None)))
+        jobs = map(Outcome.model_validate_json, iter(lines.get, None))
+        if setup.task == "check":
+            for job in jobs:
+                channel.outcome(check_slide(job, setup.settings))
+        else:
+            work.process(jobs)
     except Exception as error:  # noqa: BLE001  Reported to the parent.
         channel.write_failed(error)
     os._exit(0)
@@ -97,11 +104,11 @@ def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
 def _prepare(setup: Setup, channel: Channel) -> tuple[SlideWork, Ready]:
     settings = setup.settings
     cpus = settings.workers or available_cpus()
-    devices = resolve_devices(settings.device) if setup.encode else []
+    devices = resolve_devices(settings.device) if setup.task == "encode" else []
     workers = len(devices) or min(cpus, MOST_TILING_WORKERS)
     threads = max(1, cpus // workers)
     encoder = None
-    if setup.encode:
+    if devices:
         encoder = load_encoder(settings.encoder, settings.patch_size, devices[setup.index], threads)
     work = SlideWork(OutputFolder(setup.folder), settings, encoder, threads, channel)
     backend = encoder.backend if encoder else ""
