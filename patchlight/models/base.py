@@ -13,6 +13,8 @@ from patchlight.models.bags import Batch
 
 # A feature that hardly varies in training must not be magnified without bound in new data.
 SMALLEST_STD_SHARE = 0.25
+# Sparse features, such as word counts, share one scale: their own would magnify the rarest.
+SPARSE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Standardiser(nn.Module):
 
     def fit(self, instances: Tensor) -> None:
         values = instances.transpose(0, 1).flatten(1)
+        if values.count_nonzero() < SPARSE_SHARE * values.numel():
+            self.std.fill_(float(values.std()) or 1.0)
+            return
         std, mean = torch.std_mean(values, dim=1, correction=0)
         varying = std[std > 1e-6 * mean.abs()]
         floor = SMALLEST_STD_SHARE * float(varying.median()) if len(varying) else 1.0
