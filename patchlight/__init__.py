@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from patchlight.pipeline.commands.status import status
     from patchlight.pipeline.commands.submit import Submission, submit
     from patchlight.pipeline.commands.train import run, train
-    from patchlight.pipeline.commands.view import view
+    from patchlight.pipeline.commands.view import Viewer, view
 
 __all__ = [
     "CheckReport",
@@ -34,6 +34,7 @@ __all__ = [
     "SlideError",
     "StoppedError",
     "Submission",
+    "Viewer",
     "check",
     "demo",
     "doctor",
@@ -64,6 +65,6 @@ __getattr__ = lazy_exports(
         "status": ("status",),
         "submit": ("Submission", "submit"),
         "train": ("run", "train"),
-        "view": ("view",),
+        "view": ("Viewer", "view"),
     },
 )

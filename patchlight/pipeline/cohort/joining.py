@@ -38,4 +38,5 @@ def join_by_patient(
             f"{patients.source} lacks {count(len(unknown), 'patient')}: {listing(unknown)}."
         )
     columns = slides.columns + [patients.columns[i] for i in added]
+    columns[in_slides] = patient_names[0]
     return Table(f"{slides.source} (with {patients.source})", columns, rows)

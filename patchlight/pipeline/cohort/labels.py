@@ -116,6 +116,8 @@ def _read(path: Path, settings: Settings, notes: list[str]) -> Table:
         if table.find(slide_names) is None and table.find(patient_names) is not None:
             table.require(slide_names, "--slide-column, or give the slides with --slide-table")
         return table
+    # The two tables may call the patient differently.
+    patient_names = tuple(dict.fromkeys((*patient_names, *PATIENT_COLUMNS)))
     patients = read_table(path, patient_names, wanted=wanted, sheet=settings.sheet)
     return join_by_patient(
         read_table(settings.slide_table, slide_names), patients, patient_names, notes

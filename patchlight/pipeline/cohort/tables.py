@@ -19,13 +19,15 @@ from patchlight.errors import InputError
 from patchlight.pipeline.text import listing, read_bytes
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
-LARGEST_TABLE_BYTES = 200_000_000
+LARGEST_TABLE_BYTES = 100_000_000
 LARGEST_UNPACKED_BYTES = 500_000_000
+MOST_CELLS = 20_000_000
 HEADER_WITHIN_ROWS = 50
 _DELIMITERS = ",;\t|"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # What a spreadsheet would run as a formula. A number, or a bare sign, is harmless.
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
+_FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a"))
 
 NumberedRows = list[tuple[int, list[str]]]
@@ -170,12 +172,34 @@ def _workbook_rows(path: Path, data: bytes, sheet: str | None) -> dict[str, Numb
 
 def _check_unpacked_size(path: Path, data: bytes) -> None:
     if data.startswith(b"PK"):
-        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist())
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        size = sum(member.file_size for member in archive.infolist())
         if size > LARGEST_UNPACKED_BYTES:
             raise InputError(
                 f"{path} unpacks to {size / 1e6:.0f} MB; the limit is "
                 f"{LARGEST_UNPACKED_BYTES / 1e6:.0f}. Save only the columns that are needed."
             )
+        for name in archive.namelist():
+            if name.startswith("xl/worksheets/"):
+                _check_extent(path, archive.read(name))
+
+
+def _check_extent(path: Path, sheet_xml: bytes) -> None:
+    """A sheet is read as a full rectangle, so one stray cell far away would take gigabytes."""
+    column, row = b"A", 1
+    for cell in _FILLED_CELL.finditer(sheet_xml):
+        column, row = (
+            max(column, cell[1], key=lambda name: (len(name), name)),
+            max(row, int(cell[2])),
+        )
+    if (
+        row * sum((letter - 64) * 26**place for place, letter in enumerate(column[::-1]))
+        > MOST_CELLS
+    ):
+        raise InputError(
+            f"{path} has a sheet that reaches to {column.decode()}{row}; the limit is "
+            f"{MOST_CELLS:,} cells. Delete stray cells, or save the sheet as CSV."
+        )
 
 
 def _under_header(source: str, rows: NumberedRows, ids: set[str]) -> Table:

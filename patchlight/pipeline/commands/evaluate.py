@@ -1,6 +1,8 @@
 """`evaluate`."""
 
 import logging
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +27,7 @@ from patchlight.pipeline.results.metrics import Scored, level_metrics
 from patchlight.pipeline.results.patch_metrics import patch_metrics
 from patchlight.pipeline.results.predictions import PredictionTable
 from patchlight.pipeline.results.record import require_result
-from patchlight.pipeline.settings import EvaluateSettings
+from patchlight.pipeline.settings import EvaluateSettings, Settings
 from patchlight.pipeline.text import count, listing, same_text
 from patchlight.pipeline.training.cohort import find_class
 
@@ -45,10 +47,10 @@ def evaluate(
     """Score a folder's predictions against labels, and its patches against annotations."""
     kind, info = require_result(as_path(folder))
     output = writable_folder(folder)
-    resolved = settings_for(EvaluateSettings, settings, config, output, {"target": info.target})
+    resolved = settings_for(EvaluateSettings, settings, config, output)
     rows = PredictionTable.read(output.table("predictions")).rows
     outcomes = read_outcomes(output)
-    table = labels_for(labels, outcomes, resolved, need_labels=True)
+    table = _read_labels(labels, outcomes, resolved, info.target)
     truth = _truth(table, {row["slide"]: row for row in rows}, info.classes)
     positive = find_class(resolved.positive, info.classes) if resolved.positive else info.positive
 
@@ -69,6 +71,18 @@ def evaluate(
     metrics = write_metrics(output, metrics)
     write_report(output, truth if kind == "predict" else None)
     return summarise(output.root, outcomes.values(), metrics)
+
+
+def _read_labels(
+    path: AnyPath, slides: Collection[str], settings: Settings, trained_on: str | None
+) -> Labels:
+    """Without --target, the model's own column is preferred to one called 'label'."""
+    settings = settings.model_copy(update={"site": None, "fold_column": None})
+    if settings.target is None:
+        with suppress(InputError):
+            as_trained = settings.model_copy(update={"target": trained_on})
+            return labels_for(path, slides, as_trained, need_labels=True)
+    return labels_for(path, slides, settings, need_labels=True)
 
 
 def _by_tables_patients(levels: dict[str, Scored], table: Labels) -> dict[str, Scored]:

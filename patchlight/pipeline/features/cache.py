@@ -111,17 +111,19 @@ def write_features(path: Path, arrays: dict[str, NDArray], info: FeatureInfo) ->
     """Write `features`, `coords` and `overview` in the format that the path's suffix names."""
     with atomic(path) as private:
         if path.suffix == ".zarr":
-            _describe(_write_zarr(private, arrays), path.stem, info)
+            _write_zarr(private, arrays, path.stem, info)
         else:
             with h5py.File(private, "w", locking=False) as file:
                 file.update(arrays)
                 _describe(file, path.stem, info)
 
 
-def _write_zarr(path: Path, arrays: dict[str, NDArray]) -> Any:
+def _write_zarr(path: Path, arrays: dict[str, NDArray], slide: str, info: FeatureInfo) -> None:
+    """Built in memory, because zarr's own writing needs hard links, which some disks lack."""
     import zarr
 
-    group = zarr.open_group(path, mode="w")
+    files: dict[str, Any] = {}
+    group = zarr.open_group(zarr.storage.MemoryStore(files), mode="w")
     for name, array in arrays.items():
         rows = min(len(array), ZARR_CHUNK_ROWS) if array.ndim > 1 else len(array)
         group.create_array(
@@ -132,7 +134,10 @@ def _write_zarr(path: Path, arrays: dict[str, NDArray]) -> Any:
             compressors=None,
             config={"write_empty_chunks": True},
         )
-    return group
+    _describe(group, slide, info)
+    for name, data in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(data.as_numpy_array().data)
 
 
 def _describe(group: Any, slide: str, info: FeatureInfo) -> None:

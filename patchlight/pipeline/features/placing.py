@@ -7,10 +7,12 @@ from pathlib import Path
 
 from patchlight.errors import SlideError
 from patchlight.pipeline.cohort.discovery import find_slides
-from patchlight.pipeline.cohort.labels import Labels
-from patchlight.pipeline.extraction.outcomes import printable
+from patchlight.pipeline.cohort.labels import LabelRow, Labels
+from patchlight.pipeline.extraction.outcomes import Outcome, printable
+from patchlight.pipeline.features.cache import FeatureFile
 from patchlight.pipeline.features.foreign import ForeignFile, Given
 from patchlight.pipeline.features.source import FeatureSet
+from patchlight.pipeline.features.stored import StoredFeatures
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.text import count, listing
 
@@ -28,6 +30,9 @@ def place_features(found: FeatureSet, labels: Labels | None, settings: Settings)
         if row and row.exclude:
             outcome = outcome.as_("excluded", "The label table excludes it.")
             found.files.pop(name, None)
+        elif row and _is_outdated_by(row, outcome, file):
+            outcome = outcome.as_("pending", "Its 'mpp' or 'exclude' cell has changed.")
+            found.files.pop(name, None)
         elif isinstance(file, ForeignFile):
             given = _given(slides.get(name), row.mpp if row else None, settings)
             found.files[name] = replace(file, given=given)
@@ -36,6 +41,11 @@ def place_features(found: FeatureSet, labels: Labels | None, settings: Settings)
     if slides and (absent := [name for name in found.files if name not in slides]):
         log.warning("--slide-folder lacks %s: %s.", count(len(absent), "slide"), listing(absent))
     _note_limits(found)
+
+
+def _is_outdated_by(row: LabelRow, outcome: Outcome, file: StoredFeatures | None) -> bool:
+    has_other_scale = isinstance(file, FeatureFile) and row.mpp not in (None, file.info.slide_mpp)
+    return has_other_scale or outcome.status == "excluded"
 
 
 def _given(path: Path | None, mpp: float | None, settings: Settings) -> Given:

@@ -15,7 +15,7 @@ from patchlight.pipeline.features.bag_store import BagStore
 from patchlight.pipeline.features.source import FeatureSet
 from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.results.maps import MapId, is_drawn, map_id, write_maps
-from patchlight.pipeline.results.predictions import SET_SEPARATOR, SlidePrediction
+from patchlight.pipeline.results.predictions import SET_SEPARATOR, SlidePrediction, softmax
 from patchlight.pipeline.training.calibration import Calibration
 from patchlight.pipeline.training.cohort import background_class
 from patchlight.pipeline.training.model_info import ModelInfo
@@ -92,7 +92,7 @@ class Scorer:
             overview=file.overview(),
             # Logits that depend on the rest of the bag are no prediction about the patch.
             logits=cooled(scores.instance_logits) if self.info.independent_patches else None,
-            weight=scores.weights,
+            weight=_weights(scores, self.info),
             evidence=cooled(scores.evidence),
         )
 
@@ -100,6 +100,15 @@ class Scorer:
         by_class = dict(zip(self.info.classes, logits.tolist(), strict=True))
         by_class.pop(background_class(self.info.classes) or "", None)
         return max(by_class, key=by_class.__getitem__)
+
+
+def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:
+    """Logits that are no prediction, with nothing else to draw, are shown as attention."""
+    if info.independent_patches or scores.weights is not None or scores.evidence is not None:
+        return scores.weights
+    assert scores.instance_logits is not None
+    logits = scores.instance_logits
+    return softmax(logits[:, -1] if logits.shape[1] == 2 else logits.max(axis=1)).astype(np.float32)
 
 
 def _summary(prediction: SlidePrediction, info: ModelInfo) -> dict[str, str]:

@@ -132,7 +132,7 @@ class TrainingJob:
         if pending := [name for name in labelled if found.outcomes[name].status == "pending"]:
             raise InputError(
                 f"{count(len(pending), 'labelled slide')} still pending: {listing(pending)}. Run "
-                "'patchlight extract' again, or mark them in the table's 'exclude' column."
+                "'patchlight extract' with --labels, or mark them in the table's 'exclude' column."
             )
 
     def _is_finished(self, found: FeatureSet, cohort: Cohort, asked: dict[str, Any]) -> bool:
