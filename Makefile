@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The tests' models are tiny, so threads only get in the way of two test processes.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-browser test-cluster test-image lint
 
 install: $(INSTALLED)
 
@@ -15,7 +17,16 @@ demo: install
 	$(BIN)/patchlight demo
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST) --numprocesses 2 --dist loadfile
+
+test-browser: install
+	$(PYTEST) tests/browser
+
+test-cluster: install
+	$(PYTEST) tests/cluster/test_slurm.py tests/cluster/test_ray.py
+
+test-image: install
+	$(PYTEST) tests/cluster/test_image.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,96 @@
+"""Small cohorts of slides or of bags, and ways to look at an output folder."""
+
+import csv
+import hashlib
+
+import h5py
+import numpy as np
+
+from tests.slides import scene, square, write_annotations, write_svs, write_tiff
+
+
+def write_csv(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def read_csv(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def by_slide(path):
+    return {row["slide"]: row for row in read_csv(path)}
+
+
+def write_slides(folder, count, first=0):
+    """slides/, truth/ and labels.csv. Odd slides have a tumour; every other pair is an SVS."""
+    rows = []
+    for index in range(first, first + count):
+        name, has_tumour = f"s{index:02d}", index % 2 == 1
+        pixels = scene(tumour=has_tumour, seed=index)
+        if index // 2 % 2:
+            write_svs(folder / "slides" / f"{name}.svs", pixels)
+        else:
+            write_tiff(folder / "slides" / f"{name}.tiff", pixels)
+        write_annotations(
+            folder / "truth" / f"{name}.geojson", *[square(128, 128, 256)] * has_tumour
+        )
+        rows.append(
+            {"slide": name, "patient": f"p{index}", "label": ("normal", "tumor")[has_tumour]}
+        )
+    write_csv(folder / "labels.csv", rows)
+    return folder
+
+
+def bag(label, seed, size=24, width=12):
+    """Noise, of which the first four instances show the class unless that is 0."""
+    features = np.random.default_rng(seed).normal(size=(size, width)).astype(np.float32)
+    if label:
+        features[:4, 3 * label - 3 : 3 * label] += 4
+    return features
+
+
+def write_bags(folder, count=24, classes=("normal", "tumor"), **columns):
+    """bags/ of .npy files, and the rows of their table. `columns` are functions of the index."""
+    (folder / "bags").mkdir(parents=True, exist_ok=True)
+    rows = []
+    for index in range(count):
+        np.save(folder / "bags" / f"s{index:03d}.npy", bag(index % len(classes), index))
+        row = {
+            "slide": f"s{index:03d}",
+            "patient": f"p{index}",
+            "label": classes[index % len(classes)],
+        }
+        rows.append(row | {name: value(index) for name, value in columns.items()})
+    write_csv(folder / "labels.csv", rows)
+    return rows
+
+
+def stored_features(folder):
+    """Each slide's features and coordinates as bytes, read with h5py or zarr alone."""
+    import zarr
+
+    found = {}
+    for path in sorted((folder / "features").glob("[!.]*")):
+        group = zarr.open_group(path, mode="r") if path.is_dir() else h5py.File(path, locking=False)
+        found[path.stem] = (group["features"][:].tobytes(), group["coords"][:].tobytes())
+        if not path.is_dir():
+            group.close()
+    return found
+
+
+def snapshot(folder):
+    """Changes if any file is added, removed or written again."""
+    return {
+        str(path.relative_to(folder)): (
+            path.stat().st_mtime_ns,
+            hashlib.sha1(path.read_bytes()).digest(),
+        )
+        for path in folder.rglob("*")
+        if path.is_file()
+    }

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+
+from patchlight.models import Bag, ModelSpec, collate
+from patchlight.models.mivae import Gaussian
+
+TERMS = {"bag", "max", "instance_kl", "bag_kl", "reconstruction"}
+
+
+def batch_of(shape, lengths=(3, 5)):
+    return collate([Bag(np.random.default_rng(n).normal(size=(n, *shape))) for n in lengths])
+
+
+def test_the_divergence_is_torchs():
+    one, other = (Gaussian.of(torch.randn(4, 6)) for _ in range(2))
+    normals = (torch.distributions.Normal(g.mean, g.variance.sqrt()) for g in (one, other))
+    torch.testing.assert_close(one.divergence(other), torch.distributions.kl_divergence(*normals))
+
+
+def test_the_bags_posterior_averages_means_and_variances():
+    model, batch = ModelSpec("mivae", (6,), 2).build().eval(), batch_of((6,))
+    _, shared = model.posteriors(model.embed(batch.instances, batch.mask), batch.mask)
+    each = Gaussian.of(model.encoders[1](batch.instances[0, :3]))
+    torch.testing.assert_close(shared.mean[0], each.mean.mean(0))
+    torch.testing.assert_close(shared.variance[0], each.variance.mean(0))
+
+
+def test_the_bag_logit_is_the_strongest_instance_plus_the_bag_factor():
+    model, batch = ModelSpec("mivae", (6,), 3).build().eval(), batch_of((6,), [5])
+    _, shared = model.posteriors(model.embed(batch.instances, batch.mask), batch.mask)
+    output = model(batch)
+    expected = output.instance_logits.max(dim=1).values + model.bag_classifier(shared.mean)
+    torch.testing.assert_close(output.bag_logits, expected - expected.mean())
+
+
+@pytest.mark.parametrize("shape", [(6,), (3, 27, 27), (1, 28, 28)])
+@pytest.mark.parametrize(
+    ("options", "absent"),
+    [
+        ({}, set()),
+        ({"decoder": False}, {"reconstruction"}),
+        ({"bag_factor": False}, {"bag_kl", "max"}),
+        ({"classifier": "instance"}, {"max"}),
+        ({"classifier": "joint"}, {"max"}),
+    ],
+)
+def test_each_variant_has_its_terms_and_trains_every_weight(shape, options, absent):
+    model, batch, labels = (
+        ModelSpec("mivae", shape, 2, options).build(),
+        batch_of(shape),
+        torch.tensor([0, 1]),
+    )
+    assert set(model.loss_terms(batch, labels)) == TERMS - absent
+    model.loss(batch, labels).sum().backward()
+    assert all(weight.grad is not None and weight.grad.any() for weight in model.parameters())
+
+
+def test_the_prior_of_the_bag_factor_depends_on_the_label():
+    model, batch = ModelSpec("mivae", (6,), 2).build().eval(), batch_of((6,), [4, 4])
+    first, second = model.loss_terms(batch, torch.tensor([0, 1]))["bag_kl"]
+    assert first != second

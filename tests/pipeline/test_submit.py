@@ -1,0 +1,70 @@
+"""What `submit` checks and writes. tests/cluster runs it on a real Slurm."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import patchlight
+from patchlight import InputError
+from tests.cohorts import stored_features
+
+
+def test_the_scripts_run_from_paths_with_spaces_and_quotes(cohort, trained, tiny, tmp_path):
+    home = shutil.copytree(cohort, tmp_path / 'it\'s "$HOME"; `x` 50%')
+    options = {"labels": home / "labels.csv", "out": home / "out", "folds": 3, "epochs": 1}
+    made = patchlight.submit(
+        home / "slides", dry_run=True, shards=2, gpus=0, partition="long", **options, **tiny
+    )
+    assert (made.tasks, made.job_ids) == (2, [])
+    assert patchlight.status(home / "out").counts["pending"] == 12
+    script = made.script.with_name("extract.sbatch")
+    assert all(
+        f"#SBATCH --{line}\n" in script.read_text()
+        for line in ("array=0-1", "partition=long", "requeue")
+    )
+    for task in "01":
+        subprocess.run(["bash", script], env=os.environ | {"SLURM_ARRAY_TASK_ID": task}, check=True)
+    assert stored_features(home / "out") == stored_features(trained)
+
+
+def test_an_image_gets_the_gpu_and_every_folder_that_the_job_needs(
+    cohort, tiny, tmp_path, monkeypatch
+):
+    (tmp_path / "apptainer").write_text(
+        f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))"
+    )
+    (tmp_path / "apptainer").chmod(0o755)
+    (tmp_path / "a b.sif").touch()
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    made = patchlight.submit(
+        cohort / "slides", out=tmp_path / "o,ut", dry_run=True, image=tmp_path / "a b.sif", **tiny
+    )
+    words = json.loads(subprocess.check_output(["bash", made.script.with_name("extract.sbatch")]))
+    assert words[:2] == ["exec", "--nv"]
+    assert words[words.index("patchlight") - 1] == str(tmp_path / "a b.sif")
+    assert f'type=bind,"src={tmp_path}/o,ut","dst={tmp_path}/o,ut"' in words
+    assert all(
+        f"type=bind,src={path},dst={path}" in words for path in (cohort / "slides", tiny["encoder"])
+    )
+    assert not made.script.with_name("train.sbatch").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"), [({"encoder": "./gone"}, "no weights"), ({"folds": 9}, "too few")]
+)
+def test_weights_and_inputs_are_checked_before_anything_is_written(
+    cohort, tiny, tmp_path, settings, said
+):
+    with pytest.raises(InputError, match=said):
+        patchlight.submit(
+            cohort / "slides",
+            labels=cohort / "labels.csv",
+            out=tmp_path / "out",
+            dry_run=True,
+            **tiny | settings,
+        )
+    assert not (tmp_path / "out").exists()

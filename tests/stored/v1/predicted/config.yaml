@@ -1,0 +1,51 @@
+format_version: 1
+target: null
+slide_column: null
+patient_column: null
+sheet: null
+slide_table: null
+slide_mpp: null
+slide_folder: null
+footprint_px: null
+positive: null
+annotation_class: null
+workers: 1
+overlap: 0.0
+min_tissue: 0.25
+keep_ink: false
+roi: null
+roi_class: null
+slide_timeout: 900.0
+mpp: 2.0
+patch_size: 32
+device: auto
+encoder: /sample/encoder
+format: h5
+engine: local
+colour: as-scanned
+model: conjunctive
+position: none
+neighbours: false
+folds: 5
+fold_column: null
+splits: null
+site: null
+folds_by_site: false
+seed: 0
+epochs: 25
+coverage: 0.9
+shards: null
+partition: null
+account: null
+gpus: 1
+cpus: 8
+memory: 16G
+time: '4:00:00'
+image: null
+versions:
+  patchlight: 0.1.0
+  torch: 2.14.1
+  timm: 1.0.32
+  openslide-bin: 4.0.1.2
+  numpy: 2.4.6
+  scikit-learn: 1.9.1

@@ -1,0 +1,29 @@
+import re
+import shutil
+from pathlib import Path
+
+PROJECT = Path(__file__).parents[1]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+                assert anchor in [one.lower().replace(" ", "-") for one in headings], (
+                    page.name,
+                    anchor,
+                )
+
+
+def test_the_python_examples_for_slides_and_bags_run(cohort, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(cohort, tmp_path / "here"))
+    _, *examples = re.findall(
+        r"```python\n(.*?)```", (PROJECT / "docs" / "python.md").read_text(), re.DOTALL
+    )
+    for example in examples:
+        exec(example, {})
+    assert "224, 224, 3)" in capsys.readouterr().out
