@@ -1,0 +1,33 @@
+# docker build --file docker/Dockerfile --tag patchlight .
+#
+# torch's own wheels carry the CUDA libraries, so a plain base will do; the host gives the driver.
+ARG BASE=debian:bookworm-slim
+FROM ${BASE}
+
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ca-certificates python3 python3-venv \
+    && rm -rf /var/lib/apt/lists/*
+
+ENV PATH=/opt/patchlight/bin:/usr/local/bin:/usr/bin:/bin
+COPY docker/requirements.txt /tmp/source/
+RUN python3 -m venv /opt/patchlight \
+    && pip install --no-cache-dir --no-deps --requirement /tmp/source/requirements.txt
+
+COPY pyproject.toml README.md LICENSE /tmp/source/
+COPY patchlight /tmp/source/patchlight
+RUN pip install --no-cache-dir --no-deps /tmp/source \
+    && pip check \
+    && rm -rf /tmp/source \
+    && mkdir /weights /data
+
+# Nothing here needs a home, a known user id or a writable root.
+# Apptainer brings in the user's home, whose own Python packages must not shadow these.
+ENV HF_HOME=/weights \
+    PATCHLIGHT_CACHE=/weights/patchlight \
+    MPLCONFIGDIR=/tmp/patchlight-matplotlib \
+    PYTHONNOUSERSITE=1 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000:1000
+WORKDIR /data
+ENTRYPOINT ["patchlight"]
+CMD ["--help"]
