@@ -1,0 +1,111 @@
+"""Labelled bags, and scoring a model on held-out ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+
+from benchmarks.common import remembered
+from patchlight.models import Bag, BagScores, MILModel, ModelSpec, Schedule, fit, score_bags
+from patchlight.pipeline.results.metrics import auroc
+from patchlight.pipeline.results.predictions import softmax
+from patchlight.pipeline.training.folds import assign_folds, validation_mask
+
+
+@dataclass(frozen=True)
+class BagSet:
+    """`truth` says which instances are positive, where that is known. No model is shown it."""
+
+    bags: list[Bag]
+    labels: NDArray[np.int64]
+    truth: list[NDArray[np.bool_]] | None = None
+
+    @classmethod
+    def grouped(
+        cls, instances: NDArray, bag: NDArray, labels: NDArray, truth: NDArray | None = None
+    ) -> "BagSet":
+        """From one array of all instances and the bag number of each."""
+        rows = [np.flatnonzero(bag == number) for number in np.unique(bag)]
+        bags = [Bag(instances[own].astype(np.float32)) for own in rows]
+        known = None if truth is None else [truth[own] > 0 for own in rows]
+        return cls(bags, labels.astype(np.int64), known)
+
+    def select(self, chosen: NDArray[np.bool_]) -> "BagSet":
+        rows = np.flatnonzero(chosen)
+        truth = None if self.truth is None else [self.truth[row] for row in rows]
+        return BagSet([self.bags[row] for row in rows], self.labels[rows], truth)
+
+    def folds(self, count: int, seed: int = 0) -> NDArray[np.int64]:
+        return assign_folds(self._names(), self.labels.tolist(), count, seed)
+
+    def validation(self, seed: int) -> NDArray[np.bool_]:
+        return validation_mask(self._names(), self.labels.tolist(), seed)
+
+    def _names(self) -> list[str]:
+        return [f"{index:06d}" for index in range(len(self.bags))]
+
+
+@dataclass(frozen=True)
+class Method:
+    """A model and how it is trained. With `validate`, a fifth of the bags choose the epoch."""
+
+    model: str = "conjunctive"
+    options: dict[str, Any] = field(default_factory=dict)
+    schedule: Schedule = field(default_factory=Schedule)
+    validate: bool = True
+    augment: Callable[[Tensor], Tensor] | None = None
+
+    def train(self, data: BagSet, seed: int) -> MILModel:
+        shape = data.bags[0].instances.shape[1:]
+        spec = ModelSpec(self.model, shape, int(data.labels.max()) + 1, self.options)
+        validation = None
+        if self.validate:
+            held = data.validation(seed)
+            validation = (data.select(held).bags, data.labels[held])
+            data = data.select(~held)
+        options = {"schedule": self.schedule, "augment": self.augment, "seed": seed}
+        return fit(spec, data.bags, data.labels, validation=validation, **options).model
+
+    def on_fold(self, data: BagSet, is_test: NDArray[np.bool_], seed: int) -> dict[str, float]:
+        return measure(self.train(data.select(~is_test), seed), data.select(is_test))
+
+    def cross_validated(self, name: str, data: BagSet, folds: int) -> list[dict[str, float]]:
+        """Each fold's figures, kept under `name` so that an interrupted run goes on."""
+        fold_of = data.folds(folds)
+        return [
+            remembered(f"{name}/{fold}", partial(self.on_fold, data, fold_of == fold, fold))
+            for fold in range(folds)
+        ]
+
+
+def measure(models: MILModel | list[MILModel], data: BagSet) -> dict[str, float]:
+    """Instances are pooled over all bags, the negative ones too."""
+    scores = score_bags(models, data.bags)
+    probabilities = softmax(np.stack([one.bag_logits for one in scores]))
+    figures = {
+        "accuracy": float(np.mean(probabilities.argmax(axis=1) == data.labels)),
+        "auroc": auroc(data.labels, probabilities),
+    }
+    if data.truth is not None:
+        values = np.concatenate([instance_scores(one) for one in scores])
+        truth = np.concatenate(data.truth)
+        figures["instance_ap"] = float(average_precision_score(truth, values))
+        in_negative = np.repeat(data.labels == 0, [len(bag) for bag in data.bags])
+        figures["warm_in_negative"] = float(np.mean(values[in_negative] > 0))
+        figures["warm_in_truth"] = float(np.mean(values[truth] > 0))
+    return figures
+
+
+def instance_scores(scores: BagScores) -> NDArray:
+    """An instance's own logit, or failing that its weight against an even share."""
+    if scores.instance_logits is not None:
+        return scores.instance_logits[:, 1]
+    if scores.weights is not None:
+        return scores.weights * len(scores.weights) - 1
+    assert scores.evidence is not None
+    return scores.evidence[:, 1] * len(scores.evidence)
