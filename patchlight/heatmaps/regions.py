@@ -27,7 +27,10 @@ def hot_regions(scores: PatchScores) -> list[shapely.Geometry]:
     group_of = _groups(boxes, runs)
     largest = np.argsort(-np.bincount(group_of, runs[:, 2] - runs[:, 0]), kind="stable")
     merged = (shapely.union_all(boxes[group_of == group]) for group in largest[:MOST_REGIONS])
-    shrunk = (one.buffer(-GROWTH_PX, join_style="mitre").simplify(0, False) for one in merged)
+    shrunk = (
+        one.buffer(-GROWTH_PX, join_style="mitre").simplify(0, preserve_topology=False)
+        for one in merged
+    )
     return [shapely.transform(one, np.rint) for one in shrunk]
 
 

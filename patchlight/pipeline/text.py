@@ -1,5 +1,6 @@
 """Reading text as people save it, and wording lists for messages."""
 
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -37,4 +38,4 @@ def count(number: int, noun: str) -> str:
 
 def same_text(text: str) -> str:
     """Labels and patients that differ only in letter case or spaces are the same."""
-    return "".join(text.split()).casefold()
+    return "".join(unicodedata.normalize("NFKC", text).split()).casefold()

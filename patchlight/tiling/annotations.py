@@ -110,15 +110,15 @@ def _features(document: Any, depth: int) -> Iterator[dict]:
     """QuPath writes a collection, a list or one feature, and may nest objects in their parents."""
     if depth > DEEPEST_NESTING:
         raise RecursionError
-    if isinstance(document, dict) and document["type"] == "FeatureCollection":
+    if isinstance(document, dict) and document["type"].lower() == "featurecollection":
         document = document["features"]
-    elif isinstance(document, dict) and document["type"] == "GeometryCollection":
+    elif isinstance(document, dict) and document["type"].lower() == "geometrycollection":
         document = document["geometries"]
     if isinstance(document, list):
         for item in document:
             yield from _features(item, depth + 1)
         return
-    feature = document if document["type"] == "Feature" else {"geometry": document}
+    feature = document if document["type"].lower() == "feature" else {"geometry": document}
     if feature.get("geometry"):
         yield feature
     yield from _features((feature.get("properties") or {}).get("childObjects", []), depth + 1)

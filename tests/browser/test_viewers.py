@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 import patchlight
 from patchlight.heatmaps.scores import PatchScores
 from tests.cohorts import by_slide
+from tests.faults import wait_for
 from tests.requirements import require
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -130,8 +132,11 @@ def test_the_served_viewer_sorts_its_cases_and_zooms_to_the_slides_own_pixels(vi
         link.click()
         ready(page).keyboard.press("h")
         page.evaluate("void map.setView(at(128, 256), 2, {animate: false})")
-        page.wait_for_function(
-            "[...document.querySelectorAll('img.leaflet-tile')].some(t => t.naturalWidth)"
+        wait_for(
+            partial(
+                page.evaluate,
+                "[...document.querySelectorAll('img.leaflet-tile')].some(t => t.naturalWidth)",
+            )
         )
         page.wait_for_load_state("networkidle")
         page.evaluate("void map.getPane('overview').remove()")
@@ -155,4 +160,6 @@ def test_names_that_look_like_code_are_shown_and_linked(visit, awkward):
                 page.get_by_role("link", name=name, exact=True).first.click()
                 assert ready(page).inner_text("h1") == name
                 assert page.input_value("#class") == "</script><img src=x onerror=alert(2)>"
-                page.wait_for_function("[...document.images].every(image => image.complete)")
+                wait_for(
+                    partial(page.evaluate, "[...document.images].every(image => image.complete)")
+                )

@@ -1,5 +1,6 @@
 """`--engine ray` on a real Ray of two nodes."""
 
+import secrets
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -12,7 +13,7 @@ from tests import faults
 from tests.cohorts import stored_features
 from tests.requirements import require
 
-ADDRESS = "127.0.0.1:6399"
+ADDRESS = "127.0.0.2:6399"
 
 
 @pytest.fixture
@@ -20,14 +21,15 @@ def ray(island, tmp_path, monkeypatch):
     require(find_spec("ray"), "needs Ray")
     faults.inject(tmp_path / "site", monkeypatch, faults.stall_once("s07", tmp_path / "stalled"))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps every node on loopback.
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     start = [
         Path(sys.executable).with_name("ray"),
         "start",
         "--num-cpus=1",
         "--disable-usage-stats",
     ]
-    start += ["--object-store-memory=100000000"]
+    start += ["--node-ip-address=127.0.0.2", "--object-store-memory=100000000"]
     with tempfile.TemporaryDirectory(
         ignore_cleanup_errors=True
     ) as home:  # A socket's path must be short.

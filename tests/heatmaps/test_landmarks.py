@@ -52,7 +52,7 @@ def marked(request, tmp_path_factory):
     pixels = np.full((HEIGHT, WIDTH, 3), 200, np.uint8)
     with Slide(write(pixels)) as slide:
         grid, origin = slide.grid(0.5, 224, overlap=0.5), slide.bounds[:2]
-    xs, ys = (np.unique(axis)[[0, -3]] for axis in grid.coords.T)
+    xs, ys = (np.unique(axis)[[1, -3]] for axis in grid.coords.T)
     is_hot = np.isin(grid.coords[:, 0], xs) & np.isin(grid.coords[:, 1], ys)
     centres = grid.coords[is_hot] - origin + grid.footprint_px // 2
     for x, y in centres:

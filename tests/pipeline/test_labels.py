@@ -41,6 +41,7 @@ SAVED = {
     .replace("1E5", "D:\\scans\\1E5.ome.tif")
     .encode(),
     "kept as text": CLEAN.replace("007", '="007"').encode(),
+    "padded": CLEAN.replace("tumor", "tumor\0\0").encode(),
     "joined files": (CLEAN + CLEAN).encode(),
     "letter case": CLEAN.replace("p3,tumor", "p3,Tumor ")
     .replace("p2,tumor", "p2,tumor\n7,p2,tumor")

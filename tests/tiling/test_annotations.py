@@ -42,6 +42,7 @@ SAVED = {
     "utf-16": TEXT.encode("utf-16"),
     "windows": TEXT.encode("cp1252"),
     "gzip": gzip.compress(TEXT.encode()),
+    "lower case": TEXT.replace("Feature", "feature"),
     "list": json.dumps([FEATURE]),
     "one": json.dumps(FEATURE),
     "with cells": json.dumps([FEATURE, square(0, 0, 9) | {"properties": {"objectType": "cell"}}]),

@@ -159,10 +159,13 @@ function showLayer() {
   const sign = layer.kind === "evidence" ? "±" : "";
   byId("cutoff").textContent = step ? `Coloured from ${sign}${layer.cutoffs[step]}` : "Every patch is coloured";
   overlay.redraw();
+  showOverlay();
 }
 
 function showOverlay() {
   overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
+  // Red evidence cannot be told from eosin.
+  byId("map").classList.toggle("grey", byId("shown").checked && chosenLayer().kind === "evidence");
 }
 
 function connectControls() {
@@ -188,7 +191,6 @@ async function start() {
   if (data.mpp) addScaleBar();
   overlay.addTo(map);
   showLayer();
-  showOverlay();
   showTopPatches();
   document.body.dataset.ready = "true";
 }

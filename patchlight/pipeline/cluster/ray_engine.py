@@ -123,9 +123,10 @@ def _connect() -> None:
         ray.init(
             os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR, log_to_driver=False
         )
-    except (ConnectionError, RuntimeError, ValueError) as error:
+    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(
-            "No Ray cluster was found. Start one with 'ray start', or set RAY_ADDRESS."
+            f"No Ray cluster could be joined ({' '.join(str(error).split())[:200]}). Start one with "
+            "'ray start', or set RAY_ADDRESS and, if it has a token, RAY_AUTH_TOKEN."
         ) from error
 
 

@@ -28,7 +28,7 @@ _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 # What a spreadsheet would run as a formula. A number, or a bare sign, is harmless.
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
 _FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a"))
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a\0"))
 
 NumberedRows = list[tuple[int, list[str]]]
 
