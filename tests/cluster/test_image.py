@@ -31,9 +31,12 @@ def lend_pip_settings(root):
         re.M,
     )
     settings = dict(listed)
-    (root / "etc" / "pip.conf").write_text(
-        "[global]\n" + "".join(f"{k} = {v}\n" for k, v in settings.items())
-    )
+    certificates = settings.pop("cert", None)
+    lent = settings | ({"cert": "/etc/lent.crt"} if certificates else {})
+    if certificates:  # Mounted in its own place, it would stop ca-certificates from installing.
+        shutil.copy(certificates, root / "etc" / "lent.crt")
+    lines = ["[global]", *(f"{name} = {value}" for name, value in lent.items())]
+    (root / "etc" / "pip.conf").write_text("\n".join(lines))
     named = (word.removeprefix("file://") for value in settings.values() for word in value.split())
     folders = {
         Path(word).parent if "/simple" in word else Path(word)
