@@ -14,7 +14,7 @@ _ALL = ("fcn", "resnet", "inceptiontime")
 SETS = {
     "GunPoint": (40, _ALL, 2),
     "ItalyPowerDemand": (30, _ALL, 2),
-    "LargeKitchenAppliances": (20, ("inceptiontime",), 1),
+    "LargeKitchenAppliances": (15, ("inceptiontime",), 1),
 }
 POOLINGS = ("Average pooling with CAM", "Conjunctive")
 
