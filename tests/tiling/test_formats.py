@@ -165,4 +165,7 @@ def test_real_files_give_openslides_pixels(data, tmp_path, name, mpp):
         grid = slide.grid(slide.mpp, 32)
         grid = grid.select([len(grid) // 2 if len(grid) > 4 else 0])
         expected = np.asarray(reference.read_region(grid.coords[0].tolist(), 0, (32, 32)))
-        assert mean_error(next(slide.patches(grid))[0], expected[..., :3]) == 0
+        # The smallest slide ends inside the patch, and what is not scanned is white.
+        on_white = np.where(expected[..., 3:] > 0, expected[..., :3], 255)
+        assert expected[..., 3].any()
+        assert mean_error(next(slide.patches(grid))[0], on_white) == 0

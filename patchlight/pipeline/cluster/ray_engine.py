@@ -124,8 +124,9 @@ def _connect() -> None:
             os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR, log_to_driver=False
         )
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = " ".join(str(error).split())[:200]
         raise InputError(
-            f"No Ray cluster could be joined ({' '.join(str(error).split())[:200]}). Start one with "
+            f"No Ray cluster could be joined ({cause}). Start one with "
             "'ray start', or set RAY_ADDRESS and, if it has a token, RAY_AUTH_TOKEN."
         ) from error
 
