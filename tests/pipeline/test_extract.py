@@ -7,7 +7,7 @@ import pytest
 
 import patchlight
 from patchlight import InputError
-from patchlight.pipeline.features.cache import FeatureFile
+from patchlight.pipeline.features.cache import FeatureFile, write_features
 from tests import slides
 from tests.cohorts import by_slide, snapshot, stored_features, write_csv
 from tests.slides import scene, square, write_annotations, write_tiff
@@ -79,6 +79,15 @@ def test_coordinates_are_on_the_whole_canvas_and_reach_the_far_edge_of_the_bound
         [3000, 5000],
         [3640, 5384],
     )
+
+
+def test_a_zarr_store_has_as_few_files_for_a_large_slide_as_for_a_small_one(mixed, tmp_path):
+    info = FeatureFile.open(mixed[1].folder / "features" / "bounded.h5").info
+    for patches in (1, 50_000):
+        path = tmp_path / f"{patches}.zarr"
+        shapes = {"features": (patches, 4), "coords": (patches, 2), "overview": (100,)}
+        write_features(path, {name: np.ones(shape) for name, shape in shapes.items()}, info)
+        assert sum(one.is_file() for one in path.rglob("*")) == 7
 
 
 def test_a_second_run_does_only_what_failed_even_after_both_folders_move(mixed, tmp_path, caplog):

@@ -7,6 +7,7 @@ from PIL import Image, ImageCms
 
 from patchlight import ScaleError, SlideError
 from patchlight.tiling import Slide
+from patchlight.tiling.grid import tissue_share
 from patchlight.tiling.tissue import find_tissue
 from tests import slides
 from tests.slides import mean_error, scene, whole
@@ -72,7 +73,10 @@ def test_a_tile_that_was_not_stored_is_background_and_not_damage(tmp_path, write
     path = write(tmp_path / "a.tiff", slides.texture(1024, 1024))
     slides.drop_tile(path, 0)
     with Slide(path) as slide:
-        assert (whole(slide)[:128, :128] == 255).all()
+        # Among many patches, so that those compared with OpenSlide's lie on other tiles.
+        patches = np.concatenate(list(slide.patches(slide.grid(0.5, 128))))
+    assert (patches[0] == 255).all()
+    assert (patches[-1] < 255).any()
 
 
 def test_what_overhangs_the_edge_is_white(tmp_path):
@@ -90,6 +94,15 @@ def test_padded_levels_do_not_move_the_mask(tmp_path):
     centre = np.argwhere(find_tissue(overview).tissue).mean(axis=0) * overview.downsample
     assert overview.downsample > 1
     assert centre == pytest.approx([1850, 2450], abs=12)
+
+
+def test_the_mask_of_a_slide_with_bounds_selects_the_patch_on_its_tissue(tmp_path):
+    pixels = np.full((1024, 1024, 3), slides.GLASS, np.uint8)
+    pixels[256:512, 768:] = slides.texture(256, 256)
+    with Slide(slides.write_scn(tmp_path / "a.scn", pixels, (3000, 5000))) as slide:
+        overview, grid = slide.overview(), slide.grid(0.5, 256)
+    shares = tissue_share(grid, find_tissue(overview).tissue, overview)
+    assert grid.coords[shares > 0.5].tolist() == [[3768, 5256]]
 
 
 def test_a_ventana_file_that_openslide_rejects_is_not_read_as_plain_tiff(tmp_path):

@@ -98,6 +98,11 @@ def test_a_damaged_tile_costs_only_its_own_patches(tmp_path, direct, threads):
         read(path, direct=direct, threads=threads)
 
 
+def test_threads_that_share_a_file_each_get_their_own_tile(tmp_path):
+    path = slides.write_tiff(tmp_path / "a.tiff", PIXELS, tile=(16, 16))
+    assert np.array_equal(read(path, threads=8)[1], read(path, threads=1)[1])
+
+
 def test_a_damaged_overview_tile_is_taken_from_the_finer_level(tmp_path):
     path = slides.write_tiff(tmp_path / "a.tiff", PIXELS)
     with Slide(path) as slide:

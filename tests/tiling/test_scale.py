@@ -71,8 +71,12 @@ def test_a_scale_that_contradicts_the_objective_is_refused(tmp_path):
     ("rational", "unit"), [((4_000_000, 100), 3), ((101_600, 1), 2), ((4000, 1), 4)]
 )
 def test_rational_resolutions_in_any_unit(tmp_path, rational, unit, tile):
-    options = {"resolution": (rational, rational), "resolutionunit": unit, "tile": tile}
-    assert mpp_of(write_tiff(tmp_path / "a.tiff", PIXELS, downsamples=(1,), **options)) == 0.25
+    path = write_tiff(tmp_path / "a.tiff", PIXELS, downsamples=(1,), resolutionunit=unit, tile=tile)
+    # Set afterwards, since the writer would cancel the denominator.
+    with tifffile.TiffFile(path, mode="r+b") as tiff:
+        for name in ("XResolution", "YResolution"):
+            tiff.pages[0].tags[name].overwrite(rational)
+    assert mpp_of(path) == 0.25
 
 
 @pytest.mark.parametrize(("size", "unit"), [(0.25, "µm"), (250, "nm"), (0.00025, "mm")])
