@@ -1,6 +1,7 @@
-"""WebTraffic: InceptionTime ("full"), and poolings and position on a narrow one ("narrow")."""
+"""WebTraffic with InceptionTime, in the parts "full", "long" and "narrow"."""
 
 import sys
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -12,8 +13,12 @@ from patchlight.models import Bag, aopcr, explanation, ndcg_at_n, score_bags
 
 AOPCR_EVERY = 5
 _NARROW = {"series": 500, "epochs": 20, "backbone": "inceptiontime", "width": 32}
+_LONG = millet(
+    "Conjunctive", 500, 150, backbone="inceptiontime", width=64, position="weights", spread=0.0
+)
 PARTS = {
     "full": {"Conjunctive, full width": millet("Conjunctive", 500, 40, backbone="inceptiontime")},
+    "long": {"Conjunctive, half width, softmax": replace(_LONG, model="conjunctive")},
     "narrow": {
         **{name: millet(name, **_NARROW) for name in POOLINGS},
         **{
