@@ -125,7 +125,10 @@ def predict(
     /, *, out: Out, labels: AnyLabels = None, config: Config = None,
     settings: Annotated[kinds.PredictSettings | None, Flat] = None,
 ) -> int:  # fmt: skip
-    """Give labels and heatmaps for new slides."""
+    """Give labels and heatmaps for new slides.
+
+    The encoder, overlap and tissue settings are the model's own, whatever default is shown below.
+    """
     named = {"labels": labels, "out": out, "config": config}
     result = _call(patchlight.predict, model, slides, settings=settings, **named)
     return print_result(result, "predictions.csv", "report.html", "heatmaps")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from patchlight.errors import InputError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schedule:
     """How to train.
 
