@@ -52,13 +52,17 @@ class BagSet:
 
 @dataclass(frozen=True)
 class Method:
-    """A model and how it is trained. With `validate`, a fifth of the bags choose the epoch."""
+    """A model and how it is trained. With `validate`, a fifth of the bags choose the epoch.
+
+    Across folds, it is an ensemble of `members` models.
+    """
 
     model: str = "conjunctive"
     options: dict[str, Any] = field(default_factory=dict)
     schedule: Schedule = field(default_factory=Schedule)
     validate: bool = True
     augment: Callable[[Tensor], Tensor] | None = None
+    members: int = 1
 
     def train(self, data: BagSet, seed: int) -> MILModel:
         shape = data.bags[0].instances.shape[1:]
@@ -72,7 +76,9 @@ class Method:
         return fit(spec, data.bags, data.labels, validation=validation, **options).model
 
     def on_fold(self, data: BagSet, is_test: NDArray[np.bool_], seed: int) -> dict[str, float]:
-        return measure(self.train(data.select(~is_test), seed), data.select(is_test))
+        seeds = range(seed * self.members, (seed + 1) * self.members)
+        models = [self.train(data.select(~is_test), one) for one in seeds]
+        return measure(models, data.select(is_test))
 
     def cross_validated(self, name: str, data: BagSet, folds: int) -> list[dict[str, float]]:
         """Each fold's figures, kept under `name` so that an interrupted run goes on."""

@@ -12,8 +12,10 @@ from patchlight.models import Schedule
 FOLDS = 5
 # The settings were chosen on these, so the mean is also given without them.
 DEVELOPMENT_SETS = ("alt.atheism", "comp.graphics")
-SCHEDULE = Schedule(epochs=20, learning_rate=3e-3, bags_per_step=8, instance_dropout=0.0)
-METHOD = Method("mivae", {"input_dropout": 0.3}, SCHEDULE, validate=False)
+SCHEDULE = Schedule(
+    epochs=12, learning_rate=3e-3, weight_decay=0.1, bags_per_step=8, instance_dropout=0.0
+)
+METHOD = Method("mivae", {"input_dropout": 0.6, "alpha": 0.1}, SCHEDULE, validate=False, members=5)
 
 
 def read_set(path: Path) -> BagSet:
