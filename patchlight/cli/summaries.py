@@ -21,7 +21,7 @@ def print_result(result: "Result", *to_open: str, pending: str = "pending") -> i
     _print_failures(result.failed, MOST_REASONS)
     _print_metrics(result.metrics)
     if paths := [str(result.folder / name) for name in to_open if (result.folder / name).exists()]:
-        say(f"See {' and '.join(paths)}")
+        say(f"See {', '.join(paths)}")
     return SOME_FAILED if result.failed else DONE
 
 

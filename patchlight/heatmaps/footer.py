@@ -7,21 +7,25 @@ from pathlib import Path
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
+from patchlight.tiling.reader import Colour
+
 NARROWEST_PX = 700
 _TEXT = (25, 25, 25)
+_CAUTION = (170, 30, 0)
 
 
 class Footer:
     """A picture, unscaled at the top left of a canvas, with room to write below it."""
 
-    def __init__(self, picture: Image.Image, mpp: float, caption: str) -> None:
+    def __init__(self, picture: Image.Image, mpp: float, caption: str, caution: str = "") -> None:
         width = max(picture.width, NARROWEST_PX)
         self._line = width // 46
         self._top = picture.height + self._line // 2
-        self.canvas = Image.new("RGB", (width, self._top + round(self._line * 5.9)), "white")
+        self.canvas = Image.new("RGB", (width, self._y(7.4 if caution else 5.9)), "white")
         self.canvas.paste(picture)
         self._draw = ImageDraw.Draw(self.canvas)
         self._text(self._line, 0, self._shortened(caption, width - 2 * self._line))
+        self._text(self._line, 5.8, self._shortened(caution, width - 2 * self._line), fill=_CAUTION)
         if not math.isnan(mpp):
             self._scale_bar(mpp)
 
@@ -33,7 +37,7 @@ class Footer:
             anchor = "la" if index == 0 else "ra" if index == len(ticks) - 1 else "ma"
             self._text(self._line + length * index // (len(ticks) - 1), 4.2, tick, anchor)
 
-    def key(self, entries: dict[str, tuple[int, int, int]]) -> None:
+    def key(self, entries: dict[str, Colour]) -> None:
         for index, (name, colour) in enumerate(entries.items()):
             row = 1.6 + 1.3 * index
             box = (self._line, self._y(row + 0.1), 2 * self._line, self._y(row + 1.1))
@@ -58,8 +62,10 @@ class Footer:
             shown = f"{text[:keep]}…{text[-keep:]}"
         return shown
 
-    def _text(self, x: int, row: float, text: str, anchor: str = "la") -> None:
-        self._draw.text((x, self._y(row)), text, _TEXT, _font(self._line), anchor)
+    def _text(
+        self, x: int, row: float, text: str, anchor: str = "la", fill: Colour = _TEXT
+    ) -> None:
+        self._draw.text((x, self._y(row)), text, fill, _font(self._line), anchor)
 
     def _y(self, row: float) -> int:
         return self._top + round(row * self._line)

@@ -24,7 +24,8 @@ def write_overlay(scores: PatchScores, path: Path) -> None:
 
     probability = softmax(scores.slide_logits)[scores.classes.index(scores.drawn_class)]
     caption = f"{scores.slide}: slide probability of {scores.drawn_class} {probability:.2f}"
-    footer = Footer(Image.fromarray(picture), overview.mpp, caption)
+    caution = scores.summary.get("Caution", "")
+    footer = Footer(Image.fromarray(picture), overview.mpp, caption, caution)
     strip = Image.fromarray(layer.colours(np.linspace(0, 1, 256)[None]))
     strip = Image.blend(Image.new("RGB", strip.size, (170, 170, 170)), strip, OPACITY)
     footer.colour_bar(layer.title, strip, layer.ticks)

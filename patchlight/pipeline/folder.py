@@ -141,8 +141,8 @@ class OutputFolder:
         taken = [name for name in (*OWN_FILES, *OWN_SUBFOLDERS) if (self.root / name).exists()]
         if taken and not self.is_ours():
             raise InputError(
-                f"{self.root} has a {taken[0]} that patchlight did not write and would replace. "
-                "Choose another folder with --out."
+                f"{self.root} holds '{taken[0]}', which patchlight did not write and would "
+                "replace. Choose another folder with --out."
             )
         check_writable(self.root)
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import h5py
 import numpy as np
@@ -84,6 +85,16 @@ def test_in_the_png_within_one_pixel(marked, tmp_path):
     assert blob_centres(scores.overview.pixels[..., 1] < 110) == pytest.approx(
         centres / downsample, abs=1
     )
+
+
+def test_the_png_carries_the_slides_caution(tmp_path):
+    plain = scores_of([[0, 0]], 9, blank_overview(20, 20, 0.5), [False])
+    red_pixels = []
+    for scores in (plain, replace(plain, summary={"Caution": "This slide is unlike the others."})):
+        write_overlay(scores, tmp_path / "a.png")
+        with Image.open(tmp_path / "a.png") as picture:
+            red_pixels.append((np.asarray(picture) == (170, 30, 0)).all(axis=2).sum())
+    assert red_pixels[0] == 0 < red_pixels[1]
 
 
 def test_in_the_geojson_as_qupath_counts(marked, tmp_path):
