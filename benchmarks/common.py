@@ -32,12 +32,12 @@ def remembered(name: str, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def spread(values: Iterable[float], digits: int = 3) -> str:
+def spread(values: Iterable[float]) -> str:
     """The mean and standard deviation. Values that are NaN are left out."""
     numbers = np.array([value for value in values if not np.isnan(value)])
     if len(numbers) < 2:
-        return f"{numbers[0]:.{digits}f}" if len(numbers) else ""
-    return f"{numbers.mean():.{digits}f} ± {numbers.std(ddof=1):.{digits}f}"
+        return f"{numbers[0]:.3f}" if len(numbers) else ""
+    return f"{numbers.mean():.3f} ± {numbers.std(ddof=1):.3f}"
 
 
 def column(runs: Iterable[dict[str, float]], figure: str) -> str:

@@ -54,7 +54,7 @@ class BagSet:
 class Method:
     """A model and how it is trained. With `validate`, a fifth of the bags choose the epoch.
 
-    Across folds, it is an ensemble of `members` models.
+    `members` is the size of its ensemble.
     """
 
     model: str = "conjunctive"
@@ -75,10 +75,12 @@ class Method:
         options = {"schedule": self.schedule, "augment": self.augment, "seed": seed}
         return fit(spec, data.bags, data.labels, validation=validation, **options).model
 
-    def on_fold(self, data: BagSet, is_test: NDArray[np.bool_], seed: int) -> dict[str, float]:
+    def ensemble(self, data: BagSet, seed: int) -> list[MILModel]:
         seeds = range(seed * self.members, (seed + 1) * self.members)
-        models = [self.train(data.select(~is_test), one) for one in seeds]
-        return measure(models, data.select(is_test))
+        return [self.train(data, one) for one in seeds]
+
+    def on_fold(self, data: BagSet, is_test: NDArray[np.bool_], seed: int) -> dict[str, float]:
+        return measure(self.ensemble(data.select(~is_test), seed), data.select(is_test))
 
     def cross_validated(self, name: str, data: BagSet, folds: int) -> list[dict[str, float]]:
         """Each fold's figures, kept under `name` so that an interrupted run goes on."""
@@ -103,7 +105,6 @@ def measure(models: MILModel | list[MILModel], data: BagSet) -> dict[str, float]
         figures["instance_ap"] = float(average_precision_score(truth, values))
         in_negative = np.repeat(data.labels == 0, [len(bag) for bag in data.bags])
         figures["warm_in_negative"] = float(np.mean(values[in_negative] > 0))
-        figures["warm_in_truth"] = float(np.mean(values[truth] > 0))
     return figures
 
 

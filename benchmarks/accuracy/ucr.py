@@ -1,5 +1,6 @@
 """Three UCR sets: conjunctive pooling beside plain average pooling, on half-width backbones."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -30,7 +31,7 @@ def accuracy(name: str, backbone: str, pooling: str) -> float:
     )
     epochs, _, models = SETS[name]
     method = millet(pooling, len(train.bags), epochs, backbone=backbone, width=64)
-    return measure([method.train(train, seed) for seed in range(models)], test)["accuracy"]
+    return measure(replace(method, members=models).ensemble(train, seed=0), test)["accuracy"]
 
 
 def main() -> None:

@@ -41,16 +41,19 @@ Config = Annotated[Path | None, Parameter(help="A YAML file of settings. A flag 
 SlideFolder = Annotated[Path | None, Parameter(help="Where the slides are, if they have moved.")]
 
 
+def _typed(settings: kinds.BaseSettings | None) -> dict[str, Any]:
+    """Only the settings that were typed are passed on, so that files can supply the rest."""
+    return settings.model_dump(exclude_unset=True) if settings else {}
+
+
 def _call(
     command: Callable[..., Any],
     *arguments: Any,
     settings: kinds.BaseSettings | None = None,
     **named: Any,
 ) -> Any:
-    """Only the settings that were typed are passed on, so that files can supply the rest."""
-    typed = settings.model_dump(exclude_unset=True) if settings else {}
     with reporting() as progress:
-        return command(*arguments, **named, **typed, progress=progress)
+        return command(*arguments, **named, **_typed(settings), progress=progress)
 
 
 @app.command(sort_key=0)
@@ -234,9 +237,8 @@ def doctor(
     settings: Annotated[kinds.EncodeSettings | None, Flat] = None,
 ) -> int:  # fmt: skip
     """Try the GPU, codecs, weights and write access on this machine."""
-    typed = settings.model_dump(exclude_unset=True) if settings else {}
     with reporting():
-        findings = patchlight.doctor(out=out, config=config, **typed)
+        findings = patchlight.doctor(out=out, config=config, **_typed(settings))
     return summaries.print_findings(findings)
 
 

@@ -17,6 +17,7 @@ from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import Pixels
+from patchlight.tiling.sampling import FINE_ENOUGH
 from patchlight.tiling.slide import Slide
 
 TILE_PX = 256
@@ -84,7 +85,7 @@ def _write(
 def _levels(overview: Overview, downsample: float) -> list[Window]:
     """Powers of two, from the nearest that is no coarser than asked. They cover the bounds."""
     x, y, width, height = overview.bounds
-    step = 2 ** max(0, math.floor(math.log2(downsample * 1.03)))
+    step = 2 ** max(0, math.floor(math.log2(downsample * FINE_ENOUGH)))
     levels: list[Window] = []
     while not levels or max(levels[-1].size_px) > 2 * TILE_PX:
         levels.append(Window((x, y), step, (-(-width // step), -(-height // step))))

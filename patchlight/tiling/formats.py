@@ -40,10 +40,10 @@ def open_reader(path: Path) -> Reader:
     if vendor is not None:
         # Where OpenSlide rejects a vendor's file, its raw tiles are not the image: no fallback.
         return OpenSlideReader(path)
-    if is_picture(first_bytes) and path.suffix.lower() != ".mrxs":
-        return ImageReader(path, first_bytes)
     if path.suffix.lower() == ".mrxs":
         raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
+    if is_picture(first_bytes):
+        return ImageReader(path, first_bytes)
     raise SlideError(
         "The file is empty, damaged or not a slide: it starts like no format that patchlight "
         f"reads. Copy it again, or if it is whole, convert it {_BIO_FORMATS}."

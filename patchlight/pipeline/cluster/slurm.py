@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -81,7 +82,7 @@ class SlurmPlan:
         text = environment.get_template(template).render(
             settings=self.settings,
             variables=self._variables(),
-            program=self._program(),
+            program=self._program,
             most_requeues=MOST_REQUEUES,
             **values,
         )
@@ -90,11 +91,10 @@ class SlurmPlan:
 
     def _variables(self) -> dict[str, str]:
         """The weights were fetched ahead, so tasks read them from there and need no network."""
-        from huggingface_hub.constants import HF_HUB_CACHE
-
         prefix = "APPTAINERENV_" if self.settings.image else ""
-        return {f"{prefix}HF_HUB_CACHE": HF_HUB_CACHE, f"{prefix}HF_HUB_OFFLINE": "1"}
+        return {f"{prefix}HF_HUB_CACHE": _hub_cache(), f"{prefix}HF_HUB_OFFLINE": "1"}
 
+    @cached_property
     def _program(self) -> list[list[str]]:
         """The words that start patchlight, a list for each line of the script."""
         if self.settings.image is None:
@@ -113,11 +113,17 @@ class SlurmPlan:
             settings.splits,
             settings.slide_table,
         ]
-        named += [Path(next(iter(self._variables().values()))), split_local(settings.encoder)[1]]
+        named += [Path(_hub_cache()), split_local(settings.encoder)[1]]
         paths = [path for path in (*named, *self.slides) if path and path.exists()]
         real = {Path(os.path.normpath(p)) for path in paths for p in (path, path.resolve())}
         folders = {path if path.is_dir() else path.parent for path in real}
         return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+
+
+def _hub_cache() -> str:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return HF_HUB_CACHE
 
 
 def _mount(folder: Path) -> str:

@@ -52,6 +52,9 @@ class Table:
                 return found[0]
         return None
 
+    def records(self) -> list[dict[str, str]]:
+        return [dict(zip(self.columns, cells, strict=True)) for _, cells in self.rows]
+
     def require(self, names: Sequence[str], option: str) -> int:
         column = self.find(names)
         if column is None:

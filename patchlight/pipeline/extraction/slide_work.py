@@ -38,7 +38,7 @@ class Listener(Protocol):
 
     def progress(self, slide: str, share: float, patches: int, waited_s: float) -> None: ...
 
-    def write_failed(self, error: BaseException) -> None: ...
+    def abort(self, error: BaseException) -> None: ...
 
 
 @dataclass
@@ -149,7 +149,7 @@ class SlideWork:
         try:
             self._listener.outcome(finished(outcome, self._store(reading, features)))
         except Exception as error:  # noqa: BLE001  No caller waits on this thread to hear of it.
-            self._listener.write_failed(error)
+            self._listener.abort(error)
 
     def _store(self, reading: _Reading, features: NDArray[np.float32]) -> FeatureFile:
         tiled = reading.tiled

@@ -58,7 +58,7 @@ class Channel(logging.Handler):
             )
             self._sent_at, self._patches, self._waited_s = time.monotonic(), 0, 0.0
 
-    def write_failed(self, error: BaseException) -> NoReturn:
+    def abort(self, error: BaseException) -> NoReturn:
         """Exit at once: reader threads may be waiting for jobs that will never come."""
         if isinstance(error, InputError):
             self.send("refused", text=str(error))
@@ -90,7 +90,7 @@ def main() -> NoReturn:
         else:
             work.process(jobs)
     except Exception as error:  # noqa: BLE001  Reported to the parent.
-        channel.write_failed(error)
+        channel.abort(error)
     os._exit(0)
 
 

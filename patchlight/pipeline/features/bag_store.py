@@ -1,6 +1,5 @@
 """Slides as bags: checked once, kept in memory if they are few, and joined by patient."""
 
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, SlideError
 from patchlight.models.bags import Bag, Rows
+from patchlight.pipeline.features.cache import checksum
 from patchlight.pipeline.features.source import FeatureSet
 from patchlight.pipeline.features.stored import StoredFeatures
 from patchlight.pipeline.progress import Progress, silent
@@ -97,7 +97,7 @@ def _check(file: StoredFeatures, keep: bool) -> _Checked | SlideError:
         for start in range(0, length, step):
             piece = file[start : start + step]
             total += piece.sum(axis=0, dtype=np.float64)
-            crc = zlib.crc32(np.ascontiguousarray(piece).data, crc)
+            crc = checksum(piece, crc)
     except SlideError as error:
         return error
     if file.crc32 not in (None, crc):

@@ -103,8 +103,9 @@ def read_rows(array: Any, rows: Rows) -> NDArray:
     return array[rows[0] : rows[-1] + 1][rows - rows[0]]
 
 
-def checksum(features: NDArray[np.float32]) -> int:
-    return zlib.crc32(np.ascontiguousarray(features).data)
+def checksum(features: NDArray[np.float32], so_far: int = 0) -> int:
+    """`so_far` is the checksum of the rows before these."""
+    return zlib.crc32(np.ascontiguousarray(features).data, so_far)
 
 
 def write_features(path: Path, arrays: dict[str, NDArray], info: FeatureInfo) -> None:

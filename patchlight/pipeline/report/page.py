@@ -50,13 +50,13 @@ def write_report(folder: OutputFolder, labels: Mapping[str, str] | None = None) 
 
 
 def _accounting(folder: OutputFolder, outcomes: Mapping[str, Outcome]) -> list[dict[str, str]]:
-    rows = [
-        {"slide": o.slide, "row": "", "status": o.status, "reason": o.reason}
-        for o in outcomes.values()
-    ]
     if folder.table("cohort").is_file():
-        table = read_table(folder.table("cohort"), ["slide"])
-        rows = [dict(zip(table.columns, cells, strict=True)) for _, cells in table.rows]
+        rows = read_table(folder.table("cohort"), ["slide"]).records()
+    else:
+        rows = [
+            {"slide": o.slide, "row": "", "status": o.status, "reason": o.reason}
+            for o in outcomes.values()
+        ]
     return [row | {"reason": _PATH.sub("", row["reason"])} for row in rows]
 
 

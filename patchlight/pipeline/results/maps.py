@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from patchlight.atomic import atomic
+from patchlight.concurrency import available_cpus
 from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.page import write_page
@@ -32,9 +33,18 @@ def map_id(model_id: str, file: StoredFeatures, positive: str | None) -> MapId:
     return MapId(model_id, digest(file.content_id, positive, geometry))
 
 
-def is_drawn(folder: OutputFolder, slide: str, wanted: MapId) -> bool:
+def needs_drawing(
+    folder: OutputFolder, slide: str, file: StoredFeatures, model_id: str, positive: str | None
+) -> bool:
+    """Whether the slide can have heatmaps, and this model's are not all there."""
+    if file.why_no_layout:
+        return False
     is_whole = all(folder.heatmap(slide, suffix).is_file() for suffix in DRAWN)
-    return is_whole and stored_ids(folder.scores(slide)) == wanted
+    return not (is_whole and stored_ids(folder.scores(slide)) == map_id(model_id, file, positive))
+
+
+def drawing_threads(workers: int | None) -> int:
+    return min(workers or available_cpus(), MOST_DRAWING_THREADS)
 
 
 def write_maps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:

@@ -39,7 +39,7 @@ class Scored:
         return [self.positive] if len(self.classes) == 2 else range(len(self.classes))
 
 
-def level_metrics(scored: Scored, seed: int = 0) -> dict[str, Any]:
+def level_metrics(scored: Scored) -> dict[str, Any]:
     """JSON values. A figure that the data cannot give, such as one class's AUROC, is None."""
     size = len(scored.classes)
     confusion = np.zeros((size, size), int)
@@ -47,7 +47,7 @@ def level_metrics(scored: Scored, seed: int = 0) -> dict[str, Any]:
     metrics: dict[str, Any] = {
         "n": len(scored.labels),
         **{name: json_number(value) for name, value in point_figures(scored).items()},
-        "intervals": _intervals(scored, seed),
+        "intervals": _intervals(scored),
         "calibration_error": calibration_error(scored.labels, scored.probabilities),
         "confusion": {
             label: dict(zip(scored.classes, row, strict=True))
@@ -147,10 +147,10 @@ def _curves(scored: Scored) -> dict[str, Any]:
     return curves | {"reliability": thinned(*reliability(scored.labels, scored.probabilities))}
 
 
-def _intervals(scored: Scored, seed: int) -> dict[str, list[float]]:
+def _intervals(scored: Scored) -> dict[str, list[float]]:
     """Whole patients are drawn, since one patient's slides are not independent."""
     patients, patient_of = np.unique(scored.patients, return_inverse=True)
-    rng, rows = np.random.default_rng(seed), np.arange(len(patient_of))
+    rng, rows = np.random.default_rng(0), np.arange(len(patient_of))
     samples = []
     for _ in range(RESAMPLES):
         times = np.bincount(

@@ -40,16 +40,16 @@ def patch_metrics(
 ) -> dict[str, Any]:
     """Ranks the patches of all labelled slides together, the negative slides' too."""
     files = find_annotations(annotations)
-    scored = set(folder.scored_slides())
-    if not files.keys() & labels.keys() & scored:
+    names = sorted(labels.keys() & folder.scored_slides())
+    if files.keys().isdisjoint(names):
         raise InputError(
             f"No file in {annotations} is named after a slide that has a label and a heatmap. "
             "Call each SLIDE.geojson or SLIDE.xml."
         )
     slides = {}
-    for done, name in enumerate(sorted(scored & labels.keys()), 1):
+    for done, name in enumerate(names, 1):
         slides[name] = _read(PatchScores.load(folder.scores(name)), files.get(name), positive)
-        progress("Scoring patches", done, len(scored & labels.keys()))
+        progress("Scoring patches", done, len(names))
     marking = _marking_class(slides, annotation_class, positive)
     # In a positive slide with nothing marked, no patch is known to be negative.
     unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]

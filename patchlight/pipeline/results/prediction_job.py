@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from patchlight.concurrency import available_cpus, map_files, threaded_map
+from patchlight.concurrency import map_files, threaded_map
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cohort.labels import Labels
 from patchlight.pipeline.config import write_config
@@ -18,12 +18,11 @@ from patchlight.pipeline.features.source import FeatureSet
 from patchlight.pipeline.folder import OutputFolder, load_record
 from patchlight.pipeline.progress import Progress
 from patchlight.pipeline.results.maps import (
-    MOST_DRAWING_THREADS,
-    is_drawn,
-    map_id,
+    drawing_threads,
+    needs_drawing,
     remove_other_models_maps,
 )
-from patchlight.pipeline.results.predictions import write_predictions
+from patchlight.pipeline.results.predictions import is_unlike, write_predictions
 from patchlight.pipeline.results.record import ResultRecord, check_result, clear_tables, read_result
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.text import count, listing
@@ -50,7 +49,7 @@ class PredictionJob:
     def check(self) -> ResultRecord:
         asked = {"model id": self.info.model_id, "positive": self.positive}
         check_result(self.folder, "predict", asked, self.settings.overwrite)
-        self.info.check_weights(self.model_folder)
+        self.info.read_weights(self.model_folder)
         model = self.info.model_copy(update={"training_slides": ()})
         return ResultRecord(kind="predict", asked=asked, model=model)
 
@@ -107,9 +106,8 @@ class PredictionJob:
         """Take over the patient's stored predictions if they still hold, and say whether so."""
         basis = self._basis(found, patient, slides)
         stored = {slide: self._stored(slide).prediction for slide in slides}
-        holds = all(one and one.basis == basis for one in stored.values()) and all(
-            found.files[s].why_no_layout
-            or is_drawn(self.folder, s, map_id(self.info.model_id, found.files[s], self.positive))
+        holds = all(one and one.basis == basis for one in stored.values()) and not any(
+            needs_drawing(self.folder, s, found.files[s], self.info.model_id, self.positive)
             for s in slides
         )
         for slide in slides:
@@ -148,7 +146,7 @@ class PredictionJob:
                 found.outcomes[slide].save(self.folder.outcome(slide))
             return len(patients[patient])
 
-        threads = min(self.settings.workers or available_cpus(), MOST_DRAWING_THREADS)
+        threads = drawing_threads(self.settings.workers)
         done, total = 0, sum(map(len, patients.values()))
         with use_cpus(self.settings.workers):
             for slides in threaded_map(score, patients, threads, ahead=threads):
@@ -161,7 +159,7 @@ class PredictionJob:
 
     def _notes(self, found: FeatureSet) -> None:
         made = [one.prediction for one in found.outcomes.values() if one.prediction]
-        if names := [one.slide for one in made if (one.novelty or 0) > 1]:
+        if names := [one.slide for one in made if is_unlike(one.novelty)]:
             log.warning(
                 "Unlike the training cohort: %s (%s).", count(len(names), "slide"), listing(names)
             )

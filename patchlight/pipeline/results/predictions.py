@@ -38,6 +38,11 @@ class SlidePrediction(Record):
     fold: str | None = None
 
 
+def is_unlike(novelty: float | None) -> bool | None:
+    """Whether a slide is flagged as unlike the training cohort. None if that was not measured."""
+    return None if novelty is None else novelty > 1
+
+
 def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
     """scipy has one, but importing it would double the time that `status` takes."""
     values = np.asarray(logits, np.float64)
@@ -83,7 +88,7 @@ def _row(slides: list[SlidePrediction], call: Call, scores: list[str]) -> dict[s
         "fold": slides[0].fold,
         "threshold": call.threshold,
         "prediction_set": None if classes_in_set is None else SET_SEPARATOR.join(classes_in_set),
-        "unlike_training": None if novelty is None else novelty > 1,
+        "unlike_training": is_unlike(novelty),
         "novelty": novelty,
         "in_training": any(one.in_training for one in slides),
     }
@@ -105,8 +110,7 @@ class PredictionTable:
             )
         table = read_table(path, ["prediction"])
         classes = [name[6:] for name in table.columns if name.startswith("logit_")]
-        rows = [dict(zip(table.columns, cells, strict=True)) for _, cells in table.rows]
-        return cls(tuple(classes), rows)
+        return cls(tuple(classes), table.records())
 
     def logits(self) -> NDArray[np.float64]:
         cells = [[row[f"logit_{name}"] for name in self.classes] for row in self.rows]

@@ -14,8 +14,13 @@ from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.pipeline.features.bag_store import BagStore
 from patchlight.pipeline.features.source import FeatureSet
 from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.results.maps import MapId, is_drawn, map_id, write_maps
-from patchlight.pipeline.results.predictions import SET_SEPARATOR, SlidePrediction, softmax
+from patchlight.pipeline.results.maps import MapId, map_id, needs_drawing, write_maps
+from patchlight.pipeline.results.predictions import (
+    SET_SEPARATOR,
+    SlidePrediction,
+    is_unlike,
+    softmax,
+)
 from patchlight.pipeline.training.calibration import Calibration
 from patchlight.pipeline.training.cohort import background_class
 from patchlight.pipeline.training.model_info import ModelInfo
@@ -63,9 +68,11 @@ class Scorer:
 
     def _draw(self, prediction: SlidePrediction, scores: BagScores) -> None:
         file, outcome = self.found.files[prediction.slide], self.found.outcomes[prediction.slide]
-        wanted = map_id(self.info.model_id, file, self.positive)
-        if file.why_no_layout or is_drawn(self.folder, prediction.slide, wanted):
+        if not needs_drawing(
+            self.folder, prediction.slide, file, self.info.model_id, self.positive
+        ):
             return
+        wanted = map_id(self.info.model_id, file, self.positive)
         try:
             write_maps(self.folder, self._patch_scores(prediction, scores, wanted), outcome)
         except SlideError as error:
@@ -122,7 +129,7 @@ def _summary(prediction: SlidePrediction, info: ModelInfo) -> dict[str, str]:
         lines["Label"] = str(prediction.label)
         lines["Scored by"] = f"fold {prediction.fold}, which did not see this patient"
     cautions = [
-        *(["This slide is unlike the training cohort."] if (prediction.novelty or 0) > 1 else []),
+        *(["This slide is unlike the training cohort."] if is_unlike(prediction.novelty) else []),
         *(["The model was trained on this slide."] if prediction.in_training else []),
     ]
     return lines | ({"Caution": " ".join(cautions)} if cautions else {})

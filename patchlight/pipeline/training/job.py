@@ -19,7 +19,7 @@ from patchlight.pipeline.features.source import FeatureSet
 from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.progress import Progress
 from patchlight.pipeline.results.levels import read_metrics, write_metrics
-from patchlight.pipeline.results.maps import is_drawn, map_id, remove_other_models_maps
+from patchlight.pipeline.results.maps import needs_drawing, remove_other_models_maps
 from patchlight.pipeline.results.predictions import PredictionTable, write_predictions
 from patchlight.pipeline.results.record import ResultRecord, check_result, clear_tables, read_result
 from patchlight.pipeline.settings import Settings
@@ -143,9 +143,8 @@ class TrainingJob:
         if not all(path.is_file() for path in (*files, folder.metrics, folder.report)):
             return False
         model_id = held.model.model_id
-        return held.model.basis == _basis(found, cohort, asked) and all(
-            found.files[slide].why_no_layout
-            or is_drawn(folder, slide, map_id(model_id, found.files[slide], cohort.positive))
+        return held.model.basis == _basis(found, cohort, asked) and not any(
+            needs_drawing(folder, slide, found.files[slide], model_id, cohort.positive)
             for slide in self._tested()
         )
 

@@ -52,13 +52,13 @@ class ModelInfo(Record):
             self.options.get("neighbours") or self.options.get("position", "none") != "none"
         )
 
-    def check_weights(self, folder: Path) -> None:
+    def read_weights(self, folder: Path) -> bytes:
+        """Refuses a file that is not this model's."""
         path = folder / WEIGHTS_FILE
-        if (
-            not path.is_file()
-            or hashlib.sha256(path.read_bytes()).hexdigest() != self.weights_sha256
-        ):
+        weights = path.read_bytes() if path.is_file() else None
+        if weights is None or hashlib.sha256(weights).hexdigest() != self.weights_sha256:
             raise InputError(f"{path} is missing, or is not this model's. Copy the model again.")
+        return weights
 
 
 def find_model(path: Path) -> tuple[Path, ModelInfo]:

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from patchlight.concurrency import available_cpus, threaded_map
+from patchlight.concurrency import threaded_map
 from patchlight.models.faithfulness import aopcr
 from patchlight.pipeline.results.levels import main_level, read_levels
-from patchlight.pipeline.results.maps import MOST_DRAWING_THREADS
+from patchlight.pipeline.results.maps import drawing_threads
 from patchlight.pipeline.results.metrics import Scored, auroc, json_number, level_metrics
-from patchlight.pipeline.results.predictions import SlidePrediction
+from patchlight.pipeline.results.predictions import SlidePrediction, is_unlike
 from patchlight.pipeline.results.scoring import Scorer
 from patchlight.pipeline.training.baseline import Baselines, ink_auroc
 from patchlight.pipeline.training.crossval import CrossValidation
@@ -34,7 +34,7 @@ def predict_out_of_fold(run: CrossValidation, saved: SavedModel) -> list[SlidePr
         return scorer.score_patient(run.store, rows[slides[0]].patient, facts)
 
     predictions: list[SlidePrediction] = []
-    threads = min(run.settings.workers or available_cpus(), MOST_DRAWING_THREADS)
+    threads = drawing_threads(run.settings.workers)
     for own in threaded_map(score, jobs, threads, ahead=threads):
         predictions += own
         run.progress("Scoring slides", len(predictions), sum(len(s.test) for s in run.splits))
@@ -48,7 +48,7 @@ def cross_validation_metrics(
     levels = read_levels(run.folder, None, run.cohort.positive)
     level = main_level(levels)
     baselines = Baselines(run.store, run.cohort, levels[level], level)
-    novelties = [one.novelty for one in predictions if one.novelty is not None]
+    flags = [bool(is_unlike(one.novelty)) for one in predictions if one.novelty is not None]
     metrics = {
         "model_id": saved.info.model_id,
         "kind": "cross-validation",
@@ -59,7 +59,7 @@ def cross_validation_metrics(
         "patch": _faithfulness(run, saved),
         "fold_auroc": _fold_aurocs(levels[level], predictions),
         "mean_pooling_baseline": {level: level_metrics(baselines.mean_pooling(run.splits))},
-        "unlike_training_share": float(np.mean(np.array(novelties) > 1)) if novelties else None,
+        "unlike_training_share": float(np.mean(flags)) if flags else None,
         "ink_alone_auroc": ink_auroc(run.cohort, run.found.outcomes),
     }
     if run.settings.site:

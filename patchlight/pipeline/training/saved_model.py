@@ -24,8 +24,7 @@ class SavedModel:
 
     @classmethod
     def load(cls, folder: Path, info: ModelInfo, device: str) -> "SavedModel":
-        info.check_weights(folder)
-        tensors = safetensors.torch.load((folder / WEIGHTS_FILE).read_bytes())
+        tensors = safetensors.torch.load(info.read_weights(folder))
         spec = ModelSpec(info.model, (info.origin.dimensions,), len(info.classes), info.options)
         folds = [
             restore(spec, _under(f"fold{i}.", tensors), device) for i in range(len(info.folds))
