@@ -9,4 +9,5 @@ overlap: 0.5          # Finer heatmaps, for four times the patches.
 
 target: label
 positive: tumor
+background: normal    # Its slides hold no tumour, so patches get a probability and lesions are listed.
 site: hospital        # The report shows whether the model could have learned this column.

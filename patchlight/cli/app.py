@@ -178,7 +178,7 @@ def status(folder: Folder, /) -> int:
 def export(
     folder: Folder, /, *,
     to: Annotated[
-        tuple[Literal["ome-tiff", "scores-tiff", "geojson", "table", "patches"], ...],
+        tuple[Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches"], ...],
         Parameter(help="What to write: one or several.", consume_multiple=True),
     ] = ("ome-tiff",),
     slides: Annotated[
@@ -186,14 +186,22 @@ def export(
     ] = (),
     mpp: Annotated[float, Parameter(help="The OME-TIFF is about this fine, or finer.")] = 2.0,
     top: Annotated[int, Parameter(help="How many patches for, and how many against.")] = 8,
+    size: Annotated[int, Parameter(help="The slide's longer side in the PNG, in pixels.")] = 2000,
+    opacity: Annotated[float, Parameter(help="Of the colours, from 0 to 1.")] = 0.5,
+    side_by_side: Annotated[
+        bool, Parameter(help="Put the bare slide beside the PNG's heatmap.", negative=())
+    ] = False,
     slide_folder: SlideFolder = None,
 ) -> int:  # fmt: skip
-    """Write stored scores as OME-TIFF, tables or pictures of the top patches."""
+    """Write stored scores as PNG, OME-TIFF, tables or pictures of the top patches."""
     named: dict[str, Any] = {
         "to": to,
         "slides": slides,
         "mpp": mpp,
         "top": top,
+        "size": size,
+        "opacity": opacity,
+        "side_by_side": side_by_side,
         "slide_folder": slide_folder,
     }
     homes = {"patches": "patches", "scores-tiff": "scores"}

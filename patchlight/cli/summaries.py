@@ -85,8 +85,19 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
         say(f"Against the labels given to 'evaluate': {_figures(other[other['main_level']])}.")
     if (precision := metrics.get("patch", {}).get("average_precision")) is not None:
         say(f"By patch: average precision {precision:.3f}, AUROC {metrics['patch']['auroc']:.3f}.")
+    if metrics.get("patch", {}).get("dice") is not None:
+        say(f"Over a probability of 0.5: {_hot_patch_figures(metrics['patch'])}.")
     for caution in cautions(metrics):
         say(f"Caution: {caution}", style="yellow")
+
+
+def _hot_patch_figures(patch: Mapping[str, Any]) -> str:
+    text = f"Dice {patch['dice']:.3f}"
+    if patch["froc"] is not None:
+        text += f", lesion FROC {patch['froc']:.3f}"
+    if false := patch["false_patches"]:
+        text += f"; false patches on the median normal slide: {false['median']:g}"
+    return text
 
 
 def _figures(level: Mapping[str, Any]) -> str:

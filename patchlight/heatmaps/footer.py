@@ -17,15 +17,20 @@ _CAUTION = (170, 30, 0)
 class Footer:
     """A picture, unscaled at the top left of a canvas, with room to write below it."""
 
-    def __init__(self, picture: Image.Image, mpp: float, caption: str, caution: str = "") -> None:
+    def __init__(
+        self, picture: Image.Image, mpp: float, caption: str, note: str = "", caution: str = ""
+    ) -> None:
         width = max(picture.width, NARROWEST_PX)
-        self._line = width // 46
+        self._line = width // 60 + 3
         self._top = picture.height + self._line // 2
-        self.canvas = Image.new("RGB", (width, self._y(7.4 if caution else 5.9)), "white")
+        remarks = [(text, fill) for text, fill in ((note, _TEXT), (caution, _CAUTION)) if text]
+        self.canvas = Image.new("RGB", (width, self._y(5.9 + 1.5 * len(remarks))), "white")
         self.canvas.paste(picture)
         self._draw = ImageDraw.Draw(self.canvas)
         self._text(self._line, 0, self._shortened(caption, width - 2 * self._line))
-        self._text(self._line, 5.8, self._shortened(caution, width - 2 * self._line), fill=_CAUTION)
+        for row, (text, fill) in enumerate(remarks):
+            shown = self._shortened(text, width - 2 * self._line)
+            self._text(self._line, 5.8 + 1.5 * row, shown, fill=fill)
         if not math.isnan(mpp):
             self._scale_bar(mpp)
 
@@ -57,7 +62,7 @@ class Footer:
         """Cut from the middle: names often differ at their ends."""
         text = shown = " ".join(text.split())
         for keep in range(len(text) // 2, 0, -1):
-            if _font(self._line).getlength(shown) <= room_px:
+            if font(self._line).getlength(shown) <= room_px:
                 break
             shown = f"{text[:keep]}…{text[-keep:]}"
         return shown
@@ -65,12 +70,12 @@ class Footer:
     def _text(
         self, x: int, row: float, text: str, anchor: str = "la", fill: Colour = _TEXT
     ) -> None:
-        self._draw.text((x, self._y(row)), text, fill, _font(self._line), anchor)
+        self._draw.text((x, self._y(row)), text, fill, font(self._line), anchor)
 
     def _y(self, row: float) -> int:
         return self._top + round(row * self._line)
 
 
 @cache
-def _font(size_px: int) -> ImageFont.FreeTypeFont:
+def font(size_px: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size_px)

@@ -1,4 +1,4 @@
-"""Patch scores as QuPath objects: a tile for each patch, and an annotation for each hot region."""
+"""Patch scores as QuPath objects: a tile for each patch, and an annotation for each lesion."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,6 @@ import numpy as np
 import shapely
 
 from patchlight.heatmaps.layers import main_layer
-from patchlight.heatmaps.regions import hot_regions
 from patchlight.heatmaps.scores import PatchScores
 
 _TILE = (
@@ -17,14 +16,19 @@ _TILE = (
     "[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},"
     '"properties":{"objectType":"tile","isLocked":true,"color":[%d,%d,%d],"measurements":{%s}}}'
 )
-_REGION_COLOUR = [0, 200, 255]
+_LESION_COLOUR = [0, 135, 70]
+# A tile has no opacity of its own, so its colour fades to this as the patch grows cold.
+_COLD_COLOUR = 190
 
 
 def write_geojson(scores: PatchScores, path: Path) -> None:
     """Streams the text: a tree of 150,000 features would take a gigabyte."""
+    about: dict[str, object] = {"type": "FeatureCollection", "model_id": scores.model_id}
+    if findings := scores.findings:
+        about |= {"lesions": findings.count, "positive_share": round(findings.positive_share, 8)}
     with path.open("w", encoding="utf-8") as file:
-        file.write(f'{{"type":"FeatureCollection","model_id":"{scores.model_id}","features":[')
-        for index, feature in enumerate(chain(_tiles(scores), _regions(scores))):
+        file.write(f'{json.dumps(about, separators=(",", ":"))[:-1]},"features":[')
+        for index, feature in enumerate(chain(_tiles(scores), _lesions(scores))):
             file.write(f"{',' if index else ''}\n{feature}")
         file.write("\n]}\n")
 
@@ -35,24 +39,26 @@ def _tiles(scores: PatchScores) -> Iterator[str]:
     # QuPath shows only the slide's bounds, and counts from their corner.
     corners = scores.coords - scores.overview.bounds[:2]
     table = np.column_stack([*columns.values()])
-    for corner, colour, values in zip(corners, layer.colours(layer.values), table, strict=True):
+    rgb, alpha = np.split(layer.colours(layer.values).astype(int), [3], axis=1)
+    colours = _COLD_COLOUR + (rgb - _COLD_COLOUR) * alpha // 255
+    for corner, colour, values in zip(corners, colours, table, strict=True):
         x, y = corner.tolist()
         right, bottom = x + scores.footprint_px, y + scores.footprint_px
         ring = (x, y, right, y, right, bottom, x, bottom, x, y)
         yield _TILE % (*ring, *colour.tolist(), numbers % tuple(values.tolist()))
 
 
-def _regions(scores: PatchScores) -> Iterator[str]:
-    mpp = scores.overview.slide_mpp
-    for number, region in enumerate(hot_regions(scores), 1):
-        shifted = shapely.transform(region, lambda points: points - scores.overview.bounds[:2])
+def _lesions(scores: PatchScores) -> Iterator[str]:
+    origin = scores.overview.bounds[:2]
+    for number, lesion in enumerate(scores.findings.lesions if scores.findings else [], 1):
+        shifted = shapely.transform(lesion.outline, lambda points: (points - origin).round(2))
         properties = {
             "objectType": "annotation",
-            "name": f"Hot region {number}",
+            "name": f"Lesion {number}",
             "isLocked": True,
-            # Not the bare class, so that a model's region never passes for a pathologist's.
-            "classification": {"name": f"Predicted {scores.drawn_class}", "color": _REGION_COLOUR},
-            "measurements": {"area_mm2": round(region.area * mpp**2 / 1e6, 6)} if mpp else {},
+            # Not the bare class, so that a model's lesion never passes for a pathologist's.
+            "classification": {"name": f"Predicted {lesion.of_class}", "color": _LESION_COLOUR},
+            "measurements": lesion.measurements(),
         }
         geometry = shapely.geometry.mapping(shifted)
         yield json.dumps({"type": "Feature", "geometry": geometry, "properties": properties})

@@ -8,6 +8,8 @@ from urllib.parse import quote
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from patchlight.tiling.absorbance import Mask
+
 
 @cache
 def templates(package: str) -> Environment:
@@ -28,6 +30,13 @@ def jpeg_bytes(picture: Image.Image, quality: int = 88) -> bytes:
     file = io.BytesIO()
     picture.save(file, "JPEG", quality=quality)
     return file.getvalue()
+
+
+def mask_url(mask: Mask) -> str:
+    """A PNG that is opaque where the mask is set, and transparent elsewhere."""
+    file = io.BytesIO()
+    Image.fromarray(mask).save(file, "PNG", transparency=0)
+    return data_url(file.getvalue(), "image/png")
 
 
 def data_url(data: bytes, kind: str = "image/jpeg") -> str:

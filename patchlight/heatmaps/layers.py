@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from matplotlib import colormaps
 from numpy.typing import NDArray
 
 from patchlight.heatmaps.scores import PatchScores
@@ -12,12 +11,33 @@ from patchlight.tiling.reader import Pixels
 # Weight and evidence shrink as bags grow, so both are shown times the number of patches.
 WEIGHT_DOUBLINGS = 4
 EVIDENCE_DOUBLINGS = 5
+SCORE_DOUBLINGS = 3
+COLD_PROBABILITY = 0.25
 STEPS = np.linspace(0, 1, 101)
+
+# H&E has no green, yellow or azure. The first two differ in lightness, and yellow and azure lie on
+# the axis that red-green colour blindness spares.
+_GREEN, _LIME, _YELLOW, _AZURE = (0, 135, 70), (90, 190, 30), (255, 240, 0), (0, 140, 255)
+
+
+def _palette(*stops: tuple[float, tuple[int, int, int], float]) -> Pixels:
+    """256 RGBA colours, from stops of (value, colour, opacity)."""
+    places = [place for place, _, _ in stops]
+    channels = np.array([(*colour, 255 * opacity) for _, colour, opacity in stops]).T
+    table = [np.interp(np.linspace(0, 1, 256), places, channel) for channel in channels]
+    return np.rint(np.column_stack(table)).astype(np.uint8)
+
+
+_PROBABILITY = _palette(
+    (COLD_PROBABILITY, _GREEN, 0), (0.5, _GREEN, 1), (0.75, _LIME, 1), (1, _YELLOW, 1)
+)
+_WEIGHT = _palette((0.5, _GREEN, 0), (0.65, _GREEN, 1), (0.8, _LIME, 1), (1, _YELLOW, 1))
+_SIGNED = _palette((0.15, _AZURE, 1), (0.47, _AZURE, 0), (0.53, _YELLOW, 0), (0.85, _YELLOW, 1))
 
 
 @dataclass(frozen=True)
 class Layer:
-    """`values` run from 0 to 1 along the colours; `raw` is the same order without the clipping.
+    """`values` run from 0 to 1 along the palette; `raw` is the same order without the clipping.
 
     `cutoffs` is the raw value at each of 101 steps from the faintest colour to the strongest. The
     faintest of a signed layer is in the middle.
@@ -29,25 +49,34 @@ class Layer:
     values: NDArray[np.float64]
     ticks: tuple[str, ...]
     cutoffs: NDArray[np.float64]
-    colormap: str
+    palette: Pixels
+
+    @property
+    def is_signed(self) -> bool:
+        return self.palette is _SIGNED
 
     def colours(self, values: NDArray) -> Pixels:
-        return colormaps[self.colormap](values, bytes=True)[..., :3]
+        """RGBA. Cold values are transparent."""
+        return self.palette.take(np.rint(255 * values).astype(np.uint8), axis=0)
 
 
 def layers(scores: PatchScores, of_class: str) -> list[Layer]:
     """Those that the model has. The first is the one to show when there is room for only one."""
-    index, found = scores.classes.index(of_class), []
+    index, patches, found = scores.classes.index(of_class), np.float64(len(scores.coords)), []
     if (probabilities := scores.probabilities()) is not None:
         own, title = probabilities[:, index], f"Patch probability of {of_class}"
-        found.append(Layer("probability", title, own, own, ("0", "0.5", "1"), STEPS, "plasma"))
+        found.append(Layer("probability", title, own, own, ("0", "0.5", "1"), STEPS, _PROBABILITY))
+    if scores.score is not None:
+        title = f"Patch score for {of_class} (not a probability)"
+        found.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS))
+    is_attention = not found
     if scores.weight is not None:
-        found.append(_weight(scores.weight.astype(np.float64) * len(scores.coords)))
+        found.append(_weight(scores.weight * patches))
     if scores.evidence is not None:
-        found.append(
-            _evidence(scores.evidence[:, index] * np.float64(len(scores.coords)), of_class)
-        )
-    if probabilities is None:
+        title = f"Evidence on {of_class}, times the number of patches"
+        relative = scores.evidence[:, index] * patches
+        found.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS))
+    if is_attention:
         source = "" if found[0].kind == "weight" else f" by class activation for {of_class}"
         found[0] = replace(found[0], title=f"Attention{source} (not a probability)")
     return found
@@ -61,16 +90,13 @@ def _weight(relative: NDArray[np.float64]) -> Layer:
     values = (0.5 + np.log2(np.maximum(relative, 1e-9)) / (2 * WEIGHT_DOUBLINGS)).clip(0, 1)
     ticks = (f"1/{2**WEIGHT_DOUBLINGS}", "even", f"{2**WEIGHT_DOUBLINGS}×")
     cutoffs = 2 ** ((2 * STEPS - 1) * WEIGHT_DOUBLINGS)
-    return Layer(
-        "weight", "Weight, against an even share", relative, values, ticks, cutoffs, "viridis"
-    )
+    title = "Weight, against an even share"
+    return Layer("weight", title, relative, values, ticks, cutoffs, _WEIGHT)
 
 
-def _evidence(relative: NDArray[np.float64], of_class: str) -> Layer:
-    strength = (np.log2(1 + np.abs(relative)) / EVIDENCE_DOUBLINGS).clip(0, 1)
-    values = 0.5 + np.sign(relative) * strength / 2
-    title = f"Evidence on {of_class}, times the number of patches"
-    limit = 2**EVIDENCE_DOUBLINGS - 1
+def _signed(kind: str, title: str, raw: NDArray, doublings: int) -> Layer:
+    strength = (np.log2(1 + np.abs(raw)) / doublings).clip(0, 1)
+    values = 0.5 + np.sign(raw) * strength / 2
+    limit = 2**doublings - 1
     ticks = (f"-{limit} against", "0", f"+{limit} for")
-    cutoffs = 2 ** (STEPS * EVIDENCE_DOUBLINGS) - 1
-    return Layer("evidence", title, relative, values, ticks, cutoffs, "RdBu_r")
+    return Layer(kind, title, raw, values, ticks, 2 ** (STEPS * doublings) - 1, _SIGNED)

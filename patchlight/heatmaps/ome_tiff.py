@@ -6,33 +6,35 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from patchlight.heatmaps.backdrop import TILE_PX, read_tiles, resampled, tile_windows
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.paint import paint, tint
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.sampling import FINE_ENOUGH
 from patchlight.tiling.slide import Slide
 
-TILE_PX = 256
 LEAST_PATCH_PX = 8
 
 
-def write_blended(scores: PatchScores, slide: Slide | None, mpp: float, path: Path) -> None:
+def write_blended(
+    scores: PatchScores, slide: Slide | None, mpp: float, opacity: float, path: Path
+) -> None:
     """The tissue under its heatmap. With no slide, the tissue is the stored overview."""
     layer, overview = main_layer(scores), scores.overview
 
     def tiles(level: Window) -> Iterator[Pixels]:
-        windows = list(_tile_windows(level))
-        tissue = _from_slide(slide, windows) if slide else _from_overview(overview, windows)
+        windows = tile_windows(level)
+        stored = (resampled(overview.pixels, overview, window) for window in windows)
+        bare = read_tiles(slide, windows) if slide else stored
         painted = _painted(layer.values, scores, windows)
-        return (tint(pixels, layer, values) for pixels, values in zip(tissue, painted, strict=True))
+        for window, pixels, values in zip(windows, bare, painted, strict=True):
+            yield tint(pixels, layer, values, scores.tissue.within(window), opacity)
 
     downsample = mpp / slide.mpp if slide else overview.downsample
     options = {"dtype": np.uint8, "photometric": "rgb", "compression": "jpeg"}
@@ -44,7 +46,7 @@ def write_raw(scores: PatchScores, path: Path) -> None:
     channels = scores.measurements()
 
     def tiles(level: Window) -> Iterator[NDArray]:
-        windows = list(_tile_windows(level))
+        windows = tile_windows(level)
         planes = (_painted(values, scores, windows) for values in channels.values())
         return (tile.astype(np.float32) for tile in chain.from_iterable(planes))
 
@@ -93,13 +95,6 @@ def _levels(overview: Overview, downsample: float) -> list[Window]:
     return levels
 
 
-def _tile_windows(level: Window) -> Iterator[Window]:
-    (left, top), step = level.origin_px, level.downsample
-    for y in range(0, level.size_px[1], TILE_PX):
-        for x in range(0, level.size_px[0], TILE_PX):
-            yield Window((left + x * step, top + y * step), step, (TILE_PX, TILE_PX))
-
-
 def _painted(values: NDArray, scores: PatchScores, windows: list[Window]) -> Iterator[NDArray]:
     """Patches are narrowed to a row of tiles first, so that no tile looks through them all."""
     row_top, in_row = math.nan, np.arange(0)
@@ -110,29 +105,3 @@ def _painted(values: NDArray, scores: PatchScores, windows: list[Window]) -> Ite
             in_row = np.flatnonzero(row.touches(scores.coords, scores.footprint_px))
         own = in_row[window.touches(scores.coords[in_row], scores.footprint_px)]
         yield paint(values[own], scores.coords[own], scores.footprint_px, window)
-
-
-def _from_slide(slide: Slide, windows: list[Window]) -> Iterator[Pixels]:
-    step = int(windows[0].downsample)
-    corners = np.array([window.origin_px for window in windows], np.int64)
-    return chain.from_iterable(
-        slide.patches(Grid(corners, TILE_PX * step, TILE_PX, slide.mpp * step))
-    )
-
-
-def _from_overview(overview: Overview, windows: list[Window]) -> Iterator[Pixels]:
-    for window in windows:
-        scale = window.downsample / overview.downsample
-        x, y = (np.subtract(window.origin_px, overview.origin_px) / overview.downsample) + (
-            scale - 1
-        ) / 2
-        to_overview = np.array([[scale, 0, x], [0, scale, y]])
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        tile = cv2.warpAffine(
-            overview.pixels,
-            to_overview,
-            window.size_px,
-            flags=flags,
-            borderMode=cv2.BORDER_REPLICATE,
-        )
-        yield np.asarray(tile, np.uint8)

@@ -1,37 +1,104 @@
 """The PNG overlay."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+import shapely
+from PIL import Image, ImageDraw, PngImagePlugin
 from scipy.special import softmax
 
-from patchlight.heatmaps.footer import Footer
-from patchlight.heatmaps.layers import main_layer
+from patchlight.errors import InputError
+from patchlight.heatmaps.backdrop import Backdrop
+from patchlight.heatmaps.footer import Footer, font
+from patchlight.heatmaps.layers import Layer, main_layer
+from patchlight.heatmaps.lesions import Lesion
 from patchlight.heatmaps.paint import OPACITY, paint, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.overview import Window
 
+SMALLEST_PX, LARGEST_PX = 100, 8000
+MOST_NUMBERED = 10
+_OUTLINE = (10, 30, 15)
+_LEGEND_TISSUE = (228, 190, 215)
 
-def write_overlay(scores: PatchScores, path: Path) -> None:
-    layer, overview = main_layer(scores), scores.overview
-    picture = tint(
-        overview.pixels,
-        layer,
-        paint(layer.values, scores.coords, scores.footprint_px, Window.of(overview)),
+
+@dataclass(frozen=True)
+class OverlayStyle:
+    """`size_px` is the slide's longer side. `side_by_side` puts the bare slide on the left."""
+
+    size_px: int = 2000
+    opacity: float = OPACITY
+    side_by_side: bool = False
+
+    def __post_init__(self) -> None:
+        if not SMALLEST_PX <= self.size_px <= LARGEST_PX:
+            raise InputError(
+                f"--size is {self.size_px}. Give {SMALLEST_PX} to {LARGEST_PX} pixels, or use "
+                "'--to ome-tiff' for a larger picture."
+            )
+        if not 0 <= self.opacity <= 1:
+            raise InputError(f"--opacity is {self.opacity:g}. Give a share from 0 to 1.")
+
+
+def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: OverlayStyle) -> None:
+    layer = main_layer(scores)
+    bare, window = backdrop
+    painted = paint(layer.values, scores.coords, scores.footprint_px, window)
+    picture = Image.fromarray(
+        tint(bare, layer, painted, scores.tissue.within(window), style.opacity)
     )
+    if scores.findings:
+        _mark_lesions(picture, scores.findings.lesions, window)
+    if style.side_by_side:
+        gap = np.full((len(bare), max(4, picture.width // 100), 3), 255, np.uint8)
+        picture = Image.fromarray(np.hstack([bare, gap, np.asarray(picture)]))
 
     probability = softmax(scores.slide_logits)[scores.classes.index(scores.drawn_class)]
-    caption = f"{scores.slide}: slide probability of {scores.drawn_class} {probability:.2f}"
-    caution = scores.summary.get("Caution", "")
-    footer = Footer(Image.fromarray(picture), overview.mpp, caption, caution)
-    strip = Image.fromarray(layer.colours(np.linspace(0, 1, 256)[None]))
-    strip = Image.blend(Image.new("RGB", strip.size, (170, 170, 170)), strip, OPACITY)
-    footer.colour_bar(layer.title, strip, layer.ticks)
+    footer = Footer(
+        picture,
+        mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
+        caption=f"{scores.slide}: slide probability of {scores.drawn_class} {probability:.2f}",
+        note=scores.findings.describe() if scores.findings else "",
+        caution=scores.summary.get("Caution", ""),
+    )
+    footer.colour_bar(layer.title, _legend(layer, style.opacity), layer.ticks)
 
     text = PngImagePlugin.PngInfo()
     text.add_text("model_id", scores.model_id)
-    text.add_text("origin_px", json.dumps(overview.origin_px))
-    text.add_text("downsample", json.dumps(overview.downsample))
-    footer.canvas.save(path, "PNG", pnginfo=text, compress_level=3)
+    text.add_text("origin_px", json.dumps(window.origin_px))
+    text.add_text("downsample", json.dumps(window.downsample))
+    footer.canvas.save(path, "PNG", pnginfo=text, compress_level=1)
+
+
+def _mark_lesions(picture: Image.Image, lesions: list[Lesion], window: Window) -> None:
+    """Outlines, and numbers by which a lesion of a few pixels is found in the whole slide."""
+    draw, unit = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 800))
+    outlines = shapely.transform(
+        [lesion.outline for lesion in lesions],
+        lambda points: (points - window.origin_px) / window.downsample - 0.5,
+    )
+    for ring in shapely.get_rings(shapely.get_parts(outlines)):
+        draw.line(np.rint(ring.coords).ravel().tolist(), _OUTLINE, unit, joint="curve")
+    size = 8 + 10 * unit
+    for number, outline in enumerate(outlines[:MOST_NUMBERED], 1):
+        corners = shapely.get_coordinates(outline)
+        above = corners[corners[:, 1].argmin()] - (0, 0.8 * size)
+        x, y = np.maximum(np.minimum(above, np.subtract(picture.size, size)), 0.7 * size).tolist()
+        draw.text(
+            (x, y),
+            str(number),
+            _OUTLINE,
+            font(size),
+            "mm",
+            stroke_width=unit + 1,
+            stroke_fill="white",
+        )
+
+
+def _legend(layer: Layer, opacity: float) -> Image.Image:
+    """The colours as they look on a pale stain."""
+    tissue = np.full((1, 256, 3), _LEGEND_TISSUE, np.uint8)
+    values = np.linspace(0, 1, 256)[None]
+    return Image.fromarray(tint(tissue, layer, values, np.ones((1, 256), bool), opacity))

@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 from PIL import Image
 from scipy.special import softmax
 from xstatic.pkg import leaflet
 
-from patchlight.heatmaps.html import data_url, jpeg_bytes, templates
+from patchlight.heatmaps.backdrop import Backdrop
+from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
+from patchlight.heatmaps.lesions import Lesion
+from patchlight.heatmaps.paint import OPACITY
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
+from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide
 
 PATCHES_A_SIDE = 8
@@ -25,19 +30,24 @@ MOST_CLASSES = 8
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
 
 
-def write_page(scores: PatchScores, slide: Slide | None, path: Path) -> None:
-    path.write_text(render_page(scores, slide), encoding="utf-8")
+def write_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop, path: Path) -> None:
+    path.write_text(render_page(scores, slide, backdrop=backdrop), encoding="utf-8")
 
 
 def render_page(
-    scores: PatchScores, slide: Slide | None, links: dict[str, str] | None = None
+    scores: PatchScores,
+    slide: Slide | None,
+    links: dict[str, str] | None = None,
+    backdrop: Backdrop | None = None,
 ) -> str:
     """`links` are a server's addresses: "tiles" for the slide's pixels, and others to pages."""
     links = dict(links or {})
     probabilities = dict(zip(scores.classes, softmax(scores.slide_logits).tolist(), strict=True))
     likeliest = sorted(scores.classes, key=lambda c: (c != scores.drawn_class, -probabilities[c]))
     shown = likeliest[:MOST_CLASSES]
-    overview = scores.overview
+    overview, findings = scores.overview, scores.findings
+    if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
+        backdrop = Backdrop(overview.pixels, Window.of(overview))
     top = {name: strongest(scores, name, PATCHES_A_SIDE) for name in shown}
     arrays = _Arrays()
     data = {
@@ -59,19 +69,33 @@ def render_page(
         "arrays": arrays.packed,
         "footprint": scores.footprint_px,
         "mpp": overview.slide_mpp,
-        "overview": {
-            "url": data_url(jpeg_bytes(Image.fromarray(overview.pixels))),
-            "origin": overview.origin_px,
-            "size": [side * overview.downsample for side in overview.pixels.shape[1::-1]],
-            "downsample": overview.downsample,
-        },
+        "overview": _placed(
+            data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))), backdrop.window
+        ),
+        "tissue": _placed(mask_url(scores.tissue.mask), Window.of(scores.overview)),
+        "lesions": [_rings(lesion) for lesion in findings.lesions] if findings else [],
         "pictures": _pictures(scores, slide, top),
         "tiles": links.pop("tiles", None),
     }
     template = templates(__package__).get_template("viewer.html")
     return template.render(
-        scores=scores, probabilities=probabilities, data=data, links=links, leaflet=_leaflet()
+        scores=scores,
+        probabilities=probabilities,
+        data=data,
+        links=links,
+        opacity=OPACITY,
+        leaflet=_leaflet(),
     )
+
+
+def _placed(url: str, window: Window) -> dict[str, Any]:
+    size = [side * window.downsample for side in window.size_px]
+    return {"url": url, "origin": window.origin_px, "size": size, "downsample": window.downsample}
+
+
+def _rings(lesion: Lesion) -> list[list[list[int]]]:
+    rings = shapely.get_rings(shapely.get_parts(lesion.outline))
+    return [np.rint(ring.coords).astype(int).tolist() for ring in rings]
 
 
 class _Arrays:
@@ -91,10 +115,11 @@ class _Arrays:
         return {
             "kind": layer.kind,
             "title": layer.title,
+            "isSigned": layer.is_signed,
             "ticks": layer.ticks,
             "cutoffs": [float(f"{value:.2g}") for value in layer.cutoffs],
             "values": self.add(np.rint(layer.values * 255).astype(np.uint8)),
-            "colours": self.add(layer.colours(np.linspace(0, 1, 256)).ravel()),
+            "colours": self.add(layer.palette.ravel()),
         }
 
 

@@ -1,15 +1,16 @@
 """What every multiple-instance model takes and gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from patchlight.errors import InputError
-from patchlight.models.bags import Batch
+from patchlight.models.bags import Bag, Batch
 
 # A feature that hardly varies in training must not be magnified without bound in new data.
 SMALLEST_STD_SHARE = 0.25
@@ -70,16 +71,25 @@ class MILModel(nn.Module, ABC):
         reads_series: Whether `embed` reads a bag in order and as a whole.
         reads_neighbours: Whether `pool` needs instances to have their neighbours with them.
         instance_dropout: The share of a bag to leave out of a step, unless the schedule says.
+        background: The class whose bags' instances are all trained to be of it, if there is one.
     """
 
     independent_instances: bool
     reads_series = False
     reads_neighbours = False
     instance_dropout = 0.0
+    background: int | None = None
 
     def __init__(self, instance_shape: tuple[int, ...]) -> None:
         super().__init__()
         self.standardise = Standardiser(instance_shape)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
+        """A look at the training bags before the first step, for a model that wants one."""
 
     @abstractmethod
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:

@@ -25,7 +25,10 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "embedding-mean": ("poolings.EmbeddingMean", {}),
     "embedding-max": ("poolings.EmbeddingMax", {}),
 }
+# What the default model is when its options name a background class.
+_WITH_BACKGROUND = "detector.LesionDetector"
 WEIGHTED_MODELS = ("conjunctive", "conjunctive-sigmoid", "attention", "additive")
+MAX_POOLING_MODELS = ("mivae", "mivae-instance", "instance-max")
 
 
 @dataclass(frozen=True)
@@ -67,5 +70,7 @@ class ModelSpec:
         if self.name not in MODELS:
             raise InputError(f"There is no model '{self.name}'. Choose from {', '.join(MODELS)}.")
         home, options = MODELS[self.name]
+        if self.name == DEFAULT_MODEL and "background" in self.options:
+            home = _WITH_BACKGROUND
         module, _, name = home.partition(".")
         return getattr(import_module(f"{__package__}.{module}"), name), options | self.options

@@ -66,7 +66,7 @@ def _each_scored(
 
 def _outputs(ensemble: list[MILModel], bags: list[Bag], budget: int) -> list[Output]:
     """Only a bag on its own can exceed the budget. It is read and embedded in pieces."""
-    device = ensemble[0].standardise.mean.device
+    device = ensemble[0].device
     if len(bags[0]) <= budget or ensemble[0].reads_series:
         batch = collate(bags).to(device)
         return [model(batch) for model in ensemble]

@@ -57,7 +57,8 @@ def fit(
         torch.manual_seed(seed)
         model = spec.build()
         model.standardise.fit(_sample_for_scaling(bags, rng))
-        learner = _Learner(model.to(device), schedule, augment)
+        model.to(device).prepare(bags, targets, rng)
+        learner = _Learner(model, schedule, augment)
         stopping = _Stopping(*validation) if validation else None
         kept, kept_epoch = learner.averaged, 0
         for epoch in range(1, schedule.epochs + 1):
@@ -99,7 +100,7 @@ class _Learner:
         self._model = model
         self._schedule = schedule
         self._augment = augment
-        self._device = model.standardise.mean.device
+        self._device = model.device
         self._steps = 0
         self.averaged = copy.deepcopy(model) if schedule.averaging else model
         self._latest, self._means = _float_state(model), _float_state(self.averaged)

@@ -17,7 +17,7 @@ from patchlight.pipeline.folder import OutputFolder, check_version
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.text import read_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LARGEST_CONFIG_BYTES = 100_000
 # These describe one invocation, so the next does not inherit them from the output folder.
 NOT_INHERITED = ("device", "workers", "engine", "shard", "overwrite", "slide_folder")
@@ -53,9 +53,13 @@ def write_config(folder: OutputFolder, settings: Settings) -> None:
 
 
 def write_settings(path: Path, settings: Settings) -> None:
+    values = settings.model_dump(mode="json", exclude={"overwrite", "shard"})
+    # Version 1 refuses a setting that it does not know, so one that is not used is left out.
+    if settings.background is None:
+        del values["background"]
     document = {
-        "format_version": FORMAT_VERSION,
-        **settings.model_dump(mode="json", exclude={"overwrite", "shard"}),
+        "format_version": FORMAT_VERSION if "background" in values else 1,
+        **values,
         "versions": {name: version(name) for name in _RECORDED_LIBRARIES},
     }
     write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))

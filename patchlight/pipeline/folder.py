@@ -17,7 +17,7 @@ OWN_SUBFOLDERS = (
 )
 OWN_FILES = (
     *("config.yaml", "manifest.json", "result.json", "metrics.json", "report.html"),
-    *("slides.csv", "cohort.csv", "predictions.csv", "patients.csv"),
+    *("slides.csv", "cohort.csv", "predictions.csv", "patients.csv", "lesions.csv"),
 )
 
 

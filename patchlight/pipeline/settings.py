@@ -131,6 +131,9 @@ class ResultSettings(DeviceSettings, PositiveSettings):
 
 class LearnSettings(ResultSettings):
     model: str = Field(DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}.")
+    background: str | None = None
+    """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
+    default it is told from the classes' names."""
     position: Literal["none", "weights", "predictor", "both"] = "none"
     """Which part of the model sees where a patch lies."""
     neighbours: bool = False
@@ -148,7 +151,7 @@ class LearnSettings(ResultSettings):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds the folds and the training."""
     epochs: Annotated[int, Field(ge=1)] = Schedule.epochs
-    """The most epochs per fold. Training stops sooner if it starts to overfit."""
+    """The most epochs per fold. All but the default model with a background may stop sooner."""
     coverage: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
     """How often a prediction set should hold the true class."""
 

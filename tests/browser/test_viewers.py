@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,10 +12,12 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import patchlight
+from patchlight.heatmaps.page import render_page
 from patchlight.heatmaps.scores import PatchScores
 from tests.cohorts import by_slide
 from tests.faults import wait_for
 from tests.requirements import require
+from tests.slides import GLASS
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
@@ -85,15 +88,36 @@ def test_a_page_opens_alone_and_its_controls_work(visit, trained, tmp_path):
     page.keyboard.press("h")
     page.fill("#opacity", "100")
     hot, cold = colour_at(page, *tumour), colour_at(page, *normal)
-    assert hot[0] > 200 > 130 > cold[0]
+    assert hot == pytest.approx((255, 240, 0), abs=12)
+    assert cold == pytest.approx(bare, abs=1)
     page.fill("#threshold", "50")
     assert colour_at(page, *normal) == pytest.approx(bare, abs=1)
     assert colour_at(page, *tumour) == pytest.approx(hot, abs=1)
     page.select_option("#class", "normal")
     assert colour_at(page, *normal)[1] > 150 > colour_at(page, *tumour)[1]
+    page.fill("#threshold", "0")
     for layer, title in (("Signed evidence", "Evidence on normal"), ("Weight", "Weight")):
         page.select_option("#layer", layer)
         expect(page.locator("#legend")).to_contain_text(title)
+
+
+def test_lesions_are_listed_and_outlined_and_paint_stays_off_the_glass(visit, trained, tmp_path):
+    scores = PatchScores.load(trained / "scores" / "s01.h5")
+    shifted = replace(scores, coords=scores.coords - 128)
+    (tmp_path / "a.html").write_text(render_page(shifted, None), encoding="utf-8")
+    page = ready(visit((tmp_path / "a.html").as_uri()))
+    assert colour_at(page, 24, 128) == pytest.approx(GLASS, abs=4)
+    assert np.ptp(colour_at(page, 128, 128)) > 80
+
+    (lesion,) = shifted.findings.lesions
+    cells = page.locator("#findings tbody td").all_inner_texts()
+    assert cells == ["1", f"{lesion.area_mm2:.3f}", f"{lesion.diameter_mm:.2f}", "1.00"]
+    page.click("#findings button")
+    centre = page.evaluate("[map.getCenter().lng, -map.getCenter().lat]")
+    assert centre == pytest.approx(lesion.outline.envelope.centroid.coords[0], abs=2)
+    expect(page.locator(".lesion-number")).to_be_visible()
+    page.keyboard.press("h")
+    expect(page.locator(".lesion-number")).to_be_hidden()
 
 
 def test_hover_the_top_patches_and_the_scale_bar_tell_the_truth(visit, trained):
@@ -109,7 +133,7 @@ def test_hover_the_top_patches_and_the_scale_bar_tell_the_truth(visit, trained):
     assert button.locator("img").evaluate("image => image.naturalWidth") == scores.footprint_px
     button.click()
     centre = page.evaluate("[map.getCenter().lng, -map.getCenter().lat]")
-    assert centre == pytest.approx(scores.coords[scores.evidence[:, 1].argmax()] + 32, abs=1)
+    assert centre == pytest.approx(scores.coords[scores.logits[:, 1].argmax()] + 32, abs=1)
     microns = float(page.inner_text(".scale-bar span").removesuffix(" µm"))
     length = on_screen(page, microns / 0.5, 0)[0] - on_screen(page, 0, 0)[0]
     assert page.locator(".scale-bar div").bounding_box()["width"] == pytest.approx(length, abs=1)

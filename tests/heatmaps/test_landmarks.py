@@ -18,26 +18,15 @@ import patchlight
 from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.layers import layers, main_layer
 from patchlight.heatmaps.ome_tiff import write_blended, write_raw
-from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.paint import paint
-from patchlight.heatmaps.regions import hot_regions
-from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Window, blank_overview
 from tests.cohorts import read_csv
+from tests.heatmaps.maps import png_of, scores_of
 from tests.slides import write_scn, write_tiff
 
 WIDTH, HEIGHT, ORIGIN = 5003, 2711, (3000, 5000)
-
-
-def scores_of(coords, side, overview, is_hot, **fields):
-    logits = np.where(np.array(is_hot)[:, None], [-4, 4], [4, -4]).astype(np.float32)
-    weight = np.full(len(coords), 1 / len(coords), np.float32)
-    evidence = weight[:, None] * logits
-    fields = {"logits": logits, "weight": weight, "evidence": evidence} | fields
-    names = ("s", "model", "basis", ("normal", "tumor"), "tumor")
-    return PatchScores(*names, evidence.sum(0), {}, np.array(coords), side, overview, **fields)
 
 
 @pytest.fixture(scope="module", params=["awkward", "bounded"])
@@ -70,31 +59,32 @@ def blob_centres(mask):
 
 
 def is_warm(pixels):
-    """Cold patches are blue. A hot one is yellow, or purple where it is averaged with cold ones."""
-    red, green, blue = np.moveaxis(pixels[..., :3].astype(int), 2, 0)
-    return ndimage.binary_opening(red - np.minimum(green, blue) > 35, iterations=2)
+    _, green, blue = np.moveaxis(pixels[..., :3].astype(int), 2, 0)
+    return ndimage.binary_opening(green - blue > 35, iterations=2)
 
 
-def test_in_the_png_within_one_pixel(marked, tmp_path):
-    _, scores, centres = marked
-    write_overlay(scores, tmp_path / "a.png")
-    height, width = scores.overview.pixels.shape[:2]
-    with Image.open(tmp_path / "a.png") as picture:
-        pixels, downsample = np.asarray(picture)[:height, :width], float(picture.info["downsample"])
+@pytest.mark.parametrize("has_slide", [True, False])
+def test_in_the_png_within_one_pixel(marked, tmp_path, has_slide):
+    slide, scores, centres = marked
+    pixels, downsample = png_of(alone(scores), tmp_path, slide if has_slide else None)
+    pixels = pixels[: round(HEIGHT / downsample) - 1, : round(WIDTH / downsample) - 1]
     assert blob_centres(is_warm(pixels)) == pytest.approx(centres / downsample, abs=1)
-    assert blob_centres(scores.overview.pixels[..., 1] < 110) == pytest.approx(
-        centres / downsample, abs=1
-    )
+    is_dark = ndimage.binary_opening(pixels[..., 2] < 60, iterations=5)
+    assert blob_centres(is_dark) == pytest.approx(centres / downsample, abs=1)
 
 
 def test_the_png_carries_the_slides_caution(tmp_path):
     plain = scores_of([[0, 0]], 9, blank_overview(20, 20, 0.5), [False])
     red_pixels = []
     for scores in (plain, replace(plain, summary={"Caution": "This slide is unlike the others."})):
-        write_overlay(scores, tmp_path / "a.png")
-        with Image.open(tmp_path / "a.png") as picture:
-            red_pixels.append((np.asarray(picture) == (170, 30, 0)).all(axis=2).sum())
+        red_pixels.append((png_of(scores, tmp_path)[0] == (170, 30, 0)).all(axis=2).sum())
     assert red_pixels[0] == 0 < red_pixels[1]
+
+
+def alone(scores):
+    """Without the cold patches that overlap the hot ones, and would cool them out of sight."""
+    is_hot = scores.logits[:, 1] > 0
+    return scores_of(scores.coords[is_hot], scores.footprint_px, scores.overview, is_hot[is_hot])
 
 
 def test_in_the_geojson_as_qupath_counts(marked, tmp_path):
@@ -116,7 +106,7 @@ def test_in_the_geojson_as_qupath_counts(marked, tmp_path):
 @pytest.mark.parametrize("has_slide", [True, False])
 def test_in_the_blended_ome_tiff(marked, tmp_path, has_slide):
     slide, scores, centres = marked
-    write_blended(scores, slide if has_slide else None, 2.0, tmp_path / "a.ome.tif")
+    write_blended(alone(scores), slide if has_slide else None, 2.0, 0.5, tmp_path / "a.ome.tif")
     with tifffile.TiffFile(tmp_path / "a.ome.tif") as tiff:
         mpp = float(tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"]["Pixels"]["PhysicalSizeX"])
         assert len(tiff.series[0].levels) == len(tiff.pages[0].subifds) + 1 > 1
@@ -125,8 +115,8 @@ def test_in_the_blended_ome_tiff(marked, tmp_path, has_slide):
         pixels = np.asarray(reader.read_region((0, 0), 0, reader.dimensions))
     expected = centres * slide.mpp / mpp
     assert blob_centres(is_warm(pixels)) == pytest.approx(expected, abs=1.5)
-    assert blob_centres(pixels[..., 1] < 60) == pytest.approx(expected, abs=1)
-    assert blob_centres(coarse[..., 1] < 60) == pytest.approx(expected / 2, abs=1)
+    assert blob_centres(pixels[..., 2] < 60) == pytest.approx(expected, abs=1)
+    assert blob_centres(coarse[..., 2] < 60) == pytest.approx(expected / 2, abs=1)
 
 
 def test_in_the_raw_ome_tiff(marked, tmp_path):
@@ -159,7 +149,7 @@ def test_export_writes_every_form_from_the_stored_scores(predicted, tmp_path):
     forms = ("ome-tiff", "scores-tiff", "geojson", "table", "patches")
     assert patchlight.export(out, to=forms, slides=["s21.tiff"], top=2).counts["done"] == 1
     rows = read_csv(out / "heatmaps" / "s21.csv")
-    best = max(rows, key=lambda row: float(row["evidence_tumor"]))
+    best = max(rows, key=lambda row: float(row["p_tumor"]))
     assert 96 <= int(best["x"]) < 384 > int(best["y"]) >= 96
     assert (out / "patches" / "s21" / f"for-01-x{best['x']}-y{best['y']}.png").is_file()
     with h5py.File(out / "scores" / "s21.h5") as file:
@@ -172,7 +162,7 @@ def test_a_huge_canvas_costs_no_memory(tmp_path):
         [[0, 0], [199_000, 99_000]], 448, blank_overview(200_000, 100_000, 0.25), [False, True]
     )
     tracemalloc.start()
-    write_overlay(scores, tmp_path / "a.png")
+    png_of(scores, tmp_path)
     write_geojson(scores, tmp_path / "a.geojson")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
@@ -188,7 +178,7 @@ def test_a_cold_slide_is_not_stretched_to_look_hot():
     scores = scores_of([[0, 0], [9, 0]], 9, blank_overview(20, 20, 0.5), [False, False])
     scores.logits[0] = [3, -3]
     assert main_layer(scores).values.max() < 0.01
-    assert hot_regions(scores) == []
+    assert scores.findings.count == 0
 
 
 @pytest.mark.parametrize("absent", ["evidence", "weight"])
@@ -199,11 +189,3 @@ def test_a_model_with_no_patch_probability_is_labelled_as_attention(absent):
     (layer,) = layers(scores, "tumor")
     assert layer.title.startswith("Attention")
     assert not any(name.startswith("p_") for name in scores.measurements())
-
-
-def test_patches_a_pixel_apart_merge_and_a_hole_stays():
-    coords = [[x * 101, y * 101] for y in range(3) for x in range(3)]
-    (region,) = hot_regions(
-        scores_of(coords, 100, blank_overview(400, 400, 0.5), np.arange(9) != 4)
-    )
-    assert (region.bounds, len(region.interiors)) == ((0, 0, 302, 302), 1)

@@ -13,7 +13,11 @@ CONTEXTS = [
     ("conjunctive", {"neighbours": True}),
     *(("conjunctive", {"position": p}) for p in ("weights", "predictor", "both")),
 ]
-VARIANTS = [*((name, {}) for name in MODELS), *CONTEXTS]
+DETECTORS = [
+    ("conjunctive", {"background": 0} | more)
+    for more in ({}, {"neighbours": True}, {"position": "weights"})
+]
+VARIANTS = [*((name, {}) for name in MODELS), *CONTEXTS, *DETECTORS]
 each_model = pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 sizes = st.lists(st.integers(1, 30), min_size=2, max_size=4)
 
@@ -103,6 +107,9 @@ def test_poolings_that_millet_shows_to_be_equal_give_the_same_bag_logits(one, ot
         ({"position": "weights"}, "w"),
         ({"position": "predictor"}, "l"),
         ({"position": "both"}, "wl"),
+        ({"background": 0}, ""),
+        ({"background": 0, "neighbours": True}, "w"),
+        ({"background": 0, "position": "weights"}, "w"),
     ],
 )
 def test_position_reaches_only_the_part_that_it_is_given_to(options, moved):

@@ -37,7 +37,7 @@ def test_the_model_averages_its_folds_and_the_tumour_is_what_glows(trained, pred
 def test_evidence_adds_up_to_the_logit_under_a_temperature(trained_copy, predicted, tmp_path):
     path = trained_copy / "model" / "model.json"
     info = json.loads(path.read_text())
-    info["calibration"] |= {"temperature": 2.5, "least_probability": 0.01}
+    info["calibration"] |= {"temperature": 2.5, "least_probability": 1e-12}
     path.write_text(json.dumps(info))
     patchlight.predict(trained_copy / "model", predicted, out=tmp_path / "out")
     row, plain = (
@@ -72,11 +72,9 @@ def test_a_patients_slides_are_scored_as_one_bag(trained, new_cohort, out, tmp_p
     patchlight.predict(trained, new_cohort / "slides", labels=table, out=out)
     slides, patients = by_slide(out / "predictions.csv"), read_csv(out / "patients.csv")
     assert [(row["patient"], row["slides"]) for row in patients] == [("a", "2"), ("b", "2")]
-    assert (
-        float(slides["s20"]["p_tumor"])
-        < float(patients[0]["p_tumor"])
-        < float(slides["s21"]["p_tumor"])
-    )
+    # A lesion counts the same however much normal tissue comes with it.
+    logits = [float(row["logit_tumor"]) for row in (slides["s20"], patients[0], slides["s21"])]
+    assert logits[0] < 0 < logits[1] == pytest.approx(logits[2], abs=0.01)
 
 
 def test_refusals_write_nothing(trained, trained_copy, new_cohort, out, make_encoder, tmp_path):

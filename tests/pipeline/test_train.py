@@ -20,7 +20,7 @@ def test_run_writes_the_documented_folder_and_learns(trained):
     names = {path.name for path in trained.iterdir()}
     assert names == {
         *("config.yaml", "manifest.json", "result.json", "metrics.json", "report.html"),
-        *("slides.csv", "cohort.csv", "predictions.csv", "patients.csv"),
+        *("slides.csv", "cohort.csv", "predictions.csv", "patients.csv", "lesions.csv"),
         *("outcomes", "tissue", "features", "model", "scores", "heatmaps", "figures"),
     }
     rows = read_csv(trained / "predictions.csv")

@@ -3,6 +3,7 @@
 const TILE_PX = 256;
 const CLOSEST_ZOOM = 2;
 const PATCH_ON_SCREEN_PX = 400;
+const MOST_NUMBERED = 10;
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const at = (x, y) => L.latLng(-y, x);
@@ -13,10 +14,12 @@ const map = L.map("map", {
   attributionControl: false, fadeAnimation: false,
 });
 let arrays = [];
+const tissue = Object.assign(new Image(), { src: data.tissue.url });
 
 const chosenClass = () => data.classes[byId("class").selectedIndex];
 const chosenLayer = () => chosenClass().layers[byId("layer").selectedIndex];
 const patchBox = (patch) => box(arrays[data.x][patch], arrays[data.y][patch], data.footprint, data.footprint);
+const patchZoom = () => Math.min(Math.round(Math.log2(PATCH_ON_SCREEN_PX / data.footprint)), CLOSEST_ZOOM);
 const measurement = (name) => data.measurements.find((one) => one.name === name);
 
 function element(tag, ...children) {
@@ -63,14 +66,22 @@ function drawTile(tile) {
   const image = new ImageData(TILE_PX, TILE_PX);
   counts.forEach((count, pixel) => {
     const value = Math.round(sums[pixel] / count);
-    const strength = layer.kind === "evidence" ? Math.abs(2 * value - 255) : value;
+    const strength = layer.isSigned ? Math.abs(2 * value - 255) : value;
     if (!count || strength < least) return;
-    for (let colour = 0; colour < 3; colour++) image.data[4 * pixel + colour] = colours[3 * value + colour];
-    image.data[4 * pixel + 3] = 255;
+    image.data.set(colours.subarray(4 * value, 4 * value + 4), 4 * pixel);
   });
   const canvas = Object.assign(element("canvas"), { width: TILE_PX, height: TILE_PX });
-  canvas.getContext("2d").putImageData(image, 0, 0);
+  const context = canvas.getContext("2d");
+  context.putImageData(image, 0, 0);
+  clipToTissue(context, tile);
   return canvas;
+}
+
+function clipToTissue(context, tile) {
+  const scale = 2 ** tile.z;
+  context.setTransform(scale, 0, 0, scale, -tile.x * TILE_PX, -tile.y * TILE_PX);
+  context.globalCompositeOperation = "destination-in";
+  context.drawImage(tissue, ...data.tissue.origin, ...data.tissue.size);
 }
 
 const Overlay = L.GridLayer.extend({ createTile: drawTile });
@@ -88,6 +99,21 @@ function addSlide() {
     for (const [patch, url] of Object.entries(data.pictures)) L.imageOverlay(url, patchBox(patch)).addTo(map);
   }
   map.fitBounds(slideBox, { animate: false }).setMinZoom(Math.min(map.getZoom() - 1, 0));
+}
+
+function addLesions() {
+  map.createPane("lesions").style.zIndex = 460;
+  const buttons = document.querySelectorAll("#findings button");
+  data.lesions.forEach((rings, index) => {
+    const points = rings.map((ring) => ring.map(([x, y]) => at(x, y)));
+    const line = L.polyline(points, { pane: "lesions", color: "#0a1e0f", weight: 1.5, interactive: false }).addTo(map);
+    const maxZoom = patchZoom();
+    buttons[index].onclick = () => map.fitBounds(line.getBounds().pad(0.3), { maxZoom, animate: false });
+    if (index >= MOST_NUMBERED) return;
+    const top = points.flat().reduce((best, point) => (point.lat > best.lat ? point : best));
+    const icon = L.divIcon({ className: "lesion-number", html: String(index + 1), iconSize: [24, 18], iconAnchor: [12, 20] });
+    L.marker(top, { pane: "lesions", icon, interactive: false, keyboard: false }).addTo(map);
+  });
 }
 
 function addScaleBar() {
@@ -125,8 +151,7 @@ function showValues(patch) {
 }
 
 function jumpTo(patch) {
-  const zoom = Math.min(Math.round(Math.log2(PATCH_ON_SCREEN_PX / data.footprint)), CLOSEST_ZOOM);
-  map.setView(patchBox(patch).getCenter(), zoom, { animate: false });
+  map.setView(patchBox(patch).getCenter(), patchZoom(), { animate: false });
   outline.setBounds(patchBox(patch)).addTo(map);
   showValues(patch);
 }
@@ -152,25 +177,26 @@ function showLayer() {
   const layer = chosenLayer(), colours = arrays[layer.colours], step = Number(byId("threshold").value);
   const [caption, canvas, ticks] = byId("legend").children;
   const strip = new ImageData(256, 1);
-  strip.data.set(strip.data.map((_, i) => (i % 4 === 3 ? 255 : colours[3 * Math.floor(i / 4) + (i % 4)])));
+  strip.data.set(colours);
   canvas.getContext("2d").putImageData(strip, 0, 0);
   caption.textContent = layer.title;
   ticks.replaceChildren(...layer.ticks.map((text) => element("span", text)));
-  const sign = layer.kind === "evidence" ? "±" : "";
-  byId("cutoff").textContent = step ? `Coloured from ${sign}${layer.cutoffs[step]}` : "Every patch is coloured";
+  const sign = layer.isSigned ? "±" : "";
+  byId("cutoff").textContent = step ? `Coloured from ${sign}${layer.cutoffs[step]}` : "Cold tissue is left as it is";
   overlay.redraw();
   showOverlay();
 }
 
 function showOverlay() {
   overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
-  // Red evidence cannot be told from eosin.
-  byId("map").classList.toggle("grey", byId("shown").checked && chosenLayer().kind === "evidence");
+  map.getPane("lesions").hidden = !byId("shown").checked;
+  // To a colour-blind reader, azure is too like haematoxylin.
+  byId("map").classList.toggle("grey", byId("shown").checked && chosenLayer().isSigned);
 }
 
 function connectControls() {
-  const hasProbability = data.classes[0].layers[0].kind === "probability";
-  const names = { probability: "Probability", evidence: "Signed evidence", weight: hasProbability ? "Weight" : "Attention" };
+  const isAttention = data.classes[0].layers[0].kind === "weight";
+  const names = { probability: "Probability", score: "Score", evidence: "Signed evidence", weight: isAttention ? "Attention" : "Weight" };
   byId("class").append(...data.classes.map(({ name }) => element("option", name)));
   byId("layer").append(...data.classes[0].layers.map(({ kind }) => element("option", names[kind])));
   byId("class").onchange = () => [showLayer(), showTopPatches()];
@@ -186,8 +212,10 @@ function connectControls() {
 
 async function start() {
   arrays = await Promise.all(data.arrays.map(unpack));
+  await tissue.decode();
   connectControls();
   addSlide();
+  addLesions();
   if (data.mpp) addScaleBar();
   overlay.addTo(map);
   showLayer();

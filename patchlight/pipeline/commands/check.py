@@ -128,6 +128,6 @@ def _note_slides(
 def _check_cohort(
     report: CheckReport, table: Labels, headers: Mapping[str, Outcome], settings: Settings
 ) -> None:
-    cohort = build_cohort(table, headers, settings.positive)
+    cohort = build_cohort(table, headers, settings.positive, settings.background)
     report.notes.append(cohort.describe())
     make_splits(cohort, settings)

@@ -66,7 +66,13 @@ def evaluate(
         if positive is None:
             raise InputError(f"Say with --positive which of {listing(info.classes)} is annotated.")
         metrics["patch"] = metrics.get("patch", {}) | patch_metrics(
-            output, as_path(annotations), truth, positive, resolved.annotation_class, progress
+            output,
+            as_path(annotations),
+            truth,
+            positive,
+            info.background_class,
+            resolved.annotation_class,
+            progress,
         )
     metrics = write_metrics(output, metrics)
     write_report(output, truth if kind == "predict" else None)

@@ -1,7 +1,8 @@
 """`export`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,8 +12,10 @@ import numpy as np
 from patchlight.atomic import atomic
 from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, PatchlightError, SlideError
+from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.ome_tiff import write_blended, write_raw
+from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
 from patchlight.pipeline.cohort.discovery import slide_name
@@ -30,10 +33,11 @@ from patchlight.pipeline.progress import Progress, silent
 from patchlight.pipeline.results.record import require_result
 from patchlight.pipeline.results.slide_files import located_outcomes, opened_slide
 from patchlight.pipeline.text import listing
+from patchlight.tiling.slide import Slide
 
 log = logging.getLogger(__name__)
 
-Format = Literal["ome-tiff", "scores-tiff", "geojson", "table", "patches"]
+Format = Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches"]
 
 
 @stopping_on_disk_errors()
@@ -44,6 +48,9 @@ def export(
     slides: Sequence[str] = (),
     mpp: float = 2.0,
     top: int = 8,
+    size: int = OverlayStyle.size_px,
+    opacity: float = OverlayStyle.opacity,
+    side_by_side: bool = False,
     slide_folder: AnyPath | None = None,
     progress: Progress = silent,
 ) -> Result:
@@ -53,12 +60,15 @@ def export(
     formats = [to] if isinstance(to, str) else list(to)
     if not set(formats) <= set(_WRITERS) or not (0 < mpp < 1e4 and top > 0):
         raise InputError(f"--to takes {listing(_WRITERS)}, and --mpp and --top must be above 0.")
+    if "png" not in formats and (side_by_side or size != OverlayStyle.size_px):
+        raise InputError("--size and --side-by-side are for the PNG. Add '--to png'.")
+    style = OverlayStyle(size, opacity, side_by_side)
     outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
     names, results = _chosen(output, [slides] if isinstance(slides, str) else slides), []
     for name in names:
         outcome = outcomes.get(name) or Outcome(slide=name, path="", status="done")
         try:
-            job = _Export(output, PatchScores.load(output.scores(name)), outcome, mpp, top)
+            job = _Export(output, PatchScores.load(output.scores(name)), outcome, mpp, top, style)
             for one in formats:
                 _WRITERS[one](job)
             results.append(outcome.as_("done"))
@@ -87,13 +97,16 @@ class _Export:
     outcome: Outcome
     mpp: float
     top: int
+    style: OverlayStyle
+
+    def png(self) -> None:
+        with self._slide() as slide, atomic(self._path(".png")) as private:
+            backdrop = whole_slide(self.scores.overview, slide, self.style.size_px)
+            write_overlay(self.scores, backdrop, private, self.style)
 
     def ome_tiff(self) -> None:
-        with opened_slide(self.outcome, available_cpus(), direct=True) as slide:
-            if slide is None:
-                log.warning("%s: %s The picture shows its overview.", self.scores.slide, _NO_FILE)
-            with atomic(self._path(".ome.tif")) as private:
-                write_blended(self.scores, slide, self.mpp, private)
+        with self._slide() as slide, atomic(self._path(".ome.tif")) as private:
+            write_blended(self.scores, slide, self.mpp, self.style.opacity, private)
 
     def scores_tiff(self) -> None:
         with atomic(self.folder.raw_scores(self.scores.slide)) as private:
@@ -126,12 +139,20 @@ class _Export:
                     x, y = scores.coords[patch]
                     picture.save(private / f"{side}-{patches.index(patch) + 1:02d}-x{x}-y{y}.png")
 
+    @contextmanager
+    def _slide(self) -> Iterator[Slide | None]:
+        with opened_slide(self.outcome, available_cpus(), direct=True) as slide:
+            if slide is None:
+                log.warning("%s: %s The picture shows its overview.", self.scores.slide, _NO_FILE)
+            yield slide
+
     def _path(self, suffix: str) -> Path:
         return self.folder.heatmap(self.scores.slide, suffix)
 
 
 _NO_FILE = "The slide's file has moved or changed; say where it is with --slide-folder."
 _WRITERS: dict[str, Callable[[_Export], None]] = {
+    "png": _Export.png,
     "ome-tiff": _Export.ome_tiff,
     "scores-tiff": _Export.scores_tiff,
     "geojson": _Export.geojson,

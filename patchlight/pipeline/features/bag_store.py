@@ -1,6 +1,6 @@
 """Slides as bags: checked once, kept in memory if they are few, and joined by patient."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,6 +62,10 @@ class BagStore:
         checked = [self._checked[slide] for slide in slides]
         sizes = [one.rows.shape[0] for one in checked]
         return np.average([one.mean for one in checked], axis=0, weights=sizes)
+
+    def means(self, bags: Iterable[Sequence[str]]) -> NDArray[np.float64]:
+        """(bags, features), for bags given as their slides."""
+        return np.array([self.mean(slides) for slides in bags])
 
     def _positions(self, slides: Sequence[str]) -> NDArray[np.float32]:
         """In patch sides. Slides lie side by side with a gap, so that none touches another."""

@@ -20,6 +20,7 @@ from patchlight.pipeline.features.stored import Layout, Rows, StoredFeatures
 from patchlight.tiling.overview import Overview, blank_overview
 
 _DATASETS = ("features", "feats", "patch_embeddings")
+_PATCH_GREY = 205
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,13 @@ class ForeignFile(StoredFeatures):
         layout = self.layout()
         if self.given.slide is None:
             size_px = self.stated.slide_size_px or layout.coords.max(axis=0) + layout.footprint_px
-            return blank_overview(int(size_px[0]), int(size_px[1]), self.given.mpp)
+            blank = blank_overview(int(size_px[0]), int(size_px[1]), self.given.mpp)
+            # Cold patches get no paint, so without this nothing would show where the tissue is.
+            for left, top, right, bottom in blank.boxes(
+                layout.coords, layout.footprint_px
+            ).tolist():
+                blank.pixels[top:bottom, left:right] = _PATCH_GREY
+            return blank
         from patchlight.tiling.slide import Slide
 
         with Slide(self.given.slide, mpp=self.given.mpp) as slide:

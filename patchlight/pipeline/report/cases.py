@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.results.predictions import PredictionTable
+from patchlight.pipeline.results.predictions import FINDINGS_COLUMNS, PredictionTable
 
 
 @dataclass(frozen=True)
 class Case:
-    """`probabilities` are by class. `label` and `fold` are empty where there is none."""
+    """`probabilities` are by class. `label` and `fold` are empty where there is none.
+
+    `findings` holds the slide's numbers about lesions, by column, as far as they were measured.
+    """
 
     slide: str
     patient: str
@@ -20,6 +23,7 @@ class Case:
     fold: str
     flags: str
     has_page: bool
+    findings: dict[str, float]
 
     @property
     def is_wrong(self) -> bool:
@@ -40,6 +44,7 @@ def read_cases(folder: OutputFolder, labels: Mapping[str, str] | None = None) ->
             fold=row.get("fold", ""),
             flags="; ".join(text for name, text in flags.items() if row.get(name) == "True"),
             has_page=row["slide"] in scored,
+            findings={name: float(row[name]) for name in FINDINGS_COLUMNS if row.get(name)},
         )
         for row in table.rows
     ]

@@ -14,7 +14,7 @@ from patchlight.pipeline.training.model_info import ModelInfo
 def methods_paragraph(held: ResultRecord, metrics: Mapping[str, Any]) -> str:
     info = held.model
     assert info is not None
-    sentences = [_features(info), _training(info)]
+    sentences = [_features(info), _training(info), *_default_model(info)]
     if held.kind == "train":
         sentences += [_folds(held.asked, info), _fold_calibration(info)]
     else:
@@ -57,6 +57,24 @@ def _training(info: ModelInfo) -> str:
         f"rate of {schedule['learning_rate']:g} for at most {schedule['epochs']} epochs; the "
         f"epochs kept were {listing((fold.epoch for fold in info.folds), 10)}."
     )
+
+
+def _default_model(info: ModelInfo) -> list[str]:
+    sentences = []
+    if "background" in info.options:
+        sentences.append(
+            f"Slides of {info.background} were taken to hold no positive patch: their patches were "
+            "trained as negative, and the clearest patches of the other slides as their slide's "
+            "class. Patches were weighted by rank, and a lesion is a set of touching patches with "
+            "a probability over 0.5."
+        )
+    if any(shares := [fold.mean_pooling_share for fold in info.folds]):
+        sentences.append(
+            "The network's logits were averaged with a logistic regression on the mean feature, "
+            f"whose share in each fold ({listing((f'{share:.2f}' for share in shares), 10)}) was "
+            "set on that fold's validation part."
+        )
+    return sentences
 
 
 def _folds(asked: Mapping[str, Any], info: ModelInfo) -> str:

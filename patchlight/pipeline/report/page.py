@@ -15,6 +15,7 @@ from patchlight.pipeline.report.masks import contact_sheet
 from patchlight.pipeline.report.methods import methods_paragraph
 from patchlight.pipeline.results.levels import read_metrics
 from patchlight.pipeline.results.record import read_result
+from patchlight.pipeline.training.model_info import RUNS_HOT
 
 MOST_ERRORS, MOST_ROWS = 15, 1000
 _PATH = re.compile(r"(?:(?<![\w.])/|[A-Z]:\\)(?:[^/\\]*[/\\])+")
@@ -34,7 +35,7 @@ def write_report(folder: OutputFolder, labels: Mapping[str, str] | None = None) 
         kind=held.kind,
         info=held.model,
         metrics=metrics,
-        cautions=cautions(metrics),
+        cautions=cautions(metrics) + [RUNS_HOT] * bool(held.model and held.model.runs_hot),
         figures=_figures(folder, metrics),
         cases=cases,
         errors=errors[:MOST_ERRORS],

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from patchlight.atomic import atomic
 from patchlight.concurrency import available_cpus
+from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.geojson import write_geojson
-from patchlight.heatmaps.overlay import write_overlay
+from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.page import write_page
 from patchlight.heatmaps.scores import PatchScores, stored_ids
 from patchlight.pipeline.extraction.outcomes import Outcome
@@ -51,12 +52,15 @@ def write_maps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> N
     """The scores file comes last, so that its presence vouches for the heatmaps."""
     if stored_ids(folder.scores(scores.slide)) != (scores.model_id, scores.basis):
         remove_maps(folder, scores.slide)
-    with atomic(folder.heatmap(scores.slide, ".png")) as private:
-        write_overlay(scores, private)
+    with opened_slide(outcome, direct=True) as slide:
+        style = OverlayStyle()
+        backdrop = whole_slide(scores.overview, slide, style.size_px)
+        with atomic(folder.heatmap(scores.slide, ".png")) as private:
+            write_overlay(scores, backdrop, private, style)
+        with atomic(folder.heatmap(scores.slide, ".html")) as private:
+            write_page(scores, slide, backdrop, private)
     with atomic(folder.heatmap(scores.slide, ".geojson")) as private:
         write_geojson(scores, private)
-    with atomic(folder.heatmap(scores.slide, ".html")) as private, opened_slide(outcome) as slide:
-        write_page(scores, slide, private)
     with atomic(folder.scores(scores.slide)) as private:
         scores.save(private)
 

@@ -7,15 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
 
 from patchlight.errors import InputError
 from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.lesions import HOT_PROBABILITY
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.cohort.discovery import find_annotations
 from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.progress import Progress
+from patchlight.pipeline.results.froc import Detections, froc, match_lesions
 from patchlight.pipeline.results.metrics import average_precision, binary_auroc, json_number
 from patchlight.pipeline.text import count, listing, same_text
 from patchlight.tiling.annotations import Region, is_annotated, read_annotations
@@ -25,9 +28,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Slide:
+    """A slide's patches and annotations. For a probability, `values` are log-odds."""
+
     values: NDArray[np.float64]
-    is_probability: bool
-    marked: dict[str, NDArray[np.bool_]]
+    ranked_by: str
+    coords: NDArray[np.int64]
+    footprint_px: int
+    marked: dict[str, list[Region]]
+
+    def is_positive(self, marking: str) -> NDArray[np.bool_]:
+        return is_annotated(self.marked.get(marking, []), self.coords, self.footprint_px)
+
+    def is_hot(self) -> NDArray[np.bool_]:
+        return expit(self.values) > HOT_PROBABILITY
+
+    def detections(self, marking: str) -> Detections:
+        truth = shapely.MultiPolygon()
+        if regions := self.marked.get(marking):
+            truth = shapely.union_all([region.shape for region in regions])
+        return match_lesions(expit(self.values), self.coords, self.footprint_px, truth)
 
 
 def patch_metrics(
@@ -35,6 +54,7 @@ def patch_metrics(
     annotations: Path,
     labels: Mapping[str, str],
     positive: str,
+    background: str | None,
     annotation_class: str | None,
     progress: Progress,
 ) -> dict[str, Any]:
@@ -58,34 +78,63 @@ def patch_metrics(
             "Left out of the patch figures, as nothing in them is annotated: %s (%s).",
             *(count(len(unmarked), f"'{positive}' slide"), listing(unmarked)),
         )
-    used = [slide for name, slide in slides.items() if name not in unmarked]
-    values = np.concatenate([slide.values for slide in used])
-    truth = np.concatenate([s.marked.get(marking, np.zeros(len(s.values), bool)) for s in used])
-    return {
+    used = {name: slide for name, slide in slides.items() if name not in unmarked}
+    values = np.concatenate([slide.values for slide in used.values()])
+    truth = np.concatenate([slide.is_positive(marking) for slide in used.values()])
+    figures = {
         "n": len(truth),
         "positives": int(truth.sum()),
         "slides": len(used),
         "unannotated_positive_slides": unmarked,
         "class": positive,
-        "ranked_by": "probability" if used[0].is_probability else "attention",
+        "ranked_by": next(iter(used.values())).ranked_by,
         "average_precision": json_number(average_precision(truth, values)),
         "auroc": json_number(binary_auroc(truth, values)),
     }
+    if figures["ranked_by"] != "probability":
+        return figures
+    is_hot = np.concatenate([slide.is_hot() for slide in used.values()])
+    normal = {
+        name: int(slide.is_hot().sum())
+        for name, slide in used.items()
+        if _is_normal(labels[name], positive, background) and marking not in slide.marked
+    }
+    return figures | {
+        "dice": _dice(truth, is_hot),
+        "false_patches": _false_patches(normal),
+        **froc([slide.detections(marking) for slide in used.values()]),
+    }
+
+
+def _is_normal(label: str, positive: str, background: str | None) -> bool:
+    return label != positive and background in (label, None)
+
+
+def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:
+    both = int(truth.sum() + is_hot.sum())
+    return 2 * int(np.sum(truth & is_hot)) / both if both else None
+
+
+def _false_patches(by_slide: dict[str, int]) -> dict[str, Any] | None:
+    if not (counts := list(by_slide.values())):
+        return None
+    spread = {"median": float(np.median(counts)), "mean": float(np.mean(counts))}
+    return spread | {"most": max(counts), "by_slide": by_slide}
 
 
 def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
-    by_class: dict[str, list[Region]] = {}
+    marked: dict[str, list[Region]] = {}
     for region in read_annotations(path, scores.overview.bounds) if path else []:
-        by_class.setdefault(same_text(region.name or ""), []).append(region)
-    marked = {
-        name: is_annotated(regions, scores.coords, scores.footprint_px)
-        for name, regions in by_class.items()
-    }
+        marked.setdefault(same_text(region.name or ""), []).append(region)
     if scores.logits is None:
-        return _Slide(main_layer(scores, positive).raw, False, marked)
-    # Log-odds rank as the probability does, and never round to a tie at 1.
-    logits, index = scores.logits.astype(np.float64), scores.classes.index(positive)
-    return _Slide(logits[:, index] - logsumexp(np.delete(logits, index, 1), axis=1), True, marked)
+        values = main_layer(scores, positive).raw
+        ranked_by = "attention" if scores.score is None else "score"
+    else:
+        # Log-odds rank as the probability does, and never round to a tie at 1.
+        logits, index = scores.logits.astype(np.float64), scores.classes.index(positive)
+        values = logits[:, index] - logsumexp(np.delete(logits, index, 1), axis=1)
+        ranked_by = "probability"
+    return _Slide(values, ranked_by, scores.coords, scores.footprint_px, marked)
 
 
 def _marking_class(slides: Mapping[str, _Slide], chosen: str | None, positive: str) -> str:

@@ -27,7 +27,7 @@ from patchlight.pipeline.results.record import ResultRecord, check_result, clear
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.text import count, listing
 from patchlight.pipeline.training.cohort import find_class
-from patchlight.pipeline.training.model_info import ModelInfo, digest
+from patchlight.pipeline.training.model_info import RUNS_HOT, ModelInfo, digest
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class PredictionJob:
         check_result(self.folder, "predict", asked, self.settings.overwrite)
         self.info.read_weights(self.model_folder)
         model = self.info.model_copy(update={"training_slides": ()})
-        return ResultRecord(kind="predict", asked=asked, model=model)
+        return ResultRecord.of("predict", asked, model)
 
     def check_origin(self, origin: Origin) -> None:
         remedy = "Give features, or an --encoder, of the model's recipe."
@@ -167,6 +167,8 @@ class PredictionJob:
             log.warning(
                 "The model was trained on %s: %s.", count(len(names), "slide"), listing(names)
             )
+        if self.info.runs_hot:
+            log.warning("%s Today's default model, with a --background, does not.", RUNS_HOT)
         ours = (file for file in found.files.values() if isinstance(file, FeatureFile))
         for tissue in {file.info.inputs.tissue for file in ours} if self.info.tissue else ():
             if changed := differences(dict(self.info.tissue or {}), dict(tissue)):

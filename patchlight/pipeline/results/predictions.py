@@ -1,6 +1,6 @@
-"""Predictions for slides and patients, and their two tables."""
+"""Predictions for slides and patients, and their tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from patchlight.pipeline.cohort.tables import read_table, write_table
 from patchlight.pipeline.folder import OutputFolder, Record
 
 SET_SEPARATOR = " | "
+_GREATEST = {"largest_area_mm2": "area_mm2", "longest_diameter_mm": "diameter_mm"}
+FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST)
 
 
 class Call(Record):
@@ -21,6 +23,34 @@ class Call(Record):
     prediction: str
     threshold: float | None = None
     prediction_set: tuple[str, ...] | None = None
+
+
+class LesionRow(Record):
+    """One lesion, as a row of lesions.csv. `x` and `y` are its peak, in level-0 pixels."""
+
+    of_class: str
+    area_mm2: float | None = None
+    diameter_mm: float | None = None
+    peak_probability: float
+    patches: int
+    x: int
+    y: int
+
+
+class SlideFindings(Record):
+    """`largest` may be fewer than the slide's `lesions`."""
+
+    lesions: int
+    positive_share: float
+    largest: tuple[LesionRow, ...]
+
+    def cells(self) -> dict[str, object]:
+        """The slide's cells in predictions.csv. With no lesion, each is 0."""
+        cells: dict[str, object] = {"lesions": self.lesions, "positive_share": self.positive_share}
+        for column, field in _GREATEST.items():
+            values = [getattr(lesion, field) for lesion in self.largest]
+            cells[column] = None if None in values else max(values, default=0)
+        return cells
 
 
 class SlidePrediction(Record):
@@ -36,6 +66,7 @@ class SlidePrediction(Record):
     in_training: bool | None = None
     label: str | None = None
     fold: str | None = None
+    findings: SlideFindings | None = None
 
 
 def is_unlike(novelty: float | None) -> bool | None:
@@ -69,10 +100,29 @@ def write_predictions(
         "novelty",
         *([] if is_cross_validated else ["in_training"]),
     ]
-    slide_rows = ({"slide": one.slide, **_row([one], one.of_slide, scores)} for one in slides)
-    write_table(folder.table("predictions"), ["slide", "patient", *shared], slide_rows)
+    measured = {one.slide: one.findings for one in slides if one.findings}
+    slide_rows = (
+        {"slide": one.slide, **_row([one], one.of_slide, scores)}
+        | (one.findings.cells() if one.findings else {})
+        for one in slides
+    )
+    columns = ["slide", "patient", *shared]
+    if measured:
+        columns += FINDINGS_COLUMNS
+        _write_lesions(folder.table("lesions"), measured)
+    write_table(folder.table("predictions"), columns, slide_rows)
     patient_rows = (_row(own, own[0].of_patient, scores) for _, own in sorted(by_patient.items()))
     write_table(folder.table("patients"), ["patient", "slides", *shared], patient_rows)
+
+
+def _write_lesions(path: Path, findings: Mapping[str, SlideFindings]) -> None:
+    rows = (
+        {"slide": slide, "lesion": number, "class": lesion.of_class, **dict(lesion)}
+        for slide, own in findings.items()
+        for number, lesion in enumerate(own.largest, 1)
+    )
+    measures = [name for name in LesionRow.model_fields if name != "of_class"]
+    write_table(path, ["slide", "lesion", "class", *measures], rows)
 
 
 def _row(slides: list[SlidePrediction], call: Call, scores: list[str]) -> dict[str, object]:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from patchlight.errors import InputError
 from patchlight.pipeline.features.recipe import differences
 from patchlight.pipeline.folder import OutputFolder, Record, load_record
-from patchlight.pipeline.training.model_info import ModelInfo
+from patchlight.pipeline.training.model_info import MODEL_VERSION, ModelInfo
 
 Kind = Literal["train", "predict"]
 _IDS = ("label table", "model id", "splits")
@@ -15,11 +15,16 @@ _IDS = ("label table", "model id", "splits")
 class ResultRecord(Record):
     """`asked` is what the user chose. `model` is there once a model has given results."""
 
-    format_version: int = 1
+    format_version: int = MODEL_VERSION
     kind: Kind
     asked: dict[str, Any]
     model: ModelInfo | None = None
     is_complete: bool = False
+
+    @classmethod
+    def of(cls, kind: Kind, asked: dict[str, Any], model: ModelInfo) -> "ResultRecord":
+        """Its version is its model's, so an earlier release still opens what it could have made."""
+        return cls(format_version=model.format_version, kind=kind, asked=asked, model=model)
 
 
 def read_result(folder: OutputFolder) -> ResultRecord | None:
@@ -55,7 +60,7 @@ def check_result(folder: OutputFolder, kind: Kind, asked: dict[str, Any], overwr
 
 def clear_tables(folder: OutputFolder) -> None:
     """Remove what sums up an earlier result, so that none of it passes for the new one's."""
-    tables = (folder.table(name) for name in ("predictions", "patients"))
+    tables = (folder.table(name) for name in ("predictions", "patients", "lesions"))
     for path in (*tables, folder.metrics, folder.report, *folder.figures.glob("*.svg")):
         path.unlink(missing_ok=True)
 

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.errors import SlideError
+from patchlight.errors import InputError, SlideError
+from patchlight.heatmaps.lesions import Findings
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.models.base import MILModel
 from patchlight.models.inference import BagScores, bag_logits, score_bags
@@ -17,13 +19,14 @@ from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.results.maps import MapId, map_id, needs_drawing, write_maps
 from patchlight.pipeline.results.predictions import (
     SET_SEPARATOR,
+    LesionRow,
+    SlideFindings,
     SlidePrediction,
     is_unlike,
     softmax,
 )
 from patchlight.pipeline.training.calibration import Calibration
-from patchlight.pipeline.training.cohort import background_class
-from patchlight.pipeline.training.model_info import ModelInfo
+from patchlight.pipeline.training.model_info import RUNS_HOT, ModelInfo
 from patchlight.pipeline.training.novelty import NoveltyMeter
 
 log = logging.getLogger(__name__)
@@ -62,21 +65,27 @@ class Scorer:
                 novelty=novelty,
                 **facts[slide],  # type: ignore[arg-type]
             )
-            self._draw(prediction, own)
-            predictions.append(prediction)
+            drawn = self._drawn(prediction, own)
+            findings = _recorded(drawn.findings) if drawn and drawn.findings else None
+            predictions.append(prediction.model_copy(update={"findings": findings}))
         return predictions
 
-    def _draw(self, prediction: SlidePrediction, scores: BagScores) -> None:
-        file, outcome = self.found.files[prediction.slide], self.found.outcomes[prediction.slide]
-        if not needs_drawing(
-            self.folder, prediction.slide, file, self.info.model_id, self.positive
-        ):
-            return
+    def _drawn(self, prediction: SlidePrediction, scores: BagScores) -> PatchScores | None:
+        """The patch scores behind the slide's heatmaps, which are drawn unless they are there."""
+        slide, file = prediction.slide, self.found.files[prediction.slide]
+        if file.why_no_layout:
+            return None
+        if not needs_drawing(self.folder, slide, file, self.info.model_id, self.positive):
+            with suppress(InputError):
+                return PatchScores.load(self.folder.scores(slide))
         wanted = map_id(self.info.model_id, file, self.positive)
         try:
-            write_maps(self.folder, self._patch_scores(prediction, scores, wanted), outcome)
+            patch_scores = self._patch_scores(prediction, scores, wanted)
+            write_maps(self.folder, patch_scores, self.found.outcomes[slide])
         except SlideError as error:
-            log.warning("%s has no heatmap: %s", prediction.slide, error)
+            log.warning("%s has no heatmap: %s", slide, error)
+            return None
+        return patch_scores
 
     def _patch_scores(
         self, prediction: SlidePrediction, scores: BagScores, wanted: MapId
@@ -86,6 +95,10 @@ class Scorer:
 
         file = self.found.files[prediction.slide]
         layout = file.layout()
+        # Logits that depend on the rest of the bag say nothing of the patch.
+        own = scores.instance_logits if self.info.independent_patches else None
+        # The temperature was fitted on slides. Models of version 1 gave it to their patches too.
+        own = cooled(own) if self.info.format_version == 1 else own
         return PatchScores(
             slide=prediction.slide,
             model_id=wanted.model_id,
@@ -97,16 +110,30 @@ class Scorer:
             coords=layout.coords,
             footprint_px=layout.footprint_px,
             overview=file.overview(),
-            # Logits that depend on the rest of the bag are no prediction about the patch.
-            logits=cooled(scores.instance_logits) if self.info.independent_patches else None,
+            logits=own if self.info.gives_patch_probability else None,
+            score=None if self.info.gives_patch_probability else own,
+            background=self.info.background_class,
             weight=_weights(scores, self.info),
             evidence=cooled(scores.evidence),
         )
 
     def _likeliest_finding(self, logits: NDArray[np.float32]) -> str:
         by_class = dict(zip(self.info.classes, logits.tolist(), strict=True))
-        by_class.pop(background_class(self.info.classes) or "", None)
+        by_class.pop(self.info.background_class or "", None)
         return max(by_class, key=by_class.__getitem__)
+
+
+def _recorded(findings: Findings) -> SlideFindings:
+    rows = [
+        {"of_class": lesion.of_class, "x": lesion.peak_px[0], "y": lesion.peak_px[1]}
+        | lesion.measurements()
+        for lesion in findings.lesions
+    ]
+    return SlideFindings(
+        lesions=findings.count,
+        positive_share=findings.positive_share,
+        largest=tuple(map(LesionRow.model_validate, rows)),
+    )
 
 
 def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:
@@ -131,5 +158,6 @@ def _summary(prediction: SlidePrediction, info: ModelInfo) -> dict[str, str]:
     cautions = [
         *(["This slide is unlike the training cohort."] if is_unlike(prediction.novelty) else []),
         *(["The model was trained on this slide."] if prediction.in_training else []),
+        *([RUNS_HOT] if info.runs_hot else []),
     ]
     return lines | ({"Caution": " ".join(cautions)} if cautions else {})

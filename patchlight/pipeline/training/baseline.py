@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from patchlight.errors import InputError
+from patchlight.models.mean_pooling import MeanPooling
 from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.features.bag_store import BagStore
 from patchlight.pipeline.results.metrics import (
@@ -21,12 +19,10 @@ from patchlight.pipeline.results.metrics import (
     json_number,
     point_figures,
 )
+from patchlight.pipeline.results.predictions import softmax
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.training.cohort import Cohort
 from patchlight.pipeline.training.splits import Split, splits_by_group, splits_by_site
-
-# Standardised features number in the hundreds, and cohorts are seldom much larger.
-INVERSE_PENALTY = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,12 +39,11 @@ class Baselines:
         probabilities: dict[str, NDArray] = {}
         for split in (split for split in splits if split.test):
             bags = self.cohort.bags((*split.training, *split.validation))
-            linear = LogisticRegression(C=INVERSE_PENALTY, class_weight="balanced", max_iter=1000)
-            model = make_pipeline(StandardScaler(), linear)
-            model.fit([self.store.mean(b) for b in bags], [self.cohort.number(b[0]) for b in bags])
+            labels = np.array([self.cohort.number(bag[0]) for bag in bags])
+            model = MeanPooling.fit(self.store.means(bags), labels)
             units = self._units(split.test)
             found = np.zeros((len(units), len(self.cohort.classes)))
-            found[:, model.classes_] = model.predict_proba([*map(self.store.mean, units.values())])
+            found[:, np.unique(labels)] = softmax(model.logits(self.store.means(units.values())))
             probabilities |= dict(zip(units, found, strict=True))
         return self._rescored(probabilities)
 

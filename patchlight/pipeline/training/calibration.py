@@ -10,6 +10,9 @@ from patchlight.pipeline.folder import Record
 from patchlight.pipeline.results.predictions import Call, softmax
 
 TEMPERATURES = (0.5, 4.0)
+# On a weak signal the folds' temperatures differ by chance, which misorders their pooled
+# predictions. A prior of this width holds each near 1 unless its validation part is clear.
+FOLD_DOUBT = 0.2
 THRESHOLDS = (0.05, 0.95)
 FEWEST_PATIENTS = 30
 # With fewer, a fitted threshold is further from the best than 0.5 is.
@@ -47,14 +50,21 @@ class Calibration(Record):
         )
 
 
-def calibrate(logits: NDArray, labels: NDArray, patients: int, coverage: float) -> Calibration:
+def calibrate(
+    logits: NDArray,
+    labels: NDArray,
+    patients: int,
+    coverage: float,
+    doubt: float = math.inf,
+) -> Calibration:
+    """`doubt` is the standard deviation of a prior on the log of the temperature, around 0."""
     rank = math.floor(round((len(labels) + 1) * (1 - coverage), 9))
     if patients < FEWEST_PATIENTS or rank < 1:
         needed = max(FEWEST_PATIENTS, math.ceil(round(1 / (1 - coverage), 9)) - 1)
         return Calibration(why_not=f"{patients} held-out patients are too few; {needed} are needed")
     if (logits.argmax(axis=1) == labels).all():
         return Calibration(why_not="no held-out patient was predicted wrongly")
-    temperature = _temperature(logits, labels)
+    temperature = _temperature(logits, labels, doubt)
     scaled = logits / temperature
     of_truth = softmax(scaled)[np.arange(len(labels)), labels]
     return Calibration(
@@ -64,12 +74,13 @@ def calibrate(logits: NDArray, labels: NDArray, patients: int, coverage: float) 
     )
 
 
-def _temperature(logits: NDArray, labels: NDArray) -> float:
+def _temperature(logits: NDArray, labels: NDArray, doubt: float) -> float:
     from scipy.optimize import minimize_scalar
     from scipy.special import log_softmax
 
     def loss(temperature: float) -> float:
-        return -log_softmax(logits / temperature, axis=1)[np.arange(len(labels)), labels].mean()
+        each = -log_softmax(logits / temperature, axis=1)[np.arange(len(labels)), labels]
+        return (each.sum() + (math.log(temperature) / doubt) ** 2 / 2) / len(labels)
 
     return float(minimize_scalar(loss, bounds=TEMPERATURES, method="bounded").x)
 

@@ -4,10 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Literal
 
 from patchlight.errors import InputError
 from patchlight.pipeline.cohort.labels import LabelRow, Labels
 from patchlight.pipeline.text import count, listing, same_text
+from patchlight.pipeline.training.background import NO_BACKGROUND, likely_background
 
 MOST_CLASSES = 100
 _NEGATIVE = re.compile(
@@ -20,11 +22,15 @@ _POSITIVE = re.compile(r"tumou?r|cancer|malignant|positive|pos|yes|true|1|.*\+",
 
 @dataclass(frozen=True)
 class Cohort:
-    """Of two classes, the positive one is last. Of more, `positive` may be None."""
+    """Of two classes, the positive one is last. Of more, `positive` may be None.
+
+    `background` is the class whose slides hold no positive patch, if there is one.
+    """
 
     rows: dict[str, LabelRow]
     classes: tuple[str, ...]
     positive: str | None
+    background: str | None
 
     def number(self, slide: str) -> int:
         return self.classes.index(str(self.rows[slide].label))
@@ -53,17 +59,36 @@ class Cohort:
         classes = listing((f"{patients[name]:,} {name}" for name in self.classes), 20)
         drawn = f"The positive class is '{self.positive}'"
         if self.positive is None:
-            background = background_class(self.classes)
-            other = f" other than '{background}'" if background else ""
+            other = f" other than '{self.background}'" if self.background else ""
             drawn = f"Each heatmap shows its slide's likeliest class{other}"
         return (
             f"{count(len(self.rows), 'labelled slide')} of "
             f"{count(len(self.patients(self.rows)), 'patient')} ({classes}). "
-            f"{drawn}; --positive chooses another."
+            f"{drawn}; --positive chooses another. {self._describe_background()}"
+        )
+
+    def _describe_background(self) -> str:
+        if self.background:
+            return (
+                f"The background is '{self.background}': its slides are taken to hold no positive "
+                f"patch. If they do, give --background {NO_BACKGROUND}."
+            )
+        return (
+            "No class is taken for background, so heatmaps show scores, and no probabilities or "
+            "lesions. If one class's slides hold no lesion, name it with --background."
         )
 
 
-def build_cohort(labels: Labels, usable: Collection[str], positive: str | None) -> Cohort:
+def build_cohort(
+    labels: Labels,
+    usable: Collection[str],
+    positive: str | None,
+    background: str | Literal[False] | None = None,
+) -> Cohort:
+    """`positive` and `background` are as the options give them: None leaves it to the names.
+
+    A `background` of False is none, whatever the classes are called.
+    """
     rows = {
         slide: row
         for slide, row in sorted(labels.rows.items())
@@ -79,26 +104,37 @@ def build_cohort(labels: Labels, usable: Collection[str], positive: str | None) 
     classes = sorted(sizes)
     if positive is not None:
         positive = find_class(positive, classes)
+    background = (
+        None if background is False else _choose_background(background, classes, labels.target)
+    )
     if len(classes) == 2:
-        positive = positive or _likely_positive(sizes)
+        positive = positive or _likely_positive(sizes, background)
         classes.sort(key=lambda name: name == positive)
-    return Cohort(rows, tuple(classes), positive)
+    return Cohort(rows, tuple(classes), positive, background)
 
 
-def find_class(name: str, classes: Collection[str]) -> str:
+def find_class(name: str, classes: Collection[str], option: str = "--positive") -> str:
     for known in classes:
         if same_text(known) == same_text(name):
             return known
-    raise InputError(f"--positive is '{name}', but the classes are {listing(classes, 20)}.")
+    raise InputError(f"{option} is '{name}', but the classes are {listing(classes, 20)}.")
 
 
-def background_class(classes: Iterable[str]) -> str | None:
-    """The one class, if there is one, whose name says that nothing was found."""
-    found = [name for name in classes if _NEGATIVE.fullmatch(name)]
-    return found[0] if len(found) == 1 else None
+def _choose_background(given: str | None, classes: list[str], target: str | None) -> str | None:
+    if given is None:
+        return likely_background(classes, target)
+    if given == NO_BACKGROUND and given in classes:
+        raise InputError(
+            f"--background {given} could mean the class '{given}', or no background. For the "
+            "class, write --background None. For no background, rename the class in the table."
+        )
+    names_a_class = given != NO_BACKGROUND and same_text(given) in map(same_text, classes)
+    if same_text(given) == NO_BACKGROUND and not names_a_class:
+        return None
+    return find_class(given, classes, "--background")
 
 
-def _likely_positive(sizes: Counter[str]) -> str:
+def _likely_positive(sizes: Counter[str], background: str | None) -> str:
     """By the names if they tell, and otherwise the rarer class."""
-    background = background_class(sizes)
-    return max(sizes, key=lambda c: (c != background, bool(_POSITIVE.fullmatch(c)), -sizes[c], c))
+    negative = [background] if background else list(filter(_NEGATIVE.fullmatch, sizes))
+    return max(sizes, key=lambda c: ([c] != negative, bool(_POSITIVE.fullmatch(c)), -sizes[c], c))

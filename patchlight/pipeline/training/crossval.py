@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import shutil
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -15,7 +16,7 @@ from patchlight.atomic import atomic
 from patchlight.errors import InputError
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import ModelSpec
+from patchlight.models.catalog import DEFAULT_MODEL, ModelSpec
 from patchlight.models.inference import bag_logits
 from patchlight.models.schedule import Schedule
 from patchlight.models.trainer import fit
@@ -25,7 +26,8 @@ from patchlight.pipeline.features.source import FeatureSet
 from patchlight.pipeline.folder import OutputFolder
 from patchlight.pipeline.progress import Progress
 from patchlight.pipeline.settings import Settings
-from patchlight.pipeline.training.calibration import Calibration, calibrate
+from patchlight.pipeline.training.blending import Blended, blend
+from patchlight.pipeline.training.calibration import FOLD_DOUBT, Calibration, calibrate
 from patchlight.pipeline.training.cohort import Cohort
 from patchlight.pipeline.training.model_info import FoldInfo, ModelInfo, digest, find_model
 from patchlight.pipeline.training.novelty import NoveltyMeter, fit_novelty
@@ -37,6 +39,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class CrossValidation:
+    """`model_version` is 1 to finish a training as the release that began it would have."""
+
     folder: OutputFolder
     found: FeatureSet
     store: BagStore
@@ -47,6 +51,7 @@ class CrossValidation:
     device: str
     basis: str
     progress: Progress
+    model_version: int
 
     def model(self) -> SavedModel:
         """The folder's model if it is this one. Otherwise train the folds that are not finished."""
@@ -61,15 +66,21 @@ class CrossValidation:
         return saved
 
     def novelty_meter(self, slides: list[str]) -> NoveltyMeter | None:
-        means = np.stack([self.store.mean([slide]) for slide in slides])
+        means = self.store.means([slide] for slide in slides)
         return fit_novelty(means, [self.cohort.rows[s].patient for s in slides], self.settings.seed)
 
     @cached_property
     def _spec(self) -> ModelSpec:
+        classes, options = self.cohort.classes, self.settings.model_options()
+        scores_alone = self.settings.position in ("none", "weights")
+        if self._is_default and self.cohort.background and scores_alone:
+            options["background"] = classes.index(self.cohort.background)
         shape = (self.found.origin().dimensions,)
-        return ModelSpec(
-            self.settings.model, shape, len(self.cohort.classes), self.settings.model_options()
-        )
+        return ModelSpec(self.settings.model, shape, len(classes), options)
+
+    @property
+    def _is_default(self) -> bool:
+        return self.settings.model == DEFAULT_MODEL and self.model_version > 1
 
     @cached_property
     def _schedule(self) -> Schedule:
@@ -82,10 +93,12 @@ class CrossValidation:
 
     def _train(self, index: int) -> tuple[MILModel, FoldInfo]:
         split, epochs = self.splits[index], self._schedule.epochs
+        # The loss on slides says nothing of the patches, which need every epoch to settle.
+        stops_early = split.validation and "background" not in self._spec.options
         trained = fit(
             self._spec,
             *self._labelled(split.training),
-            validation=self._labelled(split.validation) if split.validation else None,
+            validation=self._labelled(split.validation) if stops_early else None,
             schedule=self._schedule,
             seed=self.settings.seed * len(self.splits) + index,
             device=self.device,
@@ -93,12 +106,22 @@ class CrossValidation:
                 "Training folds", index + n / (epochs + 1), len(self.splits)
             ),
         )
-        calibration = self._calibrate([(trained.model, split.validation)])
-        info = FoldInfo(name=split.name, epoch=trained.epoch, calibration=calibration)
-        tensors = {name: tensor.cpu() for name, tensor in trained.model.state_dict().items()}
+        blended = Blended(trained.model, trained.model)
+        if self._is_default:
+            blended = blend(trained.model, self.store, self.cohort, split)
+        model = blended.model
+        info = FoldInfo(
+            name=split.name,
+            epoch=trained.epoch,
+            calibration=self._calibrate(
+                [(blended.held_out, split.validation)], FOLD_DOUBT if self._is_default else math.inf
+            ),
+            mean_pooling_share=blended.share,
+        )
+        tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         with atomic(self.folder.checkpoint(self.basis, index)) as private:
             private.write_bytes(safetensors.torch.save(tensors, {"fold": info.model_dump_json()}))
-        return trained.model, info
+        return model, info
 
     def _resumed(self, index: int) -> tuple[MILModel, FoldInfo] | None:
         path = self.folder.checkpoint(self.basis, index)
@@ -111,14 +134,18 @@ class CrossValidation:
         log.info("Fold %s is already trained.", info.name)
         return model, info
 
-    def _calibrate(self, held_out: list[tuple[MILModel, tuple[str, ...]]]) -> Calibration:
+    def _calibrate(
+        self, held_out: list[tuple[MILModel, tuple[str, ...]]], doubt: float = math.inf
+    ) -> Calibration:
         logits, labels, patients = [], [], 0
         for model, slides in held_out:
             bags, own_labels = self._labelled(slides)
             logits += list(bag_logits(model, bags))
             labels += own_labels.tolist()
             patients += len(self.cohort.patients(slides))
-        return calibrate(np.array(logits), np.array(labels), patients, self.settings.coverage)
+        return calibrate(
+            np.array(logits), np.array(labels), patients, self.settings.coverage, doubt
+        )
 
     def _save(self, models: list[MILModel], folds: list[FoldInfo]) -> SavedModel:
         slides = sorted({s for split in self.splits for s in (*split.training, *split.validation)})
@@ -129,6 +156,7 @@ class CrossValidation:
         example = self.found.files[slides[0]]
         inputs = example.info.inputs if isinstance(example, FeatureFile) else None
         info = ModelInfo(
+            format_version=self.model_version,
             model_id=digest(self.basis, weights_sha256),
             basis=self.basis,
             model=self._spec.name,
@@ -138,6 +166,7 @@ class CrossValidation:
             target=self.target,
             classes=self.cohort.classes,
             positive=self.cohort.positive,
+            background=self.cohort.background,
             origin=self.found.origin(),
             tissue=inputs.tissue if inputs else None,
             used_roi=bool(inputs and inputs.roi_sha256),

@@ -2,7 +2,9 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +26,9 @@ from patchlight.pipeline.results.predictions import PredictionTable, write_predi
 from patchlight.pipeline.results.record import ResultRecord, check_result, clear_tables, read_result
 from patchlight.pipeline.settings import Settings
 from patchlight.pipeline.text import count, listing
+from patchlight.pipeline.training.background import NO_BACKGROUND
 from patchlight.pipeline.training.cohort import Cohort, build_cohort
-from patchlight.pipeline.training.model_info import INFO_FILE, digest
+from patchlight.pipeline.training.model_info import INFO_FILE, MODEL_VERSION, digest
 from patchlight.pipeline.training.splits import Split, make_splits
 
 log = logging.getLogger(__name__)
@@ -49,7 +52,7 @@ class TrainingJob:
             raise InputError(
                 f"--position and --neighbours need a --model of {listing(WEIGHTED_MODELS)}."
             )
-        cohort = build_cohort(self.labels, self.labels.rows, self.settings.positive)
+        cohort = self._cohort(self.labels.rows, self.settings.positive)
         make_splits(cohort, self.settings, quiet=True)
         rows = [*self.labels.rows.values(), *self.labels.unmatched]
         table = sorted([r.slide, r.patient, r.label, r.exclude, r.site, r.fold] for r in rows)
@@ -61,6 +64,8 @@ class TrainingJob:
             "splits": digest(read_split_files(Path(splits))) if splits else None,
             **self.settings.model_dump(include=set(_ASKED)),
         }
+        if self._model_version > 1:
+            asked["background"] = cohort.background or NO_BACKGROUND
         check_result(self.folder, "train", asked, self.settings.overwrite)
         return asked
 
@@ -68,7 +73,7 @@ class TrainingJob:
         """Gives the metrics. A slide whose features turn out to be damaged fails in `found`."""
         asked = self.check()
         self._refuse_pending(found)
-        cohort = build_cohort(self.labels, found.files, asked["positive"])
+        cohort = self._cohort(found.files, asked["positive"])
         found.origin()
         _refuse_copies(cohort, found)
         if self._is_finished(found, cohort, asked):
@@ -76,6 +81,24 @@ class TrainingJob:
             self._record_slides(found, self._tested())
             return read_metrics(self.folder)
         return self._train(found, cohort, asked)
+
+    @cached_property
+    def _model_version(self) -> int:
+        """A training that format version 1 began stays that, until the user asks for another."""
+        held = read_result(self.folder)
+        is_old = held is not None and held.kind == "train" and "background" not in held.asked
+        if not is_old or self.settings.overwrite or self.settings.background is not None:
+            return MODEL_VERSION
+        log.warning(
+            "This training was begun by an earlier patchlight, whose default model can make normal "
+            "tissue look hot. --overwrite trains today's model on the same features."
+        )
+        return 1
+
+    def _cohort(self, usable: Collection[str], positive: str | None) -> Cohort:
+        if self._model_version > 1:
+            return build_cohort(self.labels, usable, positive, self.settings.background)
+        return build_cohort(self.labels, usable, positive, background=False)
 
     def _train(self, found: FeatureSet, cohort: Cohort, asked: dict[str, Any]) -> dict[str, Any]:
         # Imported only now, so that a refusal or a finished job does not wait for torch.
@@ -90,13 +113,13 @@ class TrainingJob:
         folder, settings = self.folder, self.settings
         device = resolve_devices(settings.device)[0]
         store = BagStore(found, cohort.rows, bool(settings.model_options()), self.progress)
-        cohort = build_cohort(self.labels, found.files, asked["positive"])
+        cohort = self._cohort(found.files, asked["positive"])
         splits = make_splits(cohort, settings)
         basis = _basis(found, cohort, asked)
         self._begin(found, cohort, splits, asked, basis)
         run = CrossValidation(
             *(folder, found, store, cohort, splits, self.labels.target),
-            *(settings, device, basis, self.progress),
+            *(settings, device, basis, self.progress, self._model_version),
         )
         with use_cpus(settings.workers):
             saved = run.model()
@@ -105,7 +128,7 @@ class TrainingJob:
             write_predictions(folder, cohort.classes, predictions)
             metrics = cross_validation_metrics(run, saved, predictions)
         metrics = write_metrics(folder, _with_evaluation(metrics, read_metrics(folder)))
-        record = ResultRecord(kind="train", asked=asked, model=saved.info)
+        record = ResultRecord.of("train", asked, saved.info)
         record.save(folder.result)
         write_report(folder)
         record.model_copy(update={"is_complete": True}).save(folder.result)

@@ -6,12 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from patchlight.errors import InputError
+from patchlight.models.catalog import MAX_POOLING_MODELS
 from patchlight.pipeline.features.recipe import Origin, TissueChoice
 from patchlight.pipeline.folder import OutputFolder, Record, load_record
+from patchlight.pipeline.training.background import likely_background
 from patchlight.pipeline.training.calibration import Calibration
 
+MODEL_VERSION = 2
 INFO_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
+RUNS_HOT = "This model can make normal tissue look hot."
 
 
 class FoldInfo(Record):
@@ -20,12 +24,13 @@ class FoldInfo(Record):
     name: str
     epoch: int
     calibration: Calibration
+    mean_pooling_share: float = 0.0
 
 
 class ModelInfo(Record):
     """`basis` identifies what was trained on and how; `model_id` the weights that came of it."""
 
-    format_version: int = 1
+    format_version: int = MODEL_VERSION
     model_id: str
     basis: str
     model: str
@@ -35,6 +40,7 @@ class ModelInfo(Record):
     target: str | None
     classes: tuple[str, ...]
     positive: str | None
+    background: str | None = None
     origin: Origin
     tissue: TissueChoice | None
     used_roi: bool
@@ -51,6 +57,26 @@ class ModelInfo(Record):
         return bool(
             self.options.get("neighbours") or self.options.get("position", "none") != "none"
         )
+
+    @property
+    def background_class(self) -> str | None:
+        """Version 1 recorded no background, so there it is told from the classes' names."""
+        if self.format_version == 1:
+            return likely_background(self.classes, self.target)
+        return self.background
+
+    @property
+    def gives_patch_probability(self) -> bool:
+        """With no background, no label says anything of any one patch. Version 1 gave it anyway."""
+        return self.independent_patches and (self.format_version == 1 or bool(self.background))
+
+    @property
+    def runs_hot(self) -> bool:
+        """Whether it gives patch probabilities that nothing in training held down."""
+        is_held = self.options.get("background") is not None or (
+            self.model in MAX_POOLING_MODELS and self.background_class is not None
+        )
+        return self.gives_patch_probability and not is_held
 
     def read_weights(self, folder: Path) -> bytes:
         """Refuses a file that is not this model's."""

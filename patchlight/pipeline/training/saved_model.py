@@ -12,6 +12,7 @@ from torch import Tensor
 from patchlight.atomic import atomic
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec
+from patchlight.models.mean_pooling import Blend
 from patchlight.pipeline.training.model_info import INFO_FILE, WEIGHTS_FILE, ModelInfo
 from patchlight.pipeline.training.novelty import NoveltyMeter
 
@@ -53,6 +54,8 @@ def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
 
 def restore(spec: ModelSpec, tensors: dict[str, Tensor], device: str) -> MILModel:
     model = spec.build()
+    if "share" in tensors:
+        model = Blend(model, spec.instance_shape[0], spec.classes)
     model.load_state_dict(tensors)
     return model.to(device).eval()
 

@@ -1,0 +1,74 @@
+"""The tissue under a slide's patches, to which paint and lesions are clipped."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import contourpy
+import cv2
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from patchlight.heatmaps.backdrop import resampled
+from patchlight.tiling.absorbance import Mask
+from patchlight.tiling.grid import Grid, tissue_share
+from patchlight.tiling.overview import Overview, Window
+from patchlight.tiling.reader import Pixels
+from patchlight.tiling.tissue import WORKING_MPP, find_tissue
+
+# Another tool, or `--min-tissue 0`, may have kept a patch in which we find no tissue. Such a patch
+# counts whole, so that a fault of the mask can never hide a score.
+LEAST_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class ScoredTissue:
+    """`mask` lies pixel for pixel on the overview."""
+
+    mask: Mask
+    overview: Overview
+
+    @classmethod
+    def find(cls, overview: Overview, coords: NDArray, footprint_px: int) -> "ScoredTissue":
+        is_grey = np.array_equal(overview.pixels[..., 0], overview.pixels[..., 1])
+        if overview.slide_mpp is None or is_grey:  # As is the stand-in for a slide not at hand.
+            return cls(np.ones(overview.pixels.shape[:2], bool), overview)
+        # What the detector takes for ink may be tissue, and its patches have been scored.
+        blocks = find_tissue(overview, keep_ink=True).tissue.astype(np.uint8)
+        # The detector's blocks would show as steps in a picture finer than they are.
+        mask = cv2.medianBlur(blocks, 2 * round(WORKING_MPP / overview.mpp) + 1) > 0
+        is_bare = cls(mask, overview).shares(coords, footprint_px) < LEAST_SHARE
+        for left, top, right, bottom in overview.boxes(coords[is_bare], footprint_px).tolist():
+            mask[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
+        return cls(mask, overview)
+
+    def shares(self, coords: NDArray, footprint_px: int) -> NDArray[np.float64]:
+        """How much of each patch is tissue, from 0 to 1."""
+        grid = Grid(coords, footprint_px, footprint_px, self.overview.mpp)
+        return tissue_share(grid, self.mask, self.overview)
+
+    def within(self, window: Window) -> Mask:
+        return resampled(self._grey, self.overview, window) > 127
+
+    def clip(self, shape: shapely.Geometry) -> shapely.Geometry:
+        """The part of an area, in level-0 pixels, that is tissue."""
+        x0, y0, x1, y1 = shape.bounds
+        ((left, top, right, bottom),) = self.overview.boxes([x0, y0], max(x1 - x0, y1 - y0) + 1)
+        left, top = max(left - 1, 0), max(top - 1, 0)
+        near = np.pad(self.mask[top : bottom + 1, left : right + 1], 1)
+        contours = contourpy.contour_generator(z=near, fill_type="ChunkCombinedOffsetOffset")
+        (points,), (rings,), (polygons,) = contours.filled(0.5, np.inf)  # type: ignore[misc]
+        if points is None:
+            return shape
+        # Contours count from the centre of the padding's first pixel.
+        points = (points + np.array([left, top]) - 0.5) * self.overview.downsample
+        tissue = shapely.from_ragged_array(
+            shapely.GeometryType.POLYGON, points + self.overview.origin_px, (rings, polygons)
+        )
+        # A buffer of 0 drops the lines and points that are left where the two only touch.
+        clipped = shape.intersection(shapely.multipolygons(tissue)).buffer(0)
+        return shape if clipped.is_empty else clipped
+
+    @cached_property
+    def _grey(self) -> Pixels:
+        return self.mask * np.uint8(255)

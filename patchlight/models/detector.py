@@ -1,0 +1,206 @@
+"""The conjunctive model for a study with a background class, such as normal against tumour."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchlight.errors import InputError
+from patchlight.models.backbones import Dropout, instance_network
+from patchlight.models.bags import Bag, Batch, collate
+from patchlight.models.base import MILModel, Output, centre, cross_entropy, one_of
+from patchlight.models.poolings import SoftmaxGate, weighted_sum
+from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
+from patchlight.models.sampling import sample_rows
+from patchlight.models.witnesses import Background, ReadBag, find_discriminant
+
+# Each instance weighs this much of the one before it, so the first five have 92% in any bag.
+RANK_DECAY = 0.6
+WEIGHTED_INSTANCES = 64
+# Only the weighted instances and this many others get a gradient, which is most of the cost.
+SAMPLED_INSTANCES = 128
+STARTING_BAGS, STARTING_INSTANCES = 48, 16_384
+# Adam moves every parameter at one pace, and a lone bias has much further to go than a weight.
+BIAS_GAIN = 10.0
+
+
+class LesionDetector(MILModel):
+    """Classifies each instance alone, and weighs the instances by their rank in the bag.
+
+    A loss on the bag trains only the few instances that have weight. The rest are held to what the
+    labels imply, which makes an instance's probability mean something: every instance of a
+    background bag is background, and the clearest instances of any other bag share its label.
+
+    Args:
+        background: The class whose bags hold no instance of another class.
+        width: The hidden layer's size, a multiple of 4. A linear path runs beside it.
+        dropout: On the hidden layer.
+        input_dropout: On the features.
+        position: "weights" lets a sinusoid of the position move the weights.
+        neighbours: Whether the mean embedding around an instance may move its weight.
+        background_loss: For the instances of background bags, beside 1 for the bag's own loss.
+        lesion_loss: For the clear instances of the other bags.
+        mean_loss: For the bag as its mean logit tells it, which teaches widespread, faint signs.
+        stain_shift: A training bag is shifted by this much of the difference between two background
+            bags' means, so that what differs between normal slides is not learned as a lesion.
+        witness_start: Whether training starts from a search for the lesion, or at random.
+    """
+
+    independent_instances = True
+    background: int
+
+    def __init__(
+        self,
+        instance_shape: tuple[int, ...],
+        classes: int,
+        background: int = 0,
+        width: int = 64,
+        dropout: float = 0.0,
+        input_dropout: float = 0.3,
+        position: Literal["none", "weights"] = "none",
+        neighbours: bool = False,
+        background_loss: float = 3.0,
+        lesion_loss: float = 3.0,
+        mean_loss: float = 0.1,
+        stain_shift: float = 1.0,
+        witness_start: bool = True,
+    ) -> None:
+        super().__init__(instance_shape)
+        if len(instance_shape) != 1 or background not in range(classes) or width < 4 or width % 4:
+            raise InputError(
+                "With a background, instances must be feature vectors, the background a class "
+                f"number from 0 to {classes - 1}, and the width a multiple of 4."
+            )
+        self.background = background
+        self.has_position = one_of("position", position, ["none", "weights"]) == "weights"
+        self.reads_neighbours = neighbours
+        self.background_loss, self.lesion_loss = background_loss, lesion_loss
+        self.mean_loss, self.stain_shift = mean_loss, stain_shift
+        self.witness_start = witness_start
+        self.input_dropout, self.dropout = Dropout(input_dropout), Dropout(dropout)
+        self.backbone = instance_network(instance_shape, width)
+        self.classifier = nn.Linear(width, classes, bias=False)
+        self.linear = nn.Linear(instance_shape[0], classes, bias=False)
+        self.bias = nn.Parameter(torch.zeros(classes))
+        self.mean_bias = nn.Parameter(torch.zeros(classes))
+        self.gate = SoftmaxGate(width) if neighbours or self.has_position else None
+        self.context = nn.Linear(width, width, bias=False) if neighbours else None
+        self.normal_means: Tensor
+        self.register_buffer("normal_means", torch.zeros(1, *instance_shape), persistent=False)
+
+    @torch.no_grad()
+    def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
+        def read(bag: Bag, rows: np.ndarray | slice) -> Tensor:
+            return self.standardise(collate([bag], [rows]).instances[0].to(self.device))
+
+        def some_bags_of(label: int) -> list[ReadBag]:
+            chosen = rng.permutation(np.flatnonzero(labels == label))[:STARTING_BAGS]
+            own = [bags[index] for index in chosen]
+            return [partial(read, b, sample_rows(len(b), STARTING_INSTANCES, rng)) for b in own]
+
+        if self.background not in labels:
+            raise InputError(f"No bag has the background's label, {self.background}.")
+        background = Background.of(some_bags_of(self.background))
+        self.normal_means = background.bag_means * self.standardise.std
+        if not self.witness_start:
+            return
+        self.classifier.weight.zero_()
+        self.linear.weight.zero_()
+        for label in sorted(set(labels.tolist()) - {self.background}):
+            weight, bias = find_discriminant(some_bags_of(label), background)
+            self.linear.weight[label], self.bias[label] = weight, bias / BIAS_GAIN
+
+    def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
+        """Each instance's logits, followed by its hidden layer if the weights need that."""
+        scaled = self.input_dropout(self.standardise(instances))
+        hidden = self.dropout(self.backbone(scaled))
+        logits = centre(self.classifier(hidden) + self.linear(scaled) + BIAS_GAIN * self.bias)
+        return logits if self.gate is None else torch.cat([logits, hidden], dim=-1)
+
+    def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
+        logits, hidden = embedded.tensor_split([len(self.bias)], dim=-1)
+        ranked = self._ranked(logits, mask)
+        by_rank = RANK_DECAY ** torch.arange(ranked.shape[1], device=mask.device)
+        weights = torch.zeros_like(logits[..., 0]).scatter(1, ranked, by_rank.expand_as(ranked))
+        weights = weights * mask
+        if self.gate is not None:
+            context = self._context(hidden, mask, require_positions(positions))
+            weights = weights * self.gate(context, weights > 0)
+        return weighted_sum(logits, weights / weights.sum(dim=1, keepdim=True))
+
+    def loss(self, batch: Batch, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            plain = self.eval().embed(batch.instances, batch.mask)[..., : len(self.bias)]
+            self.train()
+        rows, counts = self._sample(plain, batch.mask)
+        bags = torch.arange(len(rows), device=rows.device)[:, None]
+        positions = None if batch.positions is None else batch.positions[bags, rows]
+        output = self(self._shifted(Batch(batch.instances[bags, rows], counts > 0, positions)))
+
+        is_background = (labels == self.background)[:, None]
+        implied = counts * (is_background | _is_clear(plain[bags, rows], counts > 0, labels))
+        each = functional.cross_entropy(
+            output.instance_logits.transpose(1, 2),
+            labels[:, None].expand_as(rows),
+            reduction="none",
+        )
+        strength = torch.where(is_background[:, 0], self.background_loss, self.lesion_loss)
+        mean_logits = _weighted_mean(output.instance_logits, counts[..., None])
+        return (
+            cross_entropy(output.bag_logits, labels)
+            + strength * _weighted_mean(each, implied)
+            # Its own bias, since a bag's mean is cold even where its lesion is plain.
+            + self.mean_loss * cross_entropy(mean_logits + BIAS_GAIN * self.mean_bias, labels)
+        )
+
+    def _ranked(self, logits: Tensor, mask: Tensor) -> Tensor:
+        """The instances that get weight, the least like the background first."""
+        suspicion = -_log_odds(logits.detach())[..., self.background]
+        most = min(WEIGHTED_INSTANCES, mask.shape[1])
+        return suspicion.masked_fill(~mask, -torch.inf).topk(most).indices
+
+    def _sample(self, logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows to train on, and how many of its bag's instances each stands for."""
+        priority = torch.rand_like(logits[..., 0]).scatter(1, self._ranked(logits, mask), 2.0)
+        most = mask.shape[1] if self.reads_neighbours else WEIGHTED_INSTANCES + SAMPLED_INSTANCES
+        drawn, rows = priority.masked_fill(~mask, -1).topk(min(most, mask.shape[1]))
+        is_ranked, is_sampled = drawn > 1, (drawn >= 0) & (drawn <= 1)
+        others = (mask.sum(dim=1) - is_ranked.sum(dim=1)) / is_sampled.sum(dim=1).clamp(min=1)
+        return rows, is_ranked + is_sampled * others[:, None]
+
+    def _shifted(self, batch: Batch) -> Batch:
+        pairs = torch.randint(len(self.normal_means), (2, len(batch.mask), 1), device=self.device)
+        shifts = self.normal_means[pairs[0]] - self.normal_means[pairs[1]]
+        return replace(batch, instances=batch.instances + self.stain_shift * shifts)
+
+    def _context(self, hidden: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        seen = hidden + sinusoid(positions, hidden.shape[-1]) if self.has_position else hidden
+        if self.context is None:
+            return seen
+        return seen + self.context(neighbourhood_mean(hidden, mask, positions))
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """Each class against the likeliest of the others."""
+    first, second = logits.topk(2).values.split(1, dim=-1)
+    return logits - torch.where(logits == first, second, first)
+
+
+def _is_clear(logits: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
+    """Instances with over a third of their bag's best log-odds for its label.
+
+    A bar at 0 would let a lesion grow, an epoch at a time, into whatever borders it.
+    """
+    odds = _log_odds(logits).take_along_dim(labels[:, None, None], dim=2)[..., 0]
+    odds = odds.masked_fill(~mask, -torch.inf)
+    return odds > odds.amax(dim=1, keepdim=True).clamp(min=0) / 3
+
+
+def _weighted_mean(values: Tensor, counts: Tensor) -> Tensor:
+    """Over the instances. It is 0 where none counts."""
+    return (values * counts).sum(dim=1) / counts.sum(dim=1).clamp(min=1)

@@ -1,0 +1,26 @@
+"""Patch scores made by hand, and their PNG."""
+
+import numpy as np
+from PIL import Image
+
+from patchlight.heatmaps.backdrop import whole_slide
+from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
+from patchlight.heatmaps.scores import PatchScores
+
+
+def scores_of(coords, side, overview, is_hot, **fields):
+    logits = np.where(np.array(is_hot)[:, None], [-4, 4], [4, -4]).astype(np.float32)
+    weight = np.full(len(coords), 1 / len(coords), np.float32)
+    evidence = weight[:, None] * logits
+    fields = {"logits": logits, "weight": weight, "evidence": evidence} | fields
+    names = ("s", "model", "basis", ("normal", "tumor"), "tumor")
+    return PatchScores(*names, evidence.sum(0), {}, np.array(coords), side, overview, **fields)
+
+
+def png_of(scores, folder, slide=None, **style):
+    """The PNG's pixels, footer and all, and its downsample."""
+    chosen = OverlayStyle(**style)
+    backdrop = whole_slide(scores.overview, slide, chosen.size_px)
+    write_overlay(scores, backdrop, folder / "a.png", chosen)
+    with Image.open(folder / "a.png") as picture:
+        return np.asarray(picture, np.int16), float(picture.info["downsample"])
