@@ -14,11 +14,13 @@ from patchlight.errors import SlideError
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import Pixels
-from patchlight.tiling.slide import Slide
+from patchlight.tiling.slide import Slide, stored_pixels
 
 TILE_PX = 256
 # Enlarging the overview by less than this looks no worse than reading the slide again.
 UNSEEN_ENLARGEMENT = 1.25
+# A large slide with no pyramid would take minutes and gigabytes to read again.
+MOST_READ_PIXELS = 150_000_000
 
 
 class Backdrop(NamedTuple):
@@ -33,7 +35,8 @@ def whole_slide(overview: Overview, slide: Slide | None, size_px: int) -> Backdr
     size_px = min(size_px, max(overview.bounds[2:]))
     height, width = overview.pixels.shape[:2]
     scale = size_px / max(height, width)
-    if slide and scale > UNSEEN_ENLARGEMENT:
+    is_quick = slide and stored_pixels(slide, overview.downsample / scale) <= MOST_READ_PIXELS
+    if slide and is_quick and scale > UNSEEN_ENLARGEMENT:
         with suppress(SlideError):  # A slide with a damaged tile still has its overview.
             return _read_whole(slide, size_px)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))

@@ -99,6 +99,15 @@ class Slide:
         self.close()
 
 
+def stored_pixels(slide: Slide, downsample: float) -> float:
+    """How many pixels of its file are decoded to see the whole slide at this downsample."""
+    levels = slide._header.levels
+    width, height = levels[choose_sampling(levels, downsample).level][:2]
+    return (
+        width * height * slide.bounds[2] * slide.bounds[3] / (slide.size_px[0] * slide.size_px[1])
+    )
+
+
 @contextmanager
 def _as_slide_error(what: str) -> Iterator[None]:
     """Decoders raise errors of many types; to a caller they all mean one thing."""

@@ -82,6 +82,12 @@ def test_features_with_no_slide_still_show_where_the_patches_are(tmp_path):
     assert picture[50, 50, 0] == picture[250, 250, 0] < picture[150, 150, 0] - 20
 
 
+def test_a_slide_too_large_to_read_again_is_drawn_from_its_overview(section, tmp_path, monkeypatch):
+    slide, scores, _ = section
+    monkeypatch.setattr("patchlight.heatmaps.backdrop.MOST_READ_PIXELS", 896**2 - 1)
+    assert np.array_equal(png_of(scores, tmp_path, slide)[0], png_of(scores, tmp_path)[0])
+
+
 def test_a_large_slide_gets_2000_pixels(tmp_path):
     scores = scores_of([[0, 0]], 448, blank_overview(100_000, 80_000, 0.25), [True])
     assert png_of(scores, tmp_path)[0].shape[1] == 2000

@@ -44,7 +44,7 @@ def cohort_of(classes, target="label", positive=None, background=None):
 def test_a_name_that_says_no_lesion_is_the_background_and_never_the_positive_class(classes):
     cohort = cohort_of(classes)
     assert cohort.background == classes[0] != cohort.positive
-    assert f"The background is '{classes[0]}'" in cohort.describe()
+    assert f"The background is '{classes[0]}'" in cohort.describe_background()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_name_that_says_no_lesion_is_the_background_and_never_the_positive_cla
 )
 def test_subtypes_biomarkers_and_unclear_names_have_no_background(classes):
     assert cohort_of(classes).background is None
-    assert "No class is taken for background" in cohort_of(classes).describe()
+    assert "No class is taken for background" in cohort_of(classes).describe_background()
 
 
 def test_a_no_is_the_background_when_the_column_asks_for_a_lesion():

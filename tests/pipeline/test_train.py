@@ -60,6 +60,14 @@ def test_a_second_run_encodes_and_trains_nothing_and_mends_what_is_missing(
     assert all(after[name] == before[name] for name in ("heatmaps/s04.png", "predictions.csv"))
 
 
+def test_a_lost_table_of_lesions_is_written_again(trained_copy, cohort):
+    table = trained_copy / "lesions.csv"
+    before = table.read_text()
+    table.unlink()
+    patchlight.train(trained_copy, labels=cohort / "labels.csv", out=trained_copy, workers=1)
+    assert table.read_text() == before
+
+
 def test_zarr_gives_the_predictions_of_hdf5_also_when_streamed(
     trained, cohort, tiny, tmp_path, monkeypatch
 ):

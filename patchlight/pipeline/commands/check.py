@@ -129,5 +129,5 @@ def _check_cohort(
     report: CheckReport, table: Labels, headers: Mapping[str, Outcome], settings: Settings
 ) -> None:
     cohort = build_cohort(table, headers, settings.positive, settings.background)
-    report.notes.append(cohort.describe())
+    report.notes.extend([cohort.describe(), cohort.describe_background()])
     make_splits(cohort, settings)

@@ -64,10 +64,10 @@ class Cohort:
         return (
             f"{count(len(self.rows), 'labelled slide')} of "
             f"{count(len(self.patients(self.rows)), 'patient')} ({classes}). "
-            f"{drawn}; --positive chooses another. {self._describe_background()}"
+            f"{drawn}; --positive chooses another."
         )
 
-    def _describe_background(self) -> str:
+    def describe_background(self) -> str:
         if self.background:
             return (
                 f"The background is '{self.background}': its slides are taken to hold no positive "

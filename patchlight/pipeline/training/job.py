@@ -138,6 +138,8 @@ class TrainingJob:
         self, found: FeatureSet, cohort: Cohort, splits: list[Split], asked: dict, basis: str
     ) -> None:
         log.info("%s", cohort.describe())
+        if self._model_version > 1:
+            log.info("%s", cohort.describe_background())
         held = read_result(self.folder)
         write_config(self.folder, self.settings)
         if not (held and held.model and held.model.basis == basis):
@@ -165,10 +167,13 @@ class TrainingJob:
         files = (folder.table("predictions"), folder.table("patients"), folder.model / INFO_FILE)
         if not all(path.is_file() for path in (*files, folder.metrics, folder.report)):
             return False
+        rows = PredictionTable.read(folder.table("predictions")).rows
+        if any("lesions" in row for row in rows) and not folder.table("lesions").is_file():
+            return False
         model_id = held.model.model_id
         return held.model.basis == _basis(found, cohort, asked) and not any(
             needs_drawing(folder, slide, found.files[slide], model_id, cohort.positive)
-            for slide in self._tested()
+            for slide in (row["slide"] for row in rows)
         )
 
     def _tested(self) -> set[str]:

@@ -73,8 +73,10 @@ class ModelInfo(Record):
     @property
     def runs_hot(self) -> bool:
         """Whether it gives patch probabilities that nothing in training held down."""
-        is_held = self.options.get("background") is not None or (
-            self.model in MAX_POOLING_MODELS and self.background_class is not None
+        # Of two classes, max pooling takes the first for the background.
+        suits_max = self.classes[:1] if len(self.classes) == 2 else self.classes
+        is_held = "background" in self.options or (
+            self.model in MAX_POOLING_MODELS and self.background_class in suits_max
         )
         return self.gives_patch_probability and not is_held
 
