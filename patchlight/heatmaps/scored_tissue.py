@@ -4,21 +4,25 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import contourpy
-import cv2
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from skimage.morphology import remove_small_holes
 
 from patchlight.heatmaps.backdrop import resampled
-from patchlight.tiling.absorbance import Mask
+from patchlight.tiling.absorbance import Absorbance, Mask
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import Pixels
-from patchlight.tiling.tissue import WORKING_MPP, find_tissue
+from patchlight.tiling.tissue import FAT_CELL_UM, LEAST_GRAIN, find_tissue
 
 # Another tool, or `--min-tissue 0`, may have kept a patch in which we find no tissue. Such a patch
 # counts whole, so that a fault of the mask can never hide a score.
 LEAST_SHARE = 0.1
+# In optical density: about ten grey levels below the glass.
+LEAST_ABSORBANCE = 0.04
+# In a coarser overview, fat is as pale as glass and shows only by its grain.
+FAT_WALL_UM = 4.0
 
 
 @dataclass(frozen=True)
@@ -34,10 +38,9 @@ class ScoredTissue:
         if overview.slide_mpp is None or is_grey:  # As is the stand-in for a slide not at hand.
             return cls(np.ones(overview.pixels.shape[:2], bool), overview)
         # What the detector takes for ink may be tissue, and its patches have been scored.
-        blocks = find_tissue(overview, keep_ink=True).tissue.astype(np.uint8)
-        # The detector's blocks would show as steps in a picture finer than they are.
-        mask = cv2.medianBlur(blocks, 2 * round(WORKING_MPP / overview.mpp) + 1) > 0
-        is_bare = cls(mask, overview).shares(coords, footprint_px) < LEAST_SHARE
+        found = find_tissue(overview, keep_ink=True).tissue
+        is_bare = cls(found, overview).shares(coords, footprint_px) < LEAST_SHARE
+        mask = _without_glass(found, overview)
         for left, top, right, bottom in overview.boxes(coords[is_bare], footprint_px).tolist():
             mask[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
         return cls(mask, overview)
@@ -72,3 +75,12 @@ class ScoredTissue:
     @cached_property
     def _grey(self) -> Pixels:
         return self.mask * np.uint8(255)
+
+
+def _without_glass(mask: Mask, overview: Overview) -> Mask:
+    """The mask for tiling is generous: it takes in a rim of glass, and bridges tears and bays."""
+    light = Absorbance.of(overview.pixels, overview.mpp)
+    shows = light.green > LEAST_ABSORBANCE
+    if overview.mpp > FAT_WALL_UM:
+        shows |= light.grain > LEAST_GRAIN
+    return remove_small_holes(mask & shows, max_size=light.pixels(FAT_CELL_UM) ** 2) & mask

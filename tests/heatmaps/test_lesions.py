@@ -99,10 +99,8 @@ def test_the_tables_the_geojson_and_the_page_give_the_same_findings(
     columns = ("lesions", "positive_share", "largest_area_mm2", "longest_diameter_mm")
     assert [float(slides[normal][name]) for name in columns] == [0, 0, 0, 0]
     area, diameter = 0.128**2, 0.128 * math.sqrt(2)
-    lesion_count, share, *sizes = (float(slides[tumour][name]) for name in columns)
-    assert (lesion_count, sizes) == (1, pytest.approx([area, diameter], rel=0.01))
-    # The tissue is 320 by 192 µm, and its mask may reach 15 µm onto the glass.
-    assert area / (0.350 * 0.222) < share <= area / (0.320 * 0.192)
+    expected = pytest.approx([1, 16 / 60, area, diameter], rel=0.02)
+    assert [float(slides[tumour][name]) for name in columns] == expected
     assert [int(listed[tumour][axis]) for axis in "xy"] == pytest.approx([256, 256], abs=128)
 
     geojson = json.loads((out / "heatmaps" / f"{tumour}.geojson").read_text())

@@ -45,8 +45,8 @@ def test_only_hot_tissue_is_painted_and_the_rest_is_the_slides_own_pixels(sectio
     is_changed = (picture[:896, :896] != bare).any(axis=2)
     assert downsample == 1
     assert is_changed[70:220, 70:220].all()
-    # The mask's edge is good to 10 µm, and the lesion's number stands above it.
-    assert not is_changed[:, :40].any()
+    # The mask's edge is good to 5 µm, and the lesion's number stands above it.
+    assert not is_changed[:, :52].any()
     assert not is_changed[:15].any()
     assert not is_changed[230:].any()
     assert not is_changed[:, 240:].any()

@@ -184,14 +184,11 @@ function showLayer() {
   const sign = layer.isSigned ? "±" : "";
   byId("cutoff").textContent = step ? `Coloured from ${sign}${layer.cutoffs[step]}` : "Cold tissue is left as it is";
   overlay.redraw();
-  showOverlay();
 }
 
 function showOverlay() {
   overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
   map.getPane("lesions").hidden = !byId("shown").checked;
-  // To a colour-blind reader, azure is too like haematoxylin.
-  byId("map").classList.toggle("grey", byId("shown").checked && chosenLayer().isSigned);
 }
 
 function connectControls() {
@@ -219,6 +216,7 @@ async function start() {
   if (data.mpp) addScaleBar();
   overlay.addTo(map);
   showLayer();
+  showOverlay();
   showTopPatches();
   document.body.dataset.ready = "true";
 }
