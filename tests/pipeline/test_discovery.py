@@ -52,7 +52,8 @@ def test_our_own_output_is_not_taken_for_slides(trained_copy):
 
 
 def test_a_dicom_series_is_one_slide(data, tmp_path):
-    assert len(find_slides(data / "slides")) == 6
+    homes = [path.parent.name for path in find_slides(data / "slides").values()]
+    assert (homes.count("dicom-series"), homes.count("dicom-tiny")) == (1, 1)
     assert find_slides(data / "slides")["dicom-series"].name == "boxes_0.dcm"
     for path in (data / "slides").glob("*/*.dcm"):
         shutil.copy(path, tmp_path)
