@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, f1_score
 from torch import Tensor
 
 from benchmarks.common import remembered
@@ -34,6 +34,13 @@ class BagSet:
         bags = [Bag(instances[own].astype(np.float32)) for own in rows]
         known = None if truth is None else [truth[own] > 0 for own in rows]
         return cls(bags, labels.astype(np.int64), known)
+
+    @classmethod
+    def joined(cls, sets: list["BagSet"]) -> "BagSet":
+        bags, truth = (
+            [one for own in sets for one in getattr(own, name)] for name in ("bags", "truth")
+        )
+        return cls(bags, np.concatenate([own.labels for own in sets]), truth)
 
     def select(self, chosen: NDArray[np.bool_]) -> "BagSet":
         rows = np.flatnonzero(chosen)
@@ -105,6 +112,7 @@ def measure(models: MILModel | list[MILModel], data: BagSet) -> dict[str, float]
         figures["instance_ap"] = float(average_precision_score(truth, values))
         in_negative = np.repeat(data.labels == 0, [len(bag) for bag in data.bags])
         figures["warm_in_negative"] = float(np.mean(values[in_negative] > 0))
+        figures["dice"] = float(f1_score(truth, values > 0))
     return figures
 
 

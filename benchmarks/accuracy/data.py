@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import tempfile
 from functools import cache
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -16,21 +18,21 @@ from benchmarks.common import WORK, data_folder
 from patchlight.atomic import atomic
 from patchlight.concurrency import available_cpus
 from patchlight.models import Bag
+from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 from patchlight.models.encoders.load import load_encoder
 from patchlight.pipeline.features.cache import FeatureFile
-from patchlight.tiling.annotations import is_annotated, read_annotations
+from patchlight.tiling.annotations import ANNOTATED_SHARE, is_annotated, read_annotations
 
 RESNET18 = "resnet18.a1_in1k"
 DEVELOPMENT_FOLDS = 3
 NUCLEUS_PX, ENLARGED_PX = 27, 64
-# Folder of tiles, patients, slides, seed. The last four are for tuning: a against b, c against d.
+# The patients of the training tiles. For tuning, each has a mosaic and is left out in turn.
+PATIENTS = ("p01", "p03", "p05", "p08")
+# Folder of tiles, patients, slides, seed.
 MOSAICS = {
     "train": ("train", ("",), 60, 0),
     "external": ("external", ("",), 40, 1),
-    "a": ("train", ("p01", "p03"), 60, 11),
-    "b": ("train", ("p05", "p08"), 60, 12),
-    "c": ("train", ("p01", "p05"), 60, 13),
-    "d": ("train", ("p03", "p08"), 60, 14),
+    **{name: ("train", (name,), 20, 20 + index) for index, name in enumerate(PATIENTS)},
 }
 
 
@@ -44,10 +46,7 @@ def mosaic_cohort(name: str) -> Path:
             if tile.name.startswith(patients):
                 (tiles / tile.parent.name).mkdir(parents=True, exist_ok=True)
                 (tiles / tile.parent.name / tile.name).write_bytes(tile.read_bytes())
-        maker = data_folder().parent / "tools" / "make_cohort.py"
-        with atomic(folder) as private:
-            options = [f"--slides={slides}", f"--seed={seed}"]
-            subprocess.run([sys.executable, maker, tiles, private, *options], check=True)
+        _generate("make_cohort", [tiles], folder, slides=slides, seed=seed)
     return folder
 
 
@@ -57,17 +56,50 @@ def mosaic_features(name: str, encoder: str) -> Path:
     return out
 
 
+def large_bags(name: str, slides: int, side: int, width: int | None) -> Path:
+    """A folder with features/, truth/ and labels.csv, made from a mosaic's default features."""
+    folder = WORK / "large" / f"{slides}-{side}-{width}" / name
+    if not folder.exists():
+        sources = [mosaic_features(name, DEFAULT_ENCODER), mosaic_cohort(name) / "truth"]
+        options = {"slides": slides, "side": side, "seed": MOSAICS[name][3]}
+        _generate("make_large_bags", sources, folder, **options, width=width or 0)
+    return folder
+
+
+def _generate(script: str, sources: list[Path], folder: Path, **options: int) -> None:
+    """A generator may name slides after its folder, so that has its name from the start."""
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        made = Path(scratch, folder.name)
+        command = [sys.executable, "-m", f"benchmarks.{script}", *sources, made, *flags]
+        subprocess.run(command, check=True)
+        made.rename(folder)
+
+
 @cache
 def mosaic_bags(name: str) -> BagSet:
-    cohort, features = mosaic_cohort(name), mosaic_features(name, RESNET18) / "features"
+    cohort, features = mosaic_cohort(name), mosaic_features(name, DEFAULT_ENCODER) / "features"
     table = pd.read_csv(cohort / "labels.csv")
     bags, truth = [], []
     for slide in table.slide:
         file = FeatureFile.open(features / f"{slide}.h5")
-        coords, side_px = file.layout().coords, file.info.footprint_px
         regions = read_annotations(cohort / "truth" / f"{slide}.geojson", file.overview().bounds)
-        bags.append(Bag(file[:], coords / side_px))
-        truth.append(is_annotated(regions, coords, side_px))
+        bags.append(Bag(file[:]))
+        truth.append(is_annotated(regions, file.layout().coords, file.info.footprint_px))
+    return BagSet(bags, (table.label == "tumor").to_numpy(np.int64), truth)
+
+
+@cache
+def development_bags(patient: str) -> BagSet:
+    """Sixteen large bags of one training patient, of 256 features."""
+    folder = large_bags(patient, slides=16, side=48, width=256)
+    table = pd.read_csv(folder / "labels.csv")
+    bags, truth = [], []
+    for slide in table.slide:
+        with h5py.File(folder / "features" / f"{slide}.h5") as file:
+            bags.append(Bag(file["features"][:]))
+            truth.append(file["share"][:] >= ANNOTATED_SHARE)
     return BagSet(bags, (table.label == "tumor").to_numpy(np.int64), truth)
 
 

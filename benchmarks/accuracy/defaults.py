@@ -1,46 +1,49 @@
-"""What each default of the conjunctive model is worth, on the development data alone."""
+"""What each part of the default model is worth, with each training patient left out in turn."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from benchmarks.accuracy.bag_sets import Method, measure
-from benchmarks.accuracy.data import colon_bags, development_part, mosaic_bags, tcga_bags
+from benchmarks.accuracy.bag_sets import BagSet, Method, measure
+from benchmarks.accuracy.data import PATIENTS, development_bags, mosaic_bags
 from benchmarks.common import print_table, remembered
-from patchlight.models import Schedule
 
 VARIANTS = {
-    "The defaults": Method(),
-    "No spread loss": Method(options={"spread": 0.0}),
-    "No limit on logits": Method(options={"logit_limit": None}),
-    "No dropout": Method(options={"dropout": 0.0, "input_dropout": 0.0}),
-    "No weight averaging": Method(schedule=Schedule(averaging=0.0)),
-    "Weight decay 0.01": Method(schedule=Schedule(weight_decay=0.01)),
-    "Instance dropout 0.5": Method(schedule=replace(Schedule(), instance_dropout=0.5)),
+    "The defaults": {},
+    "A random start": {"witness_start": False},
+    "No loss on normal slides' patches": {"background_loss": 0.0},
+    "No loss on the clearest patches": {"lesion_loss": 0.0},
+    "No loss on the mean": {"mean_loss": 0.0},
+    "No shift of stain": {"stain_shift": 0.0},
 }
+METHODS = {
+    **{
+        name: Method(options={"background": 0} | own, validate=False)
+        for name, own in VARIANTS.items()
+    },
+    "No background": Method(),
+}
+FIGURES = ("instance_ap", "dice", "warm_in_negative")
+
+
+def left_out_in_turn(method: Method, bags_of: Callable[[str], BagSet]) -> list[float]:
+    runs = []
+    for patient in PATIENTS:
+        others = BagSet.joined([bags_of(other) for other in PATIENTS if other != patient])
+        runs.append(measure(method.train(others, seed=0), bags_of(patient)))
+    return [float(np.mean([run[figure] for run in runs])) for figure in FIGURES]
 
 
 def figures(method: Method) -> list[float]:
-    pairs = ("ab", "ba", "cd", "dc")
-    mosaic = [measure(method.train(mosaic_bags(a), 0), mosaic_bags(b)) for a, b in pairs]
-    others = []
-    for whole in (colon_bags(frozen=True), tcga_bags("breast")):
-        data = whole.select(development_part(whole))
-        others.append([method.on_fold(data, data.folds(3, seed=1) == k, 0) for k in range(3)])
-    wanted = [
-        *((mosaic, figure) for figure in ("auroc", "instance_ap", "warm_in_negative")),
-        *((others[0], figure) for figure in ("auroc", "instance_ap")),
-        (others[1], "auroc"),
-    ]
-    return [float(np.mean([run[figure] for run in runs])) for runs, figure in wanted]
+    return [*left_out_in_turn(method, development_bags), *left_out_in_turn(method, mosaic_bags)]
 
 
 def main() -> None:
-    header = ["", "Mosaic AUROC", "Patch AP", "Warm", "Colon AUROC", "Nucleus AP", "Breast AUROC"]
     found = {
-        name: remembered(f"defaults/{name}", partial(figures, m)) for name, m in VARIANTS.items()
+        name: remembered(f"defaults/{name}", partial(figures, m)) for name, m in METHODS.items()
     }
+    header = ["", "Large bags: AP", "Dice", "Hot", "Mosaics: AP", "Dice", "Hot"]
     print_table(header, ([name, *(f"{v:.3f}" for v in values)] for name, values in found.items()))
 
 

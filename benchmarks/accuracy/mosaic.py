@@ -1,22 +1,34 @@
 """Train on the mosaic training cohort, then predict and evaluate the external one."""
 
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import patchlight
 from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
+from benchmarks.accuracy.figures import HEADINGS, map_figures
 from benchmarks.common import WORK, column, print_table, remembered
 from patchlight.models.catalog import MODELS
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 
 # Encoder, settings, seeds.
-RUNS: list[tuple[str, dict[str, Any], int]] = [
-    *((e, {"model": m}, 3) for e in (RESNET18, DEFAULT_ENCODER) for m in ("conjunctive", "mivae")),
+Runs = list[tuple[str, dict[str, Any], int]]
+MAPS: Runs = [
+    (DEFAULT_ENCODER, {"model": "conjunctive"}, 3),
+    (RESNET18, {"model": "conjunctive"}, 1),
+]
+POOLINGS: Runs = [
+    (RESNET18, {"model": "conjunctive"}, 1),
     (RESNET18, {"model": "conjunctive", "neighbours": True}, 1),
+    *((encoder, {"model": "mivae"}, 3) for encoder in (RESNET18, DEFAULT_ENCODER)),
     *((RESNET18, {"model": m}, 1) for m in MODELS if not m.startswith(("mivae", "conjunctive"))),
     (RESNET18, {"model": "conjunctive-sigmoid"}, 1),
 ]
+TABLES = {
+    "maps": (MAPS, ("auroc", "patch_ap", "dice", "froc", "false_patches")),
+    "poolings": (POOLINGS, ("auroc", "balanced_accuracy", "patch_ap", "aopcr")),
+}
 
 
 def trained(encoder: str, settings: dict[str, Any], seed: int) -> Path:
@@ -32,10 +44,8 @@ def external_figures(encoder: str, settings: dict[str, Any], seed: int) -> dict[
     out = model.with_name(f"{model.name}-external")
     patchlight.predict(model, mosaic_features("external", encoder), out=out, workers=1)
     result = patchlight.evaluate(out, labels=cohort / "labels.csv", annotations=cohort / "truth")
-    return {
-        "auroc": result.metrics["slide"]["auroc"],
+    return map_figures(result.metrics) | {
         "balanced_accuracy": result.metrics["slide"]["balanced_accuracy"],
-        "patch_ap": result.metrics["patch"]["average_precision"],
         "aopcr": patchlight.status(model).metrics["patch"]["aopcr"],
     }
 
@@ -44,9 +54,9 @@ def _name(encoder: str, settings: dict[str, Any], seed: int) -> str:
     return "-".join([encoder, *(k if v is True else v for k, v in settings.items()), str(seed)])
 
 
-def main() -> None:
+def print_runs(chosen: Runs, figures: tuple[str, ...]) -> None:
     rows = []
-    for encoder, settings, seeds in RUNS:
+    for encoder, settings, seeds in chosen:
         runs = [
             remembered(
                 f"mosaic/{_name(encoder, settings, seed)}",
@@ -55,10 +65,14 @@ def main() -> None:
             for seed in range(seeds)
         ]
         model = " ".join(f"--{k}" if v is True else v for k, v in settings.items())
-        rows.append([encoder, model, seeds, *(column(runs, figure) for figure in runs[0])])
-    print_table(
-        ["Encoder", "Model", "Seeds", "Slide AUROC", "Balanced accuracy", "Patch AP", "AOPCR"], rows
-    )
+        rows.append([encoder, model, seeds, *(column(runs, figure) for figure in figures)])
+    headings = HEADINGS | {"balanced_accuracy": "Balanced accuracy", "aopcr": "AOPCR"}
+    print_table(["Encoder", "Model", "Seeds", *(headings[name] for name in figures)], rows)
+
+
+def main() -> None:
+    for name in sys.argv[1:] or TABLES:
+        print_runs(*TABLES[name])
 
 
 if __name__ == "__main__":

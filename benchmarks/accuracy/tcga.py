@@ -16,6 +16,7 @@ from patchlight.pipeline.results.levels import read_levels
 from patchlight.pipeline.results.metrics import auroc
 
 ORGANS = ("breast", "kidney")
+BREAST_TARGETS = ("ER", "TP53", "CDH1")
 RUNS: dict[str, dict[str, Any]] = {
     "conjunctive": {},
     "conjunctive, sites apart": {"folds_by_site": True},
@@ -46,13 +47,31 @@ def train(organ: str, name: str) -> dict[str, Any]:
     return metrics | {"untouched_auroc": auroc(untouched.labels, untouched.probabilities)}
 
 
-def _accuracy_row(metrics: dict[str, Any]) -> list[str]:
+def train_target(target: str) -> dict[str, Any]:
+    out, labels = WORK / "runs" / f"breast-{target}", data_folder() / "tcga" / "breast-targets.csv"
+    return patchlight.train(
+        bag_files("breast"), labels=labels, target=target, out=out, workers=1
+    ).metrics
+
+
+def _target_row(target: str) -> list[object]:
+    metrics = remembered(f"tcga/breast {target}", partial(train_target, target))
+    auroc_with_interval, _, baseline = _figures(metrics)
+    return [target, metrics["patient"]["n"], auroc_with_interval, baseline]
+
+
+def _figures(metrics: dict[str, Any]) -> list[str]:
     level, baseline = metrics["patient"], metrics["mean_pooling_baseline"]["patient"]
     return [
         "{:.3f} ({:.3f} to {:.3f})".format(level["auroc"], *level["intervals"]["auroc"]),
         spread(value for value in metrics["fold_auroc"].values() if value is not None),
-        *(f"{v:.3f}" for v in (metrics["untouched_auroc"], baseline["auroc"])),
+        f"{baseline['auroc']:.3f}",
     ]
+
+
+def _accuracy_row(metrics: dict[str, Any]) -> list[str]:
+    *own, baseline = _figures(metrics)
+    return [*own, f"{metrics['untouched_auroc']:.3f}", baseline]
 
 
 def _calibration_row(metrics: dict[str, Any]) -> list[str]:
@@ -65,6 +84,9 @@ def _calibration_row(metrics: dict[str, Any]) -> list[str]:
 
 
 def main() -> None:
+    print_table(
+        ["Breast target", "Patients", "AUROC", "Mean pooling"], map(_target_row, BREAST_TARGETS)
+    )
     found = {
         (o, n): remembered(f"tcga/{o} {n}", partial(train, o, n)) for n in RUNS for o in ORGANS
     }

@@ -1,4 +1,4 @@
-"""An epoch of the default model against torchmil's ABMIL of the same size, on bags in memory."""
+"""An epoch of the default model with no background, against torchmil's ABMIL of its size."""
 
 import time
 from itertools import pairwise
