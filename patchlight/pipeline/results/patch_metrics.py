@@ -93,14 +93,14 @@ def patch_metrics(
     }
     if figures["ranked_by"] != "probability":
         return figures
-    is_hot = np.concatenate([slide.is_hot() for slide in used.values()])
+    is_hot = {name: slide.is_hot() for name, slide in used.items()}
     normal = {
-        name: int(slide.is_hot().sum())
+        name: int(is_hot[name].sum())
         for name, slide in used.items()
         if _is_normal(labels[name], positive, background) and marking not in slide.marked
     }
     return figures | {
-        "dice": _dice(truth, is_hot),
+        "dice": _dice(truth, np.concatenate(list(is_hot.values()))),
         "false_patches": _false_patches(normal),
         **froc([slide.detections(marking) for slide in used.values()]),
     }

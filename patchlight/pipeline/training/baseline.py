@@ -39,7 +39,7 @@ class Baselines:
         probabilities: dict[str, NDArray] = {}
         for split in (split for split in splits if split.test):
             bags = self.cohort.bags((*split.training, *split.validation))
-            labels = np.array([self.cohort.number(bag[0]) for bag in bags])
+            labels = np.array(self.cohort.numbers(bags))
             model = MeanPooling.fit(self.store.means(bags), labels)
             units = self._units(split.test)
             found = np.zeros((len(units), len(self.cohort.classes)))

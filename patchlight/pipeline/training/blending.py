@@ -42,7 +42,7 @@ class Blended:
 def blend(network: MILModel, store: BagStore, cohort: Cohort, split: Split) -> Blended:
     validation = cohort.bags(split.validation)
     bags = [*cohort.bags(split.training), *validation]
-    means, labels = store.means(bags), np.array([cohort.number(bag[0]) for bag in bags])
+    means, labels = store.means(bags), np.array(cohort.numbers(bags))
     is_held = np.arange(len(bags)) >= len(bags) - len(validation)
     held_out = MeanPooling.fit(means[~is_held], labels[~is_held], INVERSE_PENALTIES)
     share = USUAL_SHARE

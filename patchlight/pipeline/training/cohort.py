@@ -35,6 +35,10 @@ class Cohort:
     def number(self, slide: str) -> int:
         return self.classes.index(str(self.rows[slide].label))
 
+    def numbers(self, bags: Iterable[list[str]]) -> list[int]:
+        """Each bag's class, which all of its slides share."""
+        return [self.number(bag[0]) for bag in bags]
+
     def patients(self, slides: Iterable[str]) -> list[list[str]]:
         by_patient = defaultdict(list)
         for slide in sorted(slides):

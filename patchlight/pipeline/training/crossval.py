@@ -88,7 +88,7 @@ class CrossValidation:
 
     def _labelled(self, slides: tuple[str, ...]) -> tuple[list[Bag], NDArray[np.int64]]:
         bags = self.cohort.bags(slides)
-        labels = np.array([self.cohort.number(bag[0]) for bag in bags], np.int64)
+        labels = np.array(self.cohort.numbers(bags), np.int64)
         return [self.store.bag(bag) for bag in bags], labels
 
     def _train(self, index: int) -> tuple[MILModel, FoldInfo]:

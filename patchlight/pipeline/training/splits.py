@@ -66,7 +66,7 @@ def splits_by_group(
 ) -> list[Split]:
     bags = cohort.bags(cohort.rows)
     groups = [group_of(cohort.rows[bag[0]]) for bag in bags]
-    numbers = assign_folds(groups, [cohort.number(bag[0]) for bag in bags], folds, seed)
+    numbers = assign_folds(groups, cohort.numbers(bags), folds, seed)
     return _each_tested({s: str(n) for bag, n in zip(bags, numbers, strict=True) for s in bag})
 
 
@@ -143,7 +143,7 @@ def _with_validation(cohort: Cohort, split: Split, seed: int) -> Split:
         return split
     bags = cohort.bags(split.training)
     patients = [cohort.rows[bag[0]].patient for bag in bags]
-    held = validation_mask(patients, [cohort.number(bag[0]) for bag in bags], seed)
+    held = validation_mask(patients, cohort.numbers(bags), seed)
     validation = {
         slide for bag, is_held in zip(bags, held, strict=True) if is_held for slide in bag
     }
