@@ -3,11 +3,13 @@
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 PARTIAL_SUFFIX = ".partial"
+Value = TypeVar("Value")
 
 
 @contextmanager
@@ -38,13 +40,24 @@ def write_text(target: Path, text: str) -> None:
         private.write_bytes(data)
 
 
+def until_settled(read: Callable[[], Value]) -> Iterator[Value]:
+    """What `read` gives, and again whenever that has changed in the meantime.
+
+    A table that is written from each is left complete by the last of several processes.
+    """
+    written, current = None, read()
+    while current != written:
+        yield current
+        written, current = current, read()
+
+
 def _private_name(target: Path) -> Path:
     # Random, because process and job ids repeat across nodes and after a requeue.
     return target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
 
 
 def _replace_folder(private: Path, target: Path) -> None:
-    """A folder cannot be renamed over another, so the old one steps aside first."""
+    """Put a folder in another's place. It cannot be renamed over it, so the old one steps aside."""
     old = _private_name(target)
     with suppress(FileNotFoundError):
         target.rename(old)

@@ -1,35 +1,26 @@
 """How many CPUs this job has, and ways to keep them busy with threads."""
 
-import math
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import repeat, takewhile
-from pathlib import Path
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 FILE_THREADS = 8
-CGROUP_ROOT = Path("/sys/fs/cgroup")
 _END: Any = object()
 
 
 def available_cpus() -> int:
     """The CPUs given to this job, which on a cluster or in a container are not the machine's."""
-    limits = [os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with suppress(KeyError, ValueError):
-        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = " ".join((CGROUP_ROOT / name).read_text() for name in names).split()
-            limits.append(math.ceil(int(quota) / int(period)))
-    return min(limit for limit in limits if limit > 0)
+    import joblib  # It takes a tenth of a second, which `--help` should not wait for.
+
+    cpus, granted = joblib.cpu_count(), os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min(cpus, int(granted) or cpus) if granted.isdecimal() else cpus
 
 
 def threaded_map(

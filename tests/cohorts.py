@@ -6,6 +6,9 @@ import hashlib
 import h5py
 import numpy as np
 
+from patchlight.cohort.labels import LabelRow, Labels
+from patchlight.store.settings import Settings
+from patchlight.tasks.catalog import read_task
 from tests.slides import scene, square, write_annotations, write_svs, write_tiff
 
 
@@ -94,3 +97,9 @@ def snapshot(folder):
         for path in folder.rglob("*")
         if path.is_file()
     }
+
+
+def task_for(classes, target="label", **settings):
+    """The task of a table with a slide of each of these labels."""
+    rows = {str(i): LabelRow(str(i), str(i), label) for i, label in enumerate(classes)}
+    return read_task(Labels("t", target, rows, [], [], True, []), rows, Settings(**settings))

@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 def _quick_and_private(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATCHLIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr("patchlight.pipeline.results.metrics.RESAMPLES", 50)
+        patch.setattr("patchlight.tasks.intervals.RESAMPLES", 50)
         yield
 
 

@@ -11,10 +11,10 @@ from sklearn.metrics import average_precision_score, f1_score
 from torch import Tensor
 
 from benchmarks.common import remembered
+from patchlight.cohort.folds import assign_folds, validation_mask
 from patchlight.models import Bag, BagScores, MILModel, ModelSpec, Schedule, fit, score_bags
-from patchlight.pipeline.results.metrics import auroc
-from patchlight.pipeline.results.predictions import softmax
-from patchlight.pipeline.training.folds import assign_folds, validation_mask
+from patchlight.tasks.calibration import softmax
+from patchlight.tasks.class_metrics import auroc
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,14 @@ from patchlight.models import Bag, Schedule, score_bags
 
 BAGS, BAG_SIZE, KEY_DIGITS = 400, 10, (3, 5)
 MODELS = (
-    *("conjunctive", "conjunctive-sigmoid", "additive", "attention"),
-    *("instance-max", "instance-mean", "embedding-max", "embedding-mean"),
+    "conjunctive",
+    "conjunctive-sigmoid",
+    "additive",
+    "attention",
+    "instance-max",
+    "instance-mean",
+    "embedding-max",
+    "embedding-mean",
 )
 SCHEDULE = Schedule(epochs=15, weight_decay=0.01, anneal=True, bags_per_step=4, averaging=0.0)
 

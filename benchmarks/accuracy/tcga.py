@@ -11,9 +11,7 @@ import patchlight
 from benchmarks.accuracy.data import development_part, tcga_bags
 from benchmarks.common import WORK, data_folder, print_table, remembered, spread
 from patchlight.atomic import atomic
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.results.levels import read_levels
-from patchlight.pipeline.results.metrics import auroc
+from patchlight.tasks.class_metrics import auroc
 
 ORGANS = ("breast", "kidney")
 BREAST_TARGETS = ("ER", "TP53", "CDH1")
@@ -42,9 +40,9 @@ def train(organ: str, name: str) -> dict[str, Any]:
     out, labels = WORK / "runs" / f"{organ}-{name}", data_folder() / "tcga" / f"{organ}.csv"
     settings = {"site": "site", "workers": 1, **RUNS[name]}
     metrics = patchlight.train(bag_files(organ), labels=labels, out=out, **settings).metrics
-    patients = read_levels(OutputFolder(out), None, None)["patient"]
-    untouched = patients.select(~development_part(tcga_bags(organ)))
-    return metrics | {"untouched_auroc": auroc(untouched.labels, untouched.probabilities)}
+    patients = pd.read_csv(out / "patients.csv")[~development_part(tcga_bags(organ))]
+    truth = patients.label.map(metrics["classes"].index).to_numpy()
+    return metrics | {"untouched_auroc": auroc(truth, patients.filter(regex="^p_").to_numpy())}
 
 
 def train_target(target: str) -> dict[str, Any]:

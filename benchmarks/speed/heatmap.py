@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks.common import print_table
 from benchmarks.speed.measuring import in_own_process
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.pipeline.extraction.outcomes import Outcome
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.results.maps import write_maps
+from patchlight.pipeline.prediction.heatmap_files import write_heatmaps
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
 from patchlight.tiling.overview import blank_overview
 
 SIDE_PX = 224
@@ -27,12 +27,24 @@ def draw(patches: int, width_px: int) -> None:
     weight = rng.dirichlet(np.ones(patches)).astype(np.float32)
     evidence = weight[:, None] * logits
     scores = PatchScores(
-        *("slide", "model", "basis", ("normal", "tumor"), "tumor", evidence.sum(axis=0), {}),
-        *(np.column_stack([column, row]) * SIDE_PX, SIDE_PX),
-        *(blank_overview(width_px, width_px // 2, 0.25), logits, weight, evidence),
+        slide="slide",
+        model_id="model",
+        inputs_digest="inputs",
+        classes=("normal", "tumor"),
+        drawn_class="tumor",
+        slide_logits=evidence.sum(axis=0),
+        summary={},
+        coords=np.column_stack([column, row]) * SIDE_PX,
+        footprint_px=SIDE_PX,
+        overview=blank_overview(width_px, width_px // 2, 0.25),
+        logits=logits,
+        weight=weight,
+        evidence=evidence,
     )
     with tempfile.TemporaryDirectory() as out:
-        write_maps(OutputFolder(Path(out)), scores, Outcome(slide="slide", path="", status="done"))
+        write_heatmaps(
+            OutputFolder(Path(out)), scores, Outcome(slide="slide", path="", status="done")
+        )
 
 
 def main() -> None:

@@ -16,8 +16,8 @@ from benchmarks.speed.slides import huge_slide, tissue
 from patchlight.concurrency import available_cpus
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.tiled import tile_slide
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.settings import Settings
+from patchlight.store.folder import OutputFolder
+from patchlight.store.settings import Settings
 
 # Width, height, pyramid. The last is ten times the area.
 CANVASES = (

@@ -10,14 +10,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
-from pydantic import ValidationError
 
 import patchlight
 from patchlight.cli import summaries
+from patchlight.cli.flags import with_flags
 from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
 from patchlight.cli.terminal import reporting, say
-from patchlight.pipeline import settings as kinds
-from patchlight.pipeline.config import describe_problems
+from patchlight.commands.keywords import (
+    EncodeKeywords,
+    EvaluateKeywords,
+    ExtractKeywords,
+    PredictKeywords,
+    RunKeywords,
+    SubmitKeywords,
+    TileKeywords,
+    TrainKeywords,
+)
 
 app = App(
     name="patchlight",
@@ -29,7 +37,6 @@ app = App(
     result_action="return_value",
 )
 
-Flat = Parameter(name="*", group="Settings")
 Slides = Annotated[Path, Parameter(help="A slide, a folder of slides, or a table of their paths.")]
 Folder = Annotated[Path, Parameter(help="An output folder.")]
 Out = Annotated[Path, Parameter(help="The output folder.")]
@@ -41,19 +48,9 @@ Config = Annotated[Path | None, Parameter(help="A YAML file of settings. A flag 
 SlideFolder = Annotated[Path | None, Parameter(help="Where the slides are, if they have moved.")]
 
 
-def _typed(settings: kinds.BaseSettings | None) -> dict[str, Any]:
-    """Only the settings that were typed are passed on, so that files can supply the rest."""
-    return settings.model_dump(exclude_unset=True) if settings else {}
-
-
-def _call(
-    command: Callable[..., Any],
-    *arguments: Any,
-    settings: kinds.BaseSettings | None = None,
-    **named: Any,
-) -> Any:
+def _call(command: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     with reporting() as progress:
-        return command(*arguments, **named, **_typed(settings), progress=progress)
+        return command(*arguments, **named, progress=progress)
 
 
 @app.command(sort_key=0)
@@ -65,91 +62,85 @@ def demo(*, out: Out = Path("patchlight-demo")) -> int:
 
 
 @app.command(sort_key=1)
+@with_flags(RunKeywords)
 def run(
-    slides: Slides, /, *, labels: Labels, out: Out, config: Config = None,
-    settings: Annotated[kinds.RunSettings | None, Flat] = None,
-) -> int:  # fmt: skip
+    slides: Slides, /, *, labels: Labels, out: Out, config: Config = None, **settings: Any
+) -> int:
     """Extract features, then train: a model, out-of-fold results and heatmaps."""
-    result = _call(patchlight.run, slides, labels=labels, out=out, config=config, settings=settings)
+    result = _call(patchlight.run, slides, labels=labels, out=out, config=config, **settings)
     return print_result(result, "report.html", "heatmaps")
 
 
 @app.command(sort_key=2)
+@with_flags(RunKeywords)
 def check(
-    slides: Slides, /, *, labels: AnyLabels = None, config: Config = None,
-    settings: Annotated[kinds.RunSettings | None, Flat] = None,
-) -> int:  # fmt: skip
+    slides: Slides, /, *, labels: AnyLabels = None, config: Config = None, **settings: Any
+) -> int:
     """Find every problem with slides and their table, from headers alone."""
-    report = _call(patchlight.check, slides, labels=labels, config=config, settings=settings)
+    report = _call(patchlight.check, slides, labels=labels, config=config, **settings)
     return summaries.print_check(report)
 
 
 @app.command(sort_key=3)
+@with_flags(TileKeywords)
 def tile(
-    slides: Slides, /, *, out: Out, labels: AnyLabels = None, config: Config = None,
-    settings: Annotated[kinds.TileSettings | None, Flat] = None,
-) -> int:  # fmt: skip
+    slides: Slides, /, *, out: Out, labels: AnyLabels = None, config: Config = None, **settings: Any
+) -> int:
     """Draw tissue masks and patch grids, to review before encoding."""
-    result = _call(
-        patchlight.tile, slides, labels=labels, out=out, config=config, settings=settings
-    )
+    result = _call(patchlight.tile, slides, labels=labels, out=out, config=config, **settings)
     return print_result(result, "tissue", "slides.csv", pending="tiled and waiting to be encoded")
 
 
 @app.command(sort_key=4)
+@with_flags(ExtractKeywords)
 def extract(
-    slides: Slides, /, *, out: Out, labels: AnyLabels = None, config: Config = None,
-    settings: Annotated[kinds.ExtractSettings | None, Flat] = None,
-) -> int:  # fmt: skip
+    slides: Slides, /, *, out: Out, labels: AnyLabels = None, config: Config = None, **settings: Any
+) -> int:
     """Store the features of each slide's patches."""
-    result = _call(
-        patchlight.extract, slides, labels=labels, out=out, config=config, settings=settings
-    )
+    result = _call(patchlight.extract, slides, labels=labels, out=out, config=config, **settings)
     return print_result(result, "features", "slides.csv")
 
 
 @app.command(sort_key=5)
+@with_flags(TrainKeywords)
 def train(
     features: Annotated[Path, Parameter(help="An output folder, or a folder of feature files.")],
     /, *, labels: Labels, out: Out, config: Config = None,
-    settings: Annotated[kinds.TrainSettings | None, Flat] = None,
+    **settings: Any,
 ) -> int:  # fmt: skip
     """Cross-validate and save a model on stored features."""
-    result = _call(
-        patchlight.train, features, labels=labels, out=out, config=config, settings=settings
-    )
+    result = _call(patchlight.train, features, labels=labels, out=out, config=config, **settings)
     return print_result(result, "report.html", "heatmaps")
 
 
 @app.command(sort_key=6)
+@with_flags(PredictKeywords)
 def predict(
     model: Annotated[Path, Parameter(help="The output folder of train or run, or its model/.")],
     slides: Annotated[Path, Parameter(help="Slides as for run, or features as for train.")],
     /, *, out: Out, labels: AnyLabels = None, config: Config = None,
-    settings: Annotated[kinds.PredictSettings | None, Flat] = None,
+    **settings: Any,
 ) -> int:  # fmt: skip
     """Give labels and heatmaps for new slides.
 
     The encoder, overlap and tissue settings are the model's own, whatever default is shown below.
     """
     named = {"labels": labels, "out": out, "config": config}
-    result = _call(patchlight.predict, model, slides, settings=settings, **named)
+    result = _call(patchlight.predict, model, slides, **settings, **named)
     return print_result(result, "predictions.csv", "report.html", "heatmaps")
 
 
 @app.command(sort_key=7)
+@with_flags(EvaluateKeywords)
 def evaluate(
     folder: Folder, /, *, labels: Labels,
     annotations: Annotated[Path | None, Parameter(help="QuPath or ASAP files, by slide.")] = None,
-    config: Config = None, settings: Annotated[kinds.EvaluateSettings | None, Flat] = None,
+    config: Config = None, **settings: Any,
 ) -> int:  # fmt: skip
     """Score a folder's predictions against labels and annotations."""
     named = {"labels": labels, "annotations": annotations, "config": config}
-    print_result(
-        _call(patchlight.evaluate, folder, settings=settings, **named),
-        "report.html",
-        "metrics.json",
-    )
+    result = _call(patchlight.evaluate, folder, **settings, **named)
+    print_result(result, "report.html", "metrics.json")
     return DONE
 
 
@@ -194,30 +185,23 @@ def export(
     slide_folder: SlideFolder = None,
 ) -> int:  # fmt: skip
     """Write stored scores as PNG, OME-TIFF, tables or pictures of the top patches."""
-    named: dict[str, Any] = {
-        "to": to,
-        "slides": slides,
-        "mpp": mpp,
-        "top": top,
-        "size": size,
-        "opacity": opacity,
-        "side_by_side": side_by_side,
-        "slide_folder": slide_folder,
-    }
+    named = {"to": to, "slides": slides, "mpp": mpp, "top": top, "slide_folder": slide_folder}
+    named |= {"size": size, "opacity": opacity, "side_by_side": side_by_side}
     homes = {"patches": "patches", "scores-tiff": "scores"}
-    written = sorted({homes.get(one, "heatmaps") for one in to})
+    written = sorted({homes.get(form, "heatmaps") for form in to})
     return print_result(_call(patchlight.export, folder, **named), *written)
 
 
 @app.command(sort_key=11)
+@with_flags(SubmitKeywords)
 def submit(
     slides: Slides, /, *, out: Out, labels: AnyLabels = None,
     dry_run: Annotated[bool, Parameter(help="Only write the scripts.", negative=())] = False,
-    config: Config = None, settings: Annotated[kinds.SubmitSettings | None, Flat] = None,
+    config: Config = None, **settings: Any,
 ) -> int:  # fmt: skip
     """Queue extraction as a Slurm job array, with training after it."""
     named = {"labels": labels, "out": out, "dry_run": dry_run, "config": config}
-    made = _call(patchlight.submit, slides, settings=settings, **named)
+    made = _call(patchlight.submit, slides, **settings, **named)
     if dry_run:
         say(f"Nothing is queued. To queue an array of {made.tasks}, run {made.script} with bash.")
     else:
@@ -240,13 +224,11 @@ def encoders(
 
 
 @app.command(sort_key=13)
-def doctor(
-    *, out: Out = Path(), config: Config = None,
-    settings: Annotated[kinds.EncodeSettings | None, Flat] = None,
-) -> int:  # fmt: skip
+@with_flags(EncodeKeywords)
+def doctor(*, out: Out = Path(), config: Config = None, **settings: Any) -> int:
     """Try the GPU, codecs, weights and write access on this machine."""
     with reporting():
-        findings = patchlight.doctor(out=out, config=config, **_typed(settings))
+        findings = patchlight.doctor(out=out, config=config, **settings)
     return summaries.print_findings(findings)
 
 
@@ -255,12 +237,7 @@ def execute(words: Sequence[str]) -> int:
     try:
         return app(list(words), exit_on_error=False, print_error=False) or DONE
     except CycloptsError as error:
-        cause = error.__cause__
-        say(
-            f"Error: {describe_problems(cause) if isinstance(cause, ValidationError) else error}",
-            error=True,
-            style="red",
-        )
+        say(f"Error: {error}", error=True, style="red")
         return REFUSED
     except patchlight.PatchlightError as error:
         is_stopped = isinstance(error, patchlight.StoppedError)

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchlight.cli.terminal import say
-from patchlight.pipeline.report.cautions import cautions
-from patchlight.pipeline.text import count, listing
+from patchlight.report.cautions import cautions, task_type
+from patchlight.text import count, listing
 
 if TYPE_CHECKING:
     from patchlight import CheckReport, Finding, Preset, Result
@@ -41,13 +41,13 @@ def print_check(report: "CheckReport") -> int:
 
 def print_presets(presets: Sequence["Preset"]) -> int:
     rows = [("Name", "Trained on", "Size", "Licence", "Access", "Tried", "Here")]
-    for one in presets:
-        subject, access = (
-            "pathology" if one.pathology else "photographs",
-            "gated" if one.gated else "open",
+    for preset in presets:
+        subject = "pathology" if preset.pathology else "photographs"
+        tried, is_here = ("yes" if flag else "no" for flag in (preset.tried, preset.downloaded))
+        access = "gated" if preset.gated else "open"
+        rows.append(
+            (preset.name, subject, str(preset.dimensions), preset.licence, access, tried, is_here)
         )
-        flags = ("yes" if flag else "no" for flag in (one.tried, one.downloaded))
-        rows.append((one.name, subject, str(one.dimensions), one.licence, access, *flags))  # type: ignore[arg-type]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -57,12 +57,12 @@ def print_presets(presets: Sequence["Preset"]) -> int:
 
 
 def print_findings(findings: Sequence["Finding"]) -> int:
-    for one in findings:
+    for finding in findings:
         say(
-            f"{'ok  ' if one.passed else 'FAIL'} {one.name}: {one.text}",
-            style=None if one.passed else "red",
+            f"{'ok  ' if finding.passed else 'FAIL'} {finding.name}: {finding.text}",
+            style=None if finding.passed else "red",
         )
-    return DONE if all(one.passed for one in findings) else SOME_FAILED
+    return DONE if all(finding.passed for finding in findings) else SOME_FAILED
 
 
 def _print_failures(failed: Mapping[str, str], most: int) -> None:
@@ -76,13 +76,14 @@ def _print_failures(failed: Mapping[str, str], most: int) -> None:
 
 
 def _print_metrics(metrics: Mapping[str, Any]) -> None:
+    headline = task_type(metrics).headline
     if "main_level" in metrics:
         level = metrics[metrics["main_level"]]
         heading = "Out of fold, by" if metrics["kind"] == "cross-validation" else "By"
-        say(f"{heading} {metrics['main_level']}: {_figures(level)}.")
+        say(f"{heading} {metrics['main_level']}: {headline(level)}.")
     other = metrics.get("evaluation")
-    if other and other["slide"]["confusion"] != metrics["slide"]["confusion"]:
-        say(f"Against the labels given to 'evaluate': {_figures(other[other['main_level']])}.")
+    if other and other["slide"] != metrics["slide"]:
+        say(f"Against the labels given to 'evaluate': {headline(other[other['main_level']])}.")
     if (precision := metrics.get("patch", {}).get("average_precision")) is not None:
         say(f"By patch: average precision {precision:.3f}, AUROC {metrics['patch']['auroc']:.3f}.")
     if metrics.get("patch", {}).get("dice") is not None:
@@ -98,11 +99,3 @@ def _hot_patch_figures(patch: Mapping[str, Any]) -> str:
     if false := patch["false_patches"]:
         text += f"; false patches on the median normal slide: {false['median']:g}"
     return text
-
-
-def _figures(level: Mapping[str, Any]) -> str:
-    accuracy = f"balanced accuracy {level['balanced_accuracy']:.3f}"
-    if level["auroc"] is None:
-        return f"{accuracy}; one class gives no AUROC"
-    low, high = level["intervals"]["auroc"]
-    return f"AUROC {level['auroc']:.3f} (95% interval {low:.3f} to {high:.3f}), {accuracy}"

@@ -21,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(text: str, *, error: bool = False, style: str | None = None) -> None:
-    """Names come from users' files, so they are neither markup nor terminal commands."""
+    """Print a line. Names from users' files are neither markup nor terminal commands in it."""
     _print(Console(stderr=error), text, style)
 
 
@@ -32,7 +32,7 @@ def _print(console: Console, text: str, style: str | None) -> None:
 
 
 class Reporter(logging.Handler):
-    """Hears the library's log, and is its progress callback."""
+    """The library's log handler and progress callback on a terminal."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -59,7 +59,7 @@ class Footer:
         self._text(right - length // 2, 4.2, label, "ma")
 
     def _shortened(self, text: str, room_px: int) -> str:
-        """Cut from the middle: names often differ at their ends."""
+        """The text cut to fit, from the middle: names often differ at their ends."""
         text = shown = " ".join(text.split())
         for keep in range(len(text) // 2, 0, -1):
             if font(self._line).getlength(shown) <= room_px:

@@ -22,7 +22,7 @@ _COLD_COLOUR = 190
 
 
 def write_geojson(scores: PatchScores, path: Path) -> None:
-    """Streams the text: a tree of 150,000 features would take a gigabyte."""
+    """Write tiles and lesions as streamed text: a tree of 150,000 features takes a gigabyte."""
     about: dict[str, object] = {"type": "FeatureCollection", "model_id": scores.model_id}
     if findings := scores.findings:
         about |= {"lesions": findings.count, "positive_share": round(findings.positive_share, 8)}

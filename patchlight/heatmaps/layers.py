@@ -37,7 +37,7 @@ _SIGNED = _palette((0.15, _AZURE, 1), (0.47, _AZURE, 0), (0.53, _YELLOW, 0), (0.
 
 @dataclass(frozen=True)
 class Layer:
-    """`values` run from 0 to 1 along the palette; `raw` is the same order without the clipping.
+    """One colouring. `values` run from 0 to 1 along the palette; `raw` is not clipped.
 
     `cutoffs` is the raw value at each of 101 steps from the faintest colour to the strongest. The
     faintest of a signed layer is in the middle.
@@ -62,24 +62,24 @@ class Layer:
 
 def layers(scores: PatchScores, of_class: str) -> list[Layer]:
     """Those that the model has. The first is the one to show when there is room for only one."""
-    index, patches, found = scores.classes.index(of_class), np.float64(len(scores.coords)), []
+    index, patches, shown = scores.classes.index(of_class), np.float64(len(scores.coords)), []
     if (probabilities := scores.probabilities()) is not None:
         own, title = probabilities[:, index], f"Patch probability of {of_class}"
-        found.append(Layer("probability", title, own, own, ("0", "0.5", "1"), STEPS, _PROBABILITY))
+        shown.append(Layer("probability", title, own, own, ("0", "0.5", "1"), STEPS, _PROBABILITY))
     if scores.score is not None:
         title = f"Patch score for {of_class} (not a probability)"
-        found.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS))
-    is_attention = not found
+        shown.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS))
+    is_attention = not shown
     if scores.weight is not None:
-        found.append(_weight(scores.weight * patches))
+        shown.append(_weight(scores.weight * patches))
     if scores.evidence is not None:
         title = f"Evidence on {of_class}, times the number of patches"
         relative = scores.evidence[:, index] * patches
-        found.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS))
+        shown.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS))
     if is_attention:
-        source = "" if found[0].kind == "weight" else f" by class activation for {of_class}"
-        found[0] = replace(found[0], title=f"Attention{source} (not a probability)")
-    return found
+        source = "" if shown[0].kind == "weight" else f" by class activation for {of_class}"
+        shown[0] = replace(shown[0], title=f"Attention{source} (not a probability)")
+    return shown
 
 
 def main_layer(scores: PatchScores, of_class: str | None = None) -> Layer:

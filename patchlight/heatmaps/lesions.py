@@ -42,7 +42,7 @@ class Lesion:
 
 @dataclass(frozen=True)
 class Findings:
-    """`lesions` are the largest of `count`, in order. The share of tissue is of them all."""
+    """A slide's number of lesions, their share of its tissue, and the largest of them in order."""
 
     lesions: list[Lesion]
     count: int
@@ -61,7 +61,7 @@ class Findings:
 def find_lesions(
     probabilities: Mapping[str, NDArray], coords: NDArray, footprint_px: int, tissue: ScoredTissue
 ) -> Findings:
-    """`probabilities` holds each patch's, for every class that a lesion can be of."""
+    """A slide's lesions, from each patch's probability of every class that a lesion can be of."""
     shares = tissue.shares(coords, footprint_px)
     groups = [
         (name, patches)

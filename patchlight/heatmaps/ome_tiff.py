@@ -96,7 +96,7 @@ def _levels(overview: Overview, downsample: float) -> list[Window]:
 
 
 def _painted(values: NDArray, scores: PatchScores, windows: list[Window]) -> Iterator[NDArray]:
-    """Patches are narrowed to a row of tiles first, so that no tile looks through them all."""
+    """Each window's painted values. A tile looks only through the patches of its own row."""
     row_top, in_row = math.nan, np.arange(0)
     for window in windows:
         if window.origin_px[1] != row_top:

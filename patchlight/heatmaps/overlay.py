@@ -26,7 +26,7 @@ _LEGEND_TISSUE = (228, 190, 215)
 
 @dataclass(frozen=True)
 class OverlayStyle:
-    """`size_px` is the slide's longer side. `side_by_side` puts the bare slide on the left."""
+    """How the PNG looks: the slide's longer side, and whether the bare slide is on its left."""
 
     size_px: int = 2000
     opacity: float = OPACITY

@@ -40,7 +40,7 @@ def render_page(
     links: dict[str, str] | None = None,
     backdrop: Backdrop | None = None,
 ) -> str:
-    """`links` are a server's addresses: "tiles" for the slide's pixels, and others to pages."""
+    """A slide's page. `links` are a server's addresses: "tiles" for pixels, the rest for pages."""
     links = dict(links or {})
     probabilities = dict(zip(scores.classes, softmax(scores.slide_logits).tolist(), strict=True))
     likeliest = sorted(scores.classes, key=lambda c: (c != scores.drawn_class, -probabilities[c]))
@@ -55,7 +55,7 @@ def render_page(
             {
                 "name": name,
                 "top": top[name],
-                "layers": [arrays.layer(one) for one in layers(scores, name)],
+                "layers": [arrays.layer(layer) for layer in layers(scores, name)],
             }
             for name in shown
         ],

@@ -44,7 +44,7 @@ def tint(
 
 
 def _sum_over_boxes(values: NDArray, boxes: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray:
-    """Marks four corners a box and integrates, so the cost does not grow with the boxes' size."""
+    """Each pixel's sum over its boxes, integrated from their corners, whatever their size."""
     left, top, right, bottom = boxes.T
     steps = np.zeros((shape[0] + 1, shape[1] + 1))
     corners = ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1))

@@ -27,7 +27,7 @@ FAT_WALL_UM = 4.0
 
 @dataclass(frozen=True)
 class ScoredTissue:
-    """`mask` lies pixel for pixel on the overview."""
+    """The tissue of a scored slide, as a mask that lies pixel for pixel on its overview."""
 
     mask: Mask
     overview: Overview
@@ -38,9 +38,9 @@ class ScoredTissue:
         if overview.slide_mpp is None or is_grey:  # As is the stand-in for a slide not at hand.
             return cls(np.ones(overview.pixels.shape[:2], bool), overview)
         # What the detector takes for ink may be tissue, and its patches have been scored.
-        found = find_tissue(overview, keep_ink=True).tissue
-        is_bare = cls(found, overview).shares(coords, footprint_px) < LEAST_SHARE
-        mask = _without_glass(found, overview)
+        tissue = find_tissue(overview, keep_ink=True).tissue
+        is_bare = cls(tissue, overview).shares(coords, footprint_px) < LEAST_SHARE
+        mask = _without_glass(tissue, overview)
         for left, top, right, bottom in overview.boxes(coords[is_bare], footprint_px).tolist():
             mask[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
         return cls(mask, overview)

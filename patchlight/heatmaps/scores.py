@@ -25,7 +25,7 @@ class PatchScores:
     """A model's values for each patch of a slide, as far as the model has them.
 
     Attributes:
-        basis: Identifies the features and choices behind the scores.
+        inputs_digest: Identifies the features and choices behind the scores.
         summary: What a page says of the slide, as headings and their text.
         logits: (N, classes), whose softmax is the patch's probability.
         weight: (N,), how much the patch counts.
@@ -37,7 +37,7 @@ class PatchScores:
 
     slide: str
     model_id: str
-    basis: str
+    inputs_digest: str
     classes: tuple[str, ...]
     drawn_class: str
     slide_logits: NDArray[np.float32]
@@ -95,7 +95,7 @@ class PatchScores:
                 format_version=1 if self.score is None else FORMAT_VERSION,
                 slide=self.slide,
                 model_id=self.model_id,
-                basis=self.basis,
+                basis=self.inputs_digest,
                 summary=json.dumps(self.summary),
                 classes=list(self.classes),
                 drawn_class=self.drawn_class,
@@ -121,7 +121,7 @@ class PatchScores:
                 return cls(
                     slide=attrs["slide"],
                     model_id=attrs["model_id"],
-                    basis=attrs["basis"],
+                    inputs_digest=attrs["basis"],
                     summary=json.loads(attrs["summary"]),
                     classes=tuple(attrs["classes"]),
                     drawn_class=attrs["drawn_class"],
@@ -140,7 +140,7 @@ class PatchScores:
 
 
 def stored_ids(path: Path) -> tuple[str, str] | None:
-    """A scores file's `model_id` and `basis`, or None if it is missing or damaged."""
+    """A scores file's `model_id` and `inputs_digest`, or None if it is missing or damaged."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             return file.attrs["model_id"], file.attrs["basis"]

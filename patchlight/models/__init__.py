@@ -1,43 +1,6 @@
 """Multiple-instance models and their trainer, for bags of any kind. Knows no slide or table."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from patchlight.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from patchlight.models.bags import Bag, Batch, collate
-    from patchlight.models.base import MILModel, Output
-    from patchlight.models.catalog import ModelSpec
-    from patchlight.models.faithfulness import aopcr, explanation, ndcg_at_n
-    from patchlight.models.inference import BagScores, score_bags
-    from patchlight.models.schedule import Schedule
-    from patchlight.models.trainer import Fit, fit
-
-__all__ = [
-    "Bag",
-    "BagScores",
-    "Batch",
-    "Fit",
-    "MILModel",
-    "ModelSpec",
-    "Output",
-    "Schedule",
-    "aopcr",
-    "collate",
-    "explanation",
-    "fit",
-    "ndcg_at_n",
-    "score_bags",
-]
-__getattr__ = lazy_exports(
-    __name__,
-    {
-        "bags": ("Bag", "Batch", "collate"),
-        "base": ("MILModel", "Output"),
-        "catalog": ("ModelSpec",),
-        "faithfulness": ("aopcr", "explanation", "ndcg_at_n"),
-        "inference": ("BagScores", "score_bags"),
-        "schedule": ("Schedule",),
-        "trainer": ("Fit", "fit"),
-    },
-)
+# The names are in __init__.pyi. Each is imported on first use, so that `--help` loads no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -41,8 +41,12 @@ def image_convolutions(instance_shape: tuple[int, ...]) -> tuple[nn.Module, int]
     height, width = _encoded_size(instance_shape)
     layers = nn.Sequential(
         # Pooling before the ReLU gives the same values from a quarter of the work.
-        *(nn.Conv2d(instance_shape[0], 32, 4), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(32, IMAGE_CHANNELS, 3), nn.MaxPool2d(2), nn.ReLU()),
+        nn.Conv2d(instance_shape[0], 32, 4),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(32, IMAGE_CHANNELS, 3),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
     )
     return nn.Sequential(_ChannelsLast(), layers, nn.Flatten()), IMAGE_CHANNELS * height * width
 
@@ -52,13 +56,20 @@ def image_decoder(inputs: int, instance_shape: tuple[int, ...]) -> nn.Module:
     colours, full_height, full_width = instance_shape
     height, width = _encoded_size(instance_shape)
     return nn.Sequential(
-        *(nn.Linear(inputs, 200), nn.ReLU(), nn.Linear(200, 512), nn.ReLU()),
+        nn.Linear(inputs, 200),
+        nn.ReLU(),
+        nn.Linear(200, 512),
+        nn.ReLU(),
         nn.Linear(512, IMAGE_CHANNELS * height * width),
         nn.Unflatten(1, (IMAGE_CHANNELS, height, width)),
         _ChannelsLast(),
-        *(nn.Upsample(scale_factor=2), nn.ConvTranspose2d(IMAGE_CHANNELS, 32, 3), nn.ReLU()),
+        nn.Upsample(scale_factor=2),
+        nn.ConvTranspose2d(IMAGE_CHANNELS, 32, 3),
+        nn.ReLU(),
         nn.Upsample((full_height - 3, full_width - 3)),
-        *(nn.ConvTranspose2d(32, colours, 4), nn.ReLU(), nn.Conv2d(colours, colours, 1)),
+        nn.ConvTranspose2d(32, colours, 4),
+        nn.ReLU(),
+        nn.Conv2d(colours, colours, 1),
     )
 
 

@@ -21,7 +21,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Bag:
-    """`instances` is (N, ...), in memory or on disk. `positions` is (N, 1) or (N, 2), in steps."""
+    """Instances, (N, ...), in memory or on disk, and their positions, (N, 1 or 2), in steps."""
 
     instances: Rows
     positions: NDArray | None = None
@@ -59,7 +59,7 @@ def collate(bags: Sequence[Bag], rows: Sequence[NDArray | slice] | None = None) 
     """Read the bags, or the given rows of each, into one batch."""
     chosen = list(zip(bags, rows or [slice(None)] * len(bags), strict=True))
     instances = [bag.instances[some] for bag, some in chosen]
-    lengths = torch.tensor([len(one) for one in instances])
+    lengths = torch.tensor([len(array) for array in instances])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     positions = [bag.positions[some] for bag, some in chosen if bag.positions is not None]
     return Batch(_pad(instances), mask, _pad(positions) if len(positions) == len(bags) else None)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from patchlight.errors import InputError
 from patchlight.models.bags import Bag, Batch
+from patchlight.models.objective import CrossEntropy, Objective
 
 # A feature that hardly varies in training must not be magnified without bound in new data.
 SMALLEST_STD_SHARE = 0.25
@@ -20,7 +20,7 @@ SPARSE_SHARE = 0.1
 
 @dataclass(frozen=True)
 class Output:
-    """One logit per class, centred over the classes. Values at padding mean nothing.
+    """What a model gives for a batch: one logit per class. Values at padding mean nothing.
 
     Attributes:
         bag_logits: (B, classes).
@@ -72,6 +72,7 @@ class MILModel(nn.Module, ABC):
         reads_neighbours: Whether `pool` needs instances to have their neighbours with them.
         instance_dropout: The share of a bag to leave out of a step, unless the schedule says.
         background: The class whose bags' instances are all trained to be of it, if there is one.
+        objective: What its outputs are trained towards.
     """
 
     independent_instances: bool
@@ -79,6 +80,7 @@ class MILModel(nn.Module, ABC):
     reads_neighbours = False
     instance_dropout = 0.0
     background: int | None = None
+    objective: Objective = CrossEntropy()
 
     def __init__(self, instance_shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -103,17 +105,13 @@ class MILModel(nn.Module, ABC):
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         """The training loss of each bag, (B,)."""
-        return cross_entropy(self(batch).bag_logits, labels)
+        return self.objective.losses(self(batch).bag_logits, labels)
 
 
 def one_of(option: str, value: str, choices: Collection[str]) -> str:
     if value not in choices:
         raise InputError(f"This model has no {option} '{value}'. Choose from {', '.join(choices)}.")
     return value
-
-
-def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, labels, reduction="none")
 
 
 def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: Tensor) -> Tensor:
@@ -124,10 +122,6 @@ def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: 
     return values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
 
 
-def centre(logits: Tensor) -> Tensor:
-    return logits - logits.mean(dim=-1, keepdim=True)
-
-
 def even_weights(mask: Tensor) -> Tensor:
     return mask / mask.sum(dim=1, keepdim=True)
 
@@ -135,19 +129,3 @@ def even_weights(mask: Tensor) -> Tensor:
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """(B, N, K) to (B, K)."""
     return (values * even_weights(mask)[..., None]).sum(dim=1)
-
-
-def masked_max(values: Tensor, mask: Tensor) -> Tensor:
-    """(B, N, K) to (B, K)."""
-    return values.masked_fill(~mask[..., None], -torch.inf).max(dim=1).values
-
-
-def max_per_class(logits: Tensor, mask: Tensor) -> Tensor:
-    """The bag's logits from the strongest instance of each class.
-
-    With two classes the first is the background: a bag is as positive as its most positive
-    instance, and no instance can argue against that.
-    """
-    if logits.shape[-1] == 2:
-        logits = logits - logits[..., :1]
-    return centre(masked_max(logits, mask))

@@ -9,6 +9,7 @@ from patchlight.errors import InputError
 
 if TYPE_CHECKING:
     from patchlight.models.base import MILModel
+    from patchlight.models.objective import Objective
 
 DEFAULT_MODEL = "conjunctive"
 # A name, its class, and the options that the name stands for.
@@ -47,15 +48,18 @@ class ModelSpec:
     classes: int
     options: dict[str, Any] = field(default_factory=dict)
 
-    def build(self) -> "MILModel":
-        model, options = self._find()
+    def build(self, objective: "Objective | None" = None) -> "MILModel":
+        """An untrained model, by default a classifier."""
+        kind, options = self._find()
         try:
-            return model(tuple(self.instance_shape), self.classes, **options)
+            model = kind(tuple(self.instance_shape), self.classes, **options)
         except TypeError as error:
             raise InputError(f"The options do not suit '{self.name}': {error}.") from error
+        model.objective = objective or model.objective
+        return model
 
     def resolved_options(self) -> dict[str, Any]:
-        """With every default written out, so that a stored model outlives a change of defaults."""
+        """The options with every default, so that a stored model outlives a change of defaults."""
         model, options = self._find()
         defaults = {
             name: parameter.default

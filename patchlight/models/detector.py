@@ -13,7 +13,7 @@ from torch.nn import functional
 from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, instance_network
 from patchlight.models.bags import Bag, Batch, collate
-from patchlight.models.base import MILModel, Output, centre, cross_entropy, one_of
+from patchlight.models.base import MILModel, Output, one_of
 from patchlight.models.poolings import SoftmaxGate, weighted_sum
 from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
 from patchlight.models.sampling import sample_rows
@@ -119,7 +119,9 @@ class LesionDetector(MILModel):
         """Each instance's logits, followed by its hidden layer if the weights need that."""
         scaled = self.input_dropout(self.standardise(instances))
         hidden = self.dropout(self.backbone(scaled))
-        logits = centre(self.classifier(hidden) + self.linear(scaled) + BIAS_GAIN * self.bias)
+        logits = self.objective.centre(
+            self.classifier(hidden) + self.linear(scaled) + BIAS_GAIN * self.bias
+        )
         return logits if self.gate is None else torch.cat([logits, hidden], dim=-1)
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
@@ -152,10 +154,11 @@ class LesionDetector(MILModel):
         strength = torch.where(is_background[:, 0], self.background_loss, self.lesion_loss)
         mean_logits = _weighted_mean(output.instance_logits, counts[..., None])
         return (
-            cross_entropy(output.bag_logits, labels)
+            self.objective.losses(output.bag_logits, labels)
             + strength * _weighted_mean(each, implied)
             # Its own bias, since a bag's mean is cold even where its lesion is plain.
-            + self.mean_loss * cross_entropy(mean_logits + BIAS_GAIN * self.mean_bias, labels)
+            + self.mean_loss
+            * self.objective.losses(mean_logits + BIAS_GAIN * self.mean_bias, labels)
         )
 
     def _ranked(self, logits: Tensor, mask: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def resolve_devices(device: str) -> list[str]:
 
 @contextmanager
 def use_cpus(cpus: int | None) -> Iterator[None]:
-    """torch would otherwise start a thread for each CPU of the machine, not of the job."""
+    """Give torch a thread for each CPU of the job, where it would take the machine's."""
     import torch
 
     before = torch.get_num_threads()

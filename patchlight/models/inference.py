@@ -27,7 +27,7 @@ class BagScores:
 
 
 def instances_per_pass(bag: Bag) -> int:
-    """Even the smallest instance has an embedding, and a step of a series has many."""
+    """How many such instances one pass holds. Even the smallest has an embedding."""
     return max(1, VALUES_PER_PASS // max(int(np.prod(bag.instances.shape[1:])), 256))
 
 
@@ -54,7 +54,9 @@ def _each_scored(
     for group in similar_sizes([len(bag) for bag in bags], budget):
         outputs = _outputs(ensemble, [bags[index] for index in group], budget)
         means = {
-            field.name: torch.stack([getattr(one, field.name) for one in outputs]).mean(0).cpu()
+            field.name: torch.stack([getattr(output, field.name) for output in outputs])
+            .mean(0)
+            .cpu()
             for field in fields(Output)
             if getattr(outputs[0], field.name) is not None
         }
@@ -65,7 +67,7 @@ def _each_scored(
 
 
 def _outputs(ensemble: list[MILModel], bags: list[Bag], budget: int) -> list[Output]:
-    """Only a bag on its own can exceed the budget. It is read and embedded in pieces."""
+    """Each model's output. A lone bag that exceeds the budget is read and embedded in pieces."""
     device = ensemble[0].device
     if len(bags[0]) <= budget or ensemble[0].reads_series:
         batch = collate(bags).to(device)

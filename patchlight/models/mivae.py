@@ -8,16 +8,7 @@ from torch import Tensor, nn
 
 from patchlight.models.backbones import Dropout, image_convolutions, image_decoder
 from patchlight.models.bags import Batch
-from patchlight.models.base import (
-    MILModel,
-    Output,
-    centre,
-    cross_entropy,
-    masked_mean,
-    max_per_class,
-    one_of,
-    per_instance,
-)
+from patchlight.models.base import MILModel, Output, masked_mean, one_of, per_instance
 
 LOG_VARIANCE_LIMIT = 8.0
 
@@ -124,14 +115,18 @@ class MIVAE(MILModel):
         output = self._classify(z_own, z_shared, mask)
         standard = Gaussian.of(z_own.new_zeros(2))
         terms = {
-            "bag": cross_entropy(output.bag_logits, labels),
+            "bag": self.objective.losses(output.bag_logits, labels),
             "instance_kl": masked_mean(own.divergence(standard), mask).mean(-1),
         }
         if shared and self.prior is not None:
-            terms["bag_kl"] = shared.divergence(Gaussian.of(self.prior[labels])).mean(-1)
+            terms["bag_kl"] = shared.divergence(
+                Gaussian.of(self.objective.condition(self.prior, labels))
+            ).mean(-1)
         if self.bag_classifier is not None and output.instance_logits is not None:
             # Without a loss of its own, the max term lets the bag factor do all the work.
-            terms["max"] = cross_entropy(max_per_class(output.instance_logits, mask), labels)
+            terms["max"] = self.objective.losses(
+                self.objective.strongest(output.instance_logits, mask), labels
+            )
         if self.decoder is not None:
             decoded = per_instance(self.decoder, _side_by_side(z_own, z_shared), mask)
             errors = (decoded - self.standardise(batch.instances)).square().flatten(2)
@@ -140,10 +135,10 @@ class MIVAE(MILModel):
 
     def _classify(self, z_own: Tensor, z_shared: Tensor | None, mask: Tensor) -> Output:
         inputs = _side_by_side(z_own, z_shared) if self._is_joint else z_own
-        logits = centre(self.instance_classifier(inputs))
-        bag_logits = max_per_class(logits, mask)
+        logits = self.objective.centre(self.instance_classifier(inputs))
+        bag_logits = self.objective.strongest(logits, mask)
         if self.bag_classifier is not None:
-            bag_logits = bag_logits + centre(self.bag_classifier(z_shared))
+            bag_logits = bag_logits + self.objective.centre(self.bag_classifier(z_shared))
         return Output(bag_logits, logits)
 
 

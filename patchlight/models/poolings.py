@@ -9,17 +9,7 @@ from torch import Tensor, nn
 from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, instance_network
 from patchlight.models.bags import Batch
-from patchlight.models.base import (
-    MILModel,
-    Output,
-    centre,
-    cross_entropy,
-    even_weights,
-    masked_mean,
-    max_per_class,
-    one_of,
-    per_instance,
-)
+from patchlight.models.base import MILModel, Output, even_weights, masked_mean, one_of, per_instance
 from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
 from patchlight.models.series import SERIES_BACKBONES, per_series
 
@@ -112,7 +102,7 @@ class PooledModel(MILModel):
         return self.dropout(embedded)
 
     def classify(self, embedded: Tensor) -> Tensor:
-        return centre(self.classifier(embedded))
+        return self.objective.centre(self.classifier(embedded))
 
 
 class WeightedModel(PooledModel):
@@ -148,7 +138,7 @@ class WeightedModel(PooledModel):
 
 
 def weighted_sum(logits: Tensor, weights: Tensor) -> Output:
-    """Nothing is added after pooling, so the evidence accounts for the whole bag logit."""
+    """Conjunctive pooling. Nothing is added afterwards, so the evidence is the whole bag logit."""
     evidence = weights[..., None] * logits
     return Output(evidence.sum(dim=1), logits, weights, evidence)
 
@@ -175,14 +165,17 @@ class Conjunctive(WeightedModel):
     def combine(self, embedded: Tensor, weights: Tensor, mask: Tensor) -> Output:
         logits = self.classify(embedded)
         if self.logit_limit is not None:
-            logits = centre(self.logit_limit * (logits / self.logit_limit).tanh())
+            logits = self.objective.centre(self.logit_limit * (logits / self.logit_limit).tanh())
         return weighted_sum(logits, weights)
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         output = self(batch)
         entropy = -(output.weights * (output.weights + 1e-12).log()).sum(dim=1)
         wanted = batch.mask.sum(dim=1).clamp(max=SPREAD_INSTANCES).log()
-        return cross_entropy(output.bag_logits, labels) + self.spread * (wanted - entropy).relu()
+        return (
+            self.objective.losses(output.bag_logits, labels)
+            + self.spread * (wanted - entropy).relu()
+        )
 
 
 class Attention(WeightedModel):
@@ -217,7 +210,7 @@ class InstanceMax(PooledModel):
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
         logits = self.classify(self.seen_by("predictor", embedded, positions))
-        return Output(max_per_class(logits, mask), logits)
+        return Output(self.objective.strongest(logits, mask), logits)
 
 
 class EmbeddingMean(PooledModel):

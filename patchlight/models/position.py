@@ -35,9 +35,9 @@ def neighbourhood_mean(values: Tensor, mask: Tensor, positions: Tensor) -> Tenso
     sums = counted.new_zeros(len(cells) + 1, counted.shape[1]).index_add(0, cell_of, counted)
     around = torch.zeros_like(sums[:-1])
     for step in steps:
-        found = torch.searchsorted(cells, cells + step).clamp(max=len(cells) - 1)
+        nearest = torch.searchsorted(cells, cells + step).clamp(max=len(cells) - 1)
         around = around + sums.index_select(
-            0, found.where(cells[found] == cells + step, len(cells))
+            0, nearest.where(cells[nearest] == cells + step, len(cells))
         )
     means = (around[:, :-1] / around[:, -1:]).index_select(0, cell_of)
     return torch.zeros_like(values).index_put((mask,), means)
@@ -51,4 +51,4 @@ def _cell_keys(cells: Tensor, bag: Tensor) -> tuple[Tensor, list[int]]:
     for axis in cells.T:
         keys = keys * span + axis
     moves = product((-1, 0, 1), repeat=cells.shape[1])
-    return keys, [sum(move * span**power for power, move in enumerate(one)) for one in moves]
+    return keys, [sum(move * span**power for power, move in enumerate(offset)) for offset in moves]

@@ -49,6 +49,8 @@ def plan_epoch(
         step = order[start : start + per_step]
         sizes = [size_of(bags[index]) for index in step]
         groups = list(similar_sizes(sizes, budget))
+        if model.objective.needs_whole_step:
+            groups = [list(range(len(step)))]
         for group in groups:
             rows = [rows_of(bags[step[i]], sizes[i]) for i in group]
             yield Pass([step[i] for i in group], rows, group is groups[-1])
@@ -59,7 +61,7 @@ def sample_rows(length: int, size: int, rng: np.random.Generator) -> NDArray | s
 
 
 def _sample_blocks(positions: NDArray, size: int, rng: np.random.Generator) -> NDArray:
-    """Whole blocks, since instances drawn one by one from a large bag have no neighbours left."""
+    """Rows in whole blocks: instances drawn one by one would have no neighbours left."""
     side = NEIGHBOURHOOD_BLOCK if len(positions) > 16 * NEIGHBOURHOOD_BLOCK**2 else 1
     shift = rng.integers(side, size=positions.shape[1])
     cells = ((positions - positions.min(axis=0) + shift) // side).astype(np.int64)

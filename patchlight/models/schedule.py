@@ -44,6 +44,6 @@ class Schedule:
         return min(max(bags // 16, 2), 32) if self.bags_per_step is None else self.bags_per_step
 
     def rate_at(self, epoch: int) -> float:
-        """Epochs count from 1."""
+        """The learning rate in an epoch, counting from 1."""
         fall = (1 + math.cos(math.pi * (epoch - 1) / self.epochs)) / 2
         return self.learning_rate * (fall if self.anneal else 1)

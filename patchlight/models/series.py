@@ -10,7 +10,7 @@ BlockMaker = Callable[[int, int], nn.Module]
 
 
 class EdgeConvolution(nn.Conv1d):
-    """Pads with the edge value. Zeros would look like a jump at both ends of every series."""
+    """A convolution padded with the edge value. Zeros would look like a jump at both ends."""
 
     def forward(self, series: Tensor) -> Tensor:
         (kernel,) = self.kernel_size
@@ -41,7 +41,9 @@ class InceptionModule(nn.Module):
     def forward(self, series: Tensor) -> Tensor:
         narrowed = self.bottleneck(series)
         pooled = self.after_pooling(functional.max_pool1d(series, 3, stride=1, padding=1))
-        return self.norm(torch.cat([*(one(narrowed) for one in self.branches), pooled], 1)).relu()
+        return self.norm(
+            torch.cat([*(branch(narrowed) for branch in self.branches), pooled], 1)
+        ).relu()
 
 
 def _normed(inputs: int, outputs: int, kernel: int) -> nn.Module:
@@ -50,9 +52,12 @@ def _normed(inputs: int, outputs: int, kernel: int) -> nn.Module:
 
 def fcn(channels: int, width: int) -> nn.Module:
     return nn.Sequential(
-        *(_normed(channels, width, 8), nn.ReLU()),
-        *(_normed(width, 2 * width, 5), nn.ReLU()),
-        *(_normed(2 * width, width, 3), nn.ReLU()),
+        _normed(channels, width, 8),
+        nn.ReLU(),
+        _normed(width, 2 * width, 5),
+        nn.ReLU(),
+        _normed(2 * width, width, 3),
+        nn.ReLU(),
     )
 
 

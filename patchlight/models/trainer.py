@@ -12,9 +12,10 @@ from torch import Tensor
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, StoppedError
 from patchlight.models.bags import Bag, Batch, collate
-from patchlight.models.base import MILModel, cross_entropy
+from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec
 from patchlight.models.inference import bag_logits
+from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.sampling import Pass, plan_epoch, sample_rows
 from patchlight.models.schedule import Schedule
 
@@ -36,6 +37,7 @@ def fit(
     bags: Sequence[Bag],
     labels: ArrayLike,
     *,
+    objective: Objective | None = None,
     validation: tuple[Sequence[Bag], ArrayLike] | None = None,
     schedule: Schedule | None = None,
     augment: Callable[[Tensor], Tensor] | None = None,
@@ -43,23 +45,23 @@ def fit(
     device: str = "cpu",
     on_epoch: Callable[[int], None] = lambda epoch: None,
 ) -> Fit:
-    """Train a model on bags whose labels are class numbers. Every class counts the same.
+    """Train a model on labelled bags. Without an `objective`, labels are class numbers.
 
     The last epoch whose loss on `validation` is not clearly above the lowest is kept. Scaling is
     fitted on `bags` alone. `augment` may change each training batch's (B, N, ...) instances.
     """
-    schedule = schedule or Schedule()
-    targets = _checked_labels(spec, bags, labels)
+    schedule, objective = schedule or Schedule(), objective or CrossEntropy()
+    targets = _targets(spec, objective, bags, labels)
+    stopping = None
     if validation is not None:
-        _checked_labels(spec, *validation)
+        stopping = _Stopping(validation[0], _targets(spec, objective, *validation))
     rng = np.random.default_rng(seed)
     with torch.random.fork_rng([device] if device != "cpu" else []):
         torch.manual_seed(seed)
-        model = spec.build()
+        model = spec.build(objective)
         model.standardise.fit(_sample_for_scaling(bags, rng))
         model.to(device).prepare(bags, targets, rng)
         learner = _Learner(model, schedule, augment)
-        stopping = _Stopping(*validation) if validation else None
         kept, kept_epoch = learner.averaged, 0
         for epoch in range(1, schedule.epochs + 1):
             learner.run_epoch(epoch, bags, targets, rng)
@@ -74,18 +76,18 @@ def fit(
 
 
 class _Stopping:
-    """A few validation bags give a noisy loss, whose lowest point tends to be far too early."""
+    """Early stopping that allows for noise: the lowest loss of a few bags comes far too early."""
 
-    def __init__(self, bags: Sequence[Bag], labels: ArrayLike) -> None:
+    def __init__(self, bags: Sequence[Bag], labels: Tensor) -> None:
         self._bags = bags
-        self._labels = torch.tensor(np.asarray(labels), dtype=torch.int64)
+        self._labels = labels
         self._best = torch.zeros(len(bags))
         self.losses: list[float] = []
 
     def is_no_worse(self, model: MILModel) -> bool:
         """Whether the loss is within one standard error, bag for bag, of the lowest so far."""
         logits = torch.from_numpy(bag_logits(model, self._bags))
-        each = cross_entropy(logits, self._labels) * _class_balance(self._labels)
+        each = model.objective.losses(logits, self._labels) * model.objective.weights(self._labels)
         self.losses.append(float(each.mean()))
         if self.losses[-1] <= min(self.losses):
             self._best = each
@@ -114,15 +116,15 @@ class _Learner:
         self._model.train()
         self._optimiser.param_groups[0]["lr"] = self._schedule.rate_at(epoch)
         labels = labels.to(self._device)
-        weights = _class_balance(labels) / self._schedule.step_size(len(bags))
+        weights = self._model.objective.weights(labels) / self._schedule.step_size(len(bags))
         total = torch.zeros((), device=self._device)
-        for one, batch in self._read(bags, plan_epoch(bags, self._model, self._schedule, rng)):
+        for part, batch in self._read(bags, plan_epoch(bags, self._model, self._schedule, rng)):
             if self._augment:
                 batch = replace(batch, instances=self._augment(batch.instances))
-            loss = self._model.loss(batch, labels[one.bags]) @ weights[one.bags]
+            loss = self._model.loss(batch, labels[part.bags]) @ weights[part.bags]
             loss.backward()
             total += loss.detach()
-            if one.ends_step:
+            if part.ends_step:
                 self._step()
         if not total.isfinite():
             raise StoppedError(
@@ -131,8 +133,8 @@ class _Learner:
             )
 
     def _read(self, bags: Sequence[Bag], plan: Iterable[Pass]) -> Iterable[tuple[Pass, Batch]]:
-        def read(one: Pass) -> tuple[Pass, Batch]:
-            return one, collate([bags[index] for index in one.bags], one.rows).to(self._device)
+        def read(part: Pass) -> tuple[Pass, Batch]:
+            return part, collate([bags[index] for index in part.bags], part.rows).to(self._device)
 
         if self._device.type == "cpu" and isinstance(bags[0].instances, np.ndarray):
             return map(read, plan)  # With nothing to wait for, threads only cost time.
@@ -151,7 +153,7 @@ class _Learner:
 
 
 def _float_state(model: MILModel) -> list[Tensor]:
-    return [one for one in model.state_dict().values() if one.is_floating_point()]
+    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
 
 
 def _sample_for_scaling(bags: Sequence[Bag], rng: np.random.Generator) -> Tensor:
@@ -160,22 +162,16 @@ def _sample_for_scaling(bags: Sequence[Bag], rng: np.random.Generator) -> Tensor
     return torch.from_numpy(np.concatenate(samples, dtype=np.float32))
 
 
-def _class_balance(labels: Tensor) -> Tensor:
-    """A weight for each bag, 1 on average, by which all classes present count the same."""
-    counts = labels.bincount()
-    return len(labels) / (counts[labels] * counts.count_nonzero())
-
-
-def _checked_labels(spec: ModelSpec, bags: Sequence[Bag], labels: ArrayLike) -> Tensor:
-    values = np.asarray(labels)
-    if not bags or values.shape != (len(bags),):
-        raise InputError(f"Got {len(bags)} bags and {values.size} labels. Give one label per bag.")
-    if not np.isin(values, np.arange(spec.classes)).all():
-        raise InputError(f"Labels must be class numbers from 0 to {spec.classes - 1}.")
+def _targets(
+    spec: ModelSpec, objective: Objective, bags: Sequence[Bag], labels: ArrayLike
+) -> Tensor:
+    values = np.atleast_1d(labels)
+    if not bags or len(values) != len(bags):
+        raise InputError(f"Got {len(bags)} bags and {len(values)} labels. Give one label per bag.")
     for index, bag in enumerate(bags):
         if len(bag) == 0 or tuple(bag.instances.shape[1:]) != tuple(spec.instance_shape):
             raise InputError(
                 f"Bag {index} has shape {bag.instances.shape}. The model needs at least one "
                 f"instance of shape {tuple(spec.instance_shape)}."
             )
-    return torch.tensor(values, dtype=torch.int64)
+    return objective.encode(values, spec.classes)

@@ -1,1 +1,1 @@
-"""Joins slides, models and heatmaps: cohorts, features, training, results and clusters."""
+"""The stages: extraction, then prediction and evaluation, then training."""

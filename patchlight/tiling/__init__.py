@@ -1,12 +1,6 @@
 """A slide file in; its tissue mask, patch grid and uint8 patches out."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from patchlight.lazy import lazy_exports
-
-if TYPE_CHECKING:
-    from patchlight.tiling.grid import Grid
-    from patchlight.tiling.slide import Slide
-
-__all__ = ["Grid", "Slide"]
-__getattr__ = lazy_exports(__name__, {"grid": ("Grid",), "slide": ("Slide",)})
+# The names are in __init__.pyi. Each is imported on first use, so that `--help` loads no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -14,19 +14,18 @@ import numpy as np
 import shapely
 from defusedxml import ElementTree
 from numpy.typing import NDArray
+from shapely.errors import ShapelyError
 
-from patchlight.decoding import decode
 from patchlight.errors import InputError
+from patchlight.text import decode
 from patchlight.tiling.reader import Box
 
 LARGEST_ANNOTATION_BYTES = 100_000_000
 DEEPEST_NESTING = 32
 ANNOTATED_SHARE = 0.5
 _ASAP_AREAS = ("polygon", "spline", "rectangle")
-_MALFORMED = (
-    *(OSError, EOFError, zlib.error, zipfile.BadZipFile, SyntaxError, OverflowError),
-    *(ValueError, LookupError, TypeError, AttributeError, shapely.errors.ShapelyError),
-)
+_UNREADABLE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, SyntaxError, RecursionError)
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, ShapelyError)
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,10 @@ class Region:
 def read_annotations(path: Path, bounds: Box) -> list[Region]:
     """The areas in a QuPath GeoJSON or ASAP XML file. Points and lines have none."""
     try:
-        text = decode(_unpacked(path)).lstrip()
+        text = decode(_unpacked(path), path).lstrip()
         regions = _from_asap(text) if text.startswith("<") else _from_qupath(text, bounds)
         return [region for region in regions if region.shape.area > 0]
-    except (*_MALFORMED, RecursionError) as error:
+    except _UNREADABLE + _MALFORMED as error:
         cause = str(error)
         if isinstance(error, RecursionError):
             cause = f"it is nested more than {DEEPEST_NESTING} deep"
@@ -94,7 +93,7 @@ def _unpacked(path: Path) -> bytes:
 def _from_qupath(text: str, bounds: Box) -> Iterator[Region]:
     """QuPath counts from the corner of the slide's bounds."""
     features = list(_features(json.loads(text), depth=0))
-    drawn = [one for one in features if _kind(one) == "annotation"]
+    drawn = [feature for feature in features if _kind(feature) == "annotation"]
     if features and not drawn:
         raise ValueError("it holds only detections or tiles, and no annotation")
     for feature in drawn:
@@ -140,7 +139,9 @@ def _from_asap(text: str) -> Iterator[Region]:
     for annotation in root.iterfind("Annotations/Annotation"):
         ordered = sorted(annotation.iterfind("*/Coordinate"), key=lambda c: int(c.get("Order", 0)))
         # ASAP writes the decimal mark of the computer's language.
-        points = [[float(one.attrib[axis].replace(",", ".")) for axis in "XY"] for one in ordered]
+        points = [
+            [float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in ordered
+        ]
         if annotation.attrib["Type"].lower() in _ASAP_AREAS and len(points) >= 3:
             group = annotation.get("PartOfGroup", "None")
             yield Region(_valid(shapely.Polygon(points)), None if group == "None" else group)

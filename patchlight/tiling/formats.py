@@ -1,14 +1,19 @@
 """Which files are slides, and which reader opens each."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import openslide
 import tifffile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
 
 from patchlight.errors import SlideError
-from patchlight.tiling.image_reader import ImageReader, is_picture
+from patchlight.tiling.image_reader import ImageReader
 from patchlight.tiling.openslide_reader import OpenSlideReader
 from patchlight.tiling.reader import Reader
 from patchlight.tiling.tiff_reader import TiffReader
@@ -28,22 +33,56 @@ _NOT_READ = {
 }
 
 
+class Signature(NamedTuple):
+    """What tells a file's format: its first bytes, and the vendor that OpenSlide takes it for."""
+
+    start: bytes
+    vendor: str | None
+
+
+class Format(NamedTuple):
+    """A kind of slide file: how it is recognised, and how it is opened."""
+
+    matches: Callable[[Signature], bool]
+    open: Callable[[Path], Reader]
+
+
+def _open_generic_tiff(path: Path) -> Reader:
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        # OpenSlide sees neither an OME scale nor levels in SubIFDs, and misreads other samples.
+        is_ordinary = not (tiff.is_ome or page.subifds) and page.bitspersample == 8
+        is_ordinary = is_ordinary and page.samplesperpixel == 3 and page.planarconfig == 1
+        is_ordinary = is_ordinary and page.resolutionunit <= tifffile.RESUNIT.CENTIMETER
+    if is_ordinary:
+        with suppress(openslide.OpenSlideError):  # A codec that only tifffile has.
+            return OpenSlideReader(path)
+    return TiffReader(path)
+
+
+# The first that matches opens the file, and no other is tried: where OpenSlide rejects a vendor's
+# TIFF, its stored tiles are not the image.
+READERS = (
+    Format(lambda file: file.vendor == "generic-tiff", _open_generic_tiff),
+    Format(lambda file: file.vendor is not None, OpenSlideReader),
+    Format(lambda file: file.start in _TIFF_STARTS, TiffReader),
+    Format(lambda file: file.start[:2] == b"\x89P", partial(ImageReader, PngImageFile)),
+    Format(lambda file: file.start[:2] == b"\xff\xd8", partial(ImageReader, JpegImageFile)),
+)
+
+
 def open_reader(path: Path) -> Reader:
     with path.open("rb") as file:
-        first_bytes = file.read(4)
+        start = file.read(4)
     if path.suffix.lower() in _NOT_READ:
         name, way = _NOT_READ[path.suffix.lower()]
         raise SlideError(f"patchlight does not read {name} slides. Convert the file {way}.")
-    vendor = openslide.OpenSlide.detect_format(path)
-    if first_bytes in _TIFF_STARTS and vendor in (None, "generic-tiff"):
-        return _open_tiff(path, is_generic=vendor is not None)
-    if vendor is not None:
-        # Where OpenSlide rejects a vendor's file, its raw tiles are not the image: no fallback.
-        return OpenSlideReader(path)
+    signature = Signature(start, openslide.OpenSlide.detect_format(path))
+    for format in READERS:
+        if format.matches(signature):
+            return format.open(path)
     if path.suffix.lower() == ".mrxs":
         raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
-    if is_picture(first_bytes):
-        return ImageReader(path, first_bytes)
     raise SlideError(
         "The file is empty, damaged or not a slide: it starts like no format that patchlight "
         f"reads. Copy it again, or if it is whole, convert it {_BIO_FORMATS}."
@@ -58,18 +97,3 @@ def check_whole(path: Path) -> None:
         ends = (np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages)
         if max(ends, default=0) > tiff.filehandle.size:
             raise SlideError("The file ends in the middle of its pixels. Copy it again.")
-
-
-def _open_tiff(path: Path, is_generic: bool) -> Reader:
-    with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
-        # OpenSlide sees neither an OME scale nor levels in SubIFDs, and misreads other samples.
-        is_ordinary = not (tiff.is_ome or page.subifds) and page.bitspersample == 8
-        is_ordinary = is_ordinary and page.samplesperpixel == 3 and page.planarconfig == 1
-        is_ordinary = is_ordinary and page.resolutionunit <= tifffile.RESUNIT.CENTIMETER
-    if is_generic and is_ordinary:
-        try:
-            return OpenSlideReader(path)
-        except openslide.OpenSlideError:
-            pass  # A codec that only tifffile has.
-    return TiffReader(path)

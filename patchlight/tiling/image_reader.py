@@ -3,7 +3,7 @@
 import threading
 from pathlib import Path
 
-from PIL import ImageFile, JpegImagePlugin, PngImagePlugin
+from PIL import ImageFile
 
 from patchlight.errors import SlideError
 from patchlight.tiling.reader import WHITE, Box, Header, Level, Pixels, Reader, Tiles, flatten
@@ -11,15 +11,6 @@ from patchlight.tiling.scale import tiff_scale
 
 LARGEST_WHOLE_IMAGE_PX = 500_000_000
 _INCH = 2
-# Image.open would apply Pillow's own size limit, which is global and too low for slides.
-_DECODERS: dict[bytes, type[ImageFile.ImageFile]] = {
-    b"\x89P": PngImagePlugin.PngImageFile,
-    b"\xff\xd8": JpegImagePlugin.JpegImageFile,
-}
-
-
-def is_picture(first_bytes: bytes) -> bool:
-    return first_bytes[:2] in _DECODERS
 
 
 def check_fits_in_memory(width_px: int, height_px: int) -> None:
@@ -32,8 +23,10 @@ def check_fits_in_memory(width_px: int, height_px: int) -> None:
 
 
 class ImageReader(Reader):
-    def __init__(self, path: Path, first_bytes: bytes) -> None:
-        self._image = _DECODERS[first_bytes[:2]](path)
+    """A picture, opened by its own decoder: `Image.open` has a size limit too low for slides."""
+
+    def __init__(self, decoder: type[ImageFile.ImageFile], path: Path) -> None:
+        self._image = decoder(path)
         self._pixels: Pixels | None = None
         self._lock = threading.Lock()
         dots_per_inch = self._image.info.get("dpi", (0, 0))

@@ -44,7 +44,7 @@ def _black(light: Absorbance) -> Mask:
 
 
 def _red(light: Absorbance) -> Mask:
-    """Blood and eosin share the colour of a red pen, so it must also be smooth and a stroke."""
+    """Red pen. Blood and eosin share its colour, so it must also be smooth and a stroke."""
     reddish = (light.green > 0.3) & (light.red < 0.33 * light.green)
     reddish &= light.blue > 0.55 * light.green
     pure = reddish & (light.green > 0.7) & (light.red < 0.2 * light.green)

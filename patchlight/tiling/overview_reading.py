@@ -56,9 +56,9 @@ def _read_or_blank(
     source: SquareReader, header: Header, squares: Squares
 ) -> tuple[Pixels, list[int]]:
     lost: list[int] = []
-    found = list(chain.from_iterable(source.read(squares, lost)))
+    pieces = list(chain.from_iterable(source.read(squares, lost)))
     shape = (len(squares.corners), squares.size_px, squares.size_px, 3)
     blocks = np.full(shape, header.background, np.uint8)
-    if found:
-        blocks[np.delete(np.arange(len(blocks)), lost)] = found
+    if pieces:
+        blocks[np.delete(np.arange(len(blocks)), lost)] = pieces
     return blocks, lost

@@ -36,11 +36,11 @@ def tiff_scale(x_resolution: float, y_resolution: float, unit: int) -> StatedSca
 
 def aperio_scale(description: str) -> StatedScale | None:
     """The scale in an Aperio description, which some locales write with a decimal comma."""
-    found = re.search(r"\|\s*MPP\s*=\s*(\d+(?:[.,]\d+)?)", description)
-    if not found:
+    match = re.search(r"\|\s*MPP\s*=\s*(\d+(?:[.,]\d+)?)", description)
+    if not match:
         return None
-    mpp = float(found[1].replace(",", "."))
-    return StatedScale(mpp, mpp, f"MPP = {found[1]}")
+    mpp = float(match[1].replace(",", "."))
+    return StatedScale(mpp, mpp, f"MPP = {match[1]}")
 
 
 def resolve_mpp(header: Header, given: float | None, fallback: float | None) -> tuple[float, str]:

@@ -110,7 +110,7 @@ def stored_pixels(slide: Slide, downsample: float) -> float:
 
 @contextmanager
 def _as_slide_error(what: str) -> Iterator[None]:
-    """Decoders raise errors of many types; to a caller they all mean one thing."""
+    """Turn the decoders' many types of error into the one that a caller knows."""
     try:
         yield
     except PatchlightError:

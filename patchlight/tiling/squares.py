@@ -20,7 +20,7 @@ PARITY_GREY_LEVELS = 2.0
 
 @dataclass(frozen=True)
 class Squares:
-    """`corners` and `side_px` are in the sampling's pixels. Each is delivered at `size_px`."""
+    """Squares to read, in the sampling's pixels. Each is delivered at `size_px`."""
 
     sampling: Sampling
     corners: NDArray[np.int64]
@@ -72,10 +72,10 @@ class SquareReader:
         lost_by_reference: list[int] = []
         lost_by_fast: list[int] = []
         expected = list(self._cut(reference, sample, lost_by_reference))
-        found = list(self._cut(fast, sample, lost_by_fast))
+        quick = list(self._cut(fast, sample, lost_by_fast))
         if not expected or lost_by_reference != lost_by_fast:
             return False
-        difference = np.abs(np.concatenate(expected, dtype=np.int16) - np.concatenate(found))
+        difference = np.abs(np.concatenate(expected, dtype=np.int16) - np.concatenate(quick))
         allowed = 0 if sample.sampling.downsample == 1 else PARITY_GREY_LEVELS
         return bool(difference.mean(axis=(1, 2, 3)).max() <= allowed)
 

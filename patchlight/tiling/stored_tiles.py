@@ -22,7 +22,7 @@ _CHROMA_SHIFTS = np.rint(_CHROMA @ [[0, -0.34414, 1.772], [1.402, -0.71414, 0]])
 
 
 class SharedFile:
-    """Reads byte ranges for many threads."""
+    """A file of which many threads read byte ranges."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("rb", buffering=0)

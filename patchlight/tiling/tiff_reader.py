@@ -38,7 +38,7 @@ class TiffReader(Reader):
     def __init__(self, path: Path) -> None:
         with tifffile.TiffFile(path) as tiff:
             # A slide's label and macro photographs are series too, but never the largest.
-            series = max(tiff.series, key=lambda one: one.keyframe.size)
+            series = max(tiff.series, key=lambda image: image.keyframe.size)
             self._planes = [_colour_planes(level) for level in series.levels]
             scale = _ome_scale(tiff, series) if tiff.is_ome else _plain_scale(series.keyframe)
             self.header = Header(
@@ -103,7 +103,9 @@ def _colour_planes(series: tifffile.TiffPageSeries) -> list[tifffile.TiffPage]:
             "Export it as an 8-bit RGB brightfield image."
         )
     check_fits_in_memory(page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip)
-    planes = [page] if is_colour else [one.aspage() for one in series.pages if one is not None]
+    planes = (
+        [page] if is_colour else [plane.aspage() for plane in series.pages if plane is not None]
+    )
     for plane in planes:
         plane.decode  # noqa: B018  Builds the cached decoder while the file is open.
     return planes

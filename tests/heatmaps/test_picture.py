@@ -12,9 +12,9 @@ from skimage.color import deltaE_ciede2000, rgb2lab
 import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
+from patchlight.features.foreign import ForeignFile, Given
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.paint import tint
-from patchlight.pipeline.features.foreign import ForeignFile, Given
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import blank_overview
 from tests.heatmaps.maps import png_of, scores_of

@@ -6,7 +6,8 @@ import torch
 
 from patchlight import InputError, StoppedError
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
-from patchlight.models.mean_pooling import Blend, MeanPooling
+from patchlight.models.blend import Blend
+from tests.cohorts import task_for
 
 WIDTH = 24
 TISSUES = 2 * np.random.default_rng(0).normal(size=(8, WIDTH))
@@ -91,10 +92,10 @@ def test_a_blend_averages_with_mean_pooling_and_its_evidence_adds_up(options, cl
     means = np.array([bag.instances.mean(axis=0) for bag in bags])
     network, pooling = (
         ModelSpec("conjunctive", (WIDTH,), classes, options).build(),
-        MeanPooling.fit(means, labels),
+        task_for("abc"[:classes]).baseline(means, labels, 0.05),
     )
-    alone, blended = (score_bags(m, bags) for m in (network, Blend.of(network, pooling, 0.75)))
-    for own, both, pooled in zip(alone, blended, pooling.logits(means), strict=True):
+    alone, blended = (score_bags(m, bags) for m in (network, Blend.of(network, *pooling, 0.75)))
+    for own, both, pooled in zip(alone, blended, pooling.outputs(means), strict=True):
         assert both.bag_logits == pytest.approx(0.25 * own.bag_logits + 0.75 * pooled, abs=1e-4)
         assert both.evidence.sum(axis=0) == pytest.approx(both.bag_logits, abs=1e-4)
         assert np.array_equal(both.instance_logits, own.instance_logits) == bool(options)

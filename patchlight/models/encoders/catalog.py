@@ -61,11 +61,8 @@ class EncoderIdentity:
 _NC_ND, _APACHE = "CC BY-NC-ND 4.0", "Apache-2.0"
 _SCALED = {"init_values": 1e-5}
 _VIRCHOW = {**_SCALED, "swiglu": True, "mlp_ratio": 5.3375}
-_UNI2 = {
-    **_SCALED,
-    **{"swiglu": True, "mlp_ratio": 2.66667 * 2, "reg_tokens": 8, "no_embed_class": True},
-    **{"embed_dim": 1536, "depth": 24, "num_heads": 24},
-}
+_UNI2_SIZE = {"embed_dim": 1536, "depth": 24, "num_heads": 24, "mlp_ratio": 2.66667 * 2}
+_UNI2 = {**_SCALED, **_UNI2_SIZE, "swiglu": True, "reg_tokens": 8, "no_embed_class": True}
 
 
 def _gated(
@@ -127,7 +124,7 @@ PRESETS = {record.name: record for record in _RECORDS}
 
 
 def find_preset(name: str) -> EncoderRecord | None:
-    """By its name or its hub address, since the hub's own settings for it may be wrong."""
+    """The preset of this name or hub address. The hub's own settings for it may be wrong."""
     addressed = (
         r for r in _RECORDS if r.pathology and name.lower() == f"{HUB_PREFIX}{r.repository}".lower()
     )

@@ -54,7 +54,7 @@ def _from_transformers(dinov2: Tensors, size_px: int) -> Tensors:
 
 
 def _resized_positions(positions: Tensor, side: int) -> Tensor:
-    """As transformers does it. timm would also antialias, and give other features."""
+    """Position embeddings resized as by transformers. timm's antialiasing gives other features."""
     stored = math.isqrt(positions.shape[1] - 1)
     grid = positions[:, 1:].float().unflatten(1, (stored, stored)).permute(0, 3, 1, 2)
     resized = functional.interpolate(grid, (side, side), mode="bicubic", align_corners=False)

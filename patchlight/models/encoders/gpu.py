@@ -24,7 +24,7 @@ class _Launched:
 
 
 class GpuEncoder(Encoder):
-    """It also runs on a CPU device, without pinning and streams, so that its logic is testable."""
+    """An encoder on a GPU. For tests it also runs on a CPU, without pinning and streams."""
 
     def __init__(
         self, network: nn.Module, identity: EncoderIdentity, device: str, half: str

@@ -17,10 +17,10 @@ def cached_file(repository: str, names: Sequence[str], revision: str | None = No
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = [try_to_load_from_cache(repository, name, revision=revision) for name in names]
+        cached = [try_to_load_from_cache(repository, name, revision=revision) for name in names]
     except (ValueError, OSError):
         return None
-    return next((Path(path) for path in found if isinstance(path, str)), None)
+    return next((Path(path) for path in cached if isinstance(path, str)), None)
 
 
 def hub_file(

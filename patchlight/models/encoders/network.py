@@ -59,7 +59,7 @@ def build_network(weights: Weights, size_px: int) -> tuple[EncoderNetwork, Encod
 
 
 def build_backbone(record: EncoderRecord, size_px: int, tensors: Tensors | None) -> nn.Module:
-    """timm loads strictly, so no weight is left random. Without `tensors` all of them are."""
+    """The timm model, loaded strictly. Without `tensors`, its weights are random."""
     arguments: dict[str, Any] = record.arguments | {"num_classes": 0}
     if arguments.pop("swiglu", False):
         arguments |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}

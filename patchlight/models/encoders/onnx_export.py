@@ -67,11 +67,11 @@ def try_export(
     try:
         model = _export(network, patches[:2])
         forward = onnx_forward(model)
-        found = forward(patches)
+        exported = forward(patches)
     except Exception as error:  # noqa: BLE001  Whatever the exporter's trouble, torch still works.
         return Verdict(identity, None, f"the export failed: {str(error).splitlines()[:1]}")
     expected = reference(patches)
-    if not np.abs(found - expected).max() <= RELATIVE_TOLERANCE * np.abs(expected).max():
+    if not np.abs(exported - expected).max() <= RELATIVE_TOLERANCE * np.abs(expected).max():
         return Verdict(identity, None, "the export's features differ from torch's")
     is_slower = _seconds(forward, patches) > TORCH_MUST_WIN_BY * _seconds(reference, patches)
     return Verdict(identity, None if is_slower else model)

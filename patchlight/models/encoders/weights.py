@@ -31,10 +31,8 @@ def find_weights(name: str) -> Weights:
     if local is not None:
         record, path = _local(name, known, local)
     elif preset := find_preset(name):
-        record, path = (
-            preset,
-            hub_file(preset.repository, WEIGHT_FILES, preset.revision, preset.gated),
-        )
+        record = preset
+        path = hub_file(preset.repository, WEIGHT_FILES, preset.revision, preset.gated)
     elif name.startswith(HUB_PREFIX):
         repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
         record = _described(name, lambda file: hub_file(repository, [file], revision or None))
@@ -47,7 +45,7 @@ def find_weights(name: str) -> Weights:
 
 def _local(name: str, known: str | None, path: Path) -> tuple[EncoderRecord, Path]:
     files = [path / file for file in WEIGHT_FILES] if path.is_dir() else [path]
-    file = next((one for one in files if one.is_file()), None)
+    file = next((path for path in files if path.is_file()), None)
     if file is None:
         raise InputError(
             f"There are no weights at {' or '.join(map(str, files))}. If they have moved, give "
@@ -123,7 +121,7 @@ def _timm_config(name: str) -> tuple[str, Any]:
     import timm
 
     known = timm.list_pretrained()
-    tagged = [one for one in known if name in (one, one.split(".")[0])]
+    tagged = [tag for tag in known if name in (tag, tag.split(".")[0])]
     if not tagged:
         near = difflib.get_close_matches(name, [*PRESETS, *known], n=3)
         hint = f"Did you mean {', '.join(near)}?" if near else "See 'patchlight encoders'."

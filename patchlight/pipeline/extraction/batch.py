@@ -1,30 +1,29 @@
 """Bringing an output folder up to date with a set of slides."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from patchlight.cohort.labels import Labels
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
+from patchlight.features.cache import FeatureFile
 from patchlight.models.encoders.catalog import is_general_purpose
-from patchlight.pipeline.cluster.shards import shard_of
-from patchlight.pipeline.cohort.discovery import size_bytes
-from patchlight.pipeline.cohort.labels import Labels
-from patchlight.pipeline.config import write_config
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
-from patchlight.pipeline.extraction.outcomes import Outcome, add_to_manifest, write_slides_table
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.slide_notes import mixed_profiles_note
-from patchlight.pipeline.extraction.supervisor import Setup, Task
+from patchlight.pipeline.extraction.supervisor import Setup, Step
 from patchlight.pipeline.extraction.tally import Tally
-from patchlight.pipeline.features.cache import FeatureFile
-from patchlight.pipeline.features.recipe import Recipe, require_recipe
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.progress import Progress
-from patchlight.pipeline.settings import Settings
-from patchlight.pipeline.text import count
+from patchlight.progress import Progress
+from patchlight.store.config import write_config
+from patchlight.store.folder import OutputFolder
+from patchlight.store.migration import migrate_predictions
+from patchlight.store.outcomes import Outcome, add_to_manifest, write_slides_table
+from patchlight.store.recipe import Recipe, require_recipe
+from patchlight.store.settings import Settings
+from patchlight.text import count
 
 log = logging.getLogger(__name__)
 
@@ -35,36 +34,41 @@ _NEW_FOLDER = "Choose another folder with --out."
 
 @dataclass(frozen=True)
 class SlideBatch:
+    """A cohort's slides, of which this job does its `share`, on the workers of `encoders`."""
+
     folder: OutputFolder
     slides: Mapping[str, Path]
     labels: Labels | None
     settings: Settings
     progress: Progress
+    share: Collection[str] | None = None
+    encoders: Callable[[Setup], Workers] = NodeWorkers
 
     def tile(self) -> dict[str, Outcome]:
         return self._process("tile")
 
     def read_headers(self) -> dict[str, Outcome]:
-        """In workers like the rest, because even opening a file can crash a native library."""
+        """Open each slide, in a worker, because even that can crash a native library."""
         return self._process("check")
 
     def extract(self, check: Callable[[Recipe], None] = lambda recipe: None) -> dict[str, Outcome]:
-        """`check` may refuse the recipe, before anything is written."""
+        """Store each slide's features. `check` may refuse the recipe before anything is written."""
         return self._process("encode", check)
 
     def _process(
-        self, task: Task, check: Callable[[Recipe], None] = lambda recipe: None
+        self, step: Step, check: Callable[[Recipe], None] = lambda recipe: None
     ) -> dict[str, Outcome]:
-        encode = task == "encode"
+        encode = step == "encode"
         recipe = stored_recipe(self.folder, self.settings)
-        planned = plan_slides(self.folder, self._own_slides(), self.labels, self.settings)
-        jobs = [one for one in planned if one.status == "pending"]
-        outcomes = {one.slide: one for one in planned}
+        own = self.slides if self.share is None else {s: self.slides[s] for s in self.share}
+        planned = plan_slides(self.folder, own, self.labels, self.settings)
+        jobs = [outcome for outcome in planned if outcome.status == "pending"]
+        outcomes = {outcome.slide: outcome for outcome in planned}
         # Only loading an encoder tells whether another name means the same one.
         is_renamed = encode and recipe is not None and recipe.encoder != self.settings.encoder
         with ExitStack() as stack:
             if jobs or is_renamed:
-                workers = stack.enter_context(closing(self._start_workers(task)))
+                workers = stack.enter_context(closing(self._start_workers(step)))
                 recipe = self._agreed(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
@@ -73,29 +77,16 @@ class SlideBatch:
             if jobs and encode and is_general_purpose(self.settings.encoder):
                 log.info(_GENERAL_ENCODER, self.settings.encoder)
             if jobs:
-                tally = Tally(self.folder, _STAGES[task], len(jobs), self.progress)
+                tally = Tally(self.folder, _STAGES[step], len(jobs), self.progress)
                 workers.run(jobs, tally)
                 outcomes |= tally.outcomes
         if encode and (note := mixed_profiles_note(outcomes.values())):
             log.warning("%s", note)
         return outcomes
 
-    def _own_slides(self) -> Mapping[str, Path]:
-        """Shards are cut from the whole cohort, so they stay the same however much is done."""
-        if self.settings.shard is None:
-            return self.slides
-        sizes = dict(zip(self.slides, map_files(size_bytes, self.slides.values()), strict=True))
-        return {
-            name: self.slides[name] for name in shard_of(sizes, self.labels, self.settings.shard)
-        }
-
-    def _start_workers(self, task: Task) -> Workers:
-        setup = Setup(folder=self.folder.root.absolute(), settings=self.settings, task=task)
-        if self.settings.engine == "local" or task != "encode":
-            return NodeWorkers(setup)
-        from patchlight.pipeline.cluster.ray_engine import RayWorkers
-
-        return RayWorkers(setup)
+    def _start_workers(self, step: Step) -> Workers:
+        setup = Setup(folder=self.folder.root.absolute(), settings=self.settings, step=step)
+        return self.encoders(setup) if step == "encode" else NodeWorkers(setup)
 
     def _agreed(self, stored: Recipe | None, loaded: Recipe | None) -> Recipe | None:
         if stored and loaded:
@@ -108,10 +99,11 @@ class SlideBatch:
             if outcome.status != "pending" or path.exists():
                 outcome.save(path)
 
-        write_config(self.folder, self.settings)
+        migrate_predictions(self.folder)
+        write_config(self.folder.config, self.settings)
         add_to_manifest(self.folder, self.slides)
         map_files(store, planned)
-        if done := sum(one.status == "done" for one in planned):
+        if done := sum(outcome.status == "done" for outcome in planned):
             log.info("Features of %s are already there.", count(done, "slide"))
 
 

@@ -4,9 +4,9 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol
 
-from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.supervisor import Ready, Setup, Supervisor
 from patchlight.pipeline.extraction.tally import Tally
+from patchlight.store.outcomes import Outcome
 
 
 class Workers(Protocol):
@@ -18,7 +18,7 @@ class Workers(Protocol):
 
 
 class NodeWorkers:
-    """The first worker starts at once, since its recipe must be checked before any work."""
+    """This machine's workers. The first starts at once, so that its recipe can be checked."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup

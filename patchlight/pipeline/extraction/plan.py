@@ -5,15 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from patchlight.cohort.discovery import find_annotations, fingerprint
+from patchlight.cohort.labels import Labels
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
-from patchlight.pipeline.cohort.discovery import find_annotations, fingerprint
-from patchlight.pipeline.cohort.labels import Labels
-from patchlight.pipeline.extraction.outcomes import Outcome, printable
-from patchlight.pipeline.features.cache import FeatureFile
-from patchlight.pipeline.features.recipe import SlideInputs, TissueChoice
-from patchlight.pipeline.folder import OutputFolder, load_record
-from patchlight.pipeline.settings import Settings
+from patchlight.features.cache import FeatureFile, finished
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome, printable
+from patchlight.store.recipe import SlideInputs, TissueChoice
+from patchlight.store.records import load_record
+from patchlight.store.settings import Settings
 
 MOST_CRASHES = 3
 
@@ -28,7 +29,9 @@ def plan_slides(
         roi = printable(regions[name]) if name in regions else ""
         job = Outcome(slide=name, path=printable(slides[name]), status="pending", roi_path=roi)
         if job.path != str(slides[name]):
-            return job.as_("failed", "Its path is not valid UTF-8. Rename the file or its folder.")
+            return job.with_status(
+                "failed", "Its path is not valid UTF-8. Rename the file or its folder."
+            )
         return _plan(folder, job, labels, settings)
 
     return map_files(plan, slides)
@@ -43,21 +46,6 @@ def current_features(folder: OutputFolder, job: Outcome, settings: Settings) -> 
     return None
 
 
-def finished(job: Outcome, file: FeatureFile) -> Outcome:
-    info = file.info
-    reason = f"{info.damaged_patches:,} patches lie on damaged tiles and are left out."
-    return job.as_(
-        "done",
-        reason if info.damaged_patches else "",
-        mpp=info.slide_mpp,
-        patches=info.patches,
-        damaged_patches=info.damaged_patches,
-        has_icc_profile=info.has_icc_profile,
-        inputs=info.inputs,
-        crashes=0,
-    )
-
-
 def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: Settings) -> Outcome:
     earlier = load_record(Outcome, folder.outcome(job.slide)) or job
     # With no table, what an earlier table said of this slide still stands.
@@ -67,17 +55,19 @@ def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: S
         row = labels.rows.get(job.slide)
         given_mpp, is_excluded = (row.mpp, row.exclude) if row else (None, False)
     if is_excluded:
-        return job.as_("excluded", "The label table excludes it.", inputs=earlier.inputs)
+        return job.with_status("excluded", "The label table excludes it.", inputs=earlier.inputs)
     if settings.roi and not job.roi_path:
-        return job.as_(
+        return job.with_status(
             "failed", f"--roi has no {job.slide}.geojson or .xml. Annotate or exclude it."
         )
     try:
         inputs = _inputs(job, given_mpp, settings)
     except OSError as error:
-        return job.as_("failed", f"The file cannot be read: {error.strerror}. Check the path.")
+        return job.with_status(
+            "failed", f"The file cannot be read: {error.strerror}. Check the path."
+        )
     _refuse_namesake(earlier, job.path, inputs)
-    job = job.as_("pending", inputs=inputs)
+    job = job.with_status("pending", inputs=inputs)
     is_same = earlier.inputs is not None and earlier.inputs.still_hold(inputs)
     known = (
         earlier.model_copy(update={"path": job.path, "roi_path": job.roi_path}) if is_same else job
@@ -95,7 +85,7 @@ def _as_files_show(
             return known
     if known.crashes >= MOST_CRASHES:
         return known
-    return job.as_("pending", crashes=known.crashes)
+    return job.with_status("pending", crashes=known.crashes)
 
 
 def _inputs(job: Outcome, given_mpp: float | None, settings: Settings) -> SlideInputs:

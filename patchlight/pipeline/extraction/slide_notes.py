@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 
 from patchlight.errors import ScaleError
-from patchlight.pipeline.extraction.outcomes import Outcome
-from patchlight.pipeline.text import count
+from patchlight.store.outcomes import Outcome
+from patchlight.text import count
 
 NOTABLE_ENLARGEMENT = 1.15
 LARGEST_ENLARGEMENT = 4.1
 
 
 def enlargement_note(slide_mpp: float, mpp: float) -> str | None:
-    """Patches finer than the scan hold no new detail: a little is noted, a lot is refused."""
+    """A note on patches that are finer than the scan. Much finer ones are refused."""
     enlargement = slide_mpp / mpp
     fact = f"The slide has {slide_mpp:.4g} µm per pixel, so patches at {mpp:g} are enlarged"
     if enlargement > LARGEST_ENLARGEMENT:
@@ -20,7 +20,7 @@ def enlargement_note(slide_mpp: float, mpp: float) -> str | None:
 
 
 def mixed_profiles_note(outcomes: Iterable[Outcome]) -> str | None:
-    has_profile = [one.has_icc_profile for one in outcomes]
+    has_profile = [outcome.has_icc_profile for outcome in outcomes]
     if not (True in has_profile and False in has_profile):
         return None
     return (

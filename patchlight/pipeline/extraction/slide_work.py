@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 
 from patchlight.concurrency import prefetch
 from patchlight.errors import SlideError
+from patchlight.features.cache import FeatureFile, FeatureInfo, checksum, finished, write_features
 from patchlight.models.encoders.encoder import Encoder
-from patchlight.pipeline.extraction.outcomes import Outcome
-from patchlight.pipeline.extraction.plan import current_features, finished
+from patchlight.pipeline.extraction.plan import current_features
 from patchlight.pipeline.extraction.tiled import Tiled, tile_slide
-from patchlight.pipeline.features.cache import FeatureFile, FeatureInfo, checksum, write_features
-from patchlight.pipeline.features.recipe import Recipe
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.settings import Settings
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.recipe import Recipe
+from patchlight.store.settings import Settings
 from patchlight.tiling.cutter import SQUARES_PER_TASK
 from patchlight.tiling.reader import Pixels
 
@@ -43,7 +43,7 @@ class Listener(Protocol):
 
 @dataclass
 class _Reading:
-    """Opens a slide's run of batches in the stream, and None closes it."""
+    """A slide being read. It opens the slide's batches in the stream, and None closes them."""
 
     tiled: Tiled
     damaged: list[int] = field(default_factory=list)
@@ -51,7 +51,7 @@ class _Reading:
 
 
 class SlideWork:
-    """Takes pending outcomes and reports final ones. With no encoder it stops after tiling."""
+    """A worker's way from pending outcomes to final ones. With no encoder it ends at tiling."""
 
     def __init__(
         self,
@@ -86,11 +86,11 @@ class SlideWork:
                 writing = writer.submit(self._write, reading, features)
 
     def _tile(self, job: Outcome) -> Tiled | None:
-        """Gives the slides that have patches to encode, and reports the others."""
+        """The tiled slide, if it has patches to encode. Otherwise its outcome is reported."""
         try:
             tiled = tile_slide(self._folder, job, self._settings, self._threads)
         except SlideError as error:
-            self._listener.outcome(job.as_("failed", str(error)))
+            self._listener.outcome(job.with_status("failed", str(error)))
             return None
         outcome = tiled.outcome
         if outcome.status == "pending":
@@ -144,7 +144,7 @@ class SlideWork:
     def _write(self, reading: _Reading, features: NDArray[np.float32]) -> None:
         outcome = reading.tiled.outcome
         if reading.error:
-            self._listener.outcome(outcome.as_("failed", str(reading.error)))
+            self._listener.outcome(outcome.with_status("failed", str(reading.error)))
             return
         try:
             self._listener.outcome(finished(outcome, self._store(reading, features)))

@@ -17,16 +17,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from patchlight.errors import InputError, StoppedError
-from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.plan import MOST_CRASHES
-from patchlight.pipeline.features.recipe import Recipe
-from patchlight.pipeline.folder import Record
-from patchlight.pipeline.settings import Settings
+from patchlight.store.outcomes import Outcome
+from patchlight.store.recipe import Recipe
+from patchlight.store.records import Record
+from patchlight.store.settings import Settings
 
 log = logging.getLogger(__name__)
 
 # How far a worker takes each slide.
-Task = Literal["check", "tile", "encode"]
+Step = Literal["check", "tile", "encode"]
 
 SLIDES_IN_FLIGHT = 4  # One each for tiling, reading, encoding and writing.
 # When a whole job is killed, the worker may die a moment before this process does.
@@ -34,16 +34,16 @@ KILL_GRACE_S = 1.0
 
 
 class Setup(Record):
-    """`index` says which of the workers this is, and so which GPU is its own."""
+    """What a worker is told at its start. `index` says which it is, and so which GPU it has."""
 
     folder: Path
     settings: Settings
-    task: Task
+    step: Step
     index: int = 0
 
 
 class Ready(Record):
-    """`workers` is how many this node has room for."""
+    """What a started worker answers. `workers` is how many this node has room for."""
 
     recipe: Recipe | None
     backend: str
@@ -90,7 +90,7 @@ class Supervisor:
         on_outcome: Callable[[Outcome], None],
         on_progress: Callable[[dict[str, Any]], None],
     ) -> tuple[list[Outcome], str]:
-        """Gives the slides that were in flight if the worker was lost, and how it was lost."""
+        """Work through `jobs`. If the worker is lost, gives the slides in flight and the cause."""
         worker = self._running_worker()
         in_flight: dict[str, Outcome] = {}
         try:
@@ -132,7 +132,7 @@ def _crashed(job: Outcome, cause: str) -> Outcome:
             f"Given up after {crashes} runs. Replace the file, or delete "
             f"outcomes/{job.slide}.json to try again."
         )
-    return job.as_("failed", f"The reader {cause}. {remedy}", crashes=crashes)
+    return job.with_status("failed", f"The reader {cause}. {remedy}", crashes=crashes)
 
 
 class _Worker:

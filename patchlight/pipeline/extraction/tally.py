@@ -5,10 +5,10 @@ import threading
 import time
 from typing import Any
 
-from patchlight.pipeline.extraction.outcomes import Outcome
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.progress import Progress
-from patchlight.pipeline.text import count
+from patchlight.progress import Progress
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.text import count
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ STARVED_SHARE = 0.2
 
 
 class Tally:
-    """Hears from every worker, and stores each outcome as it arrives."""
+    """The count of all workers' progress. It stores each outcome as that arrives."""
 
     def __init__(self, folder: OutputFolder, stage: str, total: int, progress: Progress) -> None:
         self.outcomes: dict[str, Outcome] = {}
@@ -48,14 +48,11 @@ class Tally:
             return
         seconds = time.perf_counter() - self._started
         waiting = self._waited_s / (seconds * workers)
-        limit = "Encoding was the limit"
-        if waiting > STARVED_SHARE:
-            limit = "Reading was the limit"
+        limit = "Reading" if waiting > STARVED_SHARE else "Encoding"
         log.info(
-            "Encoded %s in %.1f s, %.0f a second (%s). %s: the encoder waited for pixels %.0f%% "
-            "of the time.",
-            *(count(self._patches, "patch"), seconds, self._patches / seconds, backend),
-            *(limit, 100 * waiting),
+            f"Encoded {count(self._patches, 'patch')} in {seconds:.1f} s, "
+            f"{self._patches / seconds:.0f} a second ({backend}). {limit} was the limit: the "
+            f"encoder waited for pixels {waiting:.0%} of the time."
         )
 
     def _report_progress(self) -> None:

@@ -7,11 +7,11 @@ from pathlib import Path
 from patchlight.atomic import atomic
 from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
-from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.slide_notes import enlargement_note
-from patchlight.pipeline.folder import OutputFolder
-from patchlight.pipeline.settings import Settings
-from patchlight.pipeline.text import listing, same_text
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.settings import Settings
+from patchlight.text import listing, same_text
 from patchlight.tiling.annotations import is_annotated, read_annotations
 from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
@@ -40,9 +40,11 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
             note = enlargement_note(slide.mpp, settings.mpp) or ""
             if job.roi_path:
                 read_annotations(Path(job.roi_path), slide.bounds)
-            return job.as_("pending", note, mpp=slide.mpp, has_icc_profile=slide.has_icc_profile)
+            return job.with_status(
+                "pending", note, mpp=slide.mpp, has_icc_profile=slide.has_icc_profile
+            )
     except PatchlightError as error:
-        return job.as_("failed", str(error))
+        return job.with_status("failed", str(error))
 
 
 def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: int) -> Tiled:
@@ -83,7 +85,7 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
         inputs = inputs.model_copy(update={"fallback_mpp": None})
     where = " and half inside --roi" if job.roi_path else ""
     no_tissue = f"No patch is {settings.min_tissue:.0%} tissue{where}. See tissue/{job.slide}.jpg."
-    outcome = job.as_(
+    outcome = job.with_status(
         "pending" if len(grid) else "no_tissue",
         "" if len(grid) else no_tissue,
         mpp=slide.mpp,
@@ -101,9 +103,11 @@ def _inside_roi(grid: Grid, path: Path, slide: Slide, name: str | None) -> Grid:
     except InputError as error:
         raise SlideError(str(error)) from error
     chosen = [
-        one for one in regions if name is None or same_text(one.name or "") == same_text(name)
+        region
+        for region in regions
+        if name is None or same_text(region.name or "") == same_text(name)
     ]
     if regions and not chosen:
-        found = listing(sorted({one.name or "unclassified" for one in regions}))
-        log.warning("%s has no annotation of the class '%s', only of %s.", path, name, found)
+        classes = listing(sorted({region.name or "unclassified" for region in regions}))
+        log.warning("%s has no annotation of the class '%s', only of %s.", path, name, classes)
     return grid.select(is_annotated(chosen, grid.coords, grid.footprint_px))

@@ -15,18 +15,18 @@ from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, PatchlightError, disk_problem
 from patchlight.models.devices import resolve_devices
 from patchlight.models.encoders.load import load_encoder
-from patchlight.pipeline.extraction.outcomes import Outcome
 from patchlight.pipeline.extraction.slide_work import SlideWork
 from patchlight.pipeline.extraction.supervisor import Ready, Setup
 from patchlight.pipeline.extraction.tiled import check_slide
-from patchlight.pipeline.folder import OutputFolder
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
 
 PROGRESS_EVERY_S = 0.2
 MOST_TILING_WORKERS = 8
 
 
 class Channel(logging.Handler):
-    """Sends to the parent, on a descriptor to which no library can print."""
+    """The way to the parent, on a descriptor to which no library can print."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ def main() -> NoReturn:
         work, ready = _prepare(setup, channel)
         channel.send("ready", ready=ready.model_dump())
         jobs = map(Outcome.model_validate_json, iter(lines.get, None))
-        if setup.task == "check":
+        if setup.step == "check":
             for job in jobs:
                 channel.outcome(check_slide(job, setup.settings))
         else:
@@ -95,7 +95,7 @@ def main() -> NoReturn:
 
 
 def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
-    """The pipe closes when the parent is done or dead, so no worker outlives its job."""
+    """Queue the parent's lines, and exit when its pipe closes, so no worker outlives its job."""
     for line in sys.stdin.buffer:
         lines.put(line)
     os._exit(0)
@@ -104,7 +104,7 @@ def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
 def _prepare(setup: Setup, channel: Channel) -> tuple[SlideWork, Ready]:
     settings = setup.settings
     cpus = settings.workers or available_cpus()
-    devices = resolve_devices(settings.device) if setup.task == "encode" else []
+    devices = resolve_devices(settings.device) if setup.step == "encode" else []
     workers = len(devices) or min(cpus, MOST_TILING_WORKERS)
     threads = max(1, cpus // workers)
     encoder = None

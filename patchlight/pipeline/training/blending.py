@@ -1,18 +1,19 @@
 """Blending a fold's network with mean pooling, so that it does not fall below that baseline."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.cohort.splits import Split
 from patchlight.models.base import MILModel
+from patchlight.models.blend import Blend
 from patchlight.models.inference import BagScores, score_bags
-from patchlight.models.mean_pooling import BASELINE_INVERSE_PENALTY, Blend, MeanPooling
-from patchlight.pipeline.features.bag_store import BagStore
-from patchlight.pipeline.results.metrics import auroc
-from patchlight.pipeline.results.predictions import softmax
-from patchlight.pipeline.training.cohort import Cohort
-from patchlight.pipeline.training.splits import Split
+from patchlight.pipeline.training.study import Study
+from patchlight.tasks.base import BASELINE_INVERSE_PENALTY, LinearModel, Task
 
 # A weak signal wants a stronger penalty. Averaging the two is steadier than choosing on few bags.
 INVERSE_PENALTIES = (BASELINE_INVERSE_PENALTY, 0.005)
@@ -39,39 +40,48 @@ class Blended:
     share: float = 0.0
 
 
-def blend(network: MILModel, store: BagStore, cohort: Cohort, split: Split) -> Blended:
-    validation = cohort.bags(split.validation)
-    bags = [*cohort.bags(split.training), *validation]
-    means, labels = store.means(bags), np.array(cohort.numbers(bags))
-    is_held = np.arange(len(bags)) >= len(bags) - len(validation)
-    held_out = MeanPooling.fit(means[~is_held], labels[~is_held], INVERSE_PENALTIES)
-    share = USUAL_SHARE
-    if len(set(labels[is_held])) > 1:
-        scores = score_bags(network, [store.bag(bag) for bag in validation])
+def blend(network: MILModel, study: Study, split: Split) -> Blended:
+    task, cohort, validation = study.task, study.cohort, study.cohort.bags(split.validation)
+    groups = cohort.bags(split.training) + validation
+    means, targets = study.bags.means(groups), task.targets(cohort.labels(groups))
+    is_held = np.arange(len(groups)) >= len(groups) - len(validation)
+    held_out = _mean_pooling(task, means[~is_held], targets[~is_held])
+    share, strata = USUAL_SHARE, Counter(cohort.stratum_numbers(validation))
+    if len(strata) > 1:
+        scores = score_bags(network, [study.bags.bag(group) for group in validation])
         share = mean_pooling_share(
             np.array([bag.bag_logits for bag in scores]),
-            held_out.logits(means[is_held]),
-            labels[is_held],
-            _extent(scores, labels[is_held], network.background),
+            held_out.outputs(means[is_held]),
+            partial(task.concordance, targets[is_held]),
+            one_bag=1 / min(strata.values()),
+            extent=_extent(scores, targets[is_held], network.background),
         )
     if share == 0:
         return Blended(network, network)
-    whole = MeanPooling.fit(means, labels, INVERSE_PENALTIES)
-    return Blended(Blend.of(network, whole, share), Blend.of(network, held_out, share), share)
+    whole = _mean_pooling(task, means, targets)
+    return Blended(Blend.of(network, *whole, share), Blend.of(network, *held_out, share), share)
+
+
+def _mean_pooling(task: Task, means: NDArray, targets: NDArray) -> LinearModel:
+    fits = [task.baseline(means, targets, penalty) for penalty in INVERSE_PENALTIES]
+    return LinearModel(*(np.mean(part, axis=0) for part in zip(*fits, strict=True)))
 
 
 def mean_pooling_share(
-    network_logits: NDArray, pooled_logits: NDArray, labels: NDArray, extent: float
+    network_logits: NDArray,
+    pooled_logits: NDArray,
+    concordance: Callable[[NDArray], float],
+    one_bag: float,
+    extent: float,
 ) -> float:
-    """From how many pairs of held-out bags each of the two puts in the wrong order.
+    """Mean pooling's share, from how many pairs of held-out bags each of the two misorders.
 
-    Both may order a few bags perfectly. So one more bag's worth of errors is added, in the ratio
-    to be expected: a mean sees as well as the network only what covers much of the slide.
+    Both may order a few bags perfectly. So `one_bag` more of errors is added, in the ratio to be
+    expected: a mean sees as well as the network only what covers much of the slide.
     """
-    network, pooled = (1 - auroc(labels, softmax(own)) for own in (network_logits, pooled_logits))
+    network, pooled = 1 - concordance(network_logits), 1 - concordance(pooled_logits)
     ratios, shares = zip(*SHARE_BY_ERROR_RATIO.items(), strict=True)
     expected = np.interp(extent, (0, WIDE_EXTENT), (ratios[0], 1))
-    one_bag = 1 / np.unique(labels, return_counts=True)[1].min()
     ratio = (network + one_bag * expected) / (pooled + one_bag)
     share = np.interp(ratio, ratios, shares)
     # A network that has learned its training bags by heart is loud, and must not outvote its share.

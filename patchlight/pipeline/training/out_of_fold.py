@@ -1,4 +1,4 @@
-"""Each slide scored by the fold that did not see its patient, and the figures from that."""
+"""Each slide predicted by the fold that did not see its patient, and the metrics of that."""
 
 from typing import Any
 
@@ -6,80 +6,90 @@ import numpy as np
 
 from patchlight.concurrency import threaded_map
 from patchlight.models.faithfulness import aopcr
-from patchlight.pipeline.results.levels import main_level, read_levels
-from patchlight.pipeline.results.maps import drawing_threads
-from patchlight.pipeline.results.metrics import Scored, auroc, json_number, level_metrics
-from patchlight.pipeline.results.predictions import SlidePrediction, is_unlike
-from patchlight.pipeline.results.scoring import Scorer
-from patchlight.pipeline.training.baseline import Baselines, ink_auroc
-from patchlight.pipeline.training.crossval import CrossValidation
-from patchlight.pipeline.training.saved_model import SavedModel
+from patchlight.pipeline.evaluation.baselines import Baselines, ink_auroc
+from patchlight.pipeline.evaluation.labelled import join_labels, main_level, metrics_by_level
+from patchlight.pipeline.prediction.drawing import draw_slide
+from patchlight.pipeline.prediction.heatmap_files import drawing_threads
+from patchlight.pipeline.prediction.predictor import Predictor
+from patchlight.pipeline.prediction.saved_model import SavedModel
+from patchlight.pipeline.training.study import Study
+from patchlight.progress import Progress
+from patchlight.store.folder import OutputFolder
+from patchlight.store.predictions import SlidePrediction
+from patchlight.tasks.base import LabelledPredictions, Task
+from patchlight.tasks.intervals import json_number
 
 # AOPCR scores a slide 41 times, so it is measured on a sample.
 AOPCR_SLIDES, AOPCR_PATCHES = 50, 250_000
 
 
-def predict_out_of_fold(run: CrossValidation, saved: SavedModel) -> list[SlidePrediction]:
-    rows, jobs = run.cohort.rows, []
-    for split, model, fold in zip(run.splits, saved.folds, saved.info.folds, strict=True):
-        meter = run.novelty_meter([*split.training, *split.validation])
-        scorer = Scorer(
-            run.folder, run.found, saved.info, [model], fold.calibration, meter, run.cohort.positive
-        )
-        jobs += [(scorer, split.name, slides) for slides in run.cohort.patients(split.test)]
+def predict_and_draw(
+    folder: OutputFolder, study: Study, saved: SavedModel, progress: Progress
+) -> list[SlidePrediction]:
+    """Out-of-fold predictions. Each patient is drawn at once, so no patch scores pile up."""
+    rows, jobs = study.cohort.rows, []
+    for split, model, fold in zip(study.splits, saved.folds, saved.info.folds, strict=True):
+        meter = study.novelty_meter(split.training + split.validation)
+        predictor = Predictor(saved.info, study.task, [model], fold.calibration, meter)
+        jobs += [(predictor, split.name, slides) for slides in study.cohort.patients(split.test)]
 
-    def score(job: tuple[Scorer, str, list[str]]) -> list[SlidePrediction]:
-        scorer, fold, slides = job
-        facts = {slide: {"label": rows[slide].label, "fold": fold} for slide in slides}
-        return scorer.score_patient(run.store, rows[slides[0]].patient, facts)
+    def process(job: tuple[Predictor, str, list[str]]) -> list[SlidePrediction]:
+        predictor, fold, slides = job
+        drawn = []
+        for made, scores in predictor.predict(study.bags, rows[slides[0]].patient, slides):
+            made = made.model_copy(update={"label": rows[made.slide].label, "fold": fold})
+            drawn.append(draw_slide(folder, study.features, predictor, made, scores))
+        return drawn
 
     predictions: list[SlidePrediction] = []
-    threads = drawing_threads(run.settings.workers)
-    for own in threaded_map(score, jobs, threads, ahead=threads):
+    threads = drawing_threads(study.settings.workers)
+    for own in threaded_map(process, jobs, threads, ahead=threads):
         predictions += own
-        run.progress("Scoring slides", len(predictions), sum(len(s.test) for s in run.splits))
+        progress("Scoring slides", len(predictions), sum(len(s.test) for s in study.splits))
     return predictions
 
 
 def cross_validation_metrics(
-    run: CrossValidation, saved: SavedModel, predictions: list[SlidePrediction]
+    study: Study, saved: SavedModel, predictions: list[SlidePrediction]
 ) -> dict[str, Any]:
     """The contents of metrics.json."""
-    levels = read_levels(run.folder, None, run.cohort.positive)
+    task = study.task
+    levels = join_labels(task, predictions, {made.slide: str(made.label) for made in predictions})
     level = main_level(levels)
-    baselines = Baselines(run.store, run.cohort, levels[level], level)
-    flags = [bool(is_unlike(one.novelty)) for one in predictions if one.novelty is not None]
+    baselines = Baselines(task, study.bags, study.cohort, levels[level], level)
+    flags = [made.is_unlike for made in predictions if made.is_unlike is not None]
     metrics = {
         "model_id": saved.info.model_id,
         "kind": "cross-validation",
-        "classes": saved.info.classes,
-        "positive": saved.info.positive,
-        "main_level": level,
-        **{name: level_metrics(scored) for name, scored in levels.items()},
-        "patch": _faithfulness(run, saved),
-        "fold_auroc": _fold_aurocs(levels[level], predictions),
-        "mean_pooling_baseline": {level: level_metrics(baselines.mean_pooling(run.splits))},
+        **metrics_by_level(task, levels),
+        "patch": _faithfulness(study, saved),
+        f"fold_{task.main_measure()}": _by_fold(task, levels[level], predictions),
+        "mean_pooling_baseline": {level: task.metrics(baselines.mean_pooling(study.splits))},
         "unlike_training_share": float(np.mean(flags)) if flags else None,
-        "ink_alone_auroc": ink_auroc(run.cohort, run.found.outcomes),
+        "ink_alone_auroc": ink_auroc(study.cohort, study.features.outcomes),
     }
-    if run.settings.site:
-        metrics["sites"] = baselines.sites(run.splits, run.settings)
-    return metrics
+    return metrics | ({"sites": baselines.sites(study.settings)} if study.settings.site else {})
 
 
-def _fold_aurocs(scored: Scored, predictions: list[SlidePrediction]) -> dict[str, float | None]:
-    fold_of = {one.patient: str(one.fold) for one in predictions}
-    folds = np.array([fold_of[patient] for patient in scored.patients])
-    parts = {fold: scored.select(folds == fold) for fold in dict.fromkeys(fold_of.values())}
-    return {fold: json_number(auroc(own.labels, own.probabilities)) for fold, own in parts.items()}
+def _by_fold(
+    task: Task, labelled: LabelledPredictions, predictions: list[SlidePrediction]
+) -> dict[str, float | None]:
+    fold_of = {made.patient: str(made.fold) for made in predictions}
+    folds = np.array([fold_of[patient] for patient in labelled.patients])
+    parts = {fold: labelled.select(folds == fold) for fold in dict.fromkeys(fold_of.values())}
+    return {
+        fold: json_number(task.measure(own)[task.main_measure()]) for fold, own in parts.items()
+    }
 
 
-def _faithfulness(run: CrossValidation, saved: SavedModel) -> dict[str, Any]:
-    tested = [(s, index) for index, split in enumerate(run.splits) for s in split.test]
+def _faithfulness(study: Study, saved: SavedModel) -> dict[str, Any]:
+    tested = [(s, index) for index, split in enumerate(study.splits) for s in split.test]
     values, patches = [], 0
-    for chosen in np.random.default_rng(run.settings.seed).permutation(len(tested))[:AOPCR_SLIDES]:
+    for chosen in np.random.default_rng(study.settings.seed).permutation(len(tested))[
+        :AOPCR_SLIDES
+    ]:
         slide, index = tested[chosen]
-        bag = run.store.bag([slide])
+        bag = study.bags.bag([slide])
         temperature = saved.info.folds[index].calibration.temperature
         values.append(aopcr(saved.folds[index], bag) / temperature)
         if (patches := patches + len(bag)) > AOPCR_PATCHES:

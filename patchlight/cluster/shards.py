@@ -1,0 +1,26 @@
+"""Splitting a cohort the same way on every node."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping
+
+from patchlight.cohort.labels import Labels
+
+
+def shard_of(sizes: Mapping[str, int], labels: Labels | None, shard: str | None) -> list[str]:
+    """The slides of shard "I/N", balanced by size. A patient stays whole, to be scored as one."""
+    if shard is None:
+        return list(sizes)
+    index, shards = map(int, shard.split("/"))
+    rows = labels.rows if labels else {}
+    patients = defaultdict(list)
+    for slide in sorted(sizes):
+        patients[rows[slide].patient if slide in rows else slide].append(slide)
+    weighed = [(sum(sizes[slide] + 1 for slide in own), own) for own in patients.values()]
+    loads, mine = [(0, number) for number in range(shards)], []
+    for size, slides in sorted(weighed, reverse=True):
+        load, number = loads[0]
+        heapq.heapreplace(loads, (load + size, number))
+        if number == index:
+            mine += slides
+    return sorted(mine)

@@ -1,0 +1,1 @@
+"""From slides and tables to who is in the study, their targets and their folds."""

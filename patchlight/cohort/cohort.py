@@ -1,0 +1,51 @@
+"""The labelled slides that a model is trained on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from patchlight.cohort.labels import LabelRow
+from patchlight.text import count, listing
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """Each slide's row, and its stratum: the group, such as a class, that folds spread evenly."""
+
+    rows: dict[str, LabelRow]
+    strata: tuple[str, ...]
+    stratum_of: dict[str, str]
+
+    def labels(self, bags: Iterable[list[str]]) -> list[str]:
+        """Each bag's label, which all of its slides share."""
+        return [str(self.rows[bag[0]].label) for bag in bags]
+
+    def stratum_numbers(self, bags: Iterable[list[str]]) -> list[int]:
+        return [self.strata.index(self.stratum_of[bag[0]]) for bag in bags]
+
+    def patients(self, slides: Iterable[str]) -> list[list[str]]:
+        by_patient = defaultdict(list)
+        for slide in sorted(slides):
+            by_patient[self.rows[slide].patient].append(slide)
+        return list(by_patient.values())
+
+    def bags(self, slides: Iterable[str]) -> list[list[str]]:
+        """A patient's slides are one bag, unless their labels differ."""
+        bags = []
+        for own in self.patients(slides):
+            is_one_bag = len({self.rows[slide].label for slide in own}) == 1
+            bags += [own] if is_one_bag else [[slide] for slide in own]
+        return bags
+
+    def patient_counts(self) -> Counter[str]:
+        """How many patients each stratum has."""
+        pairs = {(row.patient, self.stratum_of[slide]) for slide, row in self.rows.items()}
+        return Counter(stratum for _, stratum in sorted(pairs))
+
+    def describe(self) -> str:
+        patients = self.patient_counts()
+        strata = listing((f"{patients[name]:,} {name}" for name in self.strata), 20)
+        return (
+            f"{count(len(self.rows), 'labelled slide')} of "
+            f"{count(len(self.patients(self.rows)), 'patient')} ({strata})."
+        )

@@ -1,0 +1,166 @@
+"""Finding the slides that a command was pointed at, and naming them."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from patchlight.cohort.tables import TABLE_SUFFIXES, read_table
+from patchlight.errors import InputError
+from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
+from patchlight.text import listing, read_text
+from patchlight.tiling.dicom import dicom_slides
+
+_TIFFS = (".ome.tiff", ".ome.tif", ".ome.btf", ".tiff", ".tif", ".btf")
+PICTURE_SUFFIXES = (".png", ".jpeg", ".jpg")
+_SCANS = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".dcm", ".czi")
+# Most of these cannot be read. Such files still get a row, which says how to convert them.
+_RARE_SCANS = (".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".qptiff", ".jp2")
+SLIDE_SUFFIXES = _TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS
+FEATURE_SUFFIXES = (".h5", ".hdf5", ".zarr", ".pt", ".npy")
+PATH_COLUMNS = ("path", "slide_path", "wsi", "filename", "file", "slide")
+_LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
+_ANNOTATION_NAME = re.compile(r"(.+)\.(?:xml|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE)
+_SAMPLES, _SAMPLE_BYTES = 32, 32_768
+
+
+def slide_name(filename: str) -> str:
+    """The file's name without its folder and one known extension. Other dots stay."""
+    name = unicodedata.normalize("NFC", re.split(r"[/\\]", filename)[-1])
+    # A name that is not UTF-8 could not be written to any table.
+    name = name.encode("utf-8", "replace").decode().strip()
+    for suffix in (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES):
+        if name.lower().endswith(suffix) and len(name) > len(suffix):
+            return name[: -len(suffix)].strip()
+    return name
+
+
+def find_slides(source: Path) -> dict[str, Path]:
+    """Slides by name, from a file, a folder or a table of paths. Two of one name are refused."""
+    named = named_slides(source)
+    if clashes := name_clashes(named):
+        raise InputError("\n".join(clashes))
+    return dict(sorted(named))
+
+
+def named_slides(source: Path) -> list[tuple[str, Path]]:
+    paths = _without_parts(_slide_paths(source))
+    dicom = [path for path in paths if path.suffix.lower() == ".dcm"]
+    others = [(slide_name(path.name), path) for path in paths if path.suffix.lower() != ".dcm"]
+    return others + [(slide_name(name), path) for name, path in dicom_slides(dicom)]
+
+
+def holds_scans(source: Path) -> bool:
+    names = (path.name.lower() for path in (walk(source) if source.is_dir() else [source]))
+    return any(n.endswith(SLIDE_SUFFIXES) and not n.endswith(PICTURE_SUFFIXES) for n in names)
+
+
+def find_annotations(source: Path) -> dict[str, Path]:
+    """Annotation files by the name of their slide, which may keep its extension."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Give a folder of annotation files.")
+    named = [
+        (slide_name(match[1]), path)
+        for path in (walk(source) if source.is_dir() else [source])
+        if (match := _ANNOTATION_NAME.fullmatch(path.name))
+    ]
+    if not named:
+        raise InputError(f"{source} has no annotations. Files must end in .geojson, .json or .xml.")
+    if clashes := name_clashes(named):
+        raise InputError("\n".join(clashes))
+    return dict(named)
+
+
+def _without_parts(paths: list[Path]) -> list[Path]:
+    """The paths without the JPEG files in which Hamamatsu's VMS and VMU slides keep pixels."""
+    parts = set()
+    for index in (path for path in paths if path.suffix.lower() in (".vms", ".vmu")):
+        with suppress(InputError):
+            names = re.findall(r"=\s*(.+\.jpg)", read_text(index, 1_000_000), re.IGNORECASE)
+            parts |= {index.with_name(Path(name).name) for name in names}
+    return [path for path in paths if path not in parts]
+
+
+def _slide_paths(source: Path) -> list[Path]:
+    if source.is_dir():
+        paths = [path for path in walk(source) if path.name.lower().endswith(SLIDE_SUFFIXES)]
+    elif not source.exists():
+        raise InputError(f"{source} does not exist. Give a slide, a folder or a table of paths.")
+    elif source.suffix.lower() in TABLE_SUFFIXES:
+        table = read_table(source, PATH_COLUMNS)
+        column = table.require(PATH_COLUMNS, "a header of 'path'")
+        cells = dict.fromkeys(cells[column] for _, cells in table.rows if cells[column])
+        paths = [source.parent / Path(cell).expanduser() for cell in cells]
+    else:
+        paths = [source]
+    if not paths:
+        raise InputError(
+            f"{source} has no slides. Files must end in {listing(SLIDE_SUFFIXES[3:], 12)}."
+        )
+    return [path.absolute() for path in paths]
+
+
+def name_clashes(named: Iterable[tuple[str, Path]]) -> list[str]:
+    """A message for each name that several files share, in any letter case, as on some disks."""
+    by_name = defaultdict(list)
+    for name, path in named:
+        by_name[name.casefold()].append(path)
+    return [
+        f"These files would all be the slide '{name}': {listing(same)}. Rename or move all but one."
+        for name, same in by_name.items()
+        if len(same) > 1
+    ]
+
+
+def walk(root: Path) -> Iterator[Path]:
+    """Files under a folder, following links once, without litter or patchlight's own output."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(
+            f"{error.filename} cannot be searched: {error.strerror}. Make it readable, or list "
+            "the slides in a table."
+        )
+
+    seen = set()
+    for parent, folders, files in os.walk(root, followlinks=True, onerror=refuse):
+        here = Path(parent)
+        if here.resolve() in seen:
+            folders.clear()
+            continue
+        seen.add(here.resolve())
+        own = OWN_SUBFOLDERS if OutputFolder(here).is_ours() else ()
+        skipped = (*own, *_LITTER_FOLDERS, "lost+found")
+        folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in skipped)
+        files += [name for name in folders if name.endswith(".zarr")]
+        folders[:] = [name for name in folders if not name.endswith(".zarr")]
+        yield from (here / name for name in sorted(files) if not name.startswith((".", "~$")))
+
+
+def size_bytes(path: Path) -> int:
+    """0 for a file that cannot be read, which fails when its turn comes."""
+    try:
+        return sum(part.stat().st_size for part in _files_of(path))
+    except OSError:
+        return 0
+
+
+def fingerprint(path: Path) -> str:
+    """Identifies a slide by its size and a megabyte sampled across it, never by path or time."""
+    digest = hashlib.sha256()
+    for part in _files_of(path):
+        size = part.stat().st_size
+        digest.update(str(size).encode())
+        with part.open("rb") as file:
+            for index in range(_SAMPLES):
+                file.seek(max(0, size - _SAMPLE_BYTES) * index // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _files_of(path: Path) -> list[Path]:
+    is_mirax = path.suffix.lower() == ".mrxs"
+    return [path, *(sorted(path.with_suffix("").glob("*.dat")) if is_mirax else [])]

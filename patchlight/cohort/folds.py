@@ -1,0 +1,43 @@
+"""Splitting a cohort so that a patient, or a site, is never on both sides."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+VALIDATION_SHARE = 0.2
+
+
+def assign_folds(
+    groups: Sequence[str], strata: Sequence[int], folds: int, seed: int
+) -> NDArray[np.int64]:
+    """A fold for each bag, keeping groups whole and each stratum as evenly spread as they allow.
+
+    scikit-learn's splitter can leave a fold without a small stratum that would have gone round.
+    """
+    names, group_of = np.unique(groups, return_inverse=True)
+    counts = np.zeros((len(names), max(strata) + 1))
+    np.add.at(counts, (group_of, np.asarray(strata)), 1)
+    shares = counts / counts.sum(axis=0).clip(min=1)
+    shuffled = np.random.default_rng(seed).permutation(len(names))
+    held = np.zeros((folds, counts.shape[1]))
+    fold_of = np.empty(len(names), np.int64)
+    # Largest first, each to the fold that has least of what it brings, and then least of all.
+    for group in shuffled[np.argsort(-shares[shuffled].max(axis=1), kind="stable")]:
+        fold_of[group] = np.lexsort((held.sum(axis=1), (held @ shares[group]).round(12)))[0]
+        held[fold_of[group]] += shares[group]
+    return fold_of[group_of]
+
+
+def validation_mask(groups: Sequence[str], strata: Sequence[int], seed: int) -> NDArray[np.bool_]:
+    """Marks about a fifth of a fold's training part, leaving each stratum something to train on."""
+    inner = assign_folds(groups, strata, round(1 / VALIDATION_SHARE), seed)
+    totals = Counter(strata)
+
+    def merit(fold: int) -> tuple[bool, int]:
+        taken = Counter(np.asarray(strata)[inner == fold].tolist())
+        return all(taken[stratum] < totals[stratum] for stratum in totals), len(taken)
+
+    best = max(range(inner.max() + 1), key=merit)
+    return (inner == best) & merit(best)[0]

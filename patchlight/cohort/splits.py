@@ -1,0 +1,151 @@
+"""Which slides each fold trains on, stops on and is tested on."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.folds import assign_folds, validation_mask
+from patchlight.cohort.labels import LabelRow
+from patchlight.cohort.split_files import read_split_files
+from patchlight.errors import InputError
+from patchlight.store.settings import Settings
+from patchlight.text import count, listing
+
+log = logging.getLogger(__name__)
+
+# One patient of each class to test, one to stop on and one to learn from.
+FEWEST_PATIENTS = 3
+_PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+
+
+@dataclass(frozen=True)
+class Split:
+    """One fold's slides. `training` and `validation` together are its training part."""
+
+    name: str
+    training: tuple[str, ...]
+    validation: tuple[str, ...]
+    test: tuple[str, ...]
+
+
+def make_splits(cohort: Cohort, settings: Settings, quiet: bool = False) -> list[Split]:
+    if sum(map(bool, (settings.splits, settings.fold_column, settings.folds_by_site))) > 1:
+        raise InputError("Give only one of --splits, --fold-column and --folds-by-site.")
+    if settings.splits:
+        splits = _from_files(cohort, Path(settings.splits), quiet)
+    elif settings.fold_column:
+        splits = _from_column(cohort, settings.fold_column)
+    elif settings.folds_by_site:
+        splits = splits_by_site(cohort, settings.folds, settings.seed)
+    else:
+        _check_size(cohort, settings.folds)
+        splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
+    for split in splits:
+        _check_split(cohort, split)
+    if not any(split.test for split in splits):
+        raise InputError("No labelled slide is in a test part. Check the folds that were given.")
+    return [_with_validation(cohort, split, settings.seed) for split in splits]
+
+
+def splits_by_site(cohort: Cohort, folds: int, seed: int) -> list[Split]:
+    sites = {row.site for row in cohort.rows.values()}
+    if None in sites:
+        raise InputError(
+            "--folds-by-site needs --site COLUMN, and a site for every labelled slide."
+        )
+    if len(sites) < 2:
+        raise InputError("All slides are from one site, so folds cannot keep sites apart.")
+    return splits_by_group(cohort, lambda row: str(row.site), min(folds, len(sites)), seed)
+
+
+def splits_by_group(
+    cohort: Cohort, group_of: Callable[[LabelRow], str], folds: int, seed: int
+) -> list[Split]:
+    bags = cohort.bags(cohort.rows)
+    groups = [group_of(cohort.rows[bag[0]]) for bag in bags]
+    numbers = assign_folds(groups, cohort.stratum_numbers(bags), folds, seed)
+    return _each_tested({s: str(n) for bag, n in zip(bags, numbers, strict=True) for s in bag})
+
+
+def _each_tested(fold_of: dict[str, str]) -> list[Split]:
+    def slides(name: str, is_tested: bool) -> tuple[str, ...]:
+        return tuple(sorted(s for s, fold in fold_of.items() if (fold == name) == is_tested))
+
+    names = sorted(set(fold_of.values()), key=lambda name: (len(name), name))
+    return [Split(name, slides(name, False), (), slides(name, True)) for name in names]
+
+
+def _from_column(cohort: Cohort, column: str) -> list[Split]:
+    if empty := [slide for slide, row in cohort.rows.items() if row.fold is None]:
+        raise InputError(f"The column '{column}' is empty for {listing(empty)}. Fill it in.")
+    fold_of = {slide: str(row.fold) for slide, row in cohort.rows.items()}
+    if not all(fold.casefold() in _PARTS for fold in fold_of.values()):
+        return _each_tested(fold_of)
+    parts = (tuple(s for s, f in fold_of.items() if _PARTS[f.casefold()] == i) for i in range(3))
+    return [Split("0", *parts)]
+
+
+def _from_files(cohort: Cohort, path: Path, quiet: bool) -> list[Split]:
+    """CLAM's splits. Where test sets overlap, a patient is scored by the first that has them."""
+    splits, tested, listed = [], set(), set()
+    for name, parts in read_split_files(path).items():
+        split = Split(name, *(tuple(s for s in part if s in cohort.rows) for part in parts))
+        _check_split(cohort, split)
+        fresh = tuple(s for s in split.test if cohort.rows[s].patient not in tested)
+        splits.append(replace(split, test=fresh))
+        tested |= {cohort.rows[slide].patient for slide in fresh}
+        listed |= {slide for part in parts for slide in part}
+    for slides, problem in (
+        (listed - set(cohort.rows), "in the split files have no label or no features"),
+        (set(cohort.rows) - listed, "are in no split file and are left out"),
+    ):
+        if slides and not quiet:
+            log.warning("%s %s: %s.", count(len(slides), "slide"), problem, listing(sorted(slides)))
+    return splits
+
+
+def _check_size(cohort: Cohort, folds: int) -> None:
+    rarest, patients = cohort.patient_counts().most_common()[-1]
+    if patients >= folds and patients - -(-patients // folds) >= FEWEST_PATIENTS - 1:
+        return
+    remedy = "Add slides of that class, or exclude it."
+    if patients >= FEWEST_PATIENTS:
+        remedy = f"Use --folds {patients}, or add slides of that class."
+    raise InputError(
+        f"The class '{rarest}' has {count(patients, 'patient')}: too few for {folds} folds, each "
+        f"of which needs one to test and two to train on. {remedy}"
+    )
+
+
+def _check_split(cohort: Cohort, split: Split) -> None:
+    parts_of = defaultdict(set)
+    for part in ("training", "validation", "test"):
+        for slide in getattr(split, part):
+            parts_of[cohort.rows[slide].patient].add(part)
+    if leaks := [patient for patient, parts in parts_of.items() if len(parts) > 1]:
+        raise InputError(
+            f"In fold {split.name}, {count(len(leaks), 'patient')} would be in more than one of "
+            f"training, validation and test: {listing(leaks)}. Keep each patient in one."
+        )
+    if absent := set(cohort.strata) - {cohort.stratum_of[slide] for slide in split.training}:
+        raise InputError(
+            f"Fold {split.name} would have no slide of {listing(sorted(absent))} to train on. "
+            "Spread each class over at least two folds, or exclude it."
+        )
+
+
+def _with_validation(cohort: Cohort, split: Split, seed: int) -> Split:
+    """The split with a validation part, chosen without a look at the test part."""
+    if split.validation:
+        return split
+    bags = cohort.bags(split.training)
+    patients = [cohort.rows[bag[0]].patient for bag in bags]
+    held = validation_mask(patients, cohort.stratum_numbers(bags), seed)
+    validation = {
+        slide for bag, is_held in zip(bags, held, strict=True) if is_held for slide in bag
+    }
+    training = tuple(slide for slide in split.training if slide not in validation)
+    return replace(split, training=training, validation=tuple(sorted(validation)))

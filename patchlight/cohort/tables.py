@@ -1,0 +1,192 @@
+"""Users' tables. Every cell is text: `007`, `7` and `1E5` are three different ids."""
+
+import csv
+import io
+import re
+import unicodedata
+import zipfile
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from python_calamine import CalamineError, CalamineWorkbook
+
+from patchlight.errors import InputError
+from patchlight.store.tables import unescaped
+from patchlight.text import decode, listing, read_bytes
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
+LARGEST_TABLE_BYTES = 100_000_000
+LARGEST_UNPACKED_BYTES = 500_000_000
+MOST_CELLS = 20_000_000
+HEADER_WITHIN_ROWS = 50
+_DELIMITERS = ",;\t|"
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a\0"))
+
+NumberedRows = list[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """A header and its rows, each with its number in the file and a cell for every column."""
+
+    source: str
+    columns: list[str]
+    rows: NumberedRows
+
+    def find(self, names: Sequence[str]) -> int | None:
+        """The column under the first of these names that is there, in any letter case."""
+        for name in names:
+            places = [i for i, column in enumerate(self.columns) if column == name]
+            places = places or [
+                i for i, column in enumerate(self.columns) if key(column) == key(name)
+            ]
+            if len(places) > 1:
+                raise InputError(f"{self.source} has two columns called '{name}'. Rename one.")
+            if places:
+                return places[0]
+        return None
+
+    def require(self, names: Sequence[str], option: str) -> int:
+        column = self.find(names)
+        if column is None:
+            raise InputError(
+                f"{self.source} has no column called {' or '.join(map(repr, names))}. "
+                f"It has {listing(filter(None, self.columns), 20)}. Name the one with {option}."
+            )
+        return column
+
+
+def key(name: str) -> str:
+    """A column's name without its letter case and word breaks."""
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def read_table(
+    path: Path, id_names: Collection[str], *, wanted: Collection[str] = (), sheet: str | None = None
+) -> Table:
+    """Read CSV, TSV or a workbook. The header is the row that names one of `id_names`.
+
+    Of several sheets with such a header, the one that also has a `wanted` column is read.
+    """
+    data = read_bytes(path, LARGEST_TABLE_BYTES)
+    ids = {key(name) for name in id_names}
+    if data.startswith(_WORKBOOK_STARTS):
+        sheets = _workbook_sheets(path, data, sheet)
+    else:
+        sheets = {str(path): _text_sheet(path, decode(data, path), ids)}
+    filled = {source: _filled(rows) for source, rows in sheets.items()}
+    tables = [_under_header(source, rows, ids) for source, rows in filled.items() if rows]
+    if not tables:
+        raise InputError(f"{path} is empty. Check that it is the right file.")
+    for names in (ids, {key(name) for name in wanted}):
+        tables = [table for table in tables if names & set(map(key, table.columns))] or tables
+    if len(tables) > 1:
+        raise InputError(
+            f"Several sheets could be meant: {listing(table.source for table in tables)}. "
+            "Choose one with --sheet."
+        )
+    return _rectangular(tables[0], ids)
+
+
+def _filled(rows: Iterable[Sequence[object]]) -> NumberedRows:
+    cleaned = ([_clean(cell) for cell in row] for row in rows)
+    return [(number, cells) for number, cells in enumerate(cleaned, 1) if any(cells)]
+
+
+def _clean(cell: object) -> str:
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    text = unicodedata.normalize("NFC", str(cell)).translate(_INVISIBLE).strip()
+    kept_as_text = re.fullmatch(r'="([^"]*)"', text)
+    return kept_as_text[1] if kept_as_text else unescaped(text)
+
+
+def _text_sheet(path: Path, text: str, ids: set[str]) -> Iterable[list]:
+    top = [_clean(line).replace('"', "") for line in text.splitlines()[:HEADER_WITHIN_ROWS]]
+    delimiter = max(
+        _DELIMITERS, key=lambda mark: max(_likeness(line.split(mark), ids) for line in [*top, ""])
+    )
+    try:
+        # An open quotation swallows all that follows, so see whether one more line survives.
+        lines = io.StringIO(text + "\nend", newline="")
+        *rows, last = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    except csv.Error as error:
+        raise InputError(f"{path} is no table ({error}). Save it as CSV or Excel.") from error
+    if last != ["end"]:
+        raise InputError(
+            f"{path} has a quotation mark that is never closed, so its last rows run together. "
+            "Remove or close it."
+        )
+    return rows
+
+
+def _workbook_sheets(path: Path, data: bytes, sheet: str | None) -> dict[str, Iterable[list]]:
+    try:
+        if data.startswith(b"PK"):
+            _check_workbook_size(path, zipfile.ZipFile(io.BytesIO(data)))
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets: dict[str, Iterable[list]] = {
+            f"{path}, sheet '{name}'": workbook.get_sheet_by_name(name).to_python(False)
+            for name in workbook.sheet_names
+            if sheet is None or key(name) == key(sheet)
+        }
+    except (CalamineError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} cannot be read as a workbook ({error}). Save it again, with no password."
+        ) from error
+    if not sheets:
+        raise InputError(f"{path} has no sheet '{sheet}'. It has {listing(workbook.sheet_names)}.")
+    return sheets
+
+
+def _check_workbook_size(path: Path, archive: zipfile.ZipFile) -> None:
+    if (size := sum(member.file_size for member in archive.infolist())) > LARGEST_UNPACKED_BYTES:
+        raise InputError(
+            f"{path} unpacks to {size / 1e6:.0f} MB; the limit is "
+            f"{LARGEST_UNPACKED_BYTES / 1e6:.0f}. Save only the columns that are needed."
+        )
+    # A sheet is read as a full rectangle, so one stray cell far away would take gigabytes.
+    for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
+        column, row = b"A", 1
+        for cell in _FILLED_CELL.finditer(archive.read(name)):
+            column, row = max(column, cell[1], key=_column_number), max(row, int(cell[2]))
+        if row * _column_number(column) > MOST_CELLS:
+            raise InputError(
+                f"{path} has a sheet that reaches to {column.decode()}{row}; the limit is "
+                f"{MOST_CELLS:,} cells. Delete stray cells, or save the sheet as CSV."
+            )
+
+
+@cache
+def _column_number(letters: bytes) -> int:
+    return sum((letter - 64) * 26**place for place, letter in enumerate(letters[::-1]))
+
+
+def _likeness(cells: list[str], ids: set[str]) -> tuple[bool, int]:
+    """How like the header a row is. A title may name a column too, but has fewer cells filled."""
+    names = [key(cell) for cell in cells if cell]
+    return bool(ids & set(names)), len(names)
+
+
+def _under_header(source: str, rows: NumberedRows, ids: set[str]) -> Table:
+    header = max(rows[:HEADER_WITHIN_ROWS], key=lambda row: _likeness(row[1], ids))
+    return Table(source, header[1], rows[rows.index(header) + 1 :])
+
+
+def _rectangular(table: Table, ids: set[str]) -> Table:
+    width = len(table.columns)
+    has_header = bool(ids & set(map(key, table.columns)))
+    rows = []
+    for number, cells in table.rows:
+        if has_header and any(cells[width:]):
+            raise InputError(
+                f"{table.source}, row {number} has more cells than the header, so they may be "
+                "shifted. Put quotation marks around any cell that holds the separator."
+            )
+        if cells != table.columns:  # Joined files repeat their header.
+            rows.append((number, cells[:width] + [""] * (width - len(cells))))
+    return Table(table.source, table.columns, rows)

@@ -1,0 +1,137 @@
+"""`check`: every problem that `run` would meet, from headers alone."""
+
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar, Unpack
+
+from patchlight.cohort.discovery import (
+    name_clashes,
+    named_slides,
+)
+from patchlight.cohort.labels import LabelRow, Labels, read_labels
+from patchlight.cohort.splits import make_splits
+from patchlight.commands.arguments import as_path, settings_for
+from patchlight.commands.keywords import AnyPath, RunKeywords
+from patchlight.errors import InputError
+from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.slide_notes import (
+    mixed_profiles_note,
+)
+from patchlight.progress import Progress, silent
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.settings import Settings
+from patchlight.tasks.catalog import read_task
+from patchlight.text import listing
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """What `run` would meet. Each text has its remedy.
+
+    Attributes:
+        slides: How many were found.
+        refusals: Problems that would stop `run`.
+        failed: For each slide that would fail, the reason.
+        notes: What would go through, but should be known.
+    """
+
+    slides: int
+    refusals: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def check(
+    slides: AnyPath,
+    *,
+    labels: AnyPath | None = None,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[RunKeywords],
+) -> CheckReport:
+    """Find every problem with slides and their table at once, from headers alone."""
+    resolved = settings_for(RunKeywords, settings, config)
+    return check_inputs(as_path(slides), as_path(labels) if labels else None, resolved, progress)
+
+
+def check_inputs(
+    source: Path,
+    labels: Path | None,
+    settings: Settings,
+    progress: Progress,
+    need_labels: bool = True,
+) -> CheckReport:
+    named = named_slides(source)
+    report = CheckReport(len(named), refusals=name_clashes(named))
+    table = _read_table(report, labels, dict(named), settings, need_labels) if labels else None
+    with tempfile.TemporaryDirectory() as scratch:
+        batch = SlideBatch(OutputFolder(Path(scratch)), dict(named), table, settings, progress)
+        outcomes = _attempt(report, batch.read_headers) or {}
+    report.failed.update(
+        {s: header.reason for s, header in outcomes.items() if header.status == "failed"}
+    )
+    passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
+    _note_slides(report, passed, table.rows if table else {})
+    if table and table.target and outcomes:
+        _attempt(report, lambda: _check_cohort(report, table, passed, settings))
+    return report
+
+
+def _attempt(report: CheckReport, step: Callable[[], Value]) -> Value | None:
+    try:
+        return step()
+    except InputError as error:
+        report.refusals.extend(str(error).splitlines())
+        return None
+
+
+def _read_table(
+    report: CheckReport,
+    path: Path,
+    slides: Mapping[str, Path],
+    settings: Settings,
+    need_labels: bool,
+) -> Labels | None:
+    """The label table. If its labels are refused, its scales and exclusions still serve."""
+    table = _attempt(report, lambda: read_labels(path, slides, settings, need_labels=need_labels))
+    ignored = CheckReport(0)
+    table = table or _attempt(
+        ignored, lambda: read_labels(path, slides, settings, need_labels=False)
+    )
+    report.notes.extend(table.notes if table else [])
+    return table
+
+
+def _note_slides(
+    report: CheckReport, headers: Mapping[str, Outcome], rows: Mapping[str, LabelRow]
+) -> None:
+    copies = defaultdict(list)
+    for name, header in headers.items():
+        copies[header.inputs.fingerprint if header.inputs else name].append(name)
+        report.notes.extend([f"{name}: {header.reason}"] if header.reason else [])
+    for names in (names for names in copies.values() if len(names) > 1):
+        fact = f"The slides {listing(names)} are copies of one file"
+        if len({rows[name].patient for name in names if name in rows and rows[name].label}) > 1:
+            report.refusals.append(f"{fact} under different patients. Exclude all but one.")
+        else:
+            report.notes.append(f"{fact}.")
+    if note := mixed_profiles_note(headers.values()):
+        report.notes.append(note)
+    if headers:
+        scales = sorted({float(f"{header.mpp:.3g}") for header in headers.values()})
+        report.notes.append(f"Scales in µm per pixel: {listing(scales, 12)}.")
+
+
+def _check_cohort(
+    report: CheckReport, table: Labels, headers: Mapping[str, Outcome], settings: Settings
+) -> None:
+    task = read_task(table, headers, settings)
+    cohort = task.cohort(table, headers)
+    report.notes.extend([cohort.describe(), *task.describe()])
+    make_splits(cohort, settings)

@@ -1,0 +1,99 @@
+"""`doctor`: whether this machine can do the work."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from patchlight.commands.arguments import as_path, settings_for
+from patchlight.commands.keywords import AnyPath, EncodeKeywords
+from patchlight.concurrency import available_cpus
+from patchlight.errors import InputError
+from patchlight.models.devices import resolve_devices
+from patchlight.models.encoders.load import load_encoder
+from patchlight.store.folder import check_writable
+from patchlight.store.settings import Settings
+
+_CODECS = ("jpeg", "jpeg2000", "lzw", "zlib")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One of the doctor's checks. If it failed, `text` has the cause and the remedy."""
+
+    name: str
+    passed: bool
+    text: str
+
+
+def doctor(
+    *, out: AnyPath = ".", config: AnyPath | None = None, **settings: Unpack[EncodeKeywords]
+) -> list[Finding]:
+    """Try the GPU, the codecs, the encoder's weights and write access on this machine."""
+    resolved = settings_for(EncodeKeywords, settings, config)
+    checks: dict[str, Callable[[], str]] = {
+        "Devices": lambda: _devices(resolved),
+        "Codecs": _codecs,
+        "Encoder": lambda: _encoder(resolved),
+        "Writing": lambda: _writing(out),
+    }
+    return [_finding(name, check) for name, check in checks.items()]
+
+
+def _finding(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except InputError as error:
+        return Finding(name, False, str(error))
+    except Exception as error:  # noqa: BLE001  A broken installation can fail in any way.
+        return Finding(name, False, f"{error!r}. Install patchlight again, in a new environment.")
+
+
+def _devices(settings: Settings) -> str:
+    import torch
+
+    devices, cpus = resolve_devices(settings.device), settings.workers or available_cpus()
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
+    if devices == ["cpu"]:
+        return f"{cpus} CPUs and no GPU in use (torch {torch.__version__}, {build})."
+    for device in devices:
+        ones = torch.ones(8, 8, dtype=torch.float16, device=device)
+        if (ones @ ones).sum().item() != 512:
+            raise InputError(f"{device} computes wrongly. Tell the cluster's administrators.")
+    return f"{cpus} CPUs; {', '.join(map(torch.cuda.get_device_name, devices))} ({build})."
+
+
+def _codecs() -> str:
+    import openslide
+    import tifffile
+
+    from patchlight.tiling.slide import Slide
+
+    pixels = np.full((256, 256, 3), (200, 120, 160), np.uint8)
+    with tempfile.TemporaryDirectory() as folder:
+        for codec in _CODECS:
+            path = Path(folder, f"{codec}.tiff")
+            tifffile.imwrite(path, pixels, tile=(256, 256), compression=codec, photometric="rgb")
+            with Slide(path, mpp=0.5) as slide:
+                decoded = next(slide.patches(slide.grid(size_px=256)))[0]
+            if np.abs(decoded.astype(int) - pixels).max() > 4:
+                raise InputError(
+                    f"{codec} tiles decode to wrong colours. Install patchlight again."
+                )
+    return f"OpenSlide {openslide.__library_version__}; {', '.join(_CODECS)} decode rightly."
+
+
+def _encoder(settings: Settings) -> str:
+    device = resolve_devices(settings.device)[0]
+    encoder = load_encoder(settings.encoder, settings.patch_size, device, cpus=1)
+    patches = np.zeros((2, settings.patch_size, settings.patch_size, 3), np.uint8)
+    features = np.concatenate(list(encoder.encode([patches])))
+    return f"{encoder.identity.encoder} gives {features.shape[1]} features ({encoder.backend})."
+
+
+def _writing(out: AnyPath) -> str:
+    check_writable(as_path(out))
+    return f"{as_path(out).absolute()} can be written."

@@ -1,0 +1,157 @@
+"""`export`: stored patch scores in other forms."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from patchlight.atomic import atomic
+from patchlight.cohort.discovery import slide_name
+from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writable_folder
+from patchlight.commands.keywords import AnyPath
+from patchlight.commands.result import Result, summarise
+from patchlight.concurrency import available_cpus
+from patchlight.errors import InputError, PatchlightError, SlideError
+from patchlight.heatmaps.backdrop import whole_slide
+from patchlight.heatmaps.geojson import write_geojson
+from patchlight.heatmaps.ome_tiff import write_blended, write_raw
+from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.top_patches import patch_pictures, strongest
+from patchlight.pipeline.prediction.slide_files import located_outcomes, opened_slide
+from patchlight.progress import Progress, silent
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.result import require_result
+from patchlight.store.tables import write_table
+from patchlight.text import listing
+from patchlight.tiling.slide import Slide
+
+log = logging.getLogger(__name__)
+
+Format = Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches"]
+
+
+@stopping_on_disk_errors()
+def export(
+    folder: AnyPath,
+    *,
+    to: Sequence[Format] = ("ome-tiff",),
+    slides: Sequence[str] = (),
+    mpp: float = 2.0,
+    top: int = 8,
+    size: int = OverlayStyle.size_px,
+    opacity: float = OverlayStyle.opacity,
+    side_by_side: bool = False,
+    slide_folder: AnyPath | None = None,
+    progress: Progress = silent,
+) -> Result:
+    """Write stored patch scores in other forms, for all slides or those named. Encodes nothing."""
+    require_result(as_path(folder))
+    output = writable_folder(folder)
+    formats = [to] if isinstance(to, str) else list(to)
+    if not set(formats) <= set(_WRITERS) or not (0 < mpp < 1e4 and top > 0):
+        raise InputError(f"--to takes {listing(_WRITERS)}, and --mpp and --top must be above 0.")
+    if "png" not in formats and (side_by_side or size != OverlayStyle.size_px):
+        raise InputError("--size and --side-by-side are for the PNG. Add '--to png'.")
+    style = OverlayStyle(size, opacity, side_by_side)
+    outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
+    names, results = _chosen(output, [slides] if isinstance(slides, str) else slides), []
+    for name in names:
+        outcome = outcomes.get(name) or Outcome(slide=name, path="", status="done")
+        try:
+            job = _Export(output, PatchScores.load(output.scores(name)), outcome, mpp, top, style)
+            for form in formats:
+                _WRITERS[form](job)
+            results.append(outcome.with_status("done"))
+        except PatchlightError as error:
+            results.append(outcome.with_status("failed", str(error)))
+        progress("Exporting", len(results), len(names))
+    return summarise(output.root, results)
+
+
+def _chosen(folder: OutputFolder, slides: Sequence[str]) -> list[str]:
+    scored = folder.scored_slides()
+    if not scored:
+        raise InputError(f"{folder.root} has no patch scores: its features had no geometry.")
+    names = [name if name in scored else slide_name(name) for name in slides]
+    if unknown := [name for name in names if name not in scored]:
+        raise InputError(
+            f"{folder.root} has no scores of {listing(unknown)}. It has {listing(scored)}."
+        )
+    return names or scored
+
+
+@dataclass(frozen=True)
+class _Export:
+    folder: OutputFolder
+    scores: PatchScores
+    outcome: Outcome
+    mpp: float
+    top: int
+    style: OverlayStyle
+
+    def png(self) -> None:
+        with self._slide() as slide, atomic(self._path(".png")) as private:
+            backdrop = whole_slide(self.scores.overview, slide, self.style.size_px)
+            write_overlay(self.scores, backdrop, private, self.style)
+
+    def ome_tiff(self) -> None:
+        with self._slide() as slide, atomic(self._path(".ome.tif")) as private:
+            write_blended(self.scores, slide, self.mpp, self.style.opacity, private)
+
+    def scores_tiff(self) -> None:
+        with atomic(self.folder.raw_scores(self.scores.slide)) as private:
+            write_raw(self.scores, private)
+
+    def geojson(self) -> None:
+        with atomic(self._path(".geojson")) as private:
+            write_geojson(self.scores, private)
+
+    def table(self) -> None:
+        x, y = self.scores.coords.T
+        sides = np.full(len(x), self.scores.footprint_px)
+        columns = {"x": x, "y": y, "footprint_px": sides, **self.scores.measurements()}
+        rows = zip(*(values.tolist() for values in columns.values()), strict=True)
+        write_table(
+            self._path(".csv"), list(columns), (dict(zip(columns, r, strict=True)) for r in rows)
+        )
+
+    def patches(self) -> None:
+        scores = self.scores
+        with (
+            opened_slide(self.outcome) as slide,
+            atomic(self.folder.top_patches(scores.slide)) as private,
+        ):
+            if slide is None:
+                raise SlideError(_NO_FILE)
+            private.mkdir()
+            for side, patches in strongest(scores, scores.drawn_class, self.top).items():
+                for patch, picture in patch_pictures(scores, slide, patches):
+                    x, y = scores.coords[patch]
+                    picture.save(private / f"{side}-{patches.index(patch) + 1:02d}-x{x}-y{y}.png")
+
+    @contextmanager
+    def _slide(self) -> Iterator[Slide | None]:
+        with opened_slide(self.outcome, available_cpus()) as slide:
+            if slide is None:
+                log.warning("%s: %s The picture shows its overview.", self.scores.slide, _NO_FILE)
+            yield slide
+
+    def _path(self, suffix: str) -> Path:
+        return self.folder.heatmap(self.scores.slide, suffix)
+
+
+_NO_FILE = "The slide's file has moved or changed; say where it is with --slide-folder."
+_WRITERS: dict[str, Callable[[_Export], None]] = {
+    "png": _Export.png,
+    "ome-tiff": _Export.ome_tiff,
+    "scores-tiff": _Export.scores_tiff,
+    "geojson": _Export.geojson,
+    "table": _Export.table,
+    "patches": _Export.patches,
+}

@@ -1,0 +1,47 @@
+"""`tile` and `extract`."""
+
+from typing import Unpack
+
+from patchlight.commands.arguments import (
+    settings_for,
+    slide_batch,
+    stopping_on_disk_errors,
+    writable_folder,
+)
+from patchlight.commands.keywords import AnyPath, ExtractKeywords, TileKeywords
+from patchlight.commands.result import Result, summarise
+from patchlight.progress import Progress, silent
+
+
+@stopping_on_disk_errors()
+def tile(
+    slides: AnyPath,
+    *,
+    out: AnyPath,
+    labels: AnyPath | None = None,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[TileKeywords],
+) -> Result:
+    """Draw each slide's tissue mask and patch grid, to review before encoding."""
+    folder = writable_folder(out)
+    resolved = settings_for(TileKeywords, settings, config, folder)
+    outcomes = slide_batch(slides, labels, folder, resolved, progress).tile()
+    return summarise(folder.root, outcomes.values())
+
+
+@stopping_on_disk_errors()
+def extract(
+    slides: AnyPath,
+    *,
+    out: AnyPath,
+    labels: AnyPath | None = None,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[ExtractKeywords],
+) -> Result:
+    """Store the features of each slide's tissue patches. Finished slides are skipped."""
+    folder = writable_folder(out)
+    resolved = settings_for(ExtractKeywords, settings, config, folder)
+    outcomes = slide_batch(slides, labels, folder, resolved, progress).extract()
+    return summarise(folder.root, outcomes.values())

@@ -1,0 +1,102 @@
+"""Which settings each command takes, as keywords and as flags. `Settings` says what they mean."""
+
+from os import PathLike
+from typing import Literal, TypedDict
+
+AnyPath = str | PathLike[str]
+
+
+class _Table(TypedDict, total=False):
+    target: str | None
+    slide_column: str | None
+    patient_column: str | None
+    sheet: str | None
+    slide_table: AnyPath | None
+
+
+class _Tissue(_Table, total=False):
+    slide_mpp: float | None
+    overlap: float
+    min_tissue: float
+    keep_ink: bool
+    roi: AnyPath | None
+    roi_class: str | None
+    slide_timeout: float
+    workers: int | None
+
+
+class TileKeywords(_Tissue, total=False):
+    mpp: float
+    patch_size: int
+
+
+class EncodeKeywords(TypedDict, total=False):
+    encoder: AnyPath
+    format: Literal["h5", "zarr"]
+    device: str
+    workers: int | None
+    engine: Literal["local", "ray"]
+
+
+class _Recipe(TileKeywords, EncodeKeywords, total=False):
+    colour: Literal["as-scanned", "icc"]
+
+
+class ExtractKeywords(_Recipe, total=False):
+    shard: str | None
+
+
+class _Import(TypedDict, total=False):
+    slide_folder: AnyPath | None
+    slide_mpp: float | None
+    footprint_px: int | None
+
+
+class _Result(_Table, total=False):
+    positive: str | None
+    overwrite: bool
+    device: str
+    workers: int | None
+
+
+class _Training(_Result, total=False):
+    model: str
+    background: str | None
+    position: Literal["none", "weights", "predictor", "both"]
+    neighbours: bool
+    folds: int
+    fold_column: str | None
+    splits: AnyPath | None
+    site: str | None
+    folds_by_site: bool
+    seed: int
+    epochs: int
+    coverage: float
+
+
+class TrainKeywords(_Training, _Import, total=False):
+    pass
+
+
+class RunKeywords(_Training, _Recipe, total=False):
+    pass
+
+
+class PredictKeywords(_Result, _Import, _Tissue, EncodeKeywords, total=False):
+    shard: str | None
+
+
+class EvaluateKeywords(_Table, total=False):
+    positive: str | None
+    annotation_class: str | None
+
+
+class SubmitKeywords(RunKeywords, total=False):
+    shards: int | None
+    partition: str | None
+    account: str | None
+    gpus: int
+    cpus: int
+    memory: str
+    time: str
+    image: AnyPath | None

@@ -1,0 +1,207 @@
+"""The feature cache: one immutable HDF5 file or zarr group per slide, behind one interface."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.atomic import atomic
+from patchlight.errors import SlideError
+from patchlight.features.stored import Layout, Rows, StoredFeatures
+from patchlight.store.outcomes import Outcome
+from patchlight.store.recipe import Origin, Recipe, SlideInputs
+from patchlight.store.records import Record, parse_record
+from patchlight.tiling.overview import Overview
+
+ZARR_CHUNK_ROWS = 1024
+_INFO_ATTRIBUTE = "patchlight"
+
+
+class FeatureInfo(Record):
+    format_version: int = 1
+    recipe: Recipe
+    inputs: SlideInputs
+    slide_mpp: float
+    mpp_source: str
+    slide_size_px: tuple[int, int]
+    footprint_px: int
+    patches: int
+    damaged_patches: int
+    has_icc_profile: bool
+    crc32: int
+    overview: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FeatureFile(StoredFeatures):
+    """A feature file that patchlight wrote."""
+
+    path: Path
+    info: FeatureInfo
+
+    @classmethod
+    def open(cls, path: Path) -> "FeatureFile":
+        with _reading(path) as group:
+            file = cls(path, parse_record(FeatureInfo, group.attrs[_INFO_ATTRIBUTE], path))
+            if group["features"].shape != file.shape or len(group["coords"][:]) != file.shape[0]:
+                raise ValueError("its arrays have the wrong shapes")
+            if path.is_dir():
+                _check_shards(path, group)
+        return file
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.info.patches, self.info.recipe.dimensions
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.info.recipe)
+
+    @property
+    def content_id(self) -> str:
+        return f"{self.slide_id}-{self.info.crc32}"
+
+    @property
+    def slide_id(self) -> str:
+        return self.info.inputs.fingerprint
+
+    @property
+    def crc32(self) -> int:
+        return self.info.crc32
+
+    def __getitem__(self, rows: Rows) -> NDArray[np.float32]:
+        with _reading(self.path) as group:
+            return read_rows(group["features"], rows)
+
+    def layout(self) -> Layout:
+        with _reading(self.path) as group:
+            return Layout(group["coords"][:], self.info.footprint_px)
+
+    def overview(self) -> Overview:
+        with _reading(self.path) as group:
+            return Overview.unpack(group["overview"][:], self.info.overview)
+
+
+def finished(job: Outcome, file: FeatureFile) -> Outcome:
+    """A slide's outcome once this file holds its features."""
+    info = file.info
+    reason = f"{info.damaged_patches:,} patches lie on damaged tiles and are left out."
+    return job.with_status(
+        "done",
+        reason if info.damaged_patches else "",
+        mpp=info.slide_mpp,
+        patches=info.patches,
+        damaged_patches=info.damaged_patches,
+        has_icc_profile=info.has_icc_profile,
+        inputs=info.inputs,
+        crashes=0,
+    )
+
+
+def is_our_file(path: Path) -> bool:
+    if path.suffix == ".h5":
+        with suppress(OSError), h5py.File(path, "r", locking=False) as file:
+            return _INFO_ATTRIBUTE in file.attrs
+    return path.suffix == ".zarr"
+
+
+def read_rows(array: Any, rows: Rows) -> NDArray:
+    if isinstance(rows, slice) or isinstance(array, np.ndarray):
+        return array[rows]
+    if isinstance(array, h5py.Dataset) and (offset := array.id.get_offset()):
+        # Picking scattered rows through HDF5 is slower than reading them all.
+        return np.memmap(array.file.filename, array.dtype, "r", offset, array.shape)[rows]
+    return array[rows[0] : rows[-1] + 1][rows - rows[0]]
+
+
+def checksum(features: NDArray[np.float32], so_far: int = 0) -> int:
+    """The CRC of some rows, going on from `so_far`, which is that of the rows before them."""
+    return zlib.crc32(np.ascontiguousarray(features).data, so_far)
+
+
+def write_features(path: Path, arrays: dict[str, NDArray], info: FeatureInfo) -> None:
+    """Write `features`, `coords` and `overview` in the format that the path's suffix names."""
+    with atomic(path) as private:
+        if path.suffix == ".zarr":
+            _write_zarr(private, arrays, path.stem, info)
+        else:
+            with h5py.File(private, "w", locking=False) as file:
+                file.update(arrays)
+                _describe(file, path.stem, info)
+
+
+def _write_zarr(path: Path, arrays: dict[str, NDArray], slide: str, info: FeatureInfo) -> None:
+    """Write a zarr group through memory: zarr's own way needs hard links, which some disks lack."""
+    import zarr
+
+    files: dict[str, Any] = {}
+    group = zarr.open_group(zarr.storage.MemoryStore(files), mode="w")
+    for name, array in arrays.items():
+        rows = min(len(array), ZARR_CHUNK_ROWS) if array.ndim > 1 else len(array)
+        group.create_array(
+            name,
+            data=array,
+            chunks=(rows, *array.shape[1:]),
+            shards=(-(-len(array) // rows) * rows, *array.shape[1:]),
+            compressors=None,
+            config={"write_empty_chunks": True},
+        )
+    _describe(group, slide, info)
+    for name, data in files.items():
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        (path / name).write_bytes(data.as_numpy_array().data)
+
+
+def _describe(group: Any, slide: str, info: FeatureInfo) -> None:
+    """Add our own record, and the attributes that TRIDENT's and torchmil's loaders look for."""
+    recipe = info.recipe
+    magnification = 10 / recipe.mpp
+    group.attrs.update(
+        {"format_version": info.format_version, _INFO_ATTRIBUTE: info.model_dump_json()}
+    )
+    group["features"].attrs.update({"name": slide, "encoder": recipe.encoder})
+    group["coords"].attrs.update(
+        {
+            "name": slide,
+            "patch_size": recipe.patch_size,
+            "patch_size_level0": info.footprint_px,
+            "target_magnification": magnification,
+            "level0_magnification": magnification * info.footprint_px / recipe.patch_size,
+            "overlap": round(info.inputs.tissue.overlap * recipe.patch_size),
+            "level0_width": info.slide_size_px[0],
+            "level0_height": info.slide_size_px[1],
+        }
+    )
+
+
+def _check_shards(path: Path, group: Any) -> None:
+    """Refuse a shard that is missing or short, which zarr would read as zeros."""
+    for name in ("features", "coords", "overview"):
+        array = group[name]
+        shard = path.joinpath(name, "c", *"0" * array.ndim)
+        if shard.stat().st_size <= np.prod(array.shards) * array.dtype.itemsize:
+            raise ValueError(f"its {name} are cut short")
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        if path.is_dir():
+            import zarr
+
+            yield zarr.open_group(path, mode="r")
+        else:
+            # Files never change once named, and many cluster file systems have no locks.
+            with h5py.File(path, "r", locking=False) as file:
+                yield file
+    except (OSError, KeyError, ValueError) as error:
+        raise SlideError(
+            f"{path} is not a whole patchlight feature file ({error}). "
+            "Run 'patchlight extract' again to replace it."
+        ) from error

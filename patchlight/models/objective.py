@@ -1,0 +1,74 @@
+"""What a model's outputs are trained towards. The trainer is handed one of these."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from patchlight.errors import InputError
+
+
+class Objective(ABC):
+    """A loss on bags' outputs. By default each output is a number of its own.
+
+    Attributes:
+        needs_whole_step: Whether a bag's loss depends on the others, as in a ranking. The bags of a
+            step then go through the model together.
+    """
+
+    needs_whole_step = False
+
+    @abstractmethod
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each bag's loss, (B,), from (B, outputs) and the bags' targets."""
+
+    def encode(self, targets: NDArray, outputs: int) -> Tensor:
+        """The bags' targets as `losses` takes them. It may refuse them."""
+        return torch.tensor(targets, dtype=torch.float32).reshape(len(targets), -1)
+
+    def weights(self, targets: Tensor) -> Tensor:
+        """How much each bag counts, 1 on average."""
+        return torch.ones(len(targets), device=targets.device)
+
+    def centre(self, outputs: Tensor) -> Tensor:
+        """The outputs without any part that the loss cannot see."""
+        return outputs
+
+    def strongest(self, outputs: Tensor, mask: Tensor) -> Tensor:
+        """Max pooling, from (B, N, outputs) to (B, outputs)."""
+        return outputs.masked_fill(~mask[..., None], -torch.inf).max(dim=1).values
+
+    def condition(self, table: Tensor, targets: Tensor) -> Tensor:
+        """A row for each bag, by its target, from a table with a row for each output."""
+        return targets @ table
+
+
+class CrossEntropy(Objective):
+    """Targets are class numbers, there is a logit for each class, and every class counts alike."""
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(outputs, targets, reduction="none")
+
+    def encode(self, targets: NDArray, outputs: int) -> Tensor:
+        if targets.ndim != 1 or not np.isin(targets, np.arange(outputs)).all():
+            raise InputError(f"Labels must be class numbers from 0 to {outputs - 1}.")
+        return torch.tensor(targets, dtype=torch.int64)
+
+    def weights(self, targets: Tensor) -> Tensor:
+        counts = targets.bincount()
+        return len(targets) / (counts[targets] * counts.count_nonzero())
+
+    def centre(self, outputs: Tensor) -> Tensor:
+        return outputs - outputs.mean(dim=-1, keepdim=True)
+
+    def strongest(self, outputs: Tensor, mask: Tensor) -> Tensor:
+        """Of two classes the first is the background, for which no instance can argue."""
+        if outputs.shape[-1] == 2:
+            outputs = outputs - outputs[..., :1]
+        return self.centre(super().strongest(outputs, mask))
+
+    def condition(self, table: Tensor, targets: Tensor) -> Tensor:
+        return table[targets]

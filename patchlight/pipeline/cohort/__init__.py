@@ -1,1 +1,0 @@
-"""Which slides there are, and what the label table says of them."""

@@ -1,0 +1,158 @@
+"""Scoring patches against annotations."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from scipy.special import expit, logsumexp
+
+from patchlight.cohort.discovery import find_annotations
+from patchlight.errors import InputError
+from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.lesions import HOT_PROBABILITY
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.pipeline.evaluation.froc import Detections, froc, match_lesions
+from patchlight.progress import Progress
+from patchlight.store.folder import OutputFolder
+from patchlight.tasks.base import Task
+from patchlight.tasks.class_metrics import average_precision, binary_auroc
+from patchlight.tasks.intervals import json_number
+from patchlight.text import count, listing, same_text
+from patchlight.tiling.annotations import Region, is_annotated, read_annotations
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Slide:
+    """A slide's patches and annotations. For a probability, `values` are log-odds."""
+
+    values: NDArray[np.float64]
+    ranked_by: str
+    coords: NDArray[np.int64]
+    footprint_px: int
+    marked: dict[str, list[Region]]
+
+    def is_positive(self, marking: str) -> NDArray[np.bool_]:
+        return is_annotated(self.marked.get(marking, []), self.coords, self.footprint_px)
+
+    def is_hot(self) -> NDArray[np.bool_]:
+        return expit(self.values) > HOT_PROBABILITY
+
+    def detections(self, marking: str) -> Detections:
+        truth = shapely.MultiPolygon()
+        if regions := self.marked.get(marking):
+            truth = shapely.union_all([region.shape for region in regions])
+        return match_lesions(expit(self.values), self.coords, self.footprint_px, truth)
+
+
+def patch_metrics(
+    folder: OutputFolder,
+    annotations: Path,
+    labels: Mapping[str, str],
+    task: Task,
+    annotation_class: str | None,
+    progress: Progress,
+) -> dict[str, Any]:
+    """Metrics of the patches of all labelled slides together, the negative slides' too."""
+    positive, background = task.positive, task.background
+    if positive is None:
+        raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
+    files = find_annotations(annotations)
+    names = sorted(labels.keys() & folder.scored_slides())
+    if files.keys().isdisjoint(names):
+        raise InputError(
+            f"No file in {annotations} is named after a slide that has a label and a heatmap. "
+            "Call each SLIDE.geojson or SLIDE.xml."
+        )
+    slides = {}
+    for done, name in enumerate(names, 1):
+        slides[name] = _read(PatchScores.load(folder.scores(name)), files.get(name), positive)
+        progress("Scoring patches", done, len(names))
+    marking = _marking_class(slides, annotation_class, positive)
+    # In a positive slide with nothing marked, no patch is known to be negative.
+    unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
+    if unmarked:
+        log.warning(
+            "Left out of the patch figures, as nothing in them is annotated: %s (%s).",
+            count(len(unmarked), f"'{positive}' slide"),
+            listing(unmarked),
+        )
+    used = {name: slide for name, slide in slides.items() if name not in unmarked}
+    values = np.concatenate([slide.values for slide in used.values()])
+    truth = np.concatenate([slide.is_positive(marking) for slide in used.values()])
+    figures = {
+        "n": len(truth),
+        "positives": int(truth.sum()),
+        "slides": len(used),
+        "unannotated_positive_slides": unmarked,
+        "class": positive,
+        "ranked_by": next(iter(used.values())).ranked_by,
+        "average_precision": json_number(average_precision(truth, values)),
+        "auroc": json_number(binary_auroc(truth, values)),
+    }
+    if figures["ranked_by"] != "probability":
+        return figures
+    is_hot = {name: slide.is_hot() for name, slide in used.items()}
+    normal = {
+        name: int(is_hot[name].sum())
+        for name, slide in used.items()
+        if _is_normal(labels[name], positive, background) and marking not in slide.marked
+    }
+    return figures | {
+        "dice": _dice(truth, np.concatenate(list(is_hot.values()))),
+        "false_patches": _false_patches(normal),
+        **froc([slide.detections(marking) for slide in used.values()]),
+    }
+
+
+def _is_normal(label: str, positive: str, background: str | None) -> bool:
+    return label != positive and background in (label, None)
+
+
+def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:
+    both = int(truth.sum() + is_hot.sum())
+    return 2 * int(np.sum(truth & is_hot)) / both if both else None
+
+
+def _false_patches(by_slide: dict[str, int]) -> dict[str, Any] | None:
+    if not (counts := list(by_slide.values())):
+        return None
+    spread = {"median": float(np.median(counts)), "mean": float(np.mean(counts))}
+    return spread | {"most": max(counts), "by_slide": by_slide}
+
+
+def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
+    marked: dict[str, list[Region]] = {}
+    for region in read_annotations(path, scores.overview.bounds) if path else []:
+        marked.setdefault(same_text(region.name or ""), []).append(region)
+    if scores.logits is None:
+        values = main_layer(scores, positive).raw
+        ranked_by = "attention" if scores.score is None else "score"
+    else:
+        # Log-odds rank as the probability does, and never round to a tie at 1.
+        logits, index = scores.logits.astype(np.float64), scores.classes.index(positive)
+        values = logits[:, index] - logsumexp(np.delete(logits, index, 1), axis=1)
+        ranked_by = "probability"
+    return _Slide(values, ranked_by, scores.coords, scores.footprint_px, marked)
+
+
+def _marking_class(slides: Mapping[str, _Slide], chosen: str | None, positive: str) -> str:
+    classes = sorted({name for slide in slides.values() for name in slide.marked})
+    wanted = same_text(positive if chosen is None else chosen)
+    if wanted in classes:
+        if others := [name or "unclassified" for name in classes if name != wanted]:
+            log.info("Annotations of %s do not count as positive.", listing(others))
+        return wanted
+    if chosen is None and len(classes) == 1:
+        log.info("Annotations of %s are taken to mark '%s'.", classes[0] or "no class", positive)
+        return classes[0]
+    raise InputError(
+        f"No annotation has the class '{chosen or positive}'. Name the one that marks positive "
+        f"tissue with --annotation-class; there are: {listing(filter(None, classes)) or 'none'}."
+    )

@@ -1,1 +1,0 @@
-"""Stored features, and what made them."""

@@ -1,0 +1,1 @@
+"""From a saved model and features to predictions and their heatmaps."""

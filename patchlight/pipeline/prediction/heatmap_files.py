@@ -1,0 +1,79 @@
+"""A slide's scores file and the heatmaps made from it."""
+
+from collections.abc import Collection
+from dataclasses import asdict
+
+from patchlight.atomic import atomic
+from patchlight.concurrency import available_cpus
+from patchlight.features.foreign import ForeignFile
+from patchlight.features.stored import StoredFeatures
+from patchlight.heatmaps.backdrop import whole_slide
+from patchlight.heatmaps.geojson import write_geojson
+from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
+from patchlight.heatmaps.page import write_page
+from patchlight.heatmaps.scores import PatchScores, stored_ids
+from patchlight.pipeline.prediction.slide_files import opened_slide
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.records import digest
+
+MOST_DRAWING_THREADS = 4
+DRAWN = (".png", ".geojson", ".html")
+EXPORTED = (".ome.tif", ".csv")
+
+
+def heatmap_digest(file: StoredFeatures, positive: str | None) -> str:
+    """Identifies all that a slide's heatmaps depend on, besides the model."""
+    given = asdict(file.given) if isinstance(file, ForeignFile) else {}
+    geometry = [bool(value) if name == "slide" else value for name, value in given.items()]
+    return digest(file.content_id, positive, geometry)
+
+
+def needs_drawing(
+    folder: OutputFolder, slide: str, file: StoredFeatures, model_id: str, positive: str | None
+) -> bool:
+    """Whether the slide can have heatmaps, and this model's are not all there."""
+    if file.why_no_layout:
+        return False
+    is_whole = all(folder.heatmap(slide, suffix).is_file() for suffix in DRAWN)
+    wanted = (model_id, heatmap_digest(file, positive))
+    return not (is_whole and stored_ids(folder.scores(slide)) == wanted)
+
+
+def drawing_threads(workers: int | None) -> int:
+    return min(workers or available_cpus(), MOST_DRAWING_THREADS)
+
+
+def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:
+    """Write the PNG, page, GeoJSON and scores file, which comes last and so vouches for them."""
+    if stored_ids(folder.scores(scores.slide)) != (scores.model_id, scores.inputs_digest):
+        remove_heatmaps(folder, scores.slide)
+    with opened_slide(outcome) as slide:
+        style = OverlayStyle()
+        backdrop = whole_slide(scores.overview, slide, style.size_px)
+        with atomic(folder.heatmap(scores.slide, ".png")) as private:
+            write_overlay(scores, backdrop, private, style)
+        with atomic(folder.heatmap(scores.slide, ".html")) as private:
+            write_page(scores, slide, backdrop, private)
+    with atomic(folder.heatmap(scores.slide, ".geojson")) as private:
+        write_geojson(scores, private)
+    with atomic(folder.scores(scores.slide)) as private:
+        scores.save(private)
+
+
+def remove_heatmaps(folder: OutputFolder, slide: str) -> None:
+    folder.scores(slide).unlink(missing_ok=True)
+    for path in (
+        *(folder.heatmap(slide, suffix) for suffix in (*DRAWN, *EXPORTED)),
+        folder.raw_scores(slide),
+        *folder.top_patches(slide).glob("*.png"),
+    ):
+        path.unlink(missing_ok=True)
+
+
+def remove_stale_heatmaps(folder: OutputFolder, model_id: str, spare: Collection[str]) -> None:
+    """Remove stale heatmaps, but none in `spare`, which another shard may be drawing now."""
+    for slide in folder.scored_slides():
+        ids = None if slide in spare else stored_ids(folder.scores(slide))
+        if ids and ids[0] != model_id:
+            remove_heatmaps(folder, slide)

@@ -1,0 +1,63 @@
+"""How unlike the training cohort a slide's mean feature is."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.cohort.folds import assign_folds
+
+FEWEST_PATIENTS = 20
+MOST_SLIDES = 1500
+MOST_COMPONENTS = 32
+# The share of new slides from the training population that stays under the limit.
+FAMILIAR_SHARE = 0.95
+INNER_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class NoveltyMeter:
+    """A Mahalanobis distance with a few principal components and one variance for the rest."""
+
+    mean: NDArray
+    scale: NDArray
+    components: NDArray
+    variances: NDArray
+    limit: NDArray
+
+    def novelty(self, slide_means: NDArray) -> NDArray[np.float64]:
+        """For (n, D) mean features, the distance over its limit: above 1 is unlike the cohort."""
+        centred = (slide_means - self.mean) / self.scale
+        along = centred @ self.components.T
+        rest = np.square(centred - along @ self.components).sum(axis=1, keepdims=True)
+        distances = np.sqrt((np.hstack([np.square(along), rest]) / self.variances).sum(axis=1))
+        return distances / self.limit
+
+
+def fit_novelty(slide_means: NDArray, patients: Sequence[str], seed: int) -> NoveltyMeter | None:
+    """A meter whose limit is from patients left out in turn: a fit is close to its own."""
+    if len(set(patients)) < FEWEST_PATIENTS:
+        return None
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(patients))[:MOST_SLIDES])
+    means = slide_means[chosen].astype(np.float64)
+    fold = assign_folds([patients[i] for i in chosen], [0] * len(chosen), INNER_FOLDS, seed)
+    held_out = [_fit(means[fold != k]).novelty(means[fold == k]) for k in np.unique(fold)]
+    rank = min(math.ceil((len(means) + 1) * FAMILIAR_SHARE), len(means))
+    limit = max(np.sort(np.concatenate(held_out))[rank - 1], 1e-6)
+    return replace(_fit(means), limit=np.array([limit]))
+
+
+def _fit(means: NDArray) -> NoveltyMeter:
+    from sklearn.utils.extmath import randomized_svd
+
+    mean, spread = means.mean(axis=0), means.std(axis=0)
+    # A feature that hardly varies in the cohort must not decide the distance alone.
+    scale = spread + 0.25 * spread.mean() + 1e-12
+    centred = (means - mean) / scale
+    kept = max(1, min(MOST_COMPONENTS, len(means) // 4, means.shape[1] // 2))
+    _, singular, components = randomized_svd(centred, kept, n_iter=2, random_state=0)
+    rest = np.square(centred - centred @ components.T @ components).mean()
+    variances = np.append(singular**2 / len(means), 0) + max(rest, 1e-12)
+    return NoveltyMeter(mean, scale, components, variances, np.ones(1))

@@ -1,0 +1,104 @@
+"""Scoring a patient's slides with a model. It reads features, and writes and draws nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.features.bag_store import BagStore
+from patchlight.features.stored import StoredFeatures
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.models.base import MILModel
+from patchlight.models.inference import BagScores, bag_logits, score_bags
+from patchlight.pipeline.prediction.heatmap_files import heatmap_digest
+from patchlight.pipeline.prediction.novelty import NoveltyMeter
+from patchlight.store.model_info import Calibration, ModelInfo
+from patchlight.store.predictions import SlidePrediction
+from patchlight.tasks.base import Task
+from patchlight.tasks.calibration import softmax
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """One fold's model for its own test slides, or all folds' together for new ones."""
+
+    info: ModelInfo
+    task: Task
+    models: Sequence[MILModel]
+    calibration: Calibration
+    meter: NoveltyMeter | None
+
+    def predict(
+        self, bags: BagStore, patient: str, slides: Sequence[str]
+    ) -> list[tuple[SlidePrediction, BagScores]]:
+        """Each of a patient's slides' prediction, with its patches' scores."""
+        scores = score_bags(self.models, [bags.bag([slide]) for slide in slides])
+        joined = scores[0].bag_logits
+        if len(slides) > 1:
+            joined = bag_logits(self.models, [bags.bag(slides)])[0]
+        predictions = [
+            SlidePrediction(
+                slide=slide,
+                patient=patient,
+                model_id=self.info.model_id,
+                of_slide=self.task.predict(own.bag_logits, self.calibration),
+                of_patient=self.task.predict(joined, self.calibration),
+                novelty=self.meter.novelty(bags.means([[slide]])).item() if self.meter else None,
+            )
+            for slide, own in zip(slides, scores, strict=True)
+        ]
+        return list(zip(predictions, scores, strict=True))
+
+    def patch_scores(
+        self, prediction: SlidePrediction, scores: BagScores, file: StoredFeatures
+    ) -> PatchScores:
+        """A slide's scores in their places, with all else that its heatmaps show."""
+
+        def cooled(logits: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
+            return None if logits is None else logits / np.float32(self.calibration.temperature)
+
+        info, layout = self.info, file.layout()
+        drawn, lines = self.task.legend(prediction.of_slide, info)
+        # Logits that depend on the rest of the bag say nothing of the patch.
+        own = scores.instance_logits if info.independent_patches else None
+        # The temperature was fitted on slides. Models of version 1 gave it to their patches too.
+        own = cooled(own) if info.format_version == 1 else own
+        return PatchScores(
+            slide=prediction.slide,
+            model_id=info.model_id,
+            inputs_digest=heatmap_digest(file, self.task.positive),
+            classes=self.task.outputs,
+            drawn_class=drawn,
+            slide_logits=np.array(prediction.of_slide.logits, np.float32),
+            summary=lines | self._remarks(prediction),
+            coords=layout.coords,
+            footprint_px=layout.footprint_px,
+            overview=file.overview(),
+            logits=own if info.gives_patch_probability else None,
+            score=None if info.gives_patch_probability else own,
+            background=self.task.background,
+            weight=_weights(scores, info),
+            evidence=cooled(scores.evidence),
+        )
+
+    def _remarks(self, prediction: SlidePrediction) -> dict[str, str]:
+        lines = {}
+        if prediction.fold is not None:
+            lines["Label"] = str(prediction.label)
+            lines["Scored by"] = f"fold {prediction.fold}, which did not see this patient"
+        flags = {
+            "This slide is unlike the training cohort.": prediction.is_unlike,
+            "The model was trained on this slide.": prediction.in_training,
+        }
+        cautions = [text for text, holds in flags.items() if holds] + self.task.cautions(self.info)
+        return lines | ({"Caution": " ".join(cautions)} if cautions else {})
+
+
+def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:
+    """The patches' weights. Logits that are no prediction stand in if there is nothing else."""
+    if info.independent_patches or scores.weights is not None or scores.evidence is not None:
+        return scores.weights
+    assert scores.instance_logits is not None
+    logits = scores.instance_logits
+    return softmax(logits[:, -1] if logits.shape[1] == 2 else logits.max(axis=1)).astype(np.float32)

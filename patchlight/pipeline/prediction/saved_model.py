@@ -1,0 +1,67 @@
+"""The saved model: every fold's weights in one safetensors file, beside model.json."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from patchlight.atomic import atomic
+from patchlight.models.base import MILModel
+from patchlight.models.blend import Blend
+from patchlight.models.catalog import ModelSpec
+from patchlight.pipeline.prediction.novelty import NoveltyMeter
+from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, ModelInfo
+from patchlight.tasks.base import Task
+from patchlight.tasks.catalog import task_of
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    info: ModelInfo
+    folds: list[MILModel]
+    meter: NoveltyMeter | None
+
+    @classmethod
+    def load(cls, folder: Path, info: ModelInfo, device: str) -> "SavedModel":
+        tensors = safetensors.torch.load(info.read_weights(folder))
+        spec = ModelSpec(info.model, (info.origin.dimensions,), len(info.classes), info.options)
+        folds = [
+            restore(spec, task_of(info), _under(f"fold{i}.", tensors), device)
+            for i in range(len(info.folds))
+        ]
+        meter = {name: array.numpy() for name, array in _under("novelty.", tensors).items()}
+        return cls(info, folds, NoveltyMeter(**meter) if meter else None)
+
+
+def pack_weights(folds: Sequence[MILModel], meter: NoveltyMeter | None) -> bytes:
+    tensors = {
+        f"fold{index}.{name}": tensor.cpu()
+        for index, model in enumerate(folds)
+        for name, tensor in model.state_dict().items()
+    }
+    for name, array in (asdict(meter) if meter else {}).items():
+        tensors[f"novelty.{name}"] = torch.from_numpy(np.ascontiguousarray(array))
+    return safetensors.torch.save(tensors)
+
+
+def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
+    with atomic(folder) as private:
+        private.mkdir()
+        (private / WEIGHTS_FILE).write_bytes(weights)
+        info.save(private / INFO_FILE)
+
+
+def restore(spec: ModelSpec, task: Task, tensors: dict[str, Tensor], device: str) -> MILModel:
+    model = spec.build(task.objective())
+    if "share" in tensors:
+        model = Blend(model, spec.instance_shape[0], spec.classes)
+    model.load_state_dict(tensors)
+    return model.to(device).eval()
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}

@@ -1,1 +1,0 @@
-"""What a model says of slides: tables, figures of merit and heatmaps."""

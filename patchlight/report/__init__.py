@@ -1,0 +1,1 @@
+"""Pages and sentences for a study's authors."""

@@ -1,0 +1,130 @@
+"""Settings files, and which source of a setting wins."""
+
+import difflib
+from collections.abc import Mapping
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from patchlight.atomic import write_text
+from patchlight.errors import InputError
+from patchlight.models.encoders.catalog import anchored
+from patchlight.store.folder import OutputFolder
+from patchlight.store.records import check_version
+from patchlight.store.settings import Settings
+from patchlight.text import read_text
+
+FORMAT_VERSION = 2
+LARGEST_CONFIG_BYTES = 100_000
+# These describe one invocation, so the next does not inherit them from the output folder.
+NOT_INHERITED = ("device", "workers", "engine", "shard", "overwrite", "slide_folder")
+_PATHS = ("roi", "splits", "slide_table", "slide_folder", "image")
+_RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
+
+
+def resolve_settings(
+    flags: Mapping[str, Any],
+    config: Path | None = None,
+    folder: OutputFolder | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """A flag beats the file, which beats the output folder's config.yaml, which beats a default."""
+    values: dict[str, Any] = {}
+    if folder is not None and folder.config.is_file():
+        earlier = read_config(folder.config)
+        values |= {key: value for key, value in earlier.items() if key not in NOT_INHERITED}
+    if config is not None:
+        values |= read_config(config)
+    chosen = _without_undone(values | _absolute_paths(flags, Path()))
+    return _validated(dict(defaults or {}) | chosen, source=None)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A file's settings. One that is None undoes an inherited value."""
+    values = _absolute_paths(_read_mapping(path), path.parent)
+    check_version(path, values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    values.pop("versions", None)
+    return values | _validated(_without_undone(values), path).model_dump(exclude_unset=True)
+
+
+def _without_undone(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in values.items() if v is not None or k not in Settings.model_fields}
+
+
+def write_config(path: Path, settings: Settings) -> None:
+    values = settings.model_dump(mode="json", exclude={"overwrite", "shard"})
+    # Version 1 refuses a setting that it does not know, so one that is not used is left out.
+    if settings.background is None:
+        del values["background"]
+    document = {
+        "format_version": FORMAT_VERSION if "background" in values else 1,
+        **values,
+        "versions": {name: version(name) for name in _RECORDED_LIBRARIES},
+    }
+    write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def _absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The path options, and an encoder that is a path. An empty one undoes an inherited value."""
+    values = dict(values)
+    for key in _PATHS:
+        if isinstance(value := values.get(key), str | PathLike):
+            values[key] = (base / Path(value).expanduser()).absolute() if value else None
+    if isinstance(encoder := values.get("encoder"), str | PathLike):
+        values["encoder"] = anchored(str(encoder), base)
+    return values
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    """A YAML file's values as text, for pydantic to type: YAML makes `positive: no` a boolean."""
+    try:
+        root = yaml.compose(read_text(path, LARGEST_CONFIG_BYTES))
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>", ', "").split())
+        raise InputError(f"{path} is not valid YAML: {problem}") from error
+    if root is None or root.tag.endswith(":null"):
+        return {}
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} must hold lines such as 'patch_size: 224'.")
+    values: dict[str, Any] = {}
+    for key_node, node in root.value:
+        where = f"{path}, line {key_node.start_mark.line + 1}"
+        if not isinstance(key_node, yaml.ScalarNode):
+            raise InputError(f"{where}: expected a setting such as 'patch_size: 224'.")
+        key = key_node.value.strip().lower().replace("-", "_")
+        if key in values:
+            raise InputError(f"{where}: '{key}' is set twice. Keep one.")
+        if not isinstance(node, yaml.ScalarNode) and key != "versions":
+            raise InputError(f"{where}: '{key}' takes one value; settings are not nested.")
+        values[key] = None if node.tag.endswith(":null") else node.value
+    return values
+
+
+def _validated(values: dict[str, Any], source: Path | None) -> Settings:
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        raise InputError(_describe(error, source)) from None
+
+
+def _describe(error: ValidationError, source: Path | None) -> str:
+    problems = []
+    for problem in error.errors():
+        key = str(problem["loc"][0])
+        name = f"{source}: '{key}'" if source else flag(key)
+        if problem["type"] == "extra_forbidden":
+            near = difflib.get_close_matches(key, Settings.model_fields, n=1)
+            hint = f"Did you mean '{near[0]}'?" if near else "See 'patchlight run --help'."
+            problems.append(f"{name} is not a setting. {hint}")
+        else:
+            reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+            problems.append(f"{name} cannot be {problem['input']!r}: {reason}.")
+    return "\n".join(problems)

@@ -1,0 +1,106 @@
+"""model.json: all that there is to know of a saved model without loading its weights."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from patchlight.errors import InputError
+from patchlight.store.folder import OutputFolder
+from patchlight.store.recipe import Origin, TissueChoice
+from patchlight.store.records import Record, load_record
+
+MODEL_VERSION = 2
+INFO_FILE = "model.json"
+WEIGHTS_FILE = "weights.safetensors"
+
+
+class Calibration(Record):
+    """What turns a model's raw outputs into a prediction.
+
+    Attributes:
+        temperature: It divides the outputs, and their evidence, which therefore still adds up.
+        threshold: Of two classes, the probability from which the second is predicted.
+        least_probability: A class this likely is in the prediction set. None gives no set.
+        why_not: Why nothing could be fitted, if so.
+    """
+
+    temperature: float = 1.0
+    threshold: float = 0.5
+    least_probability: float | None = None
+    why_not: str = ""
+
+
+class FoldInfo(Record):
+    """One fold's model. Its calibration was fitted inside the fold's training part."""
+
+    name: str
+    epoch: int
+    calibration: Calibration
+    mean_pooling_share: float = 0.0
+
+
+class ModelInfo(Record):
+    """A saved model's description.
+
+    Attributes:
+        model_id: Identifies the weights.
+        inputs_digest: Identifies what was trained on, and how.
+        classes: The names of the model's outputs.
+    """
+
+    format_version: int = MODEL_VERSION
+    model_id: str
+    inputs_digest: str = Field(validation_alias="basis", serialization_alias="basis")
+    task: str = "classification"
+    model: str
+    options: dict[str, Any]
+    schedule: dict[str, Any]
+    independent_patches: bool
+    target: str | None
+    classes: tuple[str, ...]
+    positive: str | None
+    background: str | None = None
+    origin: Origin
+    tissue: TissueChoice | None
+    used_roi: bool
+    slides: int
+    folds: tuple[FoldInfo, ...]
+    calibration: Calibration
+    coverage: float
+    weights_sha256: str
+    # Hashes of the slides' contents. A model is shared, so it holds no names.
+    training_slides: tuple[str, ...]
+
+    @property
+    def needs_positions(self) -> bool:
+        return bool(
+            self.options.get("neighbours") or self.options.get("position", "none") != "none"
+        )
+
+    @property
+    def gives_patch_probability(self) -> bool:
+        """Whether patch logits are a probability, for which version 2 needs a background."""
+        return self.independent_patches and (self.format_version == 1 or bool(self.background))
+
+    def read_weights(self, folder: Path) -> bytes:
+        """The weights file's bytes. A file that is not this model's is refused."""
+        path = folder / WEIGHTS_FILE
+        weights = path.read_bytes() if path.is_file() else None
+        if weights is None or hashlib.sha256(weights).hexdigest() != self.weights_sha256:
+            raise InputError(f"{path} is missing, or is not this model's. Copy the model again.")
+        return weights
+
+
+def find_model(path: Path) -> tuple[Path, ModelInfo]:
+    """A model's folder and description, from a training's output folder or its model/."""
+    for folder in (OutputFolder(path).model, path):
+        if (folder / INFO_FILE).is_file():
+            if info := load_record(ModelInfo, folder / INFO_FILE):
+                return folder, info
+            raise InputError(f"{folder / INFO_FILE} is damaged. Copy the model again.")
+    raise InputError(
+        f"{path} holds no model. Give the output folder of 'patchlight train' or 'run', or the "
+        "model/ in it."
+    )

@@ -1,0 +1,93 @@
+"""What became of each slide: a file per slide, from which slides.csv is derived."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal, get_args
+
+from patchlight.atomic import until_settled
+from patchlight.concurrency import map_files
+from patchlight.store.folder import OutputFolder
+from patchlight.store.recipe import SlideInputs
+from patchlight.store.records import Record, load_record
+from patchlight.store.tables import write_table
+
+Status = Literal["done", "no_tissue", "failed", "excluded", "pending"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+
+
+class Outcome(Record):
+    """One slide's status and facts.
+
+    Attributes:
+        crashes: The runs in which this slide, alone in a worker, crashed or hung it.
+        features_from: Where its features are, if not in this folder.
+    """
+
+    format_version: int = 1
+    slide: str
+    path: str
+    status: Status
+    reason: str = ""
+    mpp: float | None = None
+    patches: int | None = None
+    damaged_patches: int = 0
+    tissue_mm2: float | None = None
+    ink_mm2: float | None = None
+    has_icc_profile: bool | None = None
+    crashes: int = 0
+    roi_path: str = ""
+    features_from: str = ""
+    inputs: SlideInputs | None = None
+
+    def with_status(self, status: Status, reason: str = "", **facts: object) -> "Outcome":
+        return self.model_copy(update={"status": status, "reason": reason, **facts})
+
+
+class Manifest(Record):
+    """Every slide that the folder was asked for, with its path. One with no outcome is pending.
+
+    Shards write the same manifest, whereas a pending outcome could replace another's finished one.
+    """
+
+    format_version: int = 1
+    slides: dict[str, str]
+
+
+def read_manifest(folder: OutputFolder) -> dict[str, str]:
+    return (load_record(Manifest, folder.manifest) or Manifest(slides={})).slides
+
+
+def add_to_manifest(folder: OutputFolder, slides: Mapping[str, Path]) -> None:
+    earlier = read_manifest(folder).items()
+    kept = {name: path for name, path in earlier if name not in slides and Path(path).exists()}
+    asked = {name: printable(path) for name, path in slides.items()}
+    Manifest(slides=dict(sorted((kept | asked).items()))).save(folder.manifest)
+
+
+def printable(path: Path) -> str:
+    return str(path).encode("utf-8", "replace").decode()
+
+
+def read_outcomes(folder: OutputFolder) -> dict[str, Outcome]:
+    paths = read_manifest(folder)
+
+    def read(slide: str) -> Outcome:
+        stored = load_record(Outcome, folder.outcome(slide))
+        return stored or Outcome(slide=slide, path=paths.get(slide, ""), status="pending")
+
+    slides = sorted({*paths, *(path.stem for path in folder.outcomes.glob("[!.]*.json"))})
+    return dict(zip(slides, map_files(read, slides), strict=True))
+
+
+def write_outcomes(folder: OutputFolder, outcomes: Iterable[Outcome]) -> None:
+    def write(outcome: Outcome) -> None:
+        if load_record(Outcome, folder.outcome(outcome.slide)) != outcome:
+            outcome.save(folder.outcome(outcome.slide))
+
+    map_files(write, outcomes)
+
+
+def write_slides_table(folder: OutputFolder) -> None:
+    columns = ("slide", "path", "status", "reason", "mpp", "patches")
+    for outcomes in until_settled(lambda: read_outcomes(folder)):
+        write_table(folder.table("slides"), columns, map(dict, outcomes.values()))

@@ -1,0 +1,90 @@
+"""Predictions for slides and patients, as they are stored."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from pydantic import Field
+
+from patchlight.concurrency import map_files
+from patchlight.store.folder import OutputFolder
+from patchlight.store.records import Record, load_record
+
+_GREATEST = {"largest_area_mm2": "area_mm2", "longest_diameter_mm": "diameter_mm"}
+FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST)
+
+
+class BagPrediction(Record):
+    """A slide's or patient's calibrated outputs, and what the task makes of them."""
+
+    logits: tuple[float, ...]
+    prediction: str
+    threshold: float | None = None
+    prediction_set: tuple[str, ...] | None = None
+
+    @property
+    def set_text(self) -> str:
+        return " | ".join(self.prediction_set or ())
+
+
+class LesionRow(Record):
+    """One lesion, as a row of lesions.csv. `x` and `y` are its peak, in level-0 pixels."""
+
+    of_class: str
+    area_mm2: float | None = None
+    diameter_mm: float | None = None
+    peak_probability: float
+    patches: int
+    x: int
+    y: int
+
+
+class SlideFindings(Record):
+    """A slide's number of lesions, their share of its tissue, and the largest of them."""
+
+    lesions: int
+    positive_share: float
+    largest: tuple[LesionRow, ...]
+
+    def cells(self) -> dict[str, object]:
+        """The slide's cells in predictions.csv. With no lesion, each is 0."""
+        cells: dict[str, object] = {"lesions": self.lesions, "positive_share": self.positive_share}
+        for column, field in _GREATEST.items():
+            values = [getattr(lesion, field) for lesion in self.largest]
+            cells[column] = None if None in values else max(values, default=0)
+        return cells
+
+
+class SlidePrediction(Record):
+    """All that a model says of a slide and its patient. Out of fold, it has a label and a fold.
+
+    `inputs_digest` identifies the model and the features of all the patient's slides.
+    """
+
+    format_version: int = 1
+    slide: str
+    patient: str
+    model_id: str
+    inputs_digest: str = Field(default="", validation_alias="basis")
+    of_slide: BagPrediction
+    of_patient: BagPrediction
+    novelty: float | None = None
+    in_training: bool | None = None
+    label: str | None = None
+    fold: str | None = None
+    findings: SlideFindings | None = None
+
+    @property
+    def is_unlike(self) -> bool | None:
+        """Whether the slide is flagged as unlike the training cohort, if that was measured."""
+        return None if self.novelty is None else self.novelty > 1
+
+
+def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePrediction]) -> None:
+    map_files(lambda made: made.save(folder.prediction(made.slide)), predictions)
+
+
+def read_predictions(folder: OutputFolder, model_id: str) -> dict[str, SlidePrediction]:
+    """A model's stored predictions, by slide."""
+    stored = map_files(partial(load_record, SlidePrediction), folder.prediction_files())
+    own = {made.slide: made for made in stored if made and made.model_id == model_id}
+    return dict(sorted(own.items()))

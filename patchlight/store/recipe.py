@@ -1,0 +1,96 @@
+"""What made a slide's features: the part a folder shares, and the part that is the slide's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from patchlight.errors import InputError
+from patchlight.store.records import Record
+
+
+class Recipe(Record):
+    """Features are comparable only if all of this is the same."""
+
+    encoder: str
+    weights_sha256: str
+    pooling: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    dimensions: int
+    mpp: float
+    patch_size: int
+    colour: str
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that ask for this recipe."""
+        return self.model_dump(include={"encoder", "mpp", "patch_size", "colour"})
+
+
+class Origin(Record):
+    """What is known of where features came from. Only patchlight's own have a recipe."""
+
+    dimensions: int
+    recipe: Recipe | None = None
+    encoder: str | None = None
+    side_um: float | None = None
+    magnification: float | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Origin":
+        return cls(dimensions=recipe.dimensions, recipe=recipe, encoder=recipe.encoder)
+
+
+class TissueChoice(Record):
+    """Settings that change which patches a slide has, but not what a patch's features mean."""
+
+    overlap: float
+    min_tissue: float
+    keep_ink: bool
+
+
+class SlideInputs(Record):
+    """All that decides a slide's patches. If any of it changes, the slide is stale."""
+
+    fingerprint: str
+    given_mpp: float | None
+    fallback_mpp: float | None
+    mpp: float
+    patch_size: int
+    tissue: TissueChoice
+    roi_sha256: str | None
+
+    def still_hold(self, now: "SlideInputs") -> bool:
+        """Whether these are still the slide's inputs. `fallback_mpp` counts if it was used."""
+        if self.fallback_mpp is None or now.fallback_mpp is None:
+            now = now.model_copy(update={"fallback_mpp": self.fallback_mpp})
+        return self == now
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """A phrase for each field of `new` that is not as in `old`."""
+    return [
+        f"{name} is {old.get(name)}, not {value}"
+        for name, value in new.items()
+        if old.get(name) != value
+    ]
+
+
+def require_recipe(recipe: Recipe, asked: Recipe, holder: str, remedy: str) -> None:
+    """Refuse another recipe. An encoder is known by its weights, and not by its name."""
+    old, new = recipe.model_dump(), asked.model_dump()
+    if recipe.weights_sha256 == asked.weights_sha256 and recipe.pooling == asked.pooling:
+        del new["encoder"]
+    elif recipe.encoder != asked.encoder:
+        # The weights, statistics and width follow from the encoder, and would only bury it.
+        new = asked.settings()
+    if changed := differences(old, new):
+        raise InputError(f"{holder} has another recipe: its {'; its '.join(changed)}. {remedy}")
+
+
+def require_origin(origin: Origin, asked: Origin, holder: str, remedy: str) -> None:
+    """Refuse other features. Where either side has no recipe, only what both state counts."""
+    if origin.recipe and asked.recipe:
+        require_recipe(origin.recipe, asked.recipe, holder, remedy)
+        return
+    old, new = (side.model_dump(exclude={"recipe"}, exclude_none=True) for side in (origin, asked))
+    if changed := differences(old, {name: new[name] for name in new if name in old}):
+        raise InputError(f"{holder} has other features: its {'; its '.join(changed)}. {remedy}")

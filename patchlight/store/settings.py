@@ -1,0 +1,200 @@
+"""Every setting, with its default and its limits. The command line's help is made from these."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from patchlight.models.catalog import DEFAULT_MODEL, MODELS
+from patchlight.models.encoders.catalog import DEFAULT_ENCODER
+from patchlight.models.schedule import Schedule
+
+
+class _Group(BaseModel):
+    """The settings of one stage. A subclass's docstring is its heading in `--help`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+    )
+
+
+class TableSettings(_Group):
+    """Label table"""
+
+    target: str | None = None
+    """The table's label column, if it is not called 'label'."""
+    slide_column: str | None = None
+    """The table's slide column, if it is not called slide, slide_id or filename."""
+    patient_column: str | None = None
+    """The table's patient column, if it is not called patient, patient_id or case_id."""
+    sheet: str | None = None
+    """The sheet of an Excel workbook to read, if several would do."""
+    slide_table: Path | None = None
+    """A table of slides and their patients, if --labels has a row for each patient."""
+
+
+class TilingSettings(_Group):
+    """Tiling"""
+
+    mpp: Annotated[float, Field(gt=0)] = 0.5
+    """Microns per pixel of the patches: 0.5 is 20x."""
+    patch_size: Annotated[int, Field(ge=16, le=2048)] = 224
+    """The side of a patch in pixels."""
+    slide_mpp: Annotated[float, Field(gt=0)] | None = None
+    """Microns per pixel of slides that state no believable scale."""
+    overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.0
+    """The share of a patch's side that it has in common with its neighbour."""
+    min_tissue: Annotated[float, Field(ge=0, le=1)] = 0.25
+    """The share of a patch that must be tissue. 0 keeps every patch, glass too."""
+    keep_ink: bool = False
+    """Do not drop what looks like marker pen."""
+    roi: Path | None = None
+    """A folder of QuPath or ASAP annotations, named like the slides. Only they are tiled."""
+    roi_class: str | None = None
+    """Tile only the annotations of this class."""
+
+
+class EncodingSettings(_Group):
+    """Encoding"""
+
+    encoder: str = DEFAULT_ENCODER
+    """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, or a path to weights."""
+    colour: Literal["as-scanned", "icc"] = "as-scanned"
+    """icc converts to sRGB by the slide's colour profile, where it has one."""
+    format: Literal["h5", "zarr"] = "h5"
+    """How features are stored."""
+
+
+class ImportSettings(_Group):
+    """Stored features"""
+
+    slide_folder: Path | None = None
+    """Where the slides are, if they have moved or another tool made the features."""
+    footprint_px: Annotated[int, Field(ge=1)] | None = None
+    """A patch's side in level-0 pixels, for other tools' features that do not state it."""
+
+
+class TrainingSettings(_Group):
+    """Training"""
+
+    model: str = Field(DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}.")
+    background: str | None = None
+    """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
+    default it is told from the classes' names."""
+    position: Literal["none", "weights", "predictor", "both"] = "none"
+    """Which part of the model sees where a patch lies."""
+    neighbours: bool = False
+    """Let a patch's neighbours move its weight, never its own probability."""
+    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    """Cross-validation folds. A patient is never split between them."""
+    fold_column: str | None = None
+    """The table's column of your own folds, or of train, val and test."""
+    splits: Path | None = None
+    """A folder of CLAM's split files, or one of them."""
+    site: str | None = None
+    """The table's hospital or scanner column, for results by site."""
+    folds_by_site: bool = False
+    """Keep each site whole in one fold."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """Seeds the folds and the training."""
+    epochs: Annotated[int, Field(ge=1)] = Schedule.epochs
+    """The most epochs per fold. All but the default model with a background may stop sooner."""
+    coverage: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
+    """How often a prediction set should hold the true class."""
+
+    @field_validator("model")
+    @classmethod
+    def _is_a_model(cls, model: str) -> str:
+        if model not in MODELS:
+            raise ValueError(f"choose from {', '.join(MODELS)}")
+        return model
+
+
+class ResultSettings(_Group):
+    """Results"""
+
+    positive: str | None = None
+    """The class that is drawn and scored."""
+    annotation_class: str | None = None
+    """The class of the annotations that mark positive tissue, if not named like the label."""
+    overwrite: bool = False
+    """Replace the different result that the output folder holds. Features are kept."""
+
+
+class MachineSettings(_Group):
+    """Machine"""
+
+    device: str = "auto"
+    """auto, cpu, cuda (every GPU) or cuda:N."""
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """How many CPUs to use. By default, all that this job was given."""
+    engine: Literal["local", "ray"] = "local"
+    """Where slides are encoded: on this machine, or on the Ray cluster at RAY_ADDRESS."""
+    shard: str | None = None
+    """I/N does the Ith of N parts of the cohort, counting from 0."""
+    slide_timeout: Annotated[float, Field(gt=0, le=1e6)] = 900.0
+    """Seconds without progress after which a slide's reader is taken to hang."""
+
+    @field_validator("device")
+    @classmethod
+    def _is_a_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError("choose auto, cpu, cuda or cuda:N")
+        return device
+
+    @field_validator("shard")
+    @classmethod
+    def _is_a_shard(cls, shard: str | None) -> str | None:
+        match = re.fullmatch(r"(\d+)/(\d{1,5})", "0/1" if shard is None else shard)
+        if not match or int(match[1]) >= int(match[2]):
+            raise ValueError("write I/N with I from 0 to N-1, such as 0/4")
+        return shard
+
+
+class SlurmSettings(_Group):
+    """Slurm"""
+
+    shards: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    """Tasks in the job array. By default one for every 50 slides, and at most 500."""
+    partition: Annotated[str, Field(pattern=r"^[\w.,-]+$")] | None = None
+    """The Slurm partition."""
+    account: Annotated[str, Field(pattern=r"^[\w.@-]+$")] | None = None
+    """The Slurm account."""
+    gpus: Annotated[int, Field(ge=0, le=64)] = 1
+    """GPUs for each task."""
+    cpus: Annotated[int, Field(ge=1, le=1024)] = 8
+    """CPUs for each task."""
+    memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?$")] = "16G"
+    """Memory for each task."""
+    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d\d){0,2}$")] = "4:00:00"
+    """Time limit of each task. One that reaches it is queued again and goes on."""
+    image: Path | None = None
+    """An Apptainer image to run in."""
+
+
+class Settings(
+    SlurmSettings,
+    MachineSettings,
+    ResultSettings,
+    TrainingSettings,
+    ImportSettings,
+    EncodingSettings,
+    TilingSettings,
+    TableSettings,
+):
+    """The settings of all stages, so that one YAML file can serve every command."""
+
+    def pixels(self) -> dict[str, Any]:
+        """The part of the recipe that is not the encoder's."""
+        return self.model_dump(include={"mpp", "patch_size", "colour"})
+
+    def model_options(self) -> dict[str, Any]:
+        return self.model_dump(include={"position", "neighbours"}, exclude_defaults=True)
+
+
+GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]

@@ -1,0 +1,1 @@
+"""What is predicted. Nothing outside this package asks which task it has."""

@@ -1,0 +1,237 @@
+"""Classification: each slide is of one of several classes."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.labels import Labels
+from patchlight.errors import InputError
+from patchlight.models.catalog import MAX_POOLING_MODELS
+from patchlight.store.model_info import Calibration, ModelInfo
+from patchlight.store.predictions import BagPrediction
+from patchlight.store.settings import Settings
+from patchlight.tasks import class_metrics
+from patchlight.tasks.base import LabelledPredictions, LinearModel, Metrics, Task
+from patchlight.tasks.calibration import calibrate, softmax
+from patchlight.tasks.class_names import (
+    NO_BACKGROUND,
+    choose_background,
+    find_class,
+    likely_background,
+    likely_positive,
+)
+from patchlight.text import count, listing, same_text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from patchlight.models.objective import Objective
+
+MOST_CLASSES = 100
+RUNS_HOT = "This model can make normal tissue look hot."
+
+
+class Classification(Task):
+    """The outputs are the classes' logits. Of two classes, the positive one was trained last."""
+
+    name = "classification"
+    measures: ClassVar[dict[str, str]] = {
+        "auroc": "AUROC",
+        "average_precision": "Average precision",
+        "balanced_accuracy": "Balanced accuracy",
+        "accuracy": "Accuracy",
+        "sensitivity": "Sensitivity",
+        "specificity": "Specificity",
+        "calibration_error": "Calibration error",
+        "set_coverage": "Sets that hold the label",
+        "single_class_sets": "Sets of one class",
+    }
+
+    @classmethod
+    def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
+        sizes = Counter(str(row.label) for row in labels.labelled(slides).values())
+        if not 2 <= len(sizes) <= MOST_CLASSES:
+            raise InputError(
+                f"The usable slides have {count(len(sizes), 'class')} in the column "
+                f"'{labels.target}' ({listing(sizes) or 'none has a label'}). Training needs 2 to "
+                f"{MOST_CLASSES}: check the table, or name another column with --target."
+            )
+        classes = sorted(sizes)
+        positive = find_class(settings.positive, classes) if settings.positive else None
+        background = choose_background(settings.background, classes, labels.target)
+        if len(classes) == 2:
+            positive = positive or likely_positive(sizes, background)
+            classes.sort(key=lambda name: name == positive)
+        return cls(labels.target, tuple(classes), positive, background)
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> Self:
+        task = super().of(info)
+        if info.format_version == 1:  # It recorded no background.
+            return replace(task, background=likely_background(info.classes, info.target))
+        return task
+
+    def showing(self, output: str | None) -> Self:
+        return replace(self, positive=find_class(output, self.outputs)) if output else self
+
+    def cohort(self, labels: Labels, slides: Collection[str]) -> Cohort:
+        rows = labels.labelled(slides)
+        return Cohort(rows, self.outputs, {slide: str(row.label) for slide, row in rows.items()})
+
+    def describe(self) -> list[str]:
+        drawn = f"The positive class is '{self.positive}'"
+        if self.positive is None:
+            other = f" other than '{self.background}'" if self.background else ""
+            drawn = f"Each heatmap shows its slide's likeliest class{other}"
+        background = (
+            f"The background is '{self.background}': its slides are taken to hold no positive "
+            f"patch. If they do, give --background {NO_BACKGROUND}."
+            if self.background
+            else "No class is taken for background, so heatmaps show scores, and no probabilities "
+            "or lesions. If one class's slides hold no lesion, name it with --background."
+        )
+        return [f"{drawn}; --positive chooses another.", background]
+
+    def truth(self, labels: Labels) -> dict[str, str]:
+        known = {same_text(name): name for name in self.outputs}
+        given = {slide: str(row.label) for slide, row in labels.labelled(labels.rows).items()}
+        if unknown := sorted({label for label in given.values() if same_text(label) not in known}):
+            raise InputError(
+                f"{labels.source} has labels that the model does not know: {listing(unknown)}. Its "
+                f"classes are {listing(self.outputs)}. Rename or exclude them, or check --target."
+            )
+        return {slide: known[same_text(label)] for slide, label in given.items()}
+
+    def targets(self, labels: Sequence[str]) -> NDArray:
+        return np.array([self.outputs.index(label) for label in labels], np.int64)
+
+    def objective(self) -> "Objective":
+        from patchlight.models.objective import CrossEntropy
+
+        return CrossEntropy()
+
+    def baseline(self, means: NDArray, targets: NDArray, inverse_penalty: float) -> LinearModel:
+        """Logistic regression in which every class counts alike. An absent one is never likely."""
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.preprocessing import StandardScaler
+
+        scaler = StandardScaler().fit(means)
+        fitted = LogisticRegression(C=inverse_penalty, class_weight="balanced", max_iter=1000)
+        weight = fitted.fit(scaler.transform(means), targets).coef_ / scaler.scale_
+        rows = np.column_stack([weight, fitted.intercept_ - weight @ scaler.mean_])
+        rows = np.vstack([-rows, rows]) / 2 if len(rows) == 1 else rows - rows.mean(axis=0)
+        whole = np.tile([*np.zeros(means.shape[1]), -np.inf], (len(self.outputs), 1))
+        whole[fitted.classes_] = rows
+        return LinearModel(whole[:, :-1], whole[:, -1])
+
+    def prior(self, targets: NDArray) -> NDArray:
+        counts = 1 + np.bincount(targets, minlength=len(self.outputs))
+        return np.log(counts / counts.sum())
+
+    calibrate = staticmethod(calibrate)
+
+    def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
+        logits = np.asarray(outputs, np.float64) / calibration.temperature
+        likely, is_binary = softmax(logits), len(self.outputs) == 2
+        chosen = int(likely[1] >= calibration.threshold if is_binary else likely.argmax())
+        in_set = None
+        if (least := calibration.least_probability) is not None:
+            in_set = tuple(
+                c for i, c in enumerate(self.outputs) if likely[i] >= least or i == chosen
+            )
+        return BagPrediction(
+            logits=tuple(logits.tolist()),
+            prediction=self.outputs[chosen],
+            threshold=calibration.threshold if is_binary else None,
+            prediction_set=in_set,
+        )
+
+    def cells(self, prediction: BagPrediction) -> dict[str, object]:
+        logits = zip(self.outputs, prediction.logits, strict=True)
+        return {
+            "prediction": prediction.prediction,
+            **{f"p_{name}": p for name, p in self._probabilities(prediction).items()},
+            **{f"logit_{name}": logit for name, logit in logits},
+            **({"threshold": prediction.threshold} if len(self.outputs) == 2 else {}),
+            "prediction_set": prediction.set_text,
+        }
+
+    def listed(self, prediction: BagPrediction) -> tuple[str, float]:
+        probability = self._probabilities(prediction)[self.positive or prediction.prediction]
+        return f"Probability of {self.positive or 'the prediction'}", probability
+
+    def error(self, prediction: BagPrediction, label: str) -> float | None:
+        return (
+            None if label == prediction.prediction else 1 - self._probabilities(prediction)[label]
+        )
+
+    def legend(self, prediction: BagPrediction, info: ModelInfo) -> tuple[str, dict[str, str]]:
+        lines = {"Prediction": prediction.prediction}
+        if prediction.threshold not in (None, 0.5):
+            lines["Threshold"] = f"{self.outputs[1]} from {prediction.threshold:.2f}"
+        if prediction.set_text:
+            lines[f"{info.coverage:.0%} set"] = prediction.set_text
+        logits = dict(zip(self.outputs, prediction.logits, strict=True))
+        logits.pop(self.background or "", None)
+        return self.positive or max(logits, key=logits.__getitem__), lines
+
+    def cautions(self, info: ModelInfo) -> list[str]:
+        # Of two classes, max pooling takes the first for the background.
+        suits_max = self.outputs[:1] if len(self.outputs) == 2 else self.outputs
+        is_held_down = "background" in info.options or (
+            info.model in MAX_POOLING_MODELS and self.background in suits_max
+        )
+        return [RUNS_HOT] if info.gives_patch_probability and not is_held_down else []
+
+    def concordance(self, targets: NDArray, outputs: NDArray) -> float:
+        return class_metrics.auroc(targets, softmax(outputs))
+
+    def measure(self, labelled: LabelledPredictions) -> dict[str, float]:
+        return class_metrics.measure(self._classified(labelled))
+
+    def metrics(self, labelled: LabelledPredictions) -> dict[str, Any]:
+        metrics = class_metrics.level_metrics(self._classified(labelled), labelled.patients)
+        if all(sets := [prediction.prediction_set for prediction in labelled.predictions]):
+            pairs = zip(labelled.targets, sets, strict=True)
+            metrics["set_coverage"] = float(np.mean([self.outputs[k] in own for k, own in pairs]))
+            metrics["single_class_sets"] = float(np.mean([len(own) == 1 for own in sets]))
+        return metrics
+
+    @staticmethod
+    def headline(level: Metrics) -> str:
+        accuracy = f"balanced accuracy {level['balanced_accuracy']:.3f}"
+        if level["auroc"] is None:
+            return f"{accuracy}; one class gives no AUROC"
+        low, high = level["intervals"]["auroc"]
+        return f"AUROC {level['auroc']:.3f} (95% interval {low:.3f} to {high:.3f}), {accuracy}"
+
+    def figures(self, level: Metrics, baseline: Metrics | None) -> dict[str, "Axes"]:
+        from patchlight.tasks.class_figures import class_figures
+
+        return class_figures(level, baseline)
+
+    def methods(self, info: ModelInfo) -> tuple[str, str]:
+        fitted = info.calibration
+        threshold = f", a threshold of {fitted.threshold:.2f}" if len(self.outputs) == 2 else ""
+        return (
+            f"({listing(self.outputs, 20)}), with classes weighted equally",
+            f"The saved model has a temperature of {fitted.temperature:.2f}{threshold} and "
+            f"conformal sets of approximately {info.coverage:.0%} coverage, from out-of-fold "
+            "logits.",
+        )
+
+    def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
+        return dict(zip(self.outputs, softmax(prediction.logits).tolist(), strict=True))
+
+    def _classified(self, labelled: LabelledPredictions) -> class_metrics.Classified:
+        positive = self.outputs.index(self.positive or self.outputs[-1])
+        chosen = self.targets([prediction.prediction for prediction in labelled.predictions])
+        probabilities = softmax(labelled.outputs)
+        return class_metrics.Classified(
+            self.outputs, positive, labelled.targets, chosen, probabilities
+        )

@@ -1,0 +1,70 @@
+"""Reading text as people save it, and wording lists for messages."""
+
+import logging
+import re
+import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import charset_normalizer
+
+from patchlight.errors import InputError
+
+log = logging.getLogger(__name__)
+
+# A table has too little text to tell further encodings from these: José would become Josй.
+_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_SAVE_AS_UNICODE = "Save it as UTF-8, which Excel calls 'CSV UTF-8'."
+
+
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    if len(data) > limit_bytes:
+        raise InputError(
+            f"{path} is over the limit of {limit_bytes / 1e6:g} MB for such a file. "
+            "Check that it is the right file, or keep only what is needed."
+        )
+    return data
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    return decode(read_bytes(path, limit_bytes), path)
+
+
+def decode(data: bytes, path: Path) -> str:
+    """The text of a file in Unicode, or in the Western encoding of Windows."""
+    # Left to its statistics, the library takes a few short UTF-8 tables for something else.
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data[:2]:
+            return data.decode("utf-8-sig")
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
+    if match is None:
+        raise InputError(
+            f"{path} is neither Unicode nor Western text. It may be in another encoding, such as "
+            f"GBK or Shift-JIS, or be no text at all. {_SAVE_AS_UNICODE}"
+        )
+    text = str(match).removeprefix("\ufeff")
+    if match.encoding == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text)):
+        note = "%s is read as Windows-1252, which gives '%s'. Is that garbled? %s"
+        log.warning(note, path, word[0][:40], _SAVE_AS_UNICODE)
+    return text
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
+
+
+def same_text(text: str) -> str:
+    """The form in which labels or patients that differ only in case or spaces are equal."""
+    return "".join(unicodedata.normalize("NFKC", text).split()).casefold()

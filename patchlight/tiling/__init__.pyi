@@ -1,0 +1,2 @@
+from .grid import Grid as Grid
+from .slide import Slide as Slide

@@ -1,0 +1,164 @@
+"""Other tools' folders, written here as their documentation describes them."""
+
+import os
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import patchlight
+from patchlight import InputError
+from patchlight.features.cache import FeatureFile
+from patchlight.features.feature_set import find_features
+from patchlight.heatmaps.scores import PatchScores
+from tests.cohorts import by_slide
+
+
+def write_h5(path, attrs=(), **datasets):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.attrs.update(attrs)
+        for name, (array, own) in datasets.items():
+            file.create_dataset(
+                name, data=array, chunks=(1, array.shape[-1])[-array.ndim :]
+            ).attrs.update(own)
+
+
+def trident(folder, name, features, coords, encoder="uni_v1"):
+    job, facts = folder / "10x_32px_0px_overlap", {"patch_size": 32, "patch_size_level0": 64.0}
+    facts |= {"target_magnification": 10, "level0_width": 768, "level0_height": 512}
+    write_h5(job / "patches" / f"{name}_patches.h5", coords=(coords, facts))
+    write_h5(
+        job / f"features_{encoder}" / f"{name}.h5",
+        features=(features, {"encoder": encoder}),
+        coords=(coords, facts),
+    )
+    write_h5(job / "slide_features_titan" / f"{name}.h5", features=(features[0], {}))
+    (folder / f"{name}.jpg").touch()
+
+
+def clam_h5(folder, name, features, coords):
+    write_h5(
+        folder / "h5_files" / f"{name}.h5",
+        features=(features, {}),
+        coords=(coords.astype(np.int32), {}),
+    )
+
+
+def clam_pt(folder, name, features, coords):
+    (folder / "pt_files").mkdir(parents=True, exist_ok=True)
+    torch.save(torch.tensor(features), folder / "pt_files" / f"{name}.pt")
+
+
+def clam(folder, name, features, coords):
+    clam_h5(folder, name, features, coords)
+    clam_pt(folder, name, features, coords)
+    facts = {"patch_size": 16, "patch_level": 1, "downsample": [4.0, 4.0]}
+    write_h5(folder / "patches" / f"{name}.h5", coords=(coords, facts))
+
+
+def stamp(folder, name, features, coords):
+    facts = {"extractor": "uni", "unit": "um", "tile_size_um": 32.0, "feat_type": "tile"}
+    arrays = {
+        "feats": (features.astype(np.float16), {}),
+        "coords": (coords.astype(np.float32) / 2, {}),
+    }
+    write_h5(folder / "uni-1a2b3c4d" / "site" / f"{name}.h5", facts, **arrays)
+
+
+def convert(source, write, folder):
+    for path in (source / "features").iterdir():
+        file = FeatureFile.open(path)
+        write(folder, path.stem, file[:], file.layout().coords)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("write", "needed"),
+    [
+        (trident, {}),
+        (clam, {}),
+        (stamp, {"slide_mpp": 0.5}),
+        (clam_h5, {"footprint_px": 64}),
+        (clam_pt, None),
+    ],
+)
+def test_each_tools_folder_predicts_alike_and_is_drawn_in_place(
+    trained, predicted, tmp_path, caplog, write, needed
+):
+    folder, out = convert(predicted, write, tmp_path / "theirs"), tmp_path / "out"
+    if write in (trident, stamp):
+        with pytest.raises(InputError, match="its encoder is"):
+            patchlight.predict(trained, folder, out=out)
+        for path in folder.rglob("*.h5"):
+            with h5py.File(path, "r+") as file:
+                file.attrs.pop("extractor", None)
+                file.get("features", file).attrs.pop("encoder", None)
+    assert patchlight.predict(trained, folder, out=out).counts["done"] == 4
+    found, expected = (
+        float(by_slide(one / "predictions.csv")["s21"]["p_tumor"]) for one in (out, predicted)
+    )
+    assert found == pytest.approx(expected, abs=2e-3)
+    assert (out / "heatmaps").exists() == (needed == {})
+    if needed is None:
+        assert "no coordinates" in caplog.text
+        return
+    assert all(f"--{name.replace('_', '-')}" in caplog.text for name in needed)
+    patchlight.predict(trained, folder, out=out, **needed)
+    theirs, ours = (PatchScores.load(one / "scores" / "s21.h5") for one in (out, predicted))
+    assert (theirs.footprint_px, theirs.coords.tolist()) == (64, ours.coords.tolist())
+
+
+def test_training_on_stamps_features_with_the_slides_at_hand(trained, cohort, predicted, tmp_path):
+    folder, out = convert(trained, stamp, tmp_path / "theirs"), tmp_path / "out"
+    patchlight.train(
+        folder,
+        labels=cohort / "labels.csv",
+        out=out,
+        folds=3,
+        epochs=1,
+        slide_folder=cohort / "slides",
+    )
+    theirs, ours = (PatchScores.load(one / "scores" / "s01.h5") for one in (out, trained))
+    assert np.abs(theirs.overview.pixels.astype(int) - ours.overview.pixels).mean() < 1
+    with pytest.raises(InputError, match="another tool"):
+        patchlight.predict(out, cohort / "slides", out=tmp_path / "new")
+
+
+def test_two_encoders_of_one_width_are_not_mixed(tmp_path):
+    arrays = np.ones((3, 4), np.float32), np.zeros((3, 2), np.int64)
+    trident(tmp_path, "a", *arrays)
+    trident(tmp_path, "b", *arrays, encoder="gigapath")
+    with pytest.raises(InputError, match="encoder is"):
+        find_features(tmp_path).origin()
+    trident(tmp_path, "a", *arrays, encoder="gigapath")
+    with pytest.raises(InputError, match="one encoder's features"):
+        find_features(tmp_path)
+
+
+def test_nothing_is_unpickled(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save(Trap(), tmp_path / "a.pt")
+    np.save(tmp_path / "b.npy", np.array([[Trap()]]))
+    assert [one.status for one in find_features(tmp_path).outcomes.values()] == ["failed"] * 2
+    assert not (tmp_path / "ran").exists()
+
+
+def test_real_files(data, tmp_path):
+    found = find_features(data / "features")
+    assert "no single array of features" in found.outcomes["clam-patches"].reason
+    (file,) = found.files.values()
+    assert file[:].shape == (777, 512)
+    assert "--footprint-px" in file.why_no_layout
+
+    (tmp_path / "patches").mkdir()
+    with h5py.File(
+        shutil.copy(data / "features" / "clam-patches.h5", tmp_path / "patches" / "a.h5")
+    ) as patches:
+        clam_h5(tmp_path, "a", np.ones((len(patches["coords"]), 2)), patches["coords"][:])
+    assert find_features(tmp_path / "h5_files").files["a"].layout().footprint_px == 512

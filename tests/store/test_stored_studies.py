@@ -1,0 +1,107 @@
+"""Whole folders of every format version open, predict as they did, export and resume."""
+
+import json
+import shutil
+import urllib.request
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+import patchlight
+from patchlight import InputError
+from tests.cohorts import by_slide, snapshot
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def unpacked(name, folder):
+    shutil.unpack_archive(STORED / f"{name}-study.tar.xz", folder, filter="data")
+    return folder
+
+
+@pytest.fixture(params=["v1", "v2", "v2-subtypes"])
+def study(request, tmp_path):
+    return unpacked(request.param, tmp_path)
+
+
+def train(study, **settings):
+    folder = study / "trained"
+    return patchlight.train(folder, labels=study / "labels.csv", out=folder, workers=1, **settings)
+
+
+def model_json(study):
+    return json.loads((study / "trained" / "model" / "model.json").read_text())
+
+
+def test_the_model_gives_every_slide_and_patch_what_it_gave(study):
+    patchlight.predict(study / "trained", study / "predicted", out=study / "again")
+    then, now = (by_slide(study / out / "predictions.csv") for out in ("predicted", "again"))
+    for slide, row in then.items():
+        assert now[slide]["prediction"] == row["prediction"]
+        assert float(now[slide]["logit_tumor"]) == pytest.approx(
+            float(row["logit_tumor"]), abs=1e-4
+        )
+        old, new = (
+            h5py.File(study / out / "scores" / f"{slide}.h5") for out in ("predicted", "again")
+        )
+        with old, new:
+            assert new.keys() - {"tissue"} == old.keys() - {"tissue"}
+            for name in old.keys() - {"overview", "tissue"}:
+                np.testing.assert_allclose(new[name], old[name], atol=1e-4)
+
+
+def test_the_folders_open_and_export(study):
+    for name, slides in (("trained", 6), ("predicted", 2)):
+        assert patchlight.status(study / name).counts["done"] == slides
+        forms = ("png", "ome-tiff", "scores-tiff", "geojson", "table")
+        assert patchlight.export(study / name, to=forms).counts["done"] == slides
+    with patchlight.view(study / "trained") as viewer:
+        assert b"<h1>s01</h1>" in urllib.request.urlopen(f"{viewer.url}heatmaps/s01.html").read()
+
+
+def test_a_finished_training_is_left_alone_and_a_lost_heatmap_comes_from_the_same_model(study):
+    before = snapshot(study / "trained")
+    train(study)
+    assert snapshot(study / "trained") == before
+    then = by_slide(study / "trained" / "predictions.csv")
+    (study / "trained" / "heatmaps" / "s01.png").unlink()
+    train(study)
+    after, now = snapshot(study / "trained"), by_slide(study / "trained" / "predictions.csv")
+    assert "heatmaps/s01.png" in after
+    assert after["model/weights.safetensors"] == before["model/weights.safetensors"]
+    for slide, row in then.items():
+        assert float(now[slide]["logit_tumor"]) == pytest.approx(
+            float(row["logit_tumor"]), abs=1e-4
+        )
+
+
+def test_a_training_of_version_1_is_finished_as_it_began_and_replaced_only_when_asked(
+    tmp_path, caplog
+):
+    study = unpacked("v1", tmp_path)
+    then = model_json(study)
+    shutil.rmtree(study / "trained" / "model")
+    train(study)
+    assert [model_json(study)[key] for key in ("format_version", "options")] == [1, then["options"]]
+    assert "--overwrite trains today's model" in caplog.text
+    with pytest.raises(InputError, match=r"background.*--overwrite"):
+        train(study, background="normal")
+    train(study, overwrite=True)
+    assert (model_json(study)["format_version"], model_json(study)["background"]) == (2, "normal")
+
+
+def test_a_model_of_version_1_says_that_its_maps_run_hot(tmp_path, caplog):
+    study = unpacked("v1", tmp_path)
+    patchlight.predict(study / "trained", study / "predicted", out=study / "again")
+    pages = (study / "again" / name for name in ("report.html", "heatmaps/s20.html"))
+    for text in (caplog.text, *(page.read_text() for page in pages)):
+        assert "can make normal tissue look hot" in text
+
+
+def test_a_prediction_folder_goes_on_with_its_slides_and_changes_no_table(study):
+    before = by_slide(study / "predicted" / "predictions.csv")
+    patchlight.predict(study / "trained", study / "predicted", out=study / "predicted")
+    assert by_slide(study / "predicted" / "predictions.csv") == before
+    assert patchlight.status(study / "predicted").counts["done"] == 2

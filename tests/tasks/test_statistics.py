@@ -1,0 +1,118 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies as st
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from patchlight.cohort.folds import assign_folds
+from patchlight.pipeline.prediction.novelty import fit_novelty
+from patchlight.store.model_info import Calibration
+from patchlight.tasks.base import LabelledPredictions
+from patchlight.tasks.calibration import TEMPERATURES, calibrate, softmax
+from patchlight.tasks.class_metrics import (
+    auroc,
+    average_precision,
+    calibration_error,
+)
+from tests.cohorts import task_for
+
+
+def sample(count, classes=2, seed=0):
+    """Logits, and labels drawn from them, so that they are perfectly calibrated."""
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(0, 1.5, (count, classes))
+    return logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_figures_are_scikit_learns_also_with_ties(classes):
+    logits, labels = sample(200, classes)
+    p = softmax(logits.round())
+    assert auroc(labels, p) == pytest.approx(
+        roc_auc_score(labels, p[:, 1] if classes == 2 else p, multi_class="ovr")
+    )
+    assert average_precision(labels == 1, p[:, 1]) == pytest.approx(
+        average_precision_score(labels == 1, p[:, 1])
+    )
+
+
+def test_more_slides_of_the_same_patients_do_not_narrow_an_interval():
+    logits, labels = sample(40)
+    names, task = np.arange(40).astype(str), task_for("ab")
+    predictions = np.fromiter((task.predict(row, Calibration()) for row in logits), object)
+    cases = LabelledPredictions(names, names, labels, predictions)
+    repeated = task.metrics(cases.select(np.arange(40).repeat(9)))
+    assert repeated["intervals"]["auroc"] == pytest.approx(
+        task.metrics(cases)["intervals"]["auroc"]
+    )
+    assert task.metrics(cases.select(labels == 0))["auroc"] is None
+
+
+def test_a_temperature_undoes_overconfidence_and_sets_reach_their_coverage():
+    (logits, labels), (new, truth) = sample(2000, 3), sample(2000, 3, seed=1)
+    fitted = calibrate(3 * logits, labels, 2000, 0.9)
+    calls = [task_for("abc").predict(3 * row, fitted) for row in new]
+    assert fitted.temperature == pytest.approx(3, rel=0.1)
+    assert (
+        calibration_error(truth, softmax([call.logits for call in calls]))
+        < 0.04
+        < calibration_error(truth, softmax(3 * new))
+    )
+    assert np.mean(
+        ["abc"[label] in call.prediction_set for call, label in zip(calls, truth, strict=True)]
+    ) == pytest.approx(0.9, abs=0.025)
+    assert calibrate(100 * logits, labels, 2000, 0.9).temperature == pytest.approx(
+        TEMPERATURES[1], rel=0.01
+    )
+
+
+def test_the_threshold_follows_a_shifted_score():
+    logits, labels = sample(2000)
+    assert calibrate(logits + np.array([0, 1.5]), labels, 2000, 0.9).threshold > 0.6
+
+
+def test_too_few_patients_or_no_errors_give_no_temperature_and_no_set():
+    logits, labels = sample(100)
+    for fitted, said in (
+        (calibrate(logits[:9], labels[:9], 9, 0.9), "too few"),
+        (calibrate(logits, logits.argmax(1), 100, 0.9), "wrongly"),
+    ):
+        assert (fitted.temperature, task_for("ab").predict(logits[0], fitted).prediction_set) == (
+            1,
+            None,
+        )
+        assert said in fitted.why_not
+
+
+def test_novelty_flags_a_shift_and_about_one_in_twenty_of_its_own_kind():
+    rng = np.random.default_rng(0)
+    means = rng.normal(size=(600, 5)) @ rng.normal(size=(5, 64)) + 0.3 * rng.normal(size=(600, 64))
+    meter = fit_novelty(means[:100], [str(i) for i in range(100)], seed=0)
+    assert np.mean(meter.novelty(means[100:]) > 1) < 0.1
+    assert np.mean(meter.novelty(means[100:] + 0.6 * rng.normal(size=64)) > 1) > 0.95
+
+
+@given(st.lists(st.integers(1, 25), min_size=2, max_size=4), st.integers(2, 6), st.integers(0, 9))
+def test_each_class_is_spread_evenly_over_the_folds(sizes, folds, seed):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    fold_of = assign_folds([str(i) for i in range(len(labels))], labels.tolist(), folds, seed)
+    for label in range(len(sizes)):
+        counts = Counter(fold_of[labels == label])
+        assert np.ptp([counts[fold] for fold in range(folds)]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("negative", "positive"),
+    [
+        ("normal", "tumor"),
+        ("normal_tissue", "lesion"),
+        ("0", "1"),
+        ("None", "Macro"),
+        ("MSS", "MSIH"),
+        ("HER2-", "HER2+"),
+        ("no", "yes"),
+    ],
+)
+def test_the_positive_class_is_told_by_its_name_before_its_rarity(negative, positive):
+    assert task_for([negative, positive, positive]).outputs == (negative, positive)
