@@ -1,4 +1,5 @@
 from .commands.check import CheckReport as CheckReport, check as check
+from .commands.compare import compare as compare
 from .commands.demo import demo as demo
 from .commands.doctor import Finding as Finding, doctor as doctor
 from .commands.encoders import Preset as Preset, encoders as encoders

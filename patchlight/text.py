@@ -68,3 +68,9 @@ def count(number: int, noun: str) -> str:
 def same_text(text: str) -> str:
     """The form in which labels or patients that differ only in case or spaces are equal."""
     return "".join(unicodedata.normalize("NFKC", text).split()).casefold()
+
+
+def same_id(text: str) -> str:
+    """The form in which ids are equal also if a spreadsheet has made 00500 into 500 or 500.0."""
+    number = re.fullmatch(r"0*(\d+)([.,]0+)?", plain := same_text(text))
+    return number[1] if number else plain

@@ -6,8 +6,10 @@ import hashlib
 import h5py
 import numpy as np
 
+import patchlight
 from patchlight.cohort.labels import LabelRow, Labels
 from patchlight.store.settings import Settings
+from patchlight.tasks.base import HeldOut
 from patchlight.tasks.catalog import read_task
 from tests.slides import scene, square, write_annotations, write_svs, write_tiff
 
@@ -103,3 +105,15 @@ def task_for(classes, target="label", **settings):
     """The task of a table with a slide of each of these labels."""
     rows = {str(i): LabelRow(str(i), str(i), label) for i, label in enumerate(classes)}
     return read_task(Labels("t", target, rows, [], [], True, []), rows, Settings(**settings))
+
+
+def calibrated(logits, labels, doubt=np.inf):
+    """The calibration of a model whose training had as many of each class as these bags."""
+    task = task_for("abcd"[: logits.shape[1]])
+    return task.calibrate(HeldOut(logits, labels, len(labels), doubt), labels, 0.9)
+
+
+def train(folder, out="out", labels="labels.csv", **settings):
+    """A quick training on what `write_bags` wrote."""
+    settings = {"folds": 3, "epochs": 8, "workers": 1, "device": "cpu"} | settings
+    return patchlight.train(folder / "bags", labels=folder / labels, out=folder / out, **settings)

@@ -17,6 +17,7 @@ from patchlight.cli.flags import with_flags
 from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
 from patchlight.cli.terminal import reporting, say
 from patchlight.commands.keywords import (
+    CompareKeywords,
     EncodeKeywords,
     EvaluateKeywords,
     ExtractKeywords,
@@ -145,6 +146,17 @@ def evaluate(
 
 
 @app.command(sort_key=8)
+@with_flags(CompareKeywords)
+def compare(
+    *folders: Annotated[Path, Parameter(help="Two or more output folders.")],
+    out: Out, labels: AnyLabels = None, config: Config = None, **settings: Any,
+) -> int:  # fmt: skip
+    """Compare results on the same patients, with paired differences."""
+    result = _call(patchlight.compare, *folders, out=out, labels=labels, config=config, **settings)
+    return summaries.print_comparison(result)
+
+
+@app.command(sort_key=9)
 def view(
     folder: Folder, /, *,
     port: Annotated[int, Parameter(help="0 takes a free one.")] = 0,
@@ -159,13 +171,13 @@ def view(
     return DONE
 
 
-@app.command(sort_key=9)
+@app.command(sort_key=10)
 def status(folder: Folder, /) -> int:
     """Count an output folder's slides by status."""
     return print_result(patchlight.status(folder))
 
 
-@app.command(sort_key=10)
+@app.command(sort_key=11)
 def export(
     folder: Folder, /, *,
     to: Annotated[
@@ -192,7 +204,7 @@ def export(
     return print_result(_call(patchlight.export, folder, **named), *written)
 
 
-@app.command(sort_key=11)
+@app.command(sort_key=12)
 @with_flags(SubmitKeywords)
 def submit(
     slides: Slides, /, *, out: Out, labels: AnyLabels = None,
@@ -210,7 +222,7 @@ def submit(
     return DONE
 
 
-@app.command(sort_key=12)
+@app.command(sort_key=13)
 def encoders(
     *, download: Annotated[str | None, Parameter(help="Fetch this encoder's weights now.")] = None
 ) -> int:
@@ -223,7 +235,7 @@ def encoders(
     return DONE
 
 
-@app.command(sort_key=13)
+@app.command(sort_key=14)
 @with_flags(EncodeKeywords)
 def doctor(*, out: Out = Path(), config: Config = None, **settings: Any) -> int:
     """Try the GPU, codecs, weights and write access on this machine."""

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from patchlight.cli.terminal import say
-from patchlight.report.cautions import cautions, task_type
+from patchlight.tasks.base import Task
+from patchlight.tasks.catalog import task_type
+from patchlight.tasks.intervals import difference_text, p_text
 from patchlight.text import count, listing
 
 if TYPE_CHECKING:
@@ -20,9 +22,26 @@ def print_result(result: "Result", *to_open: str, pending: str = "pending") -> i
     say(f"{count(sum(result.counts.values()), 'slide')}: {', '.join(counts) or 'nothing to do'}.")
     _print_failures(result.failed, MOST_REASONS)
     _print_metrics(result.metrics)
+    for note in result.notes:
+        say(f"Note: {note}", style="yellow")
     if paths := [str(result.folder / name) for name in to_open if (result.folder / name).exists()]:
         say(f"See {', '.join(paths)}")
     return SOME_FAILED if result.failed else DONE
+
+
+def print_comparison(result: "Result") -> int:
+    comparison, task = result.metrics, task_type(result.metrics)
+    say(
+        f"By {comparison['level']}, on {count(comparison['slides'], 'slide')} of "
+        f"{count(comparison['patients'], 'patient')}:"
+    )
+    for name, level in comparison["results"].items():
+        say(f"{name}: {task.headline(level)}.")
+    for pair in comparison["differences"]:
+        _print_difference(f"{pair['first']} minus {pair['second']}", task, pair["measures"])
+    _print_cautions(comparison)
+    say(f"See {result.folder / 'compare.html'}, {result.folder / 'compare.json'}")
+    return DONE
 
 
 def print_check(report: "CheckReport") -> int:
@@ -78,17 +97,33 @@ def _print_failures(failed: Mapping[str, str], most: int) -> None:
 def _print_metrics(metrics: Mapping[str, Any]) -> None:
     headline = task_type(metrics).headline
     if "main_level" in metrics:
-        level = metrics[metrics["main_level"]]
+        level = metrics["main_level"]
         heading = "Out of fold, by" if metrics["kind"] == "cross-validation" else "By"
-        say(f"{heading} {metrics['main_level']}: {headline(level)}.")
+        say(f"{heading} {level}: {headline(metrics[level])}.")
+        _print_difference(
+            "Model minus baseline", task_type(metrics), metrics.get("against_baseline", {})
+        )
     other = metrics.get("evaluation")
     if other and other["slide"] != metrics["slide"]:
         say(f"Against the labels given to 'evaluate': {headline(other[other['main_level']])}.")
+    for part in filter(None, (metrics, other)):
+        for column, subgroups in part.get("subgroups", {}).items():
+            for name, own in list(subgroups["groups"].items())[:MOST_REASONS]:
+                say(f"{column} {name}, {count(own['n'], subgroups['level'])}: {headline(own)}.")
     if (precision := metrics.get("patch", {}).get("average_precision")) is not None:
         say(f"By patch: average precision {precision:.3f}, AUROC {metrics['patch']['auroc']:.3f}.")
     if metrics.get("patch", {}).get("dice") is not None:
         say(f"Over a probability of 0.5: {_hot_patch_figures(metrics['patch'])}.")
-    for caution in cautions(metrics):
+    _print_cautions(metrics)
+
+
+def _print_difference(what: str, task: type[Task], differences: Mapping[str, Any]) -> None:
+    if own := differences.get(task.main_measure()):
+        say(f"{what}: {task.measures[task.main_measure()]} {difference_text(own)}, {p_text(own)}.")
+
+
+def _print_cautions(metrics: Mapping[str, Any]) -> None:
+    for caution in metrics.get("cautions", []):
         say(f"Caution: {caution}", style="yellow")
 
 

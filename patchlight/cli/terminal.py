@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,7 +17,11 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+from patchlight.pipeline.cautions import CAUTIONS_LOGGER
+
 PLAIN_LINE_EVERY_S = 30.0
+# A note that holds for every slide of a cohort would bury the others.
+MOST_ALIKE = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -46,16 +51,20 @@ class Reporter(logging.Handler):
         self._tasks: dict[str, TaskID] = {}
         self._last_line: dict[str, tuple[float, int]] = {}
         self._said: set[str] = set()
+        self._alike: dict[str, list[str]] = defaultdict(list)
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (text := record.getMessage()) not in self._said:
-            self._said.add(text)
-            is_warning = record.levelno >= logging.WARNING
-            _print(
-                self._console,
-                f"Note: {text}" if is_warning else text,
-                "yellow" if is_warning else None,
-            )
+        text, form = record.getMessage(), getattr(record, "form", str(record.msg))
+        # Cautions come with the summary, where they are not scrolled out of sight.
+        if text in self._said or record.name == CAUTIONS_LOGGER:
+            return
+        self._said.add(text)
+        if record.levelno < logging.WARNING:
+            _print(self._console, text, None)
+            return
+        self._alike[form].append(text)
+        if form == "%s" or len(self._alike[form]) <= MOST_ALIKE:
+            _print(self._console, f"Note: {text}", "yellow")
 
     def __call__(self, stage: str, done: float, total: int) -> None:
         if self._console.is_terminal:
@@ -72,6 +81,9 @@ class Reporter(logging.Handler):
     def stop(self) -> None:
         if self._tasks:
             self._bars.stop()
+        for form, texts in self._alike.items():
+            if form != "%s" and (more := texts[MOST_ALIKE:]):
+                _print(self._console, f"Note: {len(more):,} more like this: {more[0]}", "yellow")
 
 
 @contextmanager

@@ -1,6 +1,9 @@
-"""cohort.csv: where every slide and every row of the label table went."""
+"""Where every slide and every row of a label table went."""
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from patchlight.cohort.labels import Labels
 from patchlight.store.folder import OutputFolder
@@ -9,37 +12,68 @@ from patchlight.store.tables import write_table
 
 COLUMNS = ("slide", "row", "patient", "label", "status", "reason")
 REASONS = {
-    "tested": "",
     "not_tested": "No fold tests it.",
+    "not_predicted": "It has no prediction.",
     "no_label": "Its label is empty or NA.",
     "no_row": "The label table has no row for it.",
     "no_slide": "No slide has this name.",
     "no_name": "The row names no slide.",
 }
+STATUS_WORDS = {
+    "tested": "in the results",
+    "done": "predicted",
+    "no_name": "naming no slide",
+    "no_slide": "with no slide file",
+    "excluded": "excluded by the table",
+    "failed": "unreadable",
+    "no_tissue": "with no tissue",
+    "pending": "not yet processed",
+    "no_row": "not in the table",
+    "no_label": "with no label",
+    "not_tested": "used only for training",
+    "not_predicted": "with no prediction",
+}
+Account = dict[str, Any]
+_PATH = re.compile(r"(?:(?<![\w.])/|[A-Z]:\\)(?:[^/\\]*[/\\])+")
 
 
-def write_accounting(
-    folder: OutputFolder, outcomes: Mapping[str, Outcome], labels: Labels, tested: Collection[str]
-) -> None:
-    write_table(folder.table("cohort"), COLUMNS, _rows(outcomes, labels, tested))
-
-
-def _rows(
-    outcomes: Mapping[str, Outcome], labels: Labels, tested: Collection[str]
-) -> Iterator[dict[str, object]]:
-    rows = labels.rows | {row.slide: row for row in labels.unmatched}
+def account(
+    outcomes: Mapping[str, Outcome],
+    labels: Labels,
+    tested: Collection[str],
+    untested: str = "not_tested",
+) -> list[Account]:
+    """A row of cohort.csv for each slide, and each row of the table that has no slide."""
+    rows, accounts = labels.rows | {row.slide: row for row in labels.unmatched}, []
     for slide in sorted({*outcomes, *rows}):
         outcome, row = outcomes.get(slide), rows.get(slide)
-        if outcome is None:
-            status = "excluded" if rows[slide].exclude else "no_slide"
-        elif outcome.status != "done":
-            status = outcome.status
+        reason = outcome.reason if outcome else ""
+        if row and row.exclude:
+            status, reason = "excluded", f"{row.unselected_by or 'The label table'} excludes it."
+        elif outcome is None or outcome.status != "done":
+            status = outcome.status if outcome else "no_slide"
         elif row is None or row.label is None:
             status = "no_row" if row is None else "no_label"
         else:
-            status = "tested" if slide in tested else "not_tested"
-        reason = REASONS.get(status) or (outcome.reason if outcome else "")
+            status = "tested" if slide in tested else untested
         cells = {"row": row.number, "patient": row.patient, "label": row.label} if row else {}
-        yield {"slide": slide, **cells, "status": status, "reason": reason}
-    for number in labels.nameless:
-        yield {"row": number, "status": "no_name", "reason": REASONS["no_name"]}
+        accounts.append(
+            {"slide": slide, **cells, "status": status, "reason": REASONS.get(status, reason)}
+        )
+    nameless = {"slide": "", "status": "no_name", "reason": REASONS["no_name"]}
+    return accounts + [{"row": number, **nameless} for number in labels.nameless]
+
+
+def write_accounts(folder: OutputFolder, accounts: Iterable[Account]) -> None:
+    write_table(folder.table("cohort"), COLUMNS, accounts)
+
+
+def flow(accounts: Sequence[Account]) -> dict[str, Any]:
+    """What metrics.json says of them: a count for each status, and each row that has a reason."""
+    remarks = [
+        {"slide": row["slide"], "row": row.get("row") or None, "status": row["status"]}
+        | {"reason": _PATH.sub("", row["reason"])}
+        for row in accounts
+        if row["reason"]
+    ]
+    return {"counts": dict(Counter(row["status"] for row in accounts)), "reasons": remarks}

@@ -5,7 +5,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,6 +37,12 @@ def slide_name(filename: str) -> str:
         if name.lower().endswith(suffix) and len(name) > len(suffix):
             return name[: -len(suffix)].strip()
     return name
+
+
+def slide_named(cell: str, slides: Collection[str]) -> str:
+    """The slide that a table's cell names: as it is, or less an extension or pandas's ".0"."""
+    names = (cell, slide_name(cell), re.sub(r"^(\d+)[.,]0+$", r"\1", cell))
+    return next((name for name in names if name in slides), names[1])
 
 
 def find_slides(source: Path) -> dict[str, Path]:

@@ -1,10 +1,13 @@
 """Splitting a cohort so that a patient, or a site, is never on both sides."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+
+from patchlight.store.records import digest
+from patchlight.text import same_id
 
 VALIDATION_SHARE = 0.2
 
@@ -41,3 +44,25 @@ def validation_mask(groups: Sequence[str], strata: Sequence[int], seed: int) -> 
 
     best = max(range(inner.max() + 1), key=merit)
     return (inner == best) & merit(best)[0]
+
+
+def stable_folds(
+    strata: Mapping[str, str], folds: int, seed: int, earlier: Mapping[str, int]
+) -> dict[str, int]:
+    """A fold for each patient, which a change to other patients seldom moves.
+
+    Those in `earlier` stay. Each other patient ranks the folds by a hash of their id, and takes the
+    first that has room for their stratum.
+    """
+    fold_of = {patient: earlier[patient] for patient in strata if patient in earlier}
+    for stratum, size in Counter(strata.values()).items():
+        own = [patient for patient in strata if strata[patient] == stratum]
+        held = Counter(fold_of[patient] for patient in own if patient in fold_of)
+        share, spare = divmod(size, folds)
+        wishes = [(digest(seed, same_id(p), f), p, f) for p in own for f in range(folds)]
+        for _, patient, fold in sorted(wishes):
+            has_spare = sum(max(n - share, 0) for n in held.values()) < spare
+            if patient not in fold_of and held[fold] < share + has_spare:
+                fold_of[patient] = fold
+                held[fold] += 1
+    return fold_of

@@ -2,39 +2,35 @@
 
 import difflib
 import logging
-import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from patchlight.cohort.discovery import slide_name
-from patchlight.cohort.joining import join_by_patient
-from patchlight.cohort.tables import Table, read_table
+from patchlight.cohort.cells import is_excluded, is_rounded, present, scale, whole_number
+from patchlight.cohort.discovery import slide_named
+from patchlight.cohort.joining import barcode_patient
+from patchlight.cohort.selection import renamings, unselected_rows
+from patchlight.cohort.table_layout import Columns, find_columns, read_by_slide
+from patchlight.cohort.tables import Table
 from patchlight.errors import InputError
 from patchlight.store.settings import Settings
-from patchlight.text import count, listing, same_text
+from patchlight.text import count, listing, same_id, same_text
 
 log = logging.getLogger(__name__)
 
-SLIDE_COLUMNS = ("slide", "slide_id", "filename", "slide_name")
-PATIENT_COLUMNS = ("patient", "patient_id", "case_id", "case")
-LABEL_COLUMNS = ("label",)
-# "None" is not here: it is a common class, as in "no metastasis".
-MISSING = frozenset(
-    {"", "na", "n/a", "n.a.", "nan", "null", "<na>", "?", "--", "'--", "#n/a", "#value!", "#ref!"}
-    | {"[not available]", "[not applicable]", "[not evaluated]", "[unknown]"}
-)
 MOST_PROBLEMS = 30
-_YES = frozenset({"1", "1.0", "true", "yes", "y", "x", "exclude", "excluded"})
-_NO = frozenset({"0", "0.0", "false", "no", "n"}) | MISSING
 
 
 @dataclass(frozen=True)
 class LabelRow:
-    """One slide's row. A slide with no patient is taken to be a patient of its own."""
+    """One slide's row. A slide with no patient is taken to be a patient of its own.
+
+    Attributes:
+        unselected_by: The option, --where or --classes, that excludes the row, if one does.
+        subgroups: Its cells in the columns of --by.
+    """
 
     slide: str
     patient: str
@@ -44,6 +40,8 @@ class LabelRow:
     site: str | None = None
     fold: str | None = None
     number: int = field(default=0, compare=False)
+    unselected_by: str = ""
+    subgroups: dict[str, str | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,34 +61,32 @@ class Labels:
         rows = sorted(self.rows.items())
         return {s: row for s, row in rows if s in slides and row.label and not row.exclude}
 
+    def passed_over(self, slides: Iterable[str], only_listed: bool) -> set[str]:
+        """The slides that --where, --classes or --only-listed keep out of the work altogether."""
+        return {
+            s for s in slides if (self.rows[s].unselected_by if s in self.rows else only_listed)
+        }
+
     def report(self) -> None:
         for note in self.notes:
             log.warning("%s", note)
-
-
-@dataclass(frozen=True)
-class _Columns:
-    slide: int
-    patient: int | None
-    label: int | None
-    mpp: int | None
-    exclude: int | None
-    site: int | None
-    fold: int | None
 
 
 def read_labels(
     path: Path, slides: Collection[str], settings: Settings, *, need_labels: bool
 ) -> Labels:
     notes: list[str] = []
-    table = _read(path, settings, notes)
-    columns = _find_columns(table, settings, need_labels)
+    table = read_by_slide(path, slides, settings, notes)
+    columns = find_columns(table, settings, need_labels)
+    rows = _parse_rows(table, columns, slides, settings, notes)
+    has_patients = columns.patient is not None or all(barcode_patient(row.slide) for row in rows)
     if columns.patient is None and need_labels:
         notes.append(
-            f"{table.source} has no patient column, so each slide counts as its own patient. If "
-            "some patients have several slides, name the column with --patient-column."
+            f"{table.source} has no patient column, so patients are read from the TCGA barcodes."
+            if has_patients
+            else f"{table.source} has no patient column, so each slide counts as its own patient. "
+            "If some patients have several slides, name the column with --patient-column."
         )
-    rows = _parse_rows(table, columns, slides)
     if nameless := [row.number for row in rows if not row.slide]:
         notes.append(f"{table.source}: rows {listing(nameless)} name no slide and are left out.")
     rows = _with_patients([row for row in rows if row.slide], columns, table.source, notes)
@@ -104,56 +100,57 @@ def read_labels(
     if need_labels:
         notes += _unlabelled_note(matched.values())
     target = None if columns.label is None else table.columns[columns.label]
-    has_patients = columns.patient is not None
     return Labels(table.source, target, matched, unmatched, nameless, has_patients, notes)
 
 
-def _names(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
-    return (chosen,) if chosen else usual
-
-
-def _read(path: Path, settings: Settings, notes: list[str]) -> Table:
-    slide_names = _names(settings.slide_column, SLIDE_COLUMNS)
-    patient_names = _names(settings.patient_column, PATIENT_COLUMNS)
-    wanted = _names(settings.target, LABEL_COLUMNS)
-    if settings.slide_table is None:
-        table = read_table(path, slide_names, wanted=wanted, sheet=settings.sheet)
-        if table.find(slide_names) is None and table.find(patient_names) is not None:
-            table.require(slide_names, "--slide-column, or give the slides with --slide-table")
-        return table
-    # The two tables may call the patient differently.
-    patient_names = tuple(dict.fromkeys((*patient_names, *PATIENT_COLUMNS)))
-    patients = read_table(path, patient_names, wanted=wanted, sheet=settings.sheet)
-    return join_by_patient(
-        read_table(settings.slide_table, slide_names), patients, patient_names, notes
-    )
-
-
-def _find_columns(table: Table, settings: Settings, need_labels: bool) -> _Columns:
-    def named(name: str | None, option: str, usual: tuple[str, ...] = ()) -> int | None:
-        return table.require([name], option) if name else table.find(usual)
-
-    targets = _names(settings.target, LABEL_COLUMNS)
-    return _Columns(
-        slide=table.require(_names(settings.slide_column, SLIDE_COLUMNS), "--slide-column"),
-        patient=named(settings.patient_column, "--patient-column", PATIENT_COLUMNS),
-        label=table.require(targets, "--target") if need_labels else table.find(targets),
-        mpp=table.find(["mpp"]),
-        exclude=table.find(["exclude"]),
-        site=named(settings.site, "--site") if need_labels else None,
-        fold=named(settings.fold_column, "--fold-column") if need_labels else None,
-    )
-
-
-def _parse_rows(table: Table, columns: _Columns, slides: Collection[str]) -> list[LabelRow]:
-    rows, problems = [], []
-    for number, cells in table.rows:
+def _parse_rows(
+    table: Table, columns: Columns, slides: Collection[str], settings: Settings, notes: list[str]
+) -> list[LabelRow]:
+    unselected = unselected_rows(table, settings.where)
+    new_names = _new_names(table, columns, settings, notes)
+    rows, passed_over, problems = [], [], []
+    for index, (number, cells) in enumerate(table.rows):
+        slide = slide_named(cells[columns.slide], slides)
+        option = "--where" if index in unselected else ""
+        if columns.label is not None and (name := new_names.get(cells[columns.label])) is not None:
+            cells = [name if place == columns.label else cell for place, cell in enumerate(cells)]
+            option = option or ("" if name else "--classes")
+        if option:
+            patient = "" if columns.patient is None else cells[columns.patient]
+            passed_over.append(
+                LabelRow(slide, patient, exclude=True, number=number, unselected_by=option)
+            )
+            continue
         try:
-            rows.append(_parse_row(table.source, number, cells, columns, slides))
+            rows.append(_parse_row(f"{table.source}, row {number}", slide, number, cells, columns))
         except InputError as error:
             problems.append(str(error))
     _refuse(problems)
-    return rows
+    # A slide may have several rows, of which the options choose one.
+    kept = {row.slide for row in rows}
+    others = {row.slide: row for row in passed_over if row.slide and row.slide not in kept}
+    if others:
+        options = " and ".join(sorted({row.unselected_by for row in others.values()}))
+        notes.append(f"Left out by {options}: {count(len(others), 'row')} of {table.source}.")
+    return rows + list(others.values())
+
+
+def _new_names(
+    table: Table, columns: Columns, settings: Settings, notes: list[str]
+) -> dict[str, str]:
+    if columns.label is None:
+        return {}
+    labels = sorted(set(table.column(columns.label)) - {""})
+    new_names, unused = renamings(settings.classes, labels)
+    if unused:
+        notes.append(
+            f"--classes {listing(unused)} changes nothing. The labels are {listing(labels, 20)}."
+        )
+    if words := [label for label in labels if label not in new_names and present(label) is None]:
+        notes.append(
+            f"{listing(map(repr, words))} in '{table.columns[columns.label]}' count as no label."
+        )
+    return new_names
 
 
 def _refuse(problems: list[str]) -> None:
@@ -163,24 +160,25 @@ def _refuse(problems: list[str]) -> None:
         raise InputError("\n".join(problems[:MOST_PROBLEMS] + rest))
 
 
-def _parse_row(
-    source: str, number: int, cells: list[str], columns: _Columns, slides: Collection[str]
-) -> LabelRow:
-    where, name = f"{source}, row {number}", cells[columns.slide]
+def _parse_row(where: str, slide: str, number: int, cells: list[str], columns: Columns) -> LabelRow:
+    def cell(place: int | None) -> str | None:
+        return None if place is None else present(cells[place])
+
     return LabelRow(
-        slide=name if name in slides else slide_name(name),
-        patient=_present(cells, columns.patient) or "",
-        label=_whole_number(_present(cells, columns.label)),
-        mpp=_scale(_present(cells, columns.mpp), where),
-        exclude=columns.exclude is not None and _is_yes(cells[columns.exclude], where),
-        site=_present(cells, columns.site),
-        fold=_whole_number(_present(cells, columns.fold)),
+        slide=slide,
+        patient=cell(columns.patient) or "",
+        label=whole_number(cell(columns.label)),
+        mpp=scale(cell(columns.mpp), where),
+        exclude=is_excluded(cell(columns.exclude), where),
+        site=cell(columns.site),
+        fold=whole_number(cell(columns.fold)),
         number=number,
+        subgroups={name: whole_number(cell(place)) for name, place in columns.subgroups.items()},
     )
 
 
 def _with_patients(
-    rows: list[LabelRow], columns: _Columns, source: str, notes: list[str]
+    rows: list[LabelRow], columns: Columns, source: str, notes: list[str]
 ) -> list[LabelRow]:
     if columns.patient is not None:
         if empty := [r.number for r in rows if not r.patient and r.label and not r.exclude]:
@@ -189,36 +187,14 @@ def _with_patients(
                 "could be both trained and tested on. Fill them in; merged cells count as empty."
             )
         rows = _merge_spellings(rows, "patient", notes)
-    return [row if row.patient else replace(row, patient=row.slide) for row in rows]
-
-
-def _whole_number(cell: str | None) -> str | None:
-    """The cell without the .0 that pandas adds once a cell of its column is empty."""
-    return cell[:-2] if cell and re.fullmatch(r"\d+[.,]0", cell) else cell
-
-
-def _present(cells: list[str], column: int | None) -> str | None:
-    if column is None or cells[column].casefold() in MISSING:
-        return None
-    return " ".join(cells[column].split())
-
-
-def _scale(cell: str | None, where: str) -> float | None:
-    if cell is None:
-        return None
-    try:
-        mpp = float(cell.replace(",", "."))
-    except ValueError:
-        mpp = math.nan
-    if not 0 < mpp < math.inf:
-        raise InputError(f"{where}: mpp is '{cell}'. Give microns per pixel, such as 0.25.")
-    return mpp
-
-
-def _is_yes(cell: str, where: str) -> bool:
-    if cell.casefold() not in _YES | _NO:
-        raise InputError(f"{where}: exclude is '{cell}'. Write yes or no, or leave it empty.")
-    return cell.casefold() in _YES
+    if rounded := sorted({row.patient for row in rows if is_rounded(row.patient)}):
+        notes.append(
+            f"The patients {listing(rounded)} look like long numbers that a spreadsheet has "
+            "rounded, so several patients may count as one. Save the column as text."
+        )
+    return [
+        replace(row, patient=row.patient or barcode_patient(row.slide) or row.slide) for row in rows
+    ]
 
 
 def _merge_spellings(rows: list[LabelRow], name: str, notes: list[str]) -> list[LabelRow]:
@@ -226,7 +202,7 @@ def _merge_spellings(rows: list[LabelRow], name: str, notes: list[str]) -> list[
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for row in rows:
         if (value := getattr(row, name)) is not None:
-            spellings[same_text(value)][value] += 1
+            spellings[same_text(value) if name == "label" else same_id(value)][value] += 1
     usual: dict[str, Any] = {}
     for group in spellings.values():
         chosen = max(sorted(group, reverse=True), key=group.__getitem__)
@@ -269,8 +245,8 @@ def _mismatch_notes(source: str, unmatched: list[LabelRow], unlisted: list[str])
 
 def _near_match(name: str, candidates: list[str]) -> str | None:
     """A slide to suggest, never to apply: spreadsheets drop zeros, and people drop suffixes."""
-    plain = same_text(name).lstrip("0")
-    alike = [slide for slide in candidates if same_text(slide).lstrip("0") == plain]
+    plain = same_id(name).lstrip("0")
+    alike = [slide for slide in candidates if same_id(slide).lstrip("0") == plain]
     alike = alike or [slide for slide in candidates if slide.startswith(name)]
     return next(iter(alike or difflib.get_close_matches(name, candidates[:5000], n=1)), None)
 

@@ -1,24 +1,30 @@
 """Which slides each fold trains on, stops on and is tested on."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.folds import assign_folds, validation_mask
+from patchlight.cohort.folds import assign_folds, stable_folds, validation_mask
 from patchlight.cohort.labels import LabelRow
 from patchlight.cohort.split_files import read_split_files
+from patchlight.cohort.tables import key
 from patchlight.errors import InputError
 from patchlight.store.settings import Settings
-from patchlight.text import count, listing
+from patchlight.text import count, listing, same_id
 
 log = logging.getLogger(__name__)
 
 # One patient of each class to test, one to stop on and one to learn from.
 FEWEST_PATIENTS = 3
-_PARTS = {"train": 0, "training": 0, "val": 1, "valid": 1, "validation": 1, "test": 2}
+_PART_NAMES = (
+    ("train", "training", "trainset", "trainingset"),
+    ("val", "valid", "validation", "validate", "validationset", "dev", "tune", "tuning"),
+    ("test", "testing", "testset", "holdout", "heldout", "external"),
+)
+_PARTS = {name: part for part, names in enumerate(_PART_NAMES) for name in names}
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,13 @@ class Split:
     test: tuple[str, ...]
 
 
-def make_splits(cohort: Cohort, settings: Settings, quiet: bool = False) -> list[Split]:
+def make_splits(
+    cohort: Cohort, settings: Settings, earlier: Mapping[str, str] | None, quiet: bool = False
+) -> list[Split]:
+    """The folds that the settings ask for. Patients in `earlier` keep the fold that they had.
+
+    With None, folds are dealt as in format version 1, whose models need theirs again.
+    """
     if sum(map(bool, (settings.splits, settings.fold_column, settings.folds_by_site))) > 1:
         raise InputError("Give only one of --splits, --fold-column and --folds-by-site.")
     if settings.splits:
@@ -40,9 +52,12 @@ def make_splits(cohort: Cohort, settings: Settings, quiet: bool = False) -> list
         splits = _from_column(cohort, settings.fold_column)
     elif settings.folds_by_site:
         splits = splits_by_site(cohort, settings.folds, settings.seed)
+        splits = _sites_as_before(cohort, earlier or {}, len(splits)) or splits
+    elif earlier is None:
+        splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
     else:
         _check_size(cohort, settings.folds)
-        splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
+        splits = _by_patient(cohort, settings, earlier, quiet)
     for split in splits:
         _check_split(cohort, split)
     if not any(split.test for split in splits):
@@ -70,6 +85,42 @@ def splits_by_group(
     return _each_tested({s: str(n) for bag, n in zip(bags, numbers, strict=True) for s in bag})
 
 
+def _by_patient(
+    cohort: Cohort, settings: Settings, earlier: Mapping[str, str], quiet: bool
+) -> list[Split]:
+    sizes, strata = cohort.patient_counts(), {}
+    for slides in cohort.patients(cohort.rows):
+        own = (cohort.stratum_of[slide] for slide in slides)
+        strata[cohort.rows[slides[0]].patient] = min(own, key=lambda name: (sizes[name], name))
+    known = {same_id(patient): int(fold) for patient, fold in earlier.items()}
+    kept = {patient: known[same_id(patient)] for patient in strata if same_id(patient) in known}
+    fold_of = stable_folds(strata, settings.folds, settings.seed, kept)
+    splits = _each_tested({slide: str(fold_of[row.patient]) for slide, row in cohort.rows.items()})
+    if kept and not _are_usable(cohort, splits, settings.folds):
+        if not quiet:
+            log.warning("The earlier folds no longer suit the cohort, so new ones are dealt.")
+        return _by_patient(cohort, settings, {}, quiet)
+    return splits
+
+
+def _sites_as_before(cohort: Cohort, earlier: Mapping[str, str], folds: int) -> list[Split] | None:
+    """Each known site in its earlier fold, and each new one in the fold that is smallest."""
+    rows = cohort.rows.values()
+    fold_of = {row.site: earlier[row.patient] for row in rows if row.patient in earlier}
+    if not fold_of:
+        return None
+    for site, _ in Counter(row.site for row in rows if row.site not in fold_of).most_common():
+        sizes = Counter(fold_of.get(row.site) for row in rows)
+        fold_of[site] = min(map(str, range(folds)), key=sizes.__getitem__)
+    splits = _each_tested({row.slide: fold_of[row.site] for row in rows})
+    return splits if _are_usable(cohort, splits, folds) else None
+
+
+def _are_usable(cohort: Cohort, splits: list[Split], folds: int) -> bool:
+    trained = ({cohort.stratum_of[slide] for slide in split.training} for split in splits)
+    return len(splits) == folds and all(strata == set(cohort.strata) for strata in trained)
+
+
 def _each_tested(fold_of: dict[str, str]) -> list[Split]:
     def slides(name: str, is_tested: bool) -> tuple[str, ...]:
         return tuple(sorted(s for s, fold in fold_of.items() if (fold == name) == is_tested))
@@ -82,16 +133,23 @@ def _from_column(cohort: Cohort, column: str) -> list[Split]:
     if empty := [slide for slide, row in cohort.rows.items() if row.fold is None]:
         raise InputError(f"The column '{column}' is empty for {listing(empty)}. Fill it in.")
     fold_of = {slide: str(row.fold) for slide, row in cohort.rows.items()}
-    if not all(fold.casefold() in _PARTS for fold in fold_of.values()):
+    names = sorted({key(fold) for fold in fold_of.values()})
+    if _PARTS.keys().isdisjoint(names):
         return _each_tested(fold_of)
-    parts = (tuple(s for s, f in fold_of.items() if _PARTS[f.casefold()] == i) for i in range(3))
+    # Test beside holdout are two sets that the user keeps apart, so they are not merged.
+    if not _PARTS.keys() >= set(names) or len({n[:4] for n in names if _PARTS[n] == 2}) > 1:
+        raise InputError(
+            f"The column '{column}' holds {listing(sorted(set(fold_of.values())))}, which are "
+            "neither folds nor just train, val and test. Rename them, or keep some with --where."
+        )
+    parts = (tuple(s for s, fold in fold_of.items() if _PARTS[key(fold)] == i) for i in range(3))
     return [Split("0", *parts)]
 
 
 def _from_files(cohort: Cohort, path: Path, quiet: bool) -> list[Split]:
     """CLAM's splits. Where test sets overlap, a patient is scored by the first that has them."""
     splits, tested, listed = [], set(), set()
-    for name, parts in read_split_files(path).items():
+    for name, parts in read_split_files(path, cohort.rows).items():
         split = Split(name, *(tuple(s for s in part if s in cohort.rows) for part in parts))
         _check_split(cohort, split)
         fresh = tuple(s for s in split.test if cohort.rows[s].patient not in tested)

@@ -21,6 +21,8 @@ LARGEST_TABLE_BYTES = 100_000_000
 LARGEST_UNPACKED_BYTES = 500_000_000
 MOST_CELLS = 20_000_000
 HEADER_WITHIN_ROWS = 50
+# So many columns with no name may follow the header and still hold notes.
+SPARE_COLUMNS = 30
 _DELIMITERS = ",;\t|"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
@@ -50,6 +52,9 @@ class Table:
                 return places[0]
         return None
 
+    def column(self, place: int) -> list[str]:
+        return [cells[place] for _, cells in self.rows]
+
     def require(self, names: Sequence[str], option: str) -> int:
         column = self.find(names)
         if column is None:
@@ -78,8 +83,7 @@ def read_table(
         sheets = _workbook_sheets(path, data, sheet)
     else:
         sheets = {str(path): _text_sheet(path, decode(data, path), ids)}
-    filled = {source: _filled(rows) for source, rows in sheets.items()}
-    tables = [_under_header(source, rows, ids) for source, rows in filled.items() if rows]
+    tables = [_under_header(source, rows, ids) for source, rows in sheets.items() if rows]
     if not tables:
         raise InputError(f"{path} is empty. Check that it is the right file.")
     for names in (ids, {key(name) for name in wanted}):
@@ -93,8 +97,20 @@ def read_table(
 
 
 def _filled(rows: Iterable[Sequence[object]]) -> NumberedRows:
-    cleaned = ([_clean(cell) for cell in row] for row in rows)
-    return [(number, cells) for number, cells in enumerate(cleaned, 1) if any(cells)]
+    """The rows that are not empty, without the empty cells that Excel leaves after a wide range."""
+    filled = []
+    for number, row in enumerate(rows, 1):
+        cells = [_clean(cell) for cell in _trimmed(row)]
+        if any(cells):
+            filled.append((number, cells + [""] * min(len(row) - len(cells), SPARE_COLUMNS)))
+    return filled
+
+
+def _trimmed(row: Sequence[object]) -> Sequence[object]:
+    end = len(row)
+    while end and row[end - 1] == "":
+        end -= 1
+    return row[:end]
 
 
 def _clean(cell: object) -> str:
@@ -105,7 +121,7 @@ def _clean(cell: object) -> str:
     return kept_as_text[1] if kept_as_text else unescaped(text)
 
 
-def _text_sheet(path: Path, text: str, ids: set[str]) -> Iterable[list]:
+def _text_sheet(path: Path, text: str, ids: set[str]) -> NumberedRows:
     top = [_clean(line).replace('"', "") for line in text.splitlines()[:HEADER_WITHIN_ROWS]]
     delimiter = max(
         _DELIMITERS, key=lambda mark: max(_likeness(line.split(mark), ids) for line in [*top, ""])
@@ -113,10 +129,10 @@ def _text_sheet(path: Path, text: str, ids: set[str]) -> Iterable[list]:
     try:
         # An open quotation swallows all that follows, so see whether one more line survives.
         lines = io.StringIO(text + "\nend", newline="")
-        *rows, last = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        rows = _filled(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
         raise InputError(f"{path} is no table ({error}). Save it as CSV or Excel.") from error
-    if last != ["end"]:
+    if rows.pop()[1] != ["end"]:
         raise InputError(
             f"{path} has a quotation mark that is never closed, so its last rows run together. "
             "Remove or close it."
@@ -124,13 +140,13 @@ def _text_sheet(path: Path, text: str, ids: set[str]) -> Iterable[list]:
     return rows
 
 
-def _workbook_sheets(path: Path, data: bytes, sheet: str | None) -> dict[str, Iterable[list]]:
+def _workbook_sheets(path: Path, data: bytes, sheet: str | None) -> dict[str, NumberedRows]:
     try:
         if data.startswith(b"PK"):
             _check_workbook_size(path, zipfile.ZipFile(io.BytesIO(data)))
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets: dict[str, Iterable[list]] = {
-            f"{path}, sheet '{name}'": workbook.get_sheet_by_name(name).to_python(False)
+        sheets = {
+            f"{path}, sheet '{name}'": _filled(workbook.get_sheet_by_name(name).to_python(False))
             for name in workbook.sheet_names
             if sheet is None or key(name) == key(sheet)
         }
@@ -179,6 +195,11 @@ def _under_header(source: str, rows: NumberedRows, ids: set[str]) -> Table:
 
 def _rectangular(table: Table, ids: set[str]) -> Table:
     width = len(table.columns)
+    if width * len(table.rows) > MOST_CELLS:
+        raise InputError(
+            f"{table.source} has {width:,} columns and {len(table.rows):,} rows; the limit is "
+            f"{MOST_CELLS:,} cells. Save only the columns that are needed."
+        )
     has_header = bool(ids & set(map(key, table.columns)))
     rows = []
     for number, cells in table.rows:

@@ -16,8 +16,9 @@ from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.supervisor import Setup
 from patchlight.progress import Progress
-from patchlight.store.config import resolve_settings
+from patchlight.store.config import flag, resolve_settings
 from patchlight.store.folder import OutputFolder
+from patchlight.store.replacement import finish_replacement
 from patchlight.store.settings import Settings
 from patchlight.text import listing
 
@@ -27,7 +28,7 @@ def as_path(path: AnyPath) -> Path:
 
 
 def writable_folder(out: AnyPath) -> OutputFolder:
-    folder = OutputFolder(as_path(out))
+    finish_replacement(folder := OutputFolder(as_path(out)))
     folder.check_usable()
     return folder
 
@@ -38,6 +39,7 @@ def settings_for(
     config: AnyPath | None,
     folder: OutputFolder | None = None,
     defaults: Mapping[str, Any] | None = None,
+    not_inherited: Collection[str] = (),
 ) -> Settings:
     """A command's settings. A file may hold any, but a keyword that it would ignore is refused."""
     if unknown := [name for name in given if name not in accepted.__annotations__]:
@@ -45,7 +47,16 @@ def settings_for(
             f"This command has no setting {listing(map(repr, unknown))}. "
             f"It has {listing(accepted.__annotations__, 40)}."
         )
-    return resolve_settings(given, None if config is None else as_path(config), folder, defaults)
+    file = None if config is None else as_path(config)
+    return resolve_settings(given, file, folder, defaults, not_inherited)
+
+
+def require_table(labels: AnyPath | None, given: Mapping[str, Any]) -> None:
+    """Refuse options that choose among a table's rows if there is no table."""
+    if labels is None and (named := [flag(n) for n in ("where", "classes") if given.get(n)]):
+        raise InputError(
+            f"{' and '.join(named)} choose among a table's rows. Give it with --labels."
+        )
 
 
 def labels_for(
@@ -80,6 +91,8 @@ def slide_batch(
     table = None
     if labels is not None:
         table = labels_for(labels, paths, settings, need_labels=need_labels)
+    passed_over = passed_over_slides(paths, table, settings)
+    paths = {slide: path for slide, path in paths.items() if slide not in passed_over}
     share = None
     if settings.shard:
         # Shards are cut from the whole cohort, so they stay the same however much is done.
@@ -87,6 +100,14 @@ def slide_batch(
         share = shard_of(sizes, table, settings.shard)
     encoders = NodeWorkers if settings.engine == "local" else _ray_workers
     return SlideBatch(folder, paths, table, settings, progress, share, encoders)
+
+
+def passed_over_slides(
+    slides: Collection[str], table: Labels | None, settings: Settings
+) -> set[str]:
+    if table is None and settings.only_listed:
+        raise InputError("--only-listed needs a table. Give it with --labels.")
+    return table.passed_over(slides, settings.only_listed) if table else set()
 
 
 def _ray_workers(setup: Setup) -> Workers:

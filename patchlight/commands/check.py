@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, Unpack
@@ -13,11 +13,14 @@ from patchlight.cohort.discovery import (
 )
 from patchlight.cohort.labels import LabelRow, Labels, read_labels
 from patchlight.cohort.splits import make_splits
-from patchlight.commands.arguments import as_path, settings_for
+from patchlight.commands.arguments import as_path, require_table, settings_for
 from patchlight.commands.keywords import AnyPath, RunKeywords
 from patchlight.errors import InputError
+from patchlight.pipeline.evaluation.baselines import site_warnings
+from patchlight.pipeline.evaluation.subgroups import subgroups_of
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.slide_notes import (
+    enlargement_note,
     mixed_profiles_note,
 )
 from patchlight.progress import Progress, silent
@@ -25,7 +28,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import read_task
-from patchlight.text import listing
+from patchlight.text import count, listing
 
 Value = TypeVar("Value")
 
@@ -56,6 +59,7 @@ def check(
     **settings: Unpack[RunKeywords],
 ) -> CheckReport:
     """Find every problem with slides and their table at once, from headers alone."""
+    require_table(labels, settings)
     resolved = settings_for(RunKeywords, settings, config)
     return check_inputs(as_path(slides), as_path(labels) if labels else None, resolved, progress)
 
@@ -78,6 +82,8 @@ def check_inputs(
     )
     passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
     _note_slides(report, passed, table.rows if table else {})
+    if note := enlargement_note(passed.values(), settings.mpp):
+        report.notes.append(note)
     if table and table.target and outcomes:
         _attempt(report, lambda: _check_cohort(report, table, passed, settings))
     return report
@@ -114,7 +120,6 @@ def _note_slides(
     copies = defaultdict(list)
     for name, header in headers.items():
         copies[header.inputs.fingerprint if header.inputs else name].append(name)
-        report.notes.extend([f"{name}: {header.reason}"] if header.reason else [])
     for names in (names for names in copies.values() if len(names) > 1):
         fact = f"The slides {listing(names)} are copies of one file"
         if len({rows[name].patient for name in names if name in rows and rows[name].label}) > 1:
@@ -131,7 +136,19 @@ def _note_slides(
 def _check_cohort(
     report: CheckReport, table: Labels, headers: Mapping[str, Outcome], settings: Settings
 ) -> None:
-    task = read_task(table, headers, settings)
-    cohort = task.cohort(table, headers)
-    report.notes.extend([cohort.describe(), *task.describe()])
-    make_splits(cohort, settings)
+    def check(slides: Collection[str]) -> list[str]:
+        task = read_task(table, slides, settings)
+        cohort = task.cohort(table, slides)
+        make_splits(cohort, settings, {})
+        return [cohort.describe(), *task.describe(), *site_warnings(task, cohort, settings)]
+
+    subgroups_of(table)
+    try:
+        report.notes.extend(check(headers))
+    except InputError as error:
+        check(table.rows)  # If the table is at fault, whatever became of the slides, it is named.
+        consequence = f" {error}" if headers else ""
+        raise InputError(
+            f"Only {len(headers):,} of {count(report.slides, 'slide')} can be used, which is too "
+            f"few to train on. Mend those that failed.{consequence}"
+        ) from error

@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from typing import Unpack
+from typing import Any, Unpack
 
-import numpy as np
-
+from patchlight.cohort.accounting import account, flow, write_accounts
 from patchlight.cohort.labels import Labels
 from patchlight.commands.arguments import (
     as_path,
@@ -19,21 +17,21 @@ from patchlight.commands.arguments import (
 from patchlight.commands.keywords import AnyPath, EvaluateKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
-from patchlight.pipeline.evaluation.labelled import (
-    Levels,
-    join_labels,
-    metrics_by_level,
-)
+from patchlight.pipeline.cautions import predictions_id, with_cautions
+from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
+from patchlight.pipeline.evaluation.subgroups import subgroup_metrics, subgroups_of
+from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
-from patchlight.store.migration import stored_predictions
+from patchlight.store.folder import OutputFolder
+from patchlight.store.migration import migrate_predictions, stored_predictions
+from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
-from patchlight.store.predictions import SlidePrediction
+from patchlight.store.predictions import SlidePrediction, write_predictions
 from patchlight.store.result import read_metrics, require_result, write_metrics
 from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import task_of
-from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
 
@@ -51,65 +49,65 @@ def evaluate(
     """Score a folder's predictions against labels, and its patches against annotations."""
     kind, info = require_result(as_path(folder))
     output = writable_folder(folder)
-    resolved = settings_for(EvaluateKeywords, settings, config, output)
-    task, predictions = task_of(info).showing(resolved.positive), stored_predictions(output)
+    resolved = settings_for(EvaluateKeywords, settings, config, output, not_inherited=["by"])
+    task, stored = task_of(info).showing(resolved.positive), stored_predictions(output)
     outcomes = read_outcomes(output)
-    table = _read_labels(labels, outcomes, resolved, info.target)
-    truth = _of_predicted(task.truth(table), predictions, table.source)
+    table = read_truth(labels, outcomes, resolved, info)
+    predictions = relabelled(stored, task, table, info if kind == "predict" else None)
+    truth = {made.slide: made.label for made in predictions if made.label is not None}
+    accounts = account(outcomes, table, truth, untested="not_predicted")
 
-    levels = _by_tables_patients(join_labels(task, predictions.values(), truth), table)
-    figures = metrics_by_level(task, levels)
+    figures = metrics_by_level(task, predictions) | {"flow": flow(accounts)}
+    if groups := subgroups_of(table):
+        figures["subgroups"] = subgroup_metrics(task, predictions, groups)
     if kind == "train":
-        metrics = read_metrics(output) | {"evaluation": figures}
+        changed = [s for s, label in truth.items() if label != stored[s].label]
+        metrics = _cross_validation(output, info, stored) | {
+            "evaluation": figures | {"changed_labels": changed}
+        }
     else:
-        metrics = {"model_id": info.model_id, "kind": "evaluation", **figures}
+        about = {
+            "model_id": info.model_id,
+            "kind": "evaluation",
+            "predictions_id": predictions_id(predictions),
+        }
+        metrics = about | figures | {"has_patients": table.has_patients}
     if annotations is not None:
-        marked = as_path(annotations)
-        patch = patch_metrics(output, marked, truth, task, resolved.annotation_class, progress)
+        patch = patch_metrics(
+            output, as_path(annotations), truth, task, resolved.annotation_class, progress
+        )
         metrics["patch"] = metrics.get("patch", {}) | patch
-    metrics = write_metrics(output, metrics)
-    write_report(output, truth if kind == "predict" else None)
+    if kind == "predict":
+        migrate_predictions(output)
+        write_predictions(output, predictions)
+        write_prediction_tables(output, task, predictions)
+        write_accounts(output, accounts)
+    metrics = write_metrics(output, with_cautions(metrics, info, predictions, outcomes.values()))
+    write_report(output)
     return summarise(output.root, outcomes.values(), metrics)
 
 
-def _read_labels(
-    path: AnyPath, slides: Collection[str], settings: Settings, trained_on: str | None
+def _cross_validation(
+    folder: OutputFolder, info: ModelInfo, stored: Mapping[str, SlidePrediction]
+) -> dict[str, Any]:
+    """The training's own metrics. An earlier release's are measured again, in today's way."""
+    metrics = read_metrics(folder)
+    if "flow" in metrics:
+        return metrics
+    metrics = {key: value for key, value in metrics.items() if key != "patient"}
+    for baseline in metrics.get("mean_pooling_baseline", {}).values():
+        baseline.pop("calibration_error", None)
+    about = {"model_id": info.model_id, "kind": "cross-validation"}
+    return metrics | about | metrics_by_level(task_of(info), stored.values())
+
+
+def read_truth(
+    path: AnyPath, slides: Collection[str], settings: Settings, info: ModelInfo
 ) -> Labels:
     """The table. Without --target, the model's own column is preferred to one called 'label'."""
     settings = settings.model_copy(update={"site": None, "fold_column": None})
     if settings.target is None:
         with suppress(InputError):
-            as_trained = settings.model_copy(update={"target": trained_on})
+            as_trained = settings.model_copy(update={"target": info.target})
             return labels_for(path, slides, as_trained, need_labels=True)
     return labels_for(path, slides, settings, need_labels=True)
-
-
-def _by_tables_patients(levels: Levels, table: Labels) -> Levels:
-    """The levels by this table's patients, which `predict` may not have known."""
-    slides = levels["slide"]
-    patients = [table.rows[slide].patient for slide in slides.names]
-    pairs = set(zip(patients, slides.patients, strict=True))
-    if not table.has_patients or len(pairs) == len(set(patients)) == len(set(slides.patients)):
-        return levels
-    log.warning(
-        "The slides were not predicted by this table's patients, so there are no figures by "
-        "patient. Run 'patchlight predict' again with --labels."
-    )
-    return {"slide": replace(slides, patients=np.array(patients))}
-
-
-def _of_predicted(
-    given: dict[str, str], predicted: Mapping[str, SlidePrediction], source: str
-) -> dict[str, str]:
-    if missing := [slide for slide in given if slide not in predicted]:
-        log.warning(
-            "Not predicted, so left out: %s (%s).", count(len(missing), "slide"), listing(missing)
-        )
-    truth = {s: label for s, label in given.items() if s in predicted}
-    if not truth:
-        raise InputError(f"No slide has both a prediction and a label in {source}.")
-    if seen := [slide for slide in truth if predicted[slide].in_training]:
-        log.warning(
-            "The figures flatter the model: it was trained on %s.", count(len(seen), "slide")
-        )
-    return truth

@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from patchlight.commands.arguments import (
+    require_table,
     settings_for,
     slide_batch,
     stopping_on_disk_errors,
@@ -25,6 +26,7 @@ def tile(
 ) -> Result:
     """Draw each slide's tissue mask and patch grid, to review before encoding."""
     folder = writable_folder(out)
+    require_table(labels, settings)
     resolved = settings_for(TileKeywords, settings, config, folder)
     outcomes = slide_batch(slides, labels, folder, resolved, progress).tile()
     return summarise(folder.root, outcomes.values())
@@ -42,6 +44,7 @@ def extract(
 ) -> Result:
     """Store the features of each slide's tissue patches. Finished slides are skipped."""
     folder = writable_folder(out)
+    require_table(labels, settings)
     resolved = settings_for(ExtractKeywords, settings, config, folder)
     outcomes = slide_batch(slides, labels, folder, resolved, progress).extract()
     return summarise(folder.root, outcomes.values())

@@ -1,9 +1,11 @@
 """Which settings each command takes, as keywords and as flags. `Settings` says what they mean."""
 
+from collections.abc import Sequence
 from os import PathLike
 from typing import Literal, TypedDict
 
 AnyPath = str | PathLike[str]
+Several = str | Sequence[str]
 
 
 class _Table(TypedDict, total=False):
@@ -12,6 +14,8 @@ class _Table(TypedDict, total=False):
     patient_column: str | None
     sheet: str | None
     slide_table: AnyPath | None
+    where: Several
+    classes: Several
 
 
 class _Tissue(_Table, total=False):
@@ -44,6 +48,7 @@ class _Recipe(TileKeywords, EncodeKeywords, total=False):
 
 class ExtractKeywords(_Recipe, total=False):
     shard: str | None
+    only_listed: bool
 
 
 class _Import(TypedDict, total=False):
@@ -72,6 +77,7 @@ class _Training(_Result, total=False):
     seed: int
     epochs: int
     coverage: float
+    by: Several
 
 
 class TrainKeywords(_Training, _Import, total=False):
@@ -84,11 +90,16 @@ class RunKeywords(_Training, _Recipe, total=False):
 
 class PredictKeywords(_Result, _Import, _Tissue, EncodeKeywords, total=False):
     shard: str | None
+    only_listed: bool
 
 
-class EvaluateKeywords(_Table, total=False):
+class CompareKeywords(_Table, total=False):
     positive: str | None
+
+
+class EvaluateKeywords(CompareKeywords, total=False):
     annotation_class: str | None
+    by: Several
 
 
 class SubmitKeywords(RunKeywords, total=False):

@@ -1,6 +1,6 @@
 """`predict`: a saved model on new slides or features."""
 
-import logging
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -8,6 +8,8 @@ from patchlight.cluster.shards import shard_of
 from patchlight.commands.arguments import (
     as_path,
     labels_for,
+    passed_over_slides,
+    require_table,
     settings_for,
     slide_batch,
     stopping_on_disk_errors,
@@ -17,17 +19,16 @@ from patchlight.commands.arguments import (
 from patchlight.commands.keywords import AnyPath, PredictKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
-from patchlight.features.feature_set import folder_features, holds_features
+from patchlight.features.feature_set import FeatureSet, folder_features, holds_features
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.prediction.job import PredictionJob
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
-from patchlight.store.config import write_config
+from patchlight.store.config import write_stage_config
 from patchlight.store.model_info import find_model
 from patchlight.store.outcomes import add_to_manifest
 from patchlight.store.recipe import Origin
-
-log = logging.getLogger(__name__)
+from patchlight.store.result import read_metrics, read_result
 
 
 @stopping_on_disk_errors()
@@ -45,28 +46,21 @@ def predict(
     model_folder, info = find_model(as_path(model))
     folder, source, recipe = writable_folder(out), as_path(slides), info.origin.recipe
     as_trained = {**dict(info.tissue or {}), **(recipe.settings() if recipe else {})}
-    resolved = settings_for(PredictKeywords, settings, config, folder, as_trained)
+    require_table(labels, settings)
+    # What `tile` or `extract` left in the folder must not beat the model's own settings.
+    held = read_result(folder)
+    is_continued = held and held.model and held.model.model_id == info.model_id
+    own = () if is_continued else as_trained
+    resolved = settings_for(PredictKeywords, settings, config, folder, as_trained, own)
+    job = partial(PredictionJob, folder, model_folder, info, settings=resolved, progress=progress)
 
     if holds_features(source):
         features = stored_features(source, folder)
-        cohort = {name: file.path for name, file in features.files.items()}
         table = (
             labels_for(labels, features.outcomes, resolved, need_labels=False) if labels else None
         )
-        job = PredictionJob(folder, model_folder, info, table, resolved, progress)
-        job.check()
-        if features.files:
-            job.check_origin(features.origin())
-        sizes = {name: outcome.patches or 0 for name, outcome in features.outcomes.items()}
-        paths = {
-            name: Path(outcome.path or outcome.features_from)
-            for name, outcome in features.outcomes.items()
-        }
-        features = with_geometry(
-            features.only(shard_of(sizes, table, resolved.shard)), table, resolved
-        )
-        write_config(folder.config, resolved)
-        add_to_manifest(folder, paths)
+        predicting = job(table)
+        features, cohort = _share_of_features(predicting, features)
     elif recipe is None:
         raise InputError(
             "The model was trained on another tool's features, so patchlight cannot make them "
@@ -74,14 +68,26 @@ def predict(
         )
     else:
         batch = slide_batch(source, labels, folder, resolved, progress)
-        cohort = dict(batch.slides)
-        job = PredictionJob(folder, model_folder, info, batch.labels, resolved, progress)
-        job.check()
-        outcomes = batch.extract(check=lambda made: job.check_origin(Origin.of(made)))
+        predicting, cohort = job(batch.labels), list(batch.slides)
+        predicting.check()
+        outcomes = batch.extract(check=lambda made: predicting.check_origin(Origin.of(made)))
         features = folder_features(folder, only=outcomes)
-    features, is_new = job.run(features, cohort)
-    if is_new or not folder.report.exists():
-        write_report(folder)
-    if is_new and folder.metrics.exists():
-        log.warning("metrics.json is from before these slides. Run 'patchlight evaluate' again.")
-    return summarise(folder.root, features.outcomes.values())
+    features = predicting.run(features, cohort, write_report)
+    cautions = {"cautions": read_metrics(folder).get("cautions", [])}
+    return summarise(folder.root, features.outcomes.values(), cautions)
+
+
+def _share_of_features(job: PredictionJob, features: FeatureSet) -> tuple[FeatureSet, list[str]]:
+    """This shard's features and the whole cohort's names, once the job is known to be possible."""
+    passed_over = passed_over_slides(features.outcomes, job.labels, job.settings)
+    features = features.only([slide for slide in features.outcomes if slide not in passed_over])
+    job.check()
+    if features.files:
+        job.check_origin(features.origin())
+    outcomes = features.outcomes
+    sizes = {name: outcome.patches or 0 for name, outcome in outcomes.items()}
+    share = features.only(shard_of(sizes, job.labels, job.settings.shard))
+    share = with_geometry(share, job.labels, job.settings)
+    write_stage_config(job.folder, job.settings)
+    add_to_manifest(job.folder, {s: Path(o.path or o.features_from) for s, o in outcomes.items()})
+    return share, list(features.files)

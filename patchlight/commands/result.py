@@ -16,13 +16,15 @@ class Result:
         folder: The output folder.
         counts: How many slides have each status.
         failed: The reason for each slide that failed.
-        metrics: The contents of metrics.json, if the command wrote it.
+        metrics: The contents of metrics.json or compare.json. After `predict`, only `cautions`.
+        notes: What `status` says of a result that is unfinished or damaged.
     """
 
     folder: Path
     counts: dict[str, int]
     failed: dict[str, str]
     metrics: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
 
 def summarise(

@@ -1,22 +1,43 @@
 """`status`: a folder's slides, counted."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 from patchlight.commands.arguments import as_path
 from patchlight.commands.keywords import AnyPath
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
 from patchlight.features.feature_set import folder_features
-from patchlight.store.folder import OutputFolder
+from patchlight.pipeline.training.wholeness import damage
+from patchlight.store.folder import OutputFolder, is_whole
 from patchlight.store.migration import stored_predictions
-from patchlight.store.result import read_metrics, read_result
+from patchlight.store.replacement import finish_replacement
+from patchlight.store.result import has_unrecorded_result, read_metrics, read_result
+from patchlight.text import count
 
 
 def status(folder: AnyPath) -> Result:
-    """Count an output folder's slides by status, from the files themselves. Writes nothing."""
-    output = OutputFolder(as_path(folder))
+    """Count an output folder's slides by status, from the files themselves."""
+    finish_replacement(output := OutputFolder(as_path(folder)))
     if not output.is_ours():
         raise InputError(f"{output.root} is not an output folder. Give what was given to --out.")
     outcomes = dict(folder_features(output).outcomes)
     if (held := read_result(output)) and held.kind == "predict":
         waiting = (outcomes[slide] for slide in outcomes.keys() - stored_predictions(output).keys())
         outcomes |= {o.slide: o.with_status("pending") for o in waiting if o.status == "done"}
-    return summarise(output.root, outcomes.values(), read_metrics(output))
+    result = summarise(output.root, outcomes.values(), read_metrics(output))
+    return replace(result, notes=[f"{state}. Run its command again." for state in _states(output)])
+
+
+def _states(folder: OutputFolder) -> Iterator[str]:
+    held, folds = read_result(folder), len(list(folder.checkpoints.glob("*.safetensors")))
+    if has_unrecorded_result(folder):
+        yield "The result's result.json is damaged or lost"
+    elif held and held.kind == "train" and held.model is None:
+        yield f"A training is unfinished, with {count(folds, 'fold')} done"
+    elif held and held.kind == "train" and (problem := damage(folder)):
+        yield problem
+    elif held and not is_whole(folder.report):
+        yield "The report is missing or damaged"
+    if held and held.model and folder.checkpoints.exists():
+        yield "The result that is to replace this one is unfinished, in checkpoints/"

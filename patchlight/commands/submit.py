@@ -10,6 +10,8 @@ from patchlight.cohort.discovery import find_slides
 from patchlight.cohort.labels import read_labels
 from patchlight.commands.arguments import (
     as_path,
+    passed_over_slides,
+    require_table,
     settings_for,
     stopping_on_disk_errors,
     writable_folder,
@@ -19,9 +21,9 @@ from patchlight.commands.keywords import AnyPath, SubmitKeywords
 from patchlight.errors import InputError
 from patchlight.models.encoders.weights import find_weights
 from patchlight.pipeline.extraction.batch import stored_recipe
-from patchlight.pipeline.training.job import TrainingJob
+from patchlight.pipeline.training.request import Request
 from patchlight.progress import Progress, silent
-from patchlight.store.config import write_config
+from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import add_to_manifest
 from patchlight.store.settings import Settings
@@ -51,6 +53,7 @@ def submit(
 ) -> Submission:
     """Queue extraction as a Slurm job array and, if there are labels, training after it."""
     folder = writable_folder(out)
+    require_table(labels, settings)
     resolved = settings_for(SubmitKeywords, settings, config, folder)
     source, table = as_path(slides).absolute(), as_path(labels).absolute() if labels else None
     if not dry_run:
@@ -63,12 +66,14 @@ def submit(
     _check_slides(source, table, resolved, progress, trains)
     if table and trains:
         labelled = read_labels(table, paths, resolved, need_labels=True)
-        TrainingJob(folder, labelled, resolved, progress).check()
+        Request(folder, labelled, resolved).check()
     elif table:
         log.warning("%s has no 'label' column, so nothing is trained. See --target.", table)
     _check_encoder(folder, resolved)
 
-    write_config(folder.config, resolved)
+    write_stage_config(folder, resolved)
+    passed_over = passed_over_slides(paths, rows, resolved)
+    paths = {slide: path for slide, path in paths.items() if slide not in passed_over}
     add_to_manifest(folder, paths)
     plan = SlurmPlan(source, paths.values(), table, trains, folder.root.absolute(), resolved)
     script = plan.write()

@@ -1,5 +1,6 @@
 """`train`, and `run`, which extracts first."""
 
+import logging
 from typing import Unpack
 
 from patchlight.commands.arguments import (
@@ -16,10 +17,15 @@ from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet, folder_features
 from patchlight.features.geometry import with_geometry
+from patchlight.pipeline.evaluation.baselines import site_warnings
 from patchlight.pipeline.training.job import TrainingJob
+from patchlight.pipeline.training.request import Request
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
+from patchlight.store.folder import OutputFolder
 from patchlight.store.result import read_metrics
+
+log = logging.getLogger(__name__)
 
 
 @stopping_on_disk_errors()
@@ -37,8 +43,10 @@ def train(
     stored = stored_features(as_path(features), folder)
     resolved = settings_for(TrainKeywords, settings, config, folder, stored.recipe_settings())
     table = labels_for(labels, stored.outcomes, resolved, need_labels=True)
-    job = TrainingJob(folder, table, resolved, progress)
-    return _train_and_report(job, with_geometry(stored, table, resolved))
+    source = as_path(features)
+    source = source.parent if source.name == "features" else source
+    request = Request(folder, table, resolved, OutputFolder(source))
+    return _train(request, with_geometry(stored, table, resolved), progress)
 
 
 @stopping_on_disk_errors()
@@ -56,23 +64,19 @@ def run(
     resolved = settings_for(RunKeywords, settings, config, folder)
     batch = slide_batch(slides, labels, folder, resolved, progress, need_labels=True)
     assert batch.labels is not None
-    job = TrainingJob(folder, batch.labels, resolved, progress)
-    job.check()
+    request = Request(folder, batch.labels, resolved)
+    request.check()
+    for caution in site_warnings(*request.read(batch.labels.rows), resolved):
+        log.warning("%s", caution)
     stored = folder_features(folder, only=batch.extract())
     try:
-        return _train_and_report(job, stored)
+        return _train(request, stored, progress)
     except InputError as error:
-        failed = summarise(folder.root, stored.outcomes.values()).failed
-        first = "".join(f" {slide}: {reason}" for slide, reason in list(failed.items())[:1])
         raise StoppedError(
-            f"{error}\nFeatures are kept. Of {len(stored.outcomes):,} slides, "
-            f"{len(stored.files):,} are usable; {folder.table('slides')} says why the others "
-            f"are not.{first}"
+            f"{error}\nFeatures are kept, and {folder.slides} has every slide's status."
         ) from error
 
 
-def _train_and_report(job: TrainingJob, features: FeatureSet) -> Result:
-    features, is_new = job.run(features)
-    if is_new or not job.folder.report.exists():
-        write_report(job.folder)
-    return summarise(job.folder.root, features.outcomes.values(), read_metrics(job.folder))
+def _train(request: Request, features: FeatureSet, progress: Progress) -> Result:
+    features = TrainingJob(request, progress, write_report).run(features)
+    return summarise(request.folder.root, features.outcomes.values(), read_metrics(request.folder))

@@ -1,6 +1,7 @@
 """Finding feature files in the folders that patchlight, CLAM, TRIDENT and STAMP write."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from patchlight.cohort.discovery import FEATURE_SUFFIXES, slide_name, walk
@@ -30,10 +31,13 @@ def find_feature_files(source: Path) -> tuple[dict[str, Path], dict[str, Path]]:
             "'patchlight run', or 'extract' first."
         )
     chosen = {slide_name(path.name): path for path in map(_one_of, by_slide.values())}
-    beside = [parent / "patches" for parent in list(source.parents)[:2]]
-    paths += [path for folder in beside for path in folder.glob("*.h5")]
-    patch_files = {slide_name(p.name): p for p in reversed(paths) if p.parent.name == "patches"}
-    return dict(sorted(chosen.items())), patch_files
+    return dict(sorted(chosen.items())), find_patch_files(source, paths)
+
+
+def find_patch_files(source: Path, inside: Iterable[Path] = ()) -> dict[str, Path]:
+    beside = (parent / "patches" for parent in list(source.parents)[:2])
+    paths = [*inside, *(path for folder in beside for path in folder.glob("*.h5"))]
+    return {slide_name(p.name): p for p in reversed(paths) if p.parent.name == "patches"}
 
 
 def _holds_something_else(path: Path, source: Path) -> bool:

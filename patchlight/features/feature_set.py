@@ -1,8 +1,8 @@
 """The features that `train` or `predict` was pointed at."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +10,33 @@ from patchlight.cohort.discovery import holds_scans, slide_name
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, finished, is_our_file
-from patchlight.features.discovery import feature_paths, find_feature_files
+from patchlight.features.discovery import feature_paths, find_feature_files, find_patch_files
 from patchlight.features.foreign import ForeignFile
 from patchlight.features.stored import StoredFeatures
-from patchlight.store.folder import OutputFolder
+from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin, require_origin
+from patchlight.store.replacement import finish_replacement
+from patchlight.text import listing
 
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """An outcome for every slide, and a file for each that is done."""
+    """An outcome for every slide, and a file for each that is done.
+
+    `set_aside` has the files of slides that an earlier table excluded, which another may want.
+    """
 
     outcomes: Mapping[str, Outcome]
     files: Mapping[str, StoredFeatures]
+    set_aside: Mapping[str, StoredFeatures] = field(default_factory=dict)
 
     @classmethod
     def of(cls, slides: Iterable[tuple[Outcome, StoredFeatures | None]]) -> "FeatureSet":
         pairs = list(slides)
-        files = {outcome.slide: file for outcome, file in pairs if file is not None}
-        return cls({outcome.slide: outcome for outcome, _ in pairs}, files)
+        files = {o.slide: file for o, file in pairs if file is not None and o.status == "done"}
+        aside = {o.slide: file for o, file in pairs if file is not None and o.status != "done"}
+        return cls({outcome.slide: outcome for outcome, _ in pairs}, files, aside)
 
     def with_failures(self, reasons: Mapping[str, str]) -> "FeatureSet":
         failed = {s: self.outcomes[s].with_status("failed", why) for s, why in reasons.items()}
@@ -37,7 +44,22 @@ class FeatureSet:
         return FeatureSet({**self.outcomes, **failed}, files)
 
     def only(self, slides: Collection[str]) -> "FeatureSet":
-        return self.of((self.outcomes[slide], self.files.get(slide)) for slide in slides)
+        files = {**self.set_aside, **self.files}
+        return self.of((self.outcomes[slide], files.get(slide)) for slide in slides)
+
+    def content_ids(self, slides: Iterable[str], with_geometry: bool) -> list[str]:
+        """What a model reads of each slide, which may include where its patches lie."""
+        files = [self.files[slide] for slide in slides]
+        return [f"{f.content_id}{(with_geometry and f.given_geometry) or ''}" for f in files]
+
+    def why_unusable(self) -> str:
+        """The commonest reasons for which slides have no features."""
+        slides_by_reason = defaultdict(list)
+        for outcome in self.outcomes.values():
+            if outcome.status in ("failed", "no_tissue"):
+                slides_by_reason[outcome.reason].append(outcome.slide)
+        commonest = sorted(slides_by_reason.items(), key=lambda item: -len(item[1]))[:3]
+        return "\n".join(f"{listing(slides, 3)}: {reason}" for reason, slides in commonest)
 
     def recipe_settings(self) -> dict[str, Any]:
         recipe = self.origin().recipe if self.files else None
@@ -55,6 +77,7 @@ class FeatureSet:
 
 def holds_features(source: Path) -> bool:
     """Whether a path holds features and no slides. Other tools' thumbnails are not slides."""
+    finish_replacement(OutputFolder(source))
     if OutputFolder(source).is_ours() and OutputFolder(source).features.is_dir():
         return True
     return not holds_scans(source) and bool(feature_paths(source))
@@ -64,7 +87,7 @@ def find_features(source: Path) -> FeatureSet:
     """From an output folder, its features/, any folder of feature files, or one such file."""
     if source.name == "features" and OutputFolder(source.parent).is_ours():
         source = source.parent
-    folder = OutputFolder(source)
+    finish_replacement(folder := OutputFolder(source))
     if folder.is_ours() and (folder.features.is_dir() or not feature_paths(source)):
         features = folder_features(folder)
         if features.files or any(
@@ -89,14 +112,15 @@ def folder_features(folder: OutputFolder, only: Mapping[str, Outcome] | None = N
 
 
 def _verified(outcome: Outcome, path: Path | None) -> tuple[Outcome, StoredFeatures | None]:
-    if outcome.status not in ("done", "pending") or outcome.features_from:
+    if outcome.status not in ("done", "pending", "excluded") or outcome.features_from:
         return outcome, None
     try:
         file = FeatureFile.open(path) if path else None
     except SlideError:
-        return outcome.with_status("pending", "Its feature file is damaged."), None
+        damaged = outcome.with_status("pending", "Its feature file is damaged.")
+        return outcome if outcome.status == "excluded" else damaged, None
     if file and (outcome.inputs is None or file.info.inputs.still_hold(outcome.inputs)):
-        return finished(outcome, file), file
+        return outcome if outcome.status == "excluded" else finished(outcome, file), file
     if outcome.status == "done":
         return outcome.with_status("pending", "Its feature file is missing or stale."), None
     return outcome, None
@@ -106,6 +130,8 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
     def open_one(name: str) -> tuple[Outcome, StoredFeatures | None]:
         path = paths[name]
         outcome = Outcome(slide=name, path="", status="done", features_from=printable(path))
+        if problem := name_problem(name):
+            return outcome.with_status("failed", problem), None
         try:
             if is_our_file(path):
                 ours = FeatureFile.open(path)
@@ -122,9 +148,23 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
     return FeatureSet.of(map_files(open_one, paths))
 
 
+def reopened_features(folder: OutputFolder, outcomes: Iterable[Outcome]) -> FeatureSet:
+    """The features of slides that an earlier command was given, from where it found them."""
+    parts = []
+    for outcome in outcomes:
+        place, slide = Path(outcome.features_from or folder.features), outcome.slide
+        if place.name == "features" and place.is_dir():
+            home = OutputFolder(place.parent)
+            part = folder_features(home, {slide: outcome.model_copy(update={"features_from": ""})})
+        else:
+            part = _loose_features({slide: place}, find_patch_files(place.parent))
+        parts.append((outcome, part.files.get(slide)))
+    return FeatureSet.of(parts)
+
+
 def _from_elsewhere(features: FeatureSet, folder: OutputFolder) -> FeatureSet:
     place = {"features_from": printable(folder.features.absolute())}
     outcomes = {
         name: outcome.model_copy(update=place) for name, outcome in features.outcomes.items()
     }
-    return FeatureSet(outcomes, features.files)
+    return replace(features, outcomes=outcomes)

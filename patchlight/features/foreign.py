@@ -83,6 +83,11 @@ class ForeignFile(StoredFeatures):
         return fingerprint(self.path)
 
     @property
+    def given_geometry(self) -> list[float | None]:
+        is_stated = self.stated.side_um or self.stated.footprint_px
+        return [] if is_stated else [self.given.footprint_px]
+
+    @property
     def why_no_layout(self) -> str | None:
         if not self.stated.has_coords:
             return (

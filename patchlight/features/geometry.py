@@ -8,7 +8,7 @@ from pathlib import Path
 from patchlight.cohort.discovery import find_slides
 from patchlight.cohort.labels import LabelRow, Labels
 from patchlight.errors import SlideError
-from patchlight.features.cache import FeatureFile
+from patchlight.features.cache import FeatureFile, finished
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.foreign import ForeignFile, Given
 from patchlight.features.stored import StoredFeatures
@@ -30,6 +30,8 @@ def with_geometry(features: FeatureSet, labels: Labels | None, settings: Setting
             outcome = outcome.model_copy(update={"path": printable(slides[name])})
         if row and row.exclude:
             return outcome.with_status("excluded", "The label table excludes it."), None
+        if row and isinstance(aside := features.set_aside.get(name), FeatureFile):
+            outcome, file = finished(outcome, aside), aside
         if row and _is_outdated_by(row, outcome, file):
             return outcome.with_status("pending", "Its 'mpp' or 'exclude' cell has changed."), None
         if isinstance(file, ForeignFile):

@@ -48,6 +48,11 @@ class StoredFeatures(ABC):
         return self.content_id
 
     @property
+    def given_geometry(self) -> list[float | None]:
+        """What the user said that decides where the patches lie. Most files need nothing."""
+        return []
+
+    @property
     def crc32(self) -> int | None:
         return None
 

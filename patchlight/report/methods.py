@@ -1,34 +1,83 @@
 """A methods paragraph, written from what really ran."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from typing import Any
 
+from patchlight.cohort.accounting import STATUS_WORDS
 from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import Outcome
 from patchlight.store.result import ResultRecord
 from patchlight.tasks.base import Metrics, Task
-from patchlight.tasks.intervals import RESAMPLES
 from patchlight.text import count, listing
 
 
-def methods_paragraph(held: ResultRecord, task: Task, metrics: Metrics) -> str:
+def methods_paragraph(
+    held: ResultRecord, task: Task, metrics: Metrics, outcomes: Collection[Outcome]
+) -> str:
     info = held.model
     assert info is not None
-    objective, calibration = task.methods(info)
-    sentences = [_features(info), _training(info, objective), *_default_model(info)]
+    words = task.methods(info)
+    sentences = [
+        _features(info),
+        _training(info, words["objective"]),
+        *_default_model(info, words["baseline"]),
+    ]
     if held.kind == "train":
-        sentences += [_folds(held.asked, info), _fold_calibration(info)]
-    else:
-        sentences.append(f"Predictions average the logits of {count(len(info.folds), 'fold')}.")
-    if why_not := info.calibration.why_not:
-        calibration = f"The saved model is not calibrated and gives no sets, because {why_not}."
-    sentences.append(calibration)
-    if "slide" in metrics:
+        sentences += [_folds(held.asked, info, words["strata"]), _fold_calibration(info)]
+    sentences.append(_calibration(info, words["calibration"]))
+    if held.kind == "predict":
+        sentences.append(_new_cohort(info, metrics, outcomes))
+    if "main_level" in metrics:
+        sentences += [_evaluated(metrics), words["intervals"]]
+    if "against_baseline" in metrics:
         sentences.append(
-            f"Intervals are 95% percentile intervals from {RESAMPLES:,} resamples of patients."
+            f"The baseline was a {words['baseline']} on each bag's mean feature, in the same "
+            "folds. Differences from it are paired, with intervals and two-sided p-values by "
+            "Zou's method."
         )
     return " ".join([*sentences, f"The software was patchlight {version('patchlight')}."])
+
+
+def _new_cohort(info: ModelInfo, metrics: Metrics, outcomes: Collection[Outcome]) -> str:
+    done = [outcome for outcome in outcomes if outcome.status == "done"]
+    scales = sorted({f"{outcome.mpp:.3g}" for outcome in done if outcome.mpp}, key=float)
+    scanned = (
+        f", scanned at {' to '.join(dict.fromkeys(scales[:1] + scales[-1:]))} µm per pixel"
+        * bool(scales)
+    )
+    return (
+        f"The model, which averages the outputs of {count(len(info.folds), 'fold')}, was applied "
+        f"with no further fitting to an external cohort of {count(len(done), 'slide')}{scanned}."
+    )
+
+
+def _evaluated(metrics: Metrics) -> str:
+    level = metrics["main_level"]
+    shares = metrics[level].get("prevalence", {}).items()
+    groups = listing(
+        (f"{round(share * metrics[level]['n']):,} {name}" for name, share in shares), 20
+    )
+    counts = metrics.get("flow", {}).get("counts", {})
+    lost = listing(
+        (f"{n:,} {STATUS_WORDS[status]}" for status, n in counts.items() if status != "tested"), 12
+    )
+    patients = f" of {count(metrics['patients'], 'patient')}" if "patients" in metrics else ""
+    return (
+        f"Results are by {level}{f' ({groups})' if groups else ''}, from "
+        f"{count(metrics['slide']['n'], 'slide')}{patients}"
+        f"{f'; left out were {lost}' if lost else ''}."
+    )
+
+
+def _calibration(info: ModelInfo, fitted: str) -> str:
+    source = "out-of-fold outputs" if info.calibrated_on == "test" else "the validation part"
+    sentence = f"The saved model has {fitted}, from {source}. " if fitted else ""
+    why_not = info.calibration.why_not
+    return (
+        sentence + (f"It is not calibrated beyond that, because {why_not}." if why_not else "")
+    ).strip()
 
 
 def _features(info: ModelInfo) -> str:
@@ -63,7 +112,7 @@ def _training(info: ModelInfo, objective: str) -> str:
     )
 
 
-def _default_model(info: ModelInfo) -> list[str]:
+def _default_model(info: ModelInfo, baseline: str) -> list[str]:
     sentences = []
     if "background" in info.options:
         sentences.append(
@@ -74,30 +123,33 @@ def _default_model(info: ModelInfo) -> list[str]:
         )
     if any(shares := [fold.mean_pooling_share for fold in info.folds]):
         sentences.append(
-            "The network's logits were averaged with a logistic regression on the mean feature, "
+            f"The network's outputs were averaged with a {baseline} on the mean feature, "
             f"whose share in each fold ({listing((f'{share:.2f}' for share in shares), 10)}) was "
             "set on that fold's validation part."
         )
     return sentences
 
 
-def _folds(asked: Mapping[str, Any], info: ModelInfo) -> str:
-    how = f"stratified by class, with patients kept whole (seed {asked['seed']})"
+def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str) -> str:
+    how = f"stratified by {strata}, with patients kept whole (seed {asked['seed']})"
     if asked["splits"] or asked["fold_column"]:
         how = "given by the user and checked to keep patients whole"
     elif asked["folds_by_site"]:
         how = f"with each {asked['site']} kept whole (seed {asked['seed']})"
+    source = f"Testing was out of fold, in {count(len(info.folds), 'fold')} {how}."
+    if len(info.folds) == 1:
+        source = f"Testing was on one held-out part, {how}."
     return (
-        f"Results are out of fold, from {count(len(info.folds), 'fold')} {how}. Scaling, the "
-        "stopping epoch and all calibration were fitted inside each fold's training part."
+        f"{source} Scaling, the stopping epoch and calibration were fitted without the tested "
+        "patients."
     )
 
 
 def _fold_calibration(info: ModelInfo) -> str:
     skipped = [fold.calibration.why_not for fold in info.folds if fold.calibration.why_not]
     if not skipped:
-        return "Each fold's probabilities were scaled by a temperature."
+        return "Each fold's predictions were calibrated on its validation part."
     return (
-        f"In {len(skipped)} of {count(len(info.folds), 'fold')} the temperature stayed at 1 and no "
-        f"prediction set was given, because {skipped[0]}."
+        f"In {len(skipped)} of {count(len(info.folds), 'fold')}, predictions were not calibrated, "
+        f"because {skipped[0]}."
     )

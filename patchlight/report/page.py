@@ -1,76 +1,117 @@
 """Writing report.html and its figures from the files in an output folder."""
 
-import re
-from collections import Counter
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from patchlight.atomic import write_text
+from patchlight.cohort.accounting import COLUMNS, STATUS_WORDS, Account, flow
 from patchlight.heatmaps.html import data_url, templates
-from patchlight.pipeline.prediction.cases import list_cases
-from patchlight.report.cautions import cautions
+from patchlight.pipeline.prediction.cases import Case, list_cases
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, read_outcomes
 from patchlight.store.result import read_metrics, read_result
 from patchlight.store.tables import read_own_table
-from patchlight.tasks.base import Metrics, Task
+from patchlight.tasks.base import Metrics, Plot, Task
 from patchlight.tasks.catalog import task_of
+from patchlight.tasks.intervals import difference_text, p_text, with_interval
 
 MOST_ERRORS, MOST_ROWS = 15, 1000
-_PATH = re.compile(r"(?:(?<![\w.])/|[A-Z]:\\)(?:[^/\\]*[/\\])+")
 
 
-def write_report(folder: OutputFolder, labels: Mapping[str, str] | None = None) -> None:
-    """Write report.html. `labels` are those that predictions were just evaluated against."""
-    held, outcomes = read_result(folder), read_outcomes(folder)
+def write_report(folder: OutputFolder) -> None:
+    held, outcomes, metrics = read_result(folder), read_outcomes(folder), read_metrics(folder)
     assert held is not None
     assert held.model is not None
-    metrics = read_metrics(folder) if held.kind == "train" or labels else {}
     task = task_of(held.model).showing(metrics.get("positive"))
-    cases = list_cases(folder, task, labels)
+    cases = list_cases(folder, task)
     errors = sorted(
         (case for case in cases if case.error is not None), key=lambda c: -(c.error or 0)
     )
-    rows = _accounting(folder, outcomes)
     masks, mask_count = contact_sheet(folder, outcomes.values())
-    page = templates(__package__).get_template("report.html").render(
+    page = render(
+        "report.html",
+        task,
         kind=held.kind,
         info=held.model,
-        task=task,
         metrics=metrics,
-        cautions=cautions(metrics) + task.cautions(held.model),
-        figures=_figures(folder, task, metrics),
+        figures=_figures(folder, task, metrics, errors),
         cases=cases,
         errors=errors[:MOST_ERRORS],
         error_count=len(errors),
-        statuses=Counter(row["status"] for row in rows),
-        left_out=[row for row in rows if row["reason"]],
+        flow=metrics.get("flow") or flow(_accounts(folder, outcomes)),
+        status_words=STATUS_WORDS,
         masks=masks,
         mask_count=mask_count,
-        methods=methods_paragraph(held, task, metrics),
+        methods=methods_paragraph(held, task, metrics, outcomes.values()),
         most_rows=MOST_ROWS,
-    )  # fmt: skip
+    )
     write_text(folder.report, page)
 
 
-def _accounting(folder: OutputFolder, outcomes: Mapping[str, Outcome]) -> list[dict[str, str]]:
-    if folder.table("cohort").is_file():
-        rows = read_own_table(folder.table("cohort"))
-    else:
-        rows = [
-            {"slide": o.slide, "row": "", "status": o.status, "reason": o.reason}
-            for o in outcomes.values()
+def write_comparison(out: Path, task: Task, comparison: Metrics) -> None:
+    """Write compare.json, compare.html, and its figures and tables in compare-figures/."""
+    from patchlight.report.figures import difference_rows, result_rows
+
+    results = [
+        row
+        for name, own in comparison["results"].items()
+        for row in result_rows(task, own, result=name)
+    ]
+    differences = [
+        row
+        for pair in comparison["differences"]
+        for row in difference_rows(pair["measures"], first=pair["first"], second=pair["second"])
+    ]
+    tables = {"results": Plot(None, results), "differences": Plot(None, differences)}
+    figures = _drawn(out / "compare-figures", lambda: task.curves(comparison["results"]) | tables)
+    write_text(out / "compare.json", json.dumps(comparison, indent=1, allow_nan=False) + "\n")
+    write_text(
+        out / "compare.html", render("compare.html", task, comparison=comparison, figures=figures)
+    )
+
+
+def render(template: str, task: Task, **values: Any) -> str:
+    wording = {"with_interval": with_interval, "difference_text": difference_text, "p_text": p_text}
+    return templates(__package__).get_template(template).render(task=task, **wording, **values)
+
+
+def _accounts(folder: OutputFolder, outcomes: Mapping[str, Outcome]) -> list[Account]:
+    """For metrics that have no flow: an earlier release's cohort.csv, or else the outcomes."""
+    with suppress(OSError, KeyError):
+        return [
+            {key: row[key] for key in COLUMNS} for row in read_own_table(folder.table("cohort"))
         ]
-    return [row | {"reason": _PATH.sub("", row["reason"])} for row in rows]
+    return [dict(outcome) for outcome in outcomes.values()]
 
 
-def _figures(folder: OutputFolder, task: Task, metrics: Metrics) -> dict[str, str]:
+def _figures(
+    folder: OutputFolder, task: Task, metrics: Metrics, errors: list[Case]
+) -> dict[str, str]:
     if "main_level" not in metrics:
         return {}
-    from patchlight.report.figures import draw_figures
+    from patchlight.report.figures import report_plots
 
-    figures = draw_figures(task, metrics)
-    for name, svg in figures.items():
-        write_text(folder.figures / f"{name}.svg", svg)
-    return {name: data_url(svg.encode(), "image/svg+xml") for name, svg in figures.items()}
+    rows = [
+        {"slide": c.slide, "patient": c.patient, "label": c.label, **task.cells(c.prediction)}
+        for c in errors
+    ]
+    # What an earlier --by or `evaluate` drew must not pass for this report's.
+    for path in (*folder.figures.glob("evaluation_*"), *folder.figures.glob("subgroups.*")):
+        path.unlink()
+    return _drawn(
+        folder.figures, lambda: report_plots(task, metrics) | {"errors": Plot(None, rows)}
+    )
+
+
+def _drawn(folder: Path, draw: Callable[[], Mapping[str, Plot]]) -> dict[str, str]:
+    from patchlight.tasks.plotting import write_plots
+
+    return {
+        name: data_url(svg.encode(), "image/svg+xml")
+        for name, svg in write_plots(folder, draw).items()
+    }

@@ -1,7 +1,7 @@
 """Settings files, and which source of a setting wins."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -15,13 +15,20 @@ from patchlight.errors import InputError
 from patchlight.models.encoders.catalog import anchored
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
-from patchlight.store.settings import Settings
+from patchlight.store.result import read_result
+from patchlight.store.settings import (
+    SINCE_VERSION_2,
+    ResultSettings,
+    Settings,
+    TableSettings,
+    TrainingSettings,
+)
 from patchlight.text import read_text
 
 FORMAT_VERSION = 2
 LARGEST_CONFIG_BYTES = 100_000
 # These describe one invocation, so the next does not inherit them from the output folder.
-NOT_INHERITED = ("device", "workers", "engine", "shard", "overwrite", "slide_folder")
+NOT_INHERITED = ("device", "workers", "engine", "shard", "overwrite", "slide_folder", "only_listed")
 _PATHS = ("roi", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 
@@ -31,12 +38,11 @@ def resolve_settings(
     config: Path | None = None,
     folder: OutputFolder | None = None,
     defaults: Mapping[str, Any] | None = None,
+    not_inherited: Collection[str] = (),
 ) -> Settings:
     """A flag beats the file, which beats the output folder's config.yaml, which beats a default."""
-    values: dict[str, Any] = {}
-    if folder is not None and folder.config.is_file():
-        earlier = read_config(folder.config)
-        values |= {key: value for key, value in earlier.items() if key not in NOT_INHERITED}
+    earlier = _folders_config(folder) if folder else {}
+    values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
     if config is not None:
         values |= read_config(config)
     chosen = _without_undone(values | _absolute_paths(flags, Path()))
@@ -51,17 +57,39 @@ def read_config(path: Path) -> dict[str, Any]:
     return values | _validated(_without_undone(values), path).model_dump(exclude_unset=True)
 
 
+def _folders_config(folder: OutputFolder) -> dict[str, Any]:
+    if not folder.config.is_file():
+        return {}
+    if not folder.has_own_config():
+        raise InputError(
+            f"{folder.config} is empty or cut short, so the folder's settings are not known. "
+            "Restore it, or delete it and give the settings again."
+        )
+    return read_config(folder.config)
+
+
 def _without_undone(values: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in values.items() if v is not None or k not in Settings.model_fields}
 
 
+def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
+    """Record the settings of work that comes before a result. A result there keeps its own."""
+    if (held := read_result(folder)) and held.model and folder.has_own_config():
+        kept = (
+            TableSettings.model_fields | TrainingSettings.model_fields | ResultSettings.model_fields
+        )
+        earlier = resolve_settings({}, folder=folder)
+        settings = settings.model_copy(update={name: getattr(earlier, name) for name in kept})
+    write_config(folder.config, settings)
+
+
 def write_config(path: Path, settings: Settings) -> None:
-    values = settings.model_dump(mode="json", exclude={"overwrite", "shard"})
-    # Version 1 refuses a setting that it does not know, so one that is not used is left out.
-    if settings.background is None:
-        del values["background"]
+    used = SINCE_VERSION_2 & settings.model_dump(exclude_defaults=True).keys()
+    values = settings.model_dump(
+        mode="json", exclude={"overwrite", "shard", *SINCE_VERSION_2 - used}
+    )
     document = {
-        "format_version": FORMAT_VERSION if "background" in values else 1,
+        "format_version": FORMAT_VERSION if used else 1,
         **values,
         "versions": {name: version(name) for name in _RECORDED_LIBRARIES},
     }
@@ -102,9 +130,13 @@ def _read_mapping(path: Path) -> dict[str, Any]:
         key = key_node.value.strip().lower().replace("-", "_")
         if key in values:
             raise InputError(f"{where}: '{key}' is set twice. Keep one.")
-        if not isinstance(node, yaml.ScalarNode) and key != "versions":
-            raise InputError(f"{where}: '{key}' takes one value; settings are not nested.")
-        values[key] = None if node.tag.endswith(":null") else node.value
+        items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if key != "versions" and not all(isinstance(item, yaml.ScalarNode) for item in items):
+            raise InputError(f"{where}: '{key}' takes a value or a list; settings are not nested.")
+        if isinstance(node, yaml.SequenceNode):
+            values[key] = [item.value for item in items]
+        else:
+            values[key] = None if node.tag.endswith(":null") else node.value
     return values
 
 

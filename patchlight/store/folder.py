@@ -1,56 +1,71 @@
 """The names of everything in an output folder."""
 
+import os
 import tempfile
 from pathlib import Path
 
 from patchlight.errors import InputError
+from patchlight.store.records import digest
 
 _WORK_FOLDERS = ("outcomes", "tissue", "features", "checkpoints")
-_RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
-OWN_SUBFOLDERS = _WORK_FOLDERS + _RESULT_FOLDERS
-_RECORDS = ("config.yaml", "manifest.json", "result.json", "metrics.json", "report.html")
-_TABLES = ("slides.csv", "cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
+RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
+OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
+_RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
+RESULT_FILES = (*_RESULT_TABLES, "metrics.json", "report.html", "config.yaml", "result.json")
+DRAWN, EXPORTED = (".png", ".geojson", ".html"), (".ome.tif", ".csv")
+# A file's name may have 255 bytes, and the longest of those suffixes takes 8.
+LONGEST_NAME_BYTES = 247
+_ENDINGS = {".png": b"IEND", ".geojson": b"\n]}", ".html": b"</html>", ".svg": b"</svg>"}
 
 
 class OutputFolder:
-    """The paths in the folder that was given to --out."""
+    """The paths in the folder that was given to --out.
 
-    def __init__(self, root: Path) -> None:
+    With a `stage`, the result's paths lie there: it is built aside, and moved in once it is whole.
+    """
+
+    def __init__(self, root: Path, stage: Path | None = None) -> None:
         self.root = root
-        self.config = root / "config.yaml"
         self.manifest = root / "manifest.json"
+        self.slides = root / "slides.csv"
         self.outcomes = root / "outcomes"
         self.features = root / "features"
         self.checkpoints = root / "checkpoints"
-        self.result = root / "result.json"
-        self.model = root / "model"
-        self.metrics = root / "metrics.json"
-        self.report = root / "report.html"
-        self.figures = root / "figures"
+        self.home = stage or root
+        self.config = self.home / "config.yaml"
+        self.result = self.home / "result.json"
+        self.model = self.home / "model"
+        self.metrics = self.home / "metrics.json"
+        self.report = self.home / "report.html"
+        self.figures = self.home / "figures"
+
+    def staged(self, name: str) -> "OutputFolder":
+        return OutputFolder(self.root, self.checkpoints / name)
 
     def checkpoint(self, inputs_digest: str, fold: int) -> Path:
         return self.checkpoints / f"{inputs_digest}-{fold}.safetensors"
 
     def raw_scores(self, slide: str) -> Path:
-        return self.root / "scores" / f"{slide}.ome.tif"
+        return self.home / "scores" / f"{slide}.ome.tif"
 
     def top_patches(self, slide: str) -> Path:
-        return self.root / "patches" / slide
+        return self.home / "patches" / slide
 
     def scored_slides(self) -> list[str]:
-        return sorted(path.stem for path in (self.root / "scores").glob("[!.]*.h5"))
+        return sorted(path.stem for path in (self.home / "scores").glob("[!.]*.h5"))
 
     def prediction(self, slide: str) -> Path:
-        return self.root / "scores" / f"{slide}.json"
+        return self.home / "scores" / f"{slide}.json"
 
     def prediction_files(self) -> list[Path]:
-        return sorted((self.root / "scores").glob("[!.]*.json"))
+        return sorted((self.home / "scores").glob("[!.]*.json"))
 
     def table(self, name: str) -> Path:
-        return self.root / f"{name}.csv"
+        return self.home / f"{name}.csv"
 
     def outcome(self, slide: str) -> Path:
-        return self.outcomes / f"{slide}.json"
+        name = slide if name_problem(slide) is None else f"{slide[:40]}-{digest(slide)}"
+        return self.outcomes / f"{name}.json"
 
     def feature_file(self, slide: str, format: str) -> Path:
         return self.features / f"{slide}.{format}"
@@ -59,18 +74,25 @@ class OutputFolder:
         return self.root / "tissue" / f"{slide}.jpg"
 
     def scores(self, slide: str) -> Path:
-        return self.root / "scores" / f"{slide}.h5"
+        return self.home / "scores" / f"{slide}.h5"
 
     def heatmap(self, slide: str, suffix: str) -> Path:
-        return self.root / "heatmaps" / f"{slide}{suffix}"
+        return self.home / "heatmaps" / f"{slide}{suffix}"
+
+    def made_from_scores(self, slide: str) -> list[Path]:
+        heatmaps = [self.heatmap(slide, suffix) for suffix in DRAWN + EXPORTED]
+        return [*heatmaps, self.raw_scores(slide), *self.top_patches(slide).glob("*.png")]
 
     def is_ours(self) -> bool:
-        return self._config_is_ours() or (self.manifest.is_file() and self.outcomes.is_dir())
+        has_records = self.manifest.is_file() or self.result.is_file()
+        return self.has_own_config() or (has_records and self.outcomes.is_dir())
 
     def check_usable(self) -> None:
         """Refuse a place that cannot be written, or where a user's files would be replaced."""
         taken = [
-            name for name in _RECORDS + _TABLES + OWN_SUBFOLDERS if (self.root / name).exists()
+            name
+            for name in (*RESULT_FILES, *OWN_SUBFOLDERS, "manifest.json", "slides.csv")
+            if (self.root / name).exists()
         ]
         if taken and not self.is_ours():
             raise InputError(
@@ -79,8 +101,18 @@ class OutputFolder:
             )
         check_writable(self.root)
 
-    def _config_is_ours(self) -> bool:
+    def has_own_config(self) -> bool:
         return self.config.is_file() and b"\n  patchlight: " in self.config.read_bytes()
+
+
+def name_problem(slide: str) -> str | None:
+    """Why no files can be called after a slide, if so."""
+    if (size := len(slide.encode())) <= LONGEST_NAME_BYTES:
+        return None
+    return (
+        f"Its name has {size} bytes; the limit is {LONGEST_NAME_BYTES}. Give the file a shorter "
+        "one."
+    )
 
 
 def check_writable(root: Path) -> None:
@@ -91,3 +123,13 @@ def check_writable(root: Path) -> None:
         raise InputError(
             f"{root} cannot be written: {error.strerror}. Choose another folder with --out."
         ) from error
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a page or picture is there, and ends as such a file does."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 16))
+            return _ENDINGS[path.suffix] in file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return False

@@ -8,7 +8,12 @@ from patchlight.errors import InputError
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
-from patchlight.store.predictions import SlidePrediction, read_predictions, write_predictions
+from patchlight.store.predictions import (
+    SlidePrediction,
+    novelty_limit,
+    read_predictions,
+    write_predictions,
+)
 from patchlight.store.result import ResultRecord, read_result
 from patchlight.store.tables import read_own_table
 
@@ -19,11 +24,17 @@ def stored_predictions(folder: OutputFolder) -> dict[str, SlidePrediction]:
     if held is None or held.model is None:
         return {}
     if held.has_prediction_files:
-        outcomes, stored = read_outcomes(folder), read_predictions(folder, held.model.model_id)
-        done = {slide for slide, outcome in outcomes.items() if outcome.status == "done"}
-        return {s: made for s, made in stored.items() if s in done or held.kind == "train"}
-    earlier = _from_tables(folder, held.model) if held.kind == "train" else _from_outcomes(folder)
-    return {made.slide: made for made in earlier if made.model_id == held.model.model_id}
+        stored = list(read_predictions(folder, held.model.model_id).values())
+    else:
+        stored = (
+            _from_tables(folder, held.model) if held.kind == "train" else [*_from_outcomes(folder)]
+        )
+    if held.kind == "train":
+        return {made.slide: made for made in stored}
+    done = {slide for slide, outcome in read_outcomes(folder).items() if outcome.status == "done"}
+    stored = [m for m in stored if m.slide in done and m.model_id == held.model.model_id]
+    limit = {"novelty_limit": novelty_limit(made.novelty for made in stored)}
+    return {made.slide: made.model_copy(update=limit) for made in stored}
 
 
 def migrate_predictions(folder: OutputFolder) -> None:
@@ -41,9 +52,12 @@ def _from_outcomes(folder: OutputFolder) -> Iterator[SlidePrediction]:
 
 def _from_tables(folder: OutputFolder, info: ModelInfo) -> list[SlidePrediction]:
     def of_bag(row: dict[str, str]) -> dict[str, object]:
-        in_set = row["prediction_set"]
-        logits = [row[f"logit_{name}"] for name in info.classes]
-        return row | {"logits": logits, "prediction_set": in_set.split(" | ") if in_set else None}
+        logits, rest = [row[f"logit_{name}"] for name in info.classes], row["prediction_set"]
+        in_set: list[str] = []
+        for name in info.classes:  # A class's own name may hold the separator.
+            if f"{rest} | ".startswith(f"{name} | "):
+                rest, in_set = rest[len(name) + 3 :], [*in_set, name]
+        return row | {"logits": logits, "prediction_set": in_set or None}
 
     try:
         patients = {row["patient"]: row for row in read_own_table(folder.table("patients"))}

@@ -2,14 +2,18 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
 from patchlight.errors import InputError
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import Origin, TissueChoice
-from patchlight.store.records import Record, load_record
+from patchlight.store.records import Record, digest, load_record
+from patchlight.store.replacement import finish_replacement
+from patchlight.text import same_id
 
 MODEL_VERSION = 2
 INFO_FILE = "model.json"
@@ -21,15 +25,20 @@ class Calibration(Record):
 
     Attributes:
         temperature: It divides the outputs, and their evidence, which therefore still adds up.
+        offset: Added to each output after that, and shared among the patches' evidence.
         threshold: Of two classes, the probability from which the second is predicted.
         least_probability: A class this likely is in the prediction set. None gives no set.
         why_not: Why nothing could be fitted, if so.
     """
 
     temperature: float = 1.0
+    offset: tuple[float, ...] = ()
     threshold: float = 0.5
     least_probability: float | None = None
     why_not: str = ""
+
+    def apply(self, outputs: NDArray) -> NDArray[np.float64]:
+        return np.asarray(outputs, np.float64) / self.temperature + (self.offset or 0)
 
 
 class FoldInfo(Record):
@@ -47,6 +56,8 @@ class ModelInfo(Record):
     Attributes:
         model_id: Identifies the weights.
         inputs_digest: Identifies what was trained on, and how.
+        splits_digest: Identifies who was in which fold. Earlier releases had one way only.
+        calibrated_on: The parts of the folds whose outputs `calibration` was fitted on.
         classes: The names of the model's outputs.
     """
 
@@ -70,8 +81,11 @@ class ModelInfo(Record):
     calibration: Calibration
     coverage: float
     weights_sha256: str
-    # Hashes of the slides' contents. A model is shared, so it holds no names.
+    splits_digest: str = ""
+    calibrated_on: Literal["test", "validation"] = "test"
+    # Hashes of the slides' contents and the patients' ids. A model is shared, so it holds no names.
     training_slides: tuple[str, ...]
+    training_patients: tuple[str, ...] = ()
 
     @property
     def needs_positions(self) -> bool:
@@ -84,6 +98,9 @@ class ModelInfo(Record):
         """Whether patch logits are a probability, for which version 2 needs a background."""
         return self.independent_patches and (self.format_version == 1 or bool(self.background))
 
+    def was_trained_on(self, patient: str) -> bool:
+        return patient_digest(self.inputs_digest, patient) in self.training_patients
+
     def read_weights(self, folder: Path) -> bytes:
         """The weights file's bytes. A file that is not this model's is refused."""
         path = folder / WEIGHTS_FILE
@@ -93,8 +110,13 @@ class ModelInfo(Record):
         return weights
 
 
+def patient_digest(salt: str, patient: str) -> str:
+    return digest(salt, same_id(patient))
+
+
 def find_model(path: Path) -> tuple[Path, ModelInfo]:
     """A model's folder and description, from a training's output folder or its model/."""
+    finish_replacement(OutputFolder(path.parent if path.name == "model" else path))
     for folder in (OutputFolder(path).model, path):
         if (folder / INFO_FILE).is_file():
             if info := load_record(ModelInfo, folder / INFO_FILE):

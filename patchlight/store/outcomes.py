@@ -1,6 +1,7 @@
 """What became of each slide: a file per slide, from which slides.csv is derived."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -69,14 +70,12 @@ def printable(path: Path) -> str:
 
 
 def read_outcomes(folder: OutputFolder) -> dict[str, Outcome]:
-    paths = read_manifest(folder)
-
-    def read(slide: str) -> Outcome:
-        stored = load_record(Outcome, folder.outcome(slide))
-        return stored or Outcome(slide=slide, path=paths.get(slide, ""), status="pending")
-
-    slides = sorted({*paths, *(path.stem for path in folder.outcomes.glob("[!.]*.json"))})
-    return dict(zip(slides, map_files(read, slides), strict=True))
+    stored = map_files(partial(load_record, Outcome), folder.outcomes.glob("[!.]*.json"))
+    asked = read_manifest(folder).items()
+    outcomes = {slide: Outcome(slide=slide, path=path, status="pending") for slide, path in asked}
+    return dict(
+        sorted((outcomes | {outcome.slide: outcome for outcome in stored if outcome}).items())
+    )
 
 
 def write_outcomes(folder: OutputFolder, outcomes: Iterable[Outcome]) -> None:
@@ -90,4 +89,4 @@ def write_outcomes(folder: OutputFolder, outcomes: Iterable[Outcome]) -> None:
 def write_slides_table(folder: OutputFolder) -> None:
     columns = ("slide", "path", "status", "reason", "mpp", "patches")
     for outcomes in until_settled(lambda: read_outcomes(folder)):
-        write_table(folder.table("slides"), columns, map(dict, outcomes.values()))
+        write_table(folder.slides, columns, map(dict, outcomes.values()))

@@ -1,14 +1,18 @@
 """Predictions for slides and patients, as they are stored."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
+import numpy as np
 from pydantic import Field
 
 from patchlight.concurrency import map_files
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import Record, load_record
 
+FEWEST_SHIFTED = 5
+LEAST_STANDING_OUT = 1.25
 _GREATEST = {"largest_area_mm2": "area_mm2", "longest_diameter_mm": "diameter_mm"}
 FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST)
 
@@ -58,6 +62,8 @@ class SlidePrediction(Record):
     """All that a model says of a slide and its patient. Out of fold, it has a label and a fold.
 
     `inputs_digest` identifies the model and the features of all the patient's slides.
+    `in_training` is about this very file, and `patient_in_training` about the patient's id.
+    For a new slide, `label` and `listed_patient` are from the table last given to `evaluate`.
     """
 
     format_version: int = 1
@@ -68,15 +74,39 @@ class SlidePrediction(Record):
     of_slide: BagPrediction
     of_patient: BagPrediction
     novelty: float | None = None
+    novelty_limit: float = 1.0
     in_training: bool | None = None
+    patient_in_training: bool = False
     label: str | None = None
     fold: str | None = None
+    listed_patient: str | None = None
     findings: SlideFindings | None = None
 
     @property
     def is_unlike(self) -> bool | None:
         """Whether the slide is flagged as unlike the training cohort, if that was measured."""
-        return None if self.novelty is None else self.novelty > 1
+        return None if self.novelty is None else self.novelty > self.novelty_limit
+
+
+def novelty_limit(novelties: Iterable[float | None]) -> float:
+    """The novelty from which one of these new slides is flagged.
+
+    If most are unlike the training cohort, it is their cohort that has shifted, and only a slide
+    that stands out from it is worth a look.
+    """
+    logs = np.log([max(novelty, 1e-9) for novelty in novelties if novelty is not None])
+    if len(logs) < FEWEST_SHIFTED or (usual := np.median(logs)) <= 0:
+        return 1.0
+    spread = 1.4826 * np.median(np.abs(logs - usual))
+    return float(np.exp(usual + max(3 * spread, np.log(LEAST_STANDING_OUT))))
+
+
+def by_patient(predictions: Iterable[SlidePrediction]) -> dict[str, list[SlidePrediction]]:
+    """The predictions of each patient whose slides were all scored together."""
+    patients = defaultdict(list)
+    for made in sorted(predictions, key=lambda made: (made.patient, made.slide)):
+        patients[made.patient].append(made)
+    return {name: own for name, own in patients.items() if len({m.of_patient for m in own}) == 1}
 
 
 def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePrediction]) -> None:

@@ -3,22 +3,31 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
+
+from pydantic import Field
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.recipe import differences
 from patchlight.store.records import Record, check_version, load_record
+from patchlight.store.replacement import finish_replacement
 
 Kind = Literal["train", "predict"]
 METRICS_VERSION = 1
+UNRECORDED = "holds a result whose result.json is damaged or lost, and this is another"
+_CHOOSE_CELLS = {"target", "site", "fold_column", "where", "classes", "event"}
 _IDS = ("label table", "model id", "splits")
 
 
 class ResultRecord(Record):
-    """What the user asked for and, once it has given results, the model."""
+    """What the user asked for and, once it has given results, the model.
+
+    Attributes:
+        slides: Those that a training used.
+        folds: The fold that tests each of its patients.
+    """
 
     format_version: int = 2
     kind: Kind
@@ -26,6 +35,8 @@ class ResultRecord(Record):
     model: ModelInfo | None = None
     is_complete: bool = False
     has_prediction_files: bool = True
+    slides: tuple[str, ...] = ()
+    folds: dict[str, str] = Field(default_factory=dict)
 
 
 def read_result(folder: OutputFolder) -> ResultRecord | None:
@@ -43,34 +54,53 @@ def check_result(folder: OutputFolder, kind: Kind, asked: dict[str, Any], overwr
             f"{folder.root} holds a trained model and its cross-validation, which 'predict' never "
             "writes into. Choose another folder with --out."
         )
-    if held is None or overwrite or (held.kind, held.asked) == (kind, asked):
+    if held is None or overwrite:
         return
     if held.kind != kind:
-        problem = "holds the predictions of a model"
-    else:
-        changed = [
-            f"{name} is another" if name in _IDS else phrase
-            for name, value in asked.items()
-            for phrase in differences(held.asked, {name: value})
-        ]
-        if not changed:
-            return
-        problem = f"holds another result: its {'; its '.join(changed)}"
+        refuse_replacing(folder, "holds the predictions of a model")
+    names = [name for name in {**asked, **held.asked} if held.asked.get(name) != asked.get(name)]
+    # The table's digest covers the columns that were read, so it follows these.
+    if set(names) & _CHOOSE_CELLS:
+        names = [name for name in names if name != "label table"]
+    if names:
+        phrases = (_change(name, held.asked.get(name), asked.get(name)) for name in names)
+        refuse_replacing(folder, f"holds another result: its {'; its '.join(phrases)}")
+
+
+def _change(name: str, old: object, new: object) -> str:
+    if name in _IDS:
+        return f"{name} is another"
+    if old is None or new is None:
+        return f"{name} is {'not set' if old is None else old}, and now {new or 'it is not'}"
+    return f"{name} is {old}, not {new}"
+
+
+def refuse_replacing(folder: OutputFolder, problem: str) -> NoReturn:
     raise InputError(
         f"{folder.root} {problem}. Choose another folder with --out, or replace the result with "
         "--overwrite, which keeps the features."
     )
 
 
+def has_unrecorded_result(folder: OutputFolder) -> bool:
+    """Whether a result is there although result.json is damaged or lost."""
+    is_there = folder.model.exists() or folder.table("predictions").exists()
+    return is_there and read_result(folder) is None
+
+
 def clear_tables(folder: OutputFolder) -> None:
     """Remove what sums up an earlier result, so that none of it passes for the new one's."""
-    tables = (folder.table(name) for name in ("predictions", "patients", "lesions"))
-    for path in (*tables, folder.metrics, folder.report, *folder.figures.glob("*.svg")):
+    tables = [folder.table(name) for name in ("predictions", "patients", "lesions", "cohort")]
+    figures = [path for path in folder.figures.glob("*") if path.suffix in (".svg", ".csv")]
+    for path in (*tables, *figures, folder.metrics, folder.report):
         path.unlink(missing_ok=True)
 
 
 def require_result(root: Path) -> tuple[Kind, ModelInfo]:
-    held = read_result(OutputFolder(root))
+    finish_replacement(folder := OutputFolder(root))
+    if has_unrecorded_result(folder):
+        raise InputError(f"{folder.result} is damaged or lost. Run the command that made it again.")
+    held = read_result(folder)
     if held is None or held.model is None:
         raise InputError(
             f"{root} holds no predictions. Give the output folder of a finished 'patchlight run', "

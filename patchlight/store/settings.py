@@ -4,11 +4,20 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from patchlight.models.catalog import DEFAULT_MODEL, MODELS
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 from patchlight.models.schedule import Schedule
+
+
+def _as_list(given: object) -> object:
+    values = [given] if isinstance(given, str) else given
+    return [value for value in values if value != ""] if isinstance(values, list | tuple) else given
+
+
+# An option that can be repeated. One value need not be in a list, and an empty one is none.
+Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class _Group(BaseModel):
@@ -36,6 +45,19 @@ class TableSettings(_Group):
     """The sheet of an Excel workbook to read, if several would do."""
     slide_table: Path | None = None
     """A table of slides and their patients, if --labels has a row for each patient."""
+    where: Several = ()
+    """COLUMN=VALUE keeps only such rows. Repeat it for other values, or further columns."""
+    classes: Several = ()
+    """OLD=NEW renames or merges a label, and OLD= leaves its slides out. It can be repeated."""
+    only_listed: bool = False
+    """Pass over slides that have no row in the table."""
+
+    @field_validator("where", "classes")
+    @classmethod
+    def _are_pairs(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        if not all("=" in pair.strip()[1:] for pair in pairs):
+            raise ValueError("each needs an equals sign, as in cohort=training or IDC=ductal")
+        return pairs
 
 
 class TilingSettings(_Group):
@@ -120,6 +142,8 @@ class ResultSettings(_Group):
 
     positive: str | None = None
     """The class that is drawn and scored."""
+    by: Several = ()
+    """A column of the table, for results by subgroup. It can be repeated, and needs no training."""
     annotation_class: str | None = None
     """The class of the annotations that mark positive tissue, if not named like the label."""
     overwrite: bool = False
@@ -198,3 +222,5 @@ class Settings(
 
 
 GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]
+# Version 1 refuses a setting that it does not know, so these are stored only when they are used.
+SINCE_VERSION_2 = frozenset({"background", "where", "classes", "only_listed", "by"})

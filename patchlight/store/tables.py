@@ -20,6 +20,11 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, 
     write_text(path, text.getvalue())
 
 
+def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write a table whose columns are its rows' keys."""
+    write_table(path, list(dict.fromkeys(column for row in rows for column in row)), rows)
+
+
 def read_own_table(path: Path) -> list[dict[str, str]]:
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         rows = csv.DictReader(file, restval="")

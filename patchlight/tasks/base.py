@@ -1,5 +1,6 @@
 """What every task supplies."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
+from patchlight.tasks.intervals import Statistic
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,6 +43,25 @@ class LabelledPredictions:
         return LabelledPredictions(*(array[rows] for array in vars(self).values()))
 
 
+class HeldOut(NamedTuple):
+    """A model's raw outputs for bags that it was not trained on, and their targets.
+
+    `doubt` is how far the logarithm of the temperature is expected to lie from 0.
+    """
+
+    outputs: NDArray
+    targets: NDArray
+    patients: int
+    doubt: float = math.inf
+
+
+class Plot(NamedTuple):
+    """A figure, and its data as the rows of a table. With no axes, it is part of another."""
+
+    axes: "Axes | None"
+    rows: list[dict[str, Any]]
+
+
 class LinearModel(NamedTuple):
     """Mean pooling: a linear model on a bag's mean feature. `weight` is (outputs, features)."""
 
@@ -60,11 +81,17 @@ class Task(ABC):
         outputs: The names of the model's outputs.
         positive: The output that heatmaps show, unless each slide has its own.
         background: The output whose slides hold no positive patch, if there is one.
+        explanations: What those measures mean that a co-author may not know.
+        notable: The main measure from which a confounder is worth a caution.
+        uncalibrated: What it means for the reader if no calibration could be fitted.
         measures: The keys of its metrics, with their names. The first is the main one.
     """
 
     name: ClassVar[str]
     measures: ClassVar[dict[str, str]]
+    explanations: ClassVar[dict[str, str]]
+    notable: ClassVar[float]
+    uncalibrated: ClassVar[str]
     target: str | None
     outputs: tuple[str, ...]
     positive: str | None = None
@@ -107,14 +134,12 @@ class Task(ABC):
         """Mean pooling, fitted on bags' mean features."""
 
     @abstractmethod
-    def prior(self, targets: NDArray) -> NDArray:
-        """The outputs for a bag of which nothing is known but that it is like these."""
+    def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
+        """The outputs for a bag of which it is only known that it is like some of all targets."""
 
     @abstractmethod
-    def calibrate(
-        self, outputs: NDArray, targets: NDArray, patients: int, coverage: float, doubt: float
-    ) -> Calibration:
-        """Fitted on held-out bags. The less the `doubt`, the nearer the temperature stays to 1."""
+    def calibrate(self, held_out: HeldOut, trained: NDArray, coverage: float) -> Calibration:
+        """The calibration of a model that was trained on the targets `trained`."""
 
     @abstractmethod
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction: ...
@@ -144,8 +169,12 @@ class Task(ABC):
         """The share of pairs of bags that the outputs put in the right order."""
 
     @abstractmethod
-    def measure(self, labelled: LabelledPredictions) -> dict[str, float]:
-        """The `measures` that are resampled. One that the data cannot give is NaN."""
+    def strata(self, targets: NDArray) -> NDArray[np.int64]:
+        """A number for each target. Every resample has as many patients of each as the data."""
+
+    @abstractmethod
+    def statistic(self, labelled: LabelledPredictions) -> Statistic:
+        """A quick way to the `measures` of any rows, for resampling."""
 
     @abstractmethod
     def metrics(self, labelled: LabelledPredictions) -> dict[str, Any]:
@@ -157,11 +186,23 @@ class Task(ABC):
         """Those metrics in a phrase."""
 
     @abstractmethod
-    def figures(self, level: Metrics, baseline: Metrics | None) -> dict[str, "Axes"]: ...
+    def curves(self, levels: Mapping[str, Metrics]) -> dict[str, Plot]:
+        """The figures in which several results, by name, lie over each other."""
 
     @abstractmethod
-    def methods(self, info: ModelInfo) -> tuple[str, str]:
-        """For the methods paragraph: a phrase on the objective, and a sentence on calibration."""
+    def figures(self, level: Metrics) -> dict[str, Plot]:
+        """The figures of one result alone."""
+
+    @abstractmethod
+    def methods(self, info: ModelInfo) -> dict[str, str]:
+        """Its words for the methods: objective, strata, baseline, calibration, intervals."""
+
+    def baseline_calibration(self, outputs: NDArray, targets: NDArray) -> Calibration:
+        """What the baseline gets from its training bags alone, with none held out."""
+        return self.calibrate(HeldOut(outputs[:0], targets[:0], 0), targets, 0.9)
+
+    def measure(self, labelled: LabelledPredictions) -> dict[str, float]:
+        return dict(self.statistic(labelled)(np.arange(len(labelled.names))))
 
     @classmethod
     def main_measure(cls) -> str:

@@ -7,11 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.store.model_info import Calibration
+from patchlight.tasks.base import HeldOut
 
 TEMPERATURES = (0.5, 4.0)
 THRESHOLDS = (0.05, 0.95)
+# How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
+BIAS_DOUBT = 1.0
 FEWEST_PATIENTS = 30
-# With fewer, a fitted threshold is further from the best than 0.5 is.
+# With fewer, a fitted threshold is further from the best than the prevalence is.
 FEWEST_PER_CLASS = FEWEST_ERRORS = 10
 
 
@@ -22,46 +25,78 @@ def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
     return odds / odds.sum(axis=-1, keepdims=True)
 
 
-def calibrate(
-    outputs: NDArray, targets: NDArray, patients: int, coverage: float, doubt: float = math.inf
-) -> Calibration:
-    """One temperature, and the rest. `doubt` is the deviation of a prior on its logarithm."""
-    rank = math.floor(round((len(targets) + 1) * (1 - coverage), 9))
-    if patients < FEWEST_PATIENTS or rank < 1:
-        needed = max(FEWEST_PATIENTS, math.ceil(round(1 / (1 - coverage), 9)) - 1)
-        return Calibration(why_not=f"{patients} held-out patients are too few; {needed} are needed")
-    if (outputs.argmax(axis=1) == targets).all():
-        return Calibration(why_not="no held-out patient was predicted wrongly")
-    temperature = _temperature(outputs, targets, doubt)
-    scaled = outputs / temperature
-    of_truth = softmax(scaled)[np.arange(len(targets)), targets]
+def calibrate_classes(held_out: HeldOut, prevalence: NDArray, coverage: float) -> Calibration:
+    """A temperature, offsets that bring back the classes' prevalence, a threshold and a set.
+
+    Training counts every class alike, so its logits are those of a cohort with even classes.
+    """
+    logits, labels, why_not = held_out.outputs, held_out.targets, too_few(held_out, coverage)
+    if not why_not and (logits.argmax(axis=1) == labels).all():
+        why_not = "no held-out patient was predicted wrongly"
+    temperature, offset = _scaling(held_out, prevalence, fits_temperature=not why_not)
+    scaled = logits / temperature + offset
+    of_truth = softmax(scaled)[np.arange(len(labels)), labels]
     return Calibration(
         temperature=temperature,
-        threshold=_threshold(scaled, targets),
-        least_probability=float(np.sort(of_truth)[rank - 1]),
+        offset=tuple(offset.tolist()),
+        threshold=_threshold(scaled, labels, prevalence, is_fitted=not why_not),
+        least_probability=None if why_not else -conformal_limit(-of_truth, coverage),
+        why_not=why_not,
     )
 
 
-def _temperature(logits: NDArray, labels: NDArray, doubt: float) -> float:
-    from scipy.optimize import minimize_scalar
+def too_few(held_out: HeldOut, coverage: float) -> str:
+    """Why these patients are too few to calibrate on, or nothing."""
+    needed = max(FEWEST_PATIENTS, math.ceil(round(1 / (1 - coverage), 9)) - 1)
+    if held_out.patients >= FEWEST_PATIENTS and len(held_out.targets) >= needed:
+        return ""
+    return f"{held_out.patients} held-out patients are too few; {needed} are needed"
+
+
+def conformal_limit(errors: NDArray, coverage: float) -> float:
+    """The error that a new patient like these stays within, as often as `coverage` says."""
+    return float(np.sort(errors)[math.ceil(round((len(errors) + 1) * coverage, 9)) - 1])
+
+
+def _scaling(
+    held_out: HeldOut, prevalence: NDArray, fits_temperature: bool
+) -> tuple[float, NDArray]:
+    """The likeliest temperature and offsets.
+
+    With few bags they stay at 1 and the log prevalence.
+    """
+    from scipy.optimize import minimize
     from scipy.special import log_softmax
 
-    def loss(temperature: float) -> float:
-        each = -log_softmax(logits / temperature, axis=1)[np.arange(len(labels)), labels]
-        return (each.sum() + (math.log(temperature) / doubt) ** 2 / 2) / len(labels)
+    labels, prior = held_out.targets, np.log(prevalence) - np.log(prevalence).mean()
+    # A validation part rounds each class to whole patients, so weights restore its true share.
+    weights = len(labels) * prevalence[labels] / np.bincount(labels)[labels]
+    if len(set(labels)) < len(prevalence):
+        weights = np.ones(len(labels))
 
-    return float(minimize_scalar(loss, bounds=TEMPERATURES, method="bounded").x)
+    def loss(values: NDArray) -> float:
+        logits = held_out.outputs / math.exp(values[0]) + prior + values[1:]
+        fit = weights @ log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
+        return (
+            (values[0] / held_out.doubt) ** 2 / 2 + np.square(values[1:] / BIAS_DOUBT).sum() - fit
+        )
+
+    bounds = [tuple(np.log(TEMPERATURES) * fits_temperature), *[(None, None)] * len(prior)]
+    best = minimize(loss, np.zeros(len(bounds)), bounds=bounds).x
+    return math.exp(best[0]), prior + best[1:] - best[1:].mean()
 
 
-def _threshold(logits: NDArray, labels: NDArray) -> float:
-    """The probability at which a class-balanced logistic fit crosses a half: a steady cut."""
+def _threshold(logits: NDArray, labels: NDArray, prevalence: NDArray, is_fitted: bool) -> float:
+    """The probability from which both classes' errors count alike: the prevalence, or a fit."""
     from sklearn.linear_model import LogisticRegression
 
-    rarest, errors = np.bincount(labels, minlength=2).min(), np.sum(logits.argmax(axis=1) != labels)
-    if logits.shape[1] > 2 or rarest < FEWEST_PER_CLASS or errors < FEWEST_ERRORS:
+    if len(prevalence) > 2:
         return 0.5
-    line = LogisticRegression(class_weight="balanced").fit(np.diff(logits), labels)
-    slope, intercept = line.coef_.item(), line.intercept_.item()
-    if slope <= 0:
-        return 0.5
-    return round(float(softmax([0, -intercept / slope])[1].clip(*THRESHOLDS)), 4)
+    even, cut = logits - np.log(prevalence), 0.5
+    rarest, errors = np.bincount(labels, minlength=2).min(), np.sum(even.argmax(axis=1) != labels)
+    if is_fitted and rarest >= FEWEST_PER_CLASS and errors >= FEWEST_ERRORS:
+        # A class-balanced logistic fit is steadier than a sample's best cut.
+        line = LogisticRegression(class_weight="balanced").fit(np.diff(even), labels)
+        if (slope := line.coef_.item()) > 0:
+            cut = softmax([0, -line.intercept_.item() / slope])[1].clip(*THRESHOLDS)
+    return round(float(softmax(np.log(prevalence * [1 - cut, cut]))[1]), 4)

@@ -8,7 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.tasks.intervals import json_number, resampled_intervals
+from patchlight.tasks.intervals import (
+    Interval,
+    Z,
+    concordance_interval,
+    effective_size,
+    exact_interval,
+    json_number,
+    mean_interval,
+    percentile_intervals,
+    resampled,
+    widest,
+    wilson_interval,
+)
 
 RELIABILITY_BINS = 10
 CURVE_POINTS = 200
@@ -26,26 +38,36 @@ class Classified:
     labels: Numbers
     predictions: Numbers
     probabilities: Floats
+    patients: NDArray[np.str_]
 
     def select(self, rows: NDArray) -> "Classified":
         arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
         return replace(self, **arrays)
+
+    def statistic(self, rows: NDArray) -> dict[str, float]:
+        return measure(self.select(rows))
 
     def drawn_classes(self) -> Sequence[int]:
         """The classes that are each cases against the rest."""
         return [self.positive] if len(self.classes) == 2 else range(len(self.classes))
 
 
-def level_metrics(cases: Classified, patients: NDArray) -> dict[str, Any]:
-    """JSON values. A figure that the data cannot give, such as one class's AUROC, is None."""
+def level_metrics(cases: Classified) -> dict[str, Any]:
+    """The metrics as JSON values. One that the data cannot give is None."""
     size = len(cases.classes)
     confusion = np.zeros((size, size), int)
     np.add.at(confusion, (cases.labels, cases.predictions), 1)
     return {
         "n": len(cases.labels),
         **{name: json_number(value) for name, value in measure(cases).items()},
-        "intervals": resampled_intervals(patients, lambda rows: measure(cases.select(rows))),
+        "intervals": {name: list(interval) for name, interval in _intervals(cases).items()},
         "calibration_error": calibration_error(cases.labels, cases.probabilities),
+        "prevalence": dict(
+            zip(cases.classes, (confusion.sum(1) / confusion.sum()).tolist(), strict=True)
+        ),
+        "mean_probability": dict(
+            zip(cases.classes, cases.probabilities.mean(0).tolist(), strict=True)
+        ),
         "confusion": {
             label: dict(zip(cases.classes, row, strict=True))
             for label, row in zip(cases.classes, confusion.tolist(), strict=True)
@@ -78,38 +100,76 @@ def average_precision(is_positive: NDArray[np.bool_], scores: NDArray) -> float:
     return float(np.mean(hits / called))
 
 
-def reliability(labels: Numbers, probabilities: Floats) -> tuple[Floats, Floats, Numbers]:
-    """For each occupied bin of confidence in the top class: mean confidence, accuracy and count."""
-    confidence = probabilities.max(axis=1)
-    bins = np.minimum(confidence * RELIABILITY_BINS, RELIABILITY_BINS - 1).astype(int)
+def reliability(is_true: NDArray, probabilities: Floats) -> tuple[Floats, Floats, Numbers]:
+    """For each occupied bin of a class's probability: its mean, the class's share and a count."""
+    bins = np.minimum(probabilities * RELIABILITY_BINS, RELIABILITY_BINS - 1).astype(int)
     counts = np.bincount(bins)
-    is_right = probabilities.argmax(axis=1) == labels
-    used = counts > 0
-    stated, observed = (np.bincount(bins, k)[used] / counts[used] for k in (confidence, is_right))
-    return stated, observed, counts[used]
+    stated, observed = (
+        np.bincount(bins, values)[counts > 0] for values in (probabilities, is_true)
+    )
+    return stated / counts[counts > 0], observed / counts[counts > 0], counts[counts > 0]
 
 
 def calibration_error(labels: Numbers, probabilities: Floats) -> float:
-    stated, observed, counts = reliability(labels, probabilities)
-    return float(np.average(np.abs(stated - observed), weights=counts))
+    """How far a class's probability lies from how often it is that class, on average."""
+    curves = (reliability(labels == k, own) for k, own in enumerate(probabilities.T))
+    return _mean([np.average(np.abs(stated - seen), weights=n) for stated, seen, n in curves])
 
 
 def measure(cases: Classified) -> dict[str, float]:
     labels, is_right = cases.labels, cases.labels == cases.predictions
-    recalls = [_mean(is_right[labels == k]) for k in range(len(cases.classes))]
+    recalls = [np.mean(is_right[labels == k]) for k in np.unique(labels)]
     precisions = [
         average_precision(labels == k, cases.probabilities[:, k]) for k in cases.drawn_classes()
     ]
-    figures = {
+    return {
         "auroc": auroc(labels, cases.probabilities),
         "average_precision": _mean(precisions),
-        "balanced_accuracy": _mean(recalls),
-        "accuracy": _mean(is_right),
+        "balanced_accuracy": _mean(recalls) if len(recalls) > 1 else math.nan,
+        **{name: _mean(is_right[rows]) for name, rows in _proportions(cases).items()},
     }
+
+
+def _proportions(cases: Classified) -> dict[str, NDArray[np.bool_]]:
+    """The measures that are a share of right predictions, each with the rows that it counts."""
+    rows = {"accuracy": np.ones(len(cases.labels), bool)}
     if len(cases.classes) == 2:
-        figures["sensitivity"] = recalls[cases.positive]
-        figures["specificity"] = recalls[1 - cases.positive]
-    return figures
+        is_true, is_called = cases.labels == cases.positive, cases.predictions == cases.positive
+        rows |= {
+            "sensitivity": is_true,
+            "specificity": ~is_true,
+            "ppv": is_called,
+            "npv": ~is_called,
+        }
+    return rows
+
+
+def _intervals(cases: Classified) -> dict[str, Interval]:
+    """Exact for proportions. For the rankings, the wider of resampling and a formula."""
+    labels, is_right = cases.labels, cases.labels == cases.predictions
+
+    def size(rows: NDArray[np.bool_]) -> float:
+        return effective_size(cases.patients[rows])
+
+    def exact(rows: NDArray[np.bool_]) -> Interval:
+        return exact_interval(is_right[rows].mean(), size(rows))
+
+    intervals = {name: exact(rows) for name, rows in _proportions(cases).items() if rows.any()}
+    if len(present := [labels == k for k in np.unique(labels)]) < 2:
+        return intervals
+    recalls = [is_right[rows].mean() for rows in present]
+    intervals["balanced_accuracy"] = mean_interval(recalls, list(map(exact, present)))
+
+    areas, precisions = [], []
+    for k in np.intersect1d(cases.drawn_classes(), labels):
+        rows, scores = labels == k, cases.probabilities[:, k]
+        area, precision = binary_auroc(rows, scores), average_precision(rows, scores)
+        areas.append((area, concordance_interval(area, size(rows), size(~rows))))
+        precisions.append((precision, wilson_interval(precision, size(rows))))
+    drawn = percentile_intervals(resampled(cases.patients, labels, cases.statistic))
+    for name, by_class in (("auroc", areas), ("average_precision", precisions)):
+        intervals[name] = widest(drawn[name], mean_interval(*zip(*by_class, strict=True)))
+    return intervals
 
 
 def _curves(cases: Classified) -> dict[str, Any]:
@@ -120,15 +180,34 @@ def _curves(cases: Classified) -> dict[str, Any]:
         kept = np.unique(np.linspace(0, len(axes[0]) - 1, CURVE_POINTS).round().astype(int))
         return [axis[kept].round(4).tolist() for axis in axes]
 
-    curves: dict[str, Any] = {"roc": {}, "precision_recall": {}}
-    for k in cases.drawn_classes():
-        truth, scores = cases.labels == k, cases.probabilities[:, k]
-        name = cases.classes[k]
+    curves: dict[str, Any] = {"roc": {}, "roc_band": {}, "auroc": {}, "precision_recall": {}}
+    drawn = list(cases.drawn_classes())
+    for k in drawn:
+        truth, scores, name = cases.labels == k, cases.probabilities[:, k], cases.classes[k]
         if 0 < truth.sum() < len(truth):
             precision, recall, _ = precision_recall_curve(truth, scores, drop_intermediate=True)
-            curves["roc"][name] = thinned(*roc_curve(truth, scores)[:2])
+            false_rates, true_rates, _ = roc_curve(truth, scores)
+            sizes = (effective_size(cases.patients[rows]) for rows in (~truth, truth))
+            curves["roc"][name] = thinned(false_rates, true_rates)
+            curves["roc_band"][name] = thinned(*_band(false_rates, true_rates, *sizes))
+            curves["auroc"][name] = binary_auroc(truth, scores)
             curves["precision_recall"][name] = thinned(recall, precision)
-    return curves | {"reliability": thinned(*reliability(cases.labels, cases.probabilities))}
+    is_true = cases.labels[:, None] == drawn
+    pooled = reliability(is_true.ravel(), cases.probabilities[:, drawn].ravel())
+    return curves | {"reliability": thinned(*pooled)}
+
+
+def _band(
+    false_rates: Floats, true_rates: Floats, negatives: float, positives: float
+) -> tuple[Floats, Floats, Floats]:
+    """A pointwise 95% band of a ROC curve: x, and the lowest and highest y there.
+
+    Both rates are uncertain at a threshold, so each is moved by its share of the joint error.
+    """
+    left, right = wilson_interval(false_rates, negatives, Z / math.sqrt(2))
+    low, high = wilson_interval(true_rates, positives, Z / math.sqrt(2))
+    x = np.linspace(0, 1, 101)
+    return x, np.interp(x, right, low), np.interp(x, left, high)
 
 
 def _mean(values: Sequence[float] | NDArray) -> float:

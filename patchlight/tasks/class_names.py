@@ -23,11 +23,27 @@ _NO_LESION = re.compile(
 # These say no to whatever was asked, which may be a mutation or a receptor.
 _NO = re.compile(r"negative|neg|no|absent|false|control|0")
 _NEGATIVE = re.compile(
-    r"(normal|benign|negative|neg|healthy|control|none|no|non|not|absent|false|wt|wild.?type|"
-    r"low|mss|pmmr|0|-)($|[\s_-].*)|non.+|.+(-|[\s_-]neg(ative)?)",
+    r"(none|no|non|not|absent|false|0|-)($|[\s_-].*)|non.+|.+-|"
+    r"(.*[\W_])?(normal|benign|neg(ative)?|healthy|control|wt|wild.?type|un(mutated|methylated)|"
+    r"low|mss|pmmr|proficient|stable|intact|retained|free|not .+|non.?\w+)([\W_].*)?",
     re.IGNORECASE,
 )
-_POSITIVE = re.compile(r"tumou?r|cancer|malignant|positive|pos|yes|true|1|.*\+", re.IGNORECASE)
+_POSITIVE = re.compile(
+    r"yes|true|1|.*\+|(.*[\W_])?(tumou?r|cancer|malignant|pos(itive)?|mut(ant|ated|ation)?|"
+    r"amplified|methylated|deficient|msi.?h?|high)([\W_].*)?",
+    re.IGNORECASE,
+)
+_UNDECIDED = re.compile(r"equivocal|indeterminate|inconclusive|uncertain|unclear|pending|tbd")
+
+
+def is_undecided(name: str) -> bool:
+    return bool(_UNDECIDED.fullmatch(_words(name)))
+
+
+def names_a_lesion(name: str) -> bool:
+    return bool(
+        re.fullmatch(rf"((has|is|invasive|primary) )?({_LESION})( (tissue|region))?", _words(name))
+    )
 
 
 def find_class(name: str, classes: Collection[str], option: str = "--positive") -> str:
@@ -62,8 +78,7 @@ def likely_background(classes: Collection[str], target: str | None) -> str | Non
     """The one class whose name says that there is no lesion, or says no to one that is named."""
     words = {name: _words(name) for name in classes}
     candidates = [name for name in classes if _NO_LESION.fullmatch(words[name])]
-    asked = [_words(target or ""), *words.values()]
-    if not candidates and any(re.fullmatch(rf"((has|is) )?({_LESION})", text) for text in asked):
+    if not candidates and any(map(names_a_lesion, [target or "", *classes])):
         candidates = [name for name in classes if _NO.fullmatch(words[name])]
     return candidates[0] if len(candidates) == 1 else None
 

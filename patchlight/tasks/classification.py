@@ -1,7 +1,7 @@
 """Classification: each slide is of one of several classes."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -16,20 +16,20 @@ from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks import class_metrics
-from patchlight.tasks.base import LabelledPredictions, LinearModel, Metrics, Task
-from patchlight.tasks.calibration import calibrate, softmax
+from patchlight.tasks.base import HeldOut, LabelledPredictions, LinearModel, Metrics, Plot, Task
+from patchlight.tasks.calibration import calibrate_classes, softmax
 from patchlight.tasks.class_names import (
     NO_BACKGROUND,
     choose_background,
     find_class,
+    is_undecided,
     likely_background,
     likely_positive,
 )
+from patchlight.tasks.intervals import RESAMPLES, Statistic, with_interval
 from patchlight.text import count, listing, same_text
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
     from patchlight.models.objective import Objective
 
 MOST_CLASSES = 100
@@ -40,6 +40,8 @@ class Classification(Task):
     """The outputs are the classes' logits. Of two classes, the positive one was trained last."""
 
     name = "classification"
+    notable = 0.7
+    uncalibrated = "Read its probabilities as a ranking; it gives no prediction sets."
     measures: ClassVar[dict[str, str]] = {
         "auroc": "AUROC",
         "average_precision": "Average precision",
@@ -47,9 +49,18 @@ class Classification(Task):
         "accuracy": "Accuracy",
         "sensitivity": "Sensitivity",
         "specificity": "Specificity",
+        "ppv": "Positive predictive value",
+        "npv": "Negative predictive value",
         "calibration_error": "Calibration error",
         "set_coverage": "Sets that hold the label",
         "single_class_sets": "Sets of one class",
+    }
+    explanations: ClassVar[dict[str, str]] = {
+        "auroc": "AUROC is the area under the ROC curve: 0.5 is chance, and 1 is perfect.",
+        "ppv": "Predictive values hold only at this cohort's prevalence.",
+        "calibration_error": "Calibration error is the mean gap between a class's stated "
+        "probability and how often it was that class.",
+        "set_coverage": "A set is the classes that cannot be ruled out for a case.",
     }
 
     @classmethod
@@ -95,7 +106,13 @@ class Classification(Task):
             else "No class is taken for background, so heatmaps show scores, and no probabilities "
             "or lesions. If one class's slides hold no lesion, name it with --background."
         )
-        return [f"{drawn}; --positive chooses another.", background]
+        doubts = [
+            f"'{name}' is trained as a class. If it means that the label is not known, give "
+            f"--classes '{name}='."
+            for name in self.outputs
+            if is_undecided(name)
+        ]
+        return [f"{drawn}; --positive chooses another.", background, *doubts]
 
     def truth(self, labels: Labels) -> dict[str, str]:
         known = {same_text(name): name for name in self.outputs}
@@ -103,7 +120,8 @@ class Classification(Task):
         if unknown := sorted({label for label in given.values() if same_text(label) not in known}):
             raise InputError(
                 f"{labels.source} has labels that the model does not know: {listing(unknown)}. Its "
-                f"classes are {listing(self.outputs)}. Rename or exclude them, or check --target."
+                f"classes are {listing(self.outputs)}. Rename or drop them with --classes, or "
+                "check --target."
             )
         return {slide: known[same_text(label)] for slide, label in given.items()}
 
@@ -129,14 +147,16 @@ class Classification(Task):
         whole[fitted.classes_] = rows
         return LinearModel(whole[:, :-1], whole[:, -1])
 
-    def prior(self, targets: NDArray) -> NDArray:
+    def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
         counts = 1 + np.bincount(targets, minlength=len(self.outputs))
         return np.log(counts / counts.sum())
 
-    calibrate = staticmethod(calibrate)
+    def calibrate(self, held_out: HeldOut, trained: NDArray, coverage: float) -> Calibration:
+        counts = np.bincount(trained, minlength=len(self.outputs)).clip(min=0.5)
+        return calibrate_classes(held_out, counts / counts.sum(), coverage)
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
-        logits = np.asarray(outputs, np.float64) / calibration.temperature
+        logits = calibration.apply(outputs)
         likely, is_binary = softmax(logits), len(self.outputs) == 2
         chosen = int(likely[1] >= calibration.threshold if is_binary else likely.argmax())
         in_set = None
@@ -191,11 +211,14 @@ class Classification(Task):
     def concordance(self, targets: NDArray, outputs: NDArray) -> float:
         return class_metrics.auroc(targets, softmax(outputs))
 
-    def measure(self, labelled: LabelledPredictions) -> dict[str, float]:
-        return class_metrics.measure(self._classified(labelled))
+    def strata(self, targets: NDArray) -> NDArray[np.int64]:
+        return targets
+
+    def statistic(self, labelled: LabelledPredictions) -> Statistic:
+        return self._classified(labelled).statistic
 
     def metrics(self, labelled: LabelledPredictions) -> dict[str, Any]:
-        metrics = class_metrics.level_metrics(self._classified(labelled), labelled.patients)
+        metrics = class_metrics.level_metrics(self._classified(labelled))
         if all(sets := [prediction.prediction_set for prediction in labelled.predictions]):
             pairs = zip(labelled.targets, sets, strict=True)
             metrics["set_coverage"] = float(np.mean([self.outputs[k] in own for k, own in pairs]))
@@ -204,26 +227,41 @@ class Classification(Task):
 
     @staticmethod
     def headline(level: Metrics) -> str:
-        accuracy = f"balanced accuracy {level['balanced_accuracy']:.3f}"
         if level["auroc"] is None:
-            return f"{accuracy}; one class gives no AUROC"
-        low, high = level["intervals"]["auroc"]
-        return f"AUROC {level['auroc']:.3f} (95% interval {low:.3f} to {high:.3f}), {accuracy}"
+            return f"accuracy {level['accuracy']:.3f}; one class gives no AUROC"
+        accuracy = f"balanced accuracy {level['balanced_accuracy']:.3f}"
+        return f"AUROC {with_interval(level, 'auroc', '95% interval ')}, {accuracy}"
 
-    def figures(self, level: Metrics, baseline: Metrics | None) -> dict[str, "Axes"]:
-        from patchlight.tasks.class_figures import class_figures
+    def curves(self, levels: Mapping[str, Metrics]) -> dict[str, Plot]:
+        from patchlight.tasks import class_figures
 
-        return class_figures(level, baseline)
+        return class_figures.curves(levels)
 
-    def methods(self, info: ModelInfo) -> tuple[str, str]:
+    def figures(self, level: Metrics) -> dict[str, Plot]:
+        from patchlight.tasks import class_figures
+
+        return {
+            "confusion": class_figures.confusion(level),
+            "reliability": class_figures.reliability(level),
+        }
+
+    def methods(self, info: ModelInfo) -> dict[str, str]:
         fitted = info.calibration
-        threshold = f", a threshold of {fitted.threshold:.2f}" if len(self.outputs) == 2 else ""
-        return (
-            f"({listing(self.outputs, 20)}), with classes weighted equally",
-            f"The saved model has a temperature of {fitted.temperature:.2f}{threshold} and "
-            f"conformal sets of approximately {info.coverage:.0%} coverage, from out-of-fold "
-            "logits.",
-        )
+        parts = ["offsets for the classes' prevalence in training"] if fitted.offset else []
+        if len(self.outputs) == 2:
+            parts.append(f"a threshold of {fitted.threshold:.2f}")
+        if not fitted.why_not:
+            parts.append(f"a temperature of {fitted.temperature:.2f}")
+            parts.append(f"conformal sets of approximately {info.coverage:.0%} coverage")
+        return {
+            "objective": f"({listing(self.outputs, 20)}), with classes weighted equally",
+            "strata": "class",
+            "baseline": "logistic regression",
+            "calibration": ", ".join(parts),
+            "intervals": "Intervals of proportions are Clopper and Pearson's. Those of AUROC and "
+            "average precision span both a score interval (Newcombe's and Wilson's) and the "
+            f"percentiles of {RESAMPLES:,} resamples of patients within each class.",
+        }
 
     def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
         return dict(zip(self.outputs, softmax(prediction.logits).tolist(), strict=True))
@@ -233,5 +271,5 @@ class Classification(Task):
         chosen = self.targets([prediction.prediction for prediction in labelled.predictions])
         probabilities = softmax(labelled.outputs)
         return class_metrics.Classified(
-            self.outputs, positive, labelled.targets, chosen, probabilities
+            self.outputs, positive, labelled.targets, chosen, probabilities, labelled.patients
         )

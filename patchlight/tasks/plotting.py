@@ -3,14 +3,20 @@
 import io
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from patchlight.atomic import write_text
+from patchlight.store.tables import write_rows
+from patchlight.tasks.base import Plot
+
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+GREY = "#bbbbbb"
 _STYLE: dict[Any, Any] = {
     "svg.hashsalt": "patchlight",  # The same numbers give the same file.
     "svg.fonttype": "none",
@@ -23,11 +29,17 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def as_svg(draw: Callable[[], Mapping[str, Axes]]) -> dict[str, str]:
-    """The figures that `draw` makes, by name."""
+def write_plots(folder: Path, draw: Callable[[], Mapping[str, Plot]]) -> dict[str, str]:
+    """Write what `draw` makes as NAME.svg and NAME.csv. Gives each SVG's text by its name."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # Text stays text, and a browser has the fonts.
-        return {name: _svg(axes) for name, axes in draw().items()}
+        plots = draw()
+        pictures = {name: _svg(plot.axes) for name, plot in plots.items() if plot.axes}
+    for name, svg in pictures.items():
+        write_text(folder / f"{name}.svg", svg)
+    for name, plot in plots.items():
+        write_rows(folder / f"{name}.csv", plot.rows)
+    return pictures
 
 
 def new_axes(title: str, x: str, y: str, size: tuple[float, float] = (4.6, 4.0)) -> Axes:

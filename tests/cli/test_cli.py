@@ -17,6 +17,7 @@ COMMANDS = [
     "train",
     "predict",
     "evaluate",
+    "compare",
     "view",
     "status",
     "export",

@@ -6,10 +6,21 @@ import pytest
 
 import patchlight
 from patchlight.cli.app import app
-from patchlight.commands.keywords import AnyPath
+from patchlight.commands.keywords import AnyPath, Several
 from patchlight.store.settings import Settings
 
-COMMANDS = ["check", "doctor", "evaluate", "extract", "predict", "run", "submit", "tile", "train"]
+COMMANDS = [
+    "check",
+    "compare",
+    "doctor",
+    "evaluate",
+    "extract",
+    "predict",
+    "run",
+    "submit",
+    "tile",
+    "train",
+]
 
 
 def keywords_of(command):
@@ -29,4 +40,4 @@ def test_every_setting_is_some_commands_keyword_of_the_same_type():
     settings = typing.get_type_hints(Settings)
     assert keywords.keys() == Settings.model_fields.keys()
     for name, hint in keywords.items():
-        assert hint == settings[name] or hint in (AnyPath, AnyPath | None), name
+        assert hint == settings[name] or hint in (AnyPath, AnyPath | None, Several), name

@@ -15,8 +15,8 @@ from patchlight import InputError
 from patchlight.cli.app import execute
 from patchlight.pipeline.training.blending import mean_pooling_share
 from patchlight.pipeline.training.crossval import FOLD_DOUBT
-from patchlight.tasks.calibration import calibrate, softmax
-from tests.cohorts import read_csv, task_for, write_csv
+from patchlight.tasks.calibration import softmax
+from tests.cohorts import calibrated, read_csv, task_for, write_csv
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,8 @@ def test_with_no_background_no_output_claims_a_patch_probability(
 def test_the_slides_temperature_is_not_the_patchs(trained_copy, predicted, tmp_path):
     path = trained_copy / "model" / "model.json"
     info = json.loads(path.read_text())
-    info["calibration"]["temperature"] = 2.5
+    offset = info["calibration"]["offset"]
+    info["calibration"] |= {"temperature": 2.5, "offset": [value / 2.5 for value in offset]}
     path.write_text(json.dumps(info))
     patchlight.predict(trained_copy, predicted, out=tmp_path / "out")
     cooled, plain = (h5py.File(out / "scores" / "s21.h5") for out in (tmp_path / "out", predicted))
@@ -161,7 +162,7 @@ def test_a_folds_temperature_stays_near_one_unless_its_validation_part_is_clear(
         rng = np.random.default_rng(0)
         odds = rng.normal(size=size)
         labels = (rng.logistic(size=size) < signal * odds).astype(int)
-        return calibrate(np.column_stack([0 * odds, odds]), labels, size, 0.9, doubt).temperature
+        return calibrated(np.column_stack([0 * odds, odds]), labels, doubt).temperature
 
     assert temperature(60, 0, FOLD_DOUBT) < 1.4 < 3 < temperature(60, 0, np.inf)
     assert temperature(5000, 0.5, FOLD_DOUBT) == pytest.approx(2, rel=0.15)

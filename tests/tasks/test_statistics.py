@@ -9,13 +9,13 @@ from patchlight.cohort.folds import assign_folds
 from patchlight.pipeline.prediction.novelty import fit_novelty
 from patchlight.store.model_info import Calibration
 from patchlight.tasks.base import LabelledPredictions
-from patchlight.tasks.calibration import TEMPERATURES, calibrate, softmax
+from patchlight.tasks.calibration import TEMPERATURES, softmax
 from patchlight.tasks.class_metrics import (
     auroc,
     average_precision,
     calibration_error,
 )
-from tests.cohorts import task_for
+from tests.cohorts import calibrated, task_for
 
 
 def sample(count, classes=2, seed=0):
@@ -51,7 +51,7 @@ def test_more_slides_of_the_same_patients_do_not_narrow_an_interval():
 
 def test_a_temperature_undoes_overconfidence_and_sets_reach_their_coverage():
     (logits, labels), (new, truth) = sample(2000, 3), sample(2000, 3, seed=1)
-    fitted = calibrate(3 * logits, labels, 2000, 0.9)
+    fitted = calibrated(3 * logits, labels)
     calls = [task_for("abc").predict(3 * row, fitted) for row in new]
     assert fitted.temperature == pytest.approx(3, rel=0.1)
     assert (
@@ -62,21 +62,20 @@ def test_a_temperature_undoes_overconfidence_and_sets_reach_their_coverage():
     assert np.mean(
         ["abc"[label] in call.prediction_set for call, label in zip(calls, truth, strict=True)]
     ) == pytest.approx(0.9, abs=0.025)
-    assert calibrate(100 * logits, labels, 2000, 0.9).temperature == pytest.approx(
-        TEMPERATURES[1], rel=0.01
-    )
+    assert calibrated(100 * logits, labels).temperature == pytest.approx(TEMPERATURES[1], rel=0.01)
 
 
-def test_the_threshold_follows_a_shifted_score():
+def test_the_offset_undoes_a_shifted_score():
     logits, labels = sample(2000)
-    assert calibrate(logits + np.array([0, 1.5]), labels, 2000, 0.9).threshold > 0.6
+    fitted = calibrated(logits + np.array([0, 1.5]), labels)
+    assert (np.diff(fitted.offset).item(), fitted.threshold) == pytest.approx((-1.5, 0.5), abs=0.1)
 
 
 def test_too_few_patients_or_no_errors_give_no_temperature_and_no_set():
     logits, labels = sample(100)
     for fitted, said in (
-        (calibrate(logits[:9], labels[:9], 9, 0.9), "too few"),
-        (calibrate(logits, logits.argmax(1), 100, 0.9), "wrongly"),
+        (calibrated(logits[:9], labels[:9]), "too few"),
+        (calibrated(logits, logits.argmax(1)), "wrongly"),
     ):
         assert (fitted.temperature, task_for("ab").predict(logits[0], fitted).prediction_set) == (
             1,

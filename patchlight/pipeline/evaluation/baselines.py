@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.splits import Split, splits_by_group, splits_by_site
 from patchlight.errors import InputError
-from patchlight.features.bag_store import BagStore
+from patchlight.pipeline.cautions import site_cautions
+from patchlight.pipeline.evaluation.subgroups import NOT_GIVEN
 from patchlight.store.model_info import Calibration
 from patchlight.store.outcomes import Outcome
+from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import BASELINE_INVERSE_PENALTY, LabelledPredictions, Task
 from patchlight.tasks.class_metrics import binary_auroc
 from patchlight.tasks.intervals import json_number
+
+if TYPE_CHECKING:
+    from patchlight.features.bag_store import BagStore
 
 
 @dataclass(frozen=True)
@@ -25,32 +30,41 @@ class Baselines:
     """Other predictions for the patients or slides of `result`, which is the model's own."""
 
     task: Task
-    bags: BagStore
+    bags: "BagStore"
     cohort: Cohort
     result: LabelledPredictions
     level: str
 
     def mean_pooling(self, splits: list[Split]) -> LabelledPredictions:
         """A linear model on each bag's mean feature."""
-        outputs: dict[str, NDArray] = {}
+        made: dict[str, BagPrediction] = {}
         for split in (split for split in splits if split.test):
-            trained = self.cohort.bags(split.training + split.validation)
-            means, tested = self.bags.means(trained), self._units(split.test)
-            model = self.task.baseline(means, self._targets(trained), BASELINE_INVERSE_PENALTY)
-            outputs |= zip(tested, model.outputs(self.bags.means(tested.values())), strict=True)
-        return self._predicted(outputs)
+            trained, tested = (
+                self.cohort.bags(split.training + split.validation),
+                self._units(split.test),
+            )
+            means, targets = self.bags.means(trained), _targets(self.task, self.cohort, trained)
+            model = self.task.baseline(means, targets, BASELINE_INVERSE_PENALTY)
+            calibration = self.task.baseline_calibration(model.outputs(means), targets)
+            outputs = model.outputs(self.bags.means(tested.values()))
+            made |= zip(
+                tested, (self.task.predict(own, calibration) for own in outputs), strict=True
+            )
+        return replace(
+            self.result, predictions=np.fromiter(map(made.get, self.result.names), object)
+        )
 
     def sites(self, settings: Settings) -> dict[str, Any]:
         """Results by site, and how far the site alone would explain them."""
         units, key = self._units(self.cohort.rows), self.task.main_measure()
         slides = [units[name][0] for name in self.result.names]
-        sites = np.array([self._site(slide) for slide in slides])
+        sites = np.array([_site(self.cohort, slide) for slide in slides])
         mixed = splits_by_group(self.cohort, lambda row: row.patient, settings.folds, settings.seed)
         figures = {
             "column": settings.site,
             "folds_keep_sites_whole": settings.folds_by_site,
-            f"site_alone_{key}": self._measure(self._site_alone(mixed)),
-            f"linear_{key}_sites_mixed": self._measure(self.mean_pooling(mixed)),
+            f"site_alone_{key}": site_alone(self.task, self.cohort, settings),
+            f"linear_{key}_sites_mixed": self._measure(mixed),
             f"linear_{key}_sites_apart": None,
             "per_site": {str(s): self._of_site(sites == s, slides) for s in np.unique(sites)},
         }
@@ -58,18 +72,7 @@ class Baselines:
             apart = splits_by_site(self.cohort, settings.folds, settings.seed)
         except InputError as error:
             return figures | {"why_not_apart": str(error)}
-        return figures | {f"linear_{key}_sites_apart": self._measure(self.mean_pooling(apart))}
-
-    def _site_alone(self, splits: list[Split]) -> LabelledPredictions:
-        """What is usual at each site in the training part, as a prediction."""
-        outputs = {}
-        for split in splits:
-            by_site = defaultdict(list)
-            for bag in self.cohort.bags(split.training):
-                by_site[self._site(bag[0])].append(bag)
-            for name, slides in self._units(split.test).items():
-                outputs[name] = self.task.prior(self._targets(by_site[self._site(slides[0])]))
-        return self._predicted(outputs)
+        return figures | {f"linear_{key}_sites_apart": self._measure(apart)}
 
     def _of_site(self, chosen: NDArray[np.bool_], slides: list[str]) -> dict[str, Any]:
         measures = self.task.measure(self.result.select(chosen))
@@ -84,18 +87,35 @@ class Baselines:
             return {slide: [slide] for slide in slides}
         return {self.cohort.rows[own[0]].patient: own for own in self.cohort.patients(slides)}
 
-    def _predicted(self, outputs: Mapping[str, NDArray]) -> LabelledPredictions:
-        made = (self.task.predict(outputs[name], Calibration()) for name in self.result.names)
-        return replace(self.result, predictions=np.fromiter(made, object))
+    def _measure(self, splits: list[Split]) -> float | None:
+        return json_number(self.task.measure(self.mean_pooling(splits))[self.task.main_measure()])
 
-    def _targets(self, bags: list[list[str]]) -> NDArray:
-        return self.task.targets(self.cohort.labels(bags))
 
-    def _site(self, slide: str) -> str:
-        return self.cohort.rows[slide].site or "(not given)"
+def site_alone(task: Task, cohort: Cohort, settings: Settings) -> float | None:
+    """The main measure of predicting, for each bag, what is usual at its site in other folds."""
+    bags, made = [], []
+    for split in splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed):
+        by_site, trained = defaultdict(list), cohort.bags(split.training)
+        for bag in trained:
+            by_site[_site(cohort, bag[0])].append(bag)
+        everywhere = _targets(task, cohort, trained)
+        for bag in cohort.bags(split.test):
+            outputs = task.prior(_targets(task, cohort, by_site[_site(cohort, bag[0])]), everywhere)
+            bags.append(bag)
+            made.append(task.predict(outputs, Calibration()))
+    names = np.array([bag[0] for bag in bags])
+    labelled = LabelledPredictions(
+        names, names, _targets(task, cohort, bags), np.fromiter(made, object)
+    )
+    return json_number(task.measure(labelled)[task.main_measure()])
 
-    def _measure(self, labelled: LabelledPredictions) -> float | None:
-        return json_number(self.task.measure(labelled)[self.task.main_measure()])
+
+def _targets(task: Task, cohort: Cohort, bags: list[list[str]]) -> NDArray:
+    return task.targets(cohort.labels(bags))
+
+
+def _site(cohort: Cohort, slide: str) -> str:
+    return cohort.rows[slide].site or NOT_GIVEN
 
 
 def ink_auroc(cohort: Cohort, outcomes: Mapping[str, Outcome]) -> float | None:
@@ -105,3 +125,11 @@ def ink_auroc(cohort: Cohort, outcomes: Mapping[str, Outcome]) -> float | None:
         return None
     strata = np.array([cohort.stratum_of[slide] for slide in cohort.rows])
     return max(binary_auroc(strata == name, areas) for name in cohort.strata)
+
+
+def site_warnings(task: Task, cohort: Cohort, settings: Settings) -> list[str]:
+    """What the label table alone says of the sites, before any slide is encoded."""
+    if not settings.site:
+        return []
+    alone = {f"site_alone_{task.main_measure()}": site_alone(task, cohort, settings)}
+    return list(site_cautions(task, {"column": settings.site, **alone}))

@@ -1,7 +1,7 @@
 """Scoring patches against annotations."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
 from patchlight.tasks.base import Task
 from patchlight.tasks.class_metrics import average_precision, binary_auroc
+from patchlight.tasks.class_names import names_a_lesion
 from patchlight.tasks.intervals import json_number
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import Region, is_annotated, read_annotations
@@ -70,18 +71,27 @@ def patch_metrics(
             f"No file in {annotations} is named after a slide that has a label and a heatmap. "
             "Call each SLIDE.geojson or SLIDE.xml."
         )
-    slides = {}
+    slides, unreadable = {}, {}
     for done, name in enumerate(names, 1):
-        slides[name] = _read(PatchScores.load(folder.scores(name)), files.get(name), positive)
+        scores = PatchScores.load(folder.scores(name))
+        try:
+            slides[name] = _read(scores, files.get(name), positive)
+        except InputError as error:
+            unreadable[name] = str(error)
         progress("Scoring patches", done, len(names))
-    marking = _marking_class(slides, annotation_class, positive)
+    if unreadable and files.keys().isdisjoint(slides):
+        raise InputError(next(iter(unreadable.values())))
+    marking = _marking_class(slides, annotation_class, positive, task.outputs)
     # In a positive slide with nothing marked, no patch is known to be negative.
     unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
+    notes = []
     if unmarked:
-        log.warning(
-            "Left out of the patch figures, as nothing in them is annotated: %s (%s).",
-            count(len(unmarked), f"'{positive}' slide"),
-            listing(unmarked),
+        named = f"{count(len(unmarked), f'{positive!r} slide')} ({listing(unmarked)})"
+        notes.append(f"Left out of the patch figures, as nothing in them is annotated: {named}.")
+    for name, reason in list(unreadable.items())[:1]:
+        notes.append(
+            f"Left out of the patch figures: {count(len(unreadable), 'slide')} "
+            f"({listing(unreadable)}). {reason.replace(str(files[name]), files[name].name)}"
         )
     used = {name: slide for name, slide in slides.items() if name not in unmarked}
     values = np.concatenate([slide.values for slide in used.values()])
@@ -91,6 +101,8 @@ def patch_metrics(
         "positives": int(truth.sum()),
         "slides": len(used),
         "unannotated_positive_slides": unmarked,
+        "unreadable_annotations": list(unreadable),
+        "notes": notes,
         "class": positive,
         "ranked_by": next(iter(used.values())).ranked_by,
         "average_precision": json_number(average_precision(truth, values)),
@@ -142,17 +154,31 @@ def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
     return _Slide(values, ranked_by, scores.coords, scores.footprint_px, marked)
 
 
-def _marking_class(slides: Mapping[str, _Slide], chosen: str | None, positive: str) -> str:
-    classes = sorted({name for slide in slides.values() for name in slide.marked})
+def _marking_class(
+    slides: Mapping[str, _Slide], chosen: str | None, positive: str, outputs: Collection[str]
+) -> str:
+    """The annotations' class that marks positive tissue. Only a plain case is taken unasked."""
+    names = {
+        key: own[0].name or "" for slide in slides.values() for key, own in slide.marked.items()
+    }
+    drawn = {key: name for key, name in sorted(names.items()) if not key.startswith("predicted")}
     wanted = same_text(positive if chosen is None else chosen)
-    if wanted in classes:
-        if others := [name or "unclassified" for name in classes if name != wanted]:
+    if wanted in drawn:
+        if others := [name or "unclassified" for key, name in drawn.items() if key != wanted]:
             log.info("Annotations of %s do not count as positive.", listing(others))
         return wanted
-    if chosen is None and len(classes) == 1:
-        log.info("Annotations of %s are taken to mark '%s'.", classes[0] or "no class", positive)
-        return classes[0]
+    if names and (not drawn or wanted in names):
+        raise InputError(
+            f"The annotations of {listing(set(names.values()) - set(drawn.values()))} are a "
+            "model's own findings, and no truth. Give a pathologist's annotations."
+        )
+    if chosen is None and len(drawn) == 1:
+        ((key, name),) = drawn.items()
+        if not name or (names_a_lesion(name) and key not in map(same_text, outputs)):
+            log.info("Annotations of %s are taken to mark '%s'.", name or "no class", positive)
+            return key
     raise InputError(
         f"No annotation has the class '{chosen or positive}'. Name the one that marks positive "
-        f"tissue with --annotation-class; there are: {listing(filter(None, classes)) or 'none'}."
+        "tissue with --annotation-class; there are: "
+        f"{listing(filter(None, drawn.values())) or 'none'}."
     )

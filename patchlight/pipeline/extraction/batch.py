@@ -13,11 +13,11 @@ from patchlight.features.cache import FeatureFile
 from patchlight.models.encoders.catalog import is_general_purpose
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.plan import plan_slides
-from patchlight.pipeline.extraction.slide_notes import mixed_profiles_note
+from patchlight.pipeline.extraction.slide_notes import enlargement_note, mixed_profiles_note
 from patchlight.pipeline.extraction.supervisor import Setup, Step
 from patchlight.pipeline.extraction.tally import Tally
 from patchlight.progress import Progress
-from patchlight.store.config import write_config
+from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import migrate_predictions
 from patchlight.store.outcomes import Outcome, add_to_manifest, write_slides_table
@@ -80,6 +80,12 @@ class SlideBatch:
                 tally = Tally(self.folder, _STAGES[step], len(jobs), self.progress)
                 workers.run(jobs, tally)
                 outcomes |= tally.outcomes
+        if (
+            step != "check"
+            and jobs
+            and (note := enlargement_note(outcomes.values(), self.settings.mpp))
+        ):
+            log.warning("%s", note)
         if encode and (note := mixed_profiles_note(outcomes.values())):
             log.warning("%s", note)
         return outcomes
@@ -100,7 +106,7 @@ class SlideBatch:
                 outcome.save(path)
 
         migrate_predictions(self.folder)
-        write_config(self.folder.config, self.settings)
+        write_stage_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)
         map_files(store, planned)
         if done := sum(outcome.status == "done" for outcome in planned):

@@ -10,7 +10,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, finished
-from patchlight.store.folder import OutputFolder
+from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable
 from patchlight.store.recipe import SlideInputs, TissueChoice
 from patchlight.store.records import load_record
@@ -32,6 +32,8 @@ def plan_slides(
             return job.with_status(
                 "failed", "Its path is not valid UTF-8. Rename the file or its folder."
             )
+        if problem := name_problem(name):
+            return job.with_status("failed", problem)
         return _plan(folder, job, labels, settings)
 
     return map_files(plan, slides)

@@ -4,19 +4,29 @@ from collections.abc import Iterable
 
 from patchlight.errors import ScaleError
 from patchlight.store.outcomes import Outcome
-from patchlight.text import count
+from patchlight.text import count, listing
 
 NOTABLE_ENLARGEMENT = 1.15
 LARGEST_ENLARGEMENT = 4.1
 
 
-def enlargement_note(slide_mpp: float, mpp: float) -> str | None:
-    """A note on patches that are finer than the scan. Much finer ones are refused."""
-    enlargement = slide_mpp / mpp
-    fact = f"The slide has {slide_mpp:.4g} µm per pixel, so patches at {mpp:g} are enlarged"
-    if enlargement > LARGEST_ENLARGEMENT:
-        raise ScaleError(f"{fact} {enlargement:.1f} times. Check its scale, or raise --mpp.")
-    return f"{fact} {enlargement:.1f} times." if enlargement > NOTABLE_ENLARGEMENT else None
+def check_enlargement(slide_mpp: float, mpp: float) -> None:
+    """Refuse patches that are much finer than the scan, and so hold no detail of their own."""
+    if slide_mpp / mpp > LARGEST_ENLARGEMENT:
+        raise ScaleError(
+            f"The slide has {slide_mpp:.4g} µm per pixel, so patches at {mpp:g} are enlarged "
+            f"{slide_mpp / mpp:.1f} times. Check its scale, or raise --mpp."
+        )
+
+
+def enlargement_note(outcomes: Iterable[Outcome], mpp: float) -> str | None:
+    coarse = {o.slide: o.mpp for o in outcomes if o.mpp and o.mpp / mpp > NOTABLE_ENLARGEMENT}
+    if not coarse:
+        return None
+    return (
+        f"Patches at {mpp:g} µm per pixel are enlarged up to {max(coarse.values()) / mpp:.1f} "
+        f"times in {count(len(coarse), 'coarser slide')}: {listing(coarse)}."
+    )
 
 
 def mixed_profiles_note(outcomes: Iterable[Outcome]) -> str | None:

@@ -181,7 +181,7 @@ class _Worker:
                 raise StoppedError(message["text"])
             if message["kind"] != "note":
                 return message
-            log.log(message["level"], "%s", message["text"])
+            log.log(message["level"], "%s", message["text"], extra={"form": message["form"]})
 
     def close(self) -> None:
         assert self._process.stdin is not None

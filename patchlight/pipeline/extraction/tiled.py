@@ -7,7 +7,7 @@ from pathlib import Path
 from patchlight.atomic import atomic
 from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
-from patchlight.pipeline.extraction.slide_notes import enlargement_note
+from patchlight.pipeline.extraction.slide_notes import check_enlargement
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.settings import Settings
@@ -33,16 +33,14 @@ class Tiled:
 
 
 def check_slide(job: Outcome, settings: Settings) -> Outcome:
-    """From headers alone. A slide that passes stays pending, with any note as its reason."""
+    """From headers alone. A slide that passes stays pending."""
     try:
         with _open(job, settings, threads=1) as slide:
             check_whole(slide.path)
-            note = enlargement_note(slide.mpp, settings.mpp) or ""
+            check_enlargement(slide.mpp, settings.mpp)
             if job.roi_path:
                 read_annotations(Path(job.roi_path), slide.bounds)
-            return job.with_status(
-                "pending", note, mpp=slide.mpp, has_icc_profile=slide.has_icc_profile
-            )
+            return job.with_status("pending", mpp=slide.mpp, has_icc_profile=slide.has_icc_profile)
     except PatchlightError as error:
         return job.with_status("failed", str(error))
 
@@ -50,8 +48,7 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
 def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: int) -> Tiled:
     slide = _open(job, settings, threads)
     try:
-        if note := enlargement_note(slide.mpp, settings.mpp):
-            log.warning("%s: %s", job.slide, note)
+        check_enlargement(slide.mpp, settings.mpp)
         return _tile(folder, job, slide, settings)
     except BaseException:
         slide.close()

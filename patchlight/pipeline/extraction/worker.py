@@ -42,7 +42,7 @@ class Channel(logging.Handler):
             self._out.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("note", level=record.levelno, text=record.getMessage())
+        self.send("note", level=record.levelno, text=record.getMessage(), form=str(record.msg))
 
     def outcome(self, outcome: Outcome) -> None:
         self.send("outcome", outcome=outcome.model_dump())

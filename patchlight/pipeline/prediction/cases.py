@@ -1,6 +1,5 @@
 """A folder's slides as rows of a list, for the report and the viewer."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from patchlight.store.folder import OutputFolder
@@ -25,15 +24,14 @@ class Case:
     findings: dict[str, object]
 
 
-def list_cases(
-    folder: OutputFolder, task: Task, labels: Mapping[str, str] | None = None
-) -> list[Case]:
-    """The folder's predictions, beside `labels` or else those that it was trained with."""
+def list_cases(folder: OutputFolder, task: Task) -> list[Case]:
     drawn = set(folder.scored_slides())
 
     def case(made: SlidePrediction) -> Case:
-        label = labels.get(made.slide) if labels else made.label
         flags = {"unlike the training cohort": made.is_unlike, "was in training": made.in_training}
+        flags["its patient's id was in training"] = (
+            made.patient_in_training and not made.in_training
+        )
         heading, value = task.listed(made.of_slide)
         return Case(
             slide=made.slide,
@@ -41,8 +39,8 @@ def list_cases(
             prediction=made.of_slide,
             heading=heading,
             value=value,
-            label=label,
-            error=task.error(made.of_slide, label) if label else None,
+            label=made.label,
+            error=task.error(made.of_slide, made.label) if made.label else None,
             flags="; ".join(text for text, holds in flags.items() if holds),
             has_page=made.slide in drawn,
             findings=made.findings.cells() if made.findings else {},

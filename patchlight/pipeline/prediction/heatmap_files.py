@@ -13,13 +13,11 @@ from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.page import write_page
 from patchlight.heatmaps.scores import PatchScores, stored_ids
 from patchlight.pipeline.prediction.slide_files import opened_slide
-from patchlight.store.folder import OutputFolder
+from patchlight.store.folder import DRAWN, OutputFolder, is_whole
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
 
 MOST_DRAWING_THREADS = 4
-DRAWN = (".png", ".geojson", ".html")
-EXPORTED = (".ome.tif", ".csv")
 
 
 def heatmap_digest(file: StoredFeatures, positive: str | None) -> str:
@@ -35,9 +33,9 @@ def needs_drawing(
     """Whether the slide can have heatmaps, and this model's are not all there."""
     if file.why_no_layout:
         return False
-    is_whole = all(folder.heatmap(slide, suffix).is_file() for suffix in DRAWN)
-    wanted = (model_id, heatmap_digest(file, positive))
-    return not (is_whole and stored_ids(folder.scores(slide)) == wanted)
+    if stored_ids(folder.scores(slide)) != (model_id, heatmap_digest(file, positive)):
+        return True
+    return not all(is_whole(folder.heatmap(slide, suffix)) for suffix in DRAWN)
 
 
 def drawing_threads(workers: int | None) -> int:
@@ -62,12 +60,7 @@ def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) 
 
 
 def remove_heatmaps(folder: OutputFolder, slide: str) -> None:
-    folder.scores(slide).unlink(missing_ok=True)
-    for path in (
-        *(folder.heatmap(slide, suffix) for suffix in (*DRAWN, *EXPORTED)),
-        folder.raw_scores(slide),
-        *folder.top_patches(slide).glob("*.png"),
-    ):
+    for path in (folder.scores(slide), *folder.made_from_scores(slide)):
         path.unlink(missing_ok=True)
 
 

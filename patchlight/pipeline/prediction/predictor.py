@@ -79,7 +79,7 @@ class Predictor:
             score=None if info.gives_patch_probability else own,
             background=self.task.background,
             weight=_weights(scores, info),
-            evidence=cooled(scores.evidence),
+            evidence=_with_offset(cooled(scores.evidence), scores.weights, self.calibration),
         )
 
     def _remarks(self, prediction: SlidePrediction) -> dict[str, str]:
@@ -90,9 +90,21 @@ class Predictor:
         flags = {
             "This slide is unlike the training cohort.": prediction.is_unlike,
             "The model was trained on this slide.": prediction.in_training,
+            "The model was trained on a patient with this id.": prediction.patient_in_training
+            and not prediction.in_training,
         }
         cautions = [text for text, holds in flags.items() if holds] + self.task.cautions(self.info)
         return lines | ({"Caution": " ".join(cautions)} if cautions else {})
+
+
+def _with_offset(
+    evidence: NDArray[np.float32] | None, weights: NDArray | None, calibration: Calibration
+) -> NDArray[np.float32] | None:
+    """The evidence with each patch's share of the offset, so that it adds up to the output."""
+    if evidence is None or not calibration.offset:
+        return evidence
+    shares = np.ones(len(evidence)) if weights is None else weights.astype(np.float64) + 1e-30
+    return (evidence + np.outer(shares / shares.sum(), calibration.offset)).astype(np.float32)
 
 
 def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:

@@ -1,6 +1,5 @@
 """predictions.csv, patients.csv and lesions.csv."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -8,7 +7,13 @@ import numpy as np
 
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration
-from patchlight.store.predictions import FINDINGS_COLUMNS, LesionRow, SlideFindings, SlidePrediction
+from patchlight.store.predictions import (
+    FINDINGS_COLUMNS,
+    LesionRow,
+    SlideFindings,
+    SlidePrediction,
+    by_patient,
+)
 from patchlight.store.tables import write_table
 from patchlight.tasks.base import Task
 
@@ -19,9 +24,6 @@ def write_prediction_tables(
     folder: OutputFolder, task: Task, predictions: Iterable[SlidePrediction]
 ) -> None:
     slides = sorted(predictions, key=lambda made: made.slide)
-    by_patient = defaultdict(list)
-    for made in slides:
-        by_patient[made.patient].append(made)
     blank = task.cells(task.predict(np.zeros(len(task.outputs)), Calibration()))
     source = ["label", "fold"] if any(made.fold for made in slides) else ["in_training"]
     shared = sorted([*blank, *source, "unlike_training", "novelty"], key=_place)
@@ -35,7 +37,7 @@ def write_prediction_tables(
     )
     columns = ["slide", "patient", *shared, *(FINDINGS_COLUMNS if findings else ())]
     write_table(folder.table("predictions"), columns, slide_rows)
-    rows = (_row(own) | task.cells(own[0].of_patient) for _, own in sorted(by_patient.items()))
+    rows = (_row(own) | task.cells(own[0].of_patient) for _, own in by_patient(slides).items())
     write_table(folder.table("patients"), ["patient", "slides", *shared], rows)
 
 
@@ -63,5 +65,5 @@ def _row(slides: list[SlidePrediction]) -> dict[str, object]:
         "fold": slides[0].fold,
         "unlike_training": strangest.is_unlike,
         "novelty": strangest.novelty,
-        "in_training": any(made.in_training for made in slides),
+        "in_training": any(made.in_training or made.patient_in_training for made in slides),
     }

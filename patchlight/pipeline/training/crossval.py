@@ -1,15 +1,18 @@
 """Training a model in each fold, and making one saved model of them."""
 
 import hashlib
+import json
 import logging
 import math
-import shutil
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
+from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.errors import InputError
@@ -24,14 +27,36 @@ from patchlight.pipeline.training.blending import Blended, blend
 from patchlight.pipeline.training.study import Study
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
-from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model
+from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model, patient_digest
 from patchlight.store.records import digest
+from patchlight.tasks.base import HeldOut
 
 log = logging.getLogger(__name__)
 
 # On a weak signal the folds' temperatures differ by chance, which misorders their pooled
 # predictions. A prior of this width holds each near 1 unless its validation part is clear.
 FOLD_DOUBT = 0.2
+
+
+class _Fold(NamedTuple):
+    """A trained fold, with its raw outputs for the validation part."""
+
+    model: MILModel
+    info: FoldInfo
+    validation_outputs: NDArray
+
+
+def stored_model(folder: OutputFolder, study: Study, device: str) -> SavedModel | None:
+    """The folder's model, if it is whole and was trained on this study's inputs and folds."""
+    with suppress(InputError):
+        path, info = find_model(folder.model)
+        # A model of an earlier release does not say which folds it had, but its predictions do.
+        if info.inputs_digest == study.inputs_digest and info.splits_digest in (
+            "",
+            study.splits_digest,
+        ):
+            return SavedModel.load(path, info, device)
+    return None
 
 
 @dataclass(frozen=True)
@@ -44,16 +69,12 @@ class CrossValidation:
     progress: Progress
 
     def model(self) -> SavedModel:
-        """The folder's model if it is this one. Otherwise train the folds that are not finished."""
-        with suppress(InputError):
-            path, info = find_model(self.folder.model)
-            if info.inputs_digest == self.study.inputs_digest:
-                return SavedModel.load(path, info, self.device)
-        fitted = [self._resumed(i) or self._train(i) for i in range(len(self.study.splits))]
-        self.progress("Training folds", len(fitted), len(fitted))
-        saved = self._save([model for model, _ in fitted], [info for _, info in fitted])
-        shutil.rmtree(self.folder.checkpoints, ignore_errors=True)
-        return saved
+        """Train the folds that are not finished, and save them as one model."""
+        if saved := stored_model(self.folder, self.study, self.device):
+            return saved
+        folds = [self._resumed(i) or self._train(i) for i in range(len(self.study.splits))]
+        self.progress("Training folds", len(folds), len(folds))
+        return self._save(folds)
 
     @cached_property
     def _spec(self) -> ModelSpec:
@@ -72,7 +93,7 @@ class CrossValidation:
     def _schedule(self) -> Schedule:
         return Schedule(epochs=self.study.settings.epochs)
 
-    def _train(self, index: int) -> tuple[MILModel, FoldInfo]:
+    def _train(self, index: int) -> _Fold:
         split, epochs = self.study.splits[index], self._schedule.epochs
         # The loss on slides says nothing of the patches, which need every epoch to settle.
         stops_early = split.validation and "background" not in self._spec.options
@@ -91,60 +112,92 @@ class CrossValidation:
         blended = Blended(trained.model, trained.model)
         if self._is_default:
             blended = blend(trained.model, self.study, split)
-        model = blended.model
+        outputs = self._outputs(blended.held_out, split.validation)
+        doubt = FOLD_DOUBT if self._is_default else math.inf
+        calibration = self._calibrate(
+            [(outputs, split.validation)], split.training + split.validation, doubt
+        )
         info = FoldInfo(
             name=split.name,
             epoch=trained.epoch,
-            calibration=self._calibrate(
-                [(blended.held_out, split.validation)], FOLD_DOUBT if self._is_default else math.inf
-            ),
+            calibration=calibration,
             mean_pooling_share=blended.share,
         )
-        tensors = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
-        with atomic(self.folder.checkpoint(self.study.inputs_digest, index)) as private:
-            private.write_bytes(safetensors.torch.save(tensors, {"fold": info.model_dump_json()}))
-        return model, info
+        tensors = {name: tensor.cpu() for name, tensor in blended.model.state_dict().items()}
+        about = {"fold": info.model_dump_json(), "validation": json.dumps(outputs.tolist())}
+        with atomic(self.folder.checkpoint(self.study.stage_name, index)) as private:
+            private.write_bytes(safetensors.torch.save(tensors, about))
+        return _Fold(blended.model, info, outputs)
 
-    def _resumed(self, index: int) -> tuple[MILModel, FoldInfo] | None:
-        path = self.folder.checkpoint(self.study.inputs_digest, index)
+    def _resumed(self, index: int) -> _Fold | None:
+        path = self.folder.checkpoint(self.study.stage_name, index)
         try:
             with safetensors.safe_open(path, "pt") as file:
-                info = FoldInfo.model_validate_json(file.metadata()["fold"])
-            model = restore(
-                self._spec, self.study.task, safetensors.torch.load_file(path), self.device
-            )
+                about = file.metadata()
+            tensors = safetensors.torch.load_file(path)
         except (OSError, safetensors.SafetensorError):
             return None
+        info, model = (
+            FoldInfo.model_validate_json(about["fold"]),
+            restore(self._spec, self.study.task, tensors, self.device),
+        )
         log.info("Fold %s is already trained.", info.name)
-        return model, info
+        if "validation" not in about:  # Version 1 had no blend, so the model gives them again.
+            return _Fold(model, info, self._outputs(model, self.study.splits[index].validation))
+        return _Fold(
+            model, info, np.reshape(json.loads(about["validation"]), (-1, self._spec.classes))
+        )
+
+    def _outputs(self, model: MILModel, slides: Sequence[str]) -> NDArray:
+        return bag_logits(model, self.study.labelled(slides)[0]).reshape(-1, self._spec.classes)
 
     def _calibrate(
-        self, held_out: list[tuple[MILModel, tuple[str, ...]]], doubt: float = math.inf
+        self,
+        parts: list[tuple[NDArray, tuple[str, ...]]],
+        trained: Sequence[str],
+        doubt: float = math.inf,
     ) -> Calibration:
-        logits, labels, patients = [], [], 0
-        for model, slides in held_out:
-            bags, own_labels = self.study.labelled(slides)
-            logits += list(bag_logits(model, bags))
-            labels += own_labels.tolist()
-            patients += len(self.study.cohort.patients(slides))
-        return self.study.task.calibrate(
-            np.array(logits), np.array(labels), patients, self.study.settings.coverage, doubt
+        """A calibration from held-out slides' outputs, for a model of the slides `trained`."""
+        study = self.study
+        held_out = HeldOut(
+            outputs=np.concatenate([outputs for outputs, _ in parts], dtype=np.float64),
+            targets=np.concatenate([study.targets(slides) for _, slides in parts]),
+            patients=len(study.cohort.patients({s for _, slides in parts for s in slides})),
+            doubt=doubt,
         )
+        if study.model_version == 1:
+            # That format has no offsets, so its model is calibrated as if the classes were even.
+            even = np.arange(self._spec.classes)
+            calibration = study.task.calibrate(held_out, even, study.settings.coverage)
+            return calibration.model_copy(update={"offset": ()})
+        return study.task.calibrate(held_out, study.targets(trained), study.settings.coverage)
 
-    def _save(self, models: list[MILModel], folds: list[FoldInfo]) -> SavedModel:
-        slides = sorted(
-            {s for split in self.study.splits for s in split.training + split.validation}
-        )
-        task, meter = self.study.task, self.study.novelty_meter(slides)
+    def _final_calibration(self, folds: list[_Fold], trained: list[str]) -> dict[str, Any]:
+        """The saved model's calibration: out of fold, but never from a test set kept apart."""
+        pairs = list(zip(folds, self.study.splits, strict=True))
+        if {slide for split in self.study.splits for slide in split.test} <= set(trained):
+            tested = [(self._outputs(fold.model, split.test), split.test) for fold, split in pairs]
+            return {"calibration": self._calibrate(tested, trained), "calibrated_on": "test"}
+        calibration = folds[0].info.calibration
+        if len(folds) > 1:
+            calibration = self._calibrate(
+                [(f.validation_outputs, s.validation) for f, s in pairs], trained
+            )
+        return {"calibration": calibration, "calibrated_on": "validation"}
+
+    def _save(self, folds: list[_Fold]) -> SavedModel:
+        study, models = self.study, [fold.model for fold in folds]
+        slides = sorted({s for split in study.splits for s in split.training + split.validation})
+        task, meter = study.task, study.novelty_meter(slides)
+        patients = {study.cohort.rows[slide].patient for slide in slides}
         weights = pack_weights(models, meter)
         weights_sha256 = hashlib.sha256(weights).hexdigest()
-        out_of_fold = [(m, split.test) for m, split in zip(models, self.study.splits, strict=True)]
-        example = self.study.features.files[slides[0]]
+        example = study.features.files[slides[0]]
         inputs = example.info.inputs if isinstance(example, FeatureFile) else None
         info = ModelInfo(
-            format_version=self.study.model_version,
-            model_id=digest(self.study.inputs_digest, weights_sha256),
-            inputs_digest=self.study.inputs_digest,
+            format_version=study.model_version,
+            model_id=digest(study.inputs_digest, weights_sha256),
+            inputs_digest=study.inputs_digest,
             model=self._spec.name,
             options=self._spec.resolved_options(),
             schedule=asdict(self._schedule),
@@ -154,16 +207,18 @@ class CrossValidation:
             classes=task.outputs,
             positive=task.positive,
             background=task.background,
-            origin=self.study.features.origin(),
+            origin=study.features.origin(),
             tissue=inputs.tissue if inputs else None,
             used_roi=bool(inputs and inputs.roi_sha256),
             slides=len(slides),
-            folds=tuple(folds),
-            calibration=self._calibrate(out_of_fold),
-            coverage=self.study.settings.coverage,
+            folds=tuple(fold.info for fold in folds),
+            splits_digest=study.splits_digest,
+            **self._final_calibration(folds, slides),
+            coverage=study.settings.coverage,
             weights_sha256=weights_sha256,
-            training_slides=tuple(
-                sorted(digest(self.study.features.files[s].slide_id) for s in slides)
+            training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),
+            training_patients=tuple(
+                sorted(patient_digest(study.inputs_digest, p) for p in patients)
             ),
         )
         save_model(self.folder.model, info, weights)

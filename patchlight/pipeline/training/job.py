@@ -2,42 +2,41 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from patchlight.cohort.accounting import write_accounting
+from patchlight.cohort.accounting import account, flow, write_accounts
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
-from patchlight.cohort.split_files import read_split_files
-from patchlight.cohort.splits import make_splits
-from patchlight.errors import InputError
+from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet
-from patchlight.models.catalog import WEIGHTED_MODELS
 from patchlight.models.devices import resolve_devices, use_cpus
-from patchlight.pipeline.prediction.heatmap_files import needs_drawing, remove_stale_heatmaps
+from patchlight.pipeline.cautions import with_cautions
+from patchlight.pipeline.evaluation.subgroups import subgroup_metrics, subgroups_of
+from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
+from patchlight.pipeline.training.request import Request
+from patchlight.pipeline.training.wholeness import is_finished
 from patchlight.progress import Progress
 from patchlight.store.config import write_config
-from patchlight.store.folder import OutputFolder
+from patchlight.store.folder import OutputFolder, is_whole
 from patchlight.store.migration import stored_predictions
-from patchlight.store.model_info import INFO_FILE, MODEL_VERSION
+from patchlight.store.model_info import MODEL_VERSION, find_model
 from patchlight.store.outcomes import write_outcomes, write_slides_table
 from patchlight.store.predictions import write_predictions
-from patchlight.store.records import digest
+from patchlight.store.replacement import replace_result
 from patchlight.store.result import (
+    UNRECORDED,
     ResultRecord,
-    check_result,
-    clear_tables,
+    has_unrecorded_result,
     read_metrics,
     read_result,
+    refuse_replacing,
     write_metrics,
 )
-from patchlight.store.settings import Settings, TrainingSettings
-from patchlight.tasks.base import Task
-from patchlight.tasks.catalog import read_task
-from patchlight.tasks.class_names import NO_BACKGROUND
+from patchlight.tasks.base import Metrics, Task
 from patchlight.text import count, listing
 
 if TYPE_CHECKING:
@@ -48,156 +47,171 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """The work of `train` in one output folder."""
+    """The work of `train`. `report` writes a result's report, which is a part of the result."""
 
-    folder: OutputFolder
-    labels: Labels
-    settings: Settings
+    request: Request
     progress: Progress
+    report: Callable[[OutputFolder], None]
 
-    def check(self) -> dict[str, Any]:
-        """Refuse what can be refused before any features exist. Gives what was asked."""
-        settings = self.settings
-        if settings.model_options() and settings.model not in WEIGHTED_MODELS:
-            raise InputError(
-                f"--position and --neighbours need a --model of {listing(WEIGHTED_MODELS)}."
-            )
-        task, cohort = self._read(self.labels.rows, settings.positive)
-        make_splits(cohort, settings, quiet=True)
-        rows = [*self.labels.rows.values(), *self.labels.unmatched]
-        table = sorted([r.slide, r.patient, r.label, r.exclude, r.site, r.fold] for r in rows)
-        asked = {
-            "target": task.target,
-            "label table": digest(table),
-            "positive": task.positive,
-            **settings.model_dump(include=set(TrainingSettings.model_fields)),
-            "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
-            "background": task.background or NO_BACKGROUND,
-        }
-        if self._version_1:
-            del asked["background"]
-        check_result(self.folder, "train", asked, settings.overwrite)
-        return asked
-
-    def run(self, features: FeatureSet) -> tuple[FeatureSet, bool]:
-        """Train what is missing. Gives the undamaged features, and whether there was any work."""
-        asked = self.check()
-        self._refuse_pending(features)
-        task, cohort = self._read(features.files, asked["positive"])
+    def run(self, features: FeatureSet) -> FeatureSet:
+        """Train what is missing. Gives the features without any that proved damaged."""
+        request, folder = self.request, self.request.folder
+        request.check()
+        _refuse_pending(request.labels, features)
+        task, cohort = self._read(features)
         features.origin()
         _refuse_copies(cohort, features)
-        if tested := self._finished_slides(features, task, _digest(features, cohort, asked)):
+        if is_finished(folder, features, request.inputs_digest(features, cohort)) and self._refresh(
+            features, task
+        ):
             log.info("The model and its results are already there.")
-            self._record_slides(features, tested)
-            return features, False
-        device = resolve_devices(self.settings.device)[0]
-        study = self._study(features, cohort, asked)
-        self._begin(study, asked)
-        self._train(study, asked, device)
-        return study.features, True
+            return features
+        device, study = resolve_devices(request.settings.device)[0], self._study(features, cohort)
+        try:
+            self._train(study, device)
+        except (FileNotFoundError, StoppedError):
+            # Another job may have finished here first, and cleared this one's work away.
+            request.check()
+            if not is_finished(folder, study.features, study.inputs_digest):
+                raise
+        return study.features
 
-    @cached_property
-    def _version_1(self) -> ResultRecord | None:
-        """The record of a training that format version 1 began, which stays that until replaced."""
-        held = read_result(self.folder)
-        is_old = held is not None and held.kind == "train" and "background" not in held.asked
-        if not is_old or self.settings.overwrite or self.settings.background is not None:
-            return None
-        log.warning(
-            "This training was begun by an earlier patchlight, whose default model can make normal "
-            "tissue look hot. --overwrite trains today's model on the same features."
-        )
-        return held
+    def _read(self, features: FeatureSet) -> tuple[Task, Cohort]:
+        """The task and cohort of the usable slides. If those are too few, the error says why."""
+        self.request.refuse_losing(features.files, "can no longer be read")
+        try:
+            task, cohort = self.request.read(features.files)
+            self.request.splits(cohort, quiet=True)
+        except InputError as error:
+            usable = (
+                f"Only {len(features.files):,} of {count(len(features.outcomes), 'slide')} can be "
+                "used."
+            )
+            consequence = f"\n{error}" if features.files else ""
+            raise InputError(f"{usable}\n{features.why_unusable()}{consequence}") from error
+        return task, cohort
 
-    def _read(self, slides: Collection[str], positive: str | None) -> tuple[Task, Cohort]:
-        if self._version_1:
-            positive = positive or self._version_1.asked["positive"]
-        task = read_task(
-            self.labels, slides, self.settings.model_copy(update={"positive": positive})
-        )
-        task = replace(task, background=None) if self._version_1 else task
-        return task, task.cohort(self.labels, slides)
-
-    def _study(self, features: FeatureSet, cohort: Cohort, asked: dict[str, Any]) -> "Study":
+    def _study(self, features: FeatureSet, cohort: Cohort) -> "Study":
         # Imported only now, so that a refusal or a finished job does not wait for torch.
         from patchlight.features.bag_store import BagStore
         from patchlight.pipeline.training.study import Study
 
-        settings, version = self.settings, 1 if self._version_1 else MODEL_VERSION
+        request, settings = self.request, self.request.settings
         bags = BagStore(features, cohort.rows, bool(settings.model_options()), self.progress)
         features = features.with_failures(bags.damaged)
-        task, cohort = self._read(features.files, asked["positive"])
-        splits, inputs = make_splits(cohort, settings), _digest(features, cohort, asked)
+        task, cohort = self._read(features)
+        splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
+        version = 1 if request.version_1 else MODEL_VERSION
         return Study(task, cohort, splits, features, bags, settings, inputs, version)
 
-    def _begin(self, study: "Study", asked: dict[str, Any]) -> None:
-        for sentence in (
-            study.cohort.describe(),
-            *([] if self._version_1 else study.task.describe()),
-        ):
-            log.info("%s", sentence)
-        held = read_result(self.folder)
-        write_config(self.folder.config, self.settings)
-        if not (held and held.model and held.model.inputs_digest == study.inputs_digest):
-            clear_tables(self.folder)
-            ResultRecord(kind="train", asked=asked).save(self.folder.result)
-        self._record_slides(study.features, {s for split in study.splits for s in split.test})
-
-    def _train(self, study: "Study", asked: dict[str, Any], device: str) -> None:
+    def _train(self, study: "Study", device: str) -> None:
+        """Mend the folder's result if it has this model. Otherwise build another beside it."""
         from patchlight.pipeline.training import crossval, out_of_fold
 
-        folder = self.folder
-        with use_cpus(self.settings.workers):
-            saved = crossval.CrossValidation(folder, study, device, self.progress).model()
+        request, folder = self.request, self.request.folder
+        for sentence in (
+            study.cohort.describe(),
+            *([] if request.version_1 else study.task.describe()),
+        ):
+            log.info("%s", sentence)
+        rows = study.cohort.rows
+        folds = {rows[slide].patient: split.name for split in study.splits for slide in split.test}
+        record = ResultRecord(kind="train", asked=request.asked, slides=tuple(rows), folds=folds)
+        with use_cpus(request.settings.workers):
+            saved = crossval.stored_model(folder, study, device)
+            if saved is None:
+                folder = self._begin(study, record)
+                saved = crossval.CrossValidation(folder, study, device, self.progress).model()
             remove_stale_heatmaps(folder, saved.info.model_id, spare=())
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
             metrics = out_of_fold.cross_validation_metrics(study, saved, predictions)
+        request.check()
         write_predictions(folder, predictions)
-        write_prediction_tables(folder, study.task, predictions)
-        write_metrics(folder, _with_evaluation(metrics, read_metrics(folder)))
-        ResultRecord(kind="train", asked=asked, model=saved.info, is_complete=True).save(
-            folder.result
+        write_config(folder.config, request.settings)
+        record.model_copy(update={"model": saved.info, "is_complete": True}).save(folder.result)
+        self._sum_up(
+            folder, study.features, study.task, _with_evaluation(metrics, read_metrics(folder))
         )
+        if folder.home != folder.root:
+            replace_result(folder, partial(self._check_staged, study))
 
-    def _record_slides(self, features: FeatureSet, tested: Collection[str]) -> None:
-        write_outcomes(self.folder, features.outcomes.values())
-        write_slides_table(self.folder)
-        write_accounting(self.folder, features.outcomes, self.labels, tested)
+    def _begin(self, study: "Study", record: ResultRecord) -> OutputFolder:
+        """The stage for a new result. Until that is whole, an earlier result is not touched."""
+        request, folder = self.request, self.request.folder
+        request.check()
+        held = read_result(folder)
+        if has_unrecorded_result(folder) and not request.settings.overwrite:
+            refuse_replacing(folder, UNRECORDED)
+        if (
+            held
+            and held.model
+            and held.asked == request.asked
+            and held.model.inputs_digest != study.inputs_digest
+        ):
+            log.warning("The slides or their features have changed, so the model is trained again.")
+        if not ((held and held.model) or has_unrecorded_result(folder)):
+            write_config(folder.config, request.settings)
+            record.save(folder.result)
+            self._record_slides(study.features)
+        staged = folder.staged(study.stage_name)
+        staged.home.mkdir(parents=True, exist_ok=True)
+        return staged
 
-    def _refuse_pending(self, features: FeatureSet) -> None:
-        labelled = (name for name, row in self.labels.rows.items() if row.label is not None)
-        if pending := [name for name in labelled if features.outcomes[name].status == "pending"]:
-            raise InputError(
-                f"{count(len(pending), 'labelled slide')} still pending: {listing(pending)}. Run "
-                "'patchlight extract' with --labels, or mark them in the table's 'exclude' column."
+    def _check_staged(self, study: "Study", staged: OutputFolder) -> None:
+        self.request.check()
+        if not is_finished(staged, study.features, study.inputs_digest):
+            raise StoppedError(
+                f"Another job has written {staged.root} meanwhile. Run the command again."
             )
 
-    def _finished_slides(self, features: FeatureSet, task: Task, inputs_digest: str) -> list[str]:
-        """The slides of the folder's result, if it is this one and whole."""
-        folder, held = self.folder, read_result(self.folder)
-        if (
-            not (held and held.is_complete and held.model)
-            or held.model.inputs_digest != inputs_digest
-        ):
-            return []
-        files = [folder.table("predictions"), folder.table("patients"), folder.model / INFO_FILE]
-        if not all(path.is_file() for path in (*files, folder.metrics)):
-            return []
-        predictions = stored_predictions(folder)
-        if (
-            any(made.findings for made in predictions.values())
-            and not folder.table("lesions").is_file()
-        ):
-            return []
-        is_whole = len(predictions) == read_metrics(folder).get("slide", {}).get("n") and not any(
-            needs_drawing(folder, slide, features.files[slide], held.model.model_id, task.positive)
-            for slide in predictions
+    def _refresh(self, features: FeatureSet, task: Task) -> bool:
+        """Bring a finished result up to date with --by and the table, if that needs no model."""
+        folder, settings = self.request.folder, self.request.settings
+        if "flow" not in (metrics := read_metrics(folder)):  # An earlier release's is left alone.
+            return not settings.by and is_whole(folder.report)
+        if not folder.config.exists() or list(metrics.get("subgroups", ())) != list(settings.by):
+            write_config(folder.config, settings)
+        self._sum_up(folder, features, task, metrics)
+        return True
+
+    def _sum_up(
+        self, folder: OutputFolder, features: FeatureSet, task: Task, metrics: Metrics
+    ) -> None:
+        """Write the tables, metrics and report of the folder's predictions, where they differ."""
+        labels, predictions = self.request.labels, stored_predictions(folder)
+        accounts, earlier = account(features.outcomes, labels, predictions), read_metrics(folder)
+        metrics = {key: value for key, value in metrics.items() if key != "subgroups"}
+        metrics |= {"has_patients": labels.has_patients, "flow": flow(accounts)}
+        if groups := subgroups_of(labels):
+            metrics["subgroups"] = subgroup_metrics(task, predictions.values(), groups)
+        self._record_slides(features)
+        write_accounts(folder, accounts)
+        write_prediction_tables(folder, task, predictions.values())
+        info = find_model(folder.model)[1]
+        metrics = write_metrics(folder, with_cautions(metrics, info, predictions.values(), ()))
+        figures = list(folder.figures.glob("*.svg"))
+        if metrics != earlier or not (figures and all(map(is_whole, [folder.report, *figures]))):
+            self.report(folder)
+
+    def _record_slides(self, features: FeatureSet) -> None:
+        """Store the outcomes.
+
+        What this table excludes is not held against the folder's features.
+        """
+        outcomes = features.outcomes.values()
+        write_outcomes(
+            self.request.folder, (o for o in outcomes if o.features_from or o.status != "excluded")
         )
-        return list(predictions) if is_whole else []
+        write_slides_table(self.request.folder)
 
 
-def _digest(features: FeatureSet, cohort: Cohort, asked: dict[str, Any]) -> str:
-    return digest(asked, [(slide, features.files[slide].content_id) for slide in cohort.rows])
+def _refuse_pending(labels: Labels, features: FeatureSet) -> None:
+    labelled = labels.labelled(features.outcomes)
+    if pending := [name for name in labelled if features.outcomes[name].status == "pending"]:
+        raise InputError(
+            f"{count(len(pending), 'labelled slide')} still pending: {listing(pending)}. Run "
+            "'patchlight extract' with --labels, or mark them in the table's 'exclude' column."
+        )
 
 
 def _refuse_copies(cohort: Cohort, features: FeatureSet) -> None:
@@ -216,4 +230,5 @@ def _with_evaluation(metrics: dict[str, Any], earlier: dict[str, Any]) -> dict[s
     """The metrics, with what `evaluate` added for this same model."""
     if earlier.get("model_id") != metrics["model_id"]:
         return metrics
-    return earlier | metrics | {"patch": earlier.get("patch", {}) | metrics["patch"]}
+    kept = {key: value for key, value in earlier.items() if key == "evaluation"}
+    return metrics | kept | {"patch": earlier.get("patch", {}) | metrics["patch"]}

@@ -7,7 +7,8 @@ import numpy as np
 from patchlight.concurrency import threaded_map
 from patchlight.models.faithfulness import aopcr
 from patchlight.pipeline.evaluation.baselines import Baselines, ink_auroc
-from patchlight.pipeline.evaluation.labelled import join_labels, main_level, metrics_by_level
+from patchlight.pipeline.evaluation.comparison import paired_differences
+from patchlight.pipeline.evaluation.labelled import labelled_levels, main_level, metrics_by_level
 from patchlight.pipeline.prediction.drawing import draw_slide
 from patchlight.pipeline.prediction.heatmap_files import drawing_threads
 from patchlight.pipeline.prediction.predictor import Predictor
@@ -54,17 +55,21 @@ def cross_validation_metrics(
 ) -> dict[str, Any]:
     """The contents of metrics.json."""
     task = study.task
-    levels = join_labels(task, predictions, {made.slide: str(made.label) for made in predictions})
+    levels = labelled_levels(task, predictions)
     level = main_level(levels)
     baselines = Baselines(task, study.bags, study.cohort, levels[level], level)
     flags = [made.is_unlike for made in predictions if made.is_unlike is not None]
+    baseline, by_level = baselines.mean_pooling(study.splits), metrics_by_level(task, predictions)
+    results = {"model": levels[level], "baseline": baseline}
+    measured = {"model": by_level[level], "baseline": task.metrics(baseline)}
     metrics = {
         "model_id": saved.info.model_id,
         "kind": "cross-validation",
-        **metrics_by_level(task, levels),
+        **by_level,
         "patch": _faithfulness(study, saved),
         f"fold_{task.main_measure()}": _by_fold(task, levels[level], predictions),
-        "mean_pooling_baseline": {level: task.metrics(baselines.mean_pooling(study.splits))},
+        "mean_pooling_baseline": {level: measured["baseline"]},
+        "against_baseline": paired_differences(task, results, measured)[0]["measures"],
         "unlike_training_share": float(np.mean(flags)) if flags else None,
         "ink_alone_auroc": ink_auroc(study.cohort, study.features.outcomes),
     }

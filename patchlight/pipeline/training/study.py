@@ -1,7 +1,7 @@
 """All that a cross-validation works from."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 from numpy.typing import NDArray
 
@@ -11,6 +11,7 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.bags import Bag
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
+from patchlight.store.records import digest
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 
@@ -33,10 +34,26 @@ class Study:
     inputs_digest: str
     model_version: int
 
-    def labelled(self, slides: Iterable[str]) -> tuple[list[Bag], NDArray]:
+    @property
+    def splits_digest(self) -> str:
+        return digest([astuple(split) for split in self.splits])
+
+    @property
+    def stage_name(self) -> str:
+        """What its unfinished work is called.
+
+        Version 1 had one way to deal folds, and left them out.
+        """
+        if self.model_version == 1:
+            return self.inputs_digest
+        return digest(self.inputs_digest, self.splits_digest)
+
+    def labelled(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags, and the bags' targets."""
-        groups = self.cohort.bags(slides)
-        return list(map(self.bags.bag, groups)), self.task.targets(self.cohort.labels(groups))
+        return list(map(self.bags.bag, self.cohort.bags(slides))), self.targets(slides)
+
+    def targets(self, slides: Sequence[str]) -> NDArray:
+        return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:
         means = self.bags.means([slide] for slide in slides)

@@ -28,7 +28,8 @@ def test_the_model_averages_its_folds_and_the_tumour_is_what_glows(trained, pred
     assert [row["prediction"] for row in rows.values()] == ["normal", "tumor"] * 2
     bag = Bag(FeatureFile.open(predicted / "features" / "s21.h5")[:])
     each = [score_bags(fold, [bag])[0].bag_logits[1] for fold in saved.folds]
-    assert float(rows["s21"]["logit_tumor"]) == pytest.approx(np.mean(each), abs=1e-5)
+    expected = np.mean(each) + saved.info.calibration.offset[1]
+    assert float(rows["s21"]["logit_tumor"]) == pytest.approx(expected, abs=1e-5)
     with h5py.File(predicted / "scores" / "s21.h5") as file:
         in_tumour = ((file["coords"][:] >= 128) & (file["coords"][:] < 384)).all(axis=1)
         assert file["logits"][:, 1][in_tumour].min() > file["logits"][:, 1][~in_tumour].max()
@@ -37,7 +38,8 @@ def test_the_model_averages_its_folds_and_the_tumour_is_what_glows(trained, pred
 def test_evidence_adds_up_to_the_logit_under_a_temperature(trained_copy, predicted, tmp_path):
     path = trained_copy / "model" / "model.json"
     info = json.loads(path.read_text())
-    info["calibration"] |= {"temperature": 2.5, "least_probability": 1e-12}
+    offset = info["calibration"]["offset"][1]
+    info["calibration"] |= {"offset": [0.5, -0.5], "temperature": 2.5, "least_probability": 1e-12}
     path.write_text(json.dumps(info))
     patchlight.predict(trained_copy / "model", predicted, out=tmp_path / "out")
     row, plain = (
@@ -46,7 +48,7 @@ def test_evidence_adds_up_to_the_logit_under_a_temperature(trained_copy, predict
     features = json.loads((tmp_path / "out" / "heatmaps" / "s21.geojson").read_text())["features"]
     evidence = sum(one["properties"]["measurements"].get("evidence_tumor", 0) for one in features)
     assert evidence == pytest.approx(float(row["logit_tumor"]), rel=1e-4)
-    assert evidence == pytest.approx(float(plain["logit_tumor"]) / 2.5, rel=1e-4)
+    assert evidence == pytest.approx((float(plain["logit_tumor"]) - offset) / 2.5 - 0.5, rel=1e-4)
     assert row["prediction_set"] == "normal | tumor"
 
 
@@ -61,7 +63,7 @@ def test_a_second_run_changes_nothing_and_new_slides_join_the_table(
     rows = read_csv(out / "predictions.csv")
     assert [row["in_training"] for row in rows] == ["True"] + ["False"] * 4
     assert all(
-        text in caplog.text for text in ("trained on 1 slide: renamed", "overlap is 0.0, not 0.5")
+        text in caplog.text for text in ("included 1 of the 5 slides", "overlap is 0.0, not 0.5")
     )
 
 

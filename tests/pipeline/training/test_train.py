@@ -8,12 +8,7 @@ import patchlight
 from patchlight import InputError
 from patchlight.features import bag_store
 from patchlight.pipeline.training import crossval
-from tests.cohorts import bag, by_slide, read_csv, snapshot, write_bags, write_csv
-
-
-def train(folder, out="out", labels="labels.csv", **settings):
-    settings = {"folds": 3, "epochs": 8, "workers": 1, "device": "cpu"} | settings
-    return patchlight.train(folder / "bags", labels=folder / labels, out=folder / out, **settings)
+from tests.cohorts import bag, by_slide, read_csv, snapshot, train, write_bags, write_csv
 
 
 def test_run_writes_the_documented_folder_and_learns(trained):

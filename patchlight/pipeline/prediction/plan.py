@@ -1,0 +1,98 @@
+"""Which patients `predict` has to score, with all of their slides that the folder knows of."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from patchlight.cohort.joining import barcode_patient
+from patchlight.cohort.labels import Labels
+from patchlight.errors import InputError
+from patchlight.features.feature_set import FeatureSet, reopened_features
+from patchlight.features.geometry import with_geometry
+from patchlight.pipeline.prediction.heatmap_files import needs_drawing
+from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import read_outcomes
+from patchlight.store.predictions import SlidePrediction
+from patchlight.store.records import digest
+from patchlight.store.settings import Settings
+from patchlight.tasks.base import Task
+from patchlight.text import listing, same_id
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The patients to score, with their slides.
+
+    `companions` are slides from earlier commands. They are in their patient's bag, and in
+    `features`, but keep their heatmaps.
+    """
+
+    patients: dict[str, list[str]]
+    features: FeatureSet
+    companions: frozenset[str]
+
+
+def plan_patients(
+    folder: OutputFolder,
+    info: ModelInfo,
+    task: Task,
+    features: FeatureSet,
+    stored: Mapping[str, SlidePrediction],
+    labels: Labels | None,
+    settings: Settings,
+) -> Plan:
+    """The patients whose predictions or heatmaps are missing or stale."""
+    patient_of = _patients(features, stored, labels)
+    touched = {patient_of[slide] for slide in features.files}
+    touched |= {stored[s].patient for s in features.outcomes if s in stored}
+    others = [s for s in stored if s not in features.outcomes and patient_of[s] in touched]
+    outcomes = read_outcomes(folder) if others else {}
+    others = [slide for slide in others if slide in outcomes and outcomes[slide].status == "done"]
+    companions = reopened_features(folder, map(outcomes.__getitem__, others))
+    if lost := [slide for slide in others if slide not in companions.files]:
+        raise InputError(
+            f"{folder.root} has other slides of the same patients, whose features are no longer "
+            f"where they were: {listing(lost)}. Give all of a patient's slides together, or choose "
+            "another folder with --out."
+        )
+    companions = with_geometry(companions, None, settings) if info.needs_positions else companions
+    joined = FeatureSet(
+        {**features.outcomes, **companions.outcomes}, {**features.files, **companions.files}
+    )
+    patients = defaultdict(list)
+    for slide in sorted(joined.files):
+        patients[patient_of[slide]].append(slide)
+
+    def is_current(patient: str, slides: list[str]) -> bool:
+        wanted = patient_inputs(info, joined, patient, slides)
+        return all(s in stored and stored[s].inputs_digest == wanted for s in slides) and not any(
+            needs_drawing(folder, slide, features.files[slide], info.model_id, task.positive)
+            for slide in slides
+            if slide in features.files
+        )
+
+    waiting = {patient: own for patient, own in patients.items() if not is_current(patient, own)}
+    return Plan(waiting, joined, frozenset(others))
+
+
+def patient_inputs(info: ModelInfo, features: FeatureSet, patient: str, slides: list[str]) -> str:
+    """Identifies all that a patient's predictions depend on."""
+    return digest(info.model_id, patient, features.content_ids(slides, info.needs_positions))
+
+
+def _patients(
+    features: FeatureSet, stored: Mapping[str, SlidePrediction], labels: Labels | None
+) -> dict[str, str]:
+    """Each slide's patient. What an earlier table said stands, unless this one says otherwise."""
+    named = {slide: barcode_patient(slide) or slide for slide in features.files}
+    named |= {slide: made.patient for slide, made in stored.items()}
+    spelt = {
+        same_id(made.patient): made.patient
+        for made in stored.values()
+        if made.patient != made.slide
+    }
+    if labels and labels.has_patients:
+        rows = (row for slide, row in labels.rows.items() if slide in features.files)
+        named |= {row.slide: spelt.get(same_id(row.patient), row.patient) for row in rows}
+    return named

@@ -1,0 +1,41 @@
+"""Whether a training's result is all there."""
+
+from contextlib import suppress
+
+from patchlight.errors import InputError
+from patchlight.features.feature_set import FeatureSet
+from patchlight.pipeline.prediction.heatmap_files import needs_drawing
+from patchlight.store.folder import OutputFolder
+from patchlight.store.migration import stored_predictions
+from patchlight.store.model_info import find_model
+from patchlight.store.result import read_metrics, read_result
+
+
+def is_finished(folder: OutputFolder, features: FeatureSet, inputs_digest: str) -> bool:
+    """Whether the folder holds the model of these inputs, with its predictions and heatmaps."""
+    held = read_result(folder)
+    if not (held and held.model) or held.model.inputs_digest != inputs_digest or damage(folder):
+        return False
+    return not any(
+        needs_drawing(
+            folder, slide, features.files[slide], held.model.model_id, held.model.positive
+        )
+        for slide in stored_predictions(folder)
+    )
+
+
+def damage(folder: OutputFolder) -> str:
+    """What is wrong with a finished training's model, predictions or metrics, or nothing."""
+    held = read_result(folder)
+    if not (held and held.model and held.is_complete):
+        return "The result is not complete"
+    try:
+        info = find_model(folder.model)[1]
+        info.read_weights(folder.model)
+    except InputError:
+        return "The model is missing or damaged"
+    with suppress(InputError):
+        is_all = len(stored_predictions(folder)) == read_metrics(folder).get("slide", {}).get("n")
+        if is_all and info.model_id == held.model.model_id:
+            return ""
+    return "The predictions or metrics are missing or damaged"

@@ -1,0 +1,123 @@
+"""Tables as clinics and portals write them: ids, words for unknown, and choosing among rows."""
+
+import tracemalloc
+
+import pytest
+
+from patchlight import InputError
+from patchlight.cohort.labels import read_labels
+from patchlight.cohort.split_files import read_split_files
+from patchlight.cohort.tables import LARGEST_TABLE_BYTES
+from patchlight.store.settings import Settings
+from tests.cohorts import task_for
+
+
+def read(folder, text, slides="abcdef", **settings):
+    (folder / "t.csv").write_text(text)
+    return read_labels(folder / "t.csv", list(slides), Settings(**settings), need_labels=True)
+
+
+def test_a_patient_whom_a_spreadsheet_made_a_number_is_one_patient(tmp_path):
+    table = read(
+        tmp_path,
+        "slide,patient,label\na,500,x\nb,500.0,x\nc,00500,x\nd,500,x\ne,5000,y\nf,1.2E+11,y",
+    )
+    assert [row.patient for row in table.rows.values()][:5] == ["500"] * 4 + ["5000"]
+    assert all(
+        text in " ".join(table.notes) for text in ("one patient, '500'", "1.2E+11 look like")
+    )
+
+
+def test_such_ids_also_join_two_tables_and_name_slides_in_tables_and_split_files(tmp_path):
+    (tmp_path / "slides.csv").write_text("patient,slide\n0500,12.0\n7,13.0\n")
+    table = read(
+        tmp_path, "patient,label\n500.0,x\n7.0,y", ["12", "13"], slide_table=tmp_path / "slides.csv"
+    )
+    assert {slide: row.label for slide, row in table.rows.items()} == {"12": "x", "13": "y"}
+    (tmp_path / "split.csv").write_text("train,val,test\n12,,13.0\n")
+    assert read_split_files(tmp_path / "split.csv", table.rows) == {"0": [["12"], [], ["13"]]}
+
+
+def test_words_for_unknown_are_no_class_unless_they_are_made_one(tmp_path):
+    text = "slide,label\na,Yes\nb,No\nc,Not Reported\nd,Unknown\ne,[Discrepancy]\nf,None"
+    table = read(tmp_path, text)
+    assert [row.label for row in table.rows.values()] == ["Yes", "No", None, None, None, "None"]
+    assert "'Not Reported', 'Unknown', '[Discrepancy]' in 'label' count as no label" in " ".join(
+        table.notes
+    )
+    assert read(tmp_path, text, classes="unknown=CUP").rows["d"].label == "CUP"
+    assert (
+        "--classes 'Equivocal='" in task_for(["Equivocal", "Negative", "Positive"]).describe()[-1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("negative", "positive"),
+    [
+        ("Solid Tissue Normal", "Primary Tumor"),
+        ("BRAF Wild Type", "BRAF mutant"),
+        ("IDH-WT", "IDH-mut"),
+        ("MGMT unmethylated", "MGMT methylated"),
+        ("not amplified", "amplified"),
+        ("MSI-L/MSS", "MSI-H"),
+        ("low grade", "high grade"),
+    ],
+)
+def test_the_rarer_class_is_not_positive_if_its_name_says_otherwise(negative, positive):
+    assert task_for([negative, positive, positive], background="none").positive == positive
+
+
+def test_where_keeps_rows_and_classes_merges_and_drops_labels(tmp_path):
+    text = (
+        "slide,arm,year,label\na,A,1,>=3\nb,B,1.0,2\nc,C,1,2\nd,A,2,2\ne,a,1,1\nf,A,1,GX\na,C,1,x"
+    )
+    table = read(
+        tmp_path,
+        text,
+        where=["arm=A", "arm=B", "year=1"],
+        classes=[">=3=high", "1=low", "2=low", "GX="],
+    )
+    assert {s: row.label for s, row in table.labelled("abcdef").items()} == {
+        "a": "high",
+        "b": "low",
+        "e": "low",
+    }
+    assert [table.rows[slide].unselected_by for slide in "cdf"] == [
+        "--where",
+        "--where",
+        "--classes",
+    ]
+    with pytest.raises(InputError, match="holds A, B, C, a"):
+        read(tmp_path, text, where="arm=D")
+    with pytest.raises(InputError, match="no column called 'leg'"):
+        read(tmp_path, text, where="leg=A")
+
+
+def test_a_table_of_tcga_patients_joins_its_slides(tmp_path):
+    slides = ["TCGA-AA-0001-01Z-00-DX1.F6E9", "TCGA-AA-0001-11A-01-TS1", "TCGA-AA-0002-01Z-00-DX1"]
+    text = (
+        "case_id,case_submitter_id,label\nu1,TCGA-AA-0001,x\nu2,TCGA-AA-0002,y\nu3,TCGA-AA-0003,y"
+    )
+    table = read(tmp_path, text, slides)
+    assert [(row.patient[-1], row.label) for row in table.rows.values()] == [
+        ("1", "x"),
+        ("1", "x"),
+        ("2", "y"),
+    ]
+    assert all(
+        text in " ".join(table.notes) for text in ("show normal tissue", "'TCGA-AA-0003' (row 4")
+    )
+
+
+def test_a_table_with_no_header_is_named_as_such(tmp_path):
+    with pytest.raises(InputError, match=r"no header: its first row holds 'a\.svs'"):
+        read(tmp_path, "a.svs,p1,tumor\nb.svs,p2,normal\n")
+
+
+def test_thousands_of_trailing_commas_take_no_memory(tmp_path):
+    text = "slide,label" + "," * 16_000 + "\n" + "".join(f"s{i},x\n" for i in range(2000))
+    tracemalloc.start()
+    table = read(tmp_path, text, ["s1"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (table.rows["s1"].label, peak < LARGEST_TABLE_BYTES + 20_000_000) == ("x", True)

@@ -1,0 +1,116 @@
+"""Intervals that are as wide as the data make them, and probabilities that add up."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import patchlight
+from patchlight.pipeline.evaluation.comparison import paired_differences
+from patchlight.store.model_info import Calibration
+from patchlight.tasks.base import LabelledPredictions
+from tests.cohorts import calibrated, read_csv, task_for, write_csv
+
+TASK = task_for(["normal", "tumor"])
+
+
+def cases(scores, labels, task=TASK, patients=None):
+    names = np.arange(len(labels)).astype(str)
+    logits = scores if np.ndim(scores) == 2 else np.column_stack([0 * scores, scores])
+    made = np.fromiter((task.predict(row, Calibration()) for row in logits), object)
+    return LabelledPredictions(
+        names, names if patients is None else patients, np.array(labels), made
+    )
+
+
+def test_thirty_of_thirty_has_the_exact_interval_and_no_figure_is_certain():
+    labels = np.repeat([0, 1], 30)
+    intervals = TASK.metrics(cases(4.0 * labels - 2, labels))["intervals"]
+    assert intervals["sensitivity"] == pytest.approx([0.884, 1], abs=5e-4)
+    assert intervals.keys() >= {"auroc", "average_precision", "balanced_accuracy", "ppv", "npv"}
+    assert all(low < 0.95 and high == 1 for low, high in intervals.values())
+
+
+def test_predictive_values_and_their_intervals_are_scipys():
+    labels, called = (
+        np.repeat([1, 1, 0, 0], [8, 2, 5, 25]),
+        np.repeat([1, -1, 1, -1], [8, 2, 5, 25]),
+    )
+    metrics = TASK.metrics(cases(called, labels))
+    for key, (hits, size) in {"ppv": (8, 13), "npv": (25, 27)}.items():
+        assert metrics[key] == pytest.approx(hits / size)
+        assert metrics["intervals"][key] == pytest.approx(
+            stats.binomtest(hits, size).proportion_ci()
+        )
+
+
+def test_no_resample_drops_a_rare_class():
+    task, labels = task_for("abc"), np.repeat([0, 1, 2], [30, 30, 1])
+    logits = 3 * np.eye(3)[labels]
+    logits[-1] = [3, 0, -9]
+    metrics = task.metrics(cases(logits, labels, task))
+    assert metrics["balanced_accuracy"] == pytest.approx(2 / 3)
+    assert metrics["intervals"]["balanced_accuracy"][1] < 1
+    assert metrics["intervals"]["auroc"][1] < 0.99
+
+
+@pytest.mark.parametrize("area", [0.8, 0.98])
+def test_the_aurocs_interval_covers_the_truth_at_thirty_patients(area):
+    rng, labels, covered = np.random.default_rng(0), np.arange(30) % 2, []
+    for _ in range(120):
+        scores = rng.normal(size=30) + labels * stats.norm.ppf(area) * 2**0.5
+        low, high = TASK.metrics(cases(scores, labels))["intervals"]["auroc"]
+        covered.append(low <= area <= high)
+    assert np.mean(covered) >= 0.93
+
+
+def test_a_paired_difference_is_surer_than_two_intervals_and_finds_no_gap_between_twins():
+    rng, labels = np.random.default_rng(0), np.arange(300) % 2
+    noise = rng.normal(size=300)
+    results = {"good": cases(noise + 1.2 * labels, labels), "poor": cases(noise + labels, labels)}
+    results["twin"] = results["good"]
+    metrics = {name: TASK.metrics(own) for name, own in results.items()}
+    better, same, _ = (
+        pair["measures"]["auroc"] for pair in paired_differences(TASK, results, metrics)
+    )
+    assert metrics["good"]["intervals"]["auroc"][0] < metrics["poor"]["auroc"]
+    assert better["interval"][0] > 0
+    assert better["p_value"] < 0.05
+    assert (same["difference"], same["p_value"]) == (0, 1)
+
+
+def test_calibration_error_sees_a_rare_class_that_is_overstated():
+    labels = np.arange(200) % 10 == 0
+    # The top class is right as often as it says, 0.7, and tumour is still called far too likely.
+    scores = np.where((np.arange(200) % 10 < 5), np.log(7 / 3), -np.log(7 / 3))
+    metrics = TASK.metrics(cases(scores, labels.astype(int)))
+    assert metrics["calibration_error"] == pytest.approx(0.4)
+    assert (metrics["prevalence"]["tumor"], metrics["mean_probability"]["tumor"]) == pytest.approx(
+        (0.1, 0.5)
+    )
+
+
+def test_the_prior_comes_back_and_the_call_stays_balanced():
+    rng, labels = np.random.default_rng(0), (np.arange(2000) % 10 == 0).astype(int)
+    odds = 1.5 * (rng.normal(size=2000) + 1.5 * (labels - 0.5))
+    calibration = calibrated(np.column_stack([-odds, odds]) / 2, labels)
+    assert np.diff(calibration.offset).item() == pytest.approx(np.log(1 / 9), abs=0.15)
+    assert calibration.threshold == pytest.approx(0.1, abs=0.02)
+
+
+def test_with_a_tenth_positive_the_mean_probability_is_a_tenth(tmp_path):
+    rng, rows = np.random.default_rng(0), []
+    (tmp_path / "bags").mkdir()
+    for index in range(300):
+        np.save(
+            tmp_path / "bags" / f"{index}.npy", rng.normal(size=(8, 6)) + 0.2 * (index % 10 == 0)
+        )
+        rows.append({"slide": index, "label": "mutant" if index % 10 == 0 else "wild type"})
+    labels, out = write_csv(tmp_path / "labels.csv", rows), tmp_path / "out"
+    metrics = patchlight.train(
+        tmp_path / "bags", labels=labels, out=out, folds=3, epochs=3, workers=1
+    ).metrics
+    stated = [float(row["p_mutant"]) for row in read_csv(out / "predictions.csv")]
+    assert np.mean(stated) == pytest.approx(0.1, abs=0.02)
+    assert metrics["slide"]["sensitivity"] > 0.5
+    baseline = metrics["mean_pooling_baseline"]["patient"]
+    assert baseline["mean_probability"]["mutant"] == pytest.approx(0.1, abs=0.03)
