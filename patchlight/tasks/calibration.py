@@ -12,7 +12,7 @@ from patchlight.tasks.base import HeldOut
 TEMPERATURES = (0.5, 4.0)
 THRESHOLDS = (0.05, 0.95)
 # How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
-BIAS_DOUBT = 1.0
+BIAS_DOUBT = 3.0
 FEWEST_PATIENTS = 30
 # With fewer, a fitted threshold is further from the best than the prevalence is.
 FEWEST_PER_CLASS = FEWEST_ERRORS = 10
