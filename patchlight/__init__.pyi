@@ -7,6 +7,14 @@ from .commands.evaluate import evaluate as evaluate
 from .commands.export import export as export
 from .commands.extract import extract as extract, tile as tile
 from .commands.predict import predict as predict
+from .commands.reading import (
+    Model as Model,
+    SlideFeatures as SlideFeatures,
+    load_model as load_model,
+    read_features as read_features,
+    read_scores as read_scores,
+    slide_embeddings as slide_embeddings,
+)
 from .commands.result import Result as Result
 from .commands.status import status as status
 from .commands.submit import Submission as Submission, submit as submit

@@ -117,3 +117,47 @@ def train(folder, out="out", labels="labels.csv", **settings):
     """A quick training on what `write_bags` wrote."""
     settings = {"folds": 3, "epochs": 8, "workers": 1, "device": "cpu"} | settings
     return patchlight.train(folder / "bags", labels=folder / labels, out=folder / out, **settings)
+
+
+TASK_SETTINGS = {
+    "survival": {"task": "survival", "target": "days", "event": "status"},
+    "regression": {"task": "regression", "target": "score"},
+    "ordinal": {"task": "ordinal", "target": "grade"},
+    "multilabel": {"task": "multilabel", "target": ["ER", "TP53"]},
+}
+GEOMETRY = {"footprint_px": 32, "slide_mpp": 3.5}
+
+
+def write_outcome_bags(folder, count=90, first=0):
+    """bags/ of 6 x 6 patches, and a table with a target for every task.
+
+    The more of a bag's first patches are lesion, the higher is each target but TP53, which shows in
+    the last four. Every fifth patient was not tested for it.
+    """
+    (folder / "bags").mkdir(parents=True, exist_ok=True)
+    rows = []
+    for index in range(first, first + count):
+        rng, lesion, is_mutant = np.random.default_rng(index), index * 5 % 19, index % 3 == 0
+        features = rng.normal(size=(36, 12)).astype(np.float32)
+        features[:lesion, :3] += 3
+        features[-4:, 6:9] += 4 * is_mutant
+        with h5py.File(folder / "bags" / f"s{index:03d}.h5", "w") as file:
+            file["features"] = features
+            file["coords"] = 32 * np.indices((6, 6)).reshape(2, -1).T
+        death, lost = rng.exponential([3000 * np.exp(-lesion / 4), 2000])
+        rows.append(
+            {
+                "slide": f"s{index:03d}",
+                "patient": f"p{index}",
+                "days": round(min(death, lost)),
+                "status": int(death < lost),
+                "score": round(100 + 10 * lesion + rng.normal(0, 10), 2),
+                "grade": f"G{1 + lesion // 7}",
+                "ER": int(lesion > 8),
+                "TP53": int(is_mutant) if index % 5 else "",
+                "age": rng.integers(40, 80),
+                "site": "ab"[index % 2],
+            }
+        )
+    write_csv(folder / "labels.csv", rows)
+    return rows

@@ -19,8 +19,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 )
 
 
-def test_the_python_examples_for_slides_and_bags_run(cohort, tmp_path, monkeypatch, capsys):
+def test_the_python_examples_run(cohort, trained, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(cohort, tmp_path / "here"))
+    shutil.copytree(trained, "results")
     _, *examples = re.findall(
         r"```python\n(.*?)```", (PROJECT / "docs" / "python.md").read_text(), re.DOTALL
     )

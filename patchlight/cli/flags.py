@@ -9,6 +9,8 @@ from cyclopts import Group, Parameter
 from patchlight.store.settings import GROUPS
 
 Command = Callable[..., int]
+# In Python, `predict` has an argument called model already.
+_FLAGS = {"model_class": ["--model", "--model-class"]}
 _HEADINGS = {group: Group(str(group.__doc__), sort_key=i) for i, group in enumerate(GROUPS, 1)}
 
 
@@ -20,7 +22,7 @@ def with_flags(keywords: type) -> Callable[[Command], Command]:
         for group, heading in _HEADINGS.items():
             for name, field in group.model_fields.items():
                 if name in keywords.__annotations__:
-                    flag = Parameter(help=field.description, group=heading)
+                    flag = Parameter(_FLAGS.get(name), help=field.description, group=heading)
                     hint = Annotated[field.annotation, flag]  # type: ignore[name-defined]
                     kind = inspect.Parameter.KEYWORD_ONLY
                     parameters.append(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from patchlight.cli.terminal import say
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_type
-from patchlight.tasks.intervals import difference_text, p_text
+from patchlight.tasks.intervals import difference_text, p_text, with_interval
 from patchlight.text import count, listing
 
 if TYPE_CHECKING:
@@ -107,6 +107,15 @@ def _print_metrics(metrics: Mapping[str, Any]) -> None:
     if other and other["slide"] != metrics["slide"]:
         say(f"Against the labels given to 'evaluate': {headline(other[other['main_level']])}.")
     for part in filter(None, (metrics, other)):
+        if "likelihood_ratio_p" in (adjusted := part.get("adjusted", {})):
+            ratio, test = (
+                with_interval(adjusted, key)
+                for key in ("hazard_ratio_per_sd", "likelihood_ratio_p")
+            )
+            say(
+                f"Adjusted for {listing(adjusted['columns'])}: hazard ratio {ratio} per standard "
+                f"deviation, {test}."
+            )
         for column, subgroups in part.get("subgroups", {}).items():
             for name, own in list(subgroups["groups"].items())[:MOST_REASONS]:
                 say(f"{column} {name}, {count(own['n'], subgroups['level'])}: {headline(own)}.")

@@ -16,6 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
+from patchlight.models.catalog import is_users_model
 from patchlight.models.encoders.catalog import split_local
 from patchlight.store.config import write_config
 from patchlight.store.settings import Settings
@@ -90,7 +91,12 @@ class SlurmPlan:
     def _variables(self) -> dict[str, str]:
         """The environment in which tasks find the weights that were fetched ahead, offline."""
         prefix = "APPTAINERENV_" if self.settings.image else ""
-        return {f"{prefix}HF_HUB_CACHE": _hub_cache(), f"{prefix}HF_HUB_OFFLINE": "1"}
+        variables = {"HF_HUB_CACHE": _hub_cache(), "HF_HUB_OFFLINE": "1"}
+        if is_users_model(self.settings.model):
+            variables["PYTHONPATH"] = os.pathsep.join(
+                filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())])
+            )
+        return {prefix + name: value for name, value in variables.items()}
 
     @cached_property
     def _program(self) -> list[list[str]]:
@@ -112,6 +118,7 @@ class SlurmPlan:
             settings.slide_table,
         ]
         named += [Path(_hub_cache()), split_local(settings.encoder)[1]]
+        named += [Path.cwd()] if is_users_model(settings.model) else []
         paths = [path for path in (*named, *self.slides) if path and path.exists()]
         real = {Path(os.path.normpath(p)) for path in paths for p in (path, path.resolve())}
         folders = {path if path.is_dir() else path.parent for path in real}

@@ -2,7 +2,11 @@
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
 
 from patchlight.errors import InputError
 
@@ -13,6 +17,7 @@ _MISSING = re.compile(
     r"assessed|determined|specified|recorded|allowed to collect)",
     re.IGNORECASE,
 )
+MOST_GROUP_NUMBERS = 8
 _YES = frozenset({"1", "1.0", "true", "yes", "y", "x", "exclude", "excluded"})
 _NO = frozenset({"0", "0.0", "false", "no", "n"})
 
@@ -40,6 +45,12 @@ def number(cell: str) -> float | None:
         ):
             return value
     return None
+
+
+def measurements(cells: Sequence[str]) -> NDArray[np.float64] | None:
+    """A column's numbers if it is a measurement such as age, and None if it has a few groups."""
+    numbers = np.array([number(cell) for cell in cells], float)
+    return None if len(set(cells)) <= MOST_GROUP_NUMBERS or np.isnan(numbers).any() else numbers
 
 
 def scale(cell: str | None, where: str) -> float | None:

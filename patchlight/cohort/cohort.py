@@ -15,6 +15,7 @@ class Cohort:
     rows: dict[str, LabelRow]
     strata: tuple[str, ...]
     stratum_of: dict[str, str]
+    stratum_noun: str = "class"
 
     def labels(self, bags: Iterable[list[str]]) -> list[str]:
         """Each bag's label, which all of its slides share."""

@@ -5,7 +5,6 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from patchlight.cohort.cells import is_excluded, is_rounded, present, scale, whole_number
@@ -13,7 +12,7 @@ from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.joining import barcode_patient
 from patchlight.cohort.selection import renamings, unselected_rows
 from patchlight.cohort.table_layout import Columns, find_columns, read_by_slide
-from patchlight.cohort.tables import Table
+from patchlight.cohort.tables import Table, TableSource
 from patchlight.errors import InputError
 from patchlight.store.settings import Settings
 from patchlight.text import count, listing, same_id, same_text
@@ -29,6 +28,8 @@ class LabelRow:
 
     Attributes:
         unselected_by: The option, --where or --classes, that excludes the row, if one does.
+        label: Its cells in the target columns as one text, if they hold enough to learn from.
+        cells: Those cells apart: one for each target, and then the event's.
         subgroups: Its cells in the columns of --by.
     """
 
@@ -42,11 +43,12 @@ class LabelRow:
     number: int = field(default=0, compare=False)
     unselected_by: str = ""
     subgroups: dict[str, str | None] = field(default_factory=dict)
+    cells: tuple[str | None, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
 class Labels:
-    """A label table, joined to the slides that were found."""
+    """A label table, joined to the slides that were found. `columns` names each row's `cells`."""
 
     source: str
     target: str | None
@@ -55,6 +57,7 @@ class Labels:
     nameless: list[int]
     has_patients: bool
     notes: list[str]
+    columns: tuple[str, ...] = ()
 
     def labelled(self, slides: Collection[str]) -> dict[str, LabelRow]:
         """The rows of those of the slides that have a label and are not excluded."""
@@ -73,7 +76,7 @@ class Labels:
 
 
 def read_labels(
-    path: Path, slides: Collection[str], settings: Settings, *, need_labels: bool
+    path: TableSource, slides: Collection[str], settings: Settings, *, need_labels: bool
 ) -> Labels:
     notes: list[str] = []
     table = read_by_slide(path, slides, settings, notes)
@@ -90,7 +93,9 @@ def read_labels(
     if nameless := [row.number for row in rows if not row.slide]:
         notes.append(f"{table.source}: rows {listing(nameless)} name no slide and are left out.")
     rows = _with_patients([row for row in rows if row.slide], columns, table.source, notes)
-    rows = _merge_spellings(_merge_spellings(rows, "label", notes), "site", notes)
+    rows = _merge_spellings(rows, "site", notes)
+    if len(columns.renamed) == 1:
+        rows = _merge_spellings(rows, "label", notes)
     rows = _without_repeats(rows, table.source)
     matched = {row.slide: row for row in rows if row.slide in slides}
     unmatched = [row for row in rows if row.slide not in slides]
@@ -99,8 +104,12 @@ def read_labels(
         raise InputError("\n".join([f"No row of {table.source} names one of the slides.", *notes]))
     if need_labels:
         notes += _unlabelled_note(matched.values())
-    target = None if columns.label is None else table.columns[columns.label]
-    return Labels(table.source, target, matched, unmatched, nameless, has_patients, notes)
+    names = [table.columns[place] for place in columns.targets]
+    event = [] if columns.event is None else [table.columns[columns.event]]
+    target = ", ".join(names) or None
+    return Labels(
+        table.source, target, matched, unmatched, nameless, has_patients, notes, (*names, *event)
+    )
 
 
 def _parse_rows(
@@ -112,9 +121,10 @@ def _parse_rows(
     for index, (number, cells) in enumerate(table.rows):
         slide = slide_named(cells[columns.slide], slides)
         option = "--where" if index in unselected else ""
-        if columns.label is not None and (name := new_names.get(cells[columns.label])) is not None:
-            cells = [name if place == columns.label else cell for place, cell in enumerate(cells)]
-            option = option or ("" if name else "--classes")
+        renamed = {p: new_names[cells[p]] for p in columns.renamed if cells[p] in new_names}
+        cells = [renamed.get(place, cell) for place, cell in enumerate(cells)] if renamed else cells
+        if renamed and not any(cells[place] for place in columns.targets):
+            option = option or "--classes"
         if option:
             patient = "" if columns.patient is None else cells[columns.patient]
             passed_over.append(
@@ -138,9 +148,9 @@ def _parse_rows(
 def _new_names(
     table: Table, columns: Columns, settings: Settings, notes: list[str]
 ) -> dict[str, str]:
-    if columns.label is None:
+    if not columns.targets:
         return {}
-    labels = sorted(set(table.column(columns.label)) - {""})
+    labels = sorted({cell for place in columns.renamed for cell in table.column(place)} - {""})
     new_names, unused = renamings(settings.classes, labels)
     if unused:
         notes.append(
@@ -148,7 +158,8 @@ def _new_names(
         )
     if words := [label for label in labels if label not in new_names and present(label) is None]:
         notes.append(
-            f"{listing(map(repr, words))} in '{table.columns[columns.label]}' count as no label."
+            f"{listing(map(repr, words))} in "
+            f"{listing(repr(table.columns[p]) for p in columns.renamed)} count as no label."
         )
     return new_names
 
@@ -164,10 +175,16 @@ def _parse_row(where: str, slide: str, number: int, cells: list[str], columns: C
     def cell(place: int | None) -> str | None:
         return None if place is None else present(cells[place])
 
+    targets = [whole_number(cell(place)) for place in columns.targets]
+    event = [] if columns.event is None else [whole_number(cell(columns.event))]
+    label = (
+        " / ".join(part or "" for part in targets + event) if any(targets) and all(event) else None
+    )
     return LabelRow(
         slide=slide,
+        cells=(*targets, *event),
         patient=cell(columns.patient) or "",
-        label=whole_number(cell(columns.label)),
+        label=label,
         mpp=scale(cell(columns.mpp), where),
         exclude=is_excluded(cell(columns.exclude), where),
         site=cell(columns.site),

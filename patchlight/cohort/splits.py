@@ -169,11 +169,12 @@ def _check_size(cohort: Cohort, folds: int) -> None:
     rarest, patients = cohort.patient_counts().most_common()[-1]
     if patients >= folds and patients - -(-patients // folds) >= FEWEST_PATIENTS - 1:
         return
-    remedy = "Add slides of that class, or exclude it."
+    noun = cohort.stratum_noun
+    remedy = f"Add slides of that {noun}, or exclude it."
     if patients >= FEWEST_PATIENTS:
-        remedy = f"Use --folds {patients}, or add slides of that class."
+        remedy = f"Use --folds {patients}, or add slides of that {noun}."
     raise InputError(
-        f"The class '{rarest}' has {count(patients, 'patient')}: too few for {folds} folds, each "
+        f"The {noun} '{rarest}' has {count(patients, 'patient')}: too few for {folds} folds, each "
         f"of which needs one to test and two to train on. {remedy}"
     )
 
@@ -191,7 +192,7 @@ def _check_split(cohort: Cohort, split: Split) -> None:
     if absent := set(cohort.strata) - {cohort.stratum_of[slide] for slide in split.training}:
         raise InputError(
             f"Fold {split.name} would have no slide of {listing(sorted(absent))} to train on. "
-            "Spread each class over at least two folds, or exclude it."
+            f"Spread each {cohort.stratum_noun} over at least two folds, or exclude it."
         )
 
 

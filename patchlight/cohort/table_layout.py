@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 
 from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.joining import (
@@ -11,7 +10,7 @@ from patchlight.cohort.joining import (
     join_by_barcode,
     join_by_patient,
 )
-from patchlight.cohort.tables import Table, read_table
+from patchlight.cohort.tables import Table, TableSource, read_table
 from patchlight.errors import InputError
 from patchlight.store.settings import Settings
 
@@ -26,20 +25,26 @@ class Columns:
 
     slide: int
     patient: int | None
-    label: int | None
+    targets: list[int]
+    event: int | None
     mpp: int | None
     exclude: int | None
     site: int | None
     fold: int | None
     subgroups: dict[str, int]
 
+    @property
+    def renamed(self) -> list[int]:
+        """The columns that --classes applies to."""
+        return self.targets if self.event is None else [*self.targets, self.event]
+
 
 def read_by_slide(
-    path: Path, slides: Collection[str], settings: Settings, notes: list[str]
+    path: TableSource, slides: Collection[str], settings: Settings, notes: list[str]
 ) -> Table:
     slide_names = _names(settings.slide_column, SLIDE_COLUMNS)
     patient_names = _names(settings.patient_column, PATIENT_COLUMNS)
-    wanted = _names(settings.target, LABEL_COLUMNS)
+    wanted = settings.target or LABEL_COLUMNS
     if settings.slide_table is not None:
         # The two tables may call the patient differently.
         patient_names = tuple(dict.fromkeys((*patient_names, *PATIENT_COLUMNS)))
@@ -71,11 +76,13 @@ def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns
     def named(name: str | None, option: str, usual: tuple[str, ...] = ()) -> int | None:
         return table.require([name], option) if name else table.find(usual)
 
-    targets = _names(settings.target, LABEL_COLUMNS)
+    names = settings.target or LABEL_COLUMNS
+    targets = [table.require([n], "--target") if need_labels else table.find([n]) for n in names]
     return Columns(
         slide=table.require(_names(settings.slide_column, SLIDE_COLUMNS), "--slide-column"),
         patient=named(settings.patient_column, "--patient-column", PATIENT_COLUMNS),
-        label=table.require(targets, "--target") if need_labels else table.find(targets),
+        targets=[place for place in dict.fromkeys(targets) if place is not None],
+        event=named(settings.event, "--event") if need_labels else None,
         mpp=table.find(["mpp"]),
         exclude=table.find(["exclude"]),
         site=named(settings.site, "--site") if need_labels else None,

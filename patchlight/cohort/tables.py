@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any, Protocol
 
 from python_calamine import CalamineError, CalamineWorkbook
 
@@ -28,6 +29,15 @@ _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a\0"))
 
+
+class DataFrame(Protocol):
+    """A pandas DataFrame, without the wait for importing pandas."""
+
+    index: Any
+    to_csv: Any
+
+
+TableSource = Path | DataFrame
 NumberedRows = list[tuple[int, list[str]]]
 
 
@@ -71,14 +81,21 @@ def key(name: str) -> str:
 
 
 def read_table(
-    path: Path, id_names: Collection[str], *, wanted: Collection[str] = (), sheet: str | None = None
+    path: TableSource,
+    id_names: Collection[str],
+    *,
+    wanted: Collection[str] = (),
+    sheet: str | None = None,
 ) -> Table:
     """Read CSV, TSV or a workbook. The header is the row that names one of `id_names`.
 
     Of several sheets with such a header, the one that also has a `wanted` column is read.
     """
-    data = read_bytes(path, LARGEST_TABLE_BYTES)
     ids = {key(name) for name in id_names}
+    if not isinstance(path, Path):
+        header, *rows = _filled(csv.reader(io.StringIO(frame_text(path)))) or [(1, [])]
+        return _rectangular(Table("The DataFrame", header[1], rows), ids)
+    data = read_bytes(path, LARGEST_TABLE_BYTES)
     if data.startswith(_WORKBOOK_STARTS):
         sheets = _workbook_sheets(path, data, sheet)
     else:
@@ -94,6 +111,11 @@ def read_table(
             "Choose one with --sheet."
         )
     return _rectangular(tables[0], ids)
+
+
+def frame_text(frame: DataFrame) -> str:
+    """A DataFrame as CSV, with its index if that has a name."""
+    return frame.to_csv(index=any(frame.index.names), lineterminator="\n")
 
 
 def _filled(rows: Iterable[Sequence[object]]) -> NumberedRows:

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from patchlight.cluster.shards import shard_of
 from patchlight.cohort.discovery import find_slides, size_bytes
 from patchlight.cohort.labels import Labels, read_labels
-from patchlight.commands.keywords import AnyPath
+from patchlight.cohort.tables import TableSource
+from patchlight.commands.keywords import AnyPath, AnyTable
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, StoppedError, disk_problem
 from patchlight.features.feature_set import FeatureSet, find_features, folder_features
@@ -25,6 +27,14 @@ from patchlight.text import listing
 
 def as_path(path: AnyPath) -> Path:
     return Path(path).expanduser()
+
+
+def as_table(labels: AnyTable) -> TableSource:
+    if isinstance(labels, str | PathLike):
+        return as_path(labels)
+    if not hasattr(labels, "to_csv"):
+        raise InputError(f"labels is a {type(labels).__name__}. Give a path or a pandas DataFrame.")
+    return labels
 
 
 def writable_folder(out: AnyPath) -> OutputFolder:
@@ -51,7 +61,7 @@ def settings_for(
     return resolve_settings(given, file, folder, defaults, not_inherited)
 
 
-def require_table(labels: AnyPath | None, given: Mapping[str, Any]) -> None:
+def require_table(labels: AnyTable | None, given: Mapping[str, Any]) -> None:
     """Refuse options that choose among a table's rows if there is no table."""
     if labels is None and (named := [flag(n) for n in ("where", "classes") if given.get(n)]):
         raise InputError(
@@ -60,9 +70,9 @@ def require_table(labels: AnyPath | None, given: Mapping[str, Any]) -> None:
 
 
 def labels_for(
-    labels: AnyPath, slides: Collection[str], settings: Settings, *, need_labels: bool
+    labels: AnyTable, slides: Collection[str], settings: Settings, *, need_labels: bool
 ) -> Labels:
-    table = read_labels(as_path(labels), slides, settings, need_labels=need_labels)
+    table = read_labels(as_table(labels), slides, settings, need_labels=need_labels)
     table.report()
     return table
 
@@ -80,7 +90,7 @@ def stored_features(source: Path, folder: OutputFolder) -> FeatureSet:
 
 def slide_batch(
     slides: AnyPath,
-    labels: AnyPath | None,
+    labels: AnyTable | None,
     folder: OutputFolder,
     settings: Settings,
     progress: Progress,

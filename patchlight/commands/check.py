@@ -13,8 +13,9 @@ from patchlight.cohort.discovery import (
 )
 from patchlight.cohort.labels import LabelRow, Labels, read_labels
 from patchlight.cohort.splits import make_splits
-from patchlight.commands.arguments import as_path, require_table, settings_for
-from patchlight.commands.keywords import AnyPath, RunKeywords
+from patchlight.cohort.tables import TableSource
+from patchlight.commands.arguments import as_path, as_table, require_table, settings_for
+from patchlight.commands.keywords import AnyPath, AnyTable, RunKeywords
 from patchlight.errors import InputError
 from patchlight.pipeline.evaluation.baselines import site_warnings
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
@@ -53,7 +54,7 @@ class CheckReport:
 def check(
     slides: AnyPath,
     *,
-    labels: AnyPath | None = None,
+    labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[RunKeywords],
@@ -61,19 +62,22 @@ def check(
     """Find every problem with slides and their table at once, from headers alone."""
     require_table(labels, settings)
     resolved = settings_for(RunKeywords, settings, config)
-    return check_inputs(as_path(slides), as_path(labels) if labels else None, resolved, progress)
+    table = None if labels is None else as_table(labels)
+    return check_inputs(as_path(slides), table, resolved, progress)
 
 
 def check_inputs(
     source: Path,
-    labels: Path | None,
+    labels: TableSource | None,
     settings: Settings,
     progress: Progress,
     need_labels: bool = True,
 ) -> CheckReport:
     named = named_slides(source)
     report = CheckReport(len(named), refusals=name_clashes(named))
-    table = _read_table(report, labels, dict(named), settings, need_labels) if labels else None
+    table = (
+        None if labels is None else _read_table(report, labels, dict(named), settings, need_labels)
+    )
     with tempfile.TemporaryDirectory() as scratch:
         batch = SlideBatch(OutputFolder(Path(scratch)), dict(named), table, settings, progress)
         outcomes = _attempt(report, batch.read_headers) or {}
@@ -99,7 +103,7 @@ def _attempt(report: CheckReport, step: Callable[[], Value]) -> Value | None:
 
 def _read_table(
     report: CheckReport,
-    path: Path,
+    path: TableSource,
     slides: Mapping[str, Path],
     settings: Settings,
     need_labels: bool,
@@ -138,7 +142,7 @@ def _check_cohort(
 ) -> None:
     def check(slides: Collection[str]) -> list[str]:
         task = read_task(table, slides, settings)
-        cohort = task.cohort(table, slides)
+        cohort = task.cohort(table, slides, settings.folds)
         make_splits(cohort, settings, {})
         return [cohort.describe(), *task.describe(), *site_warnings(task, cohort, settings)]
 

@@ -11,7 +11,7 @@ from patchlight.commands.arguments import (
     stopping_on_disk_errors,
 )
 from patchlight.commands.evaluate import read_truth
-from patchlight.commands.keywords import AnyPath, CompareKeywords
+from patchlight.commands.keywords import AnyPath, AnyTable, CompareKeywords
 from patchlight.commands.result import Result
 from patchlight.errors import InputError
 from patchlight.pipeline.cautions import leakage
@@ -33,7 +33,7 @@ from patchlight.text import count, listing
 def compare(
     *folders: AnyPath,
     out: AnyPath,
-    labels: AnyPath | None = None,
+    labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[CompareKeywords],
@@ -101,7 +101,11 @@ def _in_order_of(
     task: Task, name: str, info: ModelInfo, predictions: Mapping[str, SlidePrediction]
 ) -> dict[str, SlidePrediction]:
     """A result's predictions with its outputs in the task's order, if it has the same ones."""
-    if (info.task, set(info.classes)) != (task.name, set(task.outputs)):
+    if (info.task, set(info.classes), info.details.get("grades")) != (
+        task.name,
+        set(task.outputs),
+        task.details.get("grades"),
+    ):
         raise InputError(
             f"{name} is a {info.task} of {listing(info.classes)}, and the first result a "
             f"{task.name} of {listing(task.outputs)}. Only results of one task can be compared."

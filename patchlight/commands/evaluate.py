@@ -14,13 +14,13 @@ from patchlight.commands.arguments import (
     stopping_on_disk_errors,
     writable_folder,
 )
-from patchlight.commands.keywords import AnyPath, EvaluateKeywords
+from patchlight.commands.keywords import AnyPath, AnyTable, EvaluateKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
 from patchlight.pipeline.cautions import predictions_id, with_cautions
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
-from patchlight.pipeline.evaluation.subgroups import subgroup_metrics, subgroups_of
+from patchlight.pipeline.evaluation.subgroups import metrics_by_column
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def evaluate(
     folder: AnyPath,
     *,
-    labels: AnyPath,
+    labels: AnyTable,
     annotations: AnyPath | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
@@ -58,8 +58,7 @@ def evaluate(
     accounts = account(outcomes, table, truth, untested="not_predicted")
 
     figures = metrics_by_level(task, predictions) | {"flow": flow(accounts)}
-    if groups := subgroups_of(table):
-        figures["subgroups"] = subgroup_metrics(task, predictions, groups)
+    figures |= metrics_by_column(task, predictions, table)
     if kind == "train":
         changed = [s for s, label in truth.items() if label != stored[s].label]
         metrics = _cross_validation(output, info, stored) | {
@@ -102,12 +101,17 @@ def _cross_validation(
 
 
 def read_truth(
-    path: AnyPath, slides: Collection[str], settings: Settings, info: ModelInfo
+    path: AnyTable, slides: Collection[str], settings: Settings, info: ModelInfo
 ) -> Labels:
     """The table. Without --target, the model's own column is preferred to one called 'label'."""
-    settings = settings.model_copy(update={"site": None, "fold_column": None})
-    if settings.target is None:
-        with suppress(InputError):
-            as_trained = settings.model_copy(update={"target": info.target})
+    event = settings.event or next(iter(info.details.get("event", ())), None)
+    settings = settings.model_copy(update={"site": None, "fold_column": None, "event": event})
+    if not settings.target:
+        as_trained = settings.model_copy(update={"target": task_of(info).columns()})
+        try:
             return labels_for(path, slides, as_trained, need_labels=True)
+        except InputError as error:
+            with suppress(InputError):
+                return labels_for(path, slides, settings, need_labels=True)
+            raise error from None
     return labels_for(path, slides, settings, need_labels=True)

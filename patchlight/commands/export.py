@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from patchlight.atomic import atomic
 from patchlight.cohort.discovery import slide_name
 from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writable_folder
@@ -113,9 +111,7 @@ class _Export:
             write_geojson(self.scores, private)
 
     def table(self) -> None:
-        x, y = self.scores.coords.T
-        sides = np.full(len(x), self.scores.footprint_px)
-        columns = {"x": x, "y": y, "footprint_px": sides, **self.scores.measurements()}
+        columns = self.scores.table()
         rows = zip(*(values.tolist() for values in columns.values()), strict=True)
         write_table(
             self._path(".csv"), list(columns), (dict(zip(columns, r, strict=True)) for r in rows)

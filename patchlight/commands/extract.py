@@ -9,7 +9,7 @@ from patchlight.commands.arguments import (
     stopping_on_disk_errors,
     writable_folder,
 )
-from patchlight.commands.keywords import AnyPath, ExtractKeywords, TileKeywords
+from patchlight.commands.keywords import AnyPath, AnyTable, ExtractKeywords, TileKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.progress import Progress, silent
 
@@ -19,7 +19,7 @@ def tile(
     slides: AnyPath,
     *,
     out: AnyPath,
-    labels: AnyPath | None = None,
+    labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[TileKeywords],
@@ -37,7 +37,7 @@ def extract(
     slides: AnyPath,
     *,
     out: AnyPath,
-    labels: AnyPath | None = None,
+    labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[ExtractKeywords],

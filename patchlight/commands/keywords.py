@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Literal, TypedDict
 
+from patchlight.cohort.tables import DataFrame
+from patchlight.store.settings import TaskName
+
 AnyPath = str | PathLike[str]
+AnyTable = AnyPath | DataFrame
 Several = str | Sequence[str]
 
 
 class _Table(TypedDict, total=False):
-    target: str | None
+    target: Several | None
+    event: str | None
     slide_column: str | None
     patient_column: str | None
     sheet: str | None
@@ -65,6 +70,7 @@ class _Result(_Table, total=False):
 
 
 class _Training(_Result, total=False):
+    task: TaskName
     model: str
     background: str | None
     position: Literal["none", "weights", "predictor", "both"]
@@ -76,6 +82,8 @@ class _Training(_Result, total=False):
     folds_by_site: bool
     seed: int
     epochs: int
+    learning_rate: float
+    width: int | None
     coverage: float
     by: Several
 
@@ -91,6 +99,7 @@ class RunKeywords(_Training, _Recipe, total=False):
 class PredictKeywords(_Result, _Import, _Tissue, EncodeKeywords, total=False):
     shard: str | None
     only_listed: bool
+    model_class: str | None
 
 
 class CompareKeywords(_Table, total=False):

@@ -16,7 +16,7 @@ from patchlight.commands.arguments import (
     stored_features,
     writable_folder,
 )
-from patchlight.commands.keywords import AnyPath, PredictKeywords
+from patchlight.commands.keywords import AnyPath, AnyTable, PredictKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, folder_features, holds_features
@@ -37,7 +37,7 @@ def predict(
     slides: AnyPath,
     *,
     out: AnyPath,
-    labels: AnyPath | None = None,
+    labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[PredictKeywords],
@@ -57,7 +57,9 @@ def predict(
     if holds_features(source):
         features = stored_features(source, folder)
         table = (
-            labels_for(labels, features.outcomes, resolved, need_labels=False) if labels else None
+            None
+            if labels is None
+            else labels_for(labels, features.outcomes, resolved, need_labels=False)
         )
         predicting = job(table)
         features, cohort = _share_of_features(predicting, features)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
+from patchlight.atomic import write_text
 from patchlight.cluster.slurm import SlurmPlan, require_sbatch, submit_jobs
 from patchlight.cohort.discovery import find_slides
 from patchlight.cohort.labels import read_labels
+from patchlight.cohort.tables import TableSource, frame_text
 from patchlight.commands.arguments import (
     as_path,
+    as_table,
     passed_over_slides,
     require_table,
     settings_for,
@@ -17,7 +20,7 @@ from patchlight.commands.arguments import (
     writable_folder,
 )
 from patchlight.commands.check import check_inputs
-from patchlight.commands.keywords import AnyPath, SubmitKeywords
+from patchlight.commands.keywords import AnyPath, AnyTable, SubmitKeywords
 from patchlight.errors import InputError
 from patchlight.models.encoders.weights import find_weights
 from patchlight.pipeline.extraction.batch import stored_recipe
@@ -45,7 +48,7 @@ def submit(
     slides: AnyPath,
     *,
     out: AnyPath,
-    labels: AnyPath | None = None,
+    labels: AnyTable | None = None,
     dry_run: bool = False,
     config: AnyPath | None = None,
     progress: Progress = silent,
@@ -55,33 +58,43 @@ def submit(
     folder = writable_folder(out)
     require_table(labels, settings)
     resolved = settings_for(SubmitKeywords, settings, config, folder)
-    source, table = as_path(slides).absolute(), as_path(labels).absolute() if labels else None
+    source, table = as_path(slides).absolute(), None if labels is None else as_table(labels)
     if not dry_run:
         require_sbatch()
     if resolved.image and not resolved.image.exists():
         raise InputError(f"The image {resolved.image} does not exist. Check --image.")
     paths = find_slides(source)
-    rows = read_labels(table, paths, resolved, need_labels=False) if table else None
+    rows = read_labels(table, paths, resolved, need_labels=False) if table is not None else None
     trains = rows is not None and bool(rows.target or resolved.target)
     _check_slides(source, table, resolved, progress, trains)
-    if table and trains:
+    if table is not None and trains:
         labelled = read_labels(table, paths, resolved, need_labels=True)
         Request(folder, labelled, resolved).check()
-    elif table:
-        log.warning("%s has no 'label' column, so nothing is trained. See --target.", table)
+    elif rows:
+        log.warning("%s has no 'label' column, so nothing is trained. See --target.", rows.source)
     _check_encoder(folder, resolved)
 
     write_stage_config(folder, resolved)
     passed_over = passed_over_slides(paths, rows, resolved)
     paths = {slide: path for slide, path in paths.items() if slide not in passed_over}
     add_to_manifest(folder, paths)
-    plan = SlurmPlan(source, paths.values(), table, trains, folder.root.absolute(), resolved)
+    plan = SlurmPlan(
+        source, paths.values(), _as_file(table, folder), trains, folder.root.absolute(), resolved
+    )
     script = plan.write()
     return Submission(script, plan.tasks, [] if dry_run else submit_jobs(script))
 
 
+def _as_file(table: TableSource | None, folder: OutputFolder) -> Path | None:
+    """A place at which the jobs find the table."""
+    if table is None or isinstance(table, Path):
+        return table and table.absolute()
+    write_text(path := folder.root.absolute() / "slurm" / "labels.csv", frame_text(table))
+    return path
+
+
 def _check_slides(
-    source: Path, labels: Path | None, settings: Settings, progress: Progress, trains: bool
+    source: Path, labels: TableSource | None, settings: Settings, progress: Progress, trains: bool
 ) -> None:
     report = check_inputs(source, labels, settings, progress, need_labels=trains)
     problems = [f"{slide} will fail: {reason}" for slide, reason in report.failed.items()]

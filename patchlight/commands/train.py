@@ -12,7 +12,7 @@ from patchlight.commands.arguments import (
     stored_features,
     writable_folder,
 )
-from patchlight.commands.keywords import AnyPath, RunKeywords, TrainKeywords
+from patchlight.commands.keywords import AnyPath, AnyTable, RunKeywords, TrainKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet, folder_features
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 def train(
     features: AnyPath,
     *,
-    labels: AnyPath,
+    labels: AnyTable,
     out: AnyPath,
     config: AnyPath | None = None,
     progress: Progress = silent,
@@ -53,7 +53,7 @@ def train(
 def run(
     slides: AnyPath,
     *,
-    labels: AnyPath,
+    labels: AnyTable,
     out: AnyPath,
     config: AnyPath | None = None,
     progress: Progress = silent,

@@ -1,5 +1,6 @@
 """The ways to colour a slide's patches. Each has one scale, the same for every slide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from patchlight.tiling.reader import Pixels
 WEIGHT_DOUBLINGS = 4
 EVIDENCE_DOUBLINGS = 5
 SCORE_DOUBLINGS = 3
+PART_DOUBLINGS = 4
 COLD_PROBABILITY = 0.25
 STEPS = np.linspace(0, 1, 101)
 
@@ -63,6 +65,8 @@ class Layer:
 def layers(scores: PatchScores, of_class: str) -> list[Layer]:
     """Those that the model has. The first is the one to show when there is room for only one."""
     index, patches, shown = scores.classes.index(of_class), np.float64(len(scores.coords)), []
+    if scores.scale:
+        return _of_number(scores, index, scores.scale.ends)
     if (probabilities := scores.probabilities()) is not None:
         own, title = probabilities[:, index], f"Patch probability of {of_class}"
         shown.append(Layer("probability", title, own, own, ("0", "0.5", "1"), STEPS, _PROBABILITY))
@@ -82,6 +86,22 @@ def layers(scores: PatchScores, of_class: str) -> list[Layer]:
     return shown
 
 
+def _of_number(scores: PatchScores, index: int, ends: Sequence[str]) -> list[Layer]:
+    """For a risk, grade, value or biomarker, each patch's part of it comes first."""
+    name, patches, shown = scores.classes[index], len(scores.coords), []
+    if scores.evidence is not None:
+        title = f"Each patch's part of the slide's {name}"
+        relative = scores.signed_evidence(index) * patches
+        shown.append(_signed("evidence", title, relative, PART_DOUBLINGS, ends))
+    if scores.score is not None:
+        title = f"What each patch alone says of {name}"
+        shown.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS, ends))
+    if scores.weight is not None:
+        weight = _weight(scores.weight * np.float64(patches))
+        shown.append(weight if shown else replace(weight, title="Attention (for or against)"))
+    return shown
+
+
 def main_layer(scores: PatchScores, of_class: str | None = None) -> Layer:
     return layers(scores, of_class or scores.drawn_class)[0]
 
@@ -94,9 +114,11 @@ def _weight(relative: NDArray[np.float64]) -> Layer:
     return Layer("weight", title, relative, values, ticks, cutoffs, _WEIGHT)
 
 
-def _signed(kind: str, title: str, raw: NDArray, doublings: int) -> Layer:
+def _signed(
+    kind: str, title: str, raw: NDArray, doublings: int, ends: Sequence[str] = ("against", "for")
+) -> Layer:
     strength = (np.log2(1 + np.abs(raw)) / doublings).clip(0, 1)
     values = 0.5 + np.sign(raw) * strength / 2
     limit = 2**doublings - 1
-    ticks = (f"-{limit} against", "0", f"+{limit} for")
+    ticks = (f"-{limit} {ends[0]}", "0", f"+{limit} {ends[1]}")
     return Layer(kind, title, raw, values, ticks, 2 ** (STEPS * doublings) - 1, _SIGNED)

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import shapely
 from PIL import Image, ImageDraw, PngImagePlugin
-from scipy.special import softmax
 
 from patchlight.errors import InputError
 from patchlight.heatmaps.backdrop import Backdrop
@@ -55,11 +54,13 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         gap = np.full((len(bare), max(4, picture.width // 100), 3), 255, np.uint8)
         picture = Image.fromarray(np.hstack([bare, gap, np.asarray(picture)]))
 
-    probability = softmax(scores.slide_logits)[scores.classes.index(scores.drawn_class)]
+    name = scores.drawn_class
+    value = scores.slide_values()[name]
+    caption = f"{name} {value}" if scores.scale else f"slide probability of {name} {value}"
     footer = Footer(
         picture,
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
-        caption=f"{scores.slide}: slide probability of {scores.drawn_class} {probability:.2f}",
+        caption=f"{scores.slide}: {caption}",
         note=scores.findings.describe() if scores.findings else "",
         caution=scores.summary.get("Caution", ""),
     )

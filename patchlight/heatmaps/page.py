@@ -10,7 +10,6 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 from PIL import Image
-from scipy.special import softmax
 from xstatic.pkg import leaflet
 
 from patchlight.heatmaps.backdrop import Backdrop
@@ -42,9 +41,8 @@ def render_page(
 ) -> str:
     """A slide's page. `links` are a server's addresses: "tiles" for pixels, the rest for pages."""
     links = dict(links or {})
-    probabilities = dict(zip(scores.classes, softmax(scores.slide_logits).tolist(), strict=True))
-    likeliest = sorted(scores.classes, key=lambda c: (c != scores.drawn_class, -probabilities[c]))
-    shown = likeliest[:MOST_CLASSES]
+    values = dict(list(scores.slide_values().items())[:MOST_CLASSES])
+    shown = list(values)
     overview, findings = scores.overview, scores.findings
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
@@ -67,6 +65,7 @@ def render_page(
             if name == "weight" or name.partition("_")[2] in shown
         ],
         "arrays": arrays.packed,
+        "ends": scores.scale and scores.scale.ends,
         "footprint": scores.footprint_px,
         "mpp": overview.slide_mpp,
         "overview": _placed(
@@ -80,7 +79,7 @@ def render_page(
     template = templates(__package__).get_template("viewer.html")
     return template.render(
         scores=scores,
-        probabilities=probabilities,
+        values=values,
         data=data,
         links=links,
         opacity=OPACITY,

@@ -1,7 +1,8 @@
 """One slide's patch scores, and the file that every heatmap is made from."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -21,6 +22,23 @@ _OPTIONAL = ("logits", "score", "weight", "evidence")
 
 
 @dataclass(frozen=True)
+class Scale:
+    """How to show outputs that are each a number of their own, and not one class among others.
+
+    Attributes:
+        slide_values: Each output's value for the slide, in words.
+        ends: What a low and a high value mean, such as "lower risk" and "higher risk".
+        neutral: For each output, the value that is left unpainted.
+        unit: The distance from it that counts as 1 on every slide's colour scale.
+    """
+
+    slide_values: Sequence[str]
+    ends: Sequence[str]
+    neutral: Sequence[float]
+    unit: float = 1.0
+
+
+@dataclass(frozen=True)
 class PatchScores:
     """A model's values for each patch of a slide, as far as the model has them.
 
@@ -32,6 +50,7 @@ class PatchScores:
         evidence: (N, classes), which adds up to `slide_logits`.
         score: (N, classes), in place of `logits` where they would be no probability.
         background: The class that holds no lesion, if it is known.
+        scale: What the outputs mean, unless they are the logits of classes.
         tissue_mask: The tissue as it was found before, so that every export measures alike.
     """
 
@@ -51,6 +70,7 @@ class PatchScores:
     score: NDArray[np.float32] | None = None
     background: str | None = None
     tissue_mask: Mask | None = None
+    scale: Scale | None = None
 
     @cached_property
     def tissue(self) -> ScoredTissue:
@@ -74,6 +94,23 @@ class PatchScores:
         """Each patch's own probability of each class."""
         return None if self.logits is None else softmax(self.logits.astype(np.float64), axis=1)
 
+    def slide_values(self) -> dict[str, str]:
+        """What each output says of the whole slide, the drawn one and then the highest first."""
+        if self.scale:
+            texts, ranks = list(self.scale.slide_values), np.zeros_like(self.slide_logits)
+        else:
+            texts, ranks = [f"{p:.2f}" for p in softmax(self.slide_logits)], -self.slide_logits
+        order = np.lexsort((ranks, np.array(self.classes) != self.drawn_class))
+        return {self.classes[index]: texts[index] for index in order}
+
+    def signed_evidence(self, index: int) -> NDArray:
+        """Each patch's evidence on an output, without its share of the neutral value."""
+        assert self.evidence is not None
+        if self.scale is None:
+            return self.evidence[:, index]
+        neutral = self.scale.neutral[index] * shares(self.weight, len(self.coords))
+        return (self.evidence[:, index] - neutral) / self.scale.unit
+
     def measurements(self) -> dict[str, NDArray]:
         """Each value that the model has for a patch, under its exported name."""
         columns: dict[str, NDArray] = {}
@@ -87,12 +124,22 @@ class PatchScores:
             columns |= {f"evidence_{c}": self.evidence[:, i] for i, c in enumerate(self.classes)}
         return columns
 
+    def table(self) -> dict[str, NDArray]:
+        """The measurements, after each patch's place and side."""
+        x, y = self.coords.T
+        return {
+            "x": x,
+            "y": y,
+            "footprint_px": np.full(len(x), self.footprint_px),
+            **self.measurements(),
+        }
+
     def save(self, path: Path) -> None:
         jpeg, placement = self.overview.pack()
         with h5py.File(path, "w", locking=False) as file:
             file.attrs.update(
                 # A reader of version 1 would pass over `score`, and draw something else.
-                format_version=1 if self.score is None else FORMAT_VERSION,
+                format_version=1 if self.score is None and self.scale is None else FORMAT_VERSION,
                 slide=self.slide,
                 model_id=self.model_id,
                 basis=self.inputs_digest,
@@ -103,6 +150,8 @@ class PatchScores:
                 slide_logits=self.slide_logits,
                 footprint_px=self.footprint_px,
             )
+            if self.scale:
+                file.attrs["scale"] = json.dumps(asdict(self.scale))
             file["coords"] = self.coords
             file["overview"] = jpeg
             file["overview"].attrs["placement"] = json.dumps(placement)
@@ -131,12 +180,19 @@ class PatchScores:
                     overview=Overview.unpack(overview[:], json.loads(overview.attrs["placement"])),
                     background=attrs.get("background") or None,
                     tissue_mask=file["tissue"][:] if "tissue" in file else None,
+                    scale=Scale(**json.loads(attrs["scale"])) if "scale" in attrs else None,
                     **{name: file[name][:] for name in _OPTIONAL if name in file},
                 )
         except (OSError, KeyError) as error:
             raise InputError(
                 f"{path} is missing or damaged. Run the command that made it again."
             ) from error
+
+
+def shares(weights: NDArray | None, patches: int) -> NDArray[np.float64]:
+    """Each patch's share of a value that belongs to the whole slide."""
+    parts = np.ones(patches) if weights is None else weights.astype(np.float64) + 1e-30
+    return parts / parts.sum()
 
 
 def stored_ids(path: Path) -> tuple[str, str] | None:

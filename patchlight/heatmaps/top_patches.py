@@ -18,7 +18,9 @@ def strongest(scores: PatchScores, of_class: str, most: int) -> dict[str, list[i
     own = scores.score if scores.logits is None else scores.logits
     # With a background, weight rests on a few patches, and the evidence of the others is 0.
     if scores.evidence is not None and (scores.logits is None or scores.background is None):
-        signed = scores.evidence[:, index]
+        signed = scores.signed_evidence(index)
+    elif own is not None and scores.scale:
+        signed = own[:, index]
     elif own is not None:
         signed = own[:, index] - np.delete(own, index, axis=1).max(axis=1)
     else:

@@ -75,7 +75,7 @@ class MILModel(nn.Module, ABC):
         objective: What its outputs are trained towards.
     """
 
-    independent_instances: bool
+    independent_instances = False
     reads_series = False
     reads_neighbours = False
     instance_dropout = 0.0

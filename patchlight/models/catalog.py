@@ -1,8 +1,11 @@
 """The table of multiple-instance models. It imports no torch, so names can be checked at once."""
 
 import inspect
+import re
+import sys
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from patchlight.errors import InputError
@@ -32,6 +35,32 @@ WEIGHTED_MODELS = ("conjunctive", "conjunctive-sigmoid", "attention", "additive"
 MAX_POOLING_MODELS = ("mivae", "mivae-instance", "instance-max")
 
 
+def is_users_model(name: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name))
+
+
+def import_model(name: str) -> type:
+    """The class that MODULE:CLASS names.
+
+    The working folder is searched after installed packages.
+    """
+    from patchlight.models.base import MILModel
+
+    module, _, attribute = name.partition(":")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        kind = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise InputError(
+            f"--model {name} cannot be imported: {error}. Put {module}.py in the working folder or "
+            "on PYTHONPATH."
+        ) from error
+    if not (inspect.isclass(kind) and issubclass(kind, MILModel)):
+        raise InputError(f"--model {name} is no subclass of patchlight.models.MILModel.")
+    return kind
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """All that is needed to build a model, as JSON values.
@@ -39,7 +68,7 @@ class ModelSpec:
     Attributes:
         name: As for `--model`.
         instance_shape: (features,), (channels,) for a step of a series, or (colours, h, w).
-        classes: How many. Of two, class 0 is the negative one.
+        classes: How many outputs. Of two classes, class 0 is the negative one.
         options: Keyword arguments of the model's class.
     """
 
@@ -71,6 +100,8 @@ class ModelSpec:
         return defaults | options
 
     def _find(self) -> tuple[type, dict[str, Any]]:
+        if is_users_model(self.name):
+            return import_model(self.name), self.options
         if self.name not in MODELS:
             raise InputError(f"There is no model '{self.name}'. Choose from {', '.join(MODELS)}.")
         home, options = MODELS[self.name]

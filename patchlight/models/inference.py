@@ -25,6 +25,10 @@ class BagScores:
     weights: NDArray[np.float32] | None = None
     evidence: NDArray[np.float32] | None = None
 
+    @property
+    def has_instance_scores(self) -> bool:
+        return any(part is not None for part in (self.instance_logits, self.weights, self.evidence))
+
 
 def instances_per_pass(bag: Bag) -> int:
     """How many such instances one pass holds. Even the smallest has an embedding."""

@@ -17,9 +17,11 @@ class Objective(ABC):
     Attributes:
         needs_whole_step: Whether a bag's loss depends on the others, as in a ranking. The bags of a
             step then go through the model together.
+        least_step: How many bags a step should have at least, unless the schedule says.
     """
 
     needs_whole_step = False
+    least_step = 2
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -72,3 +74,58 @@ class CrossEntropy(Objective):
 
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:
         return table[targets]
+
+
+class LeastSquares(Objective):
+    """One output, for a number less `mean` and over `spread`.
+
+    A far outlier counts only linearly.
+    """
+
+    def __init__(self, mean: float, spread: float) -> None:
+        self._mean, self._spread = mean, spread
+
+    def encode(self, targets: NDArray, outputs: int) -> Tensor:
+        return super().encode((targets - self._mean) / self._spread, outputs)
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.huber_loss(outputs, targets, reduction="none", delta=3.0)[:, 0]
+
+
+class BinaryCrossEntropy(Objective):
+    """A logit for each of several targets, which are 1, 0 or NaN for not known.
+
+    Within each target both values count alike, given the `shares` of ones in training.
+    """
+
+    def __init__(self, shares: NDArray) -> None:
+        self._shares = torch.tensor(shares, dtype=torch.float32)
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        known, shares = targets.nan_to_num(), self._shares.to(targets.device)
+        weights = ~targets.isnan() * (known / shares + (1 - known) / (1 - shares)) / 2
+        return functional.binary_cross_entropy_with_logits(
+            outputs, known, weights, reduction="none"
+        ).mean(dim=1)
+
+    def condition(self, table: Tensor, targets: Tensor) -> Tensor:
+        return (targets - 0.5).nan_to_num() @ table
+
+
+class PartialLikelihood(Objective):
+    """Cox's loss, with Breslow's ties, for a log hazard.
+
+    A target is a time and an event of 1 or 0.
+    """
+
+    needs_whole_step = True
+    least_step = 32
+
+    def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        risks, (times, events) = outputs[:, 0], targets.T
+        at_risk = risks.expand(len(risks), -1).masked_fill(times < times[:, None], -torch.inf)
+        # The likelihood does not see a shift of all risks, so a small pull keeps them around 0.
+        return events * (at_risk.logsumexp(dim=1) - risks) + 0.01 * risks.square()
+
+    def condition(self, table: Tensor, targets: Tensor) -> Tensor:
+        return (targets[:, 1:] - 0.5) @ table

@@ -13,6 +13,8 @@ from patchlight.models.inference import instances_per_pass
 from patchlight.models.schedule import Schedule
 
 NEIGHBOURHOOD_BLOCK = 8
+# A step that cannot be split may take the memory of so many passes. Beyond that, bags are sampled.
+WHOLE_STEP_PASSES = 8
 
 
 @dataclass(frozen=True)
@@ -44,13 +46,14 @@ def plan_epoch(
 
     order = rng.permutation(len(bags)).tolist()
     budget = instances_per_pass(bags[0])
-    per_step = schedule.step_size(len(bags))
+    per_step = schedule.step_size(len(bags), model.objective.least_step)
     for start in range(0, len(order), per_step):
         step = order[start : start + per_step]
         sizes = [size_of(bags[index]) for index in step]
         groups = list(similar_sizes(sizes, budget))
         if model.objective.needs_whole_step:
             groups = [list(range(len(step)))]
+            sizes = [min(size, max(1, WHOLE_STEP_PASSES * budget // len(step))) for size in sizes]
         for group in groups:
             rows = [rows_of(bags[step[i]], sizes[i]) for i in group]
             yield Pass([step[i] for i in group], rows, group is groups[-1])

@@ -40,8 +40,8 @@ class Schedule:
         if not (0 <= (self.instance_dropout or 0) < 1 and 0 <= self.averaging < 1):
             raise InputError("instance_dropout and averaging must be at least 0 and below 1.")
 
-    def step_size(self, bags: int) -> int:
-        return min(max(bags // 16, 2), 32) if self.bags_per_step is None else self.bags_per_step
+    def step_size(self, bags: int, least: int = 2) -> int:
+        return min(max(bags // 16, least), 32) if self.bags_per_step is None else self.bags_per_step
 
     def rate_at(self, epoch: int) -> float:
         """The learning rate in an epoch, counting from 1."""

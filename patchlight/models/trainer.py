@@ -33,7 +33,7 @@ class Fit:
 
 
 def fit(
-    spec: ModelSpec,
+    spec: ModelSpec | MILModel,
     bags: Sequence[Bag],
     labels: ArrayLike,
     *,
@@ -47,18 +47,21 @@ def fit(
 ) -> Fit:
     """Train a model on labelled bags. Without an `objective`, labels are class numbers.
 
+    A model of your own is copied, and so left as it is.
     The last epoch whose loss on `validation` is not clearly above the lowest is kept. Scaling is
     fitted on `bags` alone. `augment` may change each training batch's (B, N, ...) instances.
     """
     schedule, objective = schedule or Schedule(), objective or CrossEntropy()
-    targets = _targets(spec, objective, bags, labels)
+    shape, outputs = _sizes(spec, bags)
+    targets = _targets(shape, outputs, objective, bags, labels)
     stopping = None
     if validation is not None:
-        stopping = _Stopping(validation[0], _targets(spec, objective, *validation))
+        stopping = _Stopping(validation[0], _targets(shape, outputs, objective, *validation))
     rng = np.random.default_rng(seed)
     with torch.random.fork_rng([device] if device != "cpu" else []):
         torch.manual_seed(seed)
-        model = spec.build(objective)
+        model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
+        model.objective = objective
         model.standardise.fit(_sample_for_scaling(bags, rng))
         model.to(device).prepare(bags, targets, rng)
         learner = _Learner(model, schedule, augment)
@@ -116,7 +119,9 @@ class _Learner:
         self._model.train()
         self._optimiser.param_groups[0]["lr"] = self._schedule.rate_at(epoch)
         labels = labels.to(self._device)
-        weights = self._model.objective.weights(labels) / self._schedule.step_size(len(bags))
+        weights = self._model.objective.weights(labels) / self._schedule.step_size(
+            len(bags), self._model.objective.least_step
+        )
         total = torch.zeros((), device=self._device)
         for part, batch in self._read(bags, plan_epoch(bags, self._model, self._schedule, rng)):
             if self._augment:
@@ -129,7 +134,7 @@ class _Learner:
         if not total.isfinite():
             raise StoppedError(
                 "The training loss is not finite. Check the features for NaN or infinite values, "
-                "or lower the learning rate."
+                "or lower the learning rate (--learning-rate)."
             )
 
     def _read(self, bags: Sequence[Bag], plan: Iterable[Pass]) -> Iterable[tuple[Pass, Batch]]:
@@ -162,16 +167,31 @@ def _sample_for_scaling(bags: Sequence[Bag], rng: np.random.Generator) -> Tensor
     return torch.from_numpy(np.concatenate(samples, dtype=np.float32))
 
 
+def _sizes(spec: ModelSpec | MILModel, bags: Sequence[Bag]) -> tuple[tuple[int, ...], int]:
+    """An instance's shape and the number of outputs. A model of your own shows them on a bag."""
+    if isinstance(spec, ModelSpec):
+        return tuple(spec.instance_shape), spec.classes
+    if not bags or bags[0].instances.shape[1] != len(spec.standardise.mean):
+        raise InputError(
+            f"The model needs bags of instances of {len(spec.standardise.mean)} values."
+        )
+    return tuple(bags[0].instances.shape[1:]), bag_logits(copy.deepcopy(spec), bags[:1]).shape[1]
+
+
 def _targets(
-    spec: ModelSpec, objective: Objective, bags: Sequence[Bag], labels: ArrayLike
+    shape: tuple[int, ...],
+    outputs: int,
+    objective: Objective,
+    bags: Sequence[Bag],
+    labels: ArrayLike,
 ) -> Tensor:
     values = np.atleast_1d(labels)
     if not bags or len(values) != len(bags):
         raise InputError(f"Got {len(bags)} bags and {len(values)} labels. Give one label per bag.")
     for index, bag in enumerate(bags):
-        if len(bag) == 0 or tuple(bag.instances.shape[1:]) != tuple(spec.instance_shape):
+        if len(bag) == 0 or tuple(bag.instances.shape[1:]) != shape:
             raise InputError(
                 f"Bag {index} has shape {bag.instances.shape}. The model needs at least one "
-                f"instance of shape {tuple(spec.instance_shape)}."
+                f"instance of shape {shape}."
             )
-    return objective.encode(values, spec.classes)
+    return objective.encode(values, outputs)

@@ -34,6 +34,11 @@ def with_cautions(
         *([] if is_training else [*_shift(predictions), *_tiling(info, outcomes)]),
         *metrics.get("patch", {}).get("notes", []),
         *task.cautions(info),
+        *(
+            []
+            if info.has_maps
+            else ["There are no heatmaps, as this model scores no single patch."]
+        ),
     ]
     if metrics.get("predictions_id", current := predictions_id(predictions)) != current:
         sentences.insert(

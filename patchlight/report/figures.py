@@ -71,6 +71,8 @@ def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
         for r in result_rows(task, own, result=result, level=by)
     ]
     plots = task.curves(overlaid) | task.figures(metrics[main]) | {"results": Plot(None, rows)}
+    for number, table in enumerate(task.tables(metrics).values(), 1):
+        plots[f"table_{number}"] = Plot(None, list(table))
     if "flow" in metrics:
         plots["flow"] = _flow(metrics["flow"]["counts"], metrics["patients"])
     if "subgroups" in metrics:

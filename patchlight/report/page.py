@@ -101,7 +101,11 @@ def _figures(
         for c in errors
     ]
     # What an earlier --by or `evaluate` drew must not pass for this report's.
-    for path in (*folder.figures.glob("evaluation_*"), *folder.figures.glob("subgroups.*")):
+    for path in (
+        *folder.figures.glob("evaluation_*"),
+        *folder.figures.glob("subgroups.*"),
+        *folder.figures.glob("table_*"),
+    ):
         path.unlink()
     return _drawn(
         folder.figures, lambda: report_plots(task, metrics) | {"errors": Plot(None, rows)}

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
+from patchlight.models.catalog import is_users_model
 from patchlight.models.encoders.catalog import anchored
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
@@ -28,7 +29,16 @@ from patchlight.text import read_text
 FORMAT_VERSION = 2
 LARGEST_CONFIG_BYTES = 100_000
 # These describe one invocation, so the next does not inherit them from the output folder.
-NOT_INHERITED = ("device", "workers", "engine", "shard", "overwrite", "slide_folder", "only_listed")
+NOT_INHERITED = (
+    "device",
+    "workers",
+    "engine",
+    "shard",
+    "overwrite",
+    "slide_folder",
+    "only_listed",
+    "model_class",
+)
 _PATHS = ("roi", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 
@@ -43,6 +53,8 @@ def resolve_settings(
     """A flag beats the file, which beats the output folder's config.yaml, which beats a default."""
     earlier = _folders_config(folder) if folder else {}
     values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
+    if is_users_model(str(values.get("model"))):
+        del values["model"]  # Whoever shares a folder must not choose what its next user imports.
     if config is not None:
         values |= read_config(config)
     chosen = _without_undone(values | _absolute_paths(flags, Path()))
@@ -78,7 +90,7 @@ def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
         kept = (
             TableSettings.model_fields | TrainingSettings.model_fields | ResultSettings.model_fields
         )
-        earlier = resolve_settings({}, folder=folder)
+        earlier = Settings(**_without_undone(read_config(folder.config)))
         settings = settings.model_copy(update={name: getattr(earlier, name) for name in kept})
     write_config(folder.config, settings)
 
@@ -89,7 +101,7 @@ def write_config(path: Path, settings: Settings) -> None:
         mode="json", exclude={"overwrite", "shard", *SINCE_VERSION_2 - used}
     )
     document = {
-        "format_version": FORMAT_VERSION if used else 1,
+        "format_version": FORMAT_VERSION if used or is_users_model(settings.model) else 1,
         **values,
         "versions": {name: version(name) for name in _RECORDED_LIBRARIES},
     }

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from patchlight.errors import InputError
+from patchlight.models.catalog import is_users_model
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import Origin, TissueChoice
 from patchlight.store.records import Record, digest, load_record
@@ -24,17 +25,19 @@ class Calibration(Record):
     """What turns a model's raw outputs into a prediction.
 
     Attributes:
-        temperature: It divides the outputs, and their evidence, which therefore still adds up.
+        temperature: It divides all outputs, or each, and their evidence, which so still adds up.
         offset: Added to each output after that, and shared among the patches' evidence.
         threshold: Of two classes, the probability from which the second is predicted.
         least_probability: A class this likely is in the prediction set. None gives no set.
+        parameters: What else a task has fitted, by name.
         why_not: Why nothing could be fitted, if so.
     """
 
-    temperature: float = 1.0
+    temperature: float | tuple[float, ...] = 1.0
     offset: tuple[float, ...] = ()
     threshold: float = 0.5
     least_probability: float | None = None
+    parameters: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     why_not: str = ""
 
     def apply(self, outputs: NDArray) -> NDArray[np.float64]:
@@ -58,6 +61,8 @@ class ModelInfo(Record):
         inputs_digest: Identifies what was trained on, and how.
         splits_digest: Identifies who was in which fold. Earlier releases had one way only.
         calibrated_on: The parts of the folds whose outputs `calibration` was fitted on.
+        details: What else the task has read from the table, such as its grades.
+        has_maps: Whether the model says anything of single patches.
         classes: The names of the model's outputs.
     """
 
@@ -73,6 +78,8 @@ class ModelInfo(Record):
     classes: tuple[str, ...]
     positive: str | None
     background: str | None = None
+    details: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    has_maps: bool = True
     origin: Origin
     tissue: TissueChoice | None
     used_roi: bool
@@ -97,6 +104,18 @@ class ModelInfo(Record):
     def gives_patch_probability(self) -> bool:
         """Whether patch logits are a probability, for which version 2 needs a background."""
         return self.independent_patches and (self.format_version == 1 or bool(self.background))
+
+    def require_named(self, model_class: str | None) -> None:
+        """Refuse to import a user's own class unless the user has just named it."""
+        if is_users_model(self.model) and model_class != self.model:
+            raise InputError(
+                "This model is of its author's own class, and a model's folder never imports "
+                f"code. If you trust that code, give --model {self.model} (model_class= in Python)."
+            )
+        if model_class not in (None, self.model):
+            raise InputError(
+                f"--model is {model_class}, but this model is {self.model}. Leave it out."
+            )
 
     def was_trained_on(self, patient: str) -> bool:
         return patient_digest(self.inputs_digest, patient) in self.training_patients

@@ -18,12 +18,19 @@ FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST)
 
 
 class BagPrediction(Record):
-    """A slide's or patient's calibrated outputs, and what the task makes of them."""
+    """A slide's or patient's calibrated outputs, and what the task makes of them.
+
+    Attributes:
+        logits: The outputs, to which the patches' evidence adds up.
+        prediction: The call in words.
+        values: Further numbers of the task's, such as an interval's ends.
+    """
 
     logits: tuple[float, ...]
     prediction: str
     threshold: float | None = None
     prediction_set: tuple[str, ...] | None = None
+    values: tuple[float, ...] = ()
 
     @property
     def set_text(self) -> str:

@@ -17,7 +17,7 @@ from patchlight.store.replacement import finish_replacement
 Kind = Literal["train", "predict"]
 METRICS_VERSION = 1
 UNRECORDED = "holds a result whose result.json is damaged or lost, and this is another"
-_CHOOSE_CELLS = {"target", "site", "fold_column", "where", "classes", "event"}
+_CHOOSE_CELLS = {"target", "site", "fold_column", "where", "classes", "event", "task"}
 _IDS = ("label table", "model id", "splits")
 
 

@@ -4,20 +4,28 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    field_validator,
+)
 
-from patchlight.models.catalog import DEFAULT_MODEL, MODELS
+from patchlight.models.catalog import DEFAULT_MODEL, MODELS, is_users_model
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 from patchlight.models.schedule import Schedule
 
 
 def _as_list(given: object) -> object:
-    values = [given] if isinstance(given, str) else given
+    values = [given] if isinstance(given, str | int | float) else [] if given is None else given
     return [value for value in values if value != ""] if isinstance(values, list | tuple) else given
 
 
 # An option that can be repeated. One value need not be in a list, and an empty one is none.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
 
 
 class _Group(BaseModel):
@@ -35,8 +43,11 @@ class _Group(BaseModel):
 class TableSettings(_Group):
     """Label table"""
 
-    target: str | None = None
-    """The table's label column, if it is not called 'label'."""
+    target: Several = ()
+    """The table's label column, if it is not called 'label'. In survival it is the time; for
+    multilabel, repeat it."""
+    event: str | None = None
+    """In survival, the table's column that says whether the event happened."""
     slide_column: str | None = None
     """The table's slide column, if it is not called slide, slide_id or filename."""
     patient_column: str | None = None
@@ -51,6 +62,10 @@ class TableSettings(_Group):
     """OLD=NEW renames or merges a label, and OLD= leaves its slides out. It can be repeated."""
     only_listed: bool = False
     """Pass over slides that have no row in the table."""
+
+    @field_serializer("target")
+    def _as_in_version_1(self, target: tuple[str, ...]) -> object:
+        return list(target) if len(target) > 1 else next(iter(target), None)
 
     @field_validator("where", "classes")
     @classmethod
@@ -104,7 +119,11 @@ class ImportSettings(_Group):
 class TrainingSettings(_Group):
     """Training"""
 
-    model: str = Field(DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}.")
+    task: TaskName = "classification"
+    """What is predicted: a class, a number, a grade, the risk of an event, or biomarkers."""
+    model: str = Field(
+        DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}; or your own, as MODULE:CLASS."
+    )
     background: str | None = None
     """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
     default it is told from the classes' names."""
@@ -126,14 +145,18 @@ class TrainingSettings(_Group):
     """Seeds the folds and the training."""
     epochs: Annotated[int, Field(ge=1)] = Schedule.epochs
     """The most epochs per fold. All but the default model with a background may stop sooner."""
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = Schedule.learning_rate
+    """Of the AdamW optimiser."""
+    width: Annotated[int, Field(ge=4, le=8192, multiple_of=4)] | None = None
+    """The size of the model's hidden layers. By default 128, or 64 with a background."""
     coverage: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
-    """How often a prediction set should hold the true class."""
+    """How often a prediction set, or a value's interval, should hold the truth."""
 
     @field_validator("model")
     @classmethod
     def _is_a_model(cls, model: str) -> str:
-        if model not in MODELS:
-            raise ValueError(f"choose from {', '.join(MODELS)}")
+        if model not in MODELS and not is_users_model(model):
+            raise ValueError(f"choose from {', '.join(MODELS)}, or give MODULE:CLASS")
         return model
 
 
@@ -144,6 +167,8 @@ class ResultSettings(_Group):
     """The class that is drawn and scored."""
     by: Several = ()
     """A column of the table, for results by subgroup. It can be repeated, and needs no training."""
+    model_class: str | None = None
+    """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
     annotation_class: str | None = None
     """The class of the annotations that mark positive tissue, if not named like the label."""
     overwrite: bool = False
@@ -218,9 +243,26 @@ class Settings(
         return self.model_dump(include={"mpp", "patch_size", "colour"})
 
     def model_options(self) -> dict[str, Any]:
-        return self.model_dump(include={"position", "neighbours"}, exclude_defaults=True)
+        return self.model_dump(include={"position", "neighbours", "width"}, exclude_defaults=True)
+
+    @property
+    def needs_positions(self) -> bool:
+        return self.neighbours or self.position != "none"
 
 
 GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]
 # Version 1 refuses a setting that it does not know, so these are stored only when they are used.
-SINCE_VERSION_2 = frozenset({"background", "where", "classes", "only_listed", "by"})
+SINCE_VERSION_2 = frozenset(
+    {
+        "background",
+        "where",
+        "classes",
+        "only_listed",
+        "by",
+        "task",
+        "event",
+        "learning_rate",
+        "width",
+        "model_class",
+    }
+)

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
+from patchlight.heatmaps.scores import Scale
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
+from patchlight.tasks.class_names import find_class
 from patchlight.tasks.intervals import Statistic
 
 if TYPE_CHECKING:
@@ -21,8 +23,9 @@ if TYPE_CHECKING:
 
     from patchlight.models.objective import Objective
 
-# Standardised features number in the hundreds, and cohorts are seldom much larger.
-BASELINE_INVERSE_PENALTY = 0.05
+# On a weak signal the folds' temperatures differ by chance, which misorders their pooled
+# predictions. A prior of this width holds each near 1 unless its validation part is clear.
+FOLD_DOUBT = 0.2
 Metrics = Mapping[str, Any]
 
 
@@ -47,12 +50,22 @@ class HeldOut(NamedTuple):
     """A model's raw outputs for bags that it was not trained on, and their targets.
 
     `doubt` is how far the logarithm of the temperature is expected to lie from 0.
+    `of_trained` gives the outputs for the bags that it was trained on, which takes a pass.
     """
 
     outputs: NDArray
     targets: NDArray
     patients: int
     doubt: float = math.inf
+    of_trained: Callable[[], NDArray] | None = None
+
+
+class Legend(NamedTuple):
+    """The output that a slide's map shows, its page's lines about it, and how to read it."""
+
+    drawn: str
+    lines: dict[str, str]
+    scale: Scale | None = None
 
 
 class Plot(NamedTuple):
@@ -81,10 +94,13 @@ class Task(ABC):
         outputs: The names of the model's outputs.
         positive: The output that heatmaps show, unless each slide has its own.
         background: The output whose slides hold no positive patch, if there is one.
+        details: What else was read from the table that a saved model needs.
+        notes: Sentences on how the table was understood.
+        measures: The keys of its metrics, with their names. The first is the main one.
         explanations: What those measures mean that a co-author may not know.
         notable: The main measure from which a confounder is worth a caution.
         uncalibrated: What it means for the reader if no calibration could be fitted.
-        measures: The keys of its metrics, with their names. The first is the main one.
+        fold_doubt: The `doubt` of a fold's calibration.
     """
 
     name: ClassVar[str]
@@ -92,10 +108,13 @@ class Task(ABC):
     explanations: ClassVar[dict[str, str]]
     notable: ClassVar[float]
     uncalibrated: ClassVar[str]
+    fold_doubt: ClassVar[float] = FOLD_DOUBT
     target: str | None
     outputs: tuple[str, ...]
     positive: str | None = None
     background: str | None = None
+    details: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @classmethod
     @abstractmethod
@@ -105,19 +124,11 @@ class Task(ABC):
     @classmethod
     def of(cls, info: ModelInfo) -> Self:
         """The task of a saved model."""
-        return cls(info.target, info.classes, info.positive, info.background)
+        return cls(info.target, info.classes, info.positive, info.background, info.details)
 
     @abstractmethod
-    def showing(self, output: str | None) -> Self:
-        """The task with the output that --positive names, if it names one."""
-
-    @abstractmethod
-    def cohort(self, labels: Labels, slides: Collection[str]) -> Cohort:
-        """Those of the slides that have a label, in their strata."""
-
-    @abstractmethod
-    def describe(self) -> list[str]:
-        """Sentences on how the table was understood."""
+    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
+        """Those of the slides that have a label, in strata that so many folds can share."""
 
     @abstractmethod
     def truth(self, labels: Labels) -> dict[str, str]:
@@ -127,11 +138,12 @@ class Task(ABC):
     def targets(self, labels: Sequence[str]) -> NDArray: ...
 
     @abstractmethod
-    def objective(self) -> "Objective": ...
+    def objective(self, trained: NDArray | None) -> "Objective":
+        """The objective for these training targets. A saved model is restored with None."""
 
     @abstractmethod
-    def baseline(self, means: NDArray, targets: NDArray, inverse_penalty: float) -> LinearModel:
-        """Mean pooling, fitted on bags' mean features."""
+    def baseline(self, means: NDArray, targets: NDArray) -> LinearModel:
+        """A linear model on bags' mean features, with outputs like a model's raw ones."""
 
     @abstractmethod
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
@@ -153,16 +165,9 @@ class Task(ABC):
         """The heading and the number by which a list of slides shows a prediction."""
 
     @abstractmethod
-    def error(self, prediction: BagPrediction, label: str) -> float | None:
-        """How badly a prediction is wrong, or None if it is right."""
-
-    @abstractmethod
-    def legend(self, prediction: BagPrediction, info: ModelInfo) -> tuple[str, dict[str, str]]:
-        """The output that a slide's map shows, and the lines that its page has about it."""
-
-    @abstractmethod
-    def cautions(self, info: ModelInfo) -> list[str]:
-        """What anyone who reads this model's maps must know."""
+    def legend(
+        self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
+    ) -> Legend: ...
 
     @abstractmethod
     def concordance(self, targets: NDArray, outputs: NDArray) -> float:
@@ -197,9 +202,51 @@ class Task(ABC):
     def methods(self, info: ModelInfo) -> dict[str, str]:
         """Its words for the methods: objective, strata, baseline, calibration, intervals."""
 
+    def showing(self, output: str | None) -> Self:
+        """The task with the output that --positive names, if it names one."""
+        return replace(self, positive=find_class(output, self.outputs)) if output else self
+
+    def columns(self) -> tuple[str, ...]:
+        """The table's columns as --target named them."""
+        return (str(self.target),)
+
+    def title(self) -> str:
+        return f"{self.target} ({self.name})"
+
+    def describe(self) -> list[str]:
+        return list(self.notes)
+
+    def mean_pooling(self, means: NDArray, targets: NDArray) -> LinearModel:
+        """The linear model with which the default model is averaged."""
+        return self.baseline(means, targets)
+
     def baseline_calibration(self, outputs: NDArray, targets: NDArray) -> Calibration:
-        """What the baseline gets from its training bags alone, with none held out."""
-        return self.calibrate(HeldOut(outputs[:0], targets[:0], 0), targets, 0.9)
+        """What the baseline gets from its outputs for its training bags, with none held out."""
+        return self.calibrate(
+            HeldOut(outputs[:0], targets[:0], 0, of_trained=lambda: outputs), targets, 0.9
+        )
+
+    def label_cells(self, label: str | None) -> dict[str, object]:
+        """A label's columns in the tables."""
+        return {"label": label}
+
+    def error(self, prediction: BagPrediction, label: str) -> float | None:
+        """How badly a prediction is wrong, or None if it cannot be called wrong."""
+        return None
+
+    def cautions(self, info: ModelInfo) -> list[str]:
+        """What anyone who reads this model's maps must know."""
+        return []
+
+    def adjusted(
+        self, labelled: LabelledPredictions, columns: list[dict[str, str | None]]
+    ) -> dict[str, Any]:
+        """Whether the predictions add to each row's other columns, if the task can tell."""
+        return {}
+
+    def tables(self, metrics: Metrics) -> dict[str, list[dict[str, str]]]:
+        """The report's further tables, by their headings."""
+        return {}
 
     def measure(self, labelled: LabelledPredictions) -> dict[str, float]:
         return dict(self.statistic(labelled)(np.arange(len(labelled.names))))

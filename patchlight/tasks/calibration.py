@@ -47,10 +47,15 @@ def calibrate_classes(held_out: HeldOut, prevalence: NDArray, coverage: float) -
 
 def too_few(held_out: HeldOut, coverage: float) -> str:
     """Why these patients are too few to calibrate on, or nothing."""
-    needed = max(FEWEST_PATIENTS, math.ceil(round(1 / (1 - coverage), 9)) - 1)
+    needed = max(FEWEST_PATIENTS, fewest_for(coverage))
     if held_out.patients >= FEWEST_PATIENTS and len(held_out.targets) >= needed:
         return ""
     return f"{held_out.patients} held-out patients are too few; {needed} are needed"
+
+
+def fewest_for(coverage: float) -> int:
+    """How many held-out patients a conformal limit of this coverage needs."""
+    return math.ceil(round(1 / (1 - coverage), 9)) - 1
 
 
 def conformal_limit(errors: NDArray, coverage: float) -> float:

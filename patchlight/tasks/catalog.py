@@ -7,13 +7,28 @@ from patchlight.errors import InputError
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Metrics, Task
+from patchlight.tasks.class_names import NO_BACKGROUND
 from patchlight.tasks.classification import Classification
+from patchlight.tasks.multilabel import Multilabel
+from patchlight.tasks.ordinal import Ordinal
+from patchlight.tasks.regression import Regression
+from patchlight.tasks.survival import Survival
 
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification,)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Classification, Regression, Ordinal, Survival, Multilabel)
+}
 
 
 def read_task(labels: Labels, slides: Collection[str], settings: Settings) -> Task:
-    return Classification.read(labels, slides, settings)
+    """The task that the settings name. Options that belong to another are refused."""
+    task = TASKS[settings.task]
+    if settings.event and task is not Survival:
+        raise InputError("--event is for survival. Add --task survival, or leave it out.")
+    if len(settings.target) > 1 and task is not Multilabel:
+        raise InputError("--target is given more than once. Add --task multilabel, or keep one.")
+    if settings.background not in (None, NO_BACKGROUND) and task is not Classification:
+        raise InputError(f"--background is for classification, and not for --task {task.name}.")
+    return task.read(labels, slides, settings)
 
 
 def task_of(info: ModelInfo) -> Task:

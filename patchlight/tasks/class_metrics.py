@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.tasks.intervals import (
+    RESAMPLES,
     Interval,
     Z,
     concordance_interval,
@@ -24,6 +25,11 @@ from patchlight.tasks.intervals import (
 
 RELIABILITY_BINS = 10
 CURVE_POINTS = 200
+INTERVALS_IN_WORDS = (
+    "Intervals of proportions are Clopper and Pearson's. Those of AUROC and average precision span "
+    f"both a score interval (Newcombe's and Wilson's) and the percentiles of {RESAMPLES:,} "
+    "resamples of patients within each class."
+)
 
 Numbers = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -79,7 +85,7 @@ def level_metrics(cases: Classified) -> dict[str, Any]:
 def auroc(labels: Numbers, probabilities: Floats) -> float:
     """The area under the ROC curve; of more than two classes, the mean of each against the rest."""
     classes = [1] if probabilities.shape[1] == 2 else range(probabilities.shape[1])
-    return _mean([binary_auroc(labels == k, probabilities[:, k]) for k in classes])
+    return mean_of_known([binary_auroc(labels == k, probabilities[:, k]) for k in classes])
 
 
 def binary_auroc(is_positive: NDArray[np.bool_], scores: NDArray) -> float:
@@ -113,7 +119,9 @@ def reliability(is_true: NDArray, probabilities: Floats) -> tuple[Floats, Floats
 def calibration_error(labels: Numbers, probabilities: Floats) -> float:
     """How far a class's probability lies from how often it is that class, on average."""
     curves = (reliability(labels == k, own) for k, own in enumerate(probabilities.T))
-    return _mean([np.average(np.abs(stated - seen), weights=n) for stated, seen, n in curves])
+    return mean_of_known(
+        [np.average(np.abs(stated - seen), weights=n) for stated, seen, n in curves]
+    )
 
 
 def measure(cases: Classified) -> dict[str, float]:
@@ -124,9 +132,9 @@ def measure(cases: Classified) -> dict[str, float]:
     ]
     return {
         "auroc": auroc(labels, cases.probabilities),
-        "average_precision": _mean(precisions),
-        "balanced_accuracy": _mean(recalls) if len(recalls) > 1 else math.nan,
-        **{name: _mean(is_right[rows]) for name, rows in _proportions(cases).items()},
+        "average_precision": mean_of_known(precisions),
+        "balanced_accuracy": mean_of_known(recalls) if len(recalls) > 1 else math.nan,
+        **{name: mean_of_known(is_right[rows]) for name, rows in _proportions(cases).items()},
     }
 
 
@@ -210,7 +218,7 @@ def _band(
     return x, np.interp(x, right, low), np.interp(x, left, high)
 
 
-def _mean(values: Sequence[float] | NDArray) -> float:
+def mean_of_known(values: Sequence[float] | NDArray) -> float:
     known = np.asarray(values, float)
     known = known[~np.isnan(known)]
     return float(known.mean()) if len(known) else math.nan

@@ -36,6 +36,13 @@ _POSITIVE = re.compile(
 _UNDECIDED = re.compile(r"equivocal|indeterminate|inconclusive|uncertain|unclear|pending|tbd")
 
 
+def says_yes(name: str) -> bool | None:
+    """Whether a biomarker's value says that it is there, or None if its name does not tell."""
+    if _NEGATIVE.fullmatch(name) or name.casefold() == "n":
+        return False
+    return True if _POSITIVE.fullmatch(name) or name.casefold() in ("y", "present") else None
+
+
 def is_undecided(name: str) -> bool:
     return bool(_UNDECIDED.fullmatch(_words(name)))
 

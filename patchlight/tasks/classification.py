@@ -1,5 +1,7 @@
 """Classification: each slide is of one of several classes."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.cohort.cells import MOST_GROUP_NUMBERS, number
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
@@ -16,7 +19,15 @@ from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks import class_metrics
-from patchlight.tasks.base import HeldOut, LabelledPredictions, LinearModel, Metrics, Plot, Task
+from patchlight.tasks.base import (
+    HeldOut,
+    LabelledPredictions,
+    Legend,
+    LinearModel,
+    Metrics,
+    Plot,
+    Task,
+)
 from patchlight.tasks.calibration import calibrate_classes, softmax
 from patchlight.tasks.class_names import (
     NO_BACKGROUND,
@@ -26,13 +37,19 @@ from patchlight.tasks.class_names import (
     likely_background,
     likely_positive,
 )
-from patchlight.tasks.intervals import RESAMPLES, Statistic, with_interval
+from patchlight.tasks.intervals import Statistic, with_interval
 from patchlight.text import count, listing, same_text
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
 
 MOST_CLASSES = 100
+# Standardised features number in the hundreds, and cohorts are seldom much larger. A weak signal
+# wants the stronger penalty, and averaging the two is steadier than choosing on few bags.
+INVERSE_PENALTIES = (0.05, 0.005)
+_TIME = re.compile(
+    r"time|days?|months?|years?|weeks?|surviv|follow|^(os|dss|pfi|pfs|dfs|rfs)\b", re.I
+)
 RUNS_HOT = "This model can make normal tissue look hot."
 
 
@@ -41,6 +58,7 @@ class Classification(Task):
 
     name = "classification"
     notable = 0.7
+    fold_doubt = math.inf
     uncalibrated = "Read its probabilities as a ranking; it gives no prediction sets."
     measures: ClassVar[dict[str, str]] = {
         "auroc": "AUROC",
@@ -66,6 +84,7 @@ class Classification(Task):
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
         sizes = Counter(str(row.label) for row in labels.labelled(slides).values())
+        _refuse_numbers(sizes, str(labels.target))
         if not 2 <= len(sizes) <= MOST_CLASSES:
             raise InputError(
                 f"The usable slides have {count(len(sizes), 'class')} in the column "
@@ -87,12 +106,12 @@ class Classification(Task):
             return replace(task, background=likely_background(info.classes, info.target))
         return task
 
-    def showing(self, output: str | None) -> Self:
-        return replace(self, positive=find_class(output, self.outputs)) if output else self
-
-    def cohort(self, labels: Labels, slides: Collection[str]) -> Cohort:
+    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
         rows = labels.labelled(slides)
         return Cohort(rows, self.outputs, {slide: str(row.label) for slide, row in rows.items()})
+
+    def title(self) -> str:
+        return ", ".join(self.outputs)
 
     def describe(self) -> list[str]:
         drawn = f"The positive class is '{self.positive}'"
@@ -128,12 +147,14 @@ class Classification(Task):
     def targets(self, labels: Sequence[str]) -> NDArray:
         return np.array([self.outputs.index(label) for label in labels], np.int64)
 
-    def objective(self) -> "Objective":
+    def objective(self, trained: NDArray | None) -> "Objective":
         from patchlight.models.objective import CrossEntropy
 
         return CrossEntropy()
 
-    def baseline(self, means: NDArray, targets: NDArray, inverse_penalty: float) -> LinearModel:
+    def baseline(
+        self, means: NDArray, targets: NDArray, inverse_penalty: float = INVERSE_PENALTIES[0]
+    ) -> LinearModel:
         """Logistic regression in which every class counts alike. An absent one is never likely."""
         from sklearn.linear_model import LogisticRegression
         from sklearn.preprocessing import StandardScaler
@@ -146,6 +167,10 @@ class Classification(Task):
         whole = np.tile([*np.zeros(means.shape[1]), -np.inf], (len(self.outputs), 1))
         whole[fitted.classes_] = rows
         return LinearModel(whole[:, :-1], whole[:, -1])
+
+    def mean_pooling(self, means: NDArray, targets: NDArray) -> LinearModel:
+        fits = [self.baseline(means, targets, penalty) for penalty in INVERSE_PENALTIES]
+        return LinearModel(*(np.mean(part, axis=0) for part in zip(*fits, strict=True)))
 
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
         counts = 1 + np.bincount(targets, minlength=len(self.outputs))
@@ -190,7 +215,9 @@ class Classification(Task):
             None if label == prediction.prediction else 1 - self._probabilities(prediction)[label]
         )
 
-    def legend(self, prediction: BagPrediction, info: ModelInfo) -> tuple[str, dict[str, str]]:
+    def legend(
+        self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
+    ) -> Legend:
         lines = {"Prediction": prediction.prediction}
         if prediction.threshold not in (None, 0.5):
             lines["Threshold"] = f"{self.outputs[1]} from {prediction.threshold:.2f}"
@@ -198,7 +225,7 @@ class Classification(Task):
             lines[f"{info.coverage:.0%} set"] = prediction.set_text
         logits = dict(zip(self.outputs, prediction.logits, strict=True))
         logits.pop(self.background or "", None)
-        return self.positive or max(logits, key=logits.__getitem__), lines
+        return Legend(self.positive or max(logits, key=logits.__getitem__), lines)
 
     def cautions(self, info: ModelInfo) -> list[str]:
         # Of two classes, max pooling takes the first for the background.
@@ -258,9 +285,7 @@ class Classification(Task):
             "strata": "class",
             "baseline": "logistic regression",
             "calibration": ", ".join(parts),
-            "intervals": "Intervals of proportions are Clopper and Pearson's. Those of AUROC and "
-            "average precision span both a score interval (Newcombe's and Wilson's) and the "
-            f"percentiles of {RESAMPLES:,} resamples of patients within each class.",
+            "intervals": class_metrics.INTERVALS_IN_WORDS,
         }
 
     def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
@@ -272,4 +297,21 @@ class Classification(Task):
         probabilities = softmax(labelled.outputs)
         return class_metrics.Classified(
             self.outputs, positive, labelled.targets, chosen, probabilities, labelled.patients
+        )
+
+
+def _refuse_numbers(sizes: Counter[str], column: str) -> None:
+    """Refuse a column of measurements, most of whose values are too rare to be classes."""
+    numbers = [size for label, size in sizes.items() if number(label) is not None]
+    if len(numbers) > max(MOST_GROUP_NUMBERS, 0.8 * len(sizes)) and (
+        min(numbers) < 3 or len(sizes) > MOST_CLASSES
+    ):
+        tasks = [
+            "--task regression to predict the number",
+            "--task survival with --event COLUMN if it is a time to an event",
+        ]
+        first, second = tasks[::-1] if _TIME.search(column.replace("_", " ")) else tasks
+        raise InputError(
+            f"The column '{column}' holds {len(numbers):,} different numbers, which are no "
+            f"classes. Give {first}, or {second}."
         )

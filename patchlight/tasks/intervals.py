@@ -111,6 +111,8 @@ def with_interval(level: Mapping[str, Any], key: str, lead: str = "") -> str:
     """A measure as text, such as "0.912 (0.850 to 0.951)"."""
     if level.get(key) is None:
         return "not defined" if key in level else ""
+    if key.endswith("_p"):
+        return p_text({"p_value": level[key]})
     bounds = " to ".join(map(number_text, level["intervals"].get(key, ())))
     return number_text(level[key]) + (f" ({lead}{bounds})" if bounds else "")
 
@@ -124,6 +126,34 @@ def number_text(value: float) -> str:
         if abs(value) >= 100
         else f"{value:.3f}"
     )
+
+
+def resampled_metrics(patients: NDArray, strata: NDArray, statistic: Statistic) -> dict[str, Any]:
+    """A statistic's measures as JSON values, with their percentile intervals."""
+    values = statistic(np.arange(len(strata)))
+    drawn = percentile_intervals(resampled(patients, strata, statistic))
+    intervals = {key: list(drawn[key]) for key in drawn if math.isfinite(values[key])}
+    return {
+        "n": len(strata),
+        **{k: json_number(v) for k, v in values.items()},
+        "intervals": intervals,
+    }
+
+
+def widen(metrics: dict[str, Any], key: str, interval: Interval) -> None:
+    """Let a measure's resampled interval span a formula's too."""
+    metrics["intervals"][key] = list(widest(metrics["intervals"].get(key, interval), interval))
+
+
+def fisher_interval(correlation: float, size: float, inflation: float = 1.0) -> Interval:
+    """A correlation's interval by Fisher's transformation."""
+    if size <= 3:
+        return -1.0, 1.0
+    centre, half = (
+        math.atanh(np.clip(correlation, -0.999, 0.999)),
+        Z * inflation / math.sqrt(size - 3),
+    )
+    return min(math.tanh(centre - half), correlation), max(math.tanh(centre + half), correlation)
 
 
 def difference_text(paired: Mapping[str, Any]) -> str:

@@ -40,4 +40,9 @@ def test_every_setting_is_some_commands_keyword_of_the_same_type():
     settings = typing.get_type_hints(Settings)
     assert keywords.keys() == Settings.model_fields.keys()
     for name, hint in keywords.items():
-        assert hint == settings[name] or hint in (AnyPath, AnyPath | None, Several), name
+        assert hint == settings[name] or hint in (
+            AnyPath,
+            AnyPath | None,
+            Several,
+            Several | None,
+        ), name

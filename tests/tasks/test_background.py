@@ -14,7 +14,7 @@ import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
 from patchlight.pipeline.training.blending import mean_pooling_share
-from patchlight.pipeline.training.crossval import FOLD_DOUBT
+from patchlight.tasks.base import FOLD_DOUBT
 from patchlight.tasks.calibration import softmax
 from tests.cohorts import calibrated, read_csv, task_for, write_csv
 

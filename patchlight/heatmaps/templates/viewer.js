@@ -165,7 +165,8 @@ function patchButton(patch, rank) {
 
 function showTopPatches() {
   const { name, top } = chosenClass();
-  const headings = { for: `Strongest for ${name}`, against: `Strongest against ${name}`, attended: "Most attended" };
+  const [against, towards] = data.ends ? data.ends.map((end) => `towards ${end}`) : [`against ${name}`, `for ${name}`];
+  const headings = { for: `Strongest ${towards}`, against: `Strongest ${against}`, attended: "Most attended" };
   const sections = Object.keys(headings).filter((side) => side in top).flatMap((side) => {
     const patches = top[side].length ? top[side].map(patchButton) : ["None"];
     return [element("h2", headings[side]), Object.assign(element("div", ...patches), { className: "patches" })];

@@ -17,7 +17,7 @@ from patchlight.store.model_info import Calibration
 from patchlight.store.outcomes import Outcome
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import BASELINE_INVERSE_PENALTY, LabelledPredictions, Task
+from patchlight.tasks.base import LabelledPredictions, Task
 from patchlight.tasks.class_metrics import binary_auroc
 from patchlight.tasks.intervals import json_number
 
@@ -44,7 +44,7 @@ class Baselines:
                 self._units(split.test),
             )
             means, targets = self.bags.means(trained), _targets(self.task, self.cohort, trained)
-            model = self.task.baseline(means, targets, BASELINE_INVERSE_PENALTY)
+            model = self.task.baseline(means, targets)
             calibration = self.task.baseline_calibration(model.outputs(means), targets)
             outputs = model.outputs(self.bags.means(tested.values()))
             made |= zip(

@@ -33,7 +33,8 @@ def paired_differences(
                 [samples[name][key] for name in names],
             )
             for key in task.measures
-            if all(key in level["intervals"] and level[key] is not None for level in levels)
+            if key in samples[names[0]]
+            and all(key in level["intervals"] and level[key] is not None for level in levels)
         }
         pairs.append({"first": names[0], "second": names[1], "measures": differences})
     return pairs

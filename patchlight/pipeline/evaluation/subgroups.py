@@ -6,17 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from patchlight.cohort.cells import number
+from patchlight.cohort.cells import measurements, number
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
-from patchlight.pipeline.evaluation.labelled import labelled_levels, main_level
+from patchlight.pipeline.evaluation.labelled import Levels, labelled_levels, main_level
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.text import same_id
 
 NOT_GIVEN = "(not given)"
 MOST_SUBGROUPS = 100
-MOST_DISTINCT_NUMBERS = 8
 
 
 def subgroups_of(labels: Labels) -> dict[str, dict[str, str]]:
@@ -41,12 +40,33 @@ def subgroups_of(labels: Labels) -> dict[str, dict[str, str]]:
     return groups
 
 
-def subgroup_metrics(
-    task: Task, predictions: Collection[SlidePrediction], groups: Mapping[str, Mapping[str, str]]
+def metrics_by_column(
+    task: Task, predictions: Collection[SlidePrediction], labels: Labels
 ) -> dict[str, Any]:
-    """By patient, unless a patient's slides differ in the column or in their labels."""
-    levels, metrics = labelled_levels(task, predictions), {}
-    slides = levels["slide"]
+    """What --by adds to the metrics: subgroups, and whether the model adds to those columns."""
+    if not (groups := subgroups_of(labels)):
+        return {}
+    levels = labelled_levels(task, predictions)
+    labelled = levels[main_level(levels)]
+    first_slide = dict(
+        zip(levels["slide"].patients[::-1], levels["slide"].names[::-1], strict=True)
+    )
+    slides = (
+        labelled.names
+        if labelled is levels["slide"]
+        else map(first_slide.__getitem__, labelled.names)
+    )
+    adjusted = task.adjusted(labelled, [labels.rows[slide].subgroups for slide in slides])
+    return {"subgroups": _subgroup_metrics(task, levels, groups)} | (
+        {"adjusted": adjusted} if adjusted else {}
+    )
+
+
+def _subgroup_metrics(
+    task: Task, levels: Levels, groups: Mapping[str, Mapping[str, str]]
+) -> dict[str, Any]:
+    """The metrics of each subgroup: by patient, unless a patient's slides differ."""
+    slides, metrics = levels["slide"], {}
     for column, group_of in groups.items():
         of_slides = [group_of[slide] for slide in slides.names]
         of_patient = dict(zip(slides.patients, of_slides, strict=True))
@@ -77,8 +97,7 @@ def _spellings(values: list[str]) -> dict[str, str]:
 
 
 def _quartiles(values: list[str]) -> dict[str, str] | None:
-    numbers = np.array([number(value) for value in values], float)
-    if len(set(values)) <= MOST_DISTINCT_NUMBERS or np.isnan(numbers).any():
+    if (numbers := measurements(values)) is None:
         return None
     quartile = np.searchsorted(np.quantile(numbers, [0.25, 0.5, 0.75]), numbers)
     spans = {

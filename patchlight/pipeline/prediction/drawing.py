@@ -25,9 +25,9 @@ def draw_slide(
 ) -> SlidePrediction:
     """Write the slide's heatmaps unless they are there. Gives the prediction with its findings."""
     slide, file = prediction.slide, features.files[prediction.slide]
-    if file.why_no_layout:
+    if file.why_no_layout or not predictor.info.has_maps:
         return prediction
-    if not needs_drawing(folder, slide, file, prediction.model_id, predictor.task.positive):
+    if not needs_drawing(folder, slide, file, predictor.info, predictor.task.positive):
         with suppress(InputError):
             return _with_findings(prediction, PatchScores.load(folder.scores(slide)).findings)
     try:

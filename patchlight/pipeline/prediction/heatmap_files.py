@@ -14,6 +14,7 @@ from patchlight.heatmaps.page import write_page
 from patchlight.heatmaps.scores import PatchScores, stored_ids
 from patchlight.pipeline.prediction.slide_files import opened_slide
 from patchlight.store.folder import DRAWN, OutputFolder, is_whole
+from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
 
@@ -28,12 +29,12 @@ def heatmap_digest(file: StoredFeatures, positive: str | None) -> str:
 
 
 def needs_drawing(
-    folder: OutputFolder, slide: str, file: StoredFeatures, model_id: str, positive: str | None
+    folder: OutputFolder, slide: str, file: StoredFeatures, info: ModelInfo, positive: str | None
 ) -> bool:
     """Whether the slide can have heatmaps, and this model's are not all there."""
-    if file.why_no_layout:
+    if file.why_no_layout or not info.has_maps:
         return False
-    if stored_ids(folder.scores(slide)) != (model_id, heatmap_digest(file, positive)):
+    if stored_ids(folder.scores(slide)) != (info.model_id, heatmap_digest(file, positive)):
         return True
     return not all(is_whole(folder.heatmap(slide, suffix)) for suffix in DRAWN)
 

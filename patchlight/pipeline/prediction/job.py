@@ -10,6 +10,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.concurrency import threaded_map
 from patchlight.errors import StoppedError
 from patchlight.features.feature_set import FeatureSet
+from patchlight.models.catalog import is_users_model
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
 from patchlight.pipeline.prediction.heatmap_files import (
@@ -71,6 +72,8 @@ class PredictionJob:
             stored = read_predictions(self.folder, self.info.model_id)
             if not stored or len(stored) < len(self.folder.prediction_files()):
                 refuse_replacing(self.folder, UNRECORDED)
+        named = self.settings.model if is_users_model(self.settings.model) else None
+        self.info.require_named(self.settings.model_class or named)
         self.info.read_weights(self.model_folder)
         model = self.info.model_copy(update={"training_slides": ()})
         return ResultRecord(kind="predict", asked=asked, model=model)

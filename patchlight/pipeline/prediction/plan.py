@@ -67,7 +67,7 @@ def plan_patients(
     def is_current(patient: str, slides: list[str]) -> bool:
         wanted = patient_inputs(info, joined, patient, slides)
         return all(s in stored and stored[s].inputs_digest == wanted for s in slides) and not any(
-            needs_drawing(folder, slide, features.files[slide], info.model_id, task.positive)
+            needs_drawing(folder, slide, features.files[slide], info, task.positive)
             for slide in slides
             if slide in features.files
         )

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from patchlight.features.bag_store import BagStore
 from patchlight.features.stored import StoredFeatures
-from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.scores import PatchScores, shares
 from patchlight.models.base import MILModel
 from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.pipeline.prediction.heatmap_files import heatmap_digest
@@ -55,23 +55,26 @@ class Predictor:
     ) -> PatchScores:
         """A slide's scores in their places, with all else that its heatmaps show."""
 
-        def cooled(logits: NDArray[np.float32] | None) -> NDArray[np.float32] | None:
-            return None if logits is None else logits / np.float32(self.calibration.temperature)
-
-        info, layout = self.info, file.layout()
-        drawn, lines = self.task.legend(prediction.of_slide, info)
+        info, layout, calibration = self.info, file.layout(), self.calibration
+        legend = self.task.legend(prediction.of_slide, info, calibration)
         # Logits that depend on the rest of the bag say nothing of the patch.
         own = scores.instance_logits if info.independent_patches else None
-        # The temperature was fitted on slides. Models of version 1 gave it to their patches too.
-        own = cooled(own) if info.format_version == 1 else own
+        if own is not None and legend.scale:
+            own = ((calibration.apply(own) - legend.scale.neutral) / legend.scale.unit).astype(
+                np.float32
+            )
+        elif own is not None and info.format_version == 1:
+            # The temperature was fitted on slides. Models of version 1 gave it to patches too.
+            own = calibration.apply(own).astype(np.float32)
         return PatchScores(
             slide=prediction.slide,
             model_id=info.model_id,
             inputs_digest=heatmap_digest(file, self.task.positive),
             classes=self.task.outputs,
-            drawn_class=drawn,
+            drawn_class=legend.drawn,
+            scale=legend.scale,
             slide_logits=np.array(prediction.of_slide.logits, np.float32),
-            summary=lines | self._remarks(prediction),
+            summary=legend.lines | self._remarks(prediction),
             coords=layout.coords,
             footprint_px=layout.footprint_px,
             overview=file.overview(),
@@ -79,7 +82,7 @@ class Predictor:
             score=None if info.gives_patch_probability else own,
             background=self.task.background,
             weight=_weights(scores, info),
-            evidence=_with_offset(cooled(scores.evidence), scores.weights, self.calibration),
+            evidence=_evidence(scores, calibration),
         )
 
     def _remarks(self, prediction: SlidePrediction) -> dict[str, str]:
@@ -97,14 +100,15 @@ class Predictor:
         return lines | ({"Caution": " ".join(cautions)} if cautions else {})
 
 
-def _with_offset(
-    evidence: NDArray[np.float32] | None, weights: NDArray | None, calibration: Calibration
-) -> NDArray[np.float32] | None:
-    """The evidence with each patch's share of the offset, so that it adds up to the output."""
-    if evidence is None or not calibration.offset:
-        return evidence
-    shares = np.ones(len(evidence)) if weights is None else weights.astype(np.float64) + 1e-30
-    return (evidence + np.outer(shares / shares.sum(), calibration.offset)).astype(np.float32)
+def _evidence(scores: BagScores, calibration: Calibration) -> NDArray[np.float32] | None:
+    """The calibrated evidence.
+
+    Each patch has its share of the offset, so it adds up to the output.
+    """
+    if scores.evidence is None:
+        return None
+    offsets = np.outer(shares(scores.weights, len(scores.evidence)), calibration.offset or 0)
+    return (scores.evidence / np.array(calibration.temperature) + offsets).astype(np.float32)
 
 
 def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:

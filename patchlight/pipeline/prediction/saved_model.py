@@ -12,7 +12,7 @@ from torch import Tensor
 from patchlight.atomic import atomic
 from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
-from patchlight.models.catalog import ModelSpec
+from patchlight.models.catalog import ModelSpec, is_users_model
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, ModelInfo
 from patchlight.tasks.base import Task
@@ -27,6 +27,7 @@ class SavedModel:
 
     @classmethod
     def load(cls, folder: Path, info: ModelInfo, device: str) -> "SavedModel":
+        """The model with its weights. For a user's own class, `require_named` must come first."""
         tensors = safetensors.torch.load(info.read_weights(folder))
         spec = ModelSpec(info.model, (info.origin.dimensions,), len(info.classes), info.options)
         folds = [
@@ -37,11 +38,16 @@ class SavedModel:
         return cls(info, folds, NoveltyMeter(**meter) if meter else None)
 
 
+def stored_tensors(model: MILModel) -> dict[str, Tensor]:
+    """Copies of a model's weights, since safetensors takes no views or shared tensors."""
+    return {name: tensor.cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
+
+
 def pack_weights(folds: Sequence[MILModel], meter: NoveltyMeter | None) -> bytes:
     tensors = {
-        f"fold{index}.{name}": tensor.cpu()
+        f"fold{index}.{name}": tensor
         for index, model in enumerate(folds)
-        for name, tensor in model.state_dict().items()
+        for name, tensor in stored_tensors(model).items()
     }
     for name, array in (asdict(meter) if meter else {}).items():
         tensors[f"novelty.{name}"] = torch.from_numpy(np.ascontiguousarray(array))
@@ -56,8 +62,8 @@ def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
 
 
 def restore(spec: ModelSpec, task: Task, tensors: dict[str, Tensor], device: str) -> MILModel:
-    model = spec.build(task.objective())
-    if "share" in tensors:
+    model = spec.build(task.objective(None))
+    if "share" in tensors and not is_users_model(spec.name):
         model = Blend(model, spec.instance_shape[0], spec.classes)
     model.load_state_dict(tensors)
     return model.to(device).eval()

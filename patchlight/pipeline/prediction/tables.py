@@ -25,19 +25,23 @@ def write_prediction_tables(
 ) -> None:
     slides = sorted(predictions, key=lambda made: made.slide)
     blank = task.cells(task.predict(np.zeros(len(task.outputs)), Calibration()))
-    source = ["label", "fold"] if any(made.fold for made in slides) else ["in_training"]
+    source = (
+        [*task.label_cells(None), "fold"] if any(made.fold for made in slides) else ["in_training"]
+    )
     shared = sorted([*blank, *source, "unlike_training", "novelty"], key=_place)
     findings = {made.slide: made.findings for made in slides if made.findings}
     if findings:
         _write_lesions(folder.table("lesions"), findings)
     slide_rows = (
-        {"slide": made.slide, **_row([made]), **task.cells(made.of_slide)}
+        {"slide": made.slide, **_row(task, [made]), **task.cells(made.of_slide)}
         | (made.findings.cells() if made.findings else {})
         for made in slides
     )
     columns = ["slide", "patient", *shared, *(FINDINGS_COLUMNS if findings else ())]
     write_table(folder.table("predictions"), columns, slide_rows)
-    rows = (_row(own) | task.cells(own[0].of_patient) for _, own in by_patient(slides).items())
+    rows = (
+        _row(task, own) | task.cells(own[0].of_patient) for _, own in by_patient(slides).items()
+    )
     write_table(folder.table("patients"), ["patient", "slides", *shared], rows)
 
 
@@ -55,13 +59,13 @@ def _write_lesions(path: Path, findings: Mapping[str, SlideFindings]) -> None:
     write_table(path, ["slide", "lesion", "class", *measures], rows)
 
 
-def _row(slides: list[SlidePrediction]) -> dict[str, object]:
+def _row(task: Task, slides: list[SlidePrediction]) -> dict[str, object]:
     labels = {made.label for made in slides}
     strangest = max(slides, key=lambda made: made.novelty or 0)
     return {
         "patient": slides[0].patient,
         "slides": len(slides),
-        "label": labels.pop() if len(labels) == 1 else None,
+        **task.label_cells(labels.pop() if len(labels) == 1 else None),
         "fold": slides[0].fold,
         "unlike_training": strangest.is_unlike,
         "novelty": strangest.novelty,

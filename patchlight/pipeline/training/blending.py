@@ -1,5 +1,6 @@
 """Blending a fold's network with mean pooling, so that it does not fall below that baseline."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +14,7 @@ from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
 from patchlight.models.inference import BagScores, score_bags
 from patchlight.pipeline.training.study import Study
-from patchlight.tasks.base import BASELINE_INVERSE_PENALTY, LinearModel, Task
 
-# A weak signal wants a stronger penalty. Averaging the two is steadier than choosing on few bags.
-INVERSE_PENALTIES = (BASELINE_INVERSE_PENALTY, 0.005)
 USUAL_SHARE = 0.75
 # Mean pooling's share, by the network's errors over its own. With half as many the network stands
 # alone, as it must where lesions are small. Near 1, a few validation bags cannot tell them apart.
@@ -45,9 +43,11 @@ def blend(network: MILModel, study: Study, split: Split) -> Blended:
     groups = cohort.bags(split.training) + validation
     means, targets = study.bags.means(groups), task.targets(cohort.labels(groups))
     is_held = np.arange(len(groups)) >= len(groups) - len(validation)
-    held_out = _mean_pooling(task, means[~is_held], targets[~is_held])
+    held_out = task.mean_pooling(means[~is_held], targets[~is_held])
     share, strata = USUAL_SHARE, Counter(cohort.stratum_numbers(validation))
-    if len(strata) > 1:
+    if len(validation) > 1 and math.isfinite(
+        task.concordance(targets[is_held], held_out.outputs(means[is_held]))
+    ):
         scores = score_bags(network, [study.bags.bag(group) for group in validation])
         share = mean_pooling_share(
             np.array([bag.bag_logits for bag in scores]),
@@ -58,13 +58,8 @@ def blend(network: MILModel, study: Study, split: Split) -> Blended:
         )
     if share == 0:
         return Blended(network, network)
-    whole = _mean_pooling(task, means, targets)
+    whole = task.mean_pooling(means, targets)
     return Blended(Blend.of(network, *whole, share), Blend.of(network, *held_out, share), share)
-
-
-def _mean_pooling(task: Task, means: NDArray, targets: NDArray) -> LinearModel:
-    fits = [task.baseline(means, targets, penalty) for penalty in INVERSE_PENALTIES]
-    return LinearModel(*(np.mean(part, axis=0) for part in zip(*fits, strict=True)))
 
 
 def mean_pooling_share(

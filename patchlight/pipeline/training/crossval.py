@@ -19,23 +19,25 @@ from patchlight.errors import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import DEFAULT_MODEL, ModelSpec
-from patchlight.models.inference import bag_logits
+from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.schedule import Schedule
 from patchlight.models.trainer import fit
-from patchlight.pipeline.prediction.saved_model import SavedModel, pack_weights, restore, save_model
+from patchlight.pipeline.prediction.saved_model import (
+    SavedModel,
+    pack_weights,
+    restore,
+    save_model,
+    stored_tensors,
+)
 from patchlight.pipeline.training.blending import Blended, blend
 from patchlight.pipeline.training.study import Study
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model, patient_digest
 from patchlight.store.records import digest
-from patchlight.tasks.base import HeldOut
+from patchlight.tasks.base import FOLD_DOUBT, HeldOut
 
 log = logging.getLogger(__name__)
-
-# On a weak signal the folds' temperatures differ by chance, which misorders their pooled
-# predictions. A prior of this width holds each near 1 unless its validation part is clear.
-FOLD_DOUBT = 0.2
 
 
 class _Fold(NamedTuple):
@@ -91,7 +93,9 @@ class CrossValidation:
 
     @cached_property
     def _schedule(self) -> Schedule:
-        return Schedule(epochs=self.study.settings.epochs)
+        return Schedule(
+            epochs=self.study.settings.epochs, learning_rate=self.study.settings.learning_rate
+        )
 
     def _train(self, index: int) -> _Fold:
         split, epochs = self.study.splits[index], self._schedule.epochs
@@ -100,7 +104,9 @@ class CrossValidation:
         trained = fit(
             self._spec,
             *self.study.labelled(split.training),
-            objective=self.study.task.objective(),
+            objective=self.study.task.objective(
+                self.study.targets(split.training + split.validation)
+            ),
             validation=self.study.labelled(split.validation) if stops_early else None,
             schedule=self._schedule,
             seed=self.study.settings.seed * len(self.study.splits) + index,
@@ -113,9 +119,9 @@ class CrossValidation:
         if self._is_default:
             blended = blend(trained.model, self.study, split)
         outputs = self._outputs(blended.held_out, split.validation)
-        doubt = FOLD_DOUBT if self._is_default else math.inf
+        doubt = FOLD_DOUBT if self._is_default else self.study.task.fold_doubt
         calibration = self._calibrate(
-            [(outputs, split.validation)], split.training + split.validation, doubt
+            [blended.model], [(outputs, split.validation)], split.training + split.validation, doubt
         )
         info = FoldInfo(
             name=split.name,
@@ -123,7 +129,7 @@ class CrossValidation:
             calibration=calibration,
             mean_pooling_share=blended.share,
         )
-        tensors = {name: tensor.cpu() for name, tensor in blended.model.state_dict().items()}
+        tensors = stored_tensors(blended.model)
         about = {"fold": info.model_dump_json(), "validation": json.dumps(outputs.tolist())}
         with atomic(self.folder.checkpoint(self.study.stage_name, index)) as private:
             private.write_bytes(safetensors.torch.save(tensors, about))
@@ -153,6 +159,7 @@ class CrossValidation:
 
     def _calibrate(
         self,
+        models: list[MILModel],
         parts: list[tuple[NDArray, tuple[str, ...]]],
         trained: Sequence[str],
         doubt: float = math.inf,
@@ -164,6 +171,7 @@ class CrossValidation:
             targets=np.concatenate([study.targets(slides) for _, slides in parts]),
             patients=len(study.cohort.patients({s for _, slides in parts for s in slides})),
             doubt=doubt,
+            of_trained=lambda: bag_logits(models, study.labelled(trained)[0]),
         )
         if study.model_version == 1:
             # That format has no offsets, so its model is calibrated as if the classes were even.
@@ -174,14 +182,18 @@ class CrossValidation:
 
     def _final_calibration(self, folds: list[_Fold], trained: list[str]) -> dict[str, Any]:
         """The saved model's calibration: out of fold, but never from a test set kept apart."""
+        models = [fold.model for fold in folds]
         pairs = list(zip(folds, self.study.splits, strict=True))
         if {slide for split in self.study.splits for slide in split.test} <= set(trained):
             tested = [(self._outputs(fold.model, split.test), split.test) for fold, split in pairs]
-            return {"calibration": self._calibrate(tested, trained), "calibrated_on": "test"}
+            return {
+                "calibration": self._calibrate(models, tested, trained),
+                "calibrated_on": "test",
+            }
         calibration = folds[0].info.calibration
         if len(folds) > 1:
             calibration = self._calibrate(
-                [(f.validation_outputs, s.validation) for f, s in pairs], trained
+                models, [(f.validation_outputs, s.validation) for f, s in pairs], trained
             )
         return {"calibration": calibration, "calibrated_on": "validation"}
 
@@ -207,6 +219,8 @@ class CrossValidation:
             classes=task.outputs,
             positive=task.positive,
             background=task.background,
+            details=task.details,
+            has_maps=score_bags(models[0], [study.bags.bag(slides[:1])])[0].has_instance_scores,
             origin=study.features.origin(),
             tissue=inputs.tissue if inputs else None,
             used_roi=bool(inputs and inputs.roi_sha256),

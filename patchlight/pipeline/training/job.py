@@ -14,7 +14,7 @@ from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
-from patchlight.pipeline.evaluation.subgroups import subgroup_metrics, subgroups_of
+from patchlight.pipeline.evaluation.subgroups import metrics_by_column
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.request import Request
@@ -97,7 +97,7 @@ class TrainingJob:
         from patchlight.pipeline.training.study import Study
 
         request, settings = self.request, self.request.settings
-        bags = BagStore(features, cohort.rows, bool(settings.model_options()), self.progress)
+        bags = BagStore(features, cohort.rows, settings.needs_positions, self.progress)
         features = features.with_failures(bags.damaged)
         task, cohort = self._read(features)
         splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
@@ -180,10 +180,10 @@ class TrainingJob:
         """Write the tables, metrics and report of the folder's predictions, where they differ."""
         labels, predictions = self.request.labels, stored_predictions(folder)
         accounts, earlier = account(features.outcomes, labels, predictions), read_metrics(folder)
-        metrics = {key: value for key, value in metrics.items() if key != "subgroups"}
-        metrics |= {"has_patients": labels.has_patients, "flow": flow(accounts)}
-        if groups := subgroups_of(labels):
-            metrics["subgroups"] = subgroup_metrics(task, predictions.values(), groups)
+        by_column = metrics_by_column(task, predictions.values(), labels)
+        unasked = {"subgroups", "adjusted"} - by_column.keys()
+        metrics = {key: value for key, value in metrics.items() if key not in unasked}
+        metrics |= {"has_patients": labels.has_patients, "flow": flow(accounts), **by_column}
         self._record_slides(features)
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions.values())

@@ -66,7 +66,7 @@ def cross_validation_metrics(
         "model_id": saved.info.model_id,
         "kind": "cross-validation",
         **by_level,
-        "patch": _faithfulness(study, saved),
+        "patch": _faithfulness(study, saved) if saved.info.has_maps else {},
         f"fold_{task.main_measure()}": _by_fold(task, levels[level], predictions),
         "mean_pooling_baseline": {level: measured["baseline"]},
         "against_baseline": paired_differences(task, results, measured)[0]["measures"],
@@ -95,7 +95,7 @@ def _faithfulness(study: Study, saved: SavedModel) -> dict[str, Any]:
     ]:
         slide, index = tested[chosen]
         bag = study.bags.bag([slide])
-        temperature = saved.info.folds[index].calibration.temperature
+        temperature = np.mean(saved.info.folds[index].calibration.temperature)
         values.append(aopcr(saved.folds[index], bag) / temperature)
         if (patches := patches + len(bag)) > AOPCR_PATCHES:
             break

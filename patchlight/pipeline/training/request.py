@@ -13,7 +13,7 @@ from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.splits import Split, make_splits
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
-from patchlight.models.catalog import WEIGHTED_MODELS
+from patchlight.models.catalog import WEIGHTED_MODELS, import_model, is_users_model
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import stored_predictions
@@ -30,7 +30,7 @@ from patchlight.text import count, listing
 log = logging.getLogger(__name__)
 
 # Patients keep their folds for as long as these stay the same.
-_DEAL_FOLDS = ("target", "folds", "seed", "folds_by_site", "fold_column", "splits")
+_DEAL_FOLDS = ("target", "task", "event", "folds", "seed", "folds_by_site", "fold_column", "splits")
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,11 @@ class Request:
     def check(self) -> None:
         """Refuse what can be refused before any features exist."""
         settings = self.settings
-        if settings.model_options() and settings.model not in WEIGHTED_MODELS:
+        if settings.needs_positions and settings.model not in WEIGHTED_MODELS:
             raise InputError(
                 f"--position and --neighbours need a --model of {listing(WEIGHTED_MODELS)}."
             )
+        self._check_model()
         self.refuse_losing(self.labels.labelled(self.labels.rows), "are not among those given")
         self.splits(self.read(self.labels.rows)[1], quiet=True)
         subgroups_of(self.labels)
@@ -67,7 +68,7 @@ class Request:
             "positive": task.positive,
             **settings.model_dump(include=TrainingSettings.model_fields.keys() - later),
             **settings.model_dump(
-                mode="json", include={*later, "where", "classes"}, exclude_defaults=True
+                mode="json", include={*later, "where", "classes", "event"}, exclude_defaults=True
             ),
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
         }
@@ -89,10 +90,10 @@ class Request:
     def read(self, slides: Collection[str]) -> tuple[Task, Cohort]:
         """The task and the cohort, if only these slides can be used."""
         task = self._task(slides, self.asked["positive"])
-        return task, task.cohort(self.labels, slides)
+        return task, task.cohort(self.labels, slides, self.settings.folds)
 
     def inputs_digest(self, features: FeatureSet, cohort: Cohort) -> str:
-        contents = features.content_ids(cohort.rows, bool(self.settings.model_options()))
+        contents = features.content_ids(cohort.rows, self.settings.needs_positions)
         return digest(self.asked, list(zip(cohort.rows, contents, strict=True)))
 
     def splits(self, cohort: Cohort, quiet: bool = False) -> list[Split]:
@@ -114,6 +115,20 @@ class Request:
                 f"holds a model of {count(len(trained), 'slide')}, of which {len(lost):,} {why}: "
                 f"{listing(lost)}. 'patchlight train' on this folder needs only their stored "
                 "features",
+            )
+
+    def _check_model(self) -> None:
+        held, model = read_result(self.folder), self.settings.model
+        if is_users_model(model):
+            import_model(model)
+        elif (
+            held
+            and "model" not in self.settings.model_fields_set
+            and is_users_model(own := held.asked.get("model", ""))
+        ):
+            raise InputError(
+                f"{self.folder.root} was trained with --model {own}. A folder never imports code, "
+                "so give --model again if you trust it, or name another."
             )
 
     @cached_property

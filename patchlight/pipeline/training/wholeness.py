@@ -17,9 +17,7 @@ def is_finished(folder: OutputFolder, features: FeatureSet, inputs_digest: str) 
     if not (held and held.model) or held.model.inputs_digest != inputs_digest or damage(folder):
         return False
     return not any(
-        needs_drawing(
-            folder, slide, features.files[slide], held.model.model_id, held.model.positive
-        )
+        needs_drawing(folder, slide, features.files[slide], held.model, held.model.positive)
         for slide in stored_predictions(folder)
     )
 
