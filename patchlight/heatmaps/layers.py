@@ -13,7 +13,6 @@ from patchlight.tiling.reader import Pixels
 WEIGHT_DOUBLINGS = 4
 EVIDENCE_DOUBLINGS = 5
 SCORE_DOUBLINGS = 3
-PART_DOUBLINGS = 4
 COLD_PROBABILITY = 0.25
 STEPS = np.linspace(0, 1, 101)
 
@@ -90,9 +89,9 @@ def _of_number(scores: PatchScores, index: int, ends: Sequence[str]) -> list[Lay
     """For a risk, grade, value or biomarker, each patch's part of it comes first."""
     name, patches, shown = scores.classes[index], len(scores.coords), []
     if scores.evidence is not None:
-        title = f"Each patch's part of the slide's {name}"
+        title = f"Each patch's part of the predicted {name}"
         relative = scores.signed_evidence(index) * patches
-        shown.append(_signed("evidence", title, relative, PART_DOUBLINGS, ends))
+        shown.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS, ends))
     if scores.score is not None:
         title = f"What each patch alone says of {name}"
         shown.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS, ends))

@@ -56,7 +56,9 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
 
     name = scores.drawn_class
     value = scores.slide_values()[name]
-    caption = f"{name} {value}" if scores.scale else f"slide probability of {name} {value}"
+    caption = (
+        f"predicted {name} {value}" if scores.scale else f"slide probability of {name} {value}"
+    )
     footer = Footer(
         picture,
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,

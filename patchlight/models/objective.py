@@ -18,10 +18,12 @@ class Objective(ABC):
         needs_whole_step: Whether a bag's loss depends on the others, as in a ranking. The bags of a
             step then go through the model together.
         least_step: How many bags a step should have at least, unless the schedule says.
+        is_measurement: Whether the one output is to equal its target, as `encode` gives that.
     """
 
     needs_whole_step = False
     least_step = 2
+    is_measurement = False
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -81,6 +83,8 @@ class LeastSquares(Objective):
 
     A far outlier counts only linearly.
     """
+
+    is_measurement = True
 
     def __init__(self, mean: float, spread: float) -> None:
         self._mean, self._spread = mean, spread

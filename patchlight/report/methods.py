@@ -127,6 +127,12 @@ def _default_model(info: ModelInfo, baseline: str) -> list[str]:
             f"whose share in each fold ({listing((f'{share:.2f}' for share in shares), 10)}) was "
             "set on that fold's validation part."
         )
+    if burdens := sum(fold.is_burden for fold in info.folds):
+        sentences.append(
+            f"In {burdens} of {count(len(info.folds), 'fold')}, the network was replaced by a line "
+            "on the share of patches that a linear discriminant picks out, which had under half of "
+            "its squared error on the validation part."
+        )
     return sentences
 
 

@@ -51,6 +51,7 @@ class FoldInfo(Record):
     epoch: int
     calibration: Calibration
     mean_pooling_share: float = 0.0
+    is_burden: bool = False
 
 
 class ModelInfo(Record):

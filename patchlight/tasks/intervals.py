@@ -113,8 +113,9 @@ def with_interval(level: Mapping[str, Any], key: str, lead: str = "") -> str:
         return "not defined" if key in level else ""
     if key.endswith("_p"):
         return p_text({"p_value": level[key]})
-    bounds = " to ".join(map(number_text, level["intervals"].get(key, ())))
-    return number_text(level[key]) + (f" ({lead}{bounds})" if bounds else "")
+    text = "{:.2g}".format if 0 < abs(level[key]) < 0.002 else number_text
+    bounds = " to ".join(map(text, level["intervals"].get(key, ())))
+    return text(level[key]) + (f" ({lead}{bounds})" if bounds else "")
 
 
 def number_text(value: float) -> str:

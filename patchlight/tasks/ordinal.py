@@ -157,7 +157,7 @@ class Ordinal(NumericTask):
         return {"prediction": prediction.prediction, **probabilities, "score": prediction.logits[0]}
 
     def listed(self, prediction: BagPrediction) -> tuple[str, float]:
-        return f"Score, from 0 for {self.grades[0]}", prediction.logits[0]
+        return "Score", prediction.logits[0]
 
     def error(self, prediction: BagPrediction, label: str) -> float | None:
         return (

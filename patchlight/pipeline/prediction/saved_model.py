@@ -12,6 +12,7 @@ from torch import Tensor
 from patchlight.atomic import atomic
 from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
+from patchlight.models.burden import Burden
 from patchlight.models.catalog import ModelSpec, is_users_model
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, ModelInfo
@@ -65,6 +66,8 @@ def restore(spec: ModelSpec, task: Task, tensors: dict[str, Tensor], device: str
     model = spec.build(task.objective(None))
     if "share" in tensors and not is_users_model(spec.name):
         model = Blend(model, spec.instance_shape[0], spec.classes)
+    elif "base_and_height" in tensors and not is_users_model(spec.name):
+        model = Burden(spec.instance_shape[0])
     model.load_state_dict(tensors)
     return model.to(device).eval()
 

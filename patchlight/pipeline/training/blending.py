@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,9 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort.splits import Split
+from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
-from patchlight.models.inference import BagScores, score_bags
+from patchlight.models.burden import fit_burden
+from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.pipeline.training.study import Study
 
 USUAL_SHARE = 0.75
@@ -60,6 +62,25 @@ def blend(network: MILModel, study: Study, split: Split) -> Blended:
         return Blended(network, network)
     whole = task.mean_pooling(means, targets)
     return Blended(Blend.of(network, *whole, share), Blend.of(network, *held_out, share), share)
+
+
+def burden_if_better(blended: Blended, network: MILModel, study: Study, split: Split) -> Blended:
+    """The burden of one kind of tissue in the blend's place, if it has under half of its error."""
+    if not (network.objective.is_measurement and split.validation):
+        return blended
+
+    def measured(slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
+        bags, targets = study.labelled(slides)
+        return bags, network.objective.encode(targets, 1).numpy()[:, 0]
+
+    rng = np.random.default_rng(study.settings.seed)
+    if (burden := fit_burden(network, *measured(split.training), rng)) is None:
+        return blended
+    bags, values = measured(split.validation)
+    own, other = (
+        np.mean((bag_logits(m, bags)[:, 0] - values) ** 2) for m in (burden, blended.held_out)
+    )
+    return Blended(burden, burden) if own < other / 2 else blended
 
 
 def mean_pooling_share(

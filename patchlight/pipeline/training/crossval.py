@@ -18,6 +18,7 @@ from patchlight.atomic import atomic
 from patchlight.errors import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.models.base import MILModel
+from patchlight.models.burden import Burden
 from patchlight.models.catalog import DEFAULT_MODEL, ModelSpec
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.schedule import Schedule
@@ -29,7 +30,7 @@ from patchlight.pipeline.prediction.saved_model import (
     save_model,
     stored_tensors,
 )
-from patchlight.pipeline.training.blending import Blended, blend
+from patchlight.pipeline.training.blending import Blended, blend, burden_if_better
 from patchlight.pipeline.training.study import Study
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
@@ -118,6 +119,7 @@ class CrossValidation:
         blended = Blended(trained.model, trained.model)
         if self._is_default:
             blended = blend(trained.model, self.study, split)
+            blended = burden_if_better(blended, trained.model, self.study, split)
         outputs = self._outputs(blended.held_out, split.validation)
         doubt = FOLD_DOUBT if self._is_default else self.study.task.fold_doubt
         calibration = self._calibrate(
@@ -128,6 +130,7 @@ class CrossValidation:
             epoch=trained.epoch,
             calibration=calibration,
             mean_pooling_share=blended.share,
+            is_burden=isinstance(blended.model, Burden),
         )
         tensors = stored_tensors(blended.model)
         about = {"fold": info.model_dump_json(), "validation": json.dumps(outputs.tolist())}
@@ -213,7 +216,7 @@ class CrossValidation:
             model=self._spec.name,
             options=self._spec.resolved_options(),
             schedule=asdict(self._schedule),
-            independent_patches=models[0].independent_instances,
+            independent_patches=all(model.independent_instances for model in models),
             task=task.name,
             target=task.target,
             classes=task.outputs,
