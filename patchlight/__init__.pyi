@@ -1,4 +1,5 @@
 from .commands.check import CheckReport as CheckReport, check as check
+from .commands.collect import collect as collect
 from .commands.compare import compare as compare
 from .commands.demo import demo as demo
 from .commands.doctor import Finding as Finding, doctor as doctor

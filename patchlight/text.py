@@ -65,6 +65,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
 
 
+def percent(share: float) -> str:
+    """A probability in whole percent, but never as a certainty."""
+    return "under 1%" if share < 0.005 else "over 99%" if share >= 0.995 else f"{share:.0%}"
+
+
 def same_text(text: str) -> str:
     """The form in which labels or patients that differ only in case or spaces are equal."""
     return "".join(unicodedata.normalize("NFKC", text).split()).casefold()

@@ -119,3 +119,15 @@ def awkward(tmp_path_factory, tiny):
         folder / "slides", labels=labels, out=folder / "out", folds=3, positive=classes[1], **tiny
     )
     return folder
+
+
+@pytest.fixture(scope="session")
+def large_result(trained, tmp_path_factory):
+    """The prediction of a slide of 6,144 × 4,096 px, whose lesion's left edge is at x = 5,120."""
+    folder = tmp_path_factory.mktemp("large")
+    pixels = np.tile(slides.texture(2048, 2048), (2, 3, 1))
+    pixels[:256] = slides.GLASS
+    pixels[2816:3200, 5120:5504] = slides.texture(384, 384, slides.PURPLE)
+    slides.write_tiff(folder / "large.tiff", pixels, downsamples=(1, 4, 16))
+    patchlight.predict(trained, folder / "large.tiff", out=folder / "out", workers=1, device="cpu")
+    return folder / "out"

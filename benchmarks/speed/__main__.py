@@ -1,8 +1,8 @@
-"""Every part, or those named: reader, extraction, epoch, heatmap, memory."""
+"""Every part, or those named: reader, extraction, epoch, heatmap, viewer, memory."""
 
 import sys
 from importlib import import_module
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("reader", "extraction", "epoch", "heatmap", "memory"):
+    for part in sys.argv[1:] or ("reader", "extraction", "epoch", "heatmap", "viewer", "memory"):
         import_module(f"benchmarks.speed.{part}").main()

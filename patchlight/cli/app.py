@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -20,6 +20,7 @@ from patchlight.commands.keywords import (
     CompareKeywords,
     EncodeKeywords,
     EvaluateKeywords,
+    ExportForm,
     ExtractKeywords,
     PredictKeywords,
     RunKeywords,
@@ -162,10 +163,10 @@ def view(
     port: Annotated[int, Parameter(help="0 takes a free one.")] = 0,
     slide_folder: SlideFolder = None,
 ) -> int:  # fmt: skip
-    """Browse a folder's heatmaps over the slides, at full resolution."""
+    """Browse and review a folder's heatmaps over the slides, at full resolution."""
     with reporting(), patchlight.view(folder, port=port, slide_folder=slide_folder) as viewer:
         say(f"Open {viewer.url}")
-        say("Anyone on this machine with that address can see the slides. Ctrl-C stops.")
+        say("Anyone on this machine with that address can see and review the slides. Ctrl-C stops.")
         with suppress(KeyboardInterrupt):
             threading.Event().wait()
     return DONE
@@ -181,7 +182,7 @@ def status(folder: Folder, /) -> int:
 def export(
     folder: Folder, /, *,
     to: Annotated[
-        tuple[Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches"], ...],
+        tuple[ExportForm, ...],
         Parameter(help="What to write: one or several.", consume_multiple=True),
     ] = ("ome-tiff",),
     slides: Annotated[
@@ -195,16 +196,37 @@ def export(
         bool, Parameter(help="Put the bare slide beside the PNG's heatmap.", negative=())
     ] = False,
     slide_folder: SlideFolder = None,
+    out: Annotated[Path | None, Parameter(help="The shared copy's folder; or else share/.")] = None,
+    blind: Annotated[
+        bool, Parameter(help="Use pseudonyms, and let the reader call first.", negative=())
+    ] = False,
+    max_mb: Annotated[
+        float | None, Parameter(help="The copy's largest size. Findings get full resolution first.")
+    ] = None,
+    dry_run: Annotated[bool, Parameter(help="Only say the copy's size.", negative=())] = False,
 ) -> int:  # fmt: skip
-    """Write stored scores as PNG, OME-TIFF, tables or pictures of the top patches."""
+    """Write stored scores as pictures or tables, or as a copy to share with a pathologist."""
     named = {"to": to, "slides": slides, "mpp": mpp, "top": top, "slide_folder": slide_folder}
     named |= {"size": size, "opacity": opacity, "side_by_side": side_by_side}
-    homes = {"patches": "patches", "scores-tiff": "scores"}
+    named |= {"out": out, "blind": blind, "max_mb": max_mb, "dry_run": dry_run}
+    homes = {"share": "index.html", "patches": "patches", "scores-tiff": "scores"}
     written = sorted({homes.get(form, "heatmaps") for form in to})
-    return print_result(_call(patchlight.export, folder, **named), *written)
+    return print_result(_call(patchlight.export, folder, **named), *written, pending="not copied")
 
 
 @app.command(sort_key=12)
+def collect(
+    folder: Folder, /,
+    *files: Annotated[Path, Parameter(help="Returned reviews, or QuPath files named by slide.")],
+    reader: Annotated[str, Parameter(help="Who made the QuPath or ASAP files.")] = "QuPath",
+) -> int:  # fmt: skip
+    """Take returned reviews and corrected regions into an output folder."""
+    with reporting():
+        result = patchlight.collect(folder, *files, reader=reader)
+    return summaries.print_readers(result)
+
+
+@app.command(sort_key=13)
 @with_flags(SubmitKeywords)
 def submit(
     slides: Slides, /, *, out: Out, labels: AnyLabels = None,
@@ -222,7 +244,7 @@ def submit(
     return DONE
 
 
-@app.command(sort_key=13)
+@app.command(sort_key=14)
 def encoders(
     *, download: Annotated[str | None, Parameter(help="Fetch this encoder's weights now.")] = None
 ) -> int:
@@ -235,7 +257,7 @@ def encoders(
     return DONE
 
 
-@app.command(sort_key=14)
+@app.command(sort_key=15)
 @with_flags(EncodeKeywords)
 def doctor(*, out: Out = Path(), config: Config = None, **settings: Any) -> int:
     """Try the GPU, codecs, weights and write access on this machine."""

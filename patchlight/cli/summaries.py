@@ -44,6 +44,20 @@ def print_comparison(result: "Result") -> int:
     return DONE
 
 
+def print_readers(result: "Result") -> int:
+    _print_failures(result.failed, most=len(result.failed))
+    for name, own in result.metrics["readers"].items():
+        agrees = " Agrees with {yes} of {n} calls.".format(**own["agrees"]) if own["agrees"] else ""
+        say(
+            f"{name}: {count(own['slides'], 'slide')}, {count(own['regions'], 'region')}, "
+            f"{count(own['accepted'], 'finding')} accepted and {own['rejected']:,} "
+            f"rejected.{agrees}"
+        )
+    if result.metrics["readers"]:
+        say(f"See {result.folder / 'report.html'}, {result.folder / 'reviews.csv'}")
+    return SOME_FAILED if result.failed else DONE
+
+
 def print_check(report: "CheckReport") -> int:
     for note in report.notes:
         say(f"Note: {note}")

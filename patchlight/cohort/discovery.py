@@ -53,6 +53,23 @@ def find_slides(source: Path) -> dict[str, Path]:
     return dict(sorted(named))
 
 
+def slides_by_name(source: Path) -> dict[str, list[Path]]:
+    """All files of each name, for a folder that may also hold slides of other studies."""
+    by_name = defaultdict(list)
+    for name, path in named_slides(source):
+        by_name[name].append(path)
+    return dict(by_name)
+
+
+def find_again(name: str, candidates: list[Path], known_fingerprint: str | None) -> Path:
+    """The one of a name's files that is the slide, as far as its fingerprint can tell."""
+    if len(candidates) == 1:
+        return candidates[0]
+    if known_fingerprint is None:
+        raise InputError(name_clashes((name, path) for path in candidates)[0])
+    return next((p for p in candidates if fingerprint(p) == known_fingerprint), candidates[0])
+
+
 def named_slides(source: Path) -> list[tuple[str, Path]]:
     paths = _without_parts(_slide_paths(source))
     dicom = [path for path in paths if path.suffix.lower() == ".dcm"]
@@ -65,15 +82,18 @@ def holds_scans(source: Path) -> bool:
     return any(n.endswith(SLIDE_SUFFIXES) and not n.endswith(PICTURE_SUFFIXES) for n in names)
 
 
+def annotated_slide(path: Path) -> str:
+    """The slide after which an annotation file is named, or nothing if it is no such file."""
+    match = _ANNOTATION_NAME.fullmatch(path.name)
+    return slide_name(match[1]) if match else ""
+
+
 def find_annotations(source: Path) -> dict[str, Path]:
     """Annotation files by the name of their slide, which may keep its extension."""
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a folder of annotation files.")
-    named = [
-        (slide_name(match[1]), path)
-        for path in (walk(source) if source.is_dir() else [source])
-        if (match := _ANNOTATION_NAME.fullmatch(path.name))
-    ]
+    paths = walk(source) if source.is_dir() else [source]
+    named = [(slide, path) for path in paths if (slide := annotated_slide(path))]
     if not named:
         raise InputError(f"{source} has no annotations. Files must end in .geojson, .json or .xml.")
     if clashes := name_clashes(named):

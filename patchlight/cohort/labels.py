@@ -152,7 +152,7 @@ def _new_names(
         return {}
     labels = sorted({cell for place in columns.renamed for cell in table.column(place)} - {""})
     new_names, unused = renamings(settings.classes, labels)
-    if unused:
+    if unused and not settings.annotations:  # They may rename the classes of regions.
         notes.append(
             f"--classes {listing(unused)} changes nothing. The labels are {listing(labels, 20)}."
         )

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from patchlight.cohort.labels import LabelRow
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
+from patchlight.store.records import digest
 from patchlight.store.settings import Settings
 from patchlight.text import count, listing, same_id
 
@@ -38,11 +39,16 @@ class Split:
 
 
 def make_splits(
-    cohort: Cohort, settings: Settings, earlier: Mapping[str, str] | None, quiet: bool = False
+    cohort: Cohort,
+    settings: Settings,
+    earlier: Mapping[str, str] | None,
+    quiet: bool = False,
+    marked: Collection[str] = (),
 ) -> list[Split]:
     """The folds that the settings ask for. Patients in `earlier` keep the fold that they had.
 
-    With None, folds are dealt as in format version 1, whose models need theirs again.
+    With None, folds are dealt as in format version 1, whose models need theirs again. Patients
+    with a slide in `marked` are trained on, where others can take their place in validation.
     """
     if sum(map(bool, (settings.splits, settings.fold_column, settings.folds_by_site))) > 1:
         raise InputError("Give only one of --splits, --fold-column and --folds-by-site.")
@@ -62,7 +68,7 @@ def make_splits(
         _check_split(cohort, split)
     if not any(split.test for split in splits):
         raise InputError("No labelled slide is in a test part. Check the folds that were given.")
-    return [_with_validation(cohort, split, settings.seed) for split in splits]
+    return [_with_validation(cohort, split, settings.seed, marked) for split in splits]
 
 
 def splits_by_site(cohort: Cohort, folds: int, seed: int) -> list[Split]:
@@ -196,7 +202,7 @@ def _check_split(cohort: Cohort, split: Split) -> None:
         )
 
 
-def _with_validation(cohort: Cohort, split: Split, seed: int) -> Split:
+def _with_validation(cohort: Cohort, split: Split, seed: int, marked: Collection[str]) -> Split:
     """The split with a validation part, chosen without a look at the test part."""
     if split.validation:
         return split
@@ -206,5 +212,12 @@ def _with_validation(cohort: Cohort, split: Split, seed: int) -> Split:
     validation = {
         slide for bag, is_held in zip(bags, held, strict=True) if is_held for slide in bag
     }
+    patients_slides = cohort.patients(split.training)
+    spare = [own for own in patients_slides if set(own).isdisjoint({*validation, *marked})]
+    for own in (own for own in patients_slides if own[0] in validation and set(own) & set(marked)):
+        strata = {cohort.stratum_of[slide] for slide in own}
+        if alike := [other for other in spare if {cohort.stratum_of[s] for s in other} == strata]:
+            spare.remove(other := min(alike, key=lambda slides: digest(seed, slides)))
+            validation = validation - set(own) | set(other)
     training = tuple(slide for slide in split.training if slide not in validation)
     return replace(split, training=training, validation=tuple(sorted(validation)))

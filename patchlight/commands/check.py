@@ -24,6 +24,7 @@ from patchlight.pipeline.extraction.slide_notes import (
     enlargement_note,
     mixed_profiles_note,
 )
+from patchlight.pipeline.training.marks import check_marks
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -144,7 +145,13 @@ def _check_cohort(
         task = read_task(table, slides, settings)
         cohort = task.cohort(table, slides, settings.folds)
         make_splits(cohort, settings, {})
-        return [cohort.describe(), *task.describe(), *site_warnings(task, cohort, settings)]
+        marked = check_marks(task, cohort.rows, settings)
+        return [
+            cohort.describe(),
+            *task.describe(),
+            *marked,
+            *site_warnings(task, cohort, settings),
+        ]
 
     subgroups_of(table)
     try:

@@ -18,6 +18,7 @@ from patchlight.commands.keywords import AnyPath, AnyTable, EvaluateKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
 from patchlight.pipeline.cautions import predictions_id, with_cautions
+from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
 from patchlight.pipeline.evaluation.subgroups import metrics_by_column
@@ -59,6 +60,8 @@ def evaluate(
 
     figures = metrics_by_level(task, predictions) | {"flow": flow(accounts)}
     figures |= metrics_by_column(task, predictions, table)
+    if swayed := labels_changed_after_call([output], predictions):
+        figures["labels_changed_after_call"] = swayed
     if kind == "train":
         changed = [s for s, label in truth.items() if label != stored[s].label]
         metrics = _cross_validation(output, info, stored) | {

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from patchlight.atomic import atomic
 from patchlight.cohort.discovery import slide_name
 from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writable_folder
-from patchlight.commands.keywords import AnyPath
+from patchlight.commands.keywords import AnyPath, ExportForm
 from patchlight.commands.result import Result, summarise
 from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, PatchlightError, SlideError
@@ -20,7 +19,7 @@ from patchlight.heatmaps.ome_tiff import write_blended, write_raw
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
-from patchlight.pipeline.prediction.slide_files import located_outcomes, opened_slide
+from patchlight.pipeline.prediction.slide_files import located_outcomes, opened_slide, why_no_pixels
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -28,17 +27,17 @@ from patchlight.store.result import require_result
 from patchlight.store.tables import write_table
 from patchlight.text import listing
 from patchlight.tiling.slide import Slide
+from patchlight.viewer.result import ShownResult
+from patchlight.viewer.shared_copy import SharedCopy
 
 log = logging.getLogger(__name__)
-
-Format = Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches"]
 
 
 @stopping_on_disk_errors()
 def export(
     folder: AnyPath,
     *,
-    to: Sequence[Format] = ("ome-tiff",),
+    to: Sequence[ExportForm] = ("ome-tiff",),
     slides: Sequence[str] = (),
     mpp: float = 2.0,
     top: int = 8,
@@ -46,19 +45,38 @@ def export(
     opacity: float = OverlayStyle.opacity,
     side_by_side: bool = False,
     slide_folder: AnyPath | None = None,
+    out: AnyPath | None = None,
+    blind: bool = False,
+    max_mb: float | None = None,
+    dry_run: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Write stored patch scores in other forms, for all slides or those named. Encodes nothing."""
+    """Write stored patch scores in other forms, for all slides or those named. Encodes nothing.
+
+    "share" writes a copy for a reader to `out`, or to share/ in the folder.
+    """
     require_result(as_path(folder))
-    output = writable_folder(folder)
     formats = [to] if isinstance(to, str) else list(to)
+    chosen = [slides] if isinstance(slides, str) else slides
+    moved = as_path(slide_folder) if slide_folder else None
+    if formats == ["share"]:
+        output = writable_folder(folder) if blind else OutputFolder(as_path(folder))
+        copy = _shared_copy(output, chosen, moved, blind, progress)
+        return _share(copy, as_path(out or output.root / "share").absolute(), max_mb, dry_run)
+    if "share" in formats or out or blind or max_mb is not None or dry_run:
+        raise InputError(
+            "--out, --blind, --max-mb and --dry-run need '--to share', and no other form."
+        )
+    output = writable_folder(folder)
     if not set(formats) <= set(_WRITERS) or not (0 < mpp < 1e4 and top > 0):
-        raise InputError(f"--to takes {listing(_WRITERS)}, and --mpp and --top must be above 0.")
+        raise InputError(
+            f"--to takes {listing(_WRITERS)} or share, and --mpp and --top must be above 0."
+        )
     if "png" not in formats and (side_by_side or size != OverlayStyle.size_px):
         raise InputError("--size and --side-by-side are for the PNG. Add '--to png'.")
     style = OverlayStyle(size, opacity, side_by_side)
-    outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
-    names, results = _chosen(output, [slides] if isinstance(slides, str) else slides), []
+    outcomes = located_outcomes(output, moved)
+    names, results = _chosen(output, chosen), []
     for name in names:
         outcome = outcomes.get(name) or Outcome(slide=name, path="", status="done")
         try:
@@ -70,6 +88,33 @@ def export(
             results.append(outcome.with_status("failed", str(error)))
         progress("Exporting", len(results), len(names))
     return summarise(output.root, results)
+
+
+def _shared_copy(
+    folder: OutputFolder, slides: Sequence[str], moved: Path | None, blind: bool, progress: Progress
+) -> SharedCopy:
+    result, outcomes = ShownResult.read(folder), located_outcomes(folder, moved)
+    names = [name for name in _chosen(folder, slides) if name in result.predictions]
+    if not names:
+        raise InputError(
+            f"{folder.root} has no prediction for these slides. Run its command again."
+        )
+    return SharedCopy(result, {name: outcomes[name] for name in names}, blind, progress)
+
+
+def _share(copy: SharedCopy, out: Path, max_mb: float | None, dry_run: bool) -> Result:
+    if max_mb is not None and not max_mb > 0:
+        raise InputError(f"--max-mb is {max_mb:g}. Give the copy's largest size in megabytes.")
+    allowed = copy.plan(out, max_mb and max_mb * 1e6)
+    if not dry_run:
+        copy.write(out, allowed)
+    outcomes = (
+        outcome.with_status("failed", copy.failed[name])
+        if name in copy.failed
+        else outcome.with_status("pending" if dry_run else "done")
+        for name, outcome in copy.outcomes.items()
+    )
+    return summarise(out, outcomes)
 
 
 def _chosen(folder: OutputFolder, slides: Sequence[str]) -> list[str]:
@@ -124,7 +169,7 @@ class _Export:
             atomic(self.folder.top_patches(scores.slide)) as private,
         ):
             if slide is None:
-                raise SlideError(_NO_FILE)
+                raise SlideError(why_no_pixels(self.outcome))
             private.mkdir()
             for side, patches in strongest(scores, scores.drawn_class, self.top).items():
                 for patch, picture in patch_pictures(scores, slide, patches):
@@ -135,14 +180,17 @@ class _Export:
     def _slide(self) -> Iterator[Slide | None]:
         with opened_slide(self.outcome, available_cpus()) as slide:
             if slide is None:
-                log.warning("%s: %s The picture shows its overview.", self.scores.slide, _NO_FILE)
+                log.warning(
+                    "%s: %s The picture shows its overview.",
+                    self.scores.slide,
+                    why_no_pixels(self.outcome),
+                )
             yield slide
 
     def _path(self, suffix: str) -> Path:
         return self.folder.heatmap(self.scores.slide, suffix)
 
 
-_NO_FILE = "The slide's file has moved or changed; say where it is with --slide-folder."
 _WRITERS: dict[str, Callable[[_Export], None]] = {
     "png": _Export.png,
     "ome-tiff": _Export.ome_tiff,

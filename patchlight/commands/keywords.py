@@ -9,6 +9,7 @@ from patchlight.store.settings import TaskName
 
 AnyPath = str | PathLike[str]
 AnyTable = AnyPath | DataFrame
+ExportForm = Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches", "share"]
 Several = str | Sequence[str]
 
 
@@ -73,6 +74,8 @@ class _Training(_Result, total=False):
     task: TaskName
     model: str
     background: str | None
+    annotations: AnyPath | None
+    annotation_class: str | None
     position: Literal["none", "weights", "predictor", "both"]
     neighbours: bool
     folds: int

@@ -6,18 +6,23 @@ from pathlib import Path
 from patchlight.commands.arguments import as_path
 from patchlight.commands.keywords import AnyPath
 from patchlight.pipeline.prediction.slide_files import located_outcomes
+from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
 from patchlight.store.result import require_result
 from patchlight.text import count
-from patchlight.viewer.server import Site, Viewer
+from patchlight.viewer.server import Viewer
+from patchlight.viewer.site import Site
 
 log = logging.getLogger(__name__)
 
 
 def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None) -> Viewer:
-    """Serve a folder's heatmaps over the slides at full resolution. Port 0 takes a free one."""
+    """Serve a folder's heatmaps over the slides at full resolution, for review.
+
+    Port 0 takes a free one.
+    """
     output = OutputFolder(as_path(folder))
-    _, info = require_result(output.root)
+    require_result(output.root)
     outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
     scored = (outcomes[name] for name in output.scored_slides() if name in outcomes)
     if missing := sum(not Path(outcome.path).is_file() for outcome in scored):
@@ -26,4 +31,4 @@ def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None)
             "with --slide-folder.",
             count(missing, "slide"),
         )
-    return Viewer(Site(output, info, outcomes), port)
+    return Viewer(Site(output, outcomes, write_report), port)

@@ -1,6 +1,6 @@
 """Slides as bags: checked once, kept in memory if they are few, and joined by patient."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import checksum
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
-from patchlight.models.bags import Bag, Rows
+from patchlight.models.bags import UNMARKED, Bag, Rows
 from patchlight.progress import Progress, silent
 
 IN_MEMORY_BYTES = 700_000_000
@@ -50,10 +50,14 @@ class BagStore:
                 self._checked[slide] = result
             progress("Reading features", done, len(files))
 
-    def bag(self, slides: Sequence[str]) -> Bag:
+    def bag(self, slides: Sequence[str], marks: Mapping[str, NDArray] | None = None) -> Bag:
         parts = [self._checked[slide].rows for slide in slides]
         rows = parts[0] if len(parts) == 1 else _Joined(parts)
-        return Bag(rows, self._positions(slides) if self._needs_positions else None)
+        positions = self._positions(slides) if self._needs_positions else None
+        if marks is None or marks.keys().isdisjoint(slides):
+            return Bag(rows, positions)
+        each = (marks.get(s, np.full(self._files[s].shape[0], UNMARKED)) for s in slides)
+        return Bag(rows, positions, np.concatenate(list(each)))
 
     def mean(self, slides: Sequence[str]) -> NDArray[np.float64]:
         """The mean feature of all the slides' patches."""

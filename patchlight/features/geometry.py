@@ -2,10 +2,11 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from patchlight.cohort.discovery import find_slides
+from patchlight.cohort.discovery import find_again, slides_by_name
 from patchlight.cohort.labels import LabelRow, Labels
 from patchlight.errors import SlideError
 from patchlight.features.cache import FeatureFile, finished
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def with_geometry(features: FeatureSet, labels: Labels | None, settings: Settings) -> FeatureSet:
     """The features with their slides' files and scales, and without those that a table excludes."""
-    slides = find_slides(Path(settings.slide_folder)) if settings.slide_folder else {}
+    slides = moved_slides(features.outcomes, settings.slide_folder) if settings.slide_folder else {}
     rows = labels.rows if labels else {}
 
     def locate(name: str) -> tuple[Outcome, StoredFeatures | None]:
@@ -40,10 +41,22 @@ def with_geometry(features: FeatureSet, labels: Labels | None, settings: Setting
         return outcome, file
 
     located = FeatureSet.of(map(locate, features.outcomes))
-    if slides and (absent := [name for name in located.files if name not in slides]):
+    if settings.slide_folder and (absent := [name for name in located.files if name not in slides]):
         log.warning("--slide-folder lacks %s: %s.", count(len(absent), "slide"), listing(absent))
     _note_limits(located)
     return located
+
+
+def moved_slides(outcomes: Mapping[str, Outcome], slide_folder: Path) -> dict[str, Path]:
+    """The files of those of these slides that lie in a folder. Its other files do not matter."""
+    candidates = slides_by_name(slide_folder)
+    return {
+        name: find_again(
+            name, candidates[name], outcome.inputs.fingerprint if outcome.inputs else None
+        )
+        for name, outcome in outcomes.items()
+        if name in candidates
+    }
 
 
 def _is_outdated_by(row: LabelRow, outcome: Outcome, file: StoredFeatures | None) -> bool:

@@ -1,12 +1,10 @@
 """The strip under a picture of a slide: a caption, a key and a scale bar."""
 
 import math
-from functools import cache
-from pathlib import Path
 
-import matplotlib
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from patchlight.heatmaps.fonts import legible
 from patchlight.tiling.reader import Colour
 
 NARROWEST_PX = 700
@@ -62,7 +60,8 @@ class Footer:
         """The text cut to fit, from the middle: names often differ at their ends."""
         text = shown = " ".join(text.split())
         for keep in range(len(text) // 2, 0, -1):
-            if font(self._line).getlength(shown) <= room_px:
+            spelt, font = legible(shown, self._line)
+            if font.getlength(spelt) <= room_px:
                 break
             shown = f"{text[:keep]}…{text[-keep:]}"
         return shown
@@ -70,12 +69,8 @@ class Footer:
     def _text(
         self, x: int, row: float, text: str, anchor: str = "la", fill: Colour = _TEXT
     ) -> None:
-        self._draw.text((x, self._y(row)), text, fill, font(self._line), anchor)
+        spelt, font = legible(text, self._line)
+        self._draw.text((x, self._y(row)), spelt, fill, font, anchor)
 
     def _y(self, row: float) -> int:
         return self._top + round(row * self._line)
-
-
-@cache
-def font(size_px: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size_px)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
-from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.scores import PatchScores
 
+MOST_TILES, MOST_VALUES = 20_000, 100_000
 _TILE = (
     '{"type":"Feature","geometry":{"type":"Polygon","coordinates":'
     "[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},"
@@ -21,25 +23,39 @@ _LESION_COLOUR = [0, 135, 70]
 _COLD_COLOUR = 190
 
 
-def write_geojson(scores: PatchScores, path: Path) -> None:
-    """Write tiles and lesions as streamed text: a tree of 150,000 features takes a gigabyte."""
+def write_geojson(scores: PatchScores, path: Path, *, whole: bool = True) -> None:
+    """Write tiles and lesions as streamed text: a tree of 150,000 features takes a gigabyte.
+
+    Unless it is to be `whole`, a large file is cut down to the drawn class and the warmest tiles.
+    """
+    layer, columns, rows = main_layer(scores), scores.measurements(), np.arange(len(scores.coords))
+    is_cut = not whole and (len(rows) > MOST_TILES or len(rows) * len(columns) > MOST_VALUES)
+    if is_cut:
+        own = ("", scores.drawn_class)
+        columns = {name: columns[name] for name in columns if name.partition("_")[2] in own}
+        strength = np.abs(layer.raw) if layer.is_signed else layer.raw
+        rows = np.sort(np.argsort(-strength, kind="stable")[:MOST_TILES])
     about: dict[str, object] = {"type": "FeatureCollection", "model_id": scores.model_id}
     if findings := scores.findings:
         about |= {"lesions": findings.count, "positive_share": round(findings.positive_share, 8)}
+    about |= {"is_whole": False} if is_cut else {}
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{json.dumps(about, separators=(",", ":"))[:-1]},"features":[')
-        for index, feature in enumerate(chain(_tiles(scores), _lesions(scores))):
+        for index, feature in enumerate(
+            chain(_tiles(scores, layer, columns, rows), _lesions(scores))
+        ):
             file.write(f"{',' if index else ''}\n{feature}")
         file.write("\n]}\n")
 
 
-def _tiles(scores: PatchScores) -> Iterator[str]:
-    layer, columns = main_layer(scores), scores.measurements()
+def _tiles(
+    scores: PatchScores, layer: Layer, columns: dict[str, NDArray], rows: NDArray
+) -> Iterator[str]:
     numbers = ",".join(f"{json.dumps(name).replace('%', '%%')}:%.6g" for name in columns)
     # QuPath shows only the slide's bounds, and counts from their corner.
-    corners = scores.coords - scores.overview.bounds[:2]
-    table = np.column_stack([*columns.values()])
-    rgb, alpha = np.split(layer.colours(layer.values).astype(int), [3], axis=1)
+    corners = scores.coords[rows] - scores.overview.bounds[:2]
+    table = np.column_stack([values[rows] for values in columns.values()])
+    rgb, alpha = np.split(layer.colours(layer.values[rows]).astype(int), [3], axis=1)
     colours = _COLD_COLOUR + (rgb - _COLD_COLOUR) * alpha // 255
     for corner, colour, values in zip(corners, colours, table, strict=True):
         x, y = corner.tolist()

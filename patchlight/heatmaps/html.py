@@ -2,13 +2,21 @@
 
 import base64
 import io
-from functools import cache
+import json
+import re
+from functools import cache, partial
+from importlib.resources import files
+from pathlib import Path
 from urllib.parse import quote
 
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from PIL import Image
+from xstatic.pkg import leaflet
 
 from patchlight.tiling.absorbance import Mask
+
+_IMPORTED = re.compile(r'"\.[./\w]*/(\w+)\.js"')
 
 
 @cache
@@ -23,7 +31,40 @@ def templates(package: str) -> Environment:
         lstrip_blocks=True,
     )
     environment.filters["url_part"] = lambda name: quote(name, safe="")
+    environment.globals |= {"modules": partial(_modules, package), "leaflet": _leaflet}
     return environment
+
+
+def page_address(slide: str) -> str:
+    """The address of a slide's page, from its output folder."""
+    return f"heatmaps/{quote(slide, safe='')}.html"
+
+
+@cache
+def _modules(package: str, first: str) -> Markup:
+    """The tags that run a module of scripts/, with all that it imports inside the page.
+
+    A page that is opened from a disk may import no file, so each module becomes a data URL.
+    """
+    homes = (files(name) / "scripts" for name in (package, "patchlight.heatmaps"))
+    paths = {path.name: path for home in homes if home.is_dir() for path in home.iterdir()}
+    urls, waiting = {}, [first]
+    while waiting:
+        if (name := waiting.pop()) not in urls:
+            source = paths[f"{name}.js"].read_text("utf-8")
+            waiting += _IMPORTED.findall(source)
+            urls[name] = data_url(_IMPORTED.sub(r'"\1"', source).encode(), "text/javascript")
+    return Markup(
+        f'<script type="importmap">{json.dumps({"imports": urls})}</script>\n'
+        f'<script type="module">import "{first}";</script>'
+    )
+
+
+@cache
+def _leaflet() -> dict[str, Markup]:
+    folder = Path(leaflet.BASE_DIR)
+    script = (folder / "leaflet.js").read_text("utf-8").partition("//# sourceMappingURL")[0]
+    return {"script": Markup(script), "style": Markup((folder / "leaflet.css").read_text("utf-8"))}
 
 
 def jpeg_bytes(picture: Image.Image, quality: int = 88) -> bytes:

@@ -42,15 +42,19 @@ class Lesion:
 
 @dataclass(frozen=True)
 class Findings:
-    """A slide's number of lesions, their share of its tissue, and the largest of them in order."""
+    """A slide's number of lesions, their share of its tissue, and the largest of them in order.
+
+    `unsure_patches` counts those whose probability is near a half.
+    """
 
     lesions: list[Lesion]
     count: int
     positive_share: float
+    unsure_patches: int = 0
 
     def describe(self) -> str:
         if not self.count:
-            return f"No lesion: no patch has a probability over {HOT_PROBABILITY}."
+            return f"No lesion: no patch has a probability over {HOT_PROBABILITY:.0%}."
         share = "under 0.01" if self.positive_share < 1e-4 else f"{100 * self.positive_share:.3g}"
         text = f"{self.count:,} lesion{'s' * (self.count > 1)}, in {share}% of the tissue."
         if longest := max(lesion.diameter_mm or 0 for lesion in self.lesions):
@@ -89,7 +93,9 @@ def find_lesions(
 
     largest = [measure(*groups[i]) for i in np.argsort(-sizes, kind="stable")[:MOST_LESIONS]]
     largest.sort(key=lambda lesion: (-round(lesion.outline.area), -lesion.peak_probability))
-    return Findings(largest, len(groups), float(sizes.sum() / shares.sum()) if sizes.any() else 0.0)
+    share = float(sizes.sum() / shares.sum()) if sizes.any() else 0.0
+    unsure = sum(np.sum(np.abs(own - HOT_PROBABILITY) < 0.3) for own in probabilities.values())
+    return Findings(largest, len(groups), share, int(unsure))
 
 
 def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: int) -> list[NDArray]:

@@ -10,7 +10,8 @@ from PIL import Image, ImageDraw, PngImagePlugin
 
 from patchlight.errors import InputError
 from patchlight.heatmaps.backdrop import Backdrop
-from patchlight.heatmaps.footer import Footer, font
+from patchlight.heatmaps.fonts import font
+from patchlight.heatmaps.footer import Footer
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
 from patchlight.heatmaps.paint import OPACITY, paint, tint
@@ -64,7 +65,7 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
         caption=f"{scores.slide}: {caption}",
         note=scores.findings.describe() if scores.findings else "",
-        caution=scores.summary.get("Caution", ""),
+        caution=" ".join(f"{line.partition('. ')[0].rstrip('.')}." for line in scores.cautions),
     )
     footer.colour_bar(layer.title, _legend(layer, style.opacity), layer.ticks)
 

@@ -2,7 +2,6 @@
 
 import base64
 import zlib
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,91 +9,91 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 from PIL import Image
-from xstatic.pkg import leaflet
 
 from patchlight.heatmaps.backdrop import Backdrop
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
-from patchlight.heatmaps.lesions import Lesion
 from patchlight.heatmaps.paint import OPACITY
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.top_patches import patch_pictures, strongest
+from patchlight.heatmaps.support import support, top_sections
+from patchlight.heatmaps.top_patches import patch_pictures
 from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide
 
 PATCHES_A_SIDE = 8
-MOST_PICTURES = 32
+MOST_PICTURES = 48
 # The page's size would otherwise grow with the classes. The likeliest are kept.
 MOST_CLASSES = 8
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
 
 
 def write_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop, path: Path) -> None:
-    path.write_text(render_page(scores, slide, backdrop=backdrop), encoding="utf-8")
+    path.write_text(render_page(scores, slide, backdrop), encoding="utf-8")
 
 
-def render_page(
-    scores: PatchScores,
-    slide: Slide | None,
-    links: dict[str, str] | None = None,
-    backdrop: Backdrop | None = None,
-) -> str:
-    """A slide's page. `links` are a server's addresses: "tiles" for pixels, the rest for pages."""
-    links = dict(links or {})
-    values = dict(list(scores.slide_values().items())[:MOST_CLASSES])
-    shown = list(values)
+def render_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop | None = None) -> str:
+    template = templates(__package__).get_template("viewer.html")
+    return template.render(page_values(scores, slide, backdrop), script="lone_page")
+
+
+def page_values(
+    scores: PatchScores, slide: Slide | None, backdrop: Backdrop | None = None, **more_data: Any
+) -> dict[str, Any]:
+    """What slide.html is rendered with. Its scripts are given `data`, with `more_data` in it."""
     overview, findings = scores.overview, scores.findings
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
-    top = {name: strongest(scores, name, PATCHES_A_SIDE) for name in shown}
-    arrays = _Arrays()
+    shown, arrays = list(scores.slide_values())[:MOST_CLASSES], _Arrays()
+    most = min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown)))
+    top = {name: top_sections(scores, name, most) for name in shown}
     data = {
+        "slide": scores.slide,
+        "modelId": scores.model_id,
+        "call": scores.summary.get("Prediction"),
         "classes": [
             {
                 "name": name,
-                "top": top[name],
+                "top": [{"heading": text, "patches": own} for text, own in top[name].items()],
                 "layers": [arrays.layer(layer) for layer in layers(scores, name)],
             }
             for name in shown
         ],
         "x": arrays.add(scores.coords[:, 0].astype("<i4")),
         "y": arrays.add(scores.coords[:, 1].astype("<i4")),
-        "measurements": [
-            {"name": name, "values": arrays.add(_rounded(values))}
-            for name, values in scores.measurements().items()
-            if name == "weight" or name.partition("_")[2] in shown
-        ],
         "arrays": arrays.packed,
-        "ends": scores.scale and scores.scale.ends,
         "footprint": scores.footprint_px,
+        "corner": overview.bounds[:2],
         "mpp": overview.slide_mpp,
-        "overview": _placed(
-            data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))), backdrop.window
-        ),
-        "tissue": _placed(mask_url(scores.tissue.mask), Window.of(scores.overview)),
-        "lesions": [_rings(lesion) for lesion in findings.lesions] if findings else [],
+        "overview": _placed(backdrop.window),
+        "tissue": _placed(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},
+        "lesions": [
+            {"name": own.of_class, "peak": own.peak_px, "polygons": polygons_of(own.outline)}
+            for own in (findings.lesions if findings else [])
+        ],
         "pictures": _pictures(scores, slide, top),
-        "tiles": links.pop("tiles", None),
     }
-    template = templates(__package__).get_template("viewer.html")
-    return template.render(
-        scores=scores,
-        values=values,
-        data=data,
-        links=links,
-        opacity=OPACITY,
-        leaflet=_leaflet(),
-    )
+    return {
+        "title": scores.slide,
+        "scores": scores,
+        "support": support(scores),
+        "overview_url": data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))),
+        "opacity": OPACITY,
+        "data": data | more_data,
+    }
 
 
-def _placed(url: str, window: Window) -> dict[str, Any]:
+def polygons_of(shape: shapely.Geometry) -> list[list[list[list[int]]]]:
+    """An area as the coordinates of a GeoJSON MultiPolygon, in whole pixels."""
+    return [
+        [np.rint(ring.coords)[:, :2].astype(int).tolist() for ring in shapely.get_rings(part)]
+        for part in shapely.get_parts(shape)
+        if part.area
+    ]
+
+
+def _placed(window: Window) -> dict[str, Any]:
     size = [side * window.downsample for side in window.size_px]
-    return {"url": url, "origin": window.origin_px, "size": size, "downsample": window.downsample}
-
-
-def _rings(lesion: Lesion) -> list[list[list[int]]]:
-    rings = shapely.get_rings(shapely.get_parts(lesion.outline))
-    return [np.rint(ring.coords).astype(int).tolist() for ring in rings]
+    return {"origin": window.origin_px, "size": size, "downsample": window.downsample}
 
 
 class _Arrays:
@@ -118,6 +117,7 @@ class _Arrays:
             "ticks": layer.ticks,
             "cutoffs": [float(f"{value:.2g}") for value in layer.cutoffs],
             "values": self.add(np.rint(layer.values * 255).astype(np.uint8)),
+            "raw": self.add(_rounded(layer.raw)),
             "colours": self.add(layer.palette.ravel()),
         }
 
@@ -132,13 +132,5 @@ def _pictures(
 ) -> dict[int, str]:
     if slide is None:
         return {}
-    wanted = dict.fromkeys(p for sides in top.values() for own in sides.values() for p in own)
-    pictures = patch_pictures(scores, slide, sorted(list(wanted)[:MOST_PICTURES]))
-    return {patch: data_url(jpeg_bytes(picture)) for patch, picture in pictures}
-
-
-@cache
-def _leaflet() -> dict[str, str]:
-    folder = Path(leaflet.BASE_DIR)
-    script = (folder / "leaflet.js").read_text("utf-8").partition("//# sourceMappingURL")[0]
-    return {"script": script, "style": (folder / "leaflet.css").read_text("utf-8")}
+    wanted = sorted({patch for sides in top.values() for own in sides.values() for patch in own})
+    return {p: data_url(jpeg_bytes(own)) for p, own in patch_pictures(scores, slide, wanted)}

@@ -90,6 +90,10 @@ class PatchScores:
         }
         return find_lesions(by_class, self.coords, self.footprint_px, self.tissue)
 
+    @property
+    def cautions(self) -> list[str]:
+        return self.summary.get("Caution", "").splitlines()
+
     def probabilities(self) -> NDArray[np.float64] | None:
         """Each patch's own probability of each class."""
         return None if self.logits is None else softmax(self.logits.astype(np.float64), axis=1)

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+UNMARKED = -1
+
 
 class Rows(Protocol):
     """An array, or something that reads like one. It is indexed by a slice or by sorted rows."""
@@ -21,10 +23,14 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Bag:
-    """Instances, (N, ...), in memory or on disk, and their positions, (N, 1 or 2), in steps."""
+    """Instances, (N, ...), in memory or on disk, and their positions, (N, 1 or 2), in steps.
+
+    `marks`, (N,), has the class number of each instance that someone has marked, and -1 elsewhere.
+    """
 
     instances: Rows
     positions: NDArray | None = None
+    marks: NDArray | None = None
 
     def __len__(self) -> int:
         return self.instances.shape[0]
@@ -39,7 +45,8 @@ class Bag:
         return cls(scaled, np.arange(len(steps))[:, None])
 
     def select(self, rows: NDArray) -> "Bag":
-        return Bag(self.instances[rows], None if self.positions is None else self.positions[rows])
+        others = (None if own is None else own[rows] for own in (self.positions, self.marks))
+        return Bag(self.instances[rows], *others)
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,10 @@ class MILModel(nn.Module, ABC):
     def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
         """A look at the training bags before the first step, for a model that wants one."""
 
+    def varied(self, batch: Batch) -> Batch:
+        """A training batch, changed in ways that the model should learn to ignore."""
+        return batch
+
     @abstractmethod
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         """(B, N, ...) instances to (B, N, width)."""

@@ -32,6 +32,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 # What the default model is when its options name a background class.
 _WITH_BACKGROUND = "detector.LesionDetector"
 WEIGHTED_MODELS = ("conjunctive", "conjunctive-sigmoid", "attention", "additive")
+# These mix patches before their classifier, so a patch has no class of its own to be held to.
+MIXING_MODELS = ("attention", "additive", "embedding-mean", "embedding-max", "mivae-joint")
 MAX_POOLING_MODELS = ("mivae", "mivae-instance", "instance-max")
 
 

@@ -142,7 +142,7 @@ class LesionDetector(MILModel):
         rows, counts = self._sample(plain, batch.mask)
         bags = torch.arange(len(rows), device=rows.device)[:, None]
         positions = None if batch.positions is None else batch.positions[bags, rows]
-        output = self(self._shifted(Batch(batch.instances[bags, rows], counts > 0, positions)))
+        output = self(self.varied(Batch(batch.instances[bags, rows], counts > 0, positions)))
 
         is_background = (labels == self.background)[:, None]
         implied = counts * (is_background | _is_clear(plain[bags, rows], counts > 0, labels))
@@ -176,7 +176,7 @@ class LesionDetector(MILModel):
         others = (mask.sum(dim=1) - is_ranked.sum(dim=1)) / is_sampled.sum(dim=1).clamp(min=1)
         return rows, is_ranked + is_sampled * others[:, None]
 
-    def _shifted(self, batch: Batch) -> Batch:
+    def varied(self, batch: Batch) -> Batch:
         pairs = torch.randint(len(self.normal_means), (2, len(batch.mask), 1), device=self.device)
         shifts = self.normal_means[pairs[0]] - self.normal_means[pairs[1]]
         return replace(batch, instances=batch.instances + self.stain_shift * shifts)

@@ -15,6 +15,7 @@ from patchlight.models.bags import Bag, Batch, collate
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec
 from patchlight.models.inference import bag_logits
+from patchlight.models.marks import Marks
 from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.sampling import Pass, plan_epoch, sample_rows
 from patchlight.models.schedule import Schedule
@@ -64,7 +65,7 @@ def fit(
         model.objective = objective
         model.standardise.fit(_sample_for_scaling(bags, rng))
         model.to(device).prepare(bags, targets, rng)
-        learner = _Learner(model, schedule, augment)
+        learner = _Learner(model, schedule, augment, Marks.of(bags, outputs, model, rng))
         kept, kept_epoch = learner.averaged, 0
         for epoch in range(1, schedule.epochs + 1):
             learner.run_epoch(epoch, bags, targets, rng)
@@ -100,11 +101,16 @@ class _Stopping:
 
 class _Learner:
     def __init__(
-        self, model: MILModel, schedule: Schedule, augment: Callable[[Tensor], Tensor] | None
+        self,
+        model: MILModel,
+        schedule: Schedule,
+        augment: Callable[[Tensor], Tensor] | None,
+        marks: Marks | None,
     ) -> None:
         self._model = model
         self._schedule = schedule
         self._augment = augment
+        self._marks = marks
         self._device = model.device
         self._steps = 0
         self.averaged = copy.deepcopy(model) if schedule.averaging else model
@@ -127,6 +133,8 @@ class _Learner:
             if self._augment:
                 batch = replace(batch, instances=self._augment(batch.instances))
             loss = self._model.loss(batch, labels[part.bags]) @ weights[part.bags]
+            if self._marks and part.ends_step:
+                loss = loss + self._marks.loss(self._model)
             loss.backward()
             total += loss.detach()
             if part.ends_step:

@@ -31,6 +31,8 @@ def with_cautions(
         *_calibration(task, info, is_training),
         *site_cautions(task, metrics.get("sites") or {}),
         *_ink(metrics),
+        *_hindsight(metrics),
+        *metrics.get("marks", {}).get("notes", []),
         *([] if is_training else [*_shift(predictions), *_tiling(info, outcomes)]),
         *metrics.get("patch", {}).get("notes", []),
         *task.cautions(info),
@@ -103,6 +105,15 @@ def _calibration(task: Task, info: ModelInfo, is_training: bool) -> Iterator[str
         yield (
             "This model is from an earlier patchlight, and its probabilities take all classes to "
             "be equally common. They overstate a rare class; train it again to mend that."
+        )
+
+
+def _hindsight(metrics: Metrics) -> Iterator[str]:
+    parts = (metrics, metrics.get("evaluation", {}))
+    if slides := sorted({s for part in parts for s in part.get("labels_changed_after_call", [])}):
+        yield (
+            f"The labels of {count(len(slides), 'slide')} were changed by a reader who had seen "
+            f"the model's call, so figures against them flatter it: {listing(slides)}."
         )
 
 

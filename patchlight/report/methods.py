@@ -121,6 +121,12 @@ def _default_model(info: ModelInfo, baseline: str) -> list[str]:
             "class. Patches were weighted by rank, and a lesion is a set of touching patches with "
             "a probability over 0.5."
         )
+    if info.marked_slides:
+        sentences.append(
+            f"Regions were marked in {count(info.marked_slides, 'slide')}. Patches that lay at "
+            "least half in one were trained as its class, in the folds that trained on their "
+            "patient; unmarked tissue was left unknown."
+        )
     if any(shares := [fold.mean_pooling_share for fold in info.folds]):
         sentences.append(
             f"The network's outputs were averaged with a {baseline} on the mean feature, "

@@ -8,13 +8,15 @@ from typing import Any
 
 from patchlight.atomic import write_text
 from patchlight.cohort.accounting import COLUMNS, STATUS_WORDS, Account, flow
-from patchlight.heatmaps.html import data_url, templates
+from patchlight.heatmaps.html import data_url, page_address, templates
+from patchlight.pipeline.evaluation.agreement import agreement
 from patchlight.pipeline.prediction.cases import Case, list_cases
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, read_outcomes
 from patchlight.store.result import read_metrics, read_result
+from patchlight.store.reviews import read_reviews
 from patchlight.store.tables import read_own_table
 from patchlight.tasks.base import Metrics, Plot, Task
 from patchlight.tasks.catalog import task_of
@@ -28,10 +30,11 @@ def write_report(folder: OutputFolder) -> None:
     assert held is not None
     assert held.model is not None
     task = task_of(held.model).showing(metrics.get("positive"))
-    cases = list_cases(folder, task)
+    cases = list_cases(folder, task, held.model)
     errors = sorted(
         (case for case in cases if case.error is not None), key=lambda c: -(c.error or 0)
     )
+    calls = {case.slide: case.prediction.prediction for case in cases}
     masks, mask_count = contact_sheet(folder, outcomes.values())
     page = render(
         "report.html",
@@ -41,6 +44,7 @@ def write_report(folder: OutputFolder) -> None:
         metrics=metrics,
         figures=_figures(folder, task, metrics, errors),
         cases=cases,
+        pages={case.slide: page_address(case.slide) for case in cases if case.has_page},
         errors=errors[:MOST_ERRORS],
         error_count=len(errors),
         flow=metrics.get("flow") or flow(_accounts(folder, outcomes)),
@@ -49,6 +53,8 @@ def write_report(folder: OutputFolder) -> None:
         mask_count=mask_count,
         methods=methods_paragraph(held, task, metrics, outcomes.values()),
         most_rows=MOST_ROWS,
+        readers=agreement(task, held.model.model_id, calls, reviews := read_reviews(folder)),
+        remarked=[review for review in reviews if review.verdict == "disagree" or review.comments],
     )
     write_text(folder.report, page)
 

@@ -39,7 +39,7 @@ NOT_INHERITED = (
     "only_listed",
     "model_class",
 )
-_PATHS = ("roi", "splits", "slide_table", "slide_folder", "image")
+_PATHS = ("roi", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from patchlight.errors import InputError
 from patchlight.store.records import digest
 
-_WORK_FOLDERS = ("outcomes", "tissue", "features", "checkpoints")
+_WORK_FOLDERS = ("outcomes", "tissue", "features", "checkpoints", "reviews", "review-log")
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
 _RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
@@ -31,6 +31,9 @@ class OutputFolder:
         self.outcomes = root / "outcomes"
         self.features = root / "features"
         self.checkpoints = root / "checkpoints"
+        self.reviews = root / "reviews"
+        self.reviews_table = root / "reviews.csv"
+        self.review_log = root / "review-log"
         self.home = stage or root
         self.config = self.home / "config.yaml"
         self.result = self.home / "result.json"
@@ -70,6 +73,12 @@ class OutputFolder:
     def feature_file(self, slide: str, format: str) -> Path:
         return self.features / f"{slide}.{format}"
 
+    def review(self, slide: str) -> Path:
+        return self.reviews / f"{slide}.geojson"
+
+    def share_key(self, copy: str) -> Path:
+        return self.root / "share-keys" / f"{copy}.json"
+
     def tissue(self, slide: str) -> Path:
         return self.root / "tissue" / f"{slide}.jpg"
 
@@ -91,7 +100,13 @@ class OutputFolder:
         """Refuse a place that cannot be written, or where a user's files would be replaced."""
         taken = [
             name
-            for name in (*RESULT_FILES, *OWN_SUBFOLDERS, "manifest.json", "slides.csv")
+            for name in (
+                *RESULT_FILES,
+                *OWN_SUBFOLDERS,
+                "manifest.json",
+                "slides.csv",
+                "reviews.csv",
+            )
             if (self.root / name).exists()
         ]
         if taken and not self.is_ours():

@@ -85,6 +85,7 @@ class ModelInfo(Record):
     tissue: TissueChoice | None
     used_roi: bool
     slides: int
+    marked_slides: int = 0
     folds: tuple[FoldInfo, ...]
     calibration: Calibration
     coverage: float

@@ -55,6 +55,7 @@ class SlideFindings(Record):
     lesions: int
     positive_share: float
     largest: tuple[LesionRow, ...]
+    unsure_patches: int = 0
 
     def cells(self) -> dict[str, object]:
         """The slide's cells in predictions.csv. With no lesion, each is 0."""

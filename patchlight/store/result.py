@@ -68,6 +68,8 @@ def check_result(folder: OutputFolder, kind: Kind, asked: dict[str, Any], overwr
 
 
 def _change(name: str, old: object, new: object) -> str:
+    if name == "annotations":
+        return "marked regions are others"
     if name in _IDS:
         return f"{name} is another"
     if old is None or new is None:

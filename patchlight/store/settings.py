@@ -127,6 +127,8 @@ class TrainingSettings(_Group):
     background: str | None = None
     """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
     default it is told from the classes' names."""
+    annotations: Path | None = None
+    """A folder of marked regions, such as reviews/, to learn from beside the slides' labels."""
     position: Literal["none", "weights", "predictor", "both"] = "none"
     """Which part of the model sees where a patch lies."""
     neighbours: bool = False
@@ -264,5 +266,6 @@ SINCE_VERSION_2 = frozenset(
         "learning_rate",
         "width",
         "model_class",
+        "annotations",
     }
 )

@@ -66,6 +66,7 @@ class Legend(NamedTuple):
     drawn: str
     lines: dict[str, str]
     scale: Scale | None = None
+    caution: str = ""
 
 
 class Plot(NamedTuple):
@@ -233,6 +234,18 @@ class Task(ABC):
     def error(self, prediction: BagPrediction, label: str) -> float | None:
         """How badly a prediction is wrong, or None if it cannot be called wrong."""
         return None
+
+    def doubt(self, prediction: BagPrediction) -> float:
+        """How near a prediction is to another call: 0 is far, and 1 is on the line."""
+        return 0.0
+
+    def diagnoses(self) -> tuple[str, ...]:
+        """The calls among which a reader can choose, if they are few."""
+        return ()
+
+    def tissue_classes(self) -> tuple[str, ...]:
+        """The outputs, if a marked region can be of one of them."""
+        return ()
 
     def cautions(self, info: ModelInfo) -> list[str]:
         """What anyone who reads this model's maps must know."""

@@ -38,7 +38,7 @@ from patchlight.tasks.class_names import (
     likely_positive,
 )
 from patchlight.tasks.intervals import Statistic, with_interval
-from patchlight.text import count, listing, same_text
+from patchlight.text import count, listing, percent, same_text
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
@@ -50,7 +50,8 @@ INVERSE_PENALTIES = (0.05, 0.005)
 _TIME = re.compile(
     r"time|days?|months?|years?|weeks?|surviv|follow|^(os|dss|pfi|pfs|dfs|rfs)\b", re.I
 )
-RUNS_HOT = "This model can make normal tissue look hot."
+RUNS_HOT = "This model can make normal tissue look hot. Check coloured tissue under the overlay."
+UNDECIDED_DOUBT = 0.5
 
 
 class Classification(Task):
@@ -218,14 +219,36 @@ class Classification(Task):
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
-        lines = {"Prediction": prediction.prediction}
+        likely = self._probabilities(prediction)
+        ranked = sorted(likely, key=lambda name: (name != prediction.prediction, -likely[name]))
+        lines = {
+            "Prediction": prediction.prediction,
+            "Probability": ", ".join(f"{name} {percent(likely[name])}" for name in ranked[:3]),
+        }
         if prediction.threshold not in (None, 0.5):
-            lines["Threshold"] = f"{self.outputs[1]} from {prediction.threshold:.2f}"
-        if prediction.set_text:
-            lines[f"{info.coverage:.0%} set"] = prediction.set_text
-        logits = dict(zip(self.outputs, prediction.logits, strict=True))
-        logits.pop(self.background or "", None)
-        return Legend(self.positive or max(logits, key=logits.__getitem__), lines)
+            lines["Rule"] = f"It calls {self.outputs[1]} from {percent(prediction.threshold or 0)}."
+        rivals = [name for name in ranked[1:] if name in (prediction.prediction_set or ())]
+        rivals = rivals or ranked[1:2] * (self.doubt(prediction) > UNDECIDED_DOUBT)
+        caution = (
+            f"The model is undecided. It cannot rule out {listing(rivals)}, so read this slide as "
+            "if there were no call."
+        )
+        likely.pop(self.background or "", None)
+        drawn = self.positive or max(likely, key=likely.__getitem__)
+        return Legend(drawn, lines, caution=caution if rivals else "")
+
+    def doubt(self, prediction: BagPrediction) -> float:
+        """The odds of the runner-up against the call, at the model's own threshold."""
+        logits, threshold = np.array(prediction.logits), prediction.threshold or 0.5
+        logits[-1] -= math.log(threshold / (1 - threshold))
+        second, first = np.sort(logits)[-2:]
+        return math.exp(second - first)
+
+    def diagnoses(self) -> tuple[str, ...]:
+        return self.outputs
+
+    def tissue_classes(self) -> tuple[str, ...]:
+        return self.outputs
 
     def cautions(self, info: ModelInfo) -> list[str]:
         # Of two classes, max pooling takes the first for the background.

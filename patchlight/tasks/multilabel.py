@@ -39,7 +39,7 @@ from patchlight.tasks.intervals import (
     widen,
     with_interval,
 )
-from patchlight.text import count, listing
+from patchlight.text import count, listing, percent
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
@@ -205,14 +205,20 @@ class Multilabel(Task):
         misses = np.abs(true - _probabilities(prediction.logits))[np.abs(true - called) == 1]
         return float(misses.max()) if len(misses) else None
 
+    def doubt(self, prediction: BagPrediction) -> float:
+        return math.exp(-min(map(abs, prediction.logits)))
+
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
         pairs = zip(
             self._signs(prediction.prediction), _probabilities(prediction.logits), strict=True
         )
-        texts = [f"{_ONE.outputs[sign == '+']}, with probability {p:.2f}" for sign, p in pairs]
+        texts = [
+            f"{_ONE.outputs[sign == '+']} (chance of positive: {percent(p)})" for sign, p in pairs
+        ]
         lines = {f"{name}:": text for name, text in zip(self.outputs, texts, strict=True)}
+        lines = {"Prediction": prediction.prediction} | lines
         return Legend(str(self.positive), lines, Scale(texts, _ONE.outputs, calibration.offset))
 
     def concordance(self, targets: NDArray, outputs: NDArray) -> float:

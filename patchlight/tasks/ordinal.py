@@ -30,7 +30,7 @@ from patchlight.tasks.intervals import (
     with_interval,
 )
 from patchlight.tasks.numeric import NumericTask, spearman, widen_correlations
-from patchlight.text import count, listing
+from patchlight.text import count, listing, percent
 
 MOST_GRADES = 30
 _ROMAN = {
@@ -166,11 +166,17 @@ class Ordinal(NumericTask):
             else abs(prediction.logits[0] - self.grades.index(label))
         )
 
+    def doubt(self, prediction: BagPrediction) -> float:
+        return 1 - prediction.values[self.grades.index(prediction.prediction)]
+
+    def diagnoses(self) -> tuple[str, ...]:
+        return self.grades
+
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
         likely = ", ".join(
-            f"{g}: {p:.2f}" for g, p in zip(self.grades, prediction.values, strict=True)
+            f"{g}: {percent(p)}" for g, p in zip(self.grades, prediction.values, strict=True)
         )
         scale = self.scale(prediction.prediction, ("lower grade", "higher grade"), calibration)
         return Legend("grade", {"Prediction": prediction.prediction, "Probability": likely}, scale)

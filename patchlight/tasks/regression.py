@@ -112,7 +112,7 @@ class Regression(NumericTask):
         return {"label": None if label is None else float(label)}
 
     def listed(self, prediction: BagPrediction) -> tuple[str, float]:
-        return f"Predicted {self.target}", prediction.logits[0]
+        return "Value", prediction.logits[0]
 
     def error(self, prediction: BagPrediction, label: str) -> float | None:
         is_outside = (
@@ -125,7 +125,8 @@ class Regression(NumericTask):
     ) -> Legend:
         lines = {"Prediction": f"{self.target} {prediction.prediction}"}
         if prediction.values:
-            lines[f"{info.coverage:.0%} interval"] = " to ".join(map(_text, prediction.values))
+            ends = " to ".join(map(_text, prediction.values))
+            lines["Likely range"] = f"{ends}, which holds for {info.coverage:.0%} of patients"
         return Legend(
             self.outputs[0],
             lines,

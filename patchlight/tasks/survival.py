@@ -50,7 +50,6 @@ if TYPE_CHECKING:
 GROUPS = ("low", "high")
 # For each feature, since their number sets how much a penalty must hold back.
 COX_PENALTIES = (0.3, 1, 3, 10, 30)
-INNER_FOLDS = 5
 _EVENT = re.compile(
     r"1|true|yes|y|event|dead|deceased|died|death|dod|expired|(recurred|progressed|relapsed)(/\w+)?|"
     r"recurrence|progression|relapse|1:.+"
@@ -132,24 +131,11 @@ class Survival(Task):
         return PartialLikelihood()
 
     def baseline(self, means: NDArray, targets: NDArray) -> LinearModel:
-        """Ridge Cox regression, with the penalty whose inner folds have the highest likelihood."""
+        """The average of ridge Cox regressions. Events are too few to choose a penalty."""
         centre, spread = means.mean(axis=0), np.where(means.std(axis=0) > 0, means.std(axis=0), 1)
-        features = (means - centre) / spread
-        fold = np.argsort(np.lexsort(targets.T)) % INNER_FOLDS
-
-        def inner_loss(penalty: float) -> float:
-            loss = 0.0
-            for kept in (fold != k for k in np.unique(fold)):
-                risks = features @ survival_metrics.ridge_cox(
-                    targets[kept], features[kept], penalty
-                )
-                # What the left-out patients add to the whole loss, which few events can tell.
-                loss += survival_metrics.partial_likelihood(targets, risks)[0]
-                loss -= survival_metrics.partial_likelihood(targets[kept], risks[kept])[0]
-            return loss
-
-        penalty = min(np.multiply(COX_PENALTIES, means.shape[1]), key=inner_loss)
-        weight = survival_metrics.ridge_cox(targets, features, penalty)[None] / spread
+        features, penalties = (means - centre) / spread, np.multiply(COX_PENALTIES, means.shape[1])
+        fits = [survival_metrics.ridge_cox(targets, features, penalty) for penalty in penalties]
+        weight = np.mean(fits, axis=0)[None] / spread
         return LinearModel(weight, -weight @ centre)
 
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
@@ -199,6 +185,9 @@ class Survival(Task):
 
     def listed(self, prediction: BagPrediction) -> tuple[str, float]:
         return "Risk", prediction.logits[0]
+
+    def doubt(self, prediction: BagPrediction) -> float:
+        return math.exp(-abs(prediction.logits[0]))
 
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration

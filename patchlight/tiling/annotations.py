@@ -6,7 +6,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,20 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 
 @dataclass(frozen=True)
 class Region:
-    """An area in level-0 pixels of the whole canvas, and its class if it has one."""
+    """An area in level-0 pixels of the whole canvas, and its class if it has one.
+
+    `id` and `metadata` are what QuPath keeps of an object through an edit.
+    """
 
     shape: shapely.Geometry
     name: str | None
+    id: str = ""
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+def is_predicted(name: str | None) -> bool:
+    """Whether a class is one with which a model's own lesions are exported."""
+    return (name or "").casefold().startswith("predicted")
 
 
 def read_annotations(path: Path, bounds: Box) -> list[Region]:
@@ -97,12 +107,13 @@ def _from_qupath(text: str, bounds: Box) -> Iterator[Region]:
     if features and not drawn:
         raise ValueError("it holds only detections or tiles, and no annotation")
     for feature in drawn:
-        shape = _valid(shapely.geometry.shape(feature["geometry"]))
-        name = (feature.get("properties") or {}).get("classification")
+        shape = valid_area(shapely.geometry.shape(feature["geometry"]))
+        properties = feature.get("properties") or {}
+        name, metadata = properties.get("classification"), dict(properties.get("metadata") or {})
         if isinstance(name, dict):
             name = name.get("name") or ": ".join(name.get("names", []))
         shifted = shapely.transform(shape, lambda points: points + bounds[:2])
-        yield Region(shifted, str(name) if name else None)
+        yield Region(shifted, str(name) if name else None, str(feature.get("id", "")), metadata)
 
 
 def _features(document: Any, depth: int) -> Iterator[dict]:
@@ -144,10 +155,11 @@ def _from_asap(text: str) -> Iterator[Region]:
         ]
         if annotation.attrib["Type"].lower() in _ASAP_AREAS and len(points) >= 3:
             group = annotation.get("PartOfGroup", "None")
-            yield Region(_valid(shapely.Polygon(points)), None if group == "None" else group)
+            yield Region(valid_area(shapely.Polygon(points)), None if group == "None" else group)
 
 
-def _valid(shape: shapely.Geometry) -> shapely.Geometry:
+def valid_area(shape: shapely.Geometry) -> shapely.Geometry:
+    """The area of an outline as a hand draws it."""
     if not (np.abs(shapely.get_coordinates(shape)) < 2**31).all():
         raise ValueError("it has coordinates that are no place on a slide")
     # "structure" fills a loop that a freehand outline makes, where the default would cut a hole.

@@ -1,111 +1,57 @@
-"""Serving one run's viewer on loopback, to whoever has the token."""
+"""Serving one folder's site on loopback, to whoever has the token."""
 
-import re
 import secrets
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
-from urllib.parse import quote, unquote
-
-import numpy as np
-from PIL import Image
 
 from patchlight.errors import InputError, PatchlightError
-from patchlight.heatmaps.html import jpeg_bytes, templates
-from patchlight.heatmaps.page import render_page
-from patchlight.heatmaps.scores import PatchScores
-from patchlight.pipeline.prediction.cases import list_cases
-from patchlight.pipeline.prediction.slide_files import open_slide
-from patchlight.store.folder import OutputFolder
-from patchlight.store.model_info import ModelInfo
-from patchlight.store.outcomes import Outcome
-from patchlight.tasks.catalog import task_of
-from patchlight.tiling.grid import Grid
-from patchlight.tiling.slide import Slide
+from patchlight.store.review_log import Batch
+from patchlight.viewer.site import HTML, JSON, TEXT, Reply, Site
 
-TILE_PX = 256
-OPEN_SLIDES = 8
-_HTML, _JPEG = "text/html; charset=utf-8", "image/jpeg"
-
-Reply = tuple[str, bytes]
-
-
-class Site:
-    """The pages of one run. A name in an address is only ever looked up, never made a path."""
-
-    def __init__(self, folder: OutputFolder, info: ModelInfo, outcomes: dict[str, Outcome]) -> None:
-        self._folder, self._info, self._outcomes = folder, info, outcomes
-        self._cases = list_cases(folder, task_of(info))
-        self._with_page = [case.slide for case in self._cases if case.has_page]
-        self._slide: Callable[[str], Slide | None] = lru_cache(OPEN_SLIDES)(
-            lambda name: open_slide(outcomes[name])
-        )
-
-    def reply(self, address: str) -> Reply | None:
-        if address == "":
-            page = templates(__package__).get_template("cases.html")
-            return _HTML, page.render(cases=self._cases, info=self._info).encode()
-        if address == "report.html":
-            return _HTML, self._folder.report.read_bytes()
-        routes: dict[str, Callable[..., Reply | None]] = {
-            r"heatmaps/([^/]+)\.html": self._viewer,
-            r"tissue/([^/]+)\.jpg": lambda name: (_JPEG, self._folder.tissue(name).read_bytes()),
-            r"tiles/([^/]+)/(0|-\d\d?)/(\d{1,7})/(\d{1,7})\.jpg": self._tile,
-        }
-        for pattern, route in routes.items():
-            if (match := re.fullmatch(pattern, address)) and unquote(match[1]) in self._outcomes:
-                return route(unquote(match[1]), *map(int, match.groups()[1:]))
-        return None
-
-    def _viewer(self, name: str) -> Reply | None:
-        if name not in self._with_page:
-            return None
-        slide, place = self._slide(name), self._with_page.index(name)
-        links = {"All slides": "../"}
-        for text, other in (("Previous", place - 1), ("Next", place + 1)):
-            if 0 <= other < len(self._with_page):
-                links[text] = f"./{quote(self._with_page[other], safe='')}.html"
-        if slide:
-            links["tiles"] = f"../tiles/{quote(name, safe='')}/{{z}}/{{x}}/{{y}}.jpg"
-        return _HTML, render_page(
-            PatchScores.load(self._folder.scores(name)), slide, links
-        ).encode()
-
-    def _tile(self, name: str, zoom: int, column: int, row: int) -> Reply | None:
-        slide, side_px = self._slide(name), TILE_PX * 2**-zoom
-        if slide is None or side_px > 2 * max(*slide.size_px, TILE_PX):
-            return None
-        corner = np.array([[column, row]]) * side_px
-        (batch,) = slide.patches(Grid(corner, side_px, TILE_PX, slide.mpp * 2**-zoom))
-        return _JPEG, jpeg_bytes(Image.fromarray(batch[0]))
+LARGEST_REQUEST_BYTES = 20_000_000
+USUAL_PORTS = range(20_000, 32_000)
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
 
 
 class Viewer:
     """A running viewer at `url`. Close it, or use it in a `with` block."""
 
     def __init__(self, site: Site, port: int) -> None:
-        try:
-            self._server = _Server(site, port)
-        except (OSError, OverflowError) as error:
-            raise InputError(
-                f"Port {port} cannot be used ({error}). Choose another --port."
-            ) from error
+        self._server = _listen(site, port)
         self.url = f"http://127.0.0.1:{self._server.server_port}/{self._server.token}/"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def close(self) -> None:
         self._server.shutdown()
         self._server.server_close()
+        with suppress(OSError):  # The page has told the reader if the folder cannot be written.
+            self._server.site.update_report()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _listen(site: Site, port: int) -> "_Server":
+    # A browser keeps unsaved work by port, so a folder gets the same one again whenever it can.
+    with suppress(OSError):
+        if port == 0:
+            return _Server(site, USUAL_PORTS[int(site.id, 16) % len(USUAL_PORTS)])
+    try:
+        return _Server(site, port)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Port {port} cannot be used ({error}). Choose another --port.") from error
 
 
 class _Server(ThreadingHTTPServer):
@@ -123,45 +69,61 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def do_GET(self) -> None:
+        self._answer(self.server.site.reply)
+
+    def do_POST(self) -> None:
+        self._answer(self._take)
+
+    def _answer(self, reply_to: Callable[[str], Reply | None]) -> None:
         given, _, address = self.path.partition("?")[0].removeprefix("/").partition("/")
         if not secrets.compare_digest(given.encode(), self.server.token.encode()):
-            self._text(HTTPStatus.FORBIDDEN, "Open the address that 'patchlight view' printed.")
-        elif self.path == f"/{given}":
-            self._send(HTTPStatus.FOUND, _HTML, b"", Location=f"/{given}/")
-        else:
-            self._answer(address)
-
-    def _answer(self, address: str) -> None:
+            text = "Open the address that 'patchlight view' printed."
+            return self._send(_refusal(HTTPStatus.FORBIDDEN, text))
+        if self.path == f"/{given}":
+            return self._send(Reply(HTML, b"", HTTPStatus.FOUND), Location=f"/{given}/")
         try:
-            reply = self.server.site.reply(address)
+            reply = reply_to(address)
         except FileNotFoundError:
             reply = None
-        except PatchlightError:
-            self._text(HTTPStatus.INTERNAL_SERVER_ERROR, "A file of this slide is damaged.")
-            return
-        if reply is None:
-            self._text(HTTPStatus.NOT_FOUND, "This run has no such page.")
-        else:
-            self._send(HTTPStatus.OK, *reply)
+        except PatchlightError as error:
+            text = str(error).replace(self.server.site.root, "")
+            reply = _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, text)
+        except OSError as error:
+            text = f"The output folder cannot be used: {error.strerror}."
+            reply = _refusal(HTTPStatus.INSUFFICIENT_STORAGE, text)
+        self._send(reply or _refusal(HTTPStatus.NOT_FOUND, "This run has no such page."))
 
-    def _text(self, status: HTTPStatus, text: str) -> None:
-        self._send(status, "text/plain; charset=utf-8", text.encode())
+    def _take(self, address: str) -> Reply | None:
+        if address != "entries":
+            return None
+        # Another site's page can send JSON only after asking, which is never answered.
+        is_own = self.headers["Origin"] in (None, f"http://{self.headers['Host']}")
+        if not is_own or self.headers.get_content_type() != JSON:
+            return _refusal(HTTPStatus.FORBIDDEN, "Only this viewer's own pages can save reviews.")
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal() or int(length) > LARGEST_REQUEST_BYTES:
+            limit = f"A request may have {LARGEST_REQUEST_BYTES // 10**6} MB."
+            return _refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, limit)
+        try:
+            batch = Batch.model_validate_json(self.rfile.read(int(length)))
+        except ValueError:
+            return _refusal(HTTPStatus.BAD_REQUEST, "That is no review.")
+        self.server.site.take(batch)
+        return Reply(JSON, b"{}")
 
-    def _send(self, status: HTTPStatus, kind: str, body: bytes, **more: str) -> None:
-        headers = {
-            "Content-Type": kind,
-            "Content-Length": str(len(body)),
-            "Cache-Control": "no-store",
-            "Referrer-Policy": "no-referrer",
-            "X-Content-Type-Options": "nosniff",
-        }
+    def _send(self, reply: Reply, **more: str) -> None:
+        headers = {"Content-Type": reply.kind, "Content-Length": str(len(reply.body))}
         # A browser drops its requests for tiles that have left the screen.
         with suppress(ConnectionError):
-            self.send_response(status)
-            for name, value in (headers | more).items():
+            self.send_response(reply.status)
+            for name, value in (headers | _HEADERS | more).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(reply.body)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Log nothing, because addresses hold the token."""
+
+
+def _refusal(status: HTTPStatus, text: str) -> Reply:
+    return Reply(TEXT, text.encode(errors="replace"), status)

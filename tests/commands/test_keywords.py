@@ -1,5 +1,6 @@
 """A command's typed keywords, its flags and the settings are one list."""
 
+import inspect
 import typing
 
 import pytest
@@ -32,6 +33,7 @@ def keywords_of(command):
 def test_a_command_takes_the_same_settings_as_keywords_and_as_flags(command):
     arguments = app[command].assemble_argument_collection()
     flags = {flag.field_info.name for flag in arguments if flag.name.startswith("--")}
+    flags -= inspect.signature(getattr(patchlight, command)).parameters.keys() - {"model"}
     assert flags & set(Settings.model_fields) == set(keywords_of(command))
 
 

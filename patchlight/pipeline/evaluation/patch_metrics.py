@@ -24,7 +24,7 @@ from patchlight.tasks.class_metrics import average_precision, binary_auroc
 from patchlight.tasks.class_names import names_a_lesion
 from patchlight.tasks.intervals import json_number
 from patchlight.text import count, listing, same_text
-from patchlight.tiling.annotations import Region, is_annotated, read_annotations
+from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
 
 log = logging.getLogger(__name__)
 
@@ -161,7 +161,7 @@ def _marking_class(
     names = {
         key: own[0].name or "" for slide in slides.values() for key, own in slide.marked.items()
     }
-    drawn = {key: name for key, name in sorted(names.items()) if not key.startswith("predicted")}
+    drawn = {key: name for key, name in sorted(names.items()) if not is_predicted(name)}
     wanted = same_text(positive if chosen is None else chosen)
     if wanted in drawn:
         if others := [name or "unclassified" for key, name in drawn.items() if key != wanted]:

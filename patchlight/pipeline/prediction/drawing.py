@@ -50,6 +50,7 @@ def _with_findings(prediction: SlidePrediction, findings: Findings | None) -> Sl
     recorded = SlideFindings(
         lesions=findings.count,
         positive_share=findings.positive_share,
+        unsure_patches=findings.unsure_patches,
         largest=tuple(map(LesionRow.model_validate, rows)),
     )
     return prediction.model_copy(update={"findings": recorded})

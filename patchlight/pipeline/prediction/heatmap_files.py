@@ -55,7 +55,7 @@ def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) 
         with atomic(folder.heatmap(scores.slide, ".html")) as private:
             write_page(scores, slide, backdrop, private)
     with atomic(folder.heatmap(scores.slide, ".geojson")) as private:
-        write_geojson(scores, private)
+        write_geojson(scores, private, whole=False)
     with atomic(folder.scores(scores.slide)) as private:
         scores.save(private)
 

@@ -13,6 +13,7 @@ from patchlight.models.base import MILModel
 from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.pipeline.prediction.heatmap_files import heatmap_digest
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
+from patchlight.pipeline.prediction.summary import slide_summary
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
@@ -74,7 +75,7 @@ class Predictor:
             drawn_class=legend.drawn,
             scale=legend.scale,
             slide_logits=np.array(prediction.of_slide.logits, np.float32),
-            summary=legend.lines | self._remarks(prediction),
+            summary=slide_summary(self.task, info, prediction),
             coords=layout.coords,
             footprint_px=layout.footprint_px,
             overview=file.overview(),
@@ -84,20 +85,6 @@ class Predictor:
             weight=_weights(scores, info),
             evidence=_evidence(scores, calibration),
         )
-
-    def _remarks(self, prediction: SlidePrediction) -> dict[str, str]:
-        lines = {}
-        if prediction.fold is not None:
-            lines["Label"] = str(prediction.label)
-            lines["Scored by"] = f"fold {prediction.fold}, which did not see this patient"
-        flags = {
-            "This slide is unlike the training cohort.": prediction.is_unlike,
-            "The model was trained on this slide.": prediction.in_training,
-            "The model was trained on a patient with this id.": prediction.patient_in_training
-            and not prediction.in_training,
-        }
-        cautions = [text for text, holds in flags.items() if holds] + self.task.cautions(self.info)
-        return lines | ({"Caution": " ".join(cautions)} if cautions else {})
 
 
 def _evidence(scores: BagScores, calibration: Calibration) -> NDArray[np.float32] | None:

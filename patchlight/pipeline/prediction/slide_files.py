@@ -3,8 +3,9 @@
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
-from patchlight.cohort.discovery import find_slides, fingerprint
+from patchlight.cohort.discovery import fingerprint
 from patchlight.errors import SlideError
+from patchlight.features.geometry import moved_slides
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, read_outcomes
 from patchlight.tiling.slide import Slide
@@ -12,11 +13,19 @@ from patchlight.tiling.slide import Slide
 
 def located_outcomes(folder: OutputFolder, slide_folder: Path | None) -> dict[str, Outcome]:
     """The folder's outcomes, with the paths of slides that have moved to `slide_folder`."""
-    moved = find_slides(slide_folder) if slide_folder else {}
-    return {
-        name: outcome.model_copy(update={"path": str(moved.get(name, outcome.path))})
-        for name, outcome in read_outcomes(folder).items()
-    }
+    outcomes = read_outcomes(folder)
+    moved = moved_slides(outcomes, slide_folder) if slide_folder else {}
+    return outcomes | {s: outcomes[s].model_copy(update={"path": str(moved[s])}) for s in moved}
+
+
+def why_no_pixels(outcome: Outcome) -> str:
+    """For a slide that `open_slide` does not give."""
+    if Path(outcome.path).is_file():
+        return (
+            "The slide's file has changed since it was scored, or cannot be read. Restore it, or "
+            "run the command that made this result again."
+        )
+    return "The slide's file is not found. Say where it is with --slide-folder."
 
 
 def open_slide(outcome: Outcome, threads: int = 1, direct: bool = False) -> Slide | None:

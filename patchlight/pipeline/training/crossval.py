@@ -104,7 +104,7 @@ class CrossValidation:
         stops_early = split.validation and "background" not in self._spec.options
         trained = fit(
             self._spec,
-            *self.study.labelled(split.training),
+            *self.study.marked(split.training),
             objective=self.study.task.objective(
                 self.study.targets(split.training + split.validation)
             ),
@@ -228,6 +228,7 @@ class CrossValidation:
             tissue=inputs.tissue if inputs else None,
             used_roi=bool(inputs and inputs.roi_sha256),
             slides=len(slides),
+            marked_slides=len(study.marks.by_slide.keys() & slides),
             folds=tuple(fold.info for fold in folds),
             splits_digest=study.splits_digest,
             **self._final_calibration(folds, slides),

@@ -14,9 +14,11 @@ from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
+from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.subgroups import metrics_by_column
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
+from patchlight.pipeline.training.marks import read_marks
 from patchlight.pipeline.training.request import Request
 from patchlight.pipeline.training.wholeness import is_finished
 from patchlight.progress import Progress
@@ -102,7 +104,8 @@ class TrainingJob:
         task, cohort = self._read(features)
         splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
         version = 1 if request.version_1 else MODEL_VERSION
-        return Study(task, cohort, splits, features, bags, settings, inputs, version)
+        marks = read_marks(task, cohort, features, settings)
+        return Study(task, cohort, splits, features, bags, settings, inputs, version, marks)
 
     def _train(self, study: "Study", device: str) -> None:
         """Mend the folder's result if it has this model. Otherwise build another beside it."""
@@ -184,6 +187,8 @@ class TrainingJob:
         unasked = {"subgroups", "adjusted"} - by_column.keys()
         metrics = {key: value for key, value in metrics.items() if key not in unasked}
         metrics |= {"has_patients": labels.has_patients, "flow": flow(accounts), **by_column}
+        if swayed := labels_changed_after_call(self.request.reviewed(), predictions.values()):
+            metrics["labels_changed_after_call"] = swayed
         self._record_slides(features)
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions.values())

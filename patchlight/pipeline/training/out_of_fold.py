@@ -73,6 +73,7 @@ def cross_validation_metrics(
         "unlike_training_share": float(np.mean(flags)) if flags else None,
         "ink_alone_auroc": ink_auroc(study.cohort, study.features.outcomes),
     }
+    metrics |= {"marks": study.marks.about} if study.marks.about else {}
     return metrics | ({"sites": baselines.sites(study.settings)} if study.settings.site else {})
 
 

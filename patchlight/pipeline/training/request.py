@@ -15,6 +15,7 @@ from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.catalog import WEIGHTED_MODELS, import_model, is_users_model
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
+from patchlight.pipeline.training.marks import check_marks, outlines
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import find_model
@@ -53,6 +54,7 @@ class Request:
         self.refuse_losing(self.labels.labelled(self.labels.rows), "are not among those given")
         self.splits(self.read(self.labels.rows)[1], quiet=True)
         subgroups_of(self.labels)
+        check_marks(self._task(self.labels.rows, settings.positive), self.labels.rows, settings)
         check_result(self.folder, "train", self.asked, settings.overwrite)
 
     @cached_property
@@ -72,6 +74,8 @@ class Request:
             ),
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
         }
+        if settings.annotations:
+            asked["annotations"] = digest(self._outlines, settings.annotation_class)
         return asked if self.version_1 else asked | {"background": task.background or NO_BACKGROUND}
 
     @cached_property
@@ -79,7 +83,12 @@ class Request:
         """What was asked of a training of format version 1, which stays that until replaced."""
         held = read_result(self.folder)
         is_old = held is not None and held.kind == "train" and "background" not in held.asked
-        if not (held and is_old) or self.settings.overwrite or self.settings.background is not None:
+        if (
+            not (held and is_old)
+            or self.settings.overwrite
+            or self.settings.background is not None
+            or self.settings.annotations
+        ):
             return None
         log.warning(
             "This training was begun by an earlier patchlight, whose default model can make normal "
@@ -99,7 +108,14 @@ class Request:
     def splits(self, cohort: Cohort, quiet: bool = False) -> list[Split]:
         """The folds, in which patients stay where this folder, or the features' own, had them."""
         earlier = None if self.version_1 else self._earlier_folds
-        return make_splits(cohort, self.settings, earlier, quiet)
+        return make_splits(cohort, self.settings, earlier, quiet, self._outlines)
+
+    def reviewed(self) -> list[OutputFolder]:
+        """The folders whose reviews may have led to this request's labels."""
+        marks = self.settings.annotations
+        return list(
+            filter(None, (self.folder, self.source, OutputFolder(marks.parent) if marks else None))
+        )
 
     def refuse_losing(self, slides: Collection[str], why: str) -> None:
         """Refuse to replace a model, unasked, with one of fewer slides."""
@@ -130,6 +146,10 @@ class Request:
                 f"{self.folder.root} was trained with --model {own}. A folder never imports code, "
                 "so give --model again if you trust it, or name another."
             )
+
+    @cached_property
+    def _outlines(self) -> dict[str, list[list[str]]]:
+        return outlines(self.labels.rows, self.settings) if self.settings.annotations else {}
 
     @cached_property
     def _earlier_folds(self) -> dict[str, str]:

@@ -11,6 +11,7 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.bags import Bag
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
+from patchlight.pipeline.training.marks import PatchMarks
 from patchlight.store.records import digest
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
@@ -33,6 +34,7 @@ class Study:
     settings: Settings
     inputs_digest: str
     model_version: int
+    marks: PatchMarks
 
     @property
     def splits_digest(self) -> str:
@@ -51,6 +53,11 @@ class Study:
     def labelled(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags, and the bags' targets."""
         return list(map(self.bags.bag, self.cohort.bags(slides))), self.targets(slides)
+
+    def marked(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
+        """The same, with these slides' marks and no others."""
+        bags = [self.bags.bag(own, self.marks.by_slide) for own in self.cohort.bags(slides)]
+        return bags, self.targets(slides)
 
     def targets(self, slides: Sequence[str]) -> NDArray:
         return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))

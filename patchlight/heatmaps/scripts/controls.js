@@ -1,0 +1,64 @@
+// The overlay's controls and legend. Their settings go along to the next slide.
+import { byId, element, onKey } from "./dom.js";
+import { recall, remember } from "./memory.js";
+import { overlay } from "./overlay.js";
+import { arrays, data, map } from "./slide.js";
+import { showTopPatches } from "./top_patches.js";
+
+const KEY = `controls:${data.modelId}`;
+const chosenClass = () => data.classes[byId("class").selectedIndex];
+
+function showLayer() {
+  const layer = chosenClass().layers[byId("layer").selectedIndex];
+  const step = Number(byId("threshold").value);
+  const [caption, canvas, ticks] = byId("legend").children;
+  const strip = new ImageData(256, 1);
+  strip.data.set(arrays[layer.colours]);
+  canvas.getContext("2d").putImageData(strip, 0, 0);
+  caption.textContent = layer.title;
+  ticks.replaceChildren(...layer.ticks.map((text) => element("span", {}, text)));
+  const cutoff =
+    layer.kind === "probability"
+      ? `${step}%`
+      : `${layer.isSigned ? "±" : ""}${layer.cutoffs[step]}`;
+  byId("cutoff").textContent = step ? `Coloured from ${cutoff}` : "";
+  overlay.show(layer, step);
+}
+
+function showOverlay() {
+  overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
+  map.getPane("lesions").hidden = !byId("shown").checked;
+}
+
+// The class stays with its slide, since each slide opens on its own likeliest one.
+function keepSettings() {
+  const form = byId("controls");
+  const own = `${KEY}:${data.slide}`;
+  const kept = { ...recall(KEY), ...recall(own, "sessionStorage") };
+  for (const [id, value] of Object.entries(kept)) byId(id).value = value;
+  for (const list of form.querySelectorAll("select"))
+    list.selectedIndex = Math.max(list.selectedIndex, 0);
+  form.addEventListener("input", () => {
+    remember(
+      KEY,
+      Object.fromEntries(["layer", "opacity", "threshold"].map((id) => [id, byId(id).value])),
+    );
+    remember(own, { class: byId("class").value }, "sessionStorage");
+  });
+}
+
+export function addControls() {
+  const kinds = data.classes[0].layers.map(({ kind }) => kind);
+  const weight = kinds[0] === "weight" ? "Attention" : "Weight";
+  const names = { probability: "Probability", score: "Score", evidence: "Signed evidence", weight };
+  byId("class").append(...data.classes.map(({ name }) => element("option", {}, name)));
+  byId("layer").append(...kinds.map((kind) => element("option", {}, names[kind])));
+  keepSettings();
+  byId("class").onchange = () => [showLayer(), showTopPatches(chosenClass())];
+  byId("layer").onchange = byId("threshold").oninput = showLayer;
+  byId("shown").onchange = byId("opacity").oninput = showOverlay;
+  onKey("h", () => byId("shown").click());
+  byId("class").onchange();
+  overlay.addTo(map);
+  showOverlay();
+}

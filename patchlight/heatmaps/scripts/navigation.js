@@ -1,0 +1,103 @@
+// Keeping one's bearings: the whole slide, a locator, a scale bar, and the place across a reload.
+import { byId, element, onKey } from "./dom.js";
+import { recall, remember } from "./memory.js";
+import { at, data, map, overviewUrl, slideBox } from "./slide.js";
+
+const STILL = { animate: false };
+const PRINTED_SIZE = "width: 680px; height: 520px";
+const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
+const showWholeSlide = () => map.fitBounds(slideBox, STILL);
+
+function addControl(position, content) {
+  L.DomEvent.disableClickPropagation(content);
+  Object.assign(L.control({ position }), { onAdd: () => content }).addTo(map);
+}
+
+function keepPlace() {
+  const key = `place:${data.modelId}:${data.slide}`;
+  const place = recall(key, "sessionStorage");
+  showWholeSlide().setMinZoom(Math.min(map.getZoom() - 1, 0));
+  if (place) map.setView(place.centre, place.zoom, STILL);
+  map.on("moveend", () => {
+    const { lat, lng } = map.getCenter();
+    const centre = L.latLng(
+      clamp(lat, slideBox.getSouth(), slideBox.getNorth()),
+      clamp(lng, slideBox.getWest(), slideBox.getEast()),
+    );
+    remember(key, { centre, zoom: map.getZoom() }, "sessionStorage");
+    const beyondPx = Math.hypot(centre.lat - lat, centre.lng - lng) * 2 ** map.getZoom();
+    if (beyondPx > 2) map.panTo(centre, STILL);
+  });
+}
+
+function addLocator() {
+  const [[left, top], [width, height]] = [data.overview.origin, data.overview.size];
+  const picture = element("img", { src: overviewUrl, alt: "", draggable: false });
+  const frame = element("div");
+  const locator = element("div", { className: "locator" }, picture, frame);
+  locator.onclick = (event) => {
+    const own = picture.getBoundingClientRect();
+    const [x, y] = [(event.clientX - own.x) / own.width, (event.clientY - own.y) / own.height];
+    map.panTo(at(left + x * width, top + y * height), STILL);
+  };
+  const update = () => {
+    const seen = map.getBounds();
+    locator.hidden = seen.contains(slideBox);
+    Object.assign(frame.style, {
+      left: `${(100 * (seen.getWest() - left)) / width}%`,
+      top: `${(100 * (-seen.getNorth() - top)) / height}%`,
+      width: `${(100 * (seen.getEast() - seen.getWest())) / width}%`,
+      height: `${(100 * (seen.getNorth() - seen.getSouth())) / height}%`,
+    });
+  };
+  addControl("bottomright", locator);
+  map.on("move", update);
+  update();
+}
+
+function addScaleBar() {
+  const [label, bar] = [element("span"), element("div")];
+  const update = () => {
+    const micronsPerPixel = data.mpp / 2 ** map.getZoom();
+    const longest = 180 * micronsPerPixel;
+    const power = 10 ** Math.floor(Math.log10(longest));
+    const microns = power * [5, 2, 1].find((step) => step * power <= longest);
+    label.textContent = microns >= 1000 ? `${microns / 1000} mm` : `${microns} µm`;
+    bar.style.width = `${microns / micronsPerPixel}px`;
+  };
+  addControl("bottomleft", element("div", { className: "scale-bar" }, label, bar));
+  map.on("zoomend", update);
+  update();
+}
+
+function toggleSidebar() {
+  const isFolded = byId("slide").classList.toggle("folded");
+  byId("fold").textContent = isFolded ? "Show panel" : "Hide panel";
+  byId("fold").setAttribute("aria-expanded", !isFolded);
+  map.invalidateSize(STILL);
+}
+
+// The map takes the paper's size before the page is laid out, so that all that was seen is printed.
+function fitWhenPrinted() {
+  let before;
+  addEventListener("beforeprint", () => {
+    before = [map.getCenter(), map.getZoom()];
+    const seen = map.getBounds();
+    map.getContainer().style.cssText += PRINTED_SIZE;
+    map.invalidateSize(STILL).fitBounds(seen.contains(slideBox) ? slideBox : seen, STILL);
+  });
+  addEventListener("afterprint", () => {
+    Object.assign(map.getContainer().style, { width: "", height: "" });
+    map.invalidateSize(STILL).setView(...before, STILL);
+  });
+}
+
+export function addNavigation() {
+  keepPlace();
+  addLocator();
+  if (data.mpp) addScaleBar();
+  fitWhenPrinted();
+  byId("whole").onclick = showWholeSlide;
+  byId("fold").onclick = toggleSidebar;
+  onKey("0", showWholeSlide);
+}

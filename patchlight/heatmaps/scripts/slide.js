@@ -1,0 +1,51 @@
+// The slide's data and its map. At zoom 0 a screen pixel is a level-0 pixel; each step halves that.
+import { byId } from "./dom.js";
+
+export const CLOSEST_ZOOM = 2;
+const PATCH_ON_SCREEN_PX = 400;
+
+async function unpack({ type, data: text }) {
+  const Kind = { int32: Int32Array, float32: Float32Array, uint8: Uint8Array }[type];
+  const packed = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+  const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
+  const planes = new Uint8Array(await new Response(stream).arrayBuffer());
+  const width = Kind.BYTES_PER_ELEMENT;
+  const length = planes.length / width;
+  return new Kind(
+    planes.map((_, i) => planes[(i % width) * length + Math.floor(i / width)]).buffer,
+  );
+}
+
+export const data = JSON.parse(byId("data").textContent);
+export const arrays = await Promise.all(data.arrays.map(unpack));
+export const [xs, ys] = [arrays[data.x], arrays[data.y]];
+export const overviewUrl = byId("overview").src;
+byId("unstarted").remove();
+
+export const at = (x, y) => L.latLng(-y, x);
+export const box = (x, y, width, height) => L.latLngBounds(at(x, y), at(x + width, y + height));
+export const slideBox = box(...data.overview.origin, ...data.overview.size);
+export const patchBox = (patch) => box(xs[patch], ys[patch], data.footprint, data.footprint);
+export const patchZoom = Math.min(
+  Math.round(Math.log2(PATCH_ON_SCREEN_PX / data.footprint)),
+  CLOSEST_ZOOM,
+);
+
+export const map = L.map("map", {
+  crs: L.CRS.Simple,
+  minZoom: -16,
+  maxZoom: CLOSEST_ZOOM,
+  zoomSnap: 0.25,
+  attributionControl: false,
+  fadeAnimation: false,
+});
+for (const [pane, zIndex] of Object.entries({
+  overview: 100,
+  heat: 450,
+  lesions: 460,
+  regions: 470,
+})) {
+  map.createPane(pane).style.zIndex = zIndex;
+}
+// For scripts that drive the page, and for the browser's console.
+Object.assign(window, { map, at });

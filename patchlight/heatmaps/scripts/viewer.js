@@ -1,0 +1,18 @@
+// A slide's page in two steps, since a blind reader sees the tissue first and the model later.
+import { addControls } from "./controls.js";
+import { addFindings } from "./findings.js";
+import { addNavigation } from "./navigation.js";
+import { addOverview } from "./pixels.js";
+import { addReadout } from "./readout.js";
+
+export function showTissue() {
+  addOverview();
+  addNavigation();
+}
+
+export function showModel() {
+  for (const section of document.querySelectorAll(".model")) section.hidden = false;
+  addControls();
+  addFindings();
+  addReadout();
+}

@@ -1,0 +1,171 @@
+"""Marked regions, as the class of each patch that lies in one. All other patches stay unknown."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.discovery import find_annotations
+from patchlight.cohort.selection import renamings
+from patchlight.errors import InputError
+from patchlight.features.feature_set import FeatureSet
+from patchlight.features.stored import Layout
+from patchlight.models.catalog import MIXING_MODELS
+from patchlight.store.settings import Settings
+from patchlight.tasks.base import Task
+from patchlight.tasks.class_names import likely_background, names_a_lesion
+from patchlight.text import count, listing, same_text
+from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
+from patchlight.tiling.reader import Box
+
+log = logging.getLogger(__name__)
+
+UNKNOWN = -1
+# Of two classes on one patch, a region this much smaller is a detail that corrects the larger.
+DETAIL_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class PatchMarks:
+    """Each marked slide's patches' class numbers, and what metrics.json says of them."""
+
+    by_slide: dict[str, NDArray[np.int64]] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict)
+
+
+def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list[str]:
+    """Refuse marks that could not be used, before any features exist. Says how they are read."""
+    if settings.annotations is None:
+        return []
+    if not task.tissue_classes():
+        raise InputError(f"--annotations is for classification, and not for --task {task.name}.")
+    if settings.model in MIXING_MODELS or settings.position in ("predictor", "both"):
+        raise InputError(
+            "--annotations needs a model that scores each patch alone. Leave out --model and "
+            "--position."
+        )
+    regions = _regions(slides, settings)
+    names = {region.name or "" for own in regions.values() for region in own}
+    classes = _classes(task, names, settings)
+    if not classes:
+        raise InputError(
+            f"No region in {settings.annotations} has one of the classes "
+            f"{listing(task.outputs, 20)}. They have "
+            f"{listing(map(_shown, sorted(names))) or 'none'}. Give them such a class, or map one, "
+            "as in --classes Stroma=normal."
+        )
+    read = listing((f"{_shown(n)} as '{task.outputs[k]}'" for n, k in sorted(classes.items())), 20)
+    unused = listing(map(_shown, sorted(names - classes.keys())))
+    return [f"Regions are read: {read}." + (f" Not used are {unused}." if unused else "")]
+
+
+def outlines(slides: Collection[str], settings: Settings) -> dict[str, list[list[str]]]:
+    """Each marked slide's classes and outlines as text, and nothing else of its file."""
+    return {
+        slide: sorted([region.name or "", region.shape.wkb_hex] for region in own)
+        for slide, own in _regions(slides, settings).items()
+    }
+
+
+def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Settings) -> PatchMarks:
+    if settings.annotations is None:
+        return PatchMarks()
+    log.info("%s", *check_marks(task, cohort.rows, settings))
+    regions = _regions(cohort.rows, settings)
+    classes = _classes(task, {r.name or "" for own in regions.values() for r in own}, settings)
+    by_slide, contradicting, unused = {}, [], []
+    for slide, path in _files(regions, settings).items():
+        if why := (file := features.files[slide]).why_no_layout:
+            raise InputError(f"--annotations needs the patches' places, but {why}.")
+        own = [
+            r for r in read_annotations(path, file.overview().bounds) if (r.name or "") in classes
+        ]
+        marks = patch_classes(own, [classes[r.name or ""] for r in own], file.layout())
+        marked = {task.outputs[k] for k in marks[marks != UNKNOWN]}
+        if cohort.rows[slide].label == task.background and marked - {task.background}:
+            contradicting.append(slide)
+        elif marked:
+            by_slide[slide] = marks
+        elif own:
+            unused.append(slide)
+    clash = f"they show a lesion, and the label is '{task.background}'. Correct one of the two"
+    notes = {
+        clash: contradicting,
+        "no region covers half of a patch without another contradicting it": unused,
+    }
+    said = [
+        f"The marks of {count(len(own), 'slide')} ({listing(own)}) are left out, as {why}."
+        for why, own in notes.items()
+        if own
+    ]
+    if not by_slide:
+        raise InputError(" ".join(["No marked region can be learned from.", *said]))
+    every = np.concatenate(list(by_slide.values()))
+    patches = {name: int(np.sum(every == k)) for k, name in enumerate(task.outputs)}
+    counted = listing((f"{n:,} {name}" for name, n in patches.items() if n), 20)
+    log.info("Marked patches in %s: %s.", count(len(by_slide), "slide"), counted)
+    return PatchMarks(by_slide, {"slides": len(by_slide), "patches": patches, "notes": said})
+
+
+def patch_classes(regions: list[Region], classes: list[int], layout: Layout) -> NDArray[np.int64]:
+    """The class that covers half of each patch. Where two readers differ, it is unknown."""
+    coords, side = layout.coords, layout.footprint_px
+    tree, numbers = (
+        shapely.STRtree(shapely.box(*(coords + 1).T, *(coords + side - 1).T)),
+        sorted(set(classes)),
+    )
+    # For each class, the area of its smallest region on the patch. Two more rows stay empty.
+    areas = np.full((len(numbers) + 2, len(coords)), np.inf)
+    for row, number in zip(areas, numbers, strict=False):
+        own = [region for region, k in zip(regions, classes, strict=True) if k == number]
+        shapes = np.array([region.shape for region in own])
+        region, patch = tree.query(shapes, predicate="intersects")
+        np.minimum.at(row, patch, shapely.area(shapes)[region])
+        row[~is_annotated(own, coords, side)] = np.inf
+    smallest, second = np.sort(areas, axis=0)[:2]
+    chosen = np.array([*numbers, UNKNOWN, UNKNOWN])[areas.argmin(axis=0)]
+    return np.where(smallest < DETAIL_SHARE * second, chosen, UNKNOWN)
+
+
+def _files(slides: Collection[str], settings: Settings) -> dict[str, Path]:
+    assert settings.annotations is not None
+    files = {s: path for s, path in find_annotations(settings.annotations).items() if s in slides}
+    if not files:
+        raise InputError(
+            f"No file in {settings.annotations} is named after a labelled slide. Call each "
+            "SLIDE.geojson or SLIDE.xml."
+        )
+    return dict(sorted(files.items()))
+
+
+def _regions(slides: Collection[str], settings: Settings) -> dict[str, list[Region]]:
+    """The regions of each slide that has any, not yet moved to its bounds."""
+    files = _files(slides, settings).items()
+    regions = {slide: read_annotations(path, Box(0, 0, 0, 0)) for slide, path in files}
+    return {slide: own for slide, own in regions.items() if own}
+
+
+def _classes(task: Task, names: set[str], settings: Settings) -> dict[str, int]:
+    """The class number of each of the regions' names that has one."""
+    known = {same_text(name): number for number, name in enumerate(task.outputs)}
+    meant = {name: name for name in names if not is_predicted(name)}
+    has_one_lesion = task.background and len(task.outputs) == 2
+    for name in (name for name in meant if same_text(name) not in known):
+        if settings.annotation_class and same_text(name) == same_text(settings.annotation_class):
+            meant[name] = str(task.positive)
+        elif task.background and likely_background([name], None):
+            meant[name] = task.background
+        elif has_one_lesion and (names_a_lesion(name) or names == {""}):
+            meant[name] = next(other for other in task.outputs if other != task.background)
+    meant |= renamings(settings.classes, names)[0]
+    return {name: known[same_text(new)] for name, new in meant.items() if same_text(new) in known}
+
+
+def _shown(name: str) -> str:
+    return repr(name) if name else "those with no class"

@@ -1,0 +1,91 @@
+"""All that readers have done, as entries that are only ever added.
+
+Each batch is a file of its own, named by its content. So two tabs, readers or servers need no lock,
+and a batch that arrives twice changes nothing.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from patchlight.errors import InputError
+from patchlight.store.folder import OutputFolder
+from patchlight.store.records import Record, digest, load_record
+
+Name = Annotated[str, Field(max_length=1000)]
+Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
+Ring = Annotated[tuple[tuple[Pixel, Pixel], ...], Field(min_length=3)]
+
+
+class Entry(Record):
+    """One thing that a reader did. It replaces the earlier entries about the same `subject`.
+
+    Attributes:
+        time: Milliseconds since 1970.
+        key: Which comment, region or finding.
+        text: The verdict, diagnosis or comment; "accepted" or "rejected"; or the name that a reader
+            has taken. Empty withdraws it.
+        polygons: Of a region or finding, in level-0 pixels from the corner of the slide's bounds.
+        had_seen_call: Whether the model's call had been shown to the reader.
+        label: The slide's label when the entry joined the folder.
+    """
+
+    id: Name
+    time: Annotated[int, Field(ge=0, lt=10**14)]
+    reader: Annotated[Name, Field(min_length=1)]
+    slide: Name = ""
+    kind: Literal["verdict", "diagnosis", "comment", "region", "finding", "name"]
+    key: Name = ""
+    text: Annotated[str, Field(max_length=20_000)] = ""
+    of_class: Name = ""
+    polygons: tuple[Annotated[tuple[Ring, ...], Field(min_length=1)], ...] = ()
+    model_id: Name = ""
+    had_seen_call: bool = True
+    from_file: bool = False
+    label: str | None = None
+
+    @property
+    def subject(self) -> tuple[str, ...]:
+        """A region is the same region whoever corrects it. All else is each reader's own."""
+        return self.slide, self.kind, self.key, "" if self.kind == "region" else self.reader
+
+
+class Batch(Record):
+    """Entries as they are stored and sent back. `pseudonyms` names the key of a blind copy."""
+
+    format_version: int = 1
+    pseudonyms: Annotated[str, Field(pattern=r"^[0-9a-f]{0,32}$")] = ""
+    entries: tuple[Entry, ...]
+
+
+def add_entries(folder: OutputFolder, entries: Iterable[Entry]) -> list[Entry]:
+    """Store those that are new, and give them."""
+    known = {entry.id for entry in read_entries(folder)}
+    if new := [entry for entry in entries if entry.id not in known]:
+        Batch(entries=tuple(new)).save(folder.review_log / f"{digest([e.id for e in new])}.json")
+    return new
+
+
+def read_entries(folder: OutputFolder) -> list[Entry]:
+    """The entries in order of time. Work done before a reader gave their name has that name."""
+    batches = map(_batch, sorted(folder.review_log.glob("[!.]*.json")))
+    entries = {entry.id: entry for batch in batches for entry in batch.entries}.values()
+    ordered = sorted(entries, key=lambda entry: (entry.time, entry.id))
+    names = {entry.reader: entry.text for entry in ordered if entry.kind == "name" and entry.text}
+    return [
+        entry.model_copy(update={"reader": names[entry.reader]}) if entry.reader in names else entry
+        for entry in ordered
+    ]
+
+
+@lru_cache(100_000)
+def _batch(path: Path) -> Batch:
+    if (batch := load_record(Batch, path)) is None:
+        raise InputError(
+            f"{path} is damaged, and held a reader's work. Restore it, or move it out of "
+            f"{path.parent.name}/ to go on without it."
+        )
+    return batch

@@ -1,0 +1,66 @@
+// Drawing one outline: by dragging around it, or corner by corner with clicks or the space bar.
+import { onKey } from "../../heatmaps/scripts/dom.js";
+import { map } from "../../heatmaps/scripts/slide.js";
+
+const DRAG_PX = 3;
+const CLOSING_PX = 10;
+const container = map.getContainer();
+const line = L.polyline([], { pane: "regions", color: "#0b5cad", weight: 2, interactive: false });
+let onEnd = null;
+let stroke = 0;
+
+const pixelsFrom = (latlng, event) =>
+  map.latLngToContainerPoint(latlng).distanceTo(map.mouseEventToContainerPoint(event));
+
+function end(ring) {
+  const done = onEnd;
+  onEnd = null;
+  line.remove();
+  container.classList.remove("drawing");
+  map.dragging.enable();
+  done(ring?.length >= 3 ? ring.map(({ lng, lat }) => [lng, -lat]) : null);
+}
+
+container.addEventListener("pointerdown", (event) => {
+  if (!onEnd || event.button || event.target.closest(".leaflet-control")) return;
+  // A second finger means a pinch, and not a line.
+  if (!event.isPrimary) {
+    line.setLatLngs(line.getLatLngs().slice(0, -stroke || undefined));
+    stroke = 0;
+    return;
+  }
+  event.preventDefault();
+  const ring = line.getLatLngs();
+  const isAtAnEnd =
+    ring.length >= 3 &&
+    [ring[0], ring.at(-1)].some((point) => pixelsFrom(point, event) < CLOSING_PX);
+  if (isAtAnEnd) return end(ring);
+  container.setPointerCapture(event.pointerId);
+  line.addLatLng(map.mouseEventToLatLng(event));
+  stroke = 1;
+});
+
+container.addEventListener("pointermove", (event) => {
+  if (!onEnd || !stroke || pixelsFrom(line.getLatLngs().at(-1), event) < DRAG_PX) return;
+  line.addLatLng(map.mouseEventToLatLng(event));
+  stroke += 1;
+});
+
+container.addEventListener("pointerup", () => {
+  if (onEnd && stroke > 3) end(line.getLatLngs());
+  stroke = 0;
+});
+
+onKey(" ", () => Boolean(onEnd) && line.addLatLng(map.getCenter()));
+onKey("enter", () => Boolean(onEnd) && end(line.getLatLngs()));
+onKey("escape", () => Boolean(onEnd) && end(null));
+
+// `done` gets the ring's level-0 points, or null if the reader gave up. A second call gives up.
+export function toggleDrawing(done) {
+  if (onEnd) return end(null);
+  onEnd = done;
+  line.setLatLngs([]).addTo(map);
+  container.classList.add("drawing");
+  container.focus();
+  map.dragging.disable();
+}

@@ -1,0 +1,29 @@
+// Previous and Next, in the order in which the reader last saw the list.
+import { byId, onKey } from "../../heatmaps/scripts/dom.js";
+import { recall, remember } from "../../heatmaps/scripts/memory.js";
+import { site } from "./site.js";
+
+const KEY = `order:${site.id}`;
+
+export function rememberOrder(slides) {
+  remember(KEY, slides);
+  remember(KEY, slides, "sessionStorage");
+}
+
+export function addSteps(slide) {
+  const addresses = new Map(site.pages);
+  const listed = (recall(KEY, "sessionStorage") ?? recall(KEY) ?? []).filter((name) =>
+    addresses.has(name),
+  );
+  const order = listed.includes(slide) ? listed : [...addresses.keys()];
+  const place = order.indexOf(slide);
+  byId("place").textContent = `${place + 1} of ${order.length}`;
+  for (const [id, other] of Object.entries({
+    previous: order[place - 1],
+    next: order[place + 1],
+  })) {
+    if (other === undefined) continue;
+    byId(id).href = addresses.get(other);
+    onKey(id[0], () => byId(id).click());
+  }
+}

@@ -1,0 +1,229 @@
+"""A folder of pages and pixels that opens from a disk, with no patchlight and no slides."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from patchlight.atomic import atomic
+from patchlight.concurrency import available_cpus
+from patchlight.errors import InputError, PatchlightError
+from patchlight.heatmaps.html import templates
+from patchlight.heatmaps.page import page_values
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.pipeline.prediction.slide_files import opened_slide, why_no_pixels
+from patchlight.progress import Progress
+from patchlight.store.folder import check_writable
+from patchlight.store.outcomes import Outcome
+from patchlight.store.records import digest
+from patchlight.text import count, listing
+from patchlight.tiling.slide import Slide
+from patchlight.viewer.copied_pixels import CELL_PX, Pyramid, edge_of, write_blocks
+from patchlight.viewer.pseudonyms import ShareKey, key_for
+from patchlight.viewer.result import ShownResult
+
+log = logging.getLogger(__name__)
+
+# Left for the lists of cells, and for an estimate that is a little low.
+SPARE_SHARE = 0.05
+_OWN_MARK = b'<div id="page">'
+
+
+@dataclass(frozen=True)
+class _Need:
+    """What a slide takes. One whose file is not at hand has no pyramid."""
+
+    page_bytes: int
+    pyramid: Pyramid | None
+
+    @property
+    def pixel_bytes(self) -> float:
+        return self.pyramid.size(self.pyramid.whole()) if self.pyramid else 0.0
+
+
+@dataclass
+class SharedCopy:
+    """The copy of some slides of a result. `failed` has the reason for each that is left out."""
+
+    result: ShownResult
+    outcomes: Mapping[str, Outcome]
+    is_blind: bool
+    progress: Progress
+    failed: dict[str, str] = field(default_factory=dict)
+
+    def plan(self, out: Path, most_bytes: float | None) -> dict[str, float]:
+        """Say the copy's size, or refuse it. Gives the bytes that each slide may take."""
+        _check_place(out)
+        needs = self._needs
+        pages = len(self._index().encode()) + sum(need.page_bytes for need in needs.values())
+        pixels = {slide: need.pixel_bytes for slide, need in needs.items()}
+        whole, extent = pages + sum(pixels.values()), "with all tissue at full resolution"
+        if most_bytes is not None and most_bytes < pages * (1 + SPARE_SHARE):
+            raise InputError(
+                f"The pages alone take {_size(pages * (1 + SPARE_SHARE))}. Raise --max-mb, or "
+                "choose fewer slides with --slides."
+            )
+        if most_bytes is not None and whole * (1 + SPARE_SHARE) > most_bytes:
+            extent = (
+                f"with full resolution around the findings. All tissue would take {_size(whole)}"
+            )
+            if self.is_blind:
+                log.warning("The sharp areas show a blind reader where the model has looked.")
+        allowed = {slide: float("inf") for slide in pixels}
+        if most_bytes is not None:
+            allowed = _shared_out(most_bytes - pages * (1 + SPARE_SHARE), pixels)
+        size = pages + sum(min(pixels[slide], allowed[slide]) for slide in pixels)
+        log.warning(
+            "The copy of %s will take about %s, %s.",
+            count(len(needs), "slide"),
+            _size(size),
+            extent,
+        )
+        if size > (free := shutil.disk_usage(next(p for p in out.parents if p.exists())).free):
+            raise InputError(
+                f"The disk has only {_size(free)} free. Give --max-mb, or another --out."
+            )
+        return {slide: allowed[slide] + needs[slide].page_bytes for slide in allowed}
+
+    def write(self, out: Path, allowed: Mapping[str, float]) -> None:
+        """Write the copy. It takes the place of an earlier one only when it is whole."""
+        if key := self._key:
+            key.save(path := self.result.folder.share_key(key.copy_id))
+            log.warning("Keep %s. It is the key to the pseudonyms, and is not in the copy.", path)
+        with atomic(out) as private:
+            for number, (name, slide) in enumerate(self._names.items(), 1):
+                self._write_slide(private / "slides" / str(number), name, slide, allowed[slide])
+                self.progress("Copying slides", number, len(self._names))
+            (private / "index.html").write_text(self._index(), "utf-8")
+
+    @cached_property
+    def _needs(self) -> dict[str, _Need]:
+        needs, site = {}, self.result.site("", {})
+        for done, (name, outcome) in enumerate(self.outcomes.items(), 1):
+            try:
+                with opened_slide(outcome) as slide:
+                    scores = self.result.scores(name)
+                    page = len(self._page(scores, slide, site, {}))
+                    needs[name] = _Need(page, Pyramid.of(scores, slide) if slide else None)
+            except PatchlightError as error:
+                self.failed[name] = str(error)
+            self.progress("Measuring slides", done, len(self.outcomes))
+        if not needs:
+            raise InputError(next(iter(self.failed.values())))
+        if bare := [name for name, need in needs.items() if need.pyramid is None]:
+            why = why_no_pixels(self.outcomes[bare[0]])
+            log.warning(
+                "Only an overview is copied of %s (%s). %s",
+                count(len(bare), "slide"),
+                listing(bare),
+                why,
+            )
+        return needs
+
+    @cached_property
+    def _key(self) -> ShareKey | None:
+        result = self.result
+        return key_for(result.folder, result.info.model_id, self._needs) if self.is_blind else None
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        """Each slide, by the name that the reader sees."""
+        return self._key.slides if self._key else {slide: slide for slide in self._needs}
+
+    @cached_property
+    def _site(self) -> dict[str, Any]:
+        pages = {name: f"index.html?slide={n}" for n, name in enumerate(self._names, 1)}
+        pseudonyms = self._key.copy_id if self._key else ""
+        name = pseudonyms or digest(self.result.info.model_id, list(self._names))
+        return self.result.site(name, pages, pseudonyms=pseudonyms)
+
+    def _index(self) -> str:
+        result = self.result
+        return (
+            templates(__package__)
+            .get_template("copy.html")
+            .render(
+                title="patchlight: slides",
+                site=self._site,
+                pages=dict(self._site["pages"]),
+                cases=[case for case in result.cases if case.slide in self._needs],
+                model_id=result.info.model_id,
+                script="copy",
+                also=" file: 'self'",
+            )
+        )
+
+    def _page(
+        self, scores: PatchScores, slide: Slide | None, site: dict[str, Any], copied: dict[str, Any]
+    ) -> bytes:
+        template = templates(__package__).get_template("reviewed_slide.html")
+        values = page_values(scores, slide, copied=copied)
+        markup = template.render(values, site=site, is_blind=self.is_blind)
+        return f"showSlide({json.dumps(markup)});\n".encode()
+
+    def _write_slide(self, folder: Path, name: str, slide_name: str, most_bytes: float) -> None:
+        need = self._needs[slide_name]
+        scores = replace(self.result.scores(slide_name, with_label=not self.is_blind), slide=name)
+        aim = (most_bytes - need.page_bytes) * (1 - SPARE_SHARE)
+        with opened_slide(self.outcomes[slide_name], available_cpus()) as slide:
+            while True:
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir(parents=True)
+                copied = {
+                    "folder": f"slides/{folder.name}/",
+                    "side": CELL_PX,
+                    "blocks": [],
+                    "edge": [],
+                }
+                if slide and need.pyramid and need.pyramid.levels:
+                    levels = need.pyramid.within(aim)
+                    copied["blocks"] = write_blocks(slide, levels, folder)
+                    if len(levels[0]) < len(need.pyramid.wanted):
+                        copied["edge"] = edge_of(levels[0])
+                (folder / "page.js").write_bytes(self._page(scores, slide, self._site, copied))
+                size = _bytes(folder.iterdir())
+                if size <= most_bytes or not copied["blocks"]:
+                    return
+                # The cells were larger than those that were sampled.
+                aim = min(aim, need.pixel_bytes) * (1 - SPARE_SHARE) * most_bytes / size
+
+
+def _shared_out(total: float, needs: Mapping[str, float]) -> dict[str, float]:
+    """Equal shares, but what a small slide cannot use goes to the others."""
+    shares = {}
+    for place, slide in enumerate(sorted(needs, key=needs.__getitem__)):
+        share = total / (len(needs) - place)
+        shares[slide] = min(share, 1.5 * needs[slide])
+        total -= shares[slide]
+    return shares
+
+
+def _check_place(out: Path) -> None:
+    """Refuse a place that holds anything but an earlier copy."""
+    names = (
+        {path.name for path in out.iterdir() if path.name != ".DS_Store"}
+        if out.is_dir()
+        else {out.name}
+        if out.exists()
+        else set()
+    )
+    index = out / "index.html"
+    is_copy = names == {"index.html", "slides"} and _OWN_MARK in index.read_bytes()
+    if names and not is_copy:
+        raise InputError(
+            f"{out} holds other files than a shared copy's, which would be lost. Choose an empty "
+            "folder with --out."
+        )
+    check_writable(out)
+
+
+def _bytes(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def _size(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.1f} MB"

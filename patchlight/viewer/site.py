@@ -1,0 +1,163 @@
+"""The pages and files of one output folder, by their addresses."""
+
+import json
+import os
+import re
+import threading
+from collections.abc import Callable
+from functools import lru_cache
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+from PIL import Image
+
+from patchlight.errors import InputError, SlideError
+from patchlight.heatmaps.html import jpeg_bytes, page_address, templates
+from patchlight.heatmaps.page import page_values
+from patchlight.pipeline.prediction.slide_files import open_slide, why_no_pixels
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.records import digest
+from patchlight.store.review_log import Batch, read_entries
+from patchlight.tiling.grid import Grid
+from patchlight.tiling.slide import Slide
+from patchlight.viewer.result import ShownResult
+from patchlight.viewer.taking_back import join_entries
+
+TILE_PX = 256
+OPEN_SLIDES = 8
+HTML, JSON, TEXT = "text/html; charset=utf-8", "application/json", "text/plain; charset=utf-8"
+_KINDS = {".jpg": "image/jpeg", ".svg": "image/svg+xml", ".csv": "text/csv", ".json": JSON}
+_WAY_BACK = '<main class="text">\n<p><a href="./">All slides</a></p>'
+
+
+class Reply(NamedTuple):
+    kind: str
+    body: bytes
+    status: HTTPStatus = HTTPStatus.OK
+
+
+class Site:
+    """A name in an address is only ever looked up, never made a path.
+
+    `report` writes the folder's report again, which is due once reviews have come in.
+    """
+
+    def __init__(
+        self,
+        folder: OutputFolder,
+        outcomes: dict[str, Outcome],
+        report: Callable[[OutputFolder], None],
+    ) -> None:
+        self._folder, self._outcomes, self._write_report = folder, outcomes, report
+        self._result, self._is_report_due, self._lock = (
+            ShownResult.read(folder),
+            False,
+            threading.Lock(),
+        )
+        self.root = f"{folder.root}{os.sep}"
+        self.id = digest(str(folder.root.resolve()))
+        # A file's time is part of the key, so that one that changes while it is open is noticed.
+        self._opened: Callable[[str, int], Slide | None] = lru_cache(OPEN_SLIDES)(
+            lambda name, _: open_slide(outcomes[name])
+        )
+
+    def reply(self, address: str) -> Reply | None:
+        pages = {"": self._list, "report.html": self._report, "figures/": self._figures}
+        pages["entries"] = lambda: self._entries(None)
+        if address in pages:
+            return pages[address]()
+        routes: dict[str, Callable[..., Reply | None]] = {
+            r"heatmaps/([^/]+)\.html": self._slide_page,
+            r"entries/([^/]+)": self._entries,
+            r"tissue/([^/]+)\.jpg": lambda name: _file(self._folder.tissue(name)),
+            r"tiles/([^/]+)/(0|-\d\d?)/(\d{1,7})/(\d{1,7})\.jpg": self._tile,
+        }
+        for pattern, route in routes.items():
+            if (match := re.fullmatch(pattern, address)) and unquote(match[1]) in self._outcomes:
+                return route(unquote(match[1]), *map(int, match.groups()[1:]))
+        path = self._named_files().get(unquote(address))
+        return _file(path) if path else None
+
+    def take(self, batch: Batch) -> None:
+        """Store a page's entries. When this returns, they are on the disk."""
+        with self._lock:
+            self._is_report_due = True
+            join_entries(self._result, batch.entries)
+
+    def update_report(self) -> None:
+        with self._lock:
+            if self._is_report_due:
+                self._write_report(self._folder)
+            self._is_report_due = False
+
+    def _list(self) -> Reply:
+        self._result = result = ShownResult.read(self._folder)
+        pages = self._pages("")
+        site = result.site(self.id, pages, server="./")
+        values = {"cases": result.cases, "model_id": result.info.model_id}
+        return _page("cases.html", site=site, pages=pages, **values)
+
+    def _slide_page(self, name: str) -> Reply | None:
+        if name not in (pages := self._pages("../")):
+            return None
+        site = self._result.site(self.id, pages, server="../")
+        try:
+            scores, slide = self._result.scores(name), self._slide(name)
+        except InputError:
+            page = _page("damaged.html", slide=name, site=site)
+            return page._replace(status=HTTPStatus.INTERNAL_SERVER_ERROR)
+        why = None if slide else f"Only an overview is shown. {why_no_pixels(self._outcomes[name])}"
+        values = page_values(scores, slide, whyNoPixels=why)
+        return _page(
+            "served_slide.html", **values, site=site, is_blind=False, script="reviewed_page"
+        )
+
+    def _report(self) -> Reply:
+        self.update_report()
+        page = self._folder.report.read_text("utf-8")
+        return Reply(HTML, page.replace('<main class="text">', _WAY_BACK, 1).encode())
+
+    def _figures(self) -> Reply:
+        names = [name for name in self._named_files() if name.startswith("figures/")]
+        return _page("figures.html", names=sorted(name.removeprefix("figures/") for name in names))
+
+    def _tile(self, name: str, zoom: int, column: int, row: int) -> Reply | None:
+        if (slide := self._slide(name)) is None:
+            raise SlideError(why_no_pixels(self._outcomes[name]))
+        if (side_px := TILE_PX * 2**-zoom) > 2 * max(*slide.size_px, TILE_PX):
+            return None
+        corner = np.array([[column, row]]) * side_px
+        (batch,) = slide.patches(Grid(corner, side_px, TILE_PX, slide.mpp * 2**-zoom))
+        return Reply(_KINDS[".jpg"], jpeg_bytes(Image.fromarray(batch[0])))
+
+    def _slide(self, name: str) -> Slide | None:
+        path = Path(self._outcomes[name].path)
+        return self._opened(name, path.stat().st_mtime_ns) if path.is_file() else None
+
+    def _pages(self, home: str) -> dict[str, str]:
+        return {c.slide: home + page_address(c.slide) for c in self._result.cases if c.has_page}
+
+    def _entries(self, slide: str | None) -> Reply:
+        """One slide's entries or, for the list, all without their outlines' points."""
+        entries = (e for e in read_entries(self._folder) if slide in (None, e.slide) or not e.slide)
+        plain = [entry.model_dump() for entry in entries]
+        plain = plain if slide else [e | {"polygons": [[] for _ in e["polygons"]]} for e in plain]
+        return Reply(JSON, json.dumps(plain).encode())
+
+    def _named_files(self) -> dict[str, Path]:
+        folder = self._folder
+        tables = ("predictions", "patients", "lesions", "cohort", "slides", "reviews")
+        paths = [*map(folder.table, tables), folder.metrics, *folder.figures.glob("[!.]*")]
+        return {p.relative_to(folder.root).as_posix(): p for p in paths if p.suffix in _KINDS}
+
+
+def _page(template: str, **values: Any) -> Reply:
+    return Reply(HTML, templates(__package__).get_template(template).render(values).encode())
+
+
+def _file(path: Path) -> Reply:
+    return Reply(_KINDS[path.suffix], path.read_bytes())

@@ -1,0 +1,67 @@
+"""Reading and working a slide's page as a user does."""
+
+import io
+
+import numpy as np
+from PIL import Image
+from playwright.sync_api import expect
+
+
+def ready(page):
+    page.wait_for_selector("body[data-ready]")
+    return page
+
+
+def on_screen(page, x, y):
+    point = page.evaluate("([x, y]) => map.latLngToContainerPoint(at(x, y))", [x, y])
+    corner = page.locator("#map").bounding_box()
+    return corner["x"] + point["x"], corner["y"] + point["y"]
+
+
+def colour_at(page, x, y):
+    left, top = on_screen(page, x, y)
+    shot = page.screenshot(clip={"x": left - 8, "y": top - 8, "width": 16, "height": 16})
+    return np.asarray(Image.open(io.BytesIO(shot)).convert("RGB")).mean(axis=(0, 1))
+
+
+def centre(page):
+    return page.evaluate("[map.getCenter().lng, -map.getCenter().lat]")
+
+
+def look_at(page, x, y, zoom):
+    page.evaluate(
+        "([x, y, zoom]) => void map.setView(at(x, y), zoom, {animate: false})", [x, y, zoom]
+    )
+
+
+def open_case(page, name):
+    page.get_by_role("link", name=name, exact=True).click()
+    expect(page.locator("h1")).to_have_text(name)
+    return ready(page)
+
+
+def drag_around(page, x, y, side, name):
+    """Mark a square, in level-0 pixels."""
+    page.select_option("#region-class", name)
+    page.keyboard.press("m")
+    page.mouse.move(*on_screen(page, x, y))
+    page.mouse.down()
+    for corner in ((x + side, y), (x + side, y + side), (x, y + side)):
+        page.mouse.move(*on_screen(page, *corner), steps=3)
+    page.mouse.up()
+
+
+def give_name(page, name):
+    page.fill("#reader", name)
+    page.locator("#reader").blur()
+
+
+def send_back(page, folder):
+    with page.expect_download() as download:
+        page.click("#download")
+    download.value.save_as(path := folder / download.value.suggested_filename)
+    return path
+
+
+def saved(page):
+    expect(page.locator("#saved")).to_have_text("All is saved.", timeout=15_000)

@@ -1,0 +1,102 @@
+"""Training on marked regions beside the slides' labels."""
+
+import h5py
+import numpy as np
+import pytest
+import shapely
+
+from patchlight import InputError
+from patchlight.features.stored import Layout
+from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
+from patchlight.pipeline.training import crossval
+from patchlight.pipeline.training.marks import patch_classes
+from patchlight.tiling.annotations import Region
+from tests.cohorts import GEOMETRY, by_slide, train, write_csv, write_outcome_bags
+from tests.slides import square, write_annotations
+
+
+@pytest.fixture
+def study(tmp_path):
+    rows = write_outcome_bags(tmp_path, 12)
+    write_csv(tmp_path / "labels.csv", [r | {"label": ("normal", "tumor")[r["ER"]]} for r in rows])
+    return tmp_path
+
+
+def marked(study, **settings):
+    return train(study, **{"annotations": study / "marks", "epochs": 1} | GEOMETRY | settings)
+
+
+@pytest.mark.parametrize("options", [{"background": 0}, {}])
+def test_two_marked_bags_tell_a_lesion_from_what_always_comes_with_it(options):
+    rng, labels = np.random.default_rng(0), np.arange(40) % 2
+    arrays = rng.normal(size=(40, 30, 8))
+    arrays[1::2, :5, :2] += 3  # The lesion.
+    arrays[1::2, 5:15, 2:5] += 3  # Its stroma, which is the easier to learn.
+    marks = np.repeat([1, 0, -1], [5, 10, 15])
+    hot = []
+    for count in (0, 4):
+        bags = [
+            Bag(own, marks=marks if i < count and i % 2 else None) for i, own in enumerate(arrays)
+        ]
+        spec = ModelSpec("conjunctive", (8,), 2, options)
+        model = fit(spec, bags, labels, schedule=Schedule(epochs=8, learning_rate=0.005)).model
+        is_hot = np.array([own.instance_logits[:, 1] > 0 for own in score_bags(model, bags[5::2])])
+        hot.append((is_hot[:, :5].mean(), is_hot[:, 5:15].mean()))
+    assert hot[0][1] > 0.8
+    assert hot[1][0] > 0.8
+    assert hot[1][1] < 0.4
+
+
+def test_a_detail_corrects_a_larger_region_and_a_dispute_stays_unknown():
+    layout = Layout(np.column_stack([10 * np.arange(7), np.zeros(7, int)]), 10)
+    spans = {(0, 40): 0, (10, 20): 1, (50, 60): 1, (49, 60): 0, (60, 64): 1}
+    regions = [Region(shapely.box(left, 0, right, 10), None) for left, right in spans]
+    assert patch_classes(regions, list(spans.values()), layout).tolist() == [0, 1, 0, 0, -1, -1, -1]
+
+
+def test_a_fold_sees_only_its_training_patients_marks(study, monkeypatch):
+    write_annotations(
+        study / "marks" / "s002.geojson", square(0, 0, 64, "Tumour"), square(128, 128, 32, "Benign")
+    )
+    seen = []
+
+    def watched(spec, bags, *others, **named):
+        seen.append([bag for bag in bags if bag.marks is not None])
+        return fit(spec, bags, *others, **named)
+
+    monkeypatch.setattr(crossval, "fit", watched)
+    result = marked(study)
+    assert result.metrics["marks"]["patches"] == {"normal": 1, "tumor": 4}
+    assert not seen[int(by_slide(result.folder / "predictions.csv")["s002"]["fold"]) - 1]
+    bag = next(own[0] for own in seen if own)
+    assert np.flatnonzero(bag.marks == 1).tolist() == [0, 1, 6, 7]
+    assert np.sum(bag.marks == -1) == 31
+    with h5py.File(study / "bags" / "s002.h5") as file:
+        np.testing.assert_array_equal(bag.instances, file["features"])
+    write_annotations(study / "marks" / "s002.geojson", square(0, 0, 96))
+    with pytest.raises(InputError, match=r"marked regions are others.*--overwrite"):
+        marked(study)
+
+
+def test_a_lesion_on_a_normal_slide_is_a_caution_and_other_classes_can_be_mapped(study):
+    write_annotations(study / "marks" / "s000.geojson", square(0, 0, 64))
+    write_annotations(study / "marks" / "s002.geojson", square(0, 0, 64, "Stroma"))
+    metrics = marked(study, classes="Stroma=normal").metrics
+    assert metrics["marks"]["patches"] == {"normal": 4, "tumor": 0}
+    assert any("(s000) are left out" in caution for caution in metrics["cautions"])
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "settings", "problem"),
+    [
+        ("s002", "Predicted tumor", {}, "has one of the classes"),
+        ("other", "tumor", {}, "named after a labelled slide"),
+        ("s002", "tumor", {"model": "attention"}, "scores each patch alone"),
+        ("s002", "tumor", {"task": "regression", "target": "score"}, "is for classification"),
+        ("s002", "tumor", {"footprint_px": 1000}, "no region covers half of a patch"),
+    ],
+)
+def test_marks_that_cannot_be_used_are_refused(study, file, name, settings, problem):
+    write_annotations(study / "marks" / f"{file}.geojson", square(0, 0, 64, name))
+    with pytest.raises(InputError, match=problem):
+        marked(study, **settings)

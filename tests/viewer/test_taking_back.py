@@ -1,0 +1,146 @@
+"""Reviews that come back: from a page, as a file, and through QuPath."""
+
+import json
+import urllib.error
+import urllib.request
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import patchlight
+from patchlight.tiling.annotations import read_annotations
+from patchlight.tiling.reader import Box
+from tests.cohorts import read_csv, write_csv
+from tests.slides import square, write_annotations
+
+
+def entry(kind, time=1, **fields):
+    return {
+        "id": str(uuid.uuid4()),
+        "time": time,
+        "reader": "A",
+        "slide": "s01",
+        "kind": kind,
+    } | fields
+
+
+def region(x, name="tumor", **fields):
+    polygons = [square(x, 100, 50)["geometry"]["coordinates"]]
+    return entry(
+        "region", **{"key": str(uuid.uuid4()), "of_class": name, "polygons": polygons} | fields
+    )
+
+
+def batch(*entries, **fields):
+    return json.dumps({"format_version": 1, "entries": entries} | fields).encode()
+
+
+def returned(folder, *entries):
+    (path := folder.parent / f"{uuid.uuid4()}.json").write_bytes(batch(*entries))
+    return patchlight.collect(folder, path)
+
+
+def post(url, body, **headers):
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"} | headers)
+    try:
+        return urllib.request.urlopen(request).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def marks(folder):
+    regions = read_annotations(folder / "reviews" / "s01.geojson", Box(0, 0, 0, 0))
+    return sorted((own.shape.bounds[0], own.name) for own in regions)
+
+
+def test_only_the_viewers_own_pages_can_write(trained_copy):
+    with patchlight.view(trained_copy) as viewer:
+        url, body = viewer.url + "entries", batch(region(0))
+        assert post(url.replace(url.split("/")[3], "guess"), body) == 403
+        assert post(url, body, Origin="http://elsewhere.invalid") == 403
+        assert post(url, body, **{"Content-Type": "text/plain"}) == 403
+        assert post(url, batch(entry("region", polygons=[[[[0, 0]]]]))) == 400
+        assert post(url, batch(region(0, slide="../s01"))) == 500
+        assert not (trained_copy / "review-log").exists()
+        assert post(url, body) == 200
+
+
+def test_two_servers_and_many_readers_at_once_lose_nothing(trained_copy):
+    with patchlight.view(trained_copy) as first, patchlight.view(trained_copy) as second:
+        urls = [viewer.url + "entries" for viewer in (first, second)] * 8
+        bodies = [batch(region(10 * i, reader=f"R{i % 4}")) for i in range(16)]
+        with ThreadPoolExecutor(8) as pool:
+            assert set(pool.map(post, urls, bodies)) == {200}
+    assert len(marks(trained_copy)) == 16
+    assert [row["regions"] for row in read_csv(trained_copy / "reviews.csv")] == ["4"] * 4
+
+
+def test_an_older_file_that_comes_later_undoes_nothing(trained_copy):
+    first = [drawn := region(0), entry("diagnosis", text="normal")]
+    later = [entry("region", 5, key=drawn["key"]), region(60), entry("diagnosis", 5, text="tumor")]
+    returned(trained_copy, *first, *later)
+    returned(trained_copy, *first)
+    assert marks(trained_copy) == [(60, "tumor")]
+    assert read_csv(trained_copy / "reviews.csv")[0]["diagnosis"] == "tumor"
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_qupath_corrects_removes_and_adds_but_spares_newer_marks(trained_copy, tmp_path, in_place):
+    returned(trained_copy, region(0), region(100, time=2), region(200, time=3))
+    kept, changed, _ = json.loads((trained_copy / "reviews/s01.geojson").read_text())["features"]
+    changed["properties"]["classification"]["name"] = "normal"
+    returned(trained_copy, region(300, time=9))
+    folder = trained_copy / "reviews" if in_place else tmp_path / "qupath"
+    write_annotations(folder / "s01.geojson", kept, changed, square(400, 0, 50))
+    if in_place:
+        returned(trained_copy, entry("comment", text="Saved while QuPath's file lay there."))
+    for _ in range(2):
+        assert not patchlight.collect(trained_copy, folder, reader="B").failed
+    assert marks(trained_copy) == [(0, "tumor"), (100, "normal"), (300, "tumor"), (400, "tumor")]
+    assert [row["regions"] for row in read_csv(trained_copy / "reviews.csv")] == ["2", "2"]
+
+
+def test_the_models_own_lesions_are_no_marks_until_they_get_a_class(trained_copy, tmp_path, caplog):
+    features = json.loads((trained_copy / "heatmaps" / "s01.geojson").read_text())["features"]
+    patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", *features))
+    assert "1 lesion with the model's class" in caplog.text
+    assert not (trained_copy / "reviews").exists()
+    features[-1]["properties"]["classification"]["name"] = "Tumor"
+    patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", *features))
+    assert [name for _, name in marks(trained_copy)] == ["Tumor"]
+
+
+def test_a_bad_file_is_named_and_the_rest_are_taken(trained_copy, tmp_path):
+    files = {
+        "good": batch(entry("diagnosis", text="tumor")).decode().encode("utf-16"),
+        "cut short": batch(region(0))[:40],
+        "this folder lacks": batch(region(0, slide="other")),
+        "blind copy whose key": batch(region(0), pseudonyms="abc"),
+        "Upgrade patchlight": batch(format_version=9),
+    }
+    for name, content in files.items():
+        (tmp_path / f"{name}.json").write_bytes(content)
+    result = patchlight.collect(trained_copy, *tmp_path.glob("*.json"))
+    for name in files.keys() - {"good"}:
+        assert name in result.failed[str(tmp_path / f"{name}.json")].replace(
+            str(tmp_path / name), ""
+        )
+    assert result.metrics["readers"]["A"]["agrees"]["yes"] == 1
+
+
+def test_a_label_changed_with_the_call_in_sight_is_a_caution(trained_copy, cohort, tmp_path):
+    blind = entry("diagnosis", slide="s03", text="normal", had_seen_call=False)
+    returned(trained_copy, entry("diagnosis", text="normal"), blind)
+    rows = [
+        r | {"label": "normal"} if r["slide"] in ("s01", "s03") else r
+        for r in read_csv(cohort / "labels.csv")
+    ]
+    labels = write_csv(tmp_path / "new.csv", rows)
+    evaluated = patchlight.evaluate(trained_copy, labels=labels)
+    retrained = patchlight.train(trained_copy, labels=labels, out=tmp_path / "b", folds=2, epochs=1)
+    for result in (evaluated, retrained):
+        (caution,) = (
+            text for text in result.metrics["cautions"] if "seen the model's call" in text
+        )
+        assert caution.endswith(": s01.")
