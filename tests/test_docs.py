@@ -1,6 +1,9 @@
+import json
 import re
 import shutil
 from pathlib import Path
+
+from docs import make_options
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
@@ -28,3 +31,13 @@ def test_the_python_examples_run(cohort, trained, tmp_path, monkeypatch, capsys)
     for example in examples:
         exec(example, {})
     assert "224, 224, 3)" in capsys.readouterr().out
+
+
+def test_the_page_of_options_is_up_to_date():
+    assert make_options.PAGE.read_text("utf-8") == make_options.page(), "Run docs/make_options.py."
+
+
+def test_the_keys_of_metrics_are_all_described(trained):
+    metrics = json.loads((trained / "metrics.json").read_text())
+    page = (PROJECT / "docs" / "metrics.md").read_text().replace("<measure>", "auroc")
+    assert [key for key in (*metrics, *metrics["slide"]) if f"`{key}`" not in page] == []

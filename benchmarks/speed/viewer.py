@@ -51,7 +51,7 @@ def result() -> Path:
 
 
 def waits(page: Page, address: str) -> list[str]:
-    """Seconds to the first view, and to the median and slowest view at each zoom in three places."""
+    """Seconds to the first view, and the median and most of every zoom in three places."""
 
     def seconds_since(start: float) -> float:
         page.wait_for_function(IS_DRAWN)

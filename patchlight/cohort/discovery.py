@@ -154,7 +154,8 @@ def walk(root: Path) -> Iterator[Path]:
     seen = set()
     for parent, folders, files in os.walk(root, followlinks=True, onerror=refuse):
         here = Path(parent)
-        if here.resolve() in seen:
+        is_shared_copy = "index.html" in files and (here / "slides" / "1" / "page.js").exists()
+        if here.resolve() in seen or is_shared_copy:
             folders.clear()
             continue
         seen.add(here.resolve())

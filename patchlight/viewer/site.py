@@ -53,11 +53,9 @@ class Site:
         report: Callable[[OutputFolder], None],
     ) -> None:
         self._folder, self._outcomes, self._write_report = folder, outcomes, report
-        self._result, self._is_report_due, self._lock = (
-            ShownResult.read(folder),
-            False,
-            threading.Lock(),
-        )
+        self._result, self._lock = ShownResult.read(folder), threading.Lock()
+        # A viewer that was killed had no time to bring the report up to date.
+        self._is_report_due = _changed(folder.reviews_table) > _changed(folder.report)
         self.root = f"{folder.root}{os.sep}"
         self.id = digest(str(folder.root.resolve()))
         # A file's time is part of the key, so that one that changes while it is open is noticed.
@@ -135,8 +133,7 @@ class Site:
         return Reply(_KINDS[".jpg"], jpeg_bytes(Image.fromarray(batch[0])))
 
     def _slide(self, name: str) -> Slide | None:
-        path = Path(self._outcomes[name].path)
-        return self._opened(name, path.stat().st_mtime_ns) if path.is_file() else None
+        return self._opened(name, _changed(Path(self._outcomes[name].path)))
 
     def _pages(self, home: str) -> dict[str, str]:
         return {c.slide: home + page_address(c.slide) for c in self._result.cases if c.has_page}
@@ -153,6 +150,11 @@ class Site:
         tables = ("predictions", "patients", "lesions", "cohort", "slides", "reviews")
         paths = [*map(folder.table, tables), folder.metrics, *folder.figures.glob("[!.]*")]
         return {p.relative_to(folder.root).as_posix(): p for p in paths if p.suffix in _KINDS}
+
+
+def _changed(path: Path) -> int:
+    """When a file was last written, or 0 if it is not there."""
+    return path.stat().st_mtime_ns if path.is_file() else 0
 
 
 def _page(template: str, **values: Any) -> Reply:

@@ -105,3 +105,31 @@ def test_a_prediction_folder_goes_on_with_its_slides_and_changes_no_table(study)
     patchlight.predict(study / "trained", study / "predicted", out=study / "predicted")
     assert by_slide(study / "predicted" / "predictions.csv") == before
     assert patchlight.status(study / "predicted").counts["done"] == 2
+
+
+@pytest.mark.parametrize("task", ["survival", "regression", "ordinal", "multilabel", "burden"])
+def test_a_model_and_the_predictions_of_each_task_open(task, tmp_path):
+    shutil.unpack_archive(STORED / "v2-tasks.tar.xz", tmp_path, filter="data")
+    geometry = {"footprint_px": 32, "slide_mpp": 3.5}
+    patchlight.predict(
+        tmp_path / task / "model", tmp_path / "bags", out=tmp_path / "new", **geometry
+    )
+    folders = (tmp_path / task / "predicted", tmp_path / "new")
+    then, now = (patchlight.read_scores(folder, "s100") for folder in folders)
+    assert then.keys() == now.keys()
+    for name in then:
+        np.testing.assert_allclose(now[name], then[name], atol=1e-4, rtol=1e-4)
+    then, now = (json.loads((f / "scores" / "s100.json").read_text())["of_slide"] for f in folders)
+    assert now["prediction"] == then["prediction"]
+    assert now["values"] == pytest.approx(then["values"], abs=1e-3)
+    assert patchlight.export(folders[0], to="png").counts["done"] == 1
+
+
+def test_reviews_open_and_a_file_from_an_earlier_blind_copy_joins_them(tmp_path):
+    study = unpacked("v2", tmp_path)
+    shutil.unpack_archive(STORED / "v2-reviews.tar.xz", study, filter="data")
+    before = by_slide(study / "trained" / "reviews.csv")
+    patchlight.collect(study / "trained", study / "returned.json")
+    after = by_slide(study / "trained" / "reviews.csv")
+    assert after["s01"] == before["s01"]
+    assert (after["s01"]["regions"], after["s03"]["blind_diagnosis"]) == ("1", "normal")

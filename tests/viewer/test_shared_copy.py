@@ -11,6 +11,7 @@ from PIL import Image
 import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
+from patchlight.cohort.discovery import walk
 from patchlight.tiling import Slide
 from tests import slides
 
@@ -63,6 +64,7 @@ def test_a_limit_is_kept_and_goes_to_the_finding(large_result, tmp_path, max_mb)
 def test_a_blind_copy_names_no_slide_patient_or_path_and_keeps_its_key(trained_copy, tmp_path):
     for _ in range(2):
         share(trained_copy, tmp_path / "copy", blind=True)
+    assert not list(walk(tmp_path / "copy")), "Its pictures would be taken for slides."
     (key,) = (trained_copy / "share-keys").iterdir()
     names = list(json.loads(key.read_text())["slides"].values())
     assert names != sorted(names) == [f"s{index:02}" for index in range(12)]

@@ -28,7 +28,7 @@ const FIRST = {
 
 function showReviews() {
   const bySlide = new Map(rows.map((row) => [row.dataset.slide, []]));
-  for (const entry of standing()) bySlide.get(entry.slide)?.push(entry);
+  for (const entry of standing) bySlide.get(entry.slide)?.push(entry);
   for (const row of rows) {
     const all = bySlide.get(row.dataset.slide);
     const own = all.filter((entry) => entry.reader === reader.name);

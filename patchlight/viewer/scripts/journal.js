@@ -27,24 +27,22 @@ const announce = () => changes.dispatchEvent(new Event("change"));
 const subject = (entry) =>
   JSON.stringify([entry.slide, entry.kind, entry.key, entry.kind !== "region" && entry.reader]);
 
+// Worked out once for each change, since every finding's row asks.
+export let history = [];
+export let standing = [];
+
 export function merge(more) {
   for (const entry of more) entries.set(entry.id, entry);
-  announce();
-}
-
-export function history() {
   const ordered = [...entries.values()].sort((a, b) => a.time - b.time || (a.id < b.id ? -1 : 1));
   const names = new Map(
     ordered.filter(({ kind }) => kind === "name").map((own) => [own.reader, own.text]),
   );
-  return ordered.map((entry) => ({ ...entry, reader: names.get(entry.reader) ?? entry.reader }));
-}
-
-export function standing() {
-  const latest = new Map(history().map((entry) => [subject(entry), entry]));
-  return [...latest.values()].filter(
+  history = ordered.map((entry) => ({ ...entry, reader: names.get(entry.reader) ?? entry.reader }));
+  const latest = new Map(history.map((entry) => [subject(entry), entry]));
+  standing = [...latest.values()].filter(
     (entry) => entry.slide && (entry.text || entry.polygons?.length),
   );
+  announce();
 }
 
 export function keep(more) {
@@ -66,7 +64,7 @@ export function markSaved(ids) {
 // `draft` is an earlier entry of which it is only a longer form, as while typing.
 export function add(fields, draft) {
   const entry = { id: uuid(), reader: reader.name, slide: "", key: "", text: "", ...fields };
-  const replaced = history().filter((other) => subject(other) === subject(entry));
+  const replaced = history.filter((other) => subject(other) === subject(entry));
   entry.time = Math.max(Date.now(), (replaced.at(-1)?.time ?? 0) + 1);
   if (draft && remember(PREFIX + entry.id, entry)) {
     markSaved([draft.id]);

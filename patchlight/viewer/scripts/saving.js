@@ -4,9 +4,11 @@ import { changes, isKept, keep, markSaved, merge, reader, setReader, unsaved } f
 import { site } from "./site.js";
 
 const RETRY_MS = 3000;
+const TYPING_MS = 1000;
 const MOST_A_REQUEST = 200;
 export const STOPPED =
   "The viewer has stopped. Start 'patchlight view' again, and open the address that it prints.";
+let timer;
 let isSending = false;
 let problem = "";
 
@@ -60,7 +62,16 @@ async function send() {
   }
   isSending = false;
   showState();
-  setTimeout(send, problem ? RETRY_MS : 0);
+  sendSoon(problem ? RETRY_MS : 0);
+}
+
+// Each request becomes a file, so a comment is not sent letter by letter.
+function sendSoon(least) {
+  clearTimeout(timer);
+  timer = setTimeout(
+    send,
+    Math.max(least, document.activeElement?.matches("textarea") ? TYPING_MS : 0),
+  );
 }
 
 function download() {
@@ -96,7 +107,8 @@ export async function addSaving(slide) {
   addEventListener("beforeunload", (event) => !isKept && unsaved.size && event.preventDefault());
   showState();
   if (!site.server) return;
-  changes.addEventListener("change", send);
+  changes.addEventListener("change", () => sendSoon(0));
+  addEventListener("focusout", send);
   // Other tabs and readers may have saved more since.
   const refresh = () =>
     ask(slide ? `entries/${encodeURIComponent(slide)}` : "entries").then((entries) => {

@@ -7,11 +7,11 @@ const isOwn = (entry) => entry.reader === reader.name;
 const isHere = (entry, kind) => entry.slide === data.slide && entry.kind === kind;
 
 export const hasSeenCall = () =>
-  !site.pseudonyms || history().some((e) => isHere(e, "diagnosis") && isOwn(e));
+  !site.pseudonyms || history.some((e) => isHere(e, "diagnosis") && isOwn(e));
 
 // Other readers' regions and comments are shown too, unless the reading is blind.
 export const visible = (kind) =>
-  standing().filter((e) => isHere(e, kind) && (isOwn(e) || !site.pseudonyms));
+  standing.filter((e) => isHere(e, kind) && (isOwn(e) || !site.pseudonyms));
 
 export const own = (kind, key = "") =>
   visible(kind).find((entry) => isOwn(entry) && entry.key === key);

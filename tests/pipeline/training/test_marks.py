@@ -67,8 +67,8 @@ def test_a_fold_sees_only_its_training_patients_marks(study, monkeypatch):
     monkeypatch.setattr(crossval, "fit", watched)
     result = marked(study)
     assert result.metrics["marks"]["patches"] == {"normal": 1, "tumor": 4}
-    assert not seen[int(by_slide(result.folder / "predictions.csv")["s002"]["fold"]) - 1]
-    bag = next(own[0] for own in seen if own)
+    assert not seen[int(by_slide(result.folder / "predictions.csv")["s002"]["fold"])]
+    (bag,), (_,) = filter(None, seen)
     assert np.flatnonzero(bag.marks == 1).tolist() == [0, 1, 6, 7]
     assert np.sum(bag.marks == -1) == 31
     with h5py.File(study / "bags" / "s002.h5") as file:
