@@ -32,6 +32,7 @@ PATIENTS = ("p01", "p03", "p05", "p08")
 MOSAICS = {
     "train": ("train", ("",), 60, 0),
     "external": ("external", ("",), 40, 1),
+    "other-lab": ("external", ("",), 40, 1),
     **{name: ("train", (name,), 20, 20 + index) for index, name in enumerate(PATIENTS)},
 }
 
@@ -46,21 +47,30 @@ def mosaic_cohort(name: str) -> Path:
             if tile.name.startswith(patients):
                 (tiles / tile.parent.name).mkdir(parents=True, exist_ok=True)
                 (tiles / tile.parent.name / tile.name).write_bytes(tile.read_bytes())
-        _generate("make_cohort", [tiles], folder, slides=slides, seed=seed)
+        _generate(
+            "make_cohort", [tiles], folder, slides=slides, seed=seed, other_lab=name == "other-lab"
+        )
     return folder
 
 
-def mosaic_features(name: str, encoder: str) -> Path:
-    out = WORK / "features" / f"{encoder}-{name}"
-    patchlight.extract(mosaic_cohort(name) / "slides", out=out, encoder=encoder)
+def mosaic_features(name: str, encoder: str, stain: str = "none", views: int = 0) -> Path:
+    options = ("" if stain == "none" else f"-{stain}") + (f"-{views}" if views else "")
+    out = WORK / "features" / f"{encoder}-{name}{options}"
+    settings = {"encoder": encoder, "stain": stain, "views": views}
+    patchlight.extract(mosaic_cohort(name) / "slides", out=out, **settings)
     return out
 
 
-def large_bags(name: str, slides: int, side: int, width: int | None) -> Path:
+def large_bags(name: str, slides: int, side: int, width: int | None, stain: str = "none") -> Path:
     """A folder with features/, truth/ and labels.csv, made from a mosaic's default features."""
-    folder = WORK / "large" / f"{slides}-{side}-{width}" / name
+    folder = (
+        WORK
+        / "large"
+        / f"{slides}-{side}-{width}"
+        / (name if stain == "none" else f"{name}-{stain}")
+    )
     if not folder.exists():
-        sources = [mosaic_features(name, DEFAULT_ENCODER), mosaic_cohort(name) / "truth"]
+        sources = [mosaic_features(name, DEFAULT_ENCODER, stain), mosaic_cohort(name) / "truth"]
         options = {"slides": slides, "side": side, "seed": MOSAICS[name][3]}
         _generate("make_large_bags", sources, folder, **options, width=width or 0)
     return folder
@@ -68,7 +78,8 @@ def large_bags(name: str, slides: int, side: int, width: int | None) -> Path:
 
 def _generate(script: str, sources: list[Path], folder: Path, **options: int) -> None:
     """A generator may name slides after its folder, so that has its name from the start."""
-    flags = [f"--{name}={value}" for name, value in options.items()]
+    flags = [f"--{name}={value}" for name, value in options.items() if name != "other_lab"]
+    flags += ["--other-lab"] if options.get("other_lab") else []
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         made = Path(scratch, folder.name)
@@ -84,7 +95,9 @@ def mosaic_bags(name: str) -> BagSet:
     bags, truth = [], []
     for slide in table.slide:
         file = FeatureFile.open(features / f"{slide}.h5")
-        regions = read_annotations(cohort / "truth" / f"{slide}.geojson", file.overview().bounds)
+        regions = read_annotations(
+            cohort / "truth" / f"{slide}.geojson", file.overview().qupath_corner
+        )
         bags.append(Bag(file[:]))
         truth.append(is_annotated(regions, file.layout().coords, file.info.footprint_px))
     return BagSet(bags, (table.label == "tumor").to_numpy(np.int64), truth)

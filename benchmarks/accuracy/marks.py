@@ -21,12 +21,11 @@ from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from patchlight.atomic import write_text
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 from patchlight.tiling.annotations import is_annotated, read_annotations
-from patchlight.tiling.reader import Box
 
 SEEDS = 2
 # How many positive slides are marked, and whether their other tissue is marked as normal.
 RUNS = ((0, True), (5, True), (20, True), (5, False))
-CORNER = Box(0, 0, 0, 0)
+CORNER = (0, 0)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ def tile(
 ) -> int:
     """Draw tissue masks and patch grids, to review before encoding."""
     result = _call(patchlight.tile, slides, labels=labels, out=out, config=config, **settings)
-    return print_result(result, "tissue", "slides.csv", pending="tiled and waiting to be encoded")
+    return print_result(
+        result, "tissue.html", "slides.csv", pending="tiled and waiting to be encoded"
+    )
 
 
 @app.command(sort_key=4)

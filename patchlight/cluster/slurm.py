@@ -114,6 +114,7 @@ class SlurmPlan:
             self.labels,
             self.out,
             settings.roi,
+            settings.masks,
             settings.annotations,
             settings.splits,
             settings.slide_table,

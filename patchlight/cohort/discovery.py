@@ -1,6 +1,7 @@
 """Finding the slides that a command was pointed at, and naming them."""
 
 import hashlib
+import logging
 import os
 import re
 import unicodedata
@@ -9,15 +10,41 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from patchlight.cohort.other_files import companion_pictures, passed_over_notes
 from patchlight.cohort.tables import TABLE_SUFFIXES, read_table
 from patchlight.errors import InputError
 from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
 from patchlight.text import listing, read_text
 from patchlight.tiling.dicom import dicom_slides
 
-_TIFFS = (".ome.tiff", ".ome.tif", ".ome.btf", ".tiff", ".tif", ".btf")
+log = logging.getLogger(__name__)
+
+_TIFFS = (
+    ".ome.tiff",
+    ".ome.tif",
+    ".ome.btf",
+    ".ome.tf2",
+    ".ome.tf8",
+    ".tiff",
+    ".tif",
+    ".btf",
+    ".tf2",
+    ".tf8",
+)
 PICTURE_SUFFIXES = (".png", ".jpeg", ".jpg")
-_SCANS = (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".dcm", ".czi")
+_SCANS = (
+    ".svs",
+    ".ndpi",
+    ".mrxs",
+    ".scn",
+    ".bif",
+    ".vms",
+    ".vmu",
+    ".svslide",
+    ".dcm",
+    ".czi",
+    ".avs",
+)
 # Most of these cannot be read. Such files still get a row, which says how to convert them.
 _RARE_SCANS = (".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".qptiff", ".jp2")
 SLIDE_SUFFIXES = _TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS
@@ -47,7 +74,9 @@ def slide_named(cell: str, slides: Collection[str]) -> str:
 
 def find_slides(source: Path) -> dict[str, Path]:
     """Slides by name, from a file, a folder or a table of paths. Two of one name are refused."""
-    named = named_slides(source)
+    named, notes = named_slides(source)
+    for note in notes:
+        log.warning("%s", note)
     if clashes := name_clashes(named):
         raise InputError("\n".join(clashes))
     return dict(sorted(named))
@@ -56,7 +85,7 @@ def find_slides(source: Path) -> dict[str, Path]:
 def slides_by_name(source: Path) -> dict[str, list[Path]]:
     """All files of each name, for a folder that may also hold slides of other studies."""
     by_name = defaultdict(list)
-    for name, path in named_slides(source):
+    for name, path in named_slides(source)[0]:
         by_name[name].append(path)
     return dict(by_name)
 
@@ -70,11 +99,19 @@ def find_again(name: str, candidates: list[Path], known_fingerprint: str | None)
     return next((p for p in candidates if fingerprint(p) == known_fingerprint), candidates[0])
 
 
-def named_slides(source: Path) -> list[tuple[str, Path]]:
-    paths = _without_parts(_slide_paths(source))
+def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
+    """Each slide's name and file, and notes on the files in a folder that are passed over."""
+    files = list(walk(source)) if source.is_dir() else []
+    paths = _without_parts(_slide_paths(source, files))
+    companions = (
+        companion_pictures({path: slide_name(path.name) for path in paths}) if files else set()
+    )
+    paths = [path for path in paths if path not in companions]
     dicom = [path for path in paths if path.suffix.lower() == ".dcm"]
     others = [(slide_name(path.name), path) for path in paths if path.suffix.lower() != ".dcm"]
-    return others + [(slide_name(name), path) for name, path in dicom_slides(dicom)]
+    unknown = [path for path in files if not path.name.lower().endswith(SLIDE_SUFFIXES)]
+    named = others + [(slide_name(name), path) for name, path in dicom_slides(dicom)]
+    return named, passed_over_notes(companions, unknown)
 
 
 def holds_scans(source: Path) -> bool:
@@ -111,9 +148,9 @@ def _without_parts(paths: list[Path]) -> list[Path]:
     return [path for path in paths if path not in parts]
 
 
-def _slide_paths(source: Path) -> list[Path]:
+def _slide_paths(source: Path, files: list[Path]) -> list[Path]:
     if source.is_dir():
-        paths = [path for path in walk(source) if path.name.lower().endswith(SLIDE_SUFFIXES)]
+        paths = [path for path in files if path.name.lower().endswith(SLIDE_SUFFIXES)]
     elif not source.exists():
         raise InputError(f"{source} does not exist. Give a slide, a folder or a table of paths.")
     elif source.suffix.lower() in TABLE_SUFFIXES:
@@ -125,7 +162,8 @@ def _slide_paths(source: Path) -> list[Path]:
         paths = [source]
     if not paths:
         raise InputError(
-            f"{source} has no slides. Files must end in {listing(SLIDE_SUFFIXES[3:], 12)}."
+            f"{source} has no slides. Files must end in {listing(SLIDE_SUFFIXES[5:], 14)}. "
+            + " ".join(passed_over_notes([], files))
         )
     return [path.absolute() for path in paths]
 

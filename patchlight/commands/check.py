@@ -28,6 +28,7 @@ from patchlight.pipeline.training.marks import check_marks
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
+from patchlight.store.quality import quality_notes
 from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import read_task
 from patchlight.text import count, listing
@@ -74,8 +75,8 @@ def check_inputs(
     progress: Progress,
     need_labels: bool = True,
 ) -> CheckReport:
-    named = named_slides(source)
-    report = CheckReport(len(named), refusals=name_clashes(named))
+    named, notes = named_slides(source)
+    report = CheckReport(len(named), refusals=name_clashes(named), notes=notes)
     table = (
         None if labels is None else _read_table(report, labels, dict(named), settings, need_labels)
     )
@@ -131,6 +132,7 @@ def _note_slides(
             report.refusals.append(f"{fact} under different patients. Exclude all but one.")
         else:
             report.notes.append(f"{fact}.")
+    report.notes.extend(quality_notes(headers.values()))
     if note := mixed_profiles_note(headers.values()):
         report.notes.append(note)
     if headers:

@@ -12,6 +12,7 @@ from patchlight.commands.arguments import (
 from patchlight.commands.keywords import AnyPath, AnyTable, ExtractKeywords, TileKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.progress import Progress, silent
+from patchlight.report.masks import write_contact_sheet
 
 
 @stopping_on_disk_errors()
@@ -29,6 +30,7 @@ def tile(
     require_table(labels, settings)
     resolved = settings_for(TileKeywords, settings, config, folder)
     outcomes = slide_batch(slides, labels, folder, resolved, progress).tile()
+    write_contact_sheet(folder)
     return summarise(folder.root, outcomes.values())
 
 

@@ -30,7 +30,9 @@ class _Tissue(_Table, total=False):
     min_tissue: float
     keep_ink: bool
     roi: AnyPath | None
-    roi_class: str | None
+    roi_class: Several | None
+    masks: AnyPath | None
+    retile: bool
     slide_timeout: float
     workers: int | None
 
@@ -50,6 +52,8 @@ class EncodeKeywords(TypedDict, total=False):
 
 class _Recipe(TileKeywords, EncodeKeywords, total=False):
     colour: Literal["as-scanned", "icc"]
+    stain: Literal["none", "macenko"]
+    views: int
 
 
 class ExtractKeywords(_Recipe, total=False):
@@ -75,7 +79,7 @@ class _Training(_Result, total=False):
     model: str
     background: str | None
     annotations: AnyPath | None
-    annotation_class: str | None
+    annotation_class: Several | None
     position: Literal["none", "weights", "predictor", "both"]
     neighbours: bool
     folds: int
@@ -110,7 +114,7 @@ class CompareKeywords(_Table, total=False):
 
 
 class EvaluateKeywords(CompareKeywords, total=False):
-    annotation_class: str | None
+    annotation_class: Several | None
     by: Several
 
 

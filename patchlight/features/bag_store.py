@@ -1,14 +1,14 @@
 """Slides as bags: checked once, kept in memory if they are few, and joined by patient."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, SlideError
-from patchlight.features.cache import checksum
+from patchlight.features.cache import FeatureFile, Views, checksum
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import UNMARKED, Bag, Rows
@@ -22,6 +22,7 @@ VALUES_PER_READ = 8_000_000
 class _Checked:
     rows: Rows
     mean: NDArray[np.float64]
+    views: tuple["_Checked", ...] = ()
 
 
 class BagStore:
@@ -33,16 +34,20 @@ class BagStore:
         slides: Collection[str],
         needs_positions: bool,
         progress: Progress = silent,
+        with_views: bool = False,
     ) -> None:
         self._files = features.files
         self._needs_positions = needs_positions
         files = [features.files[slide] for slide in slides]
         if needs_positions and (causes := [f.why_no_layout for f in files if f.why_no_layout]):
             raise InputError(f"The model needs the patches' places, but {causes[0]}.")
-        keep = 4 * sum(file.shape[0] * file.shape[1] for file in files) <= IN_MEMORY_BYTES
+        arrays: list[Rows] = [*files, *filter(None, map(_views_of, files if with_views else ()))]
+        keep = 4 * sum(own.shape[0] * own.shape[1] for own in arrays) <= IN_MEMORY_BYTES
         self._checked: dict[str, _Checked] = {}
         self.damaged: dict[str, str] = {}
-        results = threaded_map(lambda file: _check(file, keep), files, threads=2, ahead=2)
+        results = threaded_map(
+            lambda file: _check(file, keep, with_views), files, threads=2, ahead=2
+        )
         for done, (slide, result) in enumerate(zip(list(slides), results, strict=True), 1):
             if isinstance(result, SlideError):
                 self.damaged[slide] = str(result)
@@ -50,24 +55,35 @@ class BagStore:
                 self._checked[slide] = result
             progress("Reading features", done, len(files))
 
-    def bag(self, slides: Sequence[str], marks: Mapping[str, NDArray] | None = None) -> Bag:
-        parts = [self._checked[slide].rows for slide in slides]
-        rows = parts[0] if len(parts) == 1 else _Joined(parts)
-        positions = self._positions(slides) if self._needs_positions else None
-        if marks is None or marks.keys().isdisjoint(slides):
-            return Bag(rows, positions)
-        each = (marks.get(s, np.full(self._files[s].shape[0], UNMARKED)) for s in slides)
-        return Bag(rows, positions, np.concatenate(list(each)))
+    @property
+    def views(self) -> int:
+        """The most restained copies that a slide has."""
+        return max((len(slide.views) for slide in self._checked.values()), default=0)
 
-    def mean(self, slides: Sequence[str]) -> NDArray[np.float64]:
+    def bag(self, slides: Sequence[str], marks: Mapping[str, NDArray] | None = None) -> Bag:
+        positions, joined = self._positions(slides) if self._needs_positions else None, None
+        if marks is not None and not marks.keys().isdisjoint(slides):
+            each = (marks.get(s, np.full(self._files[s].shape[0], UNMARKED)) for s in slides)
+            joined = np.concatenate(list(each))
+        most = max(len(self._checked[slide].views) for slide in slides)
+        copies = ([own.rows for own in self._in_view(slides, view)] for view in range(1 + most))
+        rows, *views = (parts[0] if len(parts) == 1 else _Joined(parts) for parts in copies)
+        return Bag(rows, positions, joined, tuple(views))
+
+    def mean(self, slides: Sequence[str], view: int = 0) -> NDArray[np.float64]:
         """The mean feature of all the slides' patches."""
-        checked = [self._checked[slide] for slide in slides]
+        checked = self._in_view(slides, view)
         sizes = [slide.rows.shape[0] for slide in checked]
         return np.average([slide.mean for slide in checked], axis=0, weights=sizes)
 
-    def means(self, bags: Iterable[Sequence[str]]) -> NDArray[np.float64]:
+    def means(self, bags: Iterable[Sequence[str]], view: int = 0) -> NDArray[np.float64]:
         """(bags, features), for bags given as their slides."""
-        return np.array([self.mean(slides) for slides in bags])
+        return np.array([self.mean(slides, view) for slides in bags])
+
+    def _in_view(self, slides: Sequence[str], view: int) -> list[_Checked]:
+        """View 0 is the slide itself. One that has too few begins again."""
+        copies = ((self._checked[slide], *self._checked[slide].views) for slide in slides)
+        return [own[view % len(own)] for own in copies]
 
     def _positions(self, slides: Sequence[str]) -> NDArray[np.float32]:
         """Patches' places, in patch sides. Slides lie side by side, and none touches another."""
@@ -95,19 +111,45 @@ class _Joined:
         return np.concatenate([part[own - start] for part, own, start in pieces if len(own)])
 
 
-def _check(file: StoredFeatures, keep: bool) -> _Checked | SlideError:
-    length, width = file.shape
-    step = length if keep else max(1, VALUES_PER_READ // width)
-    total, crc = np.zeros(width), 0
+@dataclass(frozen=True)
+class _Part:
+    """Some rows of an array, which read like one."""
+
+    whole: Rows
+    start: int
+    shape: tuple[int, ...]
+
+    def __getitem__(self, rows: slice | NDArray) -> NDArray:
+        return self.whole[np.arange(self.start, self.start + self.shape[0])[rows]]
+
+
+def _views_of(file: StoredFeatures) -> Views | None:
+    return file.views if isinstance(file, FeatureFile) else None
+
+
+def _check(file: StoredFeatures, keep: bool, with_views: bool) -> _Checked | SlideError:
     try:
-        for start in range(0, length, step):
-            piece = file[start : start + step]
-            total += piece.sum(axis=0, dtype=np.float64)
-            crc = checksum(piece, crc)
+        (own,) = _read_through(file, file.shape[0], keep)
+        views = _views_of(file) if with_views else None
+        return replace(own, views=_read_through(views, file.shape[0], keep) if views else ())
     except SlideError as error:
         return error
-    if file.crc32 not in (None, crc):
-        return SlideError(f"{file.path} has changed since it was written. Delete it, and extract.")
-    if not np.isfinite(total).all():
-        return SlideError(f"{file.path} holds NaN or infinite values. Extract its features again.")
-    return _Checked(piece if keep else file, total / length)
+
+
+def _read_through(array: StoredFeatures | Views, length: int, keep: bool) -> tuple[_Checked, ...]:
+    """Check an array that holds one or more bags of this length."""
+    width, bags, crc = array.shape[1], [], 0
+    step = length if keep else max(1, VALUES_PER_READ // width)
+    for first in range(0, array.shape[0], length):
+        total = np.zeros(width)
+        for start in range(first, first + length, step):
+            piece = array[start : min(start + step, first + length)]
+            total += piece.sum(axis=0, dtype=np.float64)
+            crc = checksum(piece, crc)
+        on_disk = array if array.shape[0] == length else _Part(array, first, (length, width))
+        bags.append(_Checked(piece if keep else on_disk, total / length))
+    if array.crc32 not in (None, crc):
+        raise SlideError(f"{array.path} has changed since it was written. Delete it, and extract.")
+    if not all(np.isfinite(bag.mean).all() for bag in bags):
+        raise SlideError(f"{array.path} holds NaN or infinite values. Extract its features again.")
+    return tuple(bags)

@@ -24,7 +24,9 @@ _INFO_ATTRIBUTE = "patchlight"
 
 
 class FeatureInfo(Record):
-    format_version: int = 1
+    """`views` counts the restained copies in the array of that name."""
+
+    format_version: int = 2
     recipe: Recipe
     inputs: SlideInputs
     slide_mpp: float
@@ -36,6 +38,9 @@ class FeatureInfo(Record):
     has_icc_profile: bool
     crc32: int
     overview: dict[str, Any]
+    detector: int = 1
+    views: int = 0
+    views_crc32: int = 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class FeatureFile(StoredFeatures):
             file = cls(path, parse_record(FeatureInfo, group.attrs[_INFO_ATTRIBUTE], path))
             if group["features"].shape != file.shape or len(group["coords"][:]) != file.shape[0]:
                 raise ValueError("its arrays have the wrong shapes")
+            if file.info.views and group["views"].shape[0] != file.info.views * file.shape[0]:
+                raise ValueError("its views have the wrong shape")
             if path.is_dir():
                 _check_shards(path, group)
         return file
@@ -65,7 +72,8 @@ class FeatureFile(StoredFeatures):
 
     @property
     def content_id(self) -> str:
-        return f"{self.slide_id}-{self.info.crc32}"
+        views = f"-{self.info.views_crc32}" if self.info.views else ""
+        return f"{self.slide_id}-{self.info.crc32}{views}"
 
     @property
     def slide_id(self) -> str:
@@ -79,6 +87,10 @@ class FeatureFile(StoredFeatures):
         with _reading(self.path) as group:
             return read_rows(group["features"], rows)
 
+    @property
+    def views(self) -> "Views | None":
+        return Views(self.path, self.info) if self.info.views else None
+
     def layout(self) -> Layout:
         with _reading(self.path) as group:
             return Layout(group["coords"][:], self.info.footprint_px)
@@ -86,6 +98,26 @@ class FeatureFile(StoredFeatures):
     def overview(self) -> Overview:
         with _reading(self.path) as group:
             return Overview.unpack(group["overview"][:], self.info.overview)
+
+
+@dataclass(frozen=True)
+class Views:
+    """A file's restained copies of its features, one below the other."""
+
+    path: Path
+    info: FeatureInfo
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.info.views * self.info.patches, self.info.recipe.dimensions
+
+    @property
+    def crc32(self) -> int:
+        return self.info.views_crc32
+
+    def __getitem__(self, rows: Rows) -> NDArray[np.float32]:
+        with _reading(self.path) as group:
+            return read_rows(group["views"], rows)
 
 
 def finished(job: Outcome, file: FeatureFile) -> Outcome:
@@ -100,6 +132,7 @@ def finished(job: Outcome, file: FeatureFile) -> Outcome:
         damaged_patches=info.damaged_patches,
         has_icc_profile=info.has_icc_profile,
         inputs=info.inputs,
+        detector=info.detector,
         crashes=0,
     )
 
@@ -182,7 +215,7 @@ def _describe(group: Any, slide: str, info: FeatureInfo) -> None:
 
 def _check_shards(path: Path, group: Any) -> None:
     """Refuse a shard that is missing or short, which zarr would read as zeros."""
-    for name in ("features", "coords", "overview"):
+    for name in ("features", "coords", "overview", *["views"] * ("views" in group)):
         array = group[name]
         shard = path.joinpath(name, "c", *"0" * array.ndim)
         if shard.stat().st_size <= np.prod(array.shards) * array.dtype.itemsize:

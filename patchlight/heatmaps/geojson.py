@@ -53,7 +53,7 @@ def _tiles(
 ) -> Iterator[str]:
     numbers = ",".join(f"{json.dumps(name).replace('%', '%%')}:%.6g" for name in columns)
     # QuPath shows only the slide's bounds, and counts from their corner.
-    corners = scores.coords[rows] - scores.overview.bounds[:2]
+    corners = scores.coords[rows] - scores.overview.qupath_corner
     table = np.column_stack([values[rows] for values in columns.values()])
     rgb, alpha = np.split(layer.colours(layer.values[rows]).astype(int), [3], axis=1)
     colours = _COLD_COLOUR + (rgb - _COLD_COLOUR) * alpha // 255
@@ -65,7 +65,7 @@ def _tiles(
 
 
 def _lesions(scores: PatchScores) -> Iterator[str]:
-    origin = scores.overview.bounds[:2]
+    origin = scores.overview.qupath_corner
     for number, lesion in enumerate(scores.findings.lesions if scores.findings else [], 1):
         shifted = shapely.transform(lesion.outline, lambda points: (points - origin).round(2))
         properties = {

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from PIL import Image
 from xstatic.pkg import leaflet
 
-from patchlight.tiling.absorbance import Mask
+from patchlight.tiling.planes import Mask
 
 _IMPORTED = re.compile(r'"\.[./\w]*/(\w+)\.js"')
 

@@ -62,7 +62,7 @@ def page_values(
         "y": arrays.add(scores.coords[:, 1].astype("<i4")),
         "arrays": arrays.packed,
         "footprint": scores.footprint_px,
-        "corner": overview.bounds[:2],
+        "corner": overview.qupath_corner,
         "mpp": overview.slide_mpp,
         "overview": _placed(backdrop.window),
         "tissue": _placed(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},

@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from patchlight.heatmaps.layers import Layer
-from patchlight.tiling.absorbance import Mask
 from patchlight.tiling.overview import Window
+from patchlight.tiling.planes import Mask
 from patchlight.tiling.reader import Pixels
 
 OPACITY = 0.5

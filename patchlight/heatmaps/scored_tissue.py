@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from skimage.morphology import remove_small_holes
 
 from patchlight.heatmaps.backdrop import resampled
-from patchlight.tiling.absorbance import Absorbance, Mask
+from patchlight.tiling.absorbance import Absorbance
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.overview import Overview, Window
+from patchlight.tiling.planes import Mask
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.tissue import FAT_CELL_UM, LEAST_GRAIN, find_tissue
 

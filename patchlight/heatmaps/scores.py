@@ -14,8 +14,8 @@ from scipy.special import softmax
 from patchlight.errors import InputError
 from patchlight.heatmaps.lesions import Findings, find_lesions
 from patchlight.heatmaps.scored_tissue import ScoredTissue
-from patchlight.tiling.absorbance import Mask
 from patchlight.tiling.overview import Overview
+from patchlight.tiling.planes import Mask
 
 FORMAT_VERSION = 2
 _OPTIONAL = ("logits", "score", "weight", "evidence")

@@ -1,7 +1,7 @@
 """Bags of instances, and batches of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,11 +26,13 @@ class Bag:
     """Instances, (N, ...), in memory or on disk, and their positions, (N, 1 or 2), in steps.
 
     `marks`, (N,), has the class number of each instance that someone has marked, and -1 elsewhere.
+    `views` are other versions of the same instances, such as restained ones, for training to draw.
     """
 
     instances: Rows
     positions: NDArray | None = None
     marks: NDArray | None = None
+    views: Sequence[Rows] = ()
 
     def __len__(self) -> int:
         return self.instances.shape[0]
@@ -44,9 +46,19 @@ class Bag:
         scaled = (steps - steps.mean(axis=0)) / np.where(std > 0, std, 1)
         return cls(scaled, np.arange(len(steps))[:, None])
 
+    def drawn(self, rng: np.random.Generator) -> "Bag":
+        """The bag with its own instances or one of its views, at random."""
+        if not self.views:
+            return self
+        return replace(
+            self, instances=(self.instances, *self.views)[rng.integers(1 + len(self.views))]
+        )
+
     def select(self, rows: NDArray) -> "Bag":
-        others = (None if own is None else own[rows] for own in (self.positions, self.marks))
-        return Bag(self.instances[rows], *others)
+        positions, marks = (
+            None if own is None else own[rows] for own in (self.positions, self.marks)
+        )
+        return Bag(self.instances[rows], positions, marks)
 
 
 @dataclass(frozen=True)

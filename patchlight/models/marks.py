@@ -34,9 +34,10 @@ class Marks:
         cls, bags: Sequence[Bag], outputs: int, model: MILModel, rng: np.random.Generator
     ) -> "Marks | None":
         groups = [
-            (bag, int(label), np.flatnonzero(bag.marks == label))
+            (Bag(view), int(label), np.flatnonzero(bag.marks == label))
             for bag in bags
             if bag.marks is not None
+            for view in (bag.instances, *bag.views)
             for label in np.unique(_checked(bag, outputs))
             if label != UNMARKED
         ]

@@ -63,12 +63,13 @@ def fit(
         torch.manual_seed(seed)
         model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
         model.objective = objective
-        model.standardise.fit(_sample_for_scaling(bags, rng))
-        model.to(device).prepare(bags, targets, rng)
+        first = [bag.drawn(rng) for bag in bags]
+        model.standardise.fit(_sample_for_scaling(first, rng))
+        model.to(device).prepare(first, targets, rng)
         learner = _Learner(model, schedule, augment, Marks.of(bags, outputs, model, rng))
         kept, kept_epoch = learner.averaged, 0
         for epoch in range(1, schedule.epochs + 1):
-            learner.run_epoch(epoch, bags, targets, rng)
+            learner.run_epoch(epoch, [bag.drawn(rng) for bag in bags], targets, rng)
             if stopping is None:
                 kept_epoch = epoch
             elif stopping.is_no_worse(learner.averaged):

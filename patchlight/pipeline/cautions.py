@@ -7,6 +7,7 @@ from typing import Any
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.predictions import SlidePrediction
+from patchlight.store.quality import quality_notes
 from patchlight.store.recipe import differences
 from patchlight.store.records import digest
 from patchlight.tasks.base import Metrics, Task
@@ -22,7 +23,7 @@ def with_cautions(
     metrics: Metrics,
     info: ModelInfo,
     predictions: Collection[SlidePrediction],
-    outcomes: Iterable[Outcome],
+    outcomes: Collection[Outcome],
 ) -> dict[str, Any]:
     """The metrics with their cautions, each of which is also logged."""
     task, is_training = task_of(info), metrics["kind"] == "cross-validation"
@@ -36,6 +37,7 @@ def with_cautions(
         *([] if is_training else [*_shift(predictions), *_tiling(info, outcomes)]),
         *metrics.get("patch", {}).get("notes", []),
         *task.cautions(info),
+        *quality_notes(outcomes),
         *(
             []
             if info.has_maps

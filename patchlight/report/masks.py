@@ -1,20 +1,23 @@
 """The contact sheet of tissue masks, with the doubtful ones first."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
 from PIL import Image
 
-from patchlight.heatmaps.html import data_url, jpeg_bytes
+from patchlight.atomic import write_text
+from patchlight.heatmaps.html import data_url, jpeg_bytes, templates
 from patchlight.store.folder import OutputFolder
-from patchlight.store.outcomes import Outcome
+from patchlight.store.outcomes import Outcome, read_outcomes
+from patchlight.store.quality import doubts
 
 MOST_MASKS = 96
 THUMBNAIL_PX = 320
 UNUSUAL_RATIO = 4.0
-MUCH_INK_SHARE = 0.1
+MOST_ON_THE_SHEET = 1000
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,27 @@ class Mask:
     is_local: bool
 
 
-def contact_sheet(folder: OutputFolder, outcomes: Iterable[Outcome]) -> tuple[list[Mask], int]:
+def write_contact_sheet(folder: OutputFolder) -> None:
+    masks, total = contact_sheet(folder, read_outcomes(folder).values(), MOST_ON_THE_SHEET)
+    page = templates(__package__).get_template("tissue.html")
+    write_text(folder.contact_sheet, page.render(masks=masks, mask_count=total))
+
+
+def contact_sheet(
+    folder: OutputFolder, outcomes: Collection[Outcome], most: int = MOST_MASKS
+) -> tuple[list[Mask], int]:
     """The masks to show, and how many there are in all."""
     tiled = [outcome for outcome in outcomes if _picture(folder, outcome).is_file()]
-    usual = median([outcome.patches for outcome in tiled if outcome.patches] or [1])
+    usual, said = median([own.patches for own in tiled if own.patches] or [1]), doubts(outcomes)
+    ranked = {own.slide: _doubt(own, usual, said.get(own.slide, [])) for own in tiled}
     masks = []
-    for outcome in sorted(tiled, key=lambda outcome: _doubt(outcome, usual))[:MOST_MASKS]:
+    for outcome in sorted(tiled, key=lambda outcome: ranked[outcome.slide])[:most]:
         with Image.open(_picture(folder, outcome)) as picture:
+            picture.draft("RGB", (THUMBNAIL_PX, THUMBNAIL_PX))
             picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
             url = data_url(jpeg_bytes(picture, quality=75))
         masks.append(
-            Mask(outcome.slide, _doubt(outcome, usual)[1], url, is_local=not outcome.features_from)
+            Mask(outcome.slide, ranked[outcome.slide][1], url, is_local=not outcome.features_from)
         )
     return masks, len(tiled)
 
@@ -45,16 +58,15 @@ def _picture(folder: OutputFolder, outcome: Outcome) -> Path:
     return home.tissue(outcome.slide)
 
 
-def _doubt(outcome: Outcome, usual_patches: float) -> tuple[float, str]:
-    """A rank, lowest for the most doubtful, and the reason."""
-    ratio = (outcome.patches or 0) / usual_patches
-    ink, tissue = outcome.ink_mm2 or 0, outcome.tissue_mm2 or 0
+def _doubt(outcome: Outcome, usual_patches: float, sentences: list[str]) -> tuple[float, str]:
+    """A rank, lowest for the most doubtful, and the reasons."""
     if outcome.status in ("failed", "no_tissue"):
-        return 0, "failed" if outcome.status == "failed" else "no tissue found"
+        return -math.inf, "It failed." if outcome.status == "failed" else "No tissue is found."
+    reasons, ratio = list(sentences), (outcome.patches or 0) / usual_patches
     if outcome.damaged_patches:
-        return 1, f"{outcome.damaged_patches:,} damaged patches"
+        reasons.append(f"It has {outcome.damaged_patches:,} damaged patches.")
     if outcome.patches and not 1 / UNUSUAL_RATIO < ratio < UNUSUAL_RATIO:
-        return 2 + min(ratio, 1 / ratio), f"{ratio:.2g} times the usual number of patches"
-    if ink > MUCH_INK_SHARE * (ink + tissue):
-        return 4 - ink / (ink + tissue), f"{ink:.2g} mm² left out as ink"
-    return 5, ""
+        reasons.append(f"It has {ratio:.2g} times the usual number of patches.")
+    ink, tissue = outcome.ink_mm2 or 0, outcome.tissue_mm2 or 0
+    lost = (outcome.blurred_share or 0) + ink / (ink + tissue or 1)
+    return -len(reasons) - lost, " ".join(reasons)

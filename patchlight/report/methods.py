@@ -87,12 +87,16 @@ def _features(info: ModelInfo) -> str:
     if recipe is None or tissue is None:
         source = f" ({encoder})" if info.origin.encoder else ""
         return f"Another tool{source} gave {info.origin.dimensions:,} features for each patch."
+    normalised = ", and each slide's stain normalised by Macenko's method" * (
+        recipe.stain != "none"
+    )
     overlap = f"{tissue.overlap:.0%}" if tissue.overlap else "no"
     return (
         f"Slides were cut into {recipe.patch_size} px patches at {recipe.mpp:g} µm per pixel with "
         f"{overlap} overlap{' inside annotated regions' if info.used_roi else ''}, keeping those "
         f"of at least {tissue.min_tissue:.0%} tissue{'' if tissue.keep_ink else ', ink excluded'}. "
-        f"Colours were {'converted to sRGB' if recipe.colour == 'icc' else 'left as scanned'}. The "
+        f"Colours were {'converted to sRGB' if recipe.colour == 'icc' else 'left as scanned'}"
+        f"{normalised}. The "
         f"frozen encoder {encoder} (weights SHA-256 {recipe.weights_sha256[:12]}) gave "
         f"{recipe.dimensions:,} features for each patch."
     )
@@ -120,6 +124,10 @@ def _default_model(info: ModelInfo, baseline: str) -> list[str]:
             "trained as negative, and the clearest patches of the other slides as their slide's "
             "class. Patches were weighted by rank, and a lesion is a set of touching patches with "
             "a probability over 0.5."
+        )
+    if info.views:
+        sentences.append(
+            f"Training drew on {count(info.views, 'randomly restained view')} of each slide too."
         )
     if info.marked_slides:
         sentences.append(

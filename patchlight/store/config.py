@@ -18,6 +18,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
 from patchlight.store.result import read_result
 from patchlight.store.settings import (
+    ONCE_IN_VERSION_1,
     SINCE_VERSION_2,
     ResultSettings,
     Settings,
@@ -38,8 +39,9 @@ NOT_INHERITED = (
     "slide_folder",
     "only_listed",
     "model_class",
+    "retile",
 )
-_PATHS = ("roi", "annotations", "splits", "slide_table", "slide_folder", "image")
+_PATHS = ("roi", "masks", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 
 
@@ -100,8 +102,10 @@ def write_config(path: Path, settings: Settings) -> None:
     values = settings.model_dump(
         mode="json", exclude={"overwrite", "shard", *SINCE_VERSION_2 - used}
     )
+    is_repeated = any(isinstance(values[name], list) for name in ONCE_IN_VERSION_1)
+    is_new = used or is_repeated or is_users_model(settings.model)
     document = {
-        "format_version": FORMAT_VERSION if used or is_users_model(settings.model) else 1,
+        "format_version": FORMAT_VERSION if is_new else 1,
         **values,
         "versions": {name: version(name) for name in _RECORDED_LIBRARIES},
     }

@@ -28,6 +28,7 @@ class OutputFolder:
         self.root = root
         self.manifest = root / "manifest.json"
         self.slides = root / "slides.csv"
+        self.contact_sheet = root / "tissue.html"
         self.outcomes = root / "outcomes"
         self.features = root / "features"
         self.checkpoints = root / "checkpoints"
@@ -106,6 +107,7 @@ class OutputFolder:
                 "manifest.json",
                 "slides.csv",
                 "reviews.csv",
+                "tissue.html",
             )
             if (self.root / name).exists()
         ]

@@ -86,6 +86,7 @@ class ModelInfo(Record):
     used_roi: bool
     slides: int
     marked_slides: int = 0
+    views: int = 0
     folds: tuple[FoldInfo, ...]
     calibration: Calibration
     coverage: float

@@ -15,6 +15,9 @@ from patchlight.store.tables import write_table
 Status = Literal["done", "no_tissue", "failed", "excluded", "pending"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
+# Slides that an earlier tissue detector has tiled keep their patches, unless --retile is given.
+DETECTOR_VERSION = 2
+
 
 class Outcome(Record):
     """One slide's status and facts.
@@ -22,6 +25,8 @@ class Outcome(Record):
     Attributes:
         crashes: The runs in which this slide, alone in a worker, crashed or hung it.
         features_from: Where its features are, if not in this folder.
+        detector: The version of the detector that found its tissue.
+        notes: What was done with its file, and what is doubtful about its tissue.
     """
 
     format_version: int = 1
@@ -34,9 +39,15 @@ class Outcome(Record):
     damaged_patches: int = 0
     tissue_mm2: float | None = None
     ink_mm2: float | None = None
+    blurred_share: float | None = None
+    stain_density: float | None = None
+    stain_hue: float | None = None
+    detector: int = 1
+    notes: tuple[str, ...] = ()
     has_icc_profile: bool | None = None
     crashes: int = 0
     roi_path: str = ""
+    mask_path: str = ""
     features_from: str = ""
     inputs: SlideInputs | None = None
 
@@ -88,5 +99,7 @@ def write_outcomes(folder: OutputFolder, outcomes: Iterable[Outcome]) -> None:
 
 def write_slides_table(folder: OutputFolder) -> None:
     columns = ("slide", "path", "status", "reason", "mpp", "patches")
+    quality = ("tissue_mm2", "ink_mm2", "blurred_share", "stain_density", "stain_hue", "notes")
     for outcomes in until_settled(lambda: read_outcomes(folder)):
-        write_table(folder.slides, columns, map(dict, outcomes.values()))
+        rows = (dict(own) | {"notes": " ".join(own.notes)} for own in outcomes.values())
+        write_table(folder.slides, columns + quality, rows)

@@ -19,10 +19,11 @@ class Recipe(Record):
     mpp: float
     patch_size: int
     colour: str
+    stain: str = "none"
 
     def settings(self) -> dict[str, Any]:
         """The settings that ask for this recipe."""
-        return self.model_dump(include={"encoder", "mpp", "patch_size", "colour"})
+        return self.model_dump(include={"encoder", "mpp", "patch_size", "colour", "stain"})
 
 
 class Origin(Record):
@@ -57,6 +58,7 @@ class SlideInputs(Record):
     patch_size: int
     tissue: TissueChoice
     roi_sha256: str | None
+    mask_sha256: str | None = None
 
     def still_hold(self, now: "SlideInputs") -> bool:
         """Whether these are still the slide's inputs. `fallback_mpp` counts if it was used."""

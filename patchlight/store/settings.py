@@ -25,6 +25,7 @@ def _as_list(given: object) -> object:
 
 # An option that can be repeated. One value need not be in a list, and an empty one is none.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+ONCE_IN_VERSION_1 = ("target", "roi_class", "annotation_class")
 TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
 
 
@@ -63,10 +64,6 @@ class TableSettings(_Group):
     only_listed: bool = False
     """Pass over slides that have no row in the table."""
 
-    @field_serializer("target")
-    def _as_in_version_1(self, target: tuple[str, ...]) -> object:
-        return list(target) if len(target) > 1 else next(iter(target), None)
-
     @field_validator("where", "classes")
     @classmethod
     def _are_pairs(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
@@ -92,8 +89,12 @@ class TilingSettings(_Group):
     """Do not drop what looks like marker pen."""
     roi: Path | None = None
     """A folder of QuPath or ASAP annotations, named like the slides. Only they are tiled."""
-    roi_class: str | None = None
-    """Tile only the annotations of this class."""
+    roi_class: Several = ()
+    """Tile only the annotations of this class. It can be repeated."""
+    masks: Path | None = None
+    """A folder of annotations that correct some slides' masks: 'tissue' adds, 'ignore' removes."""
+    retile: bool = False
+    """Find the tissue again, and encode again, in slides that an earlier release has tiled."""
 
 
 class EncodingSettings(_Group):
@@ -103,6 +104,10 @@ class EncodingSettings(_Group):
     """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, or a path to weights."""
     colour: Literal["as-scanned", "icc"] = "as-scanned"
     """icc converts to sRGB by the slide's colour profile, where it has one."""
+    stain: Literal["none", "macenko"] = "none"
+    """macenko brings each slide to one standard stain."""
+    views: Annotated[int, Field(ge=0, le=16)] = 0
+    """Also store so many randomly restained copies of the features, from which training draws."""
     format: Literal["h5", "zarr"] = "h5"
     """How features are stored."""
 
@@ -171,8 +176,8 @@ class ResultSettings(_Group):
     """A column of the table, for results by subgroup. It can be repeated, and needs no training."""
     model_class: str | None = None
     """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
-    annotation_class: str | None = None
-    """The class of the annotations that mark positive tissue, if not named like the label."""
+    annotation_class: Several = ()
+    """The annotations' class that marks positive tissue, if not the label. It can be repeated."""
     overwrite: bool = False
     """Replace the different result that the output folder holds. Features are kept."""
 
@@ -240,9 +245,13 @@ class Settings(
 ):
     """The settings of all stages, so that one YAML file can serve every command."""
 
+    @field_serializer(*ONCE_IN_VERSION_1)
+    def _as_in_version_1(self, values: tuple[str, ...]) -> object:
+        return list(values) if len(values) > 1 else next(iter(values), None)
+
     def pixels(self) -> dict[str, Any]:
         """The part of the recipe that is not the encoder's."""
-        return self.model_dump(include={"mpp", "patch_size", "colour"})
+        return self.model_dump(include={"mpp", "patch_size", "colour", "stain"})
 
     def model_options(self) -> dict[str, Any]:
         return self.model_dump(include={"position", "neighbours", "width"}, exclude_defaults=True)
@@ -267,5 +276,9 @@ SINCE_VERSION_2 = frozenset(
         "width",
         "model_class",
         "annotations",
+        "masks",
+        "retile",
+        "stain",
+        "views",
     }
 )

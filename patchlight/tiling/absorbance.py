@@ -4,13 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import ndimage
 
-from patchlight.tiling.reader import Pixels
-
-Mask = NDArray[np.bool_]
-Plane = NDArray[np.float32]
+from patchlight.tiling.glass import Glass
+from patchlight.tiling.planes import Mask, Plane, averaged, grain
+from patchlight.tiling.reader import Colour, Pixels
 
 # Grey levels added before the logarithm, so that noise near black is not blown up.
 _STRAY_LIGHT = 8
@@ -23,14 +20,20 @@ class Absorbance:
     red: Plane
     green: Plane
     blue: Plane
+    is_glass: Mask
+    glass: Colour
     mpp: float
 
     @classmethod
     def of(cls, pixels: Pixels, mpp: float) -> "Absorbance":
         planes = np.moveaxis(pixels, 2, 0).astype(np.float32, order="C")
-        glass = _glass_colour(planes)[:, None, None]
-        red, green, blue = np.log((glass + _STRAY_LIGHT) / (planes + _STRAY_LIGHT))
-        return cls(red, green, blue, mpp)
+        glass = Glass.of(planes, mpp)
+        planes += _STRAY_LIGHT
+        np.log(np.divide(glass.colour + _STRAY_LIGHT, planes, planes), planes)
+        # A white fill is lighter than tinted glass, which must not count as the opposite colour.
+        red, green, blue = planes.clip(-0.02, None, planes)
+        r, g, b = np.median(glass.colour[:, ::16, ::16], axis=(1, 2)).round().astype(int).tolist()
+        return cls(red, green, blue, glass.is_bare, (r, g, b), mpp)
 
     @cached_property
     def stain(self) -> Plane:
@@ -38,24 +41,34 @@ class Absorbance:
         return self.green - (self.red + self.blue) / 2
 
     @cached_property
+    def density(self) -> Plane:
+        return np.divide(self.red + self.green + self.blue, 3, dtype=np.float32)
+
+    @property
+    def chroma(self) -> Plane:
+        """How much more of one colour is absorbed than of another. Grey leaves it at 0."""
+        most = np.maximum(np.maximum(self.red, self.green), self.blue)
+        return most - np.minimum(np.minimum(self.red, self.green), self.blue)
+
+    @property
     def grain(self) -> Plane:
-        """Fine texture, which tissue has and glass, glue and pen strokes lack."""
-        return _grain(self.green)
+        return grain(self.green)
+
+    @cached_property
+    def roughness(self) -> Plane:
+        """Grain over density. A section's median is 0.05 to 0.3, and a pen stroke's 0 to 0.04."""
+        return grain(self.density) / np.maximum(averaged(self.density), 0.05)
+
+    @cached_property
+    def is_cold(self) -> Mask:
+        """Blue or green: more red than green is absorbed, which neither H nor E does."""
+        return self.red > 1.15 * self.green + 0.08
+
+    @cached_property
+    def is_warm(self) -> Mask:
+        """Yellow, orange or brown: more blue than green is absorbed."""
+        return self.blue > 1.15 * self.green + 0.05
 
     def pixels(self, length_um: float) -> int:
         """A length in whole pixels, at least one."""
         return max(1, round(length_um / self.mpp))
-
-
-def _grain(plane: Plane) -> Plane:
-    return ndimage.uniform_filter(np.abs(plane - ndimage.uniform_filter(plane, 3)), 3)
-
-
-def _glass_colour(planes: Plane) -> Plane:
-    darkest, lightest = planes.min(axis=0), planes.max(axis=0)
-    glassy = (darkest > 180) & (lightest - darkest < 16) & (_grain(planes[1]) < 1)
-    # Pure white is what fills unscanned areas, so any other glass is the better witness.
-    for candidates in (glassy & (darkest < 253), glassy):
-        if candidates.mean() > 0.03:
-            return np.median(planes[:, candidates], axis=1)
-    return np.full(3, 245, np.float32)

@@ -1,12 +1,12 @@
-"""Regions drawn in QuPath or ASAP, and which patches they cover."""
+"""Regions drawn in QuPath, ASAP or ImageScope, and which patches they cover."""
 
 import gzip
 import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,14 @@ from shapely.errors import ShapelyError
 
 from patchlight.errors import InputError
 from patchlight.text import decode
-from patchlight.tiling.reader import Box
 
 LARGEST_ANNOTATION_BYTES = 100_000_000
 DEEPEST_NESTING = 32
 ANNOTATED_SHARE = 0.5
+Corner = Sequence[int]
+"""The level-0 point from which QuPath counts."""
 _ASAP_AREAS = ("polygon", "spline", "rectangle")
+_IMAGESCOPE_ELLIPSE, _IMAGESCOPE_LINES = "2", ("3", "4")
 _UNREADABLE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, SyntaxError, RecursionError)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, ShapelyError)
 
@@ -46,11 +48,11 @@ def is_predicted(name: str | None) -> bool:
     return (name or "").casefold().startswith("predicted")
 
 
-def read_annotations(path: Path, bounds: Box) -> list[Region]:
-    """The areas in a QuPath GeoJSON or ASAP XML file. Points and lines have none."""
+def read_annotations(path: Path, corner: Corner) -> list[Region]:
+    """The areas in QuPath's GeoJSON, or ASAP's or ImageScope's XML. Points and lines have none."""
     try:
         text = decode(_unpacked(path), path).lstrip()
-        regions = _from_asap(text) if text.startswith("<") else _from_qupath(text, bounds)
+        regions = _from_xml(text) if text.startswith("<") else _from_qupath(text, corner)
         return [region for region in regions if region.shape.area > 0]
     except _UNREADABLE + _MALFORMED as error:
         cause = str(error)
@@ -100,8 +102,7 @@ def _unpacked(path: Path) -> bytes:
     return data
 
 
-def _from_qupath(text: str, bounds: Box) -> Iterator[Region]:
-    """QuPath counts from the corner of the slide's bounds."""
+def _from_qupath(text: str, corner: Corner) -> Iterator[Region]:
     features = list(_features(json.loads(text), depth=0))
     drawn = [feature for feature in features if _kind(feature) == "annotation"]
     if features and not drawn:
@@ -112,7 +113,7 @@ def _from_qupath(text: str, bounds: Box) -> Iterator[Region]:
         name, metadata = properties.get("classification"), dict(properties.get("metadata") or {})
         if isinstance(name, dict):
             name = name.get("name") or ": ".join(name.get("names", []))
-        shifted = shapely.transform(shape, lambda points: points + bounds[:2])
+        shifted = shapely.transform(shape, lambda points: points + corner[:2])
         yield Region(shifted, str(name) if name else None, str(feature.get("id", "")), metadata)
 
 
@@ -142,20 +143,65 @@ def _kind(feature: dict) -> str:
     return str(kind or old.get(str(feature.get("id")), "annotation")).lower()
 
 
-def _from_asap(text: str) -> Iterator[Region]:
+def _from_xml(text: str) -> list[Region]:
+    """These formats have no holes. A cut-out is an area of its own, inside a larger one."""
+    root, readers = (
+        ElementTree.fromstring(text),
+        {"ASAP_Annotations": _asap, "Annotations": _imagescope},
+    )
+    if root.tag not in readers:
+        raise ValueError(f"it is XML of <{root.tag}>, and neither ASAP's nor ImageScope's")
+    areas = list(readers[root.tag](root))
+    holes = shapely.STRtree([region.shape for region, is_hole in areas if is_hole])
+
+    def without_holes(shape: shapely.Geometry) -> shapely.Geometry:
+        near = holes.geometries[holes.query(shape, predicate="intersects")]
+        # An island of tumour inside a cut-out is smaller than that, and stays.
+        return (
+            shape - shapely.union_all(near[shapely.area(near) < shape.area]) if len(near) else shape
+        )
+
+    return [replace(own, shape=without_holes(own.shape)) for own, is_hole in areas if not is_hole]
+
+
+def _asap(root: Any) -> Iterator[tuple[Region, bool]]:
     """A spline is taken as the polygon through its points, as in ASAP's own masks."""
-    root = ElementTree.fromstring(text)
-    if root.tag != "ASAP_Annotations":
-        raise ValueError(f"it is XML of <{root.tag}>, not ASAP's")
-    for annotation in root.iterfind("Annotations/Annotation"):
+    annotations = root.findall("Annotations/Annotation")
+    groups = {annotation.get("PartOfGroup", "None").casefold() for annotation in annotations}
+    # CAMELYON16 cuts _2 out of _0 and _1, and CAMELYON17 cuts normal out of metastases.
+    cut_out = {"exclusion", "exclusions", "exclude", "excluded"}
+    cut_out |= {"_2"} if groups <= {"_0", "_1", "_2", "none"} else set()
+    cut_out |= {"normal"} if groups == {"metastases", "normal"} else set()
+    for annotation in annotations:
         ordered = sorted(annotation.iterfind("*/Coordinate"), key=lambda c: int(c.get("Order", 0)))
-        # ASAP writes the decimal mark of the computer's language.
-        points = [
-            [float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in ordered
-        ]
-        if annotation.attrib["Type"].lower() in _ASAP_AREAS and len(points) >= 3:
-            group = annotation.get("PartOfGroup", "None")
-            yield Region(valid_area(shapely.Polygon(points)), None if group == "None" else group)
+        if annotation.attrib["Type"].lower() in _ASAP_AREAS and len(ordered) >= 3:
+            group, shape = annotation.get("PartOfGroup", "None"), shapely.Polygon(_points(ordered))
+            yield (
+                Region(valid_area(shape), None if group == "None" else group),
+                group.casefold() in cut_out,
+            )
+
+
+def _imagescope(root: Any) -> Iterator[tuple[Region, bool]]:
+    """A region's class is its layer's name or, without that, its own text. Rulers have no area."""
+    for layer in root.iterfind("Annotation"):
+        for region in layer.iterfind("Regions/Region"):
+            points, kind = _points(region.findall("Vertices/Vertex")), region.get("Type", "0")
+            if kind == _IMAGESCOPE_ELLIPSE and len(points) >= 2:
+                low, high = np.min(points, axis=0), np.max(points, axis=0)
+                circle = shapely.get_coordinates(shapely.Point(0, 0).buffer(1))
+                points = ((low + high + circle * (high - low)) / 2).tolist()
+            if kind not in _IMAGESCOPE_LINES and len(points) >= 3:
+                name = layer.get("Name") or region.get("Text") or None
+                yield (
+                    Region(valid_area(shapely.Polygon(points)), name),
+                    region.get("NegativeROA") == "1",
+                )
+
+
+def _points(elements: list[Any]) -> list[list[float]]:
+    """Both programs write the decimal mark of the computer's language."""
+    return [[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in elements]
 
 
 def valid_area(shape: shapely.Geometry) -> shapely.Geometry:

@@ -13,13 +13,18 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from patchlight.errors import SlideError
+from patchlight.tiling.czi_reader import CziReader
 from patchlight.tiling.image_reader import ImageReader
 from patchlight.tiling.openslide_reader import OpenSlideReader
-from patchlight.tiling.reader import Reader
-from patchlight.tiling.tiff_reader import TiffReader
+from patchlight.tiling.reader import Reader, UnsupportedError
+from patchlight.tiling.tiff_images import is_plain
+from patchlight.tiling.tiff_reader import open_tiff
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_BIO_FORMATS = "to OME-TIFF with Bio-Formats: bfconvert -pyramid-resolutions 6 IN OUT.ome.tif"
+_BIO_FORMATS = (
+    "to OME-TIFF with Bio-Formats: bfconvert -noflat -pyramid-resolutions 6 -pyramid-scale 2 IN "
+    "OUT.ome.tif"
+)
 _EXPORT = "to SVS or tiled TIFF with the scanner's own software"
 _NOT_READ = {
     ".vsi": ("Olympus VSI", _BIO_FORMATS),
@@ -54,10 +59,13 @@ def _open_generic_tiff(path: Path) -> Reader:
         is_ordinary = not (tiff.is_ome or page.subifds) and page.bitspersample == 8
         is_ordinary = is_ordinary and page.samplesperpixel == 3 and page.planarconfig == 1
         is_ordinary = is_ordinary and page.resolutionunit <= tifffile.RESUNIT.CENTIMETER
+        is_ordinary = is_ordinary and is_plain(tiff)
     if is_ordinary:
-        with suppress(openslide.OpenSlideError):  # A codec that only tifffile has.
+        with suppress(
+            openslide.OpenSlideError, UnsupportedError
+        ):  # A codec that only tifffile has.
             return OpenSlideReader(path)
-    return TiffReader(path)
+    return open_tiff(path)
 
 
 # The first that matches opens the file, and no other is tried: where OpenSlide rejects a vendor's
@@ -65,7 +73,7 @@ def _open_generic_tiff(path: Path) -> Reader:
 READERS = (
     Format(lambda file: file.vendor == "generic-tiff", _open_generic_tiff),
     Format(lambda file: file.vendor is not None, OpenSlideReader),
-    Format(lambda file: file.start in _TIFF_STARTS, TiffReader),
+    Format(lambda file: file.start in _TIFF_STARTS, open_tiff),
     Format(lambda file: file.start[:2] == b"\x89P", partial(ImageReader, PngImageFile)),
     Format(lambda file: file.start[:2] == b"\xff\xd8", partial(ImageReader, JpegImageFile)),
 )
@@ -80,13 +88,26 @@ def open_reader(path: Path) -> Reader:
     signature = Signature(start, openslide.OpenSlide.detect_format(path))
     for format in READERS:
         if format.matches(signature):
-            return format.open(path)
+            try:
+                return format.open(path)
+            except UnsupportedError as error:
+                return _by_other_means(path, error)
     if path.suffix.lower() == ".mrxs":
         raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
     raise SlideError(
         "The file is empty, damaged or not a slide: it starts like no format that patchlight "
         f"reads. Copy it again, or if it is whole, convert it {_BIO_FORMATS}."
     )
+
+
+def _by_other_means(path: Path, error: UnsupportedError) -> Reader:
+    remedy = f"Convert it {_BIO_FORMATS}."
+    if path.suffix.lower() == ".czi":
+        with suppress(ImportError):
+            return CziReader(path)
+        remedy = f"Install patchlight[czi] to read it, or convert it {_BIO_FORMATS}."
+    problem = f"OpenSlide does not read this kind of file ({error})"
+    raise SlideError(f"{problem}, which does not mean that it is damaged. {remedy}")
 
 
 def check_whole(path: Path) -> None:

@@ -34,7 +34,7 @@ class ImageReader(Reader):
             format=str(self._image.format).lower(),
             levels=(Level(*self._image.size, 1.0),),
             bounds=Box(0, 0, *self._image.size),
-            scale=tiff_scale(float(dots_per_inch[0]), float(dots_per_inch[1]), _INCH),
+            scales=tiff_scale(float(dots_per_inch[0]), float(dots_per_inch[1]), _INCH),
             icc_profile=self._image.info.get("icc_profile"),
         )
         try:

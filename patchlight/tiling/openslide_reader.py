@@ -1,6 +1,9 @@
 """Slides that OpenSlide reads. Its pixels are the reference for the faster direct decoding."""
 
+import re
 import threading
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import openslide
@@ -16,25 +19,38 @@ from patchlight.tiling.reader import (
     Reader,
     StatedScale,
     Tiles,
+    UnsupportedError,
     flatten,
 )
-from patchlight.tiling.scale import aperio_scale, tiff_scale
+from patchlight.tiling.scale import tiff_scales
 from patchlight.tiling.stored_tiles import SharedFile, decodes_directly, direct_tiles
 
 SMALLEST_BLOCK_PX = 200
 LARGEST_BLOCK_PX = 4096
 # Other vendors overlap, pad or stitch their tiles, so that the stored grid is not the image.
 DIRECT_VENDORS = ("aperio", "generic-tiff")
+# The formats for which QuPath's OpenSlide, 4.0.0, has bounds. Ours gives sparse TIFFs some too.
+CROPPED_IN_QUPATH = ("leica", "mirax", "zeiss")
+_NDPI_FOCAL_OFFSET = 65424
+# How OpenSlide says that a healthy file has something that it cannot read.
+_UNSUPPORTED = re.compile(r"unsupported|not supported|bad direction attribute", re.IGNORECASE)
 _TIFF_UNITS = {"inch": 2, "centimeter": 3}
 
 
 class OpenSlideReader(Reader):
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._slide = openslide.OpenSlide(path)
+        try:
+            self._slide = openslide.OpenSlide(path)
+        except openslide.OpenSlideError as error:
+            if _UNSUPPORTED.search(str(error)):
+                raise UnsupportedError(str(error)) from error
+            raise
         self._reopening = threading.Lock()
         self._file: SharedFile | None = None
         self.header = _read_header(self._slide)
+        if self.header.format == "hamamatsu":
+            self.header = replace(self.header, notes=_focal_planes(path))
 
     def tiles(self, level: int, reduction: int) -> Tiles:
         chosen = self.header.levels[level]
@@ -96,27 +112,35 @@ def _read_header(slide: openslide.OpenSlide) -> Header:
         format=properties["openslide.vendor"],
         levels=tuple(Level(width, height, downsample) for (width, height), downsample in sizes),
         bounds=Box(*map(int, bounds)),
-        scale=_stated_scale(properties),
+        scales=_stated_scales(properties),
         objective_power=float(properties.get("openslide.objective-power", 0)) or None,
         background=_background(properties),
         icc_profile=slide.color_profile.tobytes() if slide.color_profile else None,
+        qupath_corner=None if properties["openslide.vendor"] in CROPPED_IN_QUPATH else (0, 0),
     )
 
 
-def _stated_scale(properties: dict[str, str]) -> StatedScale | None:
+def _stated_scales(properties: dict[str, str]) -> tuple[StatedScale, ...]:
     vendor = properties["openslide.vendor"]
-    if vendor == "aperio" and (scale := aperio_scale(properties.get("openslide.comment", ""))):
-        return scale
-    if vendor == "generic-tiff":
-        return tiff_scale(
-            float(properties.get("tiff.XResolution", 0)),
-            float(properties.get("tiff.YResolution", 0)),
-            _TIFF_UNITS.get(properties.get("tiff.ResolutionUnit", ""), 0),
-        )
+    x, y = (float(properties.get(f"tiff.{axis}Resolution", 0)) for axis in "XY")
+    unit = _TIFF_UNITS.get(properties.get("tiff.ResolutionUnit", ""), 0)
+    if vendor in DIRECT_VENDORS:
+        return tiff_scales(properties.get("openslide.comment", ""), (x, y), unit)
     if "openslide.mpp-x" not in properties:
-        return None
+        return ()
     x = float(properties["openslide.mpp-x"])
-    return StatedScale(x, float(properties.get("openslide.mpp-y", x)), f"{vendor} header")
+    return (StatedScale(x, float(properties.get("openslide.mpp-y", x)), f"{vendor} header"),)
+
+
+def _focal_planes(path: Path) -> tuple[str, ...]:
+    """OpenSlide shows the plane of an NDPI file on which the scanner focused, and no other."""
+    with suppress(tifffile.TiffFileError, ValueError), tifffile.TiffFile(path) as tiff:
+        offsets = {page.aspage().tags.valueof(_NDPI_FOCAL_OFFSET, 0) for page in tiff.pages}
+        if len(offsets) > 1:
+            return (
+                f"Of {len(offsets)} focal planes, the one on which the scanner focused is read.",
+            )
+    return ()
 
 
 def _background(properties: dict[str, str]) -> Colour:

@@ -55,6 +55,12 @@ class Overview:
     slide_mpp: float | None
     bounds: Box
     unreadable: NDArray[np.bool_] | None = None
+    own_corner: tuple[int, int] | None = None
+
+    @property
+    def qupath_corner(self) -> tuple[int, int]:
+        """The level-0 point from which QuPath counts its coordinates."""
+        return self.own_corner or self.bounds[:2]
 
     @property
     def mpp(self) -> float:
@@ -76,6 +82,7 @@ class Overview:
             "downsample": self.downsample,
             "slide_mpp": self.slide_mpp,
             "bounds": list(self.bounds),
+            "qupath_corner": list(self.qupath_corner),
         }
         return np.frombuffer(file.getvalue(), np.uint8), placement
 
@@ -85,7 +92,16 @@ class Overview:
             pixels = np.asarray(image)
         x, y = placement["origin_px"]
         bounds = Box(*placement["bounds"])
-        return cls(pixels, (x, y), placement["downsample"], placement["slide_mpp"], bounds)
+        left, top = placement.get("qupath_corner", bounds[:2])
+        return cls(
+            pixels,
+            (x, y),
+            placement["downsample"],
+            placement["slide_mpp"],
+            bounds,
+            None,
+            (left, top),
+        )
 
 
 def blank_overview(width_px: int, height_px: int, slide_mpp: float | None) -> Overview:

@@ -33,7 +33,9 @@ def build_overview(source: SquareReader, header: Header, slide_mpp: float) -> Ov
         is_lost = np.isin(np.arange(len(corners)), lost).reshape(len(ys), len(xs))
         unreadable = is_lost.repeat(side, 0).repeat(side, 1)[:height, :width]
     origin = (left * sampling.downsample, top * sampling.downsample)
-    return Overview(pixels, origin, sampling.downsample, slide_mpp, bounds, unreadable)
+    return Overview(
+        pixels, origin, sampling.downsample, slide_mpp, bounds, unreadable, header.qupath_corner
+    )
 
 
 def _read_blocks(

@@ -14,6 +14,10 @@ Colour = tuple[int, int, int]
 WHITE: Colour = (255, 255, 255)
 
 
+class UnsupportedError(Exception):
+    """A file may be sound, but has something that its reader does not know."""
+
+
 class Box(NamedTuple):
     """A rectangle, in level-0 pixels unless its user says otherwise."""
 
@@ -41,15 +45,23 @@ class StatedScale(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    """The facts of a slide that need no pixels. It holds nothing that identifies a patient."""
+    """The facts of a slide that need no pixels. It holds nothing that identifies a patient.
+
+    Attributes:
+        scales: Every scale that it states, the most telling first.
+        qupath_corner: Where QuPath's coordinates start, if not at the corner of the bounds.
+        notes: What was chosen or left out in reading it.
+    """
 
     format: str
     levels: tuple[Level, ...]
     bounds: Box
-    scale: StatedScale | None
+    scales: tuple[StatedScale, ...]
     objective_power: float | None = None
     background: Colour = WHITE
     icc_profile: bytes | None = None
+    qupath_corner: tuple[int, int] | None = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

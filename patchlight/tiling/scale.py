@@ -19,28 +19,68 @@ MICRONS_PER_TIFF_UNIT = {
     5: (1.0, "µm"),
 }
 
+_MICRONS = {
+    **dict.fromkeys(("nm", "nanometer"), 1e-3),
+    **dict.fromkeys(("um", "micron", "micrometer"), 1.0),
+    **dict.fromkeys(("mm", "millimeter"), 1e3),
+    **dict.fromkeys(("cm", "centimeter"), 1e4),
+    **dict.fromkeys(("in", "inch", "inche"), 25_400.0),
+    **dict.fromkeys(("m", "meter"), 1e6),
+}
+_WRITTEN_MPP = re.compile(
+    r"""(?<![a-z])(?:mpp(?:[-_]?x)?|microns?[ _]?per[ _]?pixel|pixel[ _]?size[ _]?(?:um|microns))"""
+    r"""["']?\s*[=:>]\s*["']?(\d+(?:[.,]\d+)?(?:e-?\d+)?)""",
+    re.IGNORECASE,
+)
+
 _HOW_TO_GIVE = (
     "Give its microns per pixel with --slide-mpp (about 0.5 for a 20x scan, 0.25 for 40x), "
     "or in an 'mpp' column of the label table."
 )
 
 
-def tiff_scale(x_resolution: float, y_resolution: float, unit: int) -> StatedScale | None:
-    """The scale in a TIFF's resolution tags, which count pixels per unit."""
+def tiff_scale(x_resolution: float, y_resolution: float, unit: int) -> tuple[StatedScale, ...]:
+    """The scale in a TIFF's resolution tags, which count pixels per unit, if they give one."""
     if unit not in MICRONS_PER_TIFF_UNIT or x_resolution <= 0 or y_resolution <= 0:
-        return None
+        return ()
     microns, name = MICRONS_PER_TIFF_UNIT[unit]
     tag = f"resolution {x_resolution:g} pixels per {name}"
-    return StatedScale(microns / x_resolution, microns / y_resolution, tag)
+    return (StatedScale(microns / x_resolution, microns / y_resolution, tag),)
 
 
-def aperio_scale(description: str) -> StatedScale | None:
-    """The scale in an Aperio description, which some locales write with a decimal comma."""
-    match = re.search(r"\|\s*MPP\s*=\s*(\d+(?:[.,]\d+)?)", description)
-    if not match:
-        return None
-    mpp = float(match[1].replace(",", "."))
-    return StatedScale(mpp, mpp, f"MPP = {match[1]}")
+def tiff_scales(
+    description: str, resolution: tuple[float, float], unit: int
+) -> tuple[StatedScale, ...]:
+    """Every scale in a TIFF's description and tags."""
+    scales = []
+    # Some locales write a decimal comma.
+    if match := _WRITTEN_MPP.search(description):
+        mpp = float(match[1].replace(",", "."))
+        scales.append(StatedScale(mpp, mpp, f"MPP = {match[1]}"))
+    # ImageJ counts pixels per a unit that only its description names.
+    match = re.search(r"^unit=(.+)$", description, re.MULTILINE)
+    if match and description.startswith("ImageJ") and min(resolution) > 0:
+        x, y = (microns_in(match[1]) / own for own in resolution)
+        scales += [StatedScale(x, y, f"ImageJ's unit {match[1][:20]}")] if math.isfinite(x) else []
+    return (*scales, *tiff_scale(*resolution, unit))
+
+
+def microns_in(unit: str) -> float:
+    """NaN for a name that is no length."""
+    name = re.sub(r"\\+u00b5|â?[µμ]", "u", unit.strip().lower()).replace("metre", "meter")
+    return _MICRONS.get(name.removesuffix("s"), math.nan)
+
+
+def scale_notes(header: Header) -> list[str]:
+    """A sentence if the header has believable scales that disagree."""
+    first, *others = (scale for scale in header.scales if _problem(scale, header) is None)
+    return [
+        f"The header states two scales: {first.x:.4g} µm per pixel, which is used, and "
+        f"{other.x:.4g} ({other.tag}). If the first is wrong, give the right one in an 'mpp' "
+        "column."
+        for other in others
+        if not math.isclose(first.x, other.x, rel_tol=2 * AXIS_TOLERANCE)
+    ][:1]
 
 
 def resolve_mpp(header: Header, given: float | None, fallback: float | None) -> tuple[float, str]:
@@ -51,19 +91,16 @@ def resolve_mpp(header: Header, given: float | None, fallback: float | None) -> 
     """
     if given is not None:
         return _checked_by_size(given, header), "given"
-    problem = _problem_with_stated(header)
-    if problem is None:
-        assert header.scale is not None
-        return _square_pixel_mpp(header.scale), "header"
+    problems = {scale: _problem(scale, header) for scale in header.scales}
+    if believable := [scale for scale, problem in problems.items() if problem is None]:
+        return _square_pixel_mpp(believable[0]), "header"
+    problem = next(iter(problems.values()), "The slide states no scale.")
     if fallback is None:
         raise ScaleError(f"{problem} {_HOW_TO_GIVE}")
     return _checked_by_size(fallback, header), "fallback"
 
 
-def _problem_with_stated(header: Header) -> str | None:
-    scale = header.scale
-    if scale is None:
-        return "The slide states no scale."
+def _problem(scale: StatedScale, header: Header) -> str | None:
     claim = f"The slide states {scale.x:.4g} µm per pixel ({scale.tag})"
     low, high = PLAUSIBLE_MPP
     if not low <= scale.x <= high:

@@ -12,10 +12,13 @@ from patchlight.tiling.formats import open_reader
 from patchlight.tiling.grid import Grid, lay_grid
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.overview_reading import build_overview
-from patchlight.tiling.reader import Box, Pixels
+from patchlight.tiling.reader import Box, Header, Pixels
 from patchlight.tiling.sampling import choose_sampling
-from patchlight.tiling.scale import resolve_mpp
+from patchlight.tiling.scale import resolve_mpp, scale_notes
 from patchlight.tiling.squares import SquareReader, Squares
+
+# A whole-mount slide of 200 by 150 mm at 20x has 120 gigapixels.
+MOST_GIGAPIXELS, MOST_GIGAPIXELS_FOR_OVERVIEW = 200, 20
 
 
 class Slide:
@@ -48,6 +51,7 @@ class Slide:
             convert = srgb_converter(self._header.icc_profile) if icc else None
             self._pixels = SquareReader(self._reader, threads, direct, convert)
             self.mpp, self.mpp_source = resolve_mpp(self._header, mpp, fallback_mpp)
+            _check_size(self._header)
         except SlideError:
             self.close()
             raise
@@ -61,6 +65,17 @@ class Slide:
     def bounds(self) -> Box:
         """The scanned part of the canvas: x, y, width and height in level-0 pixels."""
         return self._header.bounds
+
+    @property
+    def qupath_corner(self) -> tuple[int, int]:
+        """The level-0 point from which QuPath counts its coordinates."""
+        return self._header.qupath_corner or self.bounds[:2]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What was chosen or left out in reading the file, in sentences."""
+        is_stated = self.mpp_source == "header"
+        return (*self._header.notes, *(scale_notes(self._header) if is_stated else ()))
 
     @property
     def has_icc_profile(self) -> bool:
@@ -106,6 +121,20 @@ def stored_pixels(slide: Slide, downsample: float) -> float:
     return (
         width * height * slide.bounds[2] * slide.bounds[3] / (slide.size_px[0] * slide.size_px[1])
     )
+
+
+def _check_size(header: Header) -> None:
+    width, height = header.bounds[2:]
+    if width * height > MOST_GIGAPIXELS * 1e9:
+        raise SlideError(
+            f"It claims {width:,} by {height:,} pixels; the limit is {MOST_GIGAPIXELS} gigapixels. "
+            "Check that its header is sound, or cut it into parts."
+        )
+    if width * height / header.levels[-1].downsample ** 2 > MOST_GIGAPIXELS_FOR_OVERVIEW * 1e9:
+        raise SlideError(
+            f"Its smallest level is over the limit of {MOST_GIGAPIXELS_FOR_OVERVIEW} gigapixels. "
+            "Give it a pyramid, such as with 'vips tiffsave IN OUT.tif --tile --pyramid'."
+        )
 
 
 @contextmanager

@@ -73,9 +73,13 @@ class SquareReader:
         lost_by_fast: list[int] = []
         expected = list(self._cut(reference, sample, lost_by_reference))
         quick = list(self._cut(fast, sample, lost_by_fast))
-        if not expected or lost_by_reference != lost_by_fast:
+        # OpenSlide misses some damage, so one more square may be lost. More mean another fault.
+        extra = set(lost_by_fast) - set(lost_by_reference)
+        if not quick or len(extra) > 1 or not set(lost_by_reference) <= set(lost_by_fast):
             return False
-        difference = np.abs(np.concatenate(expected, dtype=np.int16) - np.concatenate(quick))
+        read = np.delete(np.arange(len(sample.corners)), lost_by_reference)
+        both = np.concatenate(expected, dtype=np.int16)[~np.isin(read, lost_by_fast)]
+        difference = np.abs(both - np.concatenate(quick))
         allowed = 0 if sample.sampling.downsample == 1 else PARITY_GREY_LEVELS
         return bool(difference.mean(axis=(1, 2, 3)).max() <= allowed)
 

@@ -79,12 +79,19 @@ def direct_tiles(
         if counts[index] == 0:
             stand_in = absent(level, column * width, row * height, width, height)
             return np.asarray(Image.fromarray(stand_in).reduce(reduction))
-        pixels = decode(file.read(offsets[index], counts[index]))
+        check_end(data := file.read(offsets[index], counts[index]))
+        pixels = decode(data)
         if pixels.shape != shape:
             raise ValueError(f"a stored tile has shape {pixels.shape}, not {shape}")
         return pixels
 
     return Tiles(level, shape[1], shape[0], read, reduction)
+
+
+def check_end(data: bytes) -> None:
+    """Refuse a JPEG or JPEG 2000 tile that ends in zeros, which decoders take for a flat colour."""
+    if data.endswith(bytes(16)) and not data.rstrip(b"\0").endswith(b"\xff\xd9"):
+        raise ValueError("a stored tile ends in zeros, as after a download that was cut short")
 
 
 def _jpeg_decoder(page: tifffile.TiffPage, reduction: int) -> Callable[[bytes], Pixels]:

@@ -90,8 +90,8 @@ def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
 
 def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> list[Entry]:
     """The entries that make a slide's marks those of a QuPath or ASAP file."""
-    bounds = result.scores(slide).overview.bounds
-    regions = read_annotations(path, bounds)
+    corner = result.scores(slide).overview.qupath_corner
+    regions = read_annotations(path, corner)
     if untouched := sum(is_predicted(region.name) for region in regions):
         log.warning(
             "%s: not taken are %s with the model's class. To accept one, give it a class of your "
@@ -111,7 +111,7 @@ def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> lis
     try:
         return [
             Entry(id=str(uuid.uuid4()), kind="region", from_file=True, **about, **change)
-            for change in _changes(marked_areas(earlier), drawn, bounds[:2], reader)
+            for change in _changes(marked_areas(earlier), drawn, corner, reader)
         ]
     except ValidationError as error:
         raise InputError(f"A name in {path.name}, or the reader's, is too long.") from error

@@ -112,7 +112,7 @@ def test_a_mangled_file_is_read_or_refused_and_never_crashes(
         ("[" * 100_000, "nested"),
         (gzip.compress(b" " * 2_000_000), "limit"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><ASAP_Annotations>&b;</ASAP_Annotations>', "Entities"),
-        ("<Annotations/>", "not ASAP's"),
+        ("<svg/>", "neither ASAP's"),
         (json.dumps(FEATURE | {"properties": {"objectType": "tile"}}), "no annotation"),
     ],
     ids=range(6),

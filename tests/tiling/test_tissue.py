@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import shapely
 from PIL import Image, ImageDraw
 
+from benchmarks.make_cohort import restain
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.reader import Box
@@ -96,3 +98,80 @@ def test_real_thumbnails_have_tissue_unless_they_are_named_for_having_none(data)
         with Slide(path, mpp=mpp) as slide:
             share = find_tissue(slide.overview()).tissue.mean()
         assert share < 0.02 if is_empty else 0.03 < share < 0.9, path.name
+
+
+@pytest.mark.parametrize("tint", [(240, 222, 236), (228, 218, 236), (235, 232, 205)])
+@pytest.mark.parametrize("is_filled_white", [False, True])
+def test_tinted_and_unevenly_lit_glass_is_not_tissue(tint, is_filled_white):
+    pixels = np.full((SIDE, SIDE, 3), 243, np.uint8)
+    place = put(pixels, 200, 200, 150, 150, PINK)
+    halo = np.exp(-np.square(np.indices((SIDE, SIDE)) - 400).sum(axis=0) / 150**2)[..., None]
+    pixels = (pixels / 243 * (tint - halo * (2, 16, 6))).clip(0, 255).astype(np.uint8)
+    if is_filled_white:
+        pixels = np.pad(pixels[50:-50, 50:-50], ((50, 50), (50, 50), (0, 0)), constant_values=255)
+    tissue = mask_of(pixels).tissue
+    assert tissue[place].all()
+    assert tissue.sum() < 1.2 * 150**2
+
+
+@pytest.mark.parametrize(
+    "ink",
+    [(120, 40, 160), (245, 150, 190), (245, 140, 30), (120, 70, 30), (200, 170, 225)],
+    ids=str,
+)
+def test_a_pen_of_any_colour_is_ink_and_a_core_of_that_colour_is_tissue(ink):
+    pixels = glass()
+    put(pixels, 220, 220, 160, 160, PINK)
+    core = put(pixels, 50, 500, 500, 40, ink)
+    pixels[core] = (pixels[core] * np.random.default_rng(0).uniform(0.8, 1, (40, 500, 1))).round()
+    pixels[60:100, 50:550] = ink
+    mask = mask_of(pixels)
+    assert mask.ink[60:100, 50:550].mean() > 0.99
+    assert mask.tissue[core].mean() > 0.95
+
+
+@pytest.mark.parametrize(
+    ("colour", "is_other"),
+    [
+        ((70, 110, 200), True),
+        ((195, 200, 220), True),
+        ((140, 100, 60), True),
+        ((205, 60, 95), False),
+    ],
+    ids=["aniline blue", "counterstain", "DAB", "strong eosin"],
+)
+def test_other_stains_are_kept_and_named(colour, is_other):
+    pixels = glass()
+    place = put(pixels, 50, 250, 500, 90, colour)
+    pixels[place] = (
+        pixels[place] * np.random.default_rng(0).uniform(0.75, 1, (90, 500, 1))
+    ).round()
+    mask = mask_of(pixels)
+    assert mask.tissue[place].mean() > 0.98
+    assert (mask.other_stain > 0.5) == is_other
+
+
+def test_on_real_uneven_glass_the_mask_keeps_to_the_section(data):
+    with Slide(data / "thumbnails" / "uneven-glass.jpg", mpp=6.2) as slide:
+        overview = slide.overview()
+    tissue, is_dark = find_tissue(overview).tissue, overview.pixels[..., 0] < 170
+    assert tissue[is_dark].mean() > 0.99
+    assert tissue.sum() < 1.1 * shapely.MultiPoint(np.argwhere(is_dark)).convex_hull.area
+
+
+def test_real_tiles_under_other_labs_stains_are_kept(data):
+    rng, kept = np.random.default_rng(0), []
+    for kind in ("tumor", "stroma", "mucosa", "debris", "lymphocytes"):
+        tiles = [
+            np.asarray(Image.open(p))
+            for p in sorted((data / "tiles/external" / kind).iterdir())[:48]
+        ]
+        rows = np.vstack([np.hstack(tiles[start : start + 24]) for start in (0, 24)] * 2)
+        picture = Image.fromarray(
+            np.pad(rows, ((600, 600), (600, 600), (0, 0)), constant_values=243)
+        )
+        for _ in range(4):
+            pixels = np.asarray(restain(picture.reduce(4), rng))
+            overview = Overview(pixels, (0, 0), 4, 0.495, Box(0, 0, *picture.size))
+            kept.append(find_tissue(overview).tissue[150:-150, 150:-150].mean())
+    assert np.reshape(kept, (5, 4)).mean(axis=1).min() > 0.98

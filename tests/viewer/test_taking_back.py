@@ -10,7 +10,6 @@ import pytest
 
 import patchlight
 from patchlight.tiling.annotations import read_annotations
-from patchlight.tiling.reader import Box
 from tests.cohorts import read_csv, write_csv
 from tests.slides import square, write_annotations
 
@@ -50,7 +49,7 @@ def post(url, body, **headers):
 
 
 def marks(folder):
-    regions = read_annotations(folder / "reviews" / "s01.geojson", Box(0, 0, 0, 0))
+    regions = read_annotations(folder / "reviews" / "s01.geojson", (0, 0))
     return sorted((own.shape.bounds[0], own.name) for own in regions)
 
 

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from patchlight.concurrency import threaded_map
 from patchlight.models.encoders import onnx_export
-from patchlight.models.encoders.encoder import Encoder, Features, Patches
+from patchlight.models.encoders.encoder import Encoder, Features, Patches, Stains
 from patchlight.models.encoders.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -53,10 +55,14 @@ class CpuEncoder(Encoder):
             onnx_export.save_verdict(verdict, weights, size_px)
         return verdict
 
-    def _encode(self, batches: Iterable[Patches]) -> Iterator[Features]:
+    def _encode(self, batches: Iterable[Patches], stains: Stains) -> Iterator[Features]:
+        def forward(patches: Patches) -> Features:
+            copies = (stain.on_cpu(patches) if stain else patches for stain in stains)
+            return np.hstack([self._forward(copy) for copy in copies])
+
         small = (
             batch[start : start + BATCH_SIZE]
             for batch in batches
             for start in range(0, len(batch), BATCH_SIZE)
         )
-        return threaded_map(self._forward, small, self._cpus, ahead=4 * self._cpus)
+        return threaded_map(forward, small, self._cpus, ahead=4 * self._cpus)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from patchlight.errors import StoppedError
 from patchlight.models.encoders.catalog import EncoderIdentity
-from patchlight.models.encoders.encoder import Encoder, Features, Patches
+from patchlight.models.encoders.encoder import Encoder, Features, Patches, Stains
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +39,10 @@ class GpuEncoder(Encoder):
             self._copy_stream = torch.cuda.Stream()
         self._network = network.to(self._device)
         self._batch_size = BATCH_SIZE
+        self._stains: Stains = (None,)
 
-    def _encode(self, batches: Iterable[Patches]) -> Iterator[Features]:
-        previous = None
+    def _encode(self, batches: Iterable[Patches], stains: Stains) -> Iterator[Features]:
+        previous, self._stains = None, stains
         for patches in self._gather(batches):
             launched = self._launch(patches)
             if previous:
@@ -85,10 +86,14 @@ class GpuEncoder(Encoder):
             try:
                 with torch.autocast(self._device.type, self._half, enabled=half):
                     parts = patches.split(self._batch_size)
-                    return torch.cat([self._network(self._upload(part)).float() for part in parts])
+                    return torch.cat([self._features(self._upload(part)) for part in parts])
             except torch.OutOfMemoryError:
                 pass  # Handled outside, where the traceback no longer holds the failed batch.
             self._halve_batch(len(patches))
+
+    def _features(self, patches: Tensor) -> Tensor:
+        copies = (stain.on_device(patches) if stain else patches for stain in self._stains)
+        return torch.cat([self._network(copy).float() for copy in copies], dim=1)
 
     def _upload(self, patches: Tensor) -> Tensor:
         if not self._is_cuda:

@@ -1,8 +1,8 @@
 """Scoring patches against annotations."""
 
 import logging
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,13 @@ class _Slide:
     footprint_px: int
     marked: dict[str, list[Region]]
 
+    def merged(self, classes: Sequence[str]) -> "_Slide":
+        """The slide with the annotations of all these classes under the first."""
+        keys, marked = list(dict.fromkeys(map(same_text, classes))), dict(self.marked)
+        if regions := [region for key in keys for region in marked.pop(key, [])]:
+            marked[keys[0]] = regions
+        return replace(self, marked=marked)
+
     def is_positive(self, marking: str) -> NDArray[np.bool_]:
         return is_annotated(self.marked.get(marking, []), self.coords, self.footprint_px)
 
@@ -57,7 +64,7 @@ def patch_metrics(
     annotations: Path,
     labels: Mapping[str, str],
     task: Task,
-    annotation_class: str | None,
+    annotation_classes: Sequence[str],
     progress: Progress,
 ) -> dict[str, Any]:
     """Metrics of the patches of all labelled slides together, the negative slides' too."""
@@ -81,7 +88,8 @@ def patch_metrics(
         progress("Scoring patches", done, len(names))
     if unreadable and files.keys().isdisjoint(slides):
         raise InputError(next(iter(unreadable.values())))
-    marking = _marking_class(slides, annotation_class, positive, task.outputs)
+    slides = {name: slide.merged(annotation_classes) for name, slide in slides.items()}
+    marking = _marking_class(slides, next(iter(annotation_classes), None), positive, task.outputs)
     # In a positive slide with nothing marked, no patch is known to be negative.
     unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
     notes = []
@@ -141,7 +149,7 @@ def _false_patches(by_slide: dict[str, int]) -> dict[str, Any] | None:
 
 def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
     marked: dict[str, list[Region]] = {}
-    for region in read_annotations(path, scores.overview.bounds) if path else []:
+    for region in read_annotations(path, scores.overview.qupath_corner) if path else []:
         marked.setdefault(same_text(region.name or ""), []).append(region)
     if scores.logits is None:
         values = main_layer(scores, positive).raw
@@ -179,6 +187,6 @@ def _marking_class(
             return key
     raise InputError(
         f"No annotation has the class '{chosen or positive}'. Name the one that marks positive "
-        "tissue with --annotation-class; there are: "
+        "tissue with --annotation-class, which can be repeated; there are: "
         f"{listing(filter(None, drawn.values())) or 'none'}."
     )

@@ -21,6 +21,7 @@ from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import migrate_predictions
 from patchlight.store.outcomes import Outcome, add_to_manifest, write_slides_table
+from patchlight.store.quality import quality_notes
 from patchlight.store.recipe import Recipe, require_recipe
 from patchlight.store.settings import Settings
 from patchlight.text import count
@@ -85,6 +86,8 @@ class SlideBatch:
             and jobs
             and (note := enlargement_note(outcomes.values(), self.settings.mpp))
         ):
+            log.warning("%s", note)
+        for note in quality_notes(outcomes.values()) if step != "check" else ():
             log.warning("%s", note)
         if encode and (note := mixed_profiles_note(outcomes.values())):
             log.warning("%s", note)

@@ -1,7 +1,8 @@
 """Deciding, from the files alone, which slides are finished and which need work."""
 
 import hashlib
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,10 +12,12 @@ from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, finished
 from patchlight.store.folder import OutputFolder, name_problem
-from patchlight.store.outcomes import Outcome, printable
+from patchlight.store.outcomes import DETECTOR_VERSION, Outcome, printable
 from patchlight.store.recipe import SlideInputs, TissueChoice
 from patchlight.store.records import load_record
 from patchlight.store.settings import Settings
+
+log = logging.getLogger(__name__)
 
 MOST_CRASHES = 3
 
@@ -23,11 +26,14 @@ def plan_slides(
     folder: OutputFolder, slides: Mapping[str, Path], labels: Labels | None, settings: Settings
 ) -> list[Outcome]:
     """Each slide's outcome as things stand. Those that are pending need a worker."""
-    regions = find_annotations(settings.roi) if settings.roi else {}
+    regions, masks = (find_annotations(f) if f else {} for f in (settings.roi, settings.masks))
+    if masks and masks.keys().isdisjoint(slides) and not settings.shard:
+        log.warning("No file in --masks is named after one of these slides.")
 
     def plan(name: str) -> Outcome:
-        roi = printable(regions[name]) if name in regions else ""
-        job = Outcome(slide=name, path=printable(slides[name]), status="pending", roi_path=roi)
+        roi, mask = (printable(own[name]) if name in own else "" for own in (regions, masks))
+        path = printable(slides[name])
+        job = Outcome(slide=name, path=path, status="pending", roi_path=roi, mask_path=mask)
         if job.path != str(slides[name]):
             return job.with_status(
                 "failed", "Its path is not valid UTF-8. Rename the file or its folder."
@@ -43,7 +49,10 @@ def current_features(folder: OutputFolder, job: Outcome, settings: Settings) -> 
     """The slide's feature file, if it is whole and was made from the job's inputs."""
     with suppress(SlideError):
         file = FeatureFile.open(folder.feature_file(job.slide, settings.format))
-        if job.inputs and file.info.inputs.still_hold(job.inputs):
+        is_enough = file.info.views >= settings.views and not _is_outdated(
+            file.info.detector, settings
+        )
+        if job.inputs and file.info.inputs.still_hold(job.inputs) and is_enough:
             return file
     return None
 
@@ -72,7 +81,11 @@ def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: S
     job = job.with_status("pending", inputs=inputs)
     is_same = earlier.inputs is not None and earlier.inputs.still_hold(inputs)
     known = (
-        earlier.model_copy(update={"path": job.path, "roi_path": job.roi_path}) if is_same else job
+        earlier.model_copy(
+            update={"path": job.path, "roi_path": job.roi_path, "mask_path": job.mask_path}
+        )
+        if is_same
+        else job
     )
     return _as_files_show(folder, job, known, settings)
 
@@ -83,23 +96,31 @@ def _as_files_show(
     if folder.tissue(job.slide).is_file():
         if file := current_features(folder, job, settings):
             return finished(known, file)
-        if known.status == "no_tissue":
+        if known.status == "no_tissue" and not _is_outdated(known.detector, settings):
             return known
     if known.crashes >= MOST_CRASHES:
         return known
     return job.with_status("pending", crashes=known.crashes)
 
 
+def _is_outdated(detector: int, settings: Settings) -> bool:
+    return settings.retile and detector < DETECTOR_VERSION
+
+
+def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
+    if not path:
+        return None
+    with Path(path).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update("\n".join(classes).encode())
+    return digest.hexdigest()
+
+
 def _inputs(job: Outcome, given_mpp: float | None, settings: Settings) -> SlideInputs:
-    roi_sha256 = None
-    if job.roi_path:
-        with Path(job.roi_path).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
-        digest.update((settings.roi_class or "").encode())
-        roi_sha256 = digest.hexdigest()
     return SlideInputs(
         fingerprint=fingerprint(Path(job.path)),
-        roi_sha256=roi_sha256,
+        roi_sha256=_sha256(job.roi_path, settings.roi_class),
+        mask_sha256=_sha256(job.mask_path),
         given_mpp=given_mpp,
         fallback_mpp=settings.slide_mpp,
         mpp=settings.mpp,

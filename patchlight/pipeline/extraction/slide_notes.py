@@ -1,13 +1,36 @@
 """What both `check` and extraction say of slides."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from patchlight.errors import ScaleError
 from patchlight.store.outcomes import Outcome
 from patchlight.text import count, listing
 
+if TYPE_CHECKING:
+    from patchlight.tiling.overview import Overview
+    from patchlight.tiling.tissue import TissueMask
+
 NOTABLE_ENLARGEMENT = 1.15
 LARGEST_ENLARGEMENT = 4.1
+NOTABLE_OTHER_STAIN = 0.2
+DARK_FIELD = (
+    "It glows on black, as a fluorescence or dark-field scan does, and so is no H&E slide. Leave "
+    "it out, or give --min-tissue 0 to encode all of it as it is."
+)
+NOT_NORMALISED = "Two dyes could not be told apart, so the stain is not normalised."
+
+
+def tissue_notes(mask: "TissueMask", overview: "Overview") -> list[str]:
+    """What is doubtful about a mask. Slides with the same doubt get the same sentence."""
+    holds = {
+        "The stain does not look like H&E.": mask.other_stain > NOTABLE_OTHER_STAIN,
+        "A red stroke that may be ink is kept; --masks can remove it.": mask.doubtful.any(),
+        "No glass is found on the whole canvas, so all of it counts as tissue.": (
+            mask.tissue.mean() > 0.97 and overview.area_mm2(mask.tissue) > 10
+        ),
+    }
+    return [text for text in holds if holds[text]]
 
 
 def check_enlargement(slide_mpp: float, mpp: float) -> None:

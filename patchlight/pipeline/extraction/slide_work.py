@@ -127,10 +127,11 @@ class SlideWork:
     def _encode(self, reading: _Reading, batches: Iterator[Pixels]) -> NDArray[np.float32]:
         assert self._encoder is not None
         total, name = len(reading.tiled.grid), reading.tiled.outcome.slide
-        features = np.empty((total, self._encoder.identity.dimensions), np.float32)
+        stains = reading.tiled.stains
+        features = np.empty((total, len(stains) * self._encoder.identity.dimensions), np.float32)
         done = 0
         try:
-            for part in self._encoder.encode(batches):
+            for part in self._encoder.encode(batches, stains):
                 features[done : done + len(part)] = part
                 done += len(part)
                 self._listener.progress(name, done / total, len(part), self._waited_s)
@@ -156,7 +157,11 @@ class SlideWork:
         assert self.recipe is not None
         assert tiled.outcome.inputs is not None
         jpeg, placement = tiled.overview.pack()
+        features, *copies = np.hsplit(features, len(tiled.stains))
+        views = np.vstack([features[:0], *copies])
         info = FeatureInfo(
+            # A reader of version 1 would not know that new slides must be normalised too.
+            format_version=1 if self.recipe.stain == "none" else 2,
             recipe=self.recipe,
             inputs=tiled.outcome.inputs,
             slide_mpp=tiled.slide.mpp,
@@ -168,12 +173,17 @@ class SlideWork:
             has_icc_profile=tiled.slide.has_icc_profile,
             crc32=checksum(features),
             overview=placement,
+            detector=tiled.outcome.detector,
+            views=len(copies),
+            views_crc32=checksum(views) if copies else 0,
         )
         arrays: dict[str, NDArray] = {
             "features": features,
             "coords": np.delete(tiled.grid.coords, reading.damaged, axis=0),
             "overview": jpeg,
         }
+        if copies:
+            arrays["views"] = views
         if reading.damaged:
             arrays["damaged_coords"] = tiled.grid.coords[reading.damaged]
         path = self._folder.feature_file(tiled.outcome.slide, self._settings.format)

@@ -1,23 +1,35 @@
 """From a slide file to the patches worth encoding, and a picture of that choice."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from patchlight.atomic import atomic
 from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
-from patchlight.pipeline.extraction.slide_notes import check_enlargement
+from patchlight.models.encoders.encoder import Stains
+from patchlight.models.encoders.stain import macenko, random_stain
+from patchlight.pipeline.extraction.slide_notes import (
+    DARK_FIELD,
+    NOT_NORMALISED,
+    check_enlargement,
+    tissue_notes,
+)
 from patchlight.store.folder import OutputFolder
-from patchlight.store.outcomes import Outcome
+from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
 from patchlight.store.settings import Settings
 from patchlight.text import listing, same_text
 from patchlight.tiling.annotations import is_annotated, read_annotations
+from patchlight.tiling.corrections import corrected, read_corrections
 from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.overview import Overview
+from patchlight.tiling.quality import Sample
 from patchlight.tiling.slide import Slide
-from patchlight.tiling.tissue import find_tissue
+from patchlight.tiling.tissue import find_tissue, is_dark_field
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +42,7 @@ class Tiled:
     slide: Slide
     overview: Overview
     grid: Grid
+    stains: Stains
 
 
 def check_slide(job: Outcome, settings: Settings) -> Outcome:
@@ -39,8 +52,11 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
             check_whole(slide.path)
             check_enlargement(slide.mpp, settings.mpp)
             if job.roi_path:
-                read_annotations(Path(job.roi_path), slide.bounds)
-            return job.with_status("pending", mpp=slide.mpp, has_icc_profile=slide.has_icc_profile)
+                read_annotations(Path(job.roi_path), slide.qupath_corner)
+            if job.mask_path:
+                read_corrections(Path(job.mask_path), slide.qupath_corner)
+            facts = {"mpp": slide.mpp, "has_icc_profile": slide.has_icc_profile}
+            return job.with_status("pending", "", notes=slide.notes, **facts)
     except PatchlightError as error:
         return job.with_status("failed", str(error))
 
@@ -50,8 +66,10 @@ def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: 
     try:
         check_enlargement(slide.mpp, settings.mpp)
         return _tile(folder, job, slide, settings)
-    except BaseException:
+    except BaseException as error:
         slide.close()
+        if isinstance(error, InputError):  # An annotation file is at fault, and so only its slide.
+            raise SlideError(str(error)) from error
         raise
 
 
@@ -70,14 +88,21 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
     assert job.inputs is not None
     grid = slide.grid(settings.mpp, settings.patch_size, settings.overlap)
     overview = slide.overview()
+    if settings.min_tissue and is_dark_field(overview):
+        raise SlideError(DARK_FIELD)
     mask = find_tissue(overview, settings.keep_ink)
+    if job.mask_path:
+        mask = corrected(mask, overview, read_corrections(Path(job.mask_path), slide.qupath_corner))
     grid = grid.select(tissue_share(grid, mask.tissue, overview) >= settings.min_tissue)
     if job.roi_path:
         grid = _inside_roi(grid, Path(job.roi_path), slide, settings.roi_class)
     with atomic(folder.tissue(job.slide)) as private:
         write_tissue_picture(job.slide, overview, mask, grid, private)
 
-    inputs = job.inputs
+    inputs, sample = job.inputs, Sample.of(slide, grid, mask.glass)
+    stains, (density, hue) = _stains(sample, settings, inputs.fingerprint), sample.stain()
+    notes = [*slide.notes, *tissue_notes(mask, overview)]
+    notes += [NOT_NORMALISED] if settings.stain != "none" and len(grid) and not stains[0] else []
     if slide.mpp_source != "fallback":
         inputs = inputs.model_copy(update={"fallback_mpp": None})
     where = " and half inside --roi" if job.roi_path else ""
@@ -89,22 +114,32 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
         patches=len(grid),
         tissue_mm2=overview.area_mm2(mask.tissue),
         ink_mm2=overview.area_mm2(mask.ink),
+        blurred_share=sample.blurred_share(),
+        stain_density=density,
+        stain_hue=hue,
+        detector=DETECTOR_VERSION,
+        notes=tuple(notes),
         inputs=inputs,
     )
-    return Tiled(outcome, slide, overview, grid)
+    return Tiled(outcome, slide, overview, grid, stains)
 
 
-def _inside_roi(grid: Grid, path: Path, slide: Slide, name: str | None) -> Grid:
-    try:
-        regions = read_annotations(path, slide.bounds)
-    except InputError as error:
-        raise SlideError(str(error)) from error
-    chosen = [
-        region
-        for region in regions
-        if name is None or same_text(region.name or "") == same_text(name)
+def _stains(sample: Sample, settings: Settings, fingerprint: str) -> Stains:
+    """How the slide's patches are restained: for its features, and then for each view."""
+    own = macenko(sample.densities(), sample.glass) if settings.stain == "macenko" else None
+    rng = np.random.default_rng(int(fingerprint[:16], 16))
+    views = [
+        random_stain(rng, own.new_glass if own else sample.glass) for _ in range(settings.views)
     ]
+    return [own, *(own.then(view) if own else view for view in views)]
+
+
+def _inside_roi(grid: Grid, path: Path, slide: Slide, names: Sequence[str]) -> Grid:
+    regions, wanted = read_annotations(path, slide.qupath_corner), set(map(same_text, names))
+    chosen = [own for own in regions if not wanted or same_text(own.name or "") in wanted]
     if regions and not chosen:
         classes = listing(sorted({region.name or "unclassified" for region in regions}))
-        log.warning("%s has no annotation of the class '%s', only of %s.", path, name, classes)
+        log.warning(
+            "%s has no annotation of the class '%s', only of %s.", path, listing(names), classes
+        )
     return grid.select(is_annotated(chosen, grid.coords, grid.footprint_px))

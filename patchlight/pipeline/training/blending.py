@@ -16,6 +16,7 @@ from patchlight.models.blend import Blend
 from patchlight.models.burden import fit_burden
 from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.pipeline.training.study import Study
+from patchlight.tasks.base import LinearModel
 
 USUAL_SHARE = 0.75
 # Mean pooling's share, by the network's errors over its own. With half as many the network stands
@@ -45,7 +46,13 @@ def blend(network: MILModel, study: Study, split: Split) -> Blended:
     groups = cohort.bags(split.training) + validation
     means, targets = study.bags.means(groups), task.targets(cohort.labels(groups))
     is_held = np.arange(len(groups)) >= len(groups) - len(validation)
-    held_out = task.mean_pooling(means[~is_held], targets[~is_held])
+    views = [study.bags.means(groups, view) for view in range(1 + study.bags.views)]
+
+    def mean_pooling(rows: NDArray | slice) -> LinearModel:
+        fits = [task.mean_pooling(own[rows], targets[rows]) for own in views]
+        return LinearModel(*(np.mean(part, axis=0) for part in zip(*fits, strict=True)))
+
+    held_out = mean_pooling(~is_held)
     share, strata = USUAL_SHARE, Counter(cohort.stratum_numbers(validation))
     if len(validation) > 1 and math.isfinite(
         task.concordance(targets[is_held], held_out.outputs(means[is_held]))
@@ -60,7 +67,7 @@ def blend(network: MILModel, study: Study, split: Split) -> Blended:
         )
     if share == 0:
         return Blended(network, network)
-    whole = task.mean_pooling(means, targets)
+    whole = mean_pooling(slice(None))
     return Blended(Blend.of(network, *whole, share), Blend.of(network, *held_out, share), share)
 
 

@@ -228,6 +228,7 @@ class CrossValidation:
             tissue=inputs.tissue if inputs else None,
             used_roi=bool(inputs and inputs.roi_sha256),
             slides=len(slides),
+            views=study.bags.views,
             marked_slides=len(study.marks.by_slide.keys() & slides),
             folds=tuple(fold.info for fold in folds),
             splits_digest=study.splits_digest,

@@ -99,7 +99,9 @@ class TrainingJob:
         from patchlight.pipeline.training.study import Study
 
         request, settings = self.request, self.request.settings
-        bags = BagStore(features, cohort.rows, settings.needs_positions, self.progress)
+        bags = BagStore(
+            features, cohort.rows, settings.needs_positions, self.progress, with_views=True
+        )
         features = features.with_failures(bags.damaged)
         task, cohort = self._read(features)
         splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
@@ -193,7 +195,9 @@ class TrainingJob:
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions.values())
         info = find_model(folder.model)[1]
-        metrics = write_metrics(folder, with_cautions(metrics, info, predictions.values(), ()))
+        metrics = write_metrics(
+            folder, with_cautions(metrics, info, predictions.values(), features.outcomes.values())
+        )
         figures = list(folder.figures.glob("*.svg"))
         if metrics != earlier or not (figures and all(map(is_whole, [folder.report, *figures]))):
             self.report(folder)

@@ -22,7 +22,6 @@ from patchlight.tasks.base import Task
 from patchlight.tasks.class_names import likely_background, names_a_lesion
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
-from patchlight.tiling.reader import Box
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +83,9 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
         if why := (file := features.files[slide]).why_no_layout:
             raise InputError(f"--annotations needs the patches' places, but {why}.")
         own = [
-            r for r in read_annotations(path, file.overview().bounds) if (r.name or "") in classes
+            r
+            for r in read_annotations(path, file.overview().qupath_corner)
+            if (r.name or "") in classes
         ]
         marks = patch_classes(own, [classes[r.name or ""] for r in own], file.layout())
         marked = {task.outputs[k] for k in marks[marks != UNKNOWN]}
@@ -147,7 +148,7 @@ def _files(slides: Collection[str], settings: Settings) -> dict[str, Path]:
 def _regions(slides: Collection[str], settings: Settings) -> dict[str, list[Region]]:
     """The regions of each slide that has any, not yet moved to its bounds."""
     files = _files(slides, settings).items()
-    regions = {slide: read_annotations(path, Box(0, 0, 0, 0)) for slide, path in files}
+    regions = {slide: read_annotations(path, (0, 0)) for slide, path in files}
     return {slide: own for slide, own in regions.items() if own}
 
 
@@ -157,7 +158,7 @@ def _classes(task: Task, names: set[str], settings: Settings) -> dict[str, int]:
     meant = {name: name for name in names if not is_predicted(name)}
     has_one_lesion = task.background and len(task.outputs) == 2
     for name in (name for name in meant if same_text(name) not in known):
-        if settings.annotation_class and same_text(name) == same_text(settings.annotation_class):
+        if same_text(name) in map(same_text, settings.annotation_class):
             meant[name] = str(task.positive)
         elif task.background and likely_background([name], None):
             meant[name] = task.background

@@ -82,7 +82,9 @@ def test_corrected_labels_and_their_subgroups_reach_a_trainings_report(
     assert evaluation["patient"]["accuracy"] == pytest.approx(11 / 12)
     assert evaluation["subgroups"]["lab"]["groups"]["y"]["accuracy"] == 1
     report = (trained_copy / "report.html").read_text()
-    assert all(text in report for text in ("0.917 (", "than in training: s00", "<h3>By lab</h3>"))
+    assert all(
+        text in report for text in ("0.917 <span", "than in training: s00", "<h3>By lab</h3>")
+    )
 
 
 def test_compare_pairs_the_patients_that_results_share(tmp_path, capsys):

@@ -1,0 +1,88 @@
+"""Restaining patches, to a standard stain or to a random one.
+
+Either is one matrix on optical densities, fitted or drawn once for a slide. That is why no stain
+library is used: those fit every patch anew, and need torch where the CPU's encoder has none.
+"""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# The usual reference of Macenko's method: haematoxylin's and eosin's colour, and their strengths.
+DYES = np.array([[0.5626, 0.7201, 0.4062], [0.2159, 0.8012, 0.5581]])
+STRENGTHS = np.array([1.9705, 1.0308])
+STANDARD_GLASS = (240, 240, 240)
+FEWEST_PIXELS = 200
+# In radians. Two dyes that are closer cannot be told apart, as in a section with almost no nuclei.
+LEAST_ANGLE = 0.1
+MOST_GAIN = 4.0
+# Of a random stain: the spread of each dye's colour, and of the logarithm of its strength.
+COLOUR_SPREAD, STRENGTH_SPREAD = 0.06, 0.35
+
+
+@dataclass(frozen=True)
+class Restain:
+    """Densities against `glass` are multiplied by `matrix`, and shown against `new_glass`."""
+
+    matrix: NDArray
+    glass: tuple[int, int, int]
+    new_glass: tuple[int, int, int]
+
+    def then(self, other: "Restain") -> "Restain":
+        return Restain(self.matrix @ other.matrix, self.glass, other.new_glass)
+
+    def on_cpu(self, patches: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        logs = cv2.LUT(patches.reshape(-1, *patches.shape[2:]), _LOGARITHMS)
+        light = cv2.exp(cv2.transform(logs, self._affine()))
+        return np.asarray(cv2.convertScaleAbs(light), np.uint8).reshape(patches.shape)
+
+    def on_device(self, patches: "Tensor") -> "Tensor":
+        logs = patches.clamp(min=1).float().log()
+        affine = logs.new_tensor(self._affine())
+        # Products and a sum, since a matrix product would be done in half precision.
+        mixed = sum(logs[..., k, None] * affine[:, k] for k in range(3)) + affine[:, 3]
+        return mixed.exp().round().clamp(max=255).to(patches.dtype)
+
+    def _affine(self) -> NDArray[np.float32]:
+        """(3, 4): from the logarithms of a pixel's light to those of the restained pixel's."""
+        shift = np.log(self.new_glass) - np.log(self.glass) @ self.matrix
+        return np.column_stack([self.matrix.T, shift]).astype(np.float32)
+
+
+_LOGARITHMS = np.log(np.arange(256).clip(min=1)).astype(np.float32)
+
+
+def macenko(densities: NDArray, glass: tuple[int, int, int]) -> Restain | None:
+    """To the standard stain, from a slide's stained pixels. None if they show no two dyes."""
+    if len(densities) < FEWEST_PIXELS:
+        return None
+    plane = np.linalg.eigh(densities.T.astype(float) @ densities)[1][:, :0:-1]
+    plane *= np.sign(plane[:, 0].sum())
+    along, across = (densities @ plane).T
+    angles = np.percentile(np.arctan2(across, along), (1, 99))
+    if np.ptp(angles) < LEAST_ANGLE:
+        return None
+    dyes = np.column_stack([np.cos(angles), np.sin(angles)]) @ plane.T
+    unmixing = np.linalg.inv(_with_rest(dyes[np.argsort(-dyes[:, 0])]))
+    strengths = np.percentile(densities @ unmixing[:, :2], 99, axis=0)
+    gains = (STRENGTHS / strengths).clip(1 / MOST_GAIN, MOST_GAIN)
+    return Restain(unmixing[:, :2] @ (DYES * gains[:, None]), glass, STANDARD_GLASS)
+
+
+def random_stain(rng: np.random.Generator, glass: tuple[int, int, int]) -> Restain:
+    """As if another lab had stained the section: each dye has another colour and strength."""
+    dyes = DYES + rng.normal(0, COLOUR_SPREAD, DYES.shape)
+    gains = np.exp(rng.normal(0, STRENGTH_SPREAD, 2))
+    return Restain(np.linalg.inv(_with_rest(DYES)) @ _with_rest(dyes, gains), glass, glass)
+
+
+def _with_rest(dyes: NDArray, gains: NDArray | float = 1.0) -> NDArray:
+    """Two dyes, and the colour at right angles to them, which takes up the rest."""
+    rest = np.cross(*dyes)
+    return np.vstack([dyes * np.reshape(gains, (-1, 1)), rest / np.linalg.norm(rest)])

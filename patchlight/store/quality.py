@@ -1,0 +1,66 @@
+"""Which slides deserve a look before they are trusted, from their outcomes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from statistics import median
+
+from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
+from patchlight.text import count, listing
+
+MUCH_BLUR, MUCH_INK = 0.25, 0.1
+FEWEST_COMPARED = 8
+# An outlier is so many robust standard deviations from the median, and this far in its logarithm.
+OUTLYING_DEVIATIONS, LEAST_GAP = 3.5, math.log(1.4)
+_STAIN_WORDS = {
+    "stain_density": ("paler", "darker"),
+    "stain_hue": ("redder", "bluer"),
+}
+
+
+def doubts(outcomes: Collection[Outcome]) -> dict[str, list[str]]:
+    """The sentences about each slide that has any. Stain is judged against the other slides'."""
+    used = [outcome for outcome in outcomes if outcome.status in ("done", "pending")]
+    said = {outcome.slide: [*outcome.notes, *_own_faults(outcome)] for outcome in used}
+    for name, words in _STAIN_WORDS.items():
+        values = {
+            o.slide: math.log(max(v, 0.01)) for o in used if (v := getattr(o, name)) is not None
+        }
+        if len(values) >= FEWEST_COMPARED:
+            usual = median(values.values())
+            spread = 1.4826 * median(abs(value - usual) for value in values.values())
+            for slide, value in values.items():
+                if abs(value - usual) > max(OUTLYING_DEVIATIONS * spread, LEAST_GAP):
+                    said[slide].append(
+                        f"The stain is much {words[value > usual]} than the others'."
+                    )
+    return {slide: own for slide, own in said.items() if own}
+
+
+def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
+    """The doubts, each said once with its slides."""
+    slides_of = defaultdict(list)
+    for slide, sentences in doubts(outcomes).items():
+        for sentence in sentences:
+            slides_of[sentence].append(slide)
+    notes = [
+        f"{count(len(own), 'slide')} ({listing(own)}): {text}" for text, own in slides_of.items()
+    ]
+    versions = [
+        outcome.detector for outcome in outcomes if outcome.status == "done" and outcome.inputs
+    ]
+    if 0 < (older := sum(version < DETECTOR_VERSION for version in versions)) < len(versions):
+        notes.append(
+            "The features are mixed: an earlier release found the tissue of "
+            f"{count(older, 'slide')}, and this one that of {len(versions) - older:,}. 'patchlight "
+            "extract --retile' does the former again."
+        )
+    return notes
+
+
+def _own_faults(outcome: Outcome) -> Iterator[str]:
+    ink, tissue = outcome.ink_mm2 or 0, outcome.tissue_mm2 or 0
+    if (outcome.blurred_share or 0) > MUCH_BLUR:
+        yield f"Over {MUCH_BLUR:.0%} of the tissue is out of focus."
+    if ink > MUCH_INK * (ink + tissue):
+        yield f"Over {MUCH_INK:.0%} of what is on the glass is left out as ink."

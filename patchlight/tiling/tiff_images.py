@@ -1,0 +1,146 @@
+"""Which of a TIFF's images are the slide: its scenes, their focal plane, and their colours."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+
+from patchlight.errors import SlideError
+from patchlight.text import count
+from patchlight.tiling.reader import StatedScale
+from patchlight.tiling.scale import microns_in, tiff_scales
+from patchlight.tiling.stored_tiles import JPEG
+
+_PHOTOGRAPH = re.compile(r"\b(label|macro|overview|thumbnail|preview)", re.IGNORECASE)
+_COLOUR_NAMES = {
+    name: k for k, own in enumerate(("red", "green", "blue")) for name in (own, own[0])
+}
+# OME's colours are signed RGBA numbers.
+_COLOUR_NUMBERS = {0xFF0000: 0, 0x00FF00: 1, 0x0000FF: 2}
+
+
+@dataclass(frozen=True)
+class TiffImage:
+    """One scene in one focal plane. Each level is one page, or three of one colour each."""
+
+    levels: list[list[tifffile.TiffPage]]
+    scales: tuple[StatedScale, ...]
+    notes: tuple[str, ...]
+
+
+def slide_images(tiff: tifffile.TiffFile) -> tuple[list[TiffImage], tuple[str, ...]]:
+    """The scanned regions, the largest first, and a note on any that may be a label."""
+    described = ElementTree.fromstring(tiff.ome_metadata or "<x/>").findall("{*}Image")
+    if len(described) != len(tiff.series):
+        described = [_by_size(described, series) for series in tiff.series]
+    pairs = sorted(zip(tiff.series, described, strict=True), key=lambda pair: -_area(pair[0]))
+    images, unsure = [_image(*pairs[0])], 0
+    for place, (series, ome) in enumerate(pairs[1:], 1):
+        if _is_photograph(series) or any(_is_reduced(series, own) for own, _ in pairs[:place]):
+            continue
+        own, main = _scales(series, ome), images[0].scales
+        if own and main and math.isclose(own[0].x, main[0].x, rel_tol=0.01) and _is_colour(series):
+            images.append(_image(series, ome))
+        else:
+            unsure += 1
+    note = (
+        f"Beside the largest, the file has {count(unsure, 'image')} of another or no scale, left "
+        "out as a label or overview. Export any that is tissue to a file of its own."
+    )
+    return images, (note,) if unsure else ()
+
+
+def is_plain(tiff: tifffile.TiffFile) -> bool:
+    """Whether the first page is all that there is to the slide, apart from its pyramid."""
+    first, *others = tiff.series
+    is_alone = all(_is_photograph(own) or _is_reduced(own, first) for own in others)
+    return is_alone and len(first.pages) == 1
+
+
+def _image(series: tifffile.TiffPageSeries, ome: Any) -> TiffImage:
+    if not _is_colour(series):
+        raise SlideError(
+            f"The image is not 8-bit RGB (it is {series.dtype} with axes {series.axes}). "
+            "Export it as an 8-bit RGB brightfield image."
+        )
+    levels = [_planes(level, _colour_order(ome)) for level in series.levels]
+    # Detail is what does not compress, so the plane in focus takes the most bytes.
+    sizes = np.array([sum(sum(page.databytecounts) for page in own) for own in levels[0]])
+    best = int(sizes.argmax()) if np.ptp(sizes) else len(sizes) // 2
+    which = "sharpest" if np.ptp(sizes) else "middle one"
+    note = f"Of {len(sizes)} focal planes, or pages of one size, only the {which} is read."
+    chosen = [[page.aspage() for page in own[best]] for own in levels if len(own) == len(sizes)]
+    return TiffImage(chosen, _scales(series, ome), (note,) if len(sizes) > 1 else ())
+
+
+def _planes(level: tifffile.TiffPageSeries, order: list[int]) -> list[list[Any]]:
+    """For each focal plane, its pages in the order red, green, blue."""
+    pages = list(level.pages)
+    if level.keyframe.samplesperpixel > 1:
+        return [[page] for page in pages]
+    numbers = np.arange(len(pages)).reshape(level.shape[:-2])
+    by_plane = np.moveaxis(numbers, level.axes.index("C"), -1).reshape(-1, 3)
+    return [[pages[number] for number in own[order]] for own in by_plane]
+
+
+def _is_colour(series: tifffile.TiffPageSeries) -> bool:
+    page = series.keyframe
+    has_samples = page.samplesperpixel in (3, 4) and (
+        page.photometric == tifffile.PHOTOMETRIC.RGB
+        or (page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression == JPEG)
+    )
+    has_channel_pages = page.samplesperpixel == 1 and series.sizes.get("channel") == 3
+    return page.bitspersample == 8 and (has_samples or has_channel_pages)
+
+
+def _colour_order(ome: Any) -> list[int]:
+    """Which channel is red, green and blue: by their names, their colours, or else as they come."""
+    channels = [] if ome is None else ome.findall("{*}Pixels/{*}Channel")
+    by_name = [_COLOUR_NAMES.get(own.get("Name", "").strip().lower(), -1) for own in channels]
+    by_colour = [
+        _COLOUR_NUMBERS.get(int(own.get("Color", 0)) >> 8 & 0xFFFFFF, -1) for own in channels
+    ]
+    colours = next((own for own in (by_name, by_colour) if sorted(own) == [0, 1, 2]), [0, 1, 2])
+    return np.argsort(colours).tolist()
+
+
+def _scales(series: tifffile.TiffPageSeries, ome: Any) -> tuple[StatedScale, ...]:
+    page, pixels = series.keyframe, None if ome is None else ome.find("{*}Pixels")
+    resolution = page.resolution if "XResolution" in page.tags else (0, 0)
+    scales = tiff_scales("" if page.is_ome else page.description, resolution, page.resolutionunit)
+    if pixels is None or not (stated := pixels.get("PhysicalSizeX")):
+        return scales
+    unit = pixels.get("PhysicalSizeXUnit", "µm")
+    x = float(stated) * microns_in(unit)
+    y = float(pixels.get("PhysicalSizeY", stated)) * microns_in(
+        pixels.get("PhysicalSizeYUnit", unit)
+    )
+    return StatedScale(x, y, f"PhysicalSizeX {stated} {unit}"), *scales
+
+
+def _by_size(described: list[Any], series: tifffile.TiffPageSeries) -> Any:
+    size = f"[@SizeX='{series.keyframe.imagewidth}'][@SizeY='{series.keyframe.imagelength}']"
+    return next((own for own in described if own.find(f"{{*}}Pixels{size}") is not None), None)
+
+
+def _area(series: tifffile.TiffPageSeries) -> int:
+    return series.keyframe.imagewidth * series.keyframe.imagelength
+
+
+def _is_photograph(series: tifffile.TiffPageSeries) -> bool:
+    page = series.keyframe
+    words = f"{series.name} {'' if page.is_ome else page.description[:200]}".replace("_", " ")
+    return bool(page.is_reduced or _PHOTOGRAPH.search(words))
+
+
+def _is_reduced(series: tifffile.TiffPageSeries, larger: tifffile.TiffPageSeries) -> bool:
+    """Whether it is a level of another image, as converters write them without saying so."""
+    own, other = ((s.keyframe.imagewidth, s.keyframe.imagelength) for s in (series, larger))
+    step = round(other[0] / own[0])
+    return step > 1 and all(
+        abs(whole / step - part) <= 2 for whole, part in zip(other, own, strict=True)
+    )
