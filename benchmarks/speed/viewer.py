@@ -10,17 +10,17 @@ import pandas as pd
 from playwright.sync_api import Page, sync_playwright
 
 import patchlight
-from benchmarks.common import WORK, print_table
+from benchmarks.common import WORK, print_table, remembered
 from benchmarks.speed.slides import huge_slide
 from patchlight.tiling import Slide
 from patchlight.tiling.grid import tissue_share
 from patchlight.tiling.tissue import find_tissue
 
 SIZE_PX, SIDE_PX = (100_000, 80_000), 448
-IS_DRAWN = (
-    "document.body.dataset.ready && "
-    "!document.querySelector('.leaflet-tile:not(.leaflet-tile-loaded)')"
-)
+UNTIL_DRAWN = """async () => {
+    do await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+    while (document.querySelector(".leaflet-tile:not(.leaflet-tile-loaded)"));
+}"""
 
 
 def result() -> Path:
@@ -54,8 +54,8 @@ def waits(page: Page, address: str) -> list[str]:
     """Seconds to the first view, and the median and most of every zoom in three places."""
 
     def seconds_since(start: float) -> float:
-        page.wait_for_function(IS_DRAWN)
-        page.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        page.wait_for_selector("body[data-ready]")
+        page.evaluate(UNTIL_DRAWN)
         return time.perf_counter() - start
 
     page.goto(address)
@@ -71,14 +71,20 @@ def waits(page: Page, address: str) -> list[str]:
     return [f"{seconds:.2f}" for seconds in (first, np.median(zooms), max(zooms))]
 
 
-def main() -> None:
-    folder, start = result(), time.perf_counter()
+def write_copy(folder: Path) -> str:
+    start = time.process_time()
     copy = patchlight.export(folder, to="share").folder
     sizes = [path.stat().st_size for path in copy.rglob("*") if path.is_file()]
-    print(
-        f"The copy: {len(sizes)} files, {sum(sizes) / 1e9:.1f} GB, "
-        f"{time.perf_counter() - start:.0f} s."
+    seconds = time.process_time() - start
+    return (
+        f"The copy has {len(sizes)} files of {sum(sizes) / 1e9:.1f} GB, and took {seconds:.0f} CPU "
+        "s."
     )
+
+
+def main() -> None:
+    copy = (folder := result()) / "share"
+    print(remembered("viewer/copy", lambda: write_copy(folder)))
     with sync_playwright() as playwright, patchlight.view(folder) as viewer:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         rows = [

@@ -2,6 +2,7 @@
 
 import base64
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +38,23 @@ def render_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop | N
 
 
 def page_values(
-    scores: PatchScores, slide: Slide | None, backdrop: Backdrop | None = None, **more_data: Any
+    scores: PatchScores,
+    slide: Slide | None,
+    backdrop: Backdrop | None = None,
+    picture_url: Callable[[int], str] | None = None,
+    **more_data: Any,
 ) -> dict[str, Any]:
-    """What slide.html is rendered with. Its scripts are given `data`, with `more_data` in it."""
+    """What slide.html is rendered with. Its scripts are given `data`, with `more_data` in it.
+
+    The patches' pictures are inside the page, unless a server has a `picture_url` for each.
+    """
     overview, findings = scores.overview, scores.findings
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
     shown, arrays = list(scores.slide_values())[:MOST_CLASSES], _Arrays()
     most = min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown)))
     top = {name: top_sections(scores, name, most) for name in shown}
+    pictured = sorted({patch for sides in top.values() for own in sides.values() for patch in own})
     data = {
         "slide": scores.slide,
         "modelId": scores.model_id,
@@ -70,7 +79,9 @@ def page_values(
             {"name": own.of_class, "peak": own.peak_px, "polygons": polygons_of(own.outline)}
             for own in (findings.lesions if findings else [])
         ],
-        "pictures": _pictures(scores, slide, top),
+        "pictures": {p: picture_url(p) for p in pictured}
+        if picture_url
+        else _pictures(scores, slide, pictured),
     }
     return {
         "title": scores.slide,
@@ -127,10 +138,7 @@ def _rounded(values: NDArray) -> NDArray[np.float32]:
     return ((values.astype("<f4").view("<u4") + np.uint32(0x800)) & _KEPT_FLOAT_BITS).view("<f4")
 
 
-def _pictures(
-    scores: PatchScores, slide: Slide | None, top: dict[str, dict[str, list[int]]]
-) -> dict[int, str]:
+def _pictures(scores: PatchScores, slide: Slide | None, wanted: list[int]) -> dict[int, str]:
     if slide is None:
         return {}
-    wanted = sorted({patch for sides in top.values() for own in sides.values() for patch in own})
     return {p: data_url(jpeg_bytes(own)) for p, own in patch_pictures(scores, slide, wanted)}

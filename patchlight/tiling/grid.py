@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -51,7 +52,7 @@ def lay_grid(header: Header, slide_mpp: float, mpp: float, size_px: int, overlap
 def tissue_share(grid: Grid, tissue: NDArray[np.bool_], overview: Overview) -> NDArray[np.float64]:
     """How much of each patch is tissue, from 0 to 1. What overhangs the slide is not tissue."""
     left, top, right, bottom = overview.boxes(grid.coords, grid.footprint_px).T
-    sums = np.pad(tissue.cumsum(0, dtype=np.int32).cumsum(1), ((1, 0), (1, 0)))
+    sums = cv2.integral(np.ascontiguousarray(tissue).view(np.uint8))
     covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
     x, y, width, height = overview.bounds
     on_slide = ((np.array([x + width, y + height]) - grid.coords) / grid.footprint_px).clip(0, 1)

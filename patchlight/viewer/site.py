@@ -9,7 +9,7 @@ from functools import lru_cache
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import numpy as np
 from PIL import Image
@@ -72,6 +72,7 @@ class Site:
             r"heatmaps/([^/]+)\.html": self._slide_page,
             r"entries/([^/]+)": self._entries,
             r"tissue/([^/]+)\.jpg": lambda name: _file(self._folder.tissue(name)),
+            r"patches/([^/]+)/(\d{1,5})/(-?\d{1,7})/(-?\d{1,7})\.jpg": self._square,
             r"tiles/([^/]+)/(0|-\d\d?)/(\d{1,7})/(\d{1,7})\.jpg": self._tile,
         }
         for pattern, route in routes.items():
@@ -109,7 +110,12 @@ class Site:
             page = _page("damaged.html", slide=name, site=site)
             return page._replace(status=HTTPStatus.INTERNAL_SERVER_ERROR)
         why = None if slide else f"Only an overview is shown. {why_no_pixels(self._outcomes[name])}"
-        values = page_values(scores, slide, whyNoPixels=why)
+
+        def picture_url(patch: int) -> str:
+            x, y = scores.coords[patch]
+            return f"../patches/{quote(name, safe='')}/{scores.footprint_px}/{x}/{y}.jpg"
+
+        values = page_values(scores, slide, None, picture_url if slide else None, whyNoPixels=why)
         return _page(
             "served_slide.html", **values, site=site, is_blind=False, script="reviewed_page"
         )
@@ -124,12 +130,18 @@ class Site:
         return _page("figures.html", names=sorted(name.removeprefix("figures/") for name in names))
 
     def _tile(self, name: str, zoom: int, column: int, row: int) -> Reply | None:
+        side_px = TILE_PX * 2**-zoom
+        return self._square(name, side_px, column * side_px, row * side_px)
+
+    def _square(self, name: str, side_px: int, x: int, y: int) -> Reply | None:
         if (slide := self._slide(name)) is None:
             raise SlideError(why_no_pixels(self._outcomes[name]))
-        if (side_px := TILE_PX * 2**-zoom) > 2 * max(*slide.size_px, TILE_PX):
+        if not 0 < side_px <= 2 * max(*slide.size_px, TILE_PX):
             return None
-        corner = np.array([[column, row]]) * side_px
-        (batch,) = slide.patches(Grid(corner, side_px, TILE_PX, slide.mpp * 2**-zoom))
+        size_px = min(side_px, TILE_PX)
+        (batch,) = slide.patches(
+            Grid(np.array([[x, y]]), side_px, size_px, slide.mpp * side_px / size_px)
+        )
         return Reply(_KINDS[".jpg"], jpeg_bytes(Image.fromarray(batch[0])))
 
     def _slide(self, name: str) -> Slide | None:

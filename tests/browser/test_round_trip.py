@@ -153,7 +153,7 @@ def test_a_large_slide_is_sharp_at_its_finding_and_says_where_that_ends(visit, l
     page.keyboard.press("h")
     look_at(page, 5120, 3000, 2)
     page.wait_for_selector(".leaflet-tile-pane .leaflet-tile-loaded")
-    page.wait_for_function("!document.querySelector('.leaflet-tile:not(.leaflet-tile-loaded)')")
+    expect(page.locator(".leaflet-tile:not(.leaflet-tile-loaded)")).to_have_count(0)
     assert colour_at(page, 5124, 3000)[0] < 140 < 190 < colour_at(page, 5116, 3000)[0]
     expect(page.locator("#notice")).to_be_hidden()
     look_at(page, 600, 600, 0)

@@ -3,8 +3,8 @@ import { element } from "./dom.js";
 import { arrays, data, slideBox, xs, ys } from "./slide.js";
 
 const TILE_PX = 256;
-const tissue = element("img", { src: data.tissue.url });
-await tissue.decode();
+const mask = element("img", { src: data.tissue.url });
+const tissue = await mask.decode().then(() => createImageBitmap(mask));
 
 // The sum and the number of the patches over each pixel of a tile, so that overlaps are averaged.
 function accumulate(tile, values) {
@@ -30,18 +30,23 @@ function accumulate(tile, values) {
   return { sums, counts };
 }
 
+// The tile's picture, or null if all of it is cold, as most are.
 function paint(tile, layer, least) {
   const { sums, counts } = accumulate(tile, arrays[layer.values]);
-  const image = new ImageData(TILE_PX, TILE_PX);
-  const [pixels, colours] = [image.data, arrays[layer.colours]].map(
-    (own) => new Uint32Array(own.buffer),
-  );
+  const [pixels, colours] = [
+    new Uint32Array(TILE_PX ** 2),
+    new Uint32Array(arrays[layer.colours].buffer),
+  ];
+  let isPainted = false;
   for (let pixel = 0; pixel < counts.length; pixel++) {
+    if (!counts[pixel]) continue;
     const value = Math.round(sums[pixel] / counts[pixel]);
     const strength = layer.isSigned ? Math.abs(2 * value - 255) : value;
-    if (counts[pixel] && strength >= least) pixels[pixel] = colours[value];
+    if (strength < least || !(colours[value] >>> 24)) continue;
+    pixels[pixel] = colours[value];
+    isPainted = true;
   }
-  return image;
+  return isPainted ? new ImageData(new Uint8ClampedArray(pixels.buffer), TILE_PX) : null;
 }
 
 const Overlay = L.GridLayer.extend({
@@ -49,10 +54,12 @@ const Overlay = L.GridLayer.extend({
     Object.assign(this, { layer, least: percent * 2.55 - 0.5 }).redraw();
   },
   createTile(tile) {
+    const image = paint(tile, this.layer, this.least);
+    if (!image) return element("div");
     const canvas = element("canvas", { width: TILE_PX, height: TILE_PX });
     const context = canvas.getContext("2d");
     const scale = 2 ** tile.z;
-    context.putImageData(paint(tile, this.layer, this.least), 0, 0);
+    context.putImageData(image, 0, 0);
     context.setTransform(scale, 0, 0, scale, -tile.x * TILE_PX, -tile.y * TILE_PX);
     context.globalCompositeOperation = "destination-in";
     context.drawImage(tissue, ...data.tissue.origin, ...data.tissue.size);

@@ -6,14 +6,17 @@ const PATCH_ON_SCREEN_PX = 400;
 
 async function unpack({ type, data: text }) {
   const Kind = { int32: Int32Array, float32: Float32Array, uint8: Uint8Array }[type];
-  const packed = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
+  const letters = atob(text);
+  const packed = new Uint8Array(letters.length);
+  for (let i = 0; i < packed.length; i++) packed[i] = letters.charCodeAt(i);
   const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
   const planes = new Uint8Array(await new Response(stream).arrayBuffer());
   const width = Kind.BYTES_PER_ELEMENT;
   const length = planes.length / width;
-  return new Kind(
-    planes.map((_, i) => planes[(i % width) * length + Math.floor(i / width)]).buffer,
-  );
+  const bytes = new Uint8Array(planes.length);
+  for (let i = 0; i < bytes.length; i++)
+    bytes[i] = planes[(i % width) * length + Math.floor(i / width)];
+  return new Kind(bytes.buffer);
 }
 
 export const data = JSON.parse(byId("data").textContent);
