@@ -160,8 +160,3 @@ def _nucleus_features(patches: NDArray[np.uint8]) -> NDArray[np.float32]:
         with atomic(path) as private, private.open("wb") as file:
             np.save(file, np.concatenate(list(encoder.encode([enlarged]))))
     return np.load(path)
-
-
-def development_part(data: BagSet) -> NDArray[np.bool_]:
-    """The only patients that were looked at in choosing the defaults: three of the five folds."""
-    return data.folds(5) < DEVELOPMENT_FOLDS

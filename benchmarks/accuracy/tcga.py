@@ -8,10 +8,8 @@ import numpy as np
 import pandas as pd
 
 import patchlight
-from benchmarks.accuracy.data import development_part, tcga_bags
 from benchmarks.common import WORK, data_folder, print_table, remembered, spread
 from patchlight.atomic import atomic
-from patchlight.tasks.class_metrics import auroc
 
 ORGANS = ("breast", "kidney")
 BREAST_TARGETS = ("ER", "TP53", "CDH1")
@@ -39,10 +37,7 @@ def bag_files(organ: str) -> Path:
 def train(organ: str, name: str) -> dict[str, Any]:
     out, labels = WORK / "runs" / f"{organ}-{name}", data_folder() / "tcga" / f"{organ}.csv"
     settings = {"site": "site", "workers": 1, **RUNS[name]}
-    metrics = patchlight.train(bag_files(organ), labels=labels, out=out, **settings).metrics
-    patients = pd.read_csv(out / "patients.csv")[~development_part(tcga_bags(organ))]
-    truth = patients.label.map(metrics["classes"].index).to_numpy()
-    return metrics | {"untouched_auroc": auroc(truth, patients.filter(regex="^p_").to_numpy())}
+    return patchlight.train(bag_files(organ), labels=labels, out=out, **settings).metrics
 
 
 def train_target(target: str) -> dict[str, Any]:
@@ -67,11 +62,6 @@ def _figures(metrics: dict[str, Any]) -> list[str]:
     ]
 
 
-def _accuracy_row(metrics: dict[str, Any]) -> list[str]:
-    *own, baseline = _figures(metrics)
-    return [*own, f"{metrics['untouched_auroc']:.3f}", baseline]
-
-
 def _calibration_row(metrics: dict[str, Any]) -> list[str]:
     figures = ("calibration_error", "set_coverage", "single_class_sets")
     values = [
@@ -88,8 +78,8 @@ def main() -> None:
     found = {
         (o, n): remembered(f"tcga/{o} {n}", partial(train, o, n)) for n in RUNS for o in ORGANS
     }
-    header = ["Organ", "Model", "AUROC", "By fold", "Untouched patients", "Mean pooling"]
-    print_table(header, ([*key, *_accuracy_row(found[key])] for key in sorted(found)))
+    header = ["Organ", "Model", "AUROC", "By fold", "Mean pooling"]
+    print_table(header, ([*key, *_figures(found[key])] for key in sorted(found)))
     header = [
         "Organ",
         "Model",
