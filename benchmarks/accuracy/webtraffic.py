@@ -1,32 +1,40 @@
-"""WebTraffic with InceptionTime, in the parts "full", "long" and "narrow"."""
+"""WebTraffic with InceptionTime, in the parts "full", which is the paper's model, and "narrow"."""
 
 import sys
 from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
+import safetensors.torch
+import torch
 
-from benchmarks.accuracy.bag_sets import BagSet, Method, measure
+from benchmarks.accuracy.bag_sets import BagSet, measure
 from benchmarks.accuracy.millet import POOLINGS, millet
-from benchmarks.common import data_folder, print_table, remembered
-from patchlight.models import Bag, aopcr, explanation, ndcg_at_n, score_bags
+from benchmarks.common import WORK, data_folder, print_table, remembered
+from patchlight.atomic import atomic
+from patchlight.models import (
+    Bag,
+    MILModel,
+    ModelSpec,
+    Schedule,
+    aopcr,
+    explanation,
+    fit,
+    ndcg_at_n,
+    score_bags,
+)
 
 AOPCR_EVERY = 5
 _NARROW = {"series": 500, "epochs": 20, "backbone": "inceptiontime", "width": 32}
-_LONG = millet(
-    "Conjunctive", 500, 150, backbone="inceptiontime", width=64, position="weights", spread=0.0
-)
-PARTS = {
-    "full": {"Conjunctive, full width": millet("Conjunctive", 500, 40, backbone="inceptiontime")},
-    "long": {"Conjunctive, half width, softmax": replace(_LONG, model="conjunctive")},
-    "narrow": {
-        **{name: millet(name, **_NARROW) for name in POOLINGS},
-        **{
-            f"Conjunctive, position: {place}": millet("Conjunctive", position=place, **_NARROW)
-            for place in ("none", "weights", "predictor")
-        },
+NARROW = {
+    **{name: millet(name, **_NARROW) for name in POOLINGS},
+    **{
+        f"Conjunctive, position: {place}": millet("Conjunctive", position=place, **_NARROW)
+        for place in ("none", "weights", "predictor")
     },
 }
+# The paper's model is trained in stages, after each of which it can be stopped.
+STAGES, STAGE_EPOCHS, PEAK_RATE = 30, 10, 3e-3
 
 
 @cache
@@ -36,8 +44,30 @@ def read(part: str) -> tuple[BagSet, np.ndarray]:
     return BagSet(bags, arrays["y"].astype(np.int64)), arrays["signature_mask"] > 0
 
 
-def figures(method: Method) -> list[float]:
-    model, (test, signatures) = method.train(read("TRAIN")[0], seed=0), read("TEST")
+def full_model() -> MILModel:
+    method, data = (
+        millet("Conjunctive", 500, STAGE_EPOCHS, backbone="inceptiontime"),
+        read("TRAIN")[0],
+    )
+    torch.manual_seed(0)
+    model = ModelSpec(method.model, (1,), 10, method.options).build()
+    rates = Schedule(epochs=STAGES, learning_rate=PEAK_RATE, anneal=True)
+    for stage in range(1, STAGES + 1):
+        path = WORK / "runs" / "webtraffic" / f"{stage}.safetensors"
+        if not path.exists():
+            schedule = replace(method.schedule, learning_rate=rates.rate_at(stage), anneal=False)
+            trained = fit(model, data.bags, data.labels, schedule=schedule, seed=stage).model
+            with atomic(path) as private:
+                safetensors.torch.save_file(trained.state_dict(), private)
+            accuracy = measure(trained, data)["accuracy"]
+            print(f"Stage {stage}: training accuracy {accuracy:.3f}", file=sys.stderr, flush=True)
+        model.load_state_dict(safetensors.torch.load_file(path))
+    return model
+
+
+def figures(name: str) -> list[float]:
+    model = NARROW[name].train(read("TRAIN")[0], seed=0) if name in NARROW else full_model()
+    test, signatures = read("TEST")
     scored = zip(score_bags(model, test.bags), test.labels, signatures, strict=True)
     ndcg = np.array([ndcg_at_n(explanation(s, label), marked) for s, label, marked in scored])
     return [
@@ -50,8 +80,9 @@ def figures(method: Method) -> list[float]:
 
 
 def main(parts: list[str]) -> None:
-    methods = {name: method for part in parts or PARTS for name, method in PARTS[part].items()}
-    found = {n: remembered(f"webtraffic/{n}", partial(figures, m)) for n, m in methods.items()}
+    names = {"full": [f"Conjunctive, {STAGES * STAGE_EPOCHS} epochs"], "narrow": list(NARROW)}
+    chosen = [name for part in parts or names for name in names[part]]
+    found = {name: remembered(f"webtraffic/{name}", partial(figures, name)) for name in chosen}
     header = ["Model", "Accuracy", "NDCG@n", "Without class 0", "AOPCR"]
     print_table(header, ([name, *(f"{v:.3f}" for v in values)] for name, values in found.items()))
 

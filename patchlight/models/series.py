@@ -1,6 +1,10 @@
-"""MILLET's backbones (Early et al. 2024). Each keeps the series' length: a step is an instance."""
+"""MILLET's backbones (Early et al. 2024). Each keeps the series' length: a step is an instance.
 
-from collections.abc import Callable
+All take and give (B, T, channels), in which layout a CPU is several times as fast.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,14 +13,63 @@ from torch.nn import functional
 BlockMaker = Callable[[int, int], nn.Module]
 
 
+LONGEST_FFT = 256
+
+
 class EdgeConvolution(nn.Conv1d):
     """A convolution padded with the edge value. Zeros would look like a jump at both ends."""
 
     def forward(self, series: Tensor) -> Tensor:
         (kernel,) = self.kernel_size
-        if kernel > 1:
-            series = functional.pad(series, ((kernel - 1) // 2, kernel // 2), mode="replicate")
-        return super().forward(series)
+        if kernel == 1:
+            return functional.linear(series, self.weight[..., 0], self.bias)
+        padded = _as_image(_with_edges(series, (kernel - 1) // 2, kernel // 2))
+        return _as_series(functional.conv2d(padded, self.weight[:, :, None], self.bias))
+
+
+class StepNorm(nn.BatchNorm1d):
+    def forward(self, series: Tensor) -> Tensor:
+        return _as_series(super().forward(_as_image(series)))
+
+    def _check_input_dim(self, images: Tensor) -> None:
+        """It is given images of one row."""
+
+
+def _with_edges(series: Tensor, before: int, after: int) -> Tensor:
+    first, last = series[:, :1].expand(-1, before, -1), series[:, -1:].expand(-1, after, -1)
+    return torch.cat([first, series, last], dim=1)
+
+
+def _as_image(series: Tensor) -> Tensor:
+    return series[:, None].permute(0, 3, 1, 2)
+
+
+def _as_series(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).squeeze(1)
+
+
+def _convolved_together(series: Tensor, layers: Sequence[EdgeConvolution]) -> Tensor:
+    """The layers' outputs side by side, by FFTs of overlapping blocks.
+
+    Long kernels cost no more.
+    """
+    length, longest = series.shape[1], max(layer.kernel_size[0] for layer in layers)
+    before, kernels = (longest - 1) // 2, []
+    for layer in layers:
+        lead = before - (layer.kernel_size[0] - 1) // 2
+        kernels.append(functional.pad(layer.weight, (lead, longest - lead - layer.kernel_size[0])))
+    block = min(LONGEST_FFT, 1 << (length + longest - 2).bit_length())
+    valid = block - longest + 1
+    padded = _with_edges(series, before, longest - 1 - before + -length % valid)
+    spectra = torch.fft.rfft(padded.unfold(1, block, valid))
+    gains = torch.fft.rfft(torch.cat(kernels), block).conj()
+    # One product of matrices for each frequency.
+    mixed = (
+        spectra.flatten(0, 1).permute(2, 0, 1).contiguous() @ gains.permute(2, 1, 0).contiguous()
+    )
+    blocks = torch.fft.irfft(mixed.permute(1, 2, 0), block)[..., :valid]
+    joined = blocks.transpose(1, 2).reshape(len(series), -1, blocks.shape[1])[:, :length]
+    return joined + torch.cat([layer.bias for layer in layers if layer.bias is not None])
 
 
 class Residual(nn.Module):
@@ -36,18 +89,17 @@ class InceptionModule(nn.Module):
         narrowed = branch if inputs > 1 else 1
         self.branches = nn.ModuleList(EdgeConvolution(narrowed, branch, k) for k in (10, 20, 40))
         self.after_pooling = EdgeConvolution(inputs, branch, 1)
-        self.norm = nn.BatchNorm1d(width)
+        self.norm = StepNorm(width)
 
     def forward(self, series: Tensor) -> Tensor:
-        narrowed = self.bottleneck(series)
-        pooled = self.after_pooling(functional.max_pool1d(series, 3, stride=1, padding=1))
-        return self.norm(
-            torch.cat([*(branch(narrowed) for branch in self.branches), pooled], 1)
-        ).relu()
+        convolved = _convolved_together(self.bottleneck(series), cast(Any, self.branches))
+        peaks = functional.max_pool2d(_as_image(series), (1, 3), stride=1, padding=(0, 1))
+        pooled = self.after_pooling(_as_series(peaks))
+        return self.norm(torch.cat([convolved, pooled], dim=-1)).relu()
 
 
 def _normed(inputs: int, outputs: int, kernel: int) -> nn.Module:
-    return nn.Sequential(EdgeConvolution(inputs, outputs, kernel), nn.BatchNorm1d(outputs))
+    return nn.Sequential(EdgeConvolution(inputs, outputs, kernel), StepNorm(outputs))
 
 
 def fcn(channels: int, width: int) -> nn.Module:
@@ -65,7 +117,7 @@ def resnet(channels: int, width: int) -> nn.Module:
     def block(inputs: int, outputs: int) -> nn.Module:
         # As in MILLET's released code, the only ReLU inside a block follows its third convolution.
         layers = (_normed(inputs, outputs, 8), *(_normed(outputs, outputs, k) for k in (5, 3)))
-        shortcut = nn.BatchNorm1d(outputs) if inputs == outputs else _normed(inputs, outputs, 1)
+        shortcut = StepNorm(outputs) if inputs == outputs else _normed(inputs, outputs, 1)
         return Residual(nn.Sequential(*layers, nn.ReLU()), shortcut)
 
     return nn.Sequential(block(channels, width // 2), block(width // 2, width), block(width, width))
@@ -89,12 +141,12 @@ SERIES_BACKBONES: dict[str, BlockMaker] = {
 def per_series(network: nn.Module, steps: Tensor, mask: Tensor) -> Tensor:
     """(B, T, channels) to (B, T, width). Each length runs apart, so no series sees padding."""
     if mask.all():
-        return network(steps.transpose(1, 2)).transpose(1, 2)
+        return network(steps)
     lengths = mask.sum(dim=1)
     rows: dict[int, Tensor] = {}
     for length in lengths.unique().tolist():
         chosen = (lengths == length).nonzero()[:, 0]
-        embedded = network(steps[chosen, :length].transpose(1, 2))
-        padded = functional.pad(embedded, (0, mask.shape[1] - length)).transpose(1, 2)
+        embedded = network(steps[chosen, :length])
+        padded = functional.pad(embedded, (0, 0, 0, mask.shape[1] - length))
         rows |= dict(zip(chosen.tolist(), padded, strict=True))
     return torch.stack([rows[index] for index in range(len(mask))])

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from patchlight.models import Bag, ModelSpec, aopcr, explanation, ndcg_at_n, score_bags
-from patchlight.models.series import SERIES_BACKBONES
+from patchlight.models.series import SERIES_BACKBONES, EdgeConvolution, _convolved_together
 
 
 @pytest.mark.parametrize(
@@ -12,9 +12,9 @@ from patchlight.models.series import SERIES_BACKBONES
 def test_backbones_have_the_published_size_and_see_no_edge_in_a_flat_series(name, count):
     network = SERIES_BACKBONES[name](1, 128).eval()
     assert sum(weight.numel() for weight in network.parameters()) == count
-    output = network(torch.ones(1, 1, 50))
-    assert output.shape == (1, 128, 50)
-    torch.testing.assert_close(output[..., 0], output[..., 25])
+    output = network(torch.ones(1, 50, 1))
+    assert output.shape == (1, 50, 128)
+    torch.testing.assert_close(output[:, 0], output[:, 25])
 
 
 @pytest.mark.parametrize("name", SERIES_BACKBONES)
@@ -27,6 +27,18 @@ def test_series_of_unequal_lengths_score_as_they_do_alone(name):
         np.testing.assert_allclose(
             score_bags(model, [one])[0].evidence, together.evidence, atol=1e-5
         )
+
+
+@pytest.mark.parametrize("length", [1, 24, 217, 218, 1008])
+def test_convolving_by_fft_is_convolving(length):
+    torch.manual_seed(0)
+    layers, series = [EdgeConvolution(3, 2, k) for k in (10, 20, 40)], torch.randn(2, length, 3)
+    plain = []
+    for layer, k in zip(layers, (10, 20, 40), strict=True):
+        padded = torch.nn.functional.pad(series.mT, ((k - 1) // 2, k // 2), mode="replicate")
+        plain.append(torch.nn.functional.conv1d(padded, layer.weight, layer.bias).mT)
+    torch.testing.assert_close(_convolved_together(series, layers), torch.cat(plain, dim=-1))
+    torch.testing.assert_close(layers[0](series), plain[0])
 
 
 def test_a_series_is_scaled_by_its_own_sample_deviation():
