@@ -4,14 +4,20 @@
 ARG BASE=debian:bookworm-slim
 FROM ${BASE}
 
+# Compiling an encoder needs a C compiler and Python's headers.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates python3 python3-venv \
+    && apt-get install --yes --no-install-recommends \
+        ca-certificates gcc libc6-dev python3 python3-dev python3-venv \
     && rm -rf /var/lib/apt/lists/*
 
+# The address of PyTorch's index for another CUDA, such as cu126. Without it, torch is for CUDA 13.
+ARG TORCH_INDEX=
 ENV PATH=/opt/patchlight/bin:/usr/local/bin:/usr/bin:/bin
-COPY docker/requirements.txt /tmp/source/
+COPY docker/requirements.txt docker/torch.txt /tmp/source/
 RUN python3 -m venv /opt/patchlight \
-    && pip install --no-cache-dir --no-deps --requirement /tmp/source/requirements.txt
+    && pip install --no-cache-dir --no-deps --requirement /tmp/source/requirements.txt \
+    && pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} \
+        --requirement /tmp/source/torch.txt
 
 COPY pyproject.toml README.md LICENSE /tmp/source/
 COPY patchlight /tmp/source/patchlight
@@ -25,6 +31,8 @@ RUN pip install --no-cache-dir --no-deps /tmp/source \
 ENV HF_HOME=/weights \
     PATCHLIGHT_CACHE=/weights/patchlight \
     MPLCONFIGDIR=/tmp/patchlight-matplotlib \
+    TORCHINDUCTOR_CACHE_DIR=/tmp/patchlight-compiled \
+    TRITON_CACHE_DIR=/tmp/patchlight-compiled/triton \
     PYTHONNOUSERSITE=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000

@@ -1,17 +1,19 @@
-"""How many CPUs this job has, and ways to keep them busy with threads."""
+"""The CPUs and memory that this job has, and ways to keep the CPUs busy with threads."""
 
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import repeat, takewhile
+from pathlib import Path
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 FILE_THREADS = 8
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _END: Any = object()
 
 
@@ -21,6 +23,22 @@ def available_cpus() -> int:
 
     cpus, granted = joblib.cpu_count(), os.environ.get("SLURM_CPUS_PER_TASK", "")
     return min(cpus, int(granted) or cpus) if granted.isdecimal() else cpus
+
+
+def free_memory() -> int:
+    """The bytes that this job may still take. No light library knows a container's or Slurm's."""
+    import psutil
+
+    limits = [
+        int(megabytes) * 2**20 * times
+        for name, times in (("NODE", 1), ("CPU", available_cpus()))
+        if (megabytes := os.environ.get(f"SLURM_MEM_PER_{name}", "")).isdecimal() and int(megabytes)
+    ]
+    for path in CGROUP_LIMITS:
+        with suppress(OSError, ValueError):  # With no limit it is absent, or says "max".
+            limits.append(int(Path(path).read_text()))
+    used = psutil.Process().memory_info().rss
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
 
 
 def threaded_map(

@@ -76,10 +76,15 @@ def run(
 @app.command(sort_key=2)
 @with_flags(RunKeywords)
 def check(
-    slides: Slides, /, *, labels: AnyLabels = None, config: Config = None, **settings: Any
-) -> int:
+    slides: Slides, /, *, labels: AnyLabels = None,
+    estimate: Annotated[
+        bool, Parameter(help="Also time a few slides here, for hours and disk.", negative=())
+    ] = False,
+    config: Config = None, **settings: Any,
+) -> int:  # fmt: skip
     """Find every problem with slides and their table, from headers alone."""
-    report = _call(patchlight.check, slides, labels=labels, config=config, **settings)
+    named = {"labels": labels, "estimate": estimate, "config": config}
+    report = _call(patchlight.check, slides, **settings, **named)
     return summaries.print_check(report)
 
 
@@ -232,12 +237,13 @@ def collect(
 @with_flags(SubmitKeywords)
 def submit(
     slides: Slides, /, *, out: Out, labels: AnyLabels = None,
+    predict: Annotated[Path | None, Parameter(help="Predict with this model's folder.")] = None,
     dry_run: Annotated[bool, Parameter(help="Only write the scripts.", negative=())] = False,
     config: Config = None, **settings: Any,
 ) -> int:  # fmt: skip
-    """Queue extraction as a Slurm job array, with training after it."""
+    """Queue extraction as a Slurm job array, with training after it; or queue prediction."""
     named = {"labels": labels, "out": out, "dry_run": dry_run, "config": config}
-    made = _call(patchlight.submit, slides, **settings, **named)
+    made = _call(patchlight.submit, slides, predict=predict, **settings, **named)
     if dry_run:
         say(f"Nothing is queued. To queue an array of {made.tasks}, run {made.script} with bash.")
     else:

@@ -22,7 +22,8 @@ def with_flags(keywords: type) -> Callable[[Command], Command]:
         for group, heading in _HEADINGS.items():
             for name, field in group.model_fields.items():
                 if name in keywords.__annotations__:
-                    flag = Parameter(_FLAGS.get(name), help=field.description, group=heading)
+                    names = None if "model" in keywords.__annotations__ else _FLAGS.get(name)
+                    flag = Parameter(names, help=field.description, group=heading)
                     hint = Annotated[field.annotation, flag]  # type: ignore[name-defined]
                     kind = inspect.Parameter.KEYWORD_ONLY
                     parameters.append(

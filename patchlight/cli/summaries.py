@@ -85,7 +85,8 @@ def print_presets(presets: Sequence["Preset"]) -> int:
     for row in rows:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
     say("\nTried: run with its real weights. Here: downloaded (see --download).")
-    say("--encoder also takes any pretrained timm model, hf-hub:REPO, a folder, or NAME=FILE.")
+    say("--encoder also takes any pretrained timm model, hf-hub:REPO, a folder, NAME=FILE,")
+    say("or MODULE:FUNCTION.")
     return DONE
 
 

@@ -10,6 +10,7 @@ from patchlight.errors import InputError, PatchlightError, StoppedError
 from patchlight.pipeline.extraction.supervisor import Ready, Setup, Supervisor
 from patchlight.pipeline.extraction.tally import Tally
 from patchlight.store.outcomes import Outcome
+from patchlight.text import count
 
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 try:
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 # Several slides a call, so that reading goes on across their boundaries.
 MOST_SLIDES_A_CALL = 8
 RESTARTS = 10
+SAY_WAITING_S = 30.0
 
 
 @dataclass
@@ -75,6 +77,7 @@ class RayWorkers:
         self._actors: list[Any] = []
         try:
             self._room, resources = _layout(setup)
+            self._needs = resources["num_cpus"], resources["num_gpus"]
             settings = setup.settings.model_copy(update=_worker_settings(resources))
             self._setup = setup.model_copy(update={"settings": settings})
             options: dict[str, Any] = {
@@ -83,28 +86,32 @@ class RayWorkers:
                 **resources,
             }
             self._kind: Any = ray.remote(**options)(_SlideActor)
-            self.ready: Ready = _result(self._new_actor().ready.remote())
+            first = self._new_actor().ready.remote()
+            self.ready: Ready = _result(self._next_finished([first], has_started=False)[0])
         except BaseException:
             self.close()
             raise
 
     def run(self, jobs: list[Outcome], tally: Tally) -> None:
         waiting = deque(jobs)
-        running: dict[Any, Any] = {}
         while len(self._actors) < min(self._room, len(jobs)):
             self._new_actor()
-        idle = list(self._actors)
-        while idle or running:
-            for actor in idle:
+        # An actor gets slides only once it has started: on a busy cluster, some never will.
+        starting = {actor.ready.remote(): actor for actor in self._actors}
+        running: dict[Any, Any] = {}
+        while waiting or running:
+            for call in self._next_finished([*starting, *running], has_started=bool(running)):
+                if call in running:
+                    _pass_on(_result(call), tally)
+                actor = starting.pop(call, None) or running.pop(call)
                 size = min(-(-len(waiting) // (2 * len(self._actors))), MOST_SLIDES_A_CALL)
                 if chunk := [waiting.popleft() for _ in range(size)]:
                     running[actor.process.remote(chunk, self.ready)] = actor
-                else:
-                    ray.kill(actor)  # Its place may be needed to restart one whose node is gone.
-            finished = ray.wait(list(running))[0] if running else []
-            idle = [running.pop(call) for call in finished]
-            for call in finished:
-                _pass_on(_result(call), tally)
+                    continue
+                # Their places may be needed to restart one whose node is gone.
+                for spare in (actor, *starting.values()):
+                    ray.kill(spare)
+                starting.clear()
         tally.log_speed(self.ready.backend, len(self._actors))
 
     def close(self) -> None:
@@ -113,9 +120,26 @@ class RayWorkers:
         if self._is_own_connection:
             ray.shutdown()
 
+    def _next_finished(self, calls: list[Any], has_started: bool) -> list[Any]:
+        patience_s = SAY_WAITING_S
+        while not (finished := ray.wait(calls, timeout=patience_s)[0]):
+            patience_s *= 2
+            if not has_started:
+                free = ray.available_resources()
+                log.warning(
+                    f"No worker has started yet. Each needs {_described(*self._needs)}, and Ray "
+                    f"has {_described(free.get('CPU', 0), free.get('GPU', 0))} free. See 'ray "
+                    "status', or lower --workers."
+                )
+        return finished
+
     def _new_actor(self) -> Any:
         self._actors.append(self._kind.remote(self._setup))
         return self._actors[-1]
+
+
+def _described(cpus: float, gpus: float) -> str:
+    return f"{count(int(cpus), 'CPU')} and {count(int(gpus), 'GPU')}"
 
 
 def _connect() -> None:

@@ -16,8 +16,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
-from patchlight.models.catalog import is_users_model
 from patchlight.models.encoders.catalog import split_local
+from patchlight.models.own_code import is_own_code
 from patchlight.store.config import write_config
 from patchlight.store.settings import Settings
 
@@ -27,7 +27,10 @@ MOST_REQUEUES = 20
 
 @dataclass(frozen=True)
 class SlurmPlan:
-    """The scripts for one cohort's jobs. All paths are absolute."""
+    """The scripts for one cohort's jobs.
+
+    All paths are absolute. With a `model`, the array predicts.
+    """
 
     source: Path
     slides: Collection[Path]
@@ -35,6 +38,7 @@ class SlurmPlan:
     trains: bool
     out: Path
     settings: Settings
+    model: Path | None = None
 
     @property
     def folder(self) -> Path:
@@ -54,21 +58,16 @@ class SlurmPlan:
         (self.folder / "logs").mkdir(exist_ok=True)
         shared = [f"--out={self.out}", f"--config={config}"]
         shared += [f"--labels={self.labels}"] if self.labels else []
-        self._render(
-            "job.sbatch",
-            "extract.sbatch",
-            tasks=self.tasks,
-            words=["extract", self.source, *shared],
-        )
+        overwrite = ["--overwrite"] if self.settings.overwrite else []
+        words = ["extract", self.source, *shared]
+        if self.model:
+            words = ["predict", self.model, self.source, *shared, *overwrite]
+        gpus, first = self.settings.gpus, f"{words[0]}.sbatch"
+        self._render("job.sbatch", first, tasks=self.tasks, gpus=gpus, words=words)
         if self.trains:
-            overwrite = ["--overwrite"] if self.settings.overwrite else []
-            self._render(
-                "job.sbatch",
-                "train.sbatch",
-                tasks=0,
-                words=["train", self.out, *shared, *overwrite],
-            )
-        return self._render("submit.sh", "submit.sh", trains=self.trains)
+            words, gpus = ["train", self.out, *shared, *overwrite], min(gpus, self.settings.folds)
+            self._render("job.sbatch", "train.sbatch", tasks=0, gpus=gpus, words=words)
+        return self._render("submit.sh", "submit.sh", first=first, trains=self.trains)
 
     def _render(self, template: str, name: str, **values: object) -> Path:
         environment = Environment(
@@ -88,11 +87,16 @@ class SlurmPlan:
         write_text(self.folder / name, text)
         return self.folder / name
 
+    @property
+    def _imports_own_code(self) -> bool:
+        settings = self.settings
+        return any(map(is_own_code, (settings.model, settings.encoder, settings.model_class or "")))
+
     def _variables(self) -> dict[str, str]:
         """The environment in which tasks find the weights that were fetched ahead, offline."""
         prefix = "APPTAINERENV_" if self.settings.image else ""
         variables = {"HF_HUB_CACHE": _hub_cache(), "HF_HUB_OFFLINE": "1"}
-        if is_users_model(self.settings.model):
+        if self._imports_own_code:
             variables["PYTHONPATH"] = os.pathsep.join(
                 filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())])
             )
@@ -112,6 +116,7 @@ class SlurmPlan:
         named = [
             self.source,
             self.labels,
+            self.model,
             self.out,
             settings.roi,
             settings.masks,
@@ -120,7 +125,7 @@ class SlurmPlan:
             settings.slide_table,
         ]
         named += [Path(_hub_cache()), split_local(settings.encoder)[1]]
-        named += [Path.cwd()] if is_users_model(settings.model) else []
+        named += [Path.cwd()] if self._imports_own_code else []
         paths = [path for path in (*named, *self.slides) if path and path.exists()]
         real = {Path(os.path.normpath(p)) for path in paths for p in (path, path.resolve())}
         folders = {path if path.is_dir() else path.parent for path in real}
@@ -151,6 +156,7 @@ def submit_jobs(script: Path) -> list[str]:
     if done.returncode:
         raise InputError(
             f"Slurm refused the job: {' '.join(done.stderr.split())} Check --partition, --account, "
-            "--gpus, --cpus, --memory and --time. Nothing is queued."
+            "--qos, --constraint, --gpus, --gpu-type, --cpus, --memory, --time and --sbatch. "
+            "Nothing is queued."
         )
     return done.stdout.split()

@@ -14,11 +14,12 @@ from patchlight.commands.keywords import AnyPath, AnyTable
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, StoppedError, disk_problem
 from patchlight.features.feature_set import FeatureSet, find_features, folder_features
+from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.supervisor import Setup
 from patchlight.progress import Progress
-from patchlight.store.config import flag, resolve_settings
+from patchlight.store.config import flag, read_config, resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.replacement import finish_replacement
 from patchlight.store.settings import Settings
@@ -59,6 +60,19 @@ def settings_for(
         )
     file = None if config is None else as_path(config)
     return resolve_settings(given, file, folder, defaults, not_inherited)
+
+
+def require_named_encoder(
+    settings: Settings, given: Mapping[str, Any], config: AnyPath | None
+) -> None:
+    """Whoever shares a folder or a model must not choose what its next user imports."""
+    if is_own_code(name := settings.encoder):
+        in_file = {} if config is None else read_config(as_path(config))
+        if name not in (given.get("encoder"), in_file.get("encoder")):
+            raise InputError(
+                f"These features come from the code {name}, which a folder never imports by "
+                f"itself. If you trust it, add --encoder {name}."
+            )
 
 
 def require_table(labels: AnyTable | None, given: Mapping[str, Any]) -> None:

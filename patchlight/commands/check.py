@@ -20,6 +20,7 @@ from patchlight.errors import InputError
 from patchlight.pipeline.evaluation.baselines import site_warnings
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
 from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.estimate import estimate_extraction
 from patchlight.pipeline.extraction.slide_notes import (
     enlargement_note,
     mixed_profiles_note,
@@ -57,15 +58,19 @@ def check(
     slides: AnyPath,
     *,
     labels: AnyTable | None = None,
+    estimate: bool = False,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[RunKeywords],
 ) -> CheckReport:
-    """Find every problem with slides and their table at once, from headers alone."""
+    """Find every problem with slides and their table at once, from headers alone.
+
+    With `estimate`, a few slides are tiled and encoded, and a note gives the hours and the disk.
+    """
     require_table(labels, settings)
     resolved = settings_for(RunKeywords, settings, config)
     table = None if labels is None else as_table(labels)
-    return check_inputs(as_path(slides), table, resolved, progress)
+    return check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
 
 
 def check_inputs(
@@ -74,6 +79,7 @@ def check_inputs(
     settings: Settings,
     progress: Progress,
     need_labels: bool = True,
+    estimate: bool = False,
 ) -> CheckReport:
     named, notes = named_slides(source)
     report = CheckReport(len(named), refusals=name_clashes(named), notes=notes)
@@ -92,6 +98,10 @@ def check_inputs(
         report.notes.append(note)
     if table and table.target and outcomes:
         _attempt(report, lambda: _check_cohort(report, table, passed, settings))
+    if estimate and passed:
+        usable = {slide: Path(header.path) for slide, header in passed.items()}
+        if note := _attempt(report, lambda: estimate_extraction(usable, table, settings, progress)):
+            report.notes.append(note)
     return report
 
 

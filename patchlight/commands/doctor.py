@@ -11,7 +11,8 @@ import numpy as np
 from patchlight.commands.arguments import as_path, settings_for
 from patchlight.commands.keywords import AnyPath, EncodeKeywords
 from patchlight.concurrency import available_cpus
-from patchlight.errors import InputError
+from patchlight.errors import InputError, PatchlightError
+from patchlight.models.cuda import find_gpus
 from patchlight.models.devices import resolve_devices
 from patchlight.models.encoders.load import load_encoder
 from patchlight.store.folder import check_writable
@@ -46,7 +47,7 @@ def doctor(
 def _finding(name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(name, True, check())
-    except InputError as error:
+    except PatchlightError as error:
         return Finding(name, False, str(error))
     except Exception as error:  # noqa: BLE001  A broken installation can fail in any way.
         return Finding(name, False, f"{error!r}. Install patchlight again, in a new environment.")
@@ -55,14 +56,20 @@ def _finding(name: str, check: Callable[[], str]) -> Finding:
 def _devices(settings: Settings) -> str:
     import torch
 
+    if settings.device != "cpu" and (problems := [why for why in find_gpus().values() if why]):
+        raise InputError(" ".join(dict.fromkeys(problems)))
     devices, cpus = resolve_devices(settings.device), settings.workers or available_cpus()
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     if devices == ["cpu"]:
         return f"{cpus} CPUs and no GPU in use (torch {torch.__version__}, {build})."
     for device in devices:
-        ones = torch.ones(8, 8, dtype=torch.float16, device=device)
-        if (ones @ ones).sum().item() != 512:
-            raise InputError(f"{device} computes wrongly. Tell the cluster's administrators.")
+        try:
+            ones = torch.ones(8, 8, dtype=torch.float16, device=device)
+            if (ones @ ones).sum().item() != 512:
+                raise RuntimeError("it computes wrongly")
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{device} fails: {cause}. Tell the node's administrators.") from error
     return f"{cpus} CPUs; {', '.join(map(torch.cuda.get_device_name, devices))} ({build})."
 
 
@@ -88,10 +95,10 @@ def _codecs() -> str:
 
 def _encoder(settings: Settings) -> str:
     device = resolve_devices(settings.device)[0]
-    encoder = load_encoder(settings.encoder, settings.patch_size, device, cpus=1)
-    patches = np.zeros((2, settings.patch_size, settings.patch_size, 3), np.uint8)
-    features = np.concatenate(list(encoder.encode([patches])))
-    return f"{encoder.identity.encoder} gives {features.shape[1]} features ({encoder.backend})."
+    encoder = load_encoder(settings.encoder, settings.patch_size, device, 1, settings.precision)
+    encoder.try_batch(settings.patch_size)
+    identity = encoder.identity
+    return f"{identity.encoder} gives {identity.dimensions} features ({encoder.backend})."
 
 
 def _writing(out: AnyPath) -> str:

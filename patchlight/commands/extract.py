@@ -3,6 +3,7 @@
 from typing import Unpack
 
 from patchlight.commands.arguments import (
+    require_named_encoder,
     require_table,
     settings_for,
     slide_batch,
@@ -48,5 +49,6 @@ def extract(
     folder = writable_folder(out)
     require_table(labels, settings)
     resolved = settings_for(ExtractKeywords, settings, config, folder)
+    require_named_encoder(resolved, settings, config)
     outcomes = slide_batch(slides, labels, folder, resolved, progress).extract()
     return summarise(folder.root, outcomes.values())

@@ -44,6 +44,8 @@ class TileKeywords(_Tissue, total=False):
 
 class EncodeKeywords(TypedDict, total=False):
     encoder: AnyPath
+    precision: Literal["auto", "float32", "float16", "bfloat16"]
+    store: Literal["float32", "float16"]
     format: Literal["h5", "zarr"]
     device: str
     workers: int | None
@@ -122,8 +124,14 @@ class SubmitKeywords(RunKeywords, total=False):
     shards: int | None
     partition: str | None
     account: str | None
+    qos: str | None
+    constraint: str | None
+    gpu_type: str | None
+    throttle: int | None
+    sbatch: Several
     gpus: int
     cpus: int
     memory: str
     time: str
     image: AnyPath | None
+    model_class: str | None

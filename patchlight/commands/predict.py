@@ -1,14 +1,16 @@
 """`predict`: a saved model on new slides or features."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from patchlight.cluster.shards import shard_of
 from patchlight.commands.arguments import (
     as_path,
     labels_for,
     passed_over_slides,
+    require_named_encoder,
     require_table,
     settings_for,
     slide_batch,
@@ -25,10 +27,12 @@ from patchlight.pipeline.prediction.job import PredictionJob
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
 from patchlight.store.config import write_stage_config
-from patchlight.store.model_info import find_model
+from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import ModelInfo, find_model
 from patchlight.store.outcomes import add_to_manifest
-from patchlight.store.recipe import Origin
+from patchlight.store.recipe import Origin, Recipe
 from patchlight.store.result import read_metrics, read_result
+from patchlight.store.settings import Settings
 
 
 @stopping_on_disk_errors()
@@ -45,13 +49,8 @@ def predict(
     """Give labels and heatmaps for new slides, or for their stored features."""
     model_folder, info = find_model(as_path(model))
     folder, source, recipe = writable_folder(out), as_path(slides), info.origin.recipe
-    as_trained = {**dict(info.tissue or {}), **(recipe.settings() if recipe else {})}
     require_table(labels, settings)
-    # What `tile` or `extract` left in the folder must not beat the model's own settings.
-    held = read_result(folder)
-    is_continued = held and held.model and held.model.model_id == info.model_id
-    own = () if is_continued else as_trained
-    resolved = settings_for(PredictKeywords, settings, config, folder, as_trained, own)
+    resolved = settings_of_model(info, PredictKeywords, settings, config, folder)
     job = partial(PredictionJob, folder, model_folder, info, settings=resolved, progress=progress)
 
     if holds_features(source):
@@ -63,20 +62,44 @@ def predict(
         )
         predicting = job(table)
         features, cohort = _share_of_features(predicting, features)
-    elif recipe is None:
-        raise InputError(
-            "The model was trained on another tool's features, so patchlight cannot make them "
-            "from slides. Extract them with that tool, and give their folder."
-        )
     else:
+        require_recipe_of(info)
+        require_named_encoder(resolved, settings, config)
         batch = slide_batch(source, labels, folder, resolved, progress)
         predicting, cohort = job(batch.labels), list(batch.slides)
         predicting.check()
-        outcomes = batch.extract(check=lambda made: predicting.check_origin(Origin.of(made)))
+        outcomes = batch.extract(lambda made: predicting.check_origin(Origin.of(made)), recipe)
         features = folder_features(folder, only=outcomes)
     features = predicting.run(features, cohort, write_report)
     cautions = {"cautions": read_metrics(folder).get("cautions", [])}
     return summarise(folder.root, features.outcomes.values(), cautions)
+
+
+def settings_of_model(
+    info: ModelInfo,
+    accepted: type,
+    given: Mapping[str, Any],
+    config: AnyPath | None,
+    folder: OutputFolder,
+) -> Settings:
+    """The settings for predicting, which unless given are those that the model was trained with."""
+    recipe = info.origin.recipe
+    as_trained = {**dict(info.tissue or {}), **(recipe.settings() if recipe else {})}
+    # What `tile` or `extract` left in the folder must not beat the model's own settings.
+    held = read_result(folder)
+    is_continued = held and held.model and held.model.model_id == info.model_id
+    return settings_for(
+        accepted, given, config, folder, as_trained, () if is_continued else as_trained
+    )
+
+
+def require_recipe_of(info: ModelInfo) -> Recipe:
+    if info.origin.recipe is None:
+        raise InputError(
+            "The model was trained on another tool's features, so patchlight cannot make them "
+            "from slides. Extract them with that tool, and give their folder to 'predict'."
+        )
+    return info.origin.recipe
 
 
 def _share_of_features(job: PredictionJob, features: FeatureSet) -> tuple[FeatureSet, list[str]]:

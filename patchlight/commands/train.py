@@ -6,6 +6,7 @@ from typing import Unpack
 from patchlight.commands.arguments import (
     as_path,
     labels_for,
+    require_named_encoder,
     settings_for,
     slide_batch,
     stopping_on_disk_errors,
@@ -62,6 +63,7 @@ def run(
     """From slides and their labels to a model, out-of-fold results and heatmaps."""
     folder = writable_folder(out)
     resolved = settings_for(RunKeywords, settings, config, folder)
+    require_named_encoder(resolved, settings, config)
     batch = slide_batch(slides, labels, folder, resolved, progress, need_labels=True)
     assert batch.labels is not None
     request = Request(folder, batch.labels, resolved)

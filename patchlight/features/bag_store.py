@@ -1,4 +1,4 @@
-"""Slides as bags: checked once, kept in memory if they are few, and joined by patient."""
+"""Slides as bags: checked once, kept in memory as far as they fit, and joined by patient."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.concurrency import threaded_map
+from patchlight.concurrency import free_memory, threaded_map
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, Views, checksum
 from patchlight.features.feature_set import FeatureSet
@@ -14,7 +14,8 @@ from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import UNMARKED, Bag, Rows
 from patchlight.progress import Progress, silent
 
-IN_MEMORY_BYTES = 700_000_000
+# The rest of the memory is for training and drawing.
+MEMORY_SHARE = 0.5
 VALUES_PER_READ = 8_000_000
 
 
@@ -35,18 +36,20 @@ class BagStore:
         needs_positions: bool,
         progress: Progress = silent,
         with_views: bool = False,
+        in_memory: bool = True,
     ) -> None:
         self._files = features.files
         self._needs_positions = needs_positions
         files = [features.files[slide] for slide in slides]
         if needs_positions and (causes := [f.why_no_layout for f in files if f.why_no_layout]):
             raise InputError(f"The model needs the patches' places, but {causes[0]}.")
-        arrays: list[Rows] = [*files, *filter(None, map(_views_of, files if with_views else ()))]
-        keep = 4 * sum(own.shape[0] * own.shape[1] for own in arrays) <= IN_MEMORY_BYTES
+        copies = [1 + own.info.views if with_views and (own := _views_of(f)) else 1 for f in files]
+        sizes = [4 * n * f.shape[0] * f.shape[1] for f, n in zip(files, copies, strict=True)]
+        fits = np.cumsum(sizes) <= in_memory * MEMORY_SHARE * free_memory()
         self._checked: dict[str, _Checked] = {}
         self.damaged: dict[str, str] = {}
         results = threaded_map(
-            lambda file: _check(file, keep, with_views), files, threads=2, ahead=2
+            lambda own: _check(*own, with_views), zip(files, fits, strict=True), threads=2, ahead=2
         )
         for done, (slide, result) in enumerate(zip(list(slides), results, strict=True), 1):
             if isinstance(result, SlideError):

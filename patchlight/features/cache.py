@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.errors import SlideError
+from patchlight.features.rows import read_rows
 from patchlight.features.stored import Layout, Rows, StoredFeatures
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Origin, Recipe, SlideInputs
@@ -24,7 +25,10 @@ _INFO_ATTRIBUTE = "patchlight"
 
 
 class FeatureInfo(Record):
-    """`views` counts the restained copies in the array of that name."""
+    """`views` counts the restained copies in the array of that name.
+
+    `precision` is what the encoder computed in. Checksums are of the values as float32.
+    """
 
     format_version: int = 2
     recipe: Recipe
@@ -41,6 +45,7 @@ class FeatureInfo(Record):
     detector: int = 1
     views: int = 0
     views_crc32: int = 0
+    precision: str = ""
 
 
 @dataclass(frozen=True)
@@ -134,6 +139,7 @@ def finished(job: Outcome, file: FeatureFile) -> Outcome:
         inputs=info.inputs,
         detector=info.detector,
         crashes=0,
+        precision=info.precision,
     )
 
 
@@ -144,18 +150,15 @@ def is_our_file(path: Path) -> bool:
     return path.suffix == ".zarr"
 
 
-def read_rows(array: Any, rows: Rows) -> NDArray:
-    if isinstance(rows, slice) or isinstance(array, np.ndarray):
-        return array[rows]
-    if isinstance(array, h5py.Dataset) and (offset := array.id.get_offset()):
-        # Picking scattered rows through HDF5 is slower than reading them all.
-        return np.memmap(array.file.filename, array.dtype, "r", offset, array.shape)[rows]
-    return array[rows[0] : rows[-1] + 1][rows - rows[0]]
+def as_stored(features: NDArray[np.float32], store: str) -> NDArray:
+    if (largest := max(features.max(initial=0), -features.min(initial=0))) > np.finfo(store).max:
+        raise SlideError(f"A feature of {largest:.3g} does not fit {store}. Use --store float32.")
+    return features.astype(store, copy=False)
 
 
 def checksum(features: NDArray[np.float32], so_far: int = 0) -> int:
     """The CRC of some rows, going on from `so_far`, which is that of the rows before them."""
-    return zlib.crc32(np.ascontiguousarray(features).data, so_far)
+    return zlib.crc32(np.ascontiguousarray(features, np.float32).data, so_far)
 
 
 def write_features(path: Path, arrays: dict[str, NDArray], info: FeatureInfo) -> None:

@@ -1,8 +1,7 @@
 """Features that CLAM, TRIDENT, STAMP or a user's own script stored, read in place."""
 
-import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -14,12 +13,12 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.discovery import fingerprint
 from patchlight.errors import SlideError
-from patchlight.features.cache import read_rows
+from patchlight.features.foreign_arrays import arrays_in, naming_errors
+from patchlight.features.rows import RowPlaces, read_rows
 from patchlight.features.stored import Layout, Rows, StoredFeatures
 from patchlight.store.recipe import Origin
 from patchlight.tiling.overview import Overview, blank_overview
 
-_DATASETS = ("features", "feats", "patch_embeddings")
 _PATCH_GREY = 205
 
 
@@ -33,6 +32,8 @@ class Stated:
     side_um: float | None = None
     magnification: float | None = None
     slide_size_px: tuple[int, int] | None = None
+    patch_size: int | None = None
+    is_slide_vector: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,29 +55,40 @@ class ForeignFile(StoredFeatures):
 
     @classmethod
     def open(cls, path: Path, patch_file: Path | None = None) -> "ForeignFile":
-        with _features(path) as array:
-            if len(array.shape) != 2 or array.dtype.kind not in "fiu" or not array.shape[1]:
+        with arrays_in(path) as (array, coords):
+            *outer, rows, dimensions = _shape(array)
+            if outer not in ([], [1]) or array.dtype.kind not in "fiu" or (rows and not dimensions):
                 raise ValueError(
                     f"it holds {array.dtype} of shape {array.shape}, not (N, D) numbers"
                 )
-            is_h5 = isinstance(array, h5py.Dataset)
-            stated = _read_stated(array, patch_file) if is_h5 else Stated()
-            return cls(path, array.shape[0], array.shape[1], stated)
+            return cls(path, rows, dimensions, _read_stated(array, coords, patch_file))
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.rows, self.dimensions
 
     def __getitem__(self, rows: Rows) -> NDArray[np.float32]:
-        with _features(self.path) as array:
-            return np.array(read_rows(array, rows), np.float32)
+        if self._places:
+            with naming_errors(self.path):
+                return self._places.read(np.arange(self.rows)[rows]).astype(np.float32, copy=False)
+        with arrays_in(self.path) as (array, _):
+            return read_rows(array if array.ndim == 2 else array[...].reshape(self.shape), rows)
+
+    @cached_property
+    def _places(self) -> RowPlaces | None:
+        if self.path.suffix.lower() in (".npy", ".pt"):
+            return None
+        with arrays_in(self.path) as (array, _):
+            return RowPlaces.of(array) if array.ndim > 1 else None
 
     @property
     def origin(self) -> Origin:
-        facts = {
-            name: getattr(self.stated, name) for name in ("encoder", "side_um", "magnification")
-        }
-        return Origin(dimensions=self.dimensions, **facts)
+        names = ("encoder", "side_um", "magnification", "patch_size")
+        return Origin(
+            dimensions=self.dimensions,
+            vectors="for each slide" if self.stated.is_slide_vector else "for each patch",
+            **{name: getattr(self.stated, name) for name in names},
+        )
 
     @cached_property
     def content_id(self) -> str:
@@ -89,6 +101,8 @@ class ForeignFile(StoredFeatures):
 
     @property
     def why_no_layout(self) -> str | None:
+        if self.stated.is_slide_vector:
+            return "each file is one vector for a whole slide. For maps, give its patch features"
         if not self.stated.has_coords:
             return (
                 "the files have no coordinates. Use the tool's .h5 files, or 'patchlight extract'"
@@ -106,8 +120,8 @@ class ForeignFile(StoredFeatures):
         return None
 
     def layout(self) -> Layout:
-        with _features(self.path) as array:
-            coords = array.file["coords"][:, :2].astype(np.float64)
+        with arrays_in(self.path) as (_, stored):
+            coords = stored[...].reshape(self.rows, -1)[:, :2].astype(np.float64)
             if not (np.abs(coords) < 2**31).all():
                 raise ValueError("its coordinates are not places on a slide")
         side_px = self.stated.footprint_px or self.given.footprint_px or 0.0
@@ -135,28 +149,42 @@ class ForeignFile(StoredFeatures):
             return slide.overview()
 
 
-def _read_stated(features: h5py.Dataset, patch_file: Path | None) -> Stated:
-    root, coords = features.file.attrs, features.file.get("coords")
-    encoder = _text(features.attrs.get("encoder") or root.get("extractor"))
-    if not isinstance(coords, h5py.Dataset) or coords.ndim != 2 or coords.shape[1] < 2:
+def _shape(array: Any) -> tuple[int, ...]:
+    """With at least two axes. TRIDENT stores a slide with no patches as (0,)."""
+    if array.ndim == 1:
+        return (1, len(array)) if len(array) else (0, 0)
+    return array.shape or (1, 0)
+
+
+def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
+    is_h5, rows = isinstance(features, h5py.Dataset), _shape(features)[-2]
+    root, own = (features.file.attrs, features.attrs) if is_h5 else ({}, {})
+    encoder = _text(own.get("encoder") or root.get("encoder") or root.get("extractor"))
+    if features.ndim == 1 or _text(root.get("feat_type", "tile")) != "tile":
+        return Stated(encoder=encoder, is_slide_vector=True)
+    if getattr(coords, "ndim", 0) < 2 or coords.shape[-1] < 2:
         return Stated(encoder=encoder)
-    if len(coords) != len(features):
-        raise ValueError(f"it has {len(features):,} features but {len(coords):,} coordinates")
+    if (places := math.prod(coords.shape[:-1])) != rows:
+        raise ValueError(f"it has {rows:,} features but {places:,} coordinates")
     side_um = root.get("tile_size") if _text(root.get("unit")) == "um" else None
     if side_um := _number(side_um) or _number(root.get("tile_size_um")):
         return Stated(True, encoder, side_um=side_um)
-    attributes = dict(coords.attrs)
+    attributes = dict(coords.attrs) if is_h5 else {}
     if not attributes and patch_file:
         with h5py.File(patch_file, "r", locking=False) as file:
             # A file of the same name from another tiling would give a wrong size.
             if np.array_equal(file["coords"][:], coords[:]):
                 attributes = dict(file["coords"].attrs)
     width, height = (_number(attributes.get(f"level0_{side}")) for side in ("width", "height"))
+    magnification = _number(attributes.get("target_magnification"))
+    # CLAM's attribute of this name is at a level whose scale is not known.
+    patch_size = _number(attributes.get("patch_size")) if magnification else None
     return Stated(
         has_coords=True,
         encoder=encoder,
         footprint_px=_footprint(attributes),
-        magnification=_number(attributes.get("target_magnification")),
+        magnification=magnification,
+        patch_size=round(patch_size) if patch_size else None,
         slide_size_px=(int(width), int(height)) if width and height else None,
     )
 
@@ -182,42 +210,3 @@ def _number(value: Any) -> float | None:
 def _text(value: Any) -> str | None:
     text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
     return None if text == "None" else text
-
-
-@contextmanager
-def _features(path: Path) -> Iterator[Any]:
-    try:
-        if path.suffix.lower() == ".npy":
-            yield np.load(path, mmap_mode="r", allow_pickle=False)
-        elif path.suffix.lower() == ".pt":
-            yield _tensor(path)
-        else:
-            with h5py.File(path, "r", locking=False) as file:
-                yield _dataset(file)
-    except (OSError, KeyError, ValueError, EOFError, RuntimeError) as error:
-        raise SlideError(
-            f"{path} cannot be read as patch features: {error}. Store them as an (N, D) array "
-            "called 'features' in an .h5 file."
-        ) from error
-
-
-def _dataset(file: h5py.File) -> h5py.Dataset:
-    if (kind := _text(file.attrs.get("feat_type", "tile"))) != "tile":
-        raise ValueError(f"it holds features of a whole {kind}")
-    names = [name for name in _DATASETS if isinstance(file.get(name), h5py.Dataset)]
-    names = names or [name for name in file if name != "coords" and not name.startswith("att")]
-    if len(names) != 1 or not isinstance(file[names[0]], h5py.Dataset):
-        raise ValueError(f"it has {', '.join(file) or 'nothing'} and no single array of features")
-    return file[names[0]]
-
-
-def _tensor(path: Path) -> NDArray:
-    import torch
-
-    try:
-        tensor = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise ValueError("it is not a plain tensor, and anything else could run code") from None
-    if not isinstance(tensor, torch.Tensor):
-        raise ValueError(f"it holds a {type(tensor).__name__}, not a tensor")
-    return tensor.detach().float().numpy()

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from patchlight.errors import SlideError
 from patchlight.tiling.grid import Grid
@@ -40,7 +39,8 @@ def whole_slide(overview: Overview, slide: Slide | None, size_px: int) -> Backdr
         with suppress(SlideError):  # A slide with a damaged tile still has its overview.
             return _read_whole(slide, size_px)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
-    pixels = np.asarray(Image.fromarray(overview.pixels).resize(size))
+    method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
+    pixels = np.asarray(cv2.resize(overview.pixels, size, interpolation=method), np.uint8)
     return Backdrop(pixels, Window(overview.origin_px, overview.downsample / scale, size))
 
 

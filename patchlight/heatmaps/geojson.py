@@ -18,6 +18,8 @@ _TILE = (
     "[[[%d,%d],[%d,%d],[%d,%d],[%d,%d],[%d,%d]]]},"
     '"properties":{"objectType":"tile","isLocked":true,"color":[%d,%d,%d],"measurements":{%s}}}'
 )
+_RING = ((0, 0), (1, 0), (1, 1), (0, 1), (0, 0))
+_TILES_AT_ONCE = 2000
 _LESION_COLOUR = [0, 135, 70]
 # A tile has no opacity of its own, so its colour fades to this as the patch grows cold.
 _COLD_COLOUR = 190
@@ -57,11 +59,11 @@ def _tiles(
     table = np.column_stack([values[rows] for values in columns.values()])
     rgb, alpha = np.split(layer.colours(layer.values[rows]).astype(int), [3], axis=1)
     colours = _COLD_COLOUR + (rgb - _COLD_COLOUR) * alpha // 255
-    for corner, colour, values in zip(corners, colours, table, strict=True):
-        x, y = corner.tolist()
-        right, bottom = x + scores.footprint_px, y + scores.footprint_px
-        ring = (x, y, right, y, right, bottom, x, bottom, x, y)
-        yield _TILE % (*ring, *colour.tolist(), numbers % tuple(values.tolist()))
+    rings = corners[:, None] + scores.footprint_px * np.array(_RING)
+    whole_numbers, tile = np.hstack([rings.reshape(-1, 10), colours]), _TILE.replace("%s", numbers)
+    for start in range(0, len(rows), _TILES_AT_ONCE):
+        parts = (own[start : start + _TILES_AT_ONCE].tolist() for own in (whole_numbers, table))
+        yield ",\n".join([tile % (*first, *last) for first, last in zip(*parts, strict=True)])
 
 
 def _lesions(scores: PatchScores) -> Iterator[str]:

@@ -57,8 +57,11 @@ class Layer:
         return self.palette is _SIGNED
 
     def colours(self, values: NDArray) -> Pixels:
-        """RGBA. Cold values are transparent."""
-        return self.palette.take(np.rint(255 * values).astype(np.uint8), axis=0)
+        """RGBA. Cold values are transparent, and so is NaN."""
+        levels = np.rint(255 * np.nan_to_num(values).clip(0, 1)).astype(np.uint8)
+        colours = self.palette.take(levels, axis=0)
+        colours[np.isnan(values)] = 0
+        return colours
 
 
 def layers(scores: PatchScores, of_class: str) -> list[Layer]:

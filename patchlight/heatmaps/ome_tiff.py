@@ -34,7 +34,7 @@ def write_blended(
         bare = read_tiles(slide, windows) if slide else stored
         painted = _painted(layer.values, scores, windows)
         for window, pixels, values in zip(windows, bare, painted, strict=True):
-            yield tint(pixels, layer, values, scores.tissue.within(window), opacity)
+            yield tint(pixels, layer.colours(values), scores.tissue.within(window), opacity)
 
     downsample = mpp / slide.mpp if slide else overview.downsample
     options = {"dtype": np.uint8, "photometric": "rgb", "compression": "jpeg"}

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 import shapely
 from PIL import Image, ImageDraw, PngImagePlugin
@@ -17,9 +18,11 @@ from patchlight.heatmaps.lesions import Lesion
 from patchlight.heatmaps.paint import OPACITY, paint, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.overview import Window
+from patchlight.tiling.reader import Pixels
 
 SMALLEST_PX, LARGEST_PX = 100, 8000
 MOST_NUMBERED = 10
+_PNG_HEADER_BYTES = 33
 _OUTLINE = (10, 30, 15)
 _LEGEND_TISSUE = (228, 190, 215)
 
@@ -45,10 +48,8 @@ class OverlayStyle:
 def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: OverlayStyle) -> None:
     layer = main_layer(scores)
     bare, window = backdrop
-    painted = paint(layer.values, scores.coords, scores.footprint_px, window)
-    picture = Image.fromarray(
-        tint(bare, layer, painted, scores.tissue.within(window), style.opacity)
-    )
+    painted = paint(layer.values, scores.coords, scores.footprint_px, window, layer.colours)
+    picture = Image.fromarray(tint(bare, painted, scores.tissue.within(window), style.opacity))
     if scores.findings:
         _mark_lesions(picture, scores.findings.lesions, window)
     if style.side_by_side:
@@ -69,11 +70,18 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
     )
     footer.colour_bar(layer.title, _legend(layer, style.opacity), layer.ticks)
 
-    text = PngImagePlugin.PngInfo()
-    text.add_text("model_id", scores.model_id)
-    text.add_text("origin_px", json.dumps(window.origin_px))
-    text.add_text("downsample", json.dumps(window.downsample))
-    footer.canvas.save(path, "PNG", pnginfo=text, compress_level=1)
+    place = {"origin_px": json.dumps(window.origin_px), "downsample": json.dumps(window.downsample)}
+    _write_png(np.asarray(footer.canvas), {"model_id": scores.model_id, **place}, path)
+
+
+def _write_png(pixels: Pixels, texts: dict[str, str], path: Path) -> None:
+    """OpenCV encodes in a fraction of Pillow's time, but it cannot add text."""
+    png = cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
+    with path.open("wb") as file:
+        file.write(png[:_PNG_HEADER_BYTES])
+        for key, text in texts.items():
+            PngImagePlugin.putchunk(file, b"tEXt", f"{key}\0{text}".encode("latin-1"))
+        file.write(png[_PNG_HEADER_BYTES:])
 
 
 def _mark_lesions(picture: Image.Image, lesions: list[Lesion], window: Window) -> None:
@@ -105,4 +113,4 @@ def _legend(layer: Layer, opacity: float) -> Image.Image:
     """The colours as they look on a pale stain."""
     tissue = np.full((1, 256, 3), _LEGEND_TISSUE, np.uint8)
     values = np.linspace(0, 1, 256)[None]
-    return Image.fromarray(tint(tissue, layer, values, np.ones((1, 256), bool), opacity))
+    return Image.fromarray(tint(tissue, layer.colours(values), np.ones((1, 256), bool), opacity))

@@ -1,46 +1,62 @@
 """Putting patch values onto pixels, from the patches' stored coordinates."""
 
+from collections.abc import Callable
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
-from patchlight.heatmaps.layers import Layer
 from patchlight.tiling.overview import Window
 from patchlight.tiling.planes import Mask
 from patchlight.tiling.reader import Pixels
 
 OPACITY = 0.5
 # Dense tissue is nearly black in grey, and would hide the colours.
-_LIGHTENED = [round(255 * (level / 255) ** 0.6) for level in range(256)]
+_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.6).astype(np.uint8)
 
 
 def paint(
-    values: NDArray, coords: NDArray[np.int64], footprint_px: float, window: Window
-) -> NDArray[np.float64]:
-    """The mean value of the patches over each pixel of the window, and NaN where there is none."""
-    boxes = window.boxes(coords, footprint_px)
-    shape = window.size_px[::-1]
+    values: NDArray,
+    coords: NDArray[np.int64],
+    footprint_px: float,
+    window: Window,
+    shown_as: Callable[[NDArray], NDArray] = np.asarray,
+) -> NDArray:
+    """The mean value of the patches over each pixel of the window, and NaN where there is none.
+
+    The work, with `shown_as`, is done once for each cell between the patches' edges.
+    """
+    boxes, (width, height) = window.boxes(coords, footprint_px), window.size_px
+    across, down = np.union1d(boxes[:, ::2], (0, width)), np.union1d(boxes[:, 1::2], (0, height))
+    boxes[:, ::2], boxes[:, 1::2] = (
+        across.searchsorted(boxes[:, ::2]),
+        down.searchsorted(boxes[:, 1::2]),
+    )
+    shape = (len(down) - 1, len(across) - 1)
     counts = _sum_over_boxes(np.ones(len(boxes)), boxes, shape)
     totals = _sum_over_boxes(values, boxes, shape)
-    return np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0.5)
+    cells = shown_as(np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0.5))
+    return cells.repeat(np.diff(across), axis=1).repeat(np.diff(down), axis=0)
 
 
-def tint(
-    pixels: Pixels, layer: Layer, painted: NDArray, tissue: Mask, opacity: float = OPACITY
-) -> Pixels:
-    """The pixels under their colours. Glass and cold tissue stay exactly as they are."""
-    is_scored = ~np.isnan(painted)
-    colours = layer.colours(np.where(is_scored, painted, 0).clip(0, 1))
-    strength = colours[..., 3] * (tissue & is_scored)
-    if not strength.any():
+def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY) -> Pixels:
+    """The pixels under their RGBA colours. Glass and cold tissue stay exactly as they are."""
+    strength = colours[..., 3] * tissue
+    left, top, width, height = cv2.boundingRect(strength)
+    if not width:
         return pixels
-    bare = Image.fromarray(pixels)
+    warm = np.s_[top : top + height, left : left + width]
+    bare, tinted = pixels[warm], pixels.copy()
     # Yellow over pink would be a skin tone, so the stain fades to grey under the paint.
-    grey = bare.convert("L").point(_LIGHTENED).convert("RGB")
-    under = Image.blend(bare, grey, min(1, 2 * opacity))
-    heat = Image.blend(under, Image.fromarray(colours[..., :3]), opacity)
-    return np.asarray(Image.composite(heat, bare, Image.fromarray(strength)))
+    grey = cv2.cvtColor(
+        cv2.LUT(cv2.cvtColor(bare, cv2.COLOR_RGB2GRAY), _LIGHTENED), cv2.COLOR_GRAY2RGB
+    )
+    under = cv2.addWeighted(bare, max(0, 1 - 2 * opacity), grey, min(1, 2 * opacity), 0)
+    hues = cv2.cvtColor(colours[warm], cv2.COLOR_RGBA2RGB)
+    heat = cv2.addWeighted(under, 1 - opacity, hues, opacity, 0)
+    share = strength[warm] / np.float32(255)
+    tinted[warm] = cv2.blendLinear(heat, bare, share, 1 - share)
+    return tinted
 
 
 def _sum_over_boxes(values: NDArray, boxes: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray:

@@ -159,7 +159,7 @@ class PatchScores:
             file["coords"] = self.coords
             file["overview"] = jpeg
             file["overview"].attrs["placement"] = json.dumps(placement)
-            file.create_dataset("tissue", data=self.tissue.mask, compression="gzip")
+            file.create_dataset("tissue", data=self.tissue.mask, compression=1)
             for name in _OPTIONAL:
                 if getattr(self, name) is not None:
                     file[name] = getattr(self, name)

@@ -1,5 +1,6 @@
 """Bags of instances, and batches of them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 UNMARKED = -1
 
@@ -70,18 +72,53 @@ class Batch:
     positions: Tensor | None = None
 
     def to(self, device: torch.device | str) -> "Batch":
-        positions = None if self.positions is None else self.positions.to(device)
-        return Batch(self.instances.to(device), self.mask.to(device), positions)
+        positions = None if self.positions is None else sent(self.positions, device)
+        return Batch(sent(self.instances, device), sent(self.mask, device), positions)
+
+
+@dataclass(frozen=True)
+class _OnDevice:
+    """Instances with a copy on the training device, from which batches are gathered there."""
+
+    source: Rows
+    copy: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def __getitem__(self, rows: Any, /) -> NDArray:
+        return self.source[rows]
+
+
+def kept_on(device: torch.device | str, bags: Sequence[Bag], room_bytes: int) -> list[Bag]:
+    """The bags, of which as many as fit the room have a copy on the device."""
+
+    def keep(rows: Rows) -> Rows:
+        return _OnDevice(rows, _as_tensor(rows[:]).to(device))
+
+    sizes = [4 * math.prod(bag.instances.shape) * (1 + len(bag.views)) for bag in bags]
+    return [
+        replace(bag, instances=keep(bag.instances), views=[*map(keep, bag.views)]) if fits else bag
+        for bag, fits in zip(bags, np.cumsum(sizes) <= room_bytes, strict=True)
+    ]
+
+
+def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """The tensor on the device, without waiting for the work that is queued there."""
+    if torch.device(device).type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def collate(bags: Sequence[Bag], rows: Sequence[NDArray | slice] | None = None) -> Batch:
     """Read the bags, or the given rows of each, into one batch."""
     chosen = list(zip(bags, rows or [slice(None)] * len(bags), strict=True))
-    instances = [bag.instances[some] for bag, some in chosen]
-    lengths = torch.tensor([len(array) for array in instances])
+    instances = [_read(bag.instances, some) for bag, some in chosen]
+    lengths = torch.tensor([len(own) for own in instances])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
-    positions = [bag.positions[some] for bag, some in chosen if bag.positions is not None]
-    return Batch(_pad(instances), mask, _pad(positions) if len(positions) == len(bags) else None)
+    places = [_read(bag.positions, some) for bag, some in chosen if bag.positions is not None]
+    return Batch(_pad(instances), mask, _pad(places) if len(places) == len(bags) else None)
 
 
 def similar_sizes(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
@@ -96,10 +133,23 @@ def similar_sizes(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
         yield group
 
 
-def _pad(arrays: list[NDArray]) -> Tensor:
-    if len(arrays) == 1:
-        return torch.from_numpy(np.require(arrays[0], np.float32, ["C", "W"]))[None]
-    padded = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), np.float32)
-    for row, array in zip(padded, arrays, strict=True):
-        row[: len(array)] = array
-    return torch.from_numpy(padded)
+def _read(array: Rows, rows: NDArray | slice) -> Tensor:
+    if not isinstance(array, _OnDevice):
+        return _as_tensor(array[rows])
+    if isinstance(rows, slice):
+        return array.copy[rows]
+    return array.copy[sent(torch.from_numpy(rows), array.copy.device)]
+
+
+def _as_tensor(array: NDArray) -> Tensor:
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
+
+
+def _pad(parts: list[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0][None]
+    device = next((part.device for part in parts if not part.is_cpu), "cpu")
+    parts = [sent(part, device) for part in parts]
+    if len(set(map(len, parts))) == 1:
+        return torch.stack(parts)
+    return pad_sequence(parts, batch_first=True)

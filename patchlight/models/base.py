@@ -120,6 +120,9 @@ def one_of(option: str, value: str, choices: Collection[str]) -> str:
 
 def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: Tensor) -> Tensor:
     """Apply a function of (n, ...) to the real instances of a batch. Padding becomes zero."""
+    if not mask.is_cpu:  # To find the padding, a GPU would have to be waited for.
+        values = function(instances.flatten(0, 1)).unflatten(0, mask.shape)
+        return values * mask.view(*mask.shape, *[1] * (values.ndim - 2))
     if mask.all():
         return function(instances.flatten(0, 1)).unflatten(0, mask.shape)
     values = function(instances[mask])

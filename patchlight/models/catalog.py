@@ -1,14 +1,12 @@
 """The table of multiple-instance models. It imports no torch, so names can be checked at once."""
 
 import inspect
-import re
-import sys
 from dataclasses import dataclass, field
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from patchlight.errors import InputError
+from patchlight.models.own_code import import_own_code, is_own_code
 
 if TYPE_CHECKING:
     from patchlight.models.base import MILModel
@@ -37,27 +35,11 @@ MIXING_MODELS = ("attention", "additive", "embedding-mean", "embedding-max", "mi
 MAX_POOLING_MODELS = ("mivae", "mivae-instance", "instance-max")
 
 
-def is_users_model(name: str) -> bool:
-    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+", name))
-
-
 def import_model(name: str) -> type:
-    """The class that MODULE:CLASS names.
-
-    The working folder is searched after installed packages.
-    """
+    """The class that MODULE:CLASS names."""
     from patchlight.models.base import MILModel
 
-    module, _, attribute = name.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    try:
-        kind = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise InputError(
-            f"--model {name} cannot be imported: {error}. Put {module}.py in the working folder or "
-            "on PYTHONPATH."
-        ) from error
+    kind = import_own_code("--model", name)
     if not (inspect.isclass(kind) and issubclass(kind, MILModel)):
         raise InputError(f"--model {name} is no subclass of patchlight.models.MILModel.")
     return kind
@@ -102,7 +84,7 @@ class ModelSpec:
         return defaults | options
 
     def _find(self) -> tuple[type, dict[str, Any]]:
-        if is_users_model(self.name):
+        if is_own_code(self.name):
             return import_model(self.name), self.options
         if self.name not in MODELS:
             raise InputError(f"There is no model '{self.name}'. Choose from {', '.join(MODELS)}.")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
@@ -136,9 +136,7 @@ class LesionDetector(MILModel):
         return weighted_sum(logits, weights / weights.sum(dim=1, keepdim=True))
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
-        with torch.no_grad():
-            plain = self.eval().embed(batch.instances, batch.mask)[..., : len(self.bias)]
-            self.train()
+        plain = self._plain_logits(batch.instances)
         rows, counts = self._sample(plain, batch.mask)
         bags = torch.arange(len(rows), device=rows.device)[:, None]
         positions = None if batch.positions is None else batch.positions[bags, rows]
@@ -160,6 +158,19 @@ class LesionDetector(MILModel):
             + self.mean_loss
             * self.objective.losses(mean_logits + BIAS_GAIN * self.mean_bias, labels)
         )
+
+    @torch.no_grad()
+    def _plain_logits(self, instances: Tensor) -> Tensor:
+        """`embed`'s logits with no dropout. The scaling goes into the weights, which are fewer."""
+
+        def on_scaled(layer: nn.Linear, bias: Tensor) -> Tensor:
+            weight = layer.weight / self.standardise.std
+            return functional.linear(instances, weight, bias - weight @ self.standardise.mean)
+
+        first = cast(nn.Linear, next(self.backbone.children()))
+        hidden = on_scaled(first, first.bias).relu_()
+        logits = self.classifier(hidden) + on_scaled(self.linear, BIAS_GAIN * self.bias)
+        return self.objective.centre(logits)
 
     def _ranked(self, logits: Tensor, mask: Tensor) -> Tensor:
         """The instances that get weight, the least like the background first."""
@@ -190,6 +201,8 @@ class LesionDetector(MILModel):
 
 def _log_odds(logits: Tensor) -> Tensor:
     """Each class against the likeliest of the others."""
+    if logits.shape[-1] == 2:
+        return logits - logits.flip(-1)
     first, second = logits.topk(2).values.split(1, dim=-1)
     return logits - torch.where(logits == first, second, first)
 

@@ -1,12 +1,16 @@
 """Turning the `device` setting into devices, without importing torch where there is no GPU."""
 
-import ctypes
-import sys
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError
+from patchlight.models.cuda import find_gpus
+from patchlight.text import listing
+
+log = logging.getLogger(__name__)
 
 MOST_TORCH_THREADS = 8  # The models are small, and more threads only wait for each other.
 
@@ -15,16 +19,27 @@ def resolve_devices(device: str) -> list[str]:
     """The devices meant by "auto", "cpu", "cuda" (every GPU) or "cuda:N"."""
     if device == "cpu":
         return ["cpu"]
-    gpus = [f"cuda:{index}" for index in range(_gpu_count())]
-    if device == "auto":
-        return gpus or ["cpu"]
-    chosen = [gpu for gpu in gpus if device in ("cuda", gpu)]
-    if not chosen:
-        raise InputError(
-            f"--device {device} was asked for, but torch sees {len(gpus)} GPUs. In a container, "
-            "pass --gpus all (Docker) or --nv (Apptainer); otherwise use --device cpu."
-        )
-    return chosen
+    gpus = {name: why for name, why in find_gpus().items() if device in ("auto", "cuda", name)}
+    usable = [name for name, why in gpus.items() if not why]
+    problems = " ".join(dict.fromkeys(filter(None, gpus.values())))
+    if usable or device == "auto":
+        if problems:
+            log.warning("%s Going on with %s.", problems, listing(usable) or "the CPU, slowly")
+        return usable or ["cpu"]
+    raise InputError(
+        f"--device {device} was asked for. {problems}"
+        if problems
+        else f"--device {device} was asked for, but there is no such GPU. In a container, pass "
+        "--gpus all (Docker) or --nv (Apptainer); otherwise use --device cpu."
+    )
+
+
+def has_bfloat16() -> bool:
+    """Whether the processor has instructions for bfloat16. Only Linux is asked."""
+    with suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text().split()
+        return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(flags)
+    return False
 
 
 @contextmanager
@@ -38,13 +53,3 @@ def use_cpus(cpus: int | None) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-def _gpu_count() -> int:
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return 0
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -1,13 +1,14 @@
 """How well a model's instance scores explain it: MILLET's AOPCR and NDCG@n."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike, NDArray
 
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
-from patchlight.models.inference import BagScores, bag_logits, score_bags
+from patchlight.models.inference import BagScores, bag_logits, embed_bag, score_bags
 
 DELETIONS = 10
 DELETED_PERCENT = 5
@@ -30,8 +31,10 @@ def aopcr(models: MILModel | Sequence[MILModel], bag: Bag, seed: int = 0) -> flo
 
     5%, 10%, ... 50% of the bag are deleted. The rest keep their order and their positions.
     """
+    ensemble = [models] if isinstance(models, MILModel) else list(models)
     whole = Bag(bag.instances[:], bag.positions)
-    (scores,) = score_bags(models, [whole])
+    (scores,) = score_bags(ensemble, [whole])
+    logits_of = _scorer_of_parts(ensemble, whole)
     predicted = int(scores.bag_logits.argmax())
     rng = np.random.default_rng(seed)
     orders = [np.argsort(-explanation(scores, predicted), kind="stable")]
@@ -39,10 +42,28 @@ def aopcr(models: MILModel | Sequence[MILModel], bag: Bag, seed: int = 0) -> flo
     falls = np.zeros(len(orders))
     for step in range(1, DELETIONS + 1):
         deleted = len(bag) * step * DELETED_PERCENT // 100
-        rests = bag_logits(models, [whole.select(np.sort(order[deleted:])) for order in orders])
+        rests = logits_of([np.sort(order[deleted:]) for order in orders])
         falls += scores.bag_logits[predicted] - rests[:, predicted]
     # MILLET's code counts the step that deletes nothing, and published figures follow it.
     return float(falls[0] - falls[1:].mean()) / (DELETIONS + 1)
+
+
+def _scorer_of_parts(ensemble: list[MILModel], bag: Bag) -> Callable[[list[NDArray]], NDArray]:
+    """From sets of rows, all of one size, to the logits of the bags that hold only those."""
+    if ensemble[0].reads_series:
+        return lambda parts: bag_logits(ensemble, [bag.select(rows) for rows in parts])
+    # An instance's embedding is the same whichever others are deleted.
+    embedded, positions = embed_bag(ensemble, bag)
+
+    @torch.no_grad()
+    def logits_of(parts: list[NDArray]) -> NDArray:
+        rows = torch.from_numpy(np.stack(parts)).to(ensemble[0].device)
+        mask, places = rows >= 0, None if positions is None else positions[0, rows]
+        pairs = zip(ensemble, embedded, strict=True)
+        logits = [model.pool(own[0, rows], mask, places).bag_logits for model, own in pairs]
+        return torch.stack(logits).mean(dim=0).cpu().numpy()
+
+    return logits_of
 
 
 def ndcg_at_n(scores: ArrayLike, is_relevant: ArrayLike) -> float:

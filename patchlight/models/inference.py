@@ -77,14 +77,23 @@ def _outputs(ensemble: list[MILModel], bags: list[Bag], budget: int) -> list[Out
         batch = collate(bags).to(device)
         return [model(batch) for model in ensemble]
 
+    embedded, positions = embed_bag(ensemble, bags[0])
+    mask = torch.ones(1, len(bags[0]), dtype=torch.bool, device=device)
+    return [model.pool(embedded.pop(0), mask, positions) for model in ensemble]
+
+
+@torch.no_grad()
+def embed_bag(ensemble: list[MILModel], bag: Bag) -> tuple[list[Tensor], Tensor | None]:
+    """Each model's (1, N, width), from pieces that fit a pass, and the (1, N, axes) positions."""
+    device, budget = ensemble[0].device, instances_per_pass(bag)
+
     def read(start: int) -> Batch:
-        return collate(bags, [slice(start, start + budget)]).to(device)
+        return collate([bag], [slice(start, start + budget)]).to(device)
 
     embedded: list[list[Tensor]] = [[] for _ in ensemble]
-    for piece in threaded_map(read, range(0, len(bags[0]), budget), threads=1, ahead=1):
+    for piece in threaded_map(read, range(0, len(bag), budget), threads=1, ahead=1):
         for model, parts in zip(ensemble, embedded, strict=True):
             parts.append(model.embed(piece.instances, piece.mask))
-    mask = torch.ones(1, len(bags[0]), dtype=torch.bool, device=device)
-    places = bags[0].positions
+    places = bag.positions
     positions = None if places is None else torch.tensor(places, device=device).float()[None]
-    return [model.pool(torch.cat(embedded.pop(0), dim=1), mask, positions) for model in ensemble]
+    return [torch.cat(embedded.pop(0), dim=1) for _ in ensemble], positions

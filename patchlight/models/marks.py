@@ -49,7 +49,7 @@ class Marks:
         instances, classes, chances = [], [], []
         for bag, label, rows in groups:
             kept = rows[sample_rows(len(rows), most, rng)]
-            instances.append(collate([bag], [kept]).instances[0])
+            instances.append(collate([bag], [kept]).instances[0].cpu())
             classes.append(torch.full((len(kept),), label))
             chances.append(torch.full((len(kept),), len(rows) ** 0.5 / len(kept)))
         labels, weights = torch.cat(classes), torch.cat(chances)
@@ -60,9 +60,7 @@ class Marks:
         rows = self.chances.multinomial(MARKS_PER_STEP, replacement=True)
         # Each is a bag of its own, whose place cannot move its logits.
         mask = torch.ones(len(rows), 1, dtype=torch.bool, device=rows.device)
-        batch = Batch(
-            self.instances[rows, None], mask, torch.zeros(len(rows), 1, 2).to(rows.device)
-        )
+        batch = Batch(self.instances[rows, None], mask, self.instances.new_zeros(len(rows), 1, 2))
         logits = model(model.varied(batch)).instance_logits[:, 0]
         return MARK_LOSS * functional.cross_entropy(logits, self.classes[rows])
 

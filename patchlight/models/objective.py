@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchlight.errors import InputError
+from patchlight.models.bags import sent
 
 
 class Objective(ABC):
@@ -106,7 +107,7 @@ class BinaryCrossEntropy(Objective):
         self._shares = torch.tensor(shares, dtype=torch.float32)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        known, shares = targets.nan_to_num(), self._shares.to(targets.device)
+        known, shares = targets.nan_to_num(), sent(self._shares, targets.device)
         weights = ~targets.isnan() * (known / shares + (1 - known) / (1 - shares)) / 2
         return functional.binary_cross_entropy_with_logits(
             outputs, known, weights, reduction="none"

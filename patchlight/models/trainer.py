@@ -11,7 +11,7 @@ from torch import Tensor
 
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, StoppedError
-from patchlight.models.bags import Bag, Batch, collate
+from patchlight.models.bags import Bag, Batch, collate, kept_on, sent
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec
 from patchlight.models.inference import bag_logits
@@ -22,6 +22,8 @@ from patchlight.models.schedule import Schedule
 
 SCALING_VALUES = 16_000_000
 READING_THREADS = 2
+# Of a GPU's free memory, for bags that stay there.
+DEVICE_SHARE = 0.6
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ def fit(
     if validation is not None:
         stopping = _Stopping(validation[0], _targets(shape, outputs, objective, *validation))
     rng = np.random.default_rng(seed)
+    if device != "cpu":
+        bags = kept_on(device, bags, int(DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]))
     with torch.random.fork_rng([device] if device != "cpu" else []):
         torch.manual_seed(seed)
         model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
@@ -125,7 +129,6 @@ class _Learner:
     ) -> None:
         self._model.train()
         self._optimiser.param_groups[0]["lr"] = self._schedule.rate_at(epoch)
-        labels = labels.to(self._device)
         weights = self._model.objective.weights(labels) / self._schedule.step_size(
             len(bags), self._model.objective.least_step
         )
@@ -133,7 +136,8 @@ class _Learner:
         for part, batch in self._read(bags, plan_epoch(bags, self._model, self._schedule, rng)):
             if self._augment:
                 batch = replace(batch, instances=self._augment(batch.instances))
-            loss = self._model.loss(batch, labels[part.bags]) @ weights[part.bags]
+            own, shares = (sent(each[part.bags], self._device) for each in (labels, weights))
+            loss = self._model.loss(batch, own) @ shares
             if self._marks and part.ends_step:
                 loss = loss + self._marks.loss(self._model)
             loss.backward()
@@ -162,8 +166,7 @@ class _Learner:
         if self.averaged is not self._model:
             # Early on the average forgets faster, or it would hold on to the random start.
             keep = min(self._schedule.averaging, self._steps / (self._steps + 9))
-            for mean, latest in zip(self._means, self._latest, strict=True):
-                mean.lerp_(latest, 1 - keep)
+            torch._foreach_lerp_(self._means, self._latest, 1 - keep)
 
 
 def _float_state(model: MILModel) -> list[Tensor]:

@@ -86,7 +86,9 @@ def _features(info: ModelInfo) -> str:
     encoder = re.sub(r"[^=]*[/\\]", "", str(info.origin.encoder))
     if recipe is None or tissue is None:
         source = f" ({encoder})" if info.origin.encoder else ""
-        return f"Another tool{source} gave {info.origin.dimensions:,} features for each patch."
+        return (
+            f"Another tool{source} gave {info.origin.dimensions:,} features {info.origin.vectors}."
+        )
     normalised = ", and each slide's stain normalised by Macenko's method" * (
         recipe.stain != "none"
     )

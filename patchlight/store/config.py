@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
-from patchlight.models.catalog import is_users_model
 from patchlight.models.encoders.catalog import anchored
+from patchlight.models.own_code import is_own_code
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
 from patchlight.store.result import read_result
@@ -40,6 +40,7 @@ NOT_INHERITED = (
     "only_listed",
     "model_class",
     "retile",
+    "sbatch",
 )
 _PATHS = ("roi", "masks", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
@@ -55,7 +56,7 @@ def resolve_settings(
     """A flag beats the file, which beats the output folder's config.yaml, which beats a default."""
     earlier = _folders_config(folder) if folder else {}
     values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
-    if is_users_model(str(values.get("model"))):
+    if is_own_code(str(values.get("model"))):
         del values["model"]  # Whoever shares a folder must not choose what its next user imports.
     if config is not None:
         values |= read_config(config)
@@ -103,7 +104,7 @@ def write_config(path: Path, settings: Settings) -> None:
         mode="json", exclude={"overwrite", "shard", *SINCE_VERSION_2 - used}
     )
     is_repeated = any(isinstance(values[name], list) for name in ONCE_IN_VERSION_1)
-    is_new = used or is_repeated or is_users_model(settings.model)
+    is_new = used or is_repeated or is_own_code(settings.model) or is_own_code(settings.encoder)
     document = {
         "format_version": FORMAT_VERSION if is_new else 1,
         **values,

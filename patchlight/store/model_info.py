@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from patchlight.errors import InputError
-from patchlight.models.catalog import is_users_model
+from patchlight.models.own_code import is_own_code
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import Origin, TissueChoice
 from patchlight.store.records import Record, digest, load_record
@@ -110,7 +110,7 @@ class ModelInfo(Record):
 
     def require_named(self, model_class: str | None) -> None:
         """Refuse to import a user's own class unless the user has just named it."""
-        if is_users_model(self.model) and model_class != self.model:
+        if is_own_code(self.model) and model_class != self.model:
             raise InputError(
                 "This model is of its author's own class, and a model's folder never imports "
                 f"code. If you trust that code, give --model {self.model} (model_class= in Python)."

@@ -24,6 +24,9 @@ class Outcome(Record):
 
     Attributes:
         crashes: The runs in which this slide, alone in a worker, crashed or hung it.
+        is_encoder_cleared: Whether the encoder was known to work then. Version 1 counted an
+            encoder's errors as crashes.
+        precision: What the encoder computed in.
         features_from: Where its features are, if not in this folder.
         detector: The version of the detector that found its tissue.
         notes: What was done with its file, and what is doubtful about its tissue.
@@ -46,6 +49,8 @@ class Outcome(Record):
     notes: tuple[str, ...] = ()
     has_icc_profile: bool | None = None
     crashes: int = 0
+    is_encoder_cleared: bool = False
+    precision: str = ""
     roi_path: str = ""
     mask_path: str = ""
     features_from: str = ""
@@ -102,4 +107,4 @@ def write_slides_table(folder: OutputFolder) -> None:
     quality = ("tissue_mm2", "ink_mm2", "blurred_share", "stain_density", "stain_hue", "notes")
     for outcomes in until_settled(lambda: read_outcomes(folder)):
         rows = (dict(own) | {"notes": " ".join(own.notes)} for own in outcomes.values())
-        write_table(folder.slides, columns + quality, rows)
+        write_table(folder.slides, (*columns, *quality, "precision"), rows)

@@ -1,9 +1,11 @@
 """What made a slide's features: the part a folder shares, and the part that is the slide's own."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import fields
+from typing import Any, Literal
 
 from patchlight.errors import InputError
+from patchlight.models.encoders.catalog import EncoderIdentity
 from patchlight.store.records import Record
 
 
@@ -21,23 +23,42 @@ class Recipe(Record):
     colour: str
     stain: str = "none"
 
+    @property
+    def identity(self) -> EncoderIdentity:
+        return EncoderIdentity(
+            **{own.name: getattr(self, own.name) for own in fields(EncoderIdentity)}
+        )
+
     def settings(self) -> dict[str, Any]:
         """The settings that ask for this recipe."""
         return self.model_dump(include={"encoder", "mpp", "patch_size", "colour", "stain"})
 
 
 class Origin(Record):
-    """What is known of where features came from. Only patchlight's own have a recipe."""
+    """What is known of where features came from. Only patchlight's own have a recipe.
+
+    `vectors` says whether a file has one for each patch, or one for the whole slide.
+    """
 
     dimensions: int
     recipe: Recipe | None = None
     encoder: str | None = None
     side_um: float | None = None
     magnification: float | None = None
+    patch_size: int | None = None
+    vectors: Literal["for each patch", "for each slide"] = "for each patch"
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
         return cls(dimensions=recipe.dimensions, recipe=recipe, encoder=recipe.encoder)
+
+    def stated(self) -> dict[str, Any]:
+        """What can be compared with another tool's features."""
+        facts = self.model_dump(exclude={"recipe"}, exclude_none=True)
+        if self.recipe is None:
+            return facts
+        mpp, size = self.recipe.mpp, self.recipe.patch_size
+        return facts | {"patch_size": size, "magnification": 10 / mpp, "side_um": size * mpp}
 
 
 class TissueChoice(Record):
@@ -93,6 +114,6 @@ def require_origin(origin: Origin, asked: Origin, holder: str, remedy: str) -> N
     if origin.recipe and asked.recipe:
         require_recipe(origin.recipe, asked.recipe, holder, remedy)
         return
-    old, new = (side.model_dump(exclude={"recipe"}, exclude_none=True) for side in (origin, asked))
+    old, new = origin.stated(), asked.stated()
     if changed := differences(old, {name: new[name] for name in new if name in old}):
         raise InputError(f"{holder} has other features: its {'; its '.join(changed)}. {remedy}")

@@ -13,8 +13,9 @@ from pydantic import (
     field_validator,
 )
 
-from patchlight.models.catalog import DEFAULT_MODEL, MODELS, is_users_model
+from patchlight.models.catalog import DEFAULT_MODEL, MODELS
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
+from patchlight.models.own_code import is_own_code
 from patchlight.models.schedule import Schedule
 
 
@@ -101,7 +102,13 @@ class EncodingSettings(_Group):
     """Encoding"""
 
     encoder: str = DEFAULT_ENCODER
-    """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, or a path to weights."""
+    """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, a path to weights, or
+    MODULE:FUNCTION."""
+    precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """What the encoder computes in. auto is float16 on a GPU and float32 on a CPU. On recent CPUs
+    bfloat16 is faster, and a little less exact."""
+    store: Literal["float32", "float16"] = "float32"
+    """float16 halves the size of the features."""
     colour: Literal["as-scanned", "icc"] = "as-scanned"
     """icc converts to sRGB by the slide's colour profile, where it has one."""
     stain: Literal["none", "macenko"] = "none"
@@ -162,7 +169,7 @@ class TrainingSettings(_Group):
     @field_validator("model")
     @classmethod
     def _is_a_model(cls, model: str) -> str:
-        if model not in MODELS and not is_users_model(model):
+        if model not in MODELS and not is_own_code(model):
             raise ValueError(f"choose from {', '.join(MODELS)}, or give MODULE:CLASS")
         return model
 
@@ -221,6 +228,16 @@ class SlurmSettings(_Group):
     """The Slurm partition."""
     account: Annotated[str, Field(pattern=r"^[\w.@-]+$")] | None = None
     """The Slurm account."""
+    qos: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """The Slurm quality of service."""
+    constraint: Annotated[str, Field(pattern=r"^[\w.,:&|*()\[\]-]+$")] | None = None
+    """Features that the nodes must have, such as a100|h100."""
+    gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """The kind of GPU, as the cluster names it."""
+    throttle: Annotated[int, Field(ge=1)] | None = None
+    """The most tasks of the array that run at once."""
+    sbatch: Several = ()
+    """Another option for sbatch, without its dashes, such as mail-type=END. It can be repeated."""
     gpus: Annotated[int, Field(ge=0, le=64)] = 1
     """GPUs for each task."""
     cpus: Annotated[int, Field(ge=1, le=1024)] = 8
@@ -231,6 +248,17 @@ class SlurmSettings(_Group):
     """Time limit of each task. One that reaches it is queued again and goes on."""
     image: Path | None = None
     """An Apptainer image to run in."""
+
+    @field_validator("sbatch")
+    @classmethod
+    def _are_sbatch_options(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        options = tuple(option.strip().removeprefix("--") for option in given)
+        for option in options:
+            if not (re.fullmatch(r"[a-z][a-z-]+(=.*)?", option) and option.isprintable()):
+                raise ValueError("write one long option each time, as in mail-type=END")
+            if option.partition("=")[0] in ("array", "chdir", "wrap", "no-requeue"):
+                raise ValueError("the jobs rely on their own; for the array, see --throttle")
+        return options
 
 
 class Settings(
@@ -257,6 +285,11 @@ class Settings(
         return self.model_dump(include={"position", "neighbours", "width"}, exclude_defaults=True)
 
     @property
+    def local_device(self) -> str:
+        """With Ray, `device` is the cluster's, and the machine that calls it may have no GPU."""
+        return "auto" if self.engine == "ray" and self.device != "cpu" else self.device
+
+    @property
     def needs_positions(self) -> bool:
         return self.neighbours or self.position != "none"
 
@@ -280,5 +313,12 @@ SINCE_VERSION_2 = frozenset(
         "retile",
         "stain",
         "views",
+        "precision",
+        "store",
+        "qos",
+        "constraint",
+        "gpu_type",
+        "throttle",
+        "sbatch",
     }
 )

@@ -14,6 +14,15 @@ from tests.cohorts import stored_features
 from tests.requirements import require
 
 ADDRESS = "127.0.0.2:6399"
+# Another user's job, which holds every CPU for as long as its file is there.
+OTHER_JOB = """
+import pathlib, sys, time, ray
+ray.init()
+ray.get(ray.util.placement_group([{"CPU": 1}] * 2).ready())
+(flag := pathlib.Path(sys.argv[1])).touch()
+while flag.exists():
+    time.sleep(0.2)
+"""
 
 
 @pytest.fixture
@@ -40,7 +49,7 @@ def ray(island, tmp_path, monkeypatch):
         yield island
 
 
-def test_a_run_that_loses_a_worker(ray, cohort, trained, tiny_flags, tmp_path):
+def test_a_run_that_waits_and_then_loses_a_worker(ray, cohort, trained, tiny_flags, tmp_path):
     flag, out = tmp_path / "stalled", tmp_path / "out"
     extract = [
         sys.executable,
@@ -52,7 +61,11 @@ def test_a_run_that_loses_a_worker(ray, cohort, trained, tiny_flags, tmp_path):
         out,
         "--engine=ray",
     ]
+    ray.start("other", sys.executable, "-c", OTHER_JOB, busy := tmp_path / "busy")
+    faults.wait_for(busy.exists, 120)
     job = ray.start("job", *extract, *tiny_flags)
+    faults.wait_for(lambda: "No worker has started yet" in (tmp_path / "job.log").read_text(), 120)
+    busy.unlink()
     worker = faults.wait_for(
         lambda: job.poll() is not None or (flag.exists() and flag.read_text()), 240
     )

@@ -5,12 +5,13 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import patchlight
 from patchlight import InputError
-from tests.cohorts import stored_features
+from tests.cohorts import by_slide, stored_features
 
 
 def test_the_scripts_run_from_paths_with_spaces_and_quotes(cohort, trained, tiny, tmp_path):
@@ -68,3 +69,36 @@ def test_weights_and_inputs_are_checked_before_anything_is_written(
             **tiny | settings,
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_slurms_options_reach_the_scripts(cohort, tiny, tmp_path):
+    slurm = {"qos": "high", "constraint": "a100|h100", "gpu_type": "a100", "gpus": 4, "throttle": 2}
+    submit = partial(patchlight.submit, cohort / "slides", out=tmp_path, dry_run=True, **tiny)
+    made = submit(
+        labels=cohort / "labels.csv",
+        folds=3,
+        shards=3,
+        sbatch=["--comment=a b", "exclusive"],
+        **slurm,
+    )
+    shared = ["qos=high", "constraint='a100|h100'", "'comment=a b'", "exclusive"]
+    for job, own in (
+        ("extract", ["array=0-2%2", "gres=gpu:a100:4"]),
+        ("train", ["gres=gpu:a100:3"]),
+    ):
+        lines = made.script.with_name(f"{job}.sbatch").read_text().splitlines()
+        assert {f"#SBATCH --{line}" for line in shared + own} <= set(lines)
+    for option in ("comment=a\ntouch x", "array=0-9"):
+        with pytest.raises(InputError, match="--sbatch"):
+            submit(sbatch=option)
+
+
+def test_an_array_predicts(trained, predicted, new_cohort, tmp_path):
+    submit = partial(patchlight.submit, new_cohort / "slides", predict=trained, dry_run=True)
+    with pytest.raises(InputError, match=r"patch.size"):
+        submit(out=tmp_path / "refused", patch_size=64)
+    script = submit(out=tmp_path, shards=2, gpus=0, workers=1).script.with_name("predict.sbatch")
+    for task in "01":
+        subprocess.run(["bash", script], env=os.environ | {"SLURM_ARRAY_TASK_ID": task}, check=True)
+    found, expected = (by_slide(out / "predictions.csv") for out in (tmp_path, predicted))
+    assert found == expected

@@ -13,7 +13,7 @@ from patchlight import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.features.feature_set import find_features
 from patchlight.heatmaps.scores import PatchScores
-from tests.cohorts import by_slide
+from tests.cohorts import by_slide, train, write_bags
 
 
 def write_h5(path, attrs=(), **datasets):
@@ -136,6 +136,83 @@ def test_two_encoders_of_one_width_are_not_mixed(tmp_path):
     trident(tmp_path, "a", *arrays, encoder="gigapath")
     with pytest.raises(InputError, match="one encoder's features"):
         find_features(tmp_path)
+
+
+FEATURES = np.arange(60, dtype=np.float32).reshape(15, 4)
+COORDS = 64 * np.indices((3, 5)).reshape(2, -1).T
+SAVED = {
+    "batch axis.h5": lambda path: write_h5_plainly(
+        path, features=FEATURES[None], coords=COORDS[None]
+    ),
+    "batch axis.npy": lambda path: np.save(path, FEATURES[None]),
+    "batch axis.pt": lambda path: torch.save(torch.tensor(FEATURES[None]), path),
+    "numpy, as TRIDENT's.pt": lambda path: torch.save(FEATURES, path),
+    "dict.pt": lambda path: torch.save(
+        {"features": torch.tensor(FEATURES), "coords": COORDS}, path
+    ),
+    "one-row chunks.h5": lambda path: write_h5(path, features=(FEATURES, {})),
+    "big-endian.h5": lambda path: write_h5(path, features=(FEATURES.astype(">f8"), {})),
+    "compressed.h5": lambda path: write_h5_plainly(path, "gzip", features=FEATURES),
+}
+
+
+def write_h5_plainly(path, compression=None, **arrays):
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array, compression=compression)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_features_read_the_same_however_they_were_saved(name, tmp_path):
+    SAVED[name](tmp_path / name)
+    (file,) = find_features(tmp_path).files.values()
+    for rows in (slice(None), slice(4, 9), np.array([0, 3, 4, 14])):
+        assert np.array_equal(file[rows], FEATURES[rows])
+
+
+def test_rows_that_were_appended_in_turns_are_found(tmp_path):
+    """TRIDENT grows its arrays batch by batch, so their chunks lie among each other."""
+    features = np.random.default_rng(0).normal(size=(900, 16)).astype(np.float32)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name, width in (("features", 16), ("coords", 2)):
+            file.create_dataset(name, (0, width), "f4", maxshape=(None, width), chunks=(1, width))
+        for end in range(30, 901, 30):
+            for array in file.values():
+                array.resize(end, axis=0)
+                array[-30:] = features[end - 30 : end, : array.shape[1]]
+            file.flush()
+    rows = np.arange(0, 900, 7)
+    assert np.array_equal(find_features(tmp_path).files["a"][rows], features[rows])
+
+
+def test_an_empty_file_is_a_slide_without_tissue_and_an_odd_one_says_its_shape(tmp_path):
+    write_h5_plainly(tmp_path / "empty.h5", features=np.empty(0), coords=np.empty((0, 2)))
+    write_h5_plainly(tmp_path / "odd.h5", features=np.ones((2, 3, 4)))
+    outcomes = find_features(tmp_path).outcomes
+    assert outcomes["empty"].status == "no_tissue"
+    assert "(2, 3, 4)" in outcomes["odd"].reason
+
+
+def test_one_vector_for_a_slide_trains_and_is_not_mixed_with_patches(tmp_path, caplog):
+    write_bags(tmp_path)
+    patches = shutil.copytree(tmp_path / "bags", tmp_path / "patches")
+    for path in (tmp_path / "bags").iterdir():
+        write_h5_plainly(path.with_suffix(".h5"), features=np.load(path)[0])
+        path.unlink()
+    assert train(tmp_path).metrics["slide"]["auroc"] > 0.9
+    assert "one vector for a whole slide" in caplog.text
+    with pytest.raises(InputError, match="for each slide"):
+        patchlight.predict(tmp_path / "out", patches, out=tmp_path / "new")
+
+
+def test_tridents_patch_size_is_compared(trained, predicted, tmp_path):
+    folder = convert(predicted, trident, tmp_path / "theirs")
+    for path in folder.rglob("features_*/*.h5"):
+        with h5py.File(path, "r+") as file:
+            del file["features"].attrs["encoder"]
+            file["coords"].attrs.update(patch_size=64, patch_size_level0=128)
+    with pytest.raises(InputError, match=r"patch.size is 32"):
+        patchlight.predict(trained, folder, out=tmp_path / "out")
 
 
 def test_nothing_is_unpickled(tmp_path):

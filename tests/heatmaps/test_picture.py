@@ -119,7 +119,7 @@ def test_export_takes_a_size_an_opacity_and_side_by_side(predicted, tmp_path):
 def test_paint_differs_from_the_stain_and_along_its_scale_for_colour_blind_readers(vision, stain):
     def seen(layer, *values):
         tissue = np.full((1, len(values), 3), stain, np.uint8)
-        painted = tint(tissue, layer, np.array([values]), np.ones((1, len(values)), bool))
+        painted = tint(tissue, layer.colours(np.array([values])), np.ones((1, len(values)), bool))
         linear = (painted[0] / 255) ** 2.2 @ np.transpose(VISIONS[vision])
         return rgb2lab(linear.clip(0, 1) ** (1 / 2.2))
 

@@ -14,8 +14,11 @@ import torch
 from patchlight import InputError, SlideError
 from patchlight.models.encoders import catalog, onnx_export
 from patchlight.models.encoders.catalog import PRESETS, anchored
+from patchlight.models.encoders.checkpoints import read_checkpoint
+from patchlight.models.encoders.encoder import are_alike
 from patchlight.models.encoders.load import load_encoder
-from patchlight.models.encoders.network import build_backbone, build_network
+from patchlight.models.encoders.network import build_network
+from patchlight.models.encoders.timm_backbone import timm_backbone
 from patchlight.models.encoders.weights import Weights, find_weights
 from tests.slides import texture
 
@@ -32,7 +35,7 @@ SIZES = {
 
 
 def encode(name, patches):
-    encoder = load_encoder(name, patches.shape[1], "cpu", 1)
+    encoder = load_encoder(name, patches.shape[1], "cpu", 1, "float32")
     return encoder, np.concatenate(list(encoder.encode([patches])))
 
 
@@ -94,11 +97,11 @@ def test_a_dinov2_with_swiglu_like_midnight_converts_too(tmp_path):
     torch.testing.assert_close(with_torch(str(tmp_path), PATCHES), expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in PRESETS if name != catalog.DEFAULT_ENCODER])
-def test_each_preset_has_its_published_size_and_pools_as_recorded(name, tmp_path):
+@pytest.mark.parametrize("name", SIZES)
+def test_each_vit_preset_has_its_published_size_and_pools_as_recorded(name, tmp_path):
     (millions, prefix), record = SIZES[name], PRESETS[name]
     with torch.device("meta"):
-        full = build_backbone(record, 224, None)
+        full = timm_backbone(record, 224, None)
     assert sum(weight.numel() for weight in full.parameters()) / 1e6 == pytest.approx(
         millions, rel=0.006
     )
@@ -107,7 +110,7 @@ def test_each_preset_has_its_published_size_and_pools_as_recorded(name, tmp_path
     narrow = replace(
         record, arguments=record.arguments | {"depth": 1, "embed_dim": 96, "num_heads": 2}
     )
-    made_up = build_backbone(narrow, 112, None).eval()
+    made_up = timm_backbone(narrow, 112, None).eval()
     torch.save(made_up.state_dict(), tmp_path / "weights.bin")
     network, _ = build_network(Weights(narrow, tmp_path / "weights.bin", ""), 112)
     patches = np.ascontiguousarray(PATCHES[:, :112, :112])
@@ -117,6 +120,49 @@ def test_each_preset_has_its_published_size_and_pools_as_recorded(name, tmp_path
     torch.testing.assert_close(
         network(torch.from_numpy(patches)), expected[:, :width], atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["test_convnext", "test_efficientnet", "test_nfnet", "swinv2_cr_tiny_224", "levit_128s"]
+)
+def test_any_family_of_timm_is_loaded_whole(name):
+    made = timm.create_model(name, num_classes=0).eval()
+    loaded = timm_backbone(catalog.EncoderRecord(name, name), 224, made.state_dict()).eval()
+    images = normalised(PATCHES[:1], catalog.IMAGENET)
+    torch.testing.assert_close(loaded(images), made(images))
+
+
+def test_weights_are_adopted_and_not_copied(make_encoder):
+    weights = find_weights(make_encoder(1))
+    tensors = read_checkpoint(weights.path)
+    for name, own in timm_backbone(weights.record, 32, tensors).named_parameters():
+        assert own.data_ptr() == tensors[name].data_ptr()
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "vit_small_patch16_224.lunit_dino",
+        "hub/models--1aurent--vit_small_patch16_224.lunit_dino/snapshots/abc",
+        "@revision",
+    ],
+)
+def test_a_presets_folder_or_revision_gets_its_true_statistics(place, tmp_path, monkeypatch):
+    (folder := tmp_path / place).mkdir(parents=True)
+    (folder / "model.safetensors").touch()
+    wrong = dict(zip(("mean", "std"), catalog.IMAGENET, strict=True))
+    config = {"architecture": "vit_small_patch16_224", "pretrained_cfg": wrong}
+    (folder / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(
+        "patchlight.models.encoders.weights.hub_file",
+        lambda repository, files, revision, *_: tmp_path / f"@{revision}" / files[0],
+    )
+    name = f"hf-hub:{PRESETS['lunit-s16'].repository}{place}" if "@" in place else str(folder)
+    weights = find_weights(name)
+    assert weights.record.statistics == catalog.LUNIT
+    # Features that version 1 made under this name stay comparable with new ones.
+    earlier = catalog.EncoderIdentity(name, weights.sha256, "timm", *catalog.IMAGENET, 384)
+    assert weights.as_in(earlier).record.statistics == catalog.IMAGENET
 
 
 def test_a_presets_hub_address_gets_its_true_statistics():
@@ -131,11 +177,17 @@ def test_weights_that_do_not_fit_are_refused_and_never_run(make_encoder, tmp_pat
 
     path = Path(make_encoder(1)) / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
-    changed = {"missing": dict(list(tensors.items())[1:]), "extra": tensors | {"x": torch.ones(1)}}
-    torch.save({"code": {"x": Trap()}, **changed}.get(change, {}), path)
+    path.unlink()
+    torch.save(tensors, path := path.with_name("pytorch_model.bin"))
+    with_torch(str(path), SMALL)
+    missing = {name: tensor for name, tensor in tensors.items() if name != "bn1.weight"}
+    changed = {"missing": missing, "extra": tensors | {"x": torch.ones(1)}, "code": {"x": Trap()}}
+    path.unlink()
+    torch.save(changed.get(change, {}), path)
     if change == "garbage":
         path.write_bytes(b"<html>")
-    with pytest.raises(InputError, match="cannot be loaded"):
+    cause = {"missing": "lacks bn1.weight", "extra": "extra tensors x"}.get(change, "")
+    with pytest.raises(InputError, match=f"cannot be loaded.*{cause}"):
         with_torch(str(path), SMALL)
     assert not (tmp_path / "ran").exists()
 
@@ -159,6 +211,28 @@ def test_a_gated_model_on_an_offline_node_says_how_to_get_it(tmp_path):
     done = subprocess.run(words, env=offline, capture_output=True, text=True)
     assert done.returncode == 2
     assert all(text in done.stderr for text in ("gated", "HF_TOKEN", "--download"))
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_native", "has_openvino", "backend"),
+    [
+        ("auto", True, True, "in float32"),
+        ("bfloat16", False, True, "in float32"),
+        ("bfloat16", True, False, "torch in bfloat16"),
+        ("bfloat16", True, True, "OpenVINO in bfloat16"),
+    ],
+)
+def test_a_cpu_takes_bfloat16_only_when_asked_and_able(
+    asked, is_native, has_openvino, backend, make_encoder, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("PATCHLIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(onnx_export, "TORCH_MUST_WIN_BY", 100)
+    monkeypatch.setattr("patchlight.models.encoders.cpu.has_bfloat16", lambda: is_native)
+    monkeypatch.setattr("patchlight.models.encoders.cpu.find_spec", lambda _: has_openvino)
+    encoder = load_encoder(make_encoder(1), 32, "cpu", 2, asked)
+    assert backend in encoder.backend
+    assert are_alike(np.concatenate([*encoder.encode([SMALL])]), encode(make_encoder(1), SMALL)[1])
+    assert "openvino_telemetry" not in sys.modules
 
 
 def test_the_export_is_cached_repaired_and_optional(make_encoder, tmp_path, monkeypatch, caplog):

@@ -11,6 +11,7 @@ import pytest
 
 import patchlight
 from patchlight import InputError
+from patchlight.features.cache import FeatureFile, checksum
 from tests.cohorts import by_slide, snapshot
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -133,3 +134,14 @@ def test_reviews_open_and_a_file_from_an_earlier_blind_copy_joins_them(tmp_path)
     after = by_slide(study / "trained" / "reviews.csv")
     assert after["s01"] == before["s01"]
     assert (after["s01"]["regions"], after["s03"]["blind_diagnosis"]) == ("1", "normal")
+
+
+@pytest.mark.parametrize("format", ["h5", "zarr"])
+def test_features_of_version_2_open_whole(format, tmp_path):
+    shutil.unpack_archive(STORED / "v2-features.tar.xz", tmp_path, filter="data")
+    file = FeatureFile.open(tmp_path / f"s00.{format}")
+    assert (file.info.recipe.stain, file.info.precision) == ("macenko", "float32")
+    for part in (file, file.views):
+        assert part[:].dtype == np.float32
+        assert checksum(part[:]) == part.crc32
+    assert len(file.layout().coords) == len(file[:])

@@ -1,19 +1,16 @@
 #!/bin/bash
 #SBATCH --job-name=patchlight-{{ words[0] }}
 {% if tasks %}
-#SBATCH --array=0-{{ tasks - 1 }}
-#SBATCH --output=logs/extract-%A-%a.log
+#SBATCH --array=0-{{ tasks - 1 }}{{ "%%%d" % settings.throttle if settings.throttle }}
+#SBATCH --output=logs/{{ words[0] }}-%A-%a.log
 {% else %}
 #SBATCH --output=logs/train-%j.log
 {% endif %}
-{% if settings.partition %}
-#SBATCH --partition={{ settings.partition }}
-{% endif %}
-{% if settings.account %}
-#SBATCH --account={{ settings.account }}
-{% endif %}
+{% for name in ("partition", "account", "qos", "constraint") if settings[name] %}
+#SBATCH --{{ name }}={{ settings[name]|quoted }}
+{% endfor %}
 {% if settings.gpus %}
-#SBATCH --gres=gpu:{{ settings.gpus if tasks else 1 }}
+#SBATCH --gres=gpu:{{ settings.gpu_type ~ ":" if settings.gpu_type }}{{ gpus }}
 {% endif %}
 #SBATCH --cpus-per-task={{ settings.cpus }}
 #SBATCH --mem={{ settings.memory }}
@@ -21,6 +18,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@60
+{% for option in settings.sbatch %}
+#SBATCH --{{ option|quoted }}
+{% endfor %}
 
 {% for name, value in variables.items() %}
 export {{ name }}={{ value|quoted }}

@@ -3,15 +3,15 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 
-extract=$(sbatch --parsable extract.sbatch)
-extract=${extract%%;*}
+array=$(sbatch --parsable {{ first }})
+array=${array%%;*}
 {% if trains %}
 # afterany, so that a task with a bad slide does not hold training back.
-train=$(sbatch --parsable --dependency="afterany:$extract" train.sbatch) || {
-    scancel "$extract"
+train=$(sbatch --parsable --dependency="afterany:$array" train.sbatch) || {
+    scancel "$array"
     exit 1
 }
-echo "$extract ${train%%;*}"
+echo "$array ${train%%;*}"
 {% else %}
-echo "$extract"
+echo "$array"
 {% endif %}

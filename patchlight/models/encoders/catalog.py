@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-# "timm" is the model's own pooling, as it feeds its classifier.
-Pooling = Literal["timm", "stage3-mean", "cls", "cls+mean"]
+from patchlight.models.own_code import is_own_code
+
+# "timm" is a timm model's own pooling, as it feeds its classifier, and "own" any other model's.
+Pooling = Literal["timm", "own", "stage3-mean", "cls", "cls+mean"]
+Library = Literal["timm", "transformers", "conch", "musk", "own code"]
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
 DEFAULT_ENCODER = "resnet50-stage3"
@@ -15,6 +18,8 @@ HUB_PREFIX = "hf-hub:"
 IMAGENET: Statistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 HALF: Statistics = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
 BIOPTIMUS: Statistics = ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517))
+HIBOU: Statistics = ((0.7068, 0.5755, 0.722), (0.195, 0.2316, 0.1816))
+CLIP: Statistics = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 LUNIT: Statistics = ((0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464))
 
 
@@ -23,11 +28,12 @@ class EncoderRecord:
     """How to build one encoder.
 
     Attributes:
-        architecture: Its name in timm.
+        architecture: Its name in the `library` that builds it.
         repository: Where its weights are on the Hugging Face hub.
         statistics: Mean and standard deviation. None takes timm's, which several ports have wrong.
-        arguments: For timm. `swiglu` stands for packed SwiGLU layers with SiLU.
-        half: The 16-bit type for a GPU.
+        arguments: For timm. `swiglu` stands for packed SwiGLU layers with SiLU, and `conv_stem`
+            for CTransPath's first layers.
+        input_px: The size to which patches are brought, if it takes only one.
         tried: Whether patchlight has been run with the real weights.
     """
 
@@ -41,7 +47,8 @@ class EncoderRecord:
     dimensions: int | None = None
     gated: bool = False
     revision: str | None = None
-    half: Literal["float16", "bfloat16"] = "float16"
+    library: Library = "timm"
+    input_px: int | None = None
     pathology: bool = True
     tried: bool = False
 
@@ -86,6 +93,14 @@ def _lunit(patch: int) -> EncoderRecord:
     return EncoderRecord(f"lunit-s{patch}", port, repository, licence, LUNIT, "cls", {}, 384)
 
 
+def _phikon(name: str, architecture: str, dimensions: int) -> EncoderRecord:
+    rest: dict[str, Any] = {"dimensions": dimensions, "library": "transformers"}
+    return EncoderRecord(
+        name, architecture, f"owkin/{name}", "Owkin non-commercial", IMAGENET, "cls", **rest
+    )
+
+
+WITH_REGISTERS = "Dinov2WithRegistersModel"
 _OPTIMUS = "vit_giant_patch14_reg4_dinov2"
 # fmt: off
 _RECORDS = (
@@ -96,7 +111,7 @@ _RECORDS = (
     _gated("uni", "vit_large_patch16_224", "MahmoodLab/UNI", _NC_ND,
            arguments=_SCALED, dimensions=1024),
     _gated("uni2-h", "vit_giant_patch14_224", "MahmoodLab/UNI2-h", _NC_ND,
-           arguments=_UNI2, dimensions=1536, half="bfloat16"),
+           arguments=_UNI2, dimensions=1536),
     _gated("virchow", "vit_huge_patch14_224", "paige-ai/Virchow", _APACHE,
            arguments=_VIRCHOW, pooling="cls+mean", dimensions=2560),
     _gated("virchow2", "vit_huge_patch14_224", "paige-ai/Virchow2", _NC_ND,
@@ -118,6 +133,19 @@ _RECORDS = (
     _lunit(8),
     EncoderRecord("midnight", "vit_giant_patch14_dinov2", "kaiko-ai/midnight", "MIT", HALF,
                   "cls+mean", dimensions=3072, revision="adc6b15679c981cce6f9b018bbad09d16eeeda9f"),
+    _phikon("phikon", "ViTModel", 768),
+    _phikon("phikon-v2", "Dinov2Model", 1024),
+    _gated("hibou-b", WITH_REGISTERS, "histai/hibou-b", _APACHE,
+           statistics=HIBOU, dimensions=768, library="transformers"),
+    _gated("hibou-l", WITH_REGISTERS, "histai/hibou-L", _APACHE,
+           statistics=HIBOU, dimensions=1024, library="transformers"),
+    EncoderRecord("ctranspath", "swin_tiny_patch4_window7_224",
+                  "1aurent/swin_tiny_patch4_window7_224.CTransPath", "GPL-3.0", IMAGENET,
+                  arguments={"conv_stem": True}, dimensions=768, input_px=224),
+    _gated("conch", "conch_ViT-B-16", "MahmoodLab/conch", _NC_ND,
+           statistics=CLIP, pooling="own", dimensions=512, library="conch", input_px=448),
+    _gated("musk", "musk_large_patch16_384", "xiangjx/musk", _NC_ND,
+           statistics=HALF, dimensions=1024, library="musk", input_px=384),
 )
 # fmt: on
 PRESETS = {record.name: record for record in _RECORDS}
@@ -131,9 +159,19 @@ def find_preset(name: str) -> EncoderRecord | None:
     return PRESETS.get(name.lower()) or next(addressed, None)
 
 
+def preset_of_folder(folder: Path) -> EncoderRecord | None:
+    """The preset whose repository this is a copy of, as a clone or the hub's cache names it."""
+    names = {folder.name.lower(), *(part.lower() for part in folder.parts if "--" in part)}
+    for record in _RECORDS:
+        owner, name = record.repository.lower().split("/")
+        if record.pathology and names & {name, f"{owner}_{name}", f"models--{owner}--{name}"}:
+            return record
+    return None
+
+
 def split_local(name: str) -> tuple[str | None, Path | None]:
     """Of "PATH" or "NAME=PATH", the name and the path. Any other name has no path."""
-    if name.startswith(HUB_PREFIX):
+    if name.startswith(HUB_PREFIX) or is_own_code(name):
         return name, None
     if named := re.fullmatch(r"([\w.-]+)=(.+)", name):
         return named[1], Path(named[2]).expanduser()
@@ -155,4 +193,4 @@ def is_general_purpose(name: str) -> bool:
     preset = find_preset(name)
     if preset:
         return not preset.pathology
-    return split_local(name)[1] is None and not name.startswith(HUB_PREFIX)
+    return split_local(name)[1] is None and ":" not in name

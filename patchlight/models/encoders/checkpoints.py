@@ -1,13 +1,18 @@
-"""Reading a file of weights under timm's names, without running anything in it."""
+"""Reading a file of weights, without running anything in it."""
 
 import math
 import re
+import zipfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from patchlight.text import listing
 
 Tensors = dict[str, Tensor]
 
@@ -24,15 +29,39 @@ _DINOV2_NAMES = {
 }
 
 
-def read_checkpoint(path: Path, size_px: int) -> Tensors:
+# A classifier, and what only pretraining uses.
+_UNUSED = re.compile(
+    r"^(\w*head\w*|classif\w*|fc|last_linear|(?i:aux)\w*|pooler|decoder)\b|mask_token$"
+)
+
+
+def read_checkpoint(path: Path) -> Tensors:
+    """A file's tensors. Those in float32 are mapped, so that a node's workers share one copy."""
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-    if is_safetensors:
-        tensors = safetensors.torch.load_file(path)
-    else:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-        tensors = tensors.get("state_dict") or tensors.get("model") or tensors
-    tensors = {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+        if file.read(9)[8:] == b"{":
+            tensors: Any = safetensors.torch.load_file(path)
+        elif zipfile.is_zipfile(file):
+            tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        else:
+            tensors = torch.load(path, map_location="cpu", weights_only=True)
+    tensors = tensors.get("state_dict") or tensors.get("model") or tensors
+    if not tensors:
+        raise ValueError("it holds no tensors")
+    return {
+        name.removeprefix("module."): tensor.float() if tensor.is_floating_point() else tensor
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Tensor)
+    }
+
+
+def require_fit(missing: Iterable[str], extra: Iterable[str]) -> None:
+    """Refuse weights that leave part of a network at random, or that have parts which it lacks."""
+    for problem, names in (("lacks", missing), ("has the extra tensors", extra)):
+        if used := sorted(name for name in names if not _UNUSED.search(name)):
+            raise ValueError(f"it {problem} {listing(used, 3)}")
+
+
+def under_timms_names(tensors: Tensors, size_px: int) -> Tensors:
     return _from_transformers(tensors, size_px) if "embeddings.cls_token" in tensors else tensors
 
 

@@ -2,13 +2,29 @@
 
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from patchlight.concurrency import threaded_map
+from patchlight.models.devices import has_bfloat16
 from patchlight.models.encoders import onnx_export
-from patchlight.models.encoders.encoder import Encoder, Features, Patches, Stains
+from patchlight.models.encoders.catalog import EncoderIdentity
+from patchlight.models.encoders.encoder import (
+    Encoder,
+    Features,
+    Patches,
+    Precision,
+    Stains,
+    are_alike,
+    trial_patches,
+)
 from patchlight.models.encoders.weights import Weights
+
+if TYPE_CHECKING:
+    from patchlight.models.encoders.network import EncoderNetwork
 
 log = logging.getLogger(__name__)
 
@@ -22,43 +38,66 @@ class CpuEncoder(Encoder):
     another that a reader thread has interrupted.
     """
 
-    def __init__(self, weights: Weights, size_px: int, cpus: int) -> None:
-        self._cpus = cpus
-        verdict = onnx_export.load_verdict(weights, size_px)
-        if verdict is None or verdict.model is None:
-            verdict = self._start_torch(weights, size_px, verdict)
-        self.identity = verdict.identity
-        self.backend = "torch on the CPU"
-        if verdict.model is not None:
-            self._forward = onnx_export.onnx_forward(verdict.model)
-            self.backend = "ONNX Runtime on the CPU"
-        elif verdict.fault:
-            log.info("Encoding with torch, not ONNX Runtime: %s.", verdict.fault)
+    batch_size = BATCH_SIZE
+    backend = "starting on the CPU"
 
-    def _start_torch(
-        self, weights: Weights, size_px: int, verdict: onnx_export.Verdict | None
-    ) -> onnx_export.Verdict:
+    def __init__(self, weights: Weights, size_px: int, cpus: int, precision: Precision) -> None:
+        self._weights, self._size_px, self._cpus = weights, size_px, cpus
+        verdict = onnx_export.load_verdict(weights, size_px) or self._judge()
+        self.identity = verdict.identity
+        self.precision = _precision_here(precision)
+        if verdict.fault:
+            log.info("Encoding with torch, not ONNX Runtime: %s.", verdict.fault)
+        exported = self._exported(verdict.model) if verdict.model else None
+        library, self._forward = exported or ("torch", self._torch_forward(self.precision))
+        self.backend = f"{library} in {self.precision} on the CPU"
+        vars(self).pop("_built", None)  # With an export, torch's copy of the weights can go.
+
+    @cached_property
+    def _built(self) -> tuple["EncoderNetwork", EncoderIdentity]:
         import torch
 
         from patchlight.models.encoders.network import build_network
 
         torch.set_num_threads(1)
-        network, identity = build_network(weights, size_px)
+        return build_network(self._weights, self._size_px)
+
+    def _exported(self, model: bytes) -> tuple[str, onnx_export.Forward] | None:
+        exact = onnx_export.onnx_forward(model)
+        if self.precision == "float32":
+            return "ONNX Runtime", exact
+        if not find_spec("openvino"):
+            log.info('bfloat16 is faster with OpenVINO: pip install ".[openvino]".')
+            return None
+        with self._stopping_on_errors():
+            forward = onnx_export.bfloat16_forward(model, self._cpus)
+            patches = trial_patches(BATCH_SIZE, self._size_px)
+            return ("OpenVINO", forward) if are_alike(forward(patches), exact(patches)) else None
+
+    def _torch_forward(self, precision: str) -> onnx_export.Forward:
+        import torch
+
+        network = self._built[0]
 
         @torch.inference_mode()
         def forward(patches: Patches) -> Features:
-            return network(torch.from_numpy(patches)).numpy()
+            with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+                return network(torch.from_numpy(patches)).numpy()
 
-        self._forward = forward
-        if verdict is None:
-            verdict = onnx_export.try_export(network, forward, identity, size_px)
-            onnx_export.save_verdict(verdict, weights, size_px)
+        return forward
+
+    def _judge(self) -> onnx_export.Verdict:
+        """Find the fastest way to torch's features on this kind of processor, and remember it."""
+        reference, size_px = self._torch_forward("float32"), self._size_px
+        verdict = onnx_export.try_export(self._built[0], reference, self._built[1], size_px)
+        onnx_export.save_verdict(verdict, self._weights, size_px)
         return verdict
 
     def _encode(self, batches: Iterable[Patches], stains: Stains) -> Iterator[Features]:
         def forward(patches: Patches) -> Features:
             copies = (stain.on_cpu(patches) if stain else patches for stain in stains)
-            return np.hstack([self._forward(copy) for copy in copies])
+            with self._stopping_on_errors():
+                return np.hstack([self._forward(copy) for copy in copies])
 
         small = (
             batch[start : start + BATCH_SIZE]
@@ -66,3 +105,12 @@ class CpuEncoder(Encoder):
             for start in range(0, len(batch), BATCH_SIZE)
         )
         return threaded_map(forward, small, self._cpus, ahead=4 * self._cpus)
+
+
+def _precision_here(asked: Precision) -> str:
+    """bfloat16 has to be asked for: it moves the features of pale tissue, such as fat."""
+    if asked == "bfloat16" and has_bfloat16():
+        return asked
+    if asked not in ("auto", "float32"):
+        log.info("This processor has no fast %s, so it encodes in float32.", asked)
+    return "float32"

@@ -1,19 +1,42 @@
 """Encoding on a GPU: one batch is copied in while the one before it is computed."""
 
+import copy
 import logging
-from collections.abc import Iterable, Iterator
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from patchlight.errors import StoppedError
 from patchlight.models.encoders.catalog import EncoderIdentity
-from patchlight.models.encoders.encoder import Encoder, Features, Patches, Stains
+from patchlight.models.encoders.encoder import (
+    Encoder,
+    Features,
+    Patches,
+    Precision,
+    Stains,
+    are_alike,
+)
 
 log = logging.getLogger(__name__)
 
-BATCH_SIZE = 256
+Network = Callable[[Tensor], Tensor]
+
+BATCH_SIZE, SMALLEST_PADDED = 256, 8
+# A halved batch is doubled after so many passes, and each time the wait is twice as long.
+PASSES_BEFORE_GROWING = 50
+# Compiling takes about a minute, so it is tried once the encoder has held the job back for two.
+COMPILE_AFTER_S = 120.0
+COMPILED_MUST_WIN_BY = 1.1
+# cuBLAS and cuDNN allocate for themselves, and have their own words for a failure.
+_NO_MEMORY = re.compile(
+    r"out of memory|ALLOC(ATION)?_FAILED|NOT_INITIALIZED|unable to find (an engine|a valid cuDNN)",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -27,48 +50,83 @@ class GpuEncoder(Encoder):
     """An encoder on a GPU. For tests it also runs on a CPU, without pinning and streams."""
 
     def __init__(
-        self, network: nn.Module, identity: EncoderIdentity, device: str, half: str
+        self, network: nn.Module, identity: EncoderIdentity, device: str, precision: Precision
     ) -> None:
         self.identity = identity
-        self.backend = f"torch in {half} on {device}"
-        self._half = getattr(torch, half)
-        self._device = torch.device(device)
+        # float16 is ten times closer to float32 than bfloat16 is, and no GPU has to emulate it.
+        self.precision = "float16" if precision == "auto" else precision
+        self.backend = f"torch in {self.precision} on {device}"
+        self.batch_size = BATCH_SIZE
+        self._type, self._device = getattr(torch, self.precision), torch.device(device)
         self._is_cuda = self._device.type == "cuda"
-        if self._is_cuda:
-            torch.cuda.set_device(self._device)
-            self._copy_stream = torch.cuda.Stream()
-        self._network = network.to(self._device)
-        self._batch_size = BATCH_SIZE
+        self._source = network
+        with self._stopping_on_errors():
+            if self._is_cuda:
+                self._start_cuda()
+            self._network = _placed(network, self._device, self._type)
+        self._compiled: Network | None = None
         self._stains: Stains = (None,)
+        self._good_passes, self._passes_needed = 0, PASSES_BEFORE_GROWING
+        self._seconds_before_compiling = COMPILE_AFTER_S
+
+    def _start_cuda(self) -> None:
+        torch.cuda.set_device(self._device)
+        torch.backends.cudnn.benchmark = True
+        torch.backends.cudnn.allow_tf32 = False  # Or float32 would be no finer than float16.
+        self._copy_stream = torch.cuda.Stream()
+        if self.precision == "bfloat16" and not torch.cuda.is_bf16_supported(False):
+            log.warning("%s only emulates bfloat16. --precision float16 is faster.", self._device)
+
+    @cached_property
+    def _full_network(self) -> nn.Module:
+        """For patches that overflow. Most jobs never need it."""
+        if self._type == torch.float32:
+            return self._network
+        return _placed(self._source, self._device, torch.float32)
 
     def _encode(self, batches: Iterable[Patches], stains: Stains) -> Iterator[Features]:
         previous, self._stains = None, stains
-        for patches in self._gather(batches):
-            launched = self._launch(patches)
-            if previous:
-                yield self._collect(previous)
+        for parts in self._gather(batches):
+            start = time.perf_counter()
+            with self._stopping_on_errors():
+                launched = self._launch(self._join(parts))
+                features = self._collect(previous) if previous else None
+                self._seconds_before_compiling -= time.perf_counter() - start
+                if self._seconds_before_compiling <= 0 and len(launched.patches) == BATCH_SIZE:
+                    self.try_compiling(launched.patches)
             previous = launched
+            if features is not None:
+                yield features
         if previous:
-            yield self._collect(previous)
+            with self._stopping_on_errors():
+                features = self._collect(previous)
+            yield features
 
-    def _gather(self, batches: Iterable[Patches]) -> Iterator[Tensor]:
-        """Join the reader's small batches in pinned memory, still as uint8."""
-        parts: list[Tensor] = []
+    def _gather(self, batches: Iterable[Patches]) -> Iterator[list[Patches]]:
+        """The reader's small batches, cut so that all but a slide's last make up one size."""
+        parts: list[Patches] = []
+        room = self.batch_size
         for batch in batches:
-            parts.append(torch.from_numpy(batch))
-            if sum(map(len, parts)) >= self._batch_size:
-                yield self._join(parts)
-                parts = []
-        if parts:
-            yield self._join(parts)
+            while len(batch) >= room:
+                yield [*parts, batch[:room]]
+                parts, batch, room = [], batch[room:], self.batch_size
+            parts.append(batch)
+            room -= len(batch)
+        if any(map(len, parts)):
+            yield parts
 
-    def _join(self, parts: list[Tensor]) -> Tensor:
+    def _join(self, parts: list[Patches]) -> Tensor:
+        """In pinned memory, still as uint8."""
         shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        return torch.cat(parts, out=torch.empty(shape, dtype=torch.uint8, pin_memory=self._is_cuda))
+        joined = torch.empty(shape, dtype=torch.uint8, pin_memory=self._is_cuda)
+        return torch.cat([torch.from_numpy(part) for part in parts], out=joined)
 
     def _launch(self, patches: Tensor) -> _Launched:
-        features = self._forward(patches, half=True).to("cpu", non_blocking=True)
-        finished = torch.cuda.current_stream().record_event() if self._is_cuda else None
+        features = self._forward(patches, self._usual).to("cpu", non_blocking=True)
+        if not self._is_cuda:
+            return _Launched(patches, features, None)
+        # Waiting for any other event spins on a CPU that the readers need.
+        finished = torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True))
         return _Launched(patches, features, finished)
 
     def _collect(self, launched: _Launched) -> Features:
@@ -77,23 +135,36 @@ class GpuEncoder(Encoder):
         features = launched.features.clone()
         overflowed = ~features.isfinite().all(dim=1)
         if overflowed.any():
-            features[overflowed] = self._forward(launched.patches[overflowed], half=False).cpu()
+            again = self._forward(launched.patches[overflowed], lambda x: self._full_network(x))
+            features[overflowed] = again.cpu()
         return features.numpy()
 
+    def _usual(self, patches: Tensor) -> Tensor:
+        network = self._compiled if self._compiled and len(patches) == BATCH_SIZE else self._network
+        with torch.autocast(self._device.type, self._type, enabled=self._type != torch.float32):
+            return network(patches)
+
     @torch.no_grad()
-    def _forward(self, patches: Tensor, half: bool) -> Tensor:
+    def _forward(self, patches: Tensor, network: Network) -> Tensor:
         while True:
             try:
-                with torch.autocast(self._device.type, self._half, enabled=half):
-                    parts = patches.split(self._batch_size)
-                    return torch.cat([self._features(self._upload(part)) for part in parts])
-            except torch.OutOfMemoryError:
-                pass  # Handled outside, where the traceback no longer holds the failed batch.
-            self._halve_batch(len(patches))
+                parts = [self._features(part, network) for part in patches.split(self.batch_size)]
+                self._grow_batch()
+                return torch.cat(parts)
+            except RuntimeError as error:
+                if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+                    raise
+                cause = str(error).partition("\n")[0]
+            # Out here, the traceback no longer holds the failed batch.
+            self._halve_batch(len(patches), cause)
 
-    def _features(self, patches: Tensor) -> Tensor:
+    def _features(self, patches: Tensor, network: Network) -> Tensor:
+        count, patches = len(patches), self._upload(patches)
+        # cuDNN tunes itself anew for each size, so a slide's last batch is padded to one of a few.
+        if padding := min(_padded_size(count), self.batch_size) - count:
+            patches = torch.cat([patches, patches[:1].expand(padding, -1, -1, -1)])
         copies = (stain.on_device(patches) if stain else patches for stain in self._stains)
-        return torch.cat([self._network(copy).float() for copy in copies], dim=1)
+        return torch.cat([network(own)[:count].float() for own in copies], dim=1)
 
     def _upload(self, patches: Tensor) -> Tensor:
         if not self._is_cuda:
@@ -104,12 +175,65 @@ class GpuEncoder(Encoder):
         on_device.record_stream(torch.cuda.current_stream())
         return on_device
 
-    def _halve_batch(self, tried: int) -> None:
-        self._batch_size = min(self._batch_size, tried) // 2
-        if self._batch_size == 0:
+    def _halve_batch(self, tried: int, cause: str) -> None:
+        self.batch_size = min(self.batch_size, _padded_size(tried)) // 2
+        if self.batch_size == 0:
             raise StoppedError(
-                f"{self._device} has no memory for even one patch. Free it of other jobs, or use "
-                "a smaller --encoder or --device cpu."
+                f"{self._device} has no memory for even one patch ({cause}). Free it of other "
+                "jobs, or use a smaller --encoder or --device cpu."
             )
+        self._good_passes = 0
         torch.cuda.empty_cache()
-        log.info("%s ran out of memory; batches are now %d.", self._device, self._batch_size)
+        log.info("%s ran out of memory; batches are now %d.", self._device, self.batch_size)
+
+    def _grow_batch(self) -> None:
+        self._good_passes += 1
+        if self.batch_size < BATCH_SIZE and self._good_passes >= self._passes_needed:
+            self.batch_size *= 2
+            self._good_passes, self._passes_needed = 0, 2 * self._passes_needed
+
+    @torch.no_grad()
+    def try_compiling(self, patches: Tensor) -> None:
+        """Compile the network for whole batches, and keep that if it is faster and no different."""
+        self._seconds_before_compiling = float("inf")
+        try:
+            patches = self._upload(patches)
+            expected, eager_s = self._timed(patches)
+            self._compiled = torch.compile(self._network, dynamic=False)
+            features, compiled_s = self._timed(patches)
+        except Exception as error:  # noqa: BLE001  It may lack a compiler, and eager still works.
+            self._compiled = None
+            log.info("The encoder is not compiled: %s", str(error).strip().partition("\n")[0])
+            return
+        if are_alike(features, expected) and eager_s > COMPILED_MUST_WIN_BY * compiled_s:
+            log.info("Compiling made the encoder %.1f times as fast.", eager_s / compiled_s)
+        else:
+            self._compiled = None
+
+    def _timed(self, patches: Tensor) -> tuple[Features, float]:
+        """The features, and the seconds of the best of three passes."""
+        timings = []
+        for _ in range(3):
+            start = time.perf_counter()
+            features = self._usual(patches).float().cpu().numpy()
+            timings.append(time.perf_counter() - start)
+        return features, min(timings)
+
+
+def _padded_size(count: int) -> int:
+    return max(SMALLEST_PADDED, 1 << (count - 1).bit_length())
+
+
+def _placed(network: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """A copy on the device, made a tensor at a time.
+
+    Only weights that autocast would narrow at every pass are narrowed: the features are the same.
+    """
+    moved: dict[int, object] = {id(own): own.to(device) for own in network.buffers()}
+    for module in network.modules():
+        own_type = dtype if isinstance(module, nn.Linear | nn.Conv2d) else None
+        for weight in module.parameters(recurse=False):
+            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+            placed = weight.detach().to(device, own_type, memory_format=layout)
+            moved[id(weight)] = nn.Parameter(placed, requires_grad=False)
+    return copy.deepcopy(network, moved)

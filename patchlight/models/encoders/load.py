@@ -1,14 +1,23 @@
 """From an encoder's name to one that is ready on a device."""
 
+from patchlight.models.encoders.catalog import EncoderIdentity
 from patchlight.models.encoders.cpu import CpuEncoder
-from patchlight.models.encoders.encoder import Encoder
+from patchlight.models.encoders.encoder import Encoder, Precision
 from patchlight.models.encoders.weights import find_weights
 
 
-def load_encoder(name: str, size_px: int, device: str, cpus: int) -> Encoder:
-    weights = find_weights(name)
+def load_encoder(
+    name: str,
+    size_px: int,
+    device: str,
+    cpus: int,
+    precision: Precision = "auto",
+    earlier: EncoderIdentity | None = None,
+) -> Encoder:
+    """`earlier` made the features with which the new ones will be used."""
+    weights = find_weights(name).as_in(earlier)
     if device == "cpu":
-        return CpuEncoder(weights, size_px, cpus)
+        return CpuEncoder(weights, size_px, cpus, precision)
 
     import torch
 
@@ -17,4 +26,4 @@ def load_encoder(name: str, size_px: int, device: str, cpus: int) -> Encoder:
 
     # The CPUs belong to the readers.
     torch.set_num_threads(1)
-    return GpuEncoder(*build_network(weights, size_px), device, weights.record.half)
+    return GpuEncoder(*build_network(weights, size_px), device, precision)

@@ -1,15 +1,24 @@
 """An encoder as a frozen torch module that takes uint8 patches."""
 
+import hashlib
+import logging
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from patchlight.errors import InputError
-from patchlight.models.encoders.catalog import EncoderIdentity, EncoderRecord, Pooling, Statistics
-from patchlight.models.encoders.checkpoints import Tensors, read_checkpoint
+from patchlight.models.encoders.catalog import EncoderIdentity, EncoderRecord, Statistics
+from patchlight.models.encoders.checkpoints import read_checkpoint
+from patchlight.models.encoders.other_backbones import OTHER_BACKBONES
+from patchlight.models.encoders.timm_backbone import timm_backbone
 from patchlight.models.encoders.weights import Weights
+from patchlight.models.own_code import import_own_code
+
+log = logging.getLogger(__name__)
+
+UNSCALED: Statistics = ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 
 
 class EncoderNetwork(nn.Module):
@@ -19,17 +28,22 @@ class EncoderNetwork(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: nn.Module, pooling: Pooling, statistics: Statistics) -> None:
+    def __init__(self, backbone: nn.Module, record: EncoderRecord, statistics: Statistics) -> None:
         super().__init__()
         self.backbone = backbone
-        self.pooling = pooling
+        self.pooling = record.pooling if record.library == "timm" else "own"
+        self.input_px = record.input_px
         for name, values in zip(("mean", "std"), statistics, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
         self.eval().requires_grad_(False)
 
     def forward(self, patches: Tensor) -> Tensor:
-        images = (patches.permute(0, 3, 1, 2).float() - self.mean) / self.std
-        if self.pooling == "timm":
+        images = patches.permute(0, 3, 1, 2).float()
+        if self.input_px not in (None, images.shape[-1]):
+            images = functional.interpolate(images, self.input_px, mode="bicubic", antialias=True)
+            images = images.clamp(0, 255)
+        images = (images - self.mean) / self.std
+        if self.pooling in ("timm", "own"):
             return self.backbone(images).float()
         if self.pooling == "stage3-mean":
             return self.backbone(images)[0].float().mean(dim=(2, 3))
@@ -43,39 +57,67 @@ class EncoderNetwork(nn.Module):
 def build_network(weights: Weights, size_px: int) -> tuple[EncoderNetwork, EncoderIdentity]:
     record = weights.record
     try:
-        backbone = build_backbone(record, size_px, read_checkpoint(weights.path, size_px))
-        config: Any = backbone.pretrained_cfg
-        mean, std = record.statistics or (tuple(config["mean"]), tuple(config["std"]))
-        network = EncoderNetwork(backbone, record.pooling, (mean, std))
-        _, dimensions = network(torch.zeros(1, size_px, size_px, 3, dtype=torch.uint8)).shape
+        backbone, (mean, std) = _backbone(weights, record.input_px or size_px)
+        network = EncoderNetwork(backbone, record, (mean, std))
+        shape = tuple(network(torch.zeros(1, size_px, size_px, 3, dtype=torch.uint8)).shape)
+        if len(shape) != 2 or shape[0] != 1:
+            raise ValueError(f"for one patch it gives {shape}, and not (1, features)")
+    except InputError:
+        raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"{weights.path} cannot be loaded as '{record.architecture}' for {size_px} px patches "
-            f"({cause}). Check --encoder and --patch-size; if the file is damaged, delete it."
-        ) from error
-    identity = EncoderIdentity(record.name, weights.sha256, record.pooling, mean, std, dimensions)
-    return network, identity
+        raise InputError(_failure(weights, size_px, error)) from error
+    if record.input_px not in (None, size_px):
+        log.info("%s takes %d px, so patches are resized to that.", record.name, record.input_px)
+    sha256 = weights.sha256 or _state_sha256(backbone)
+    return network, EncoderIdentity(record.name, sha256, record.pooling, mean, std, shape[1])
 
 
-def build_backbone(record: EncoderRecord, size_px: int, tensors: Tensors | None) -> nn.Module:
-    """The timm model, loaded strictly. Without `tensors`, its weights are random."""
-    arguments: dict[str, Any] = record.arguments | {"num_classes": 0}
-    if arguments.pop("swiglu", False):
-        arguments |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
-    if record.pooling == "stage3-mean":
-        arguments = {"features_only": True, "out_indices": (3,)}
-    config = timm.get_pretrained_cfg(record.architecture)
-    if config is None or config.fixed_input_size:
-        arguments["img_size"] = size_px
-    if tensors is not None and not tensors:
-        raise ValueError("it holds no tensors")
-    overlay = {"state_dict": tensors, "custom_load": False}
-    backbone = timm.create_model(
-        record.architecture, tensors is not None, pretrained_cfg_overlay=overlay, **arguments
+def _backbone(weights: Weights, size_px: int) -> tuple[nn.Module, Statistics]:
+    record = weights.record
+    if weights.path is None:
+        return _own_backbone(record.name)
+    if record.library == "timm":
+        backbone = timm_backbone(record, size_px, read_checkpoint(weights.path))
+    else:
+        backbone = OTHER_BACKBONES[record.library](record, weights.path)
+    return backbone, record.statistics or _timms_statistics(backbone)
+
+
+def _own_backbone(name: str) -> tuple[nn.Module, Statistics]:
+    made = import_own_code("--encoder", name)()
+    backbone, *statistics = made if isinstance(made, tuple) else (made,)
+    if not isinstance(backbone, nn.Module) or len(statistics) not in (0, 2):
+        raise ValueError("it must return a torch module, or (module, mean, std)")
+    if statistics:
+        mean, std = (tuple(map(float, values)) for values in statistics)
+        return backbone, (mean, std)
+    if hasattr(backbone, "pretrained_cfg"):
+        return backbone, _timms_statistics(backbone)
+    log.info("%s gives no mean and std, so its module gets pixels from 0 to 1.", name)
+    return backbone, UNSCALED
+
+
+def _timms_statistics(backbone: Any) -> Statistics:
+    return tuple(backbone.pretrained_cfg["mean"]), tuple(backbone.pretrained_cfg["std"])
+
+
+def _state_sha256(backbone: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in backbone.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _failure(weights: Weights, size_px: int, error: Exception) -> str:
+    record, cause = weights.record, " ".join(str(error).split())[:300]
+    if weights.path is None:
+        return (
+            f"--encoder {record.name} fails on {size_px} px patches ({type(error).__name__}: "
+            f"{cause}). Its module must be on the CPU, and take (n, 3, height, width)."
+        )
+    return (
+        f"{weights.path} cannot be loaded as '{record.architecture or record.library}' for "
+        f"{size_px} px patches ({cause}). Check --encoder and --patch-size; if the file is "
+        "damaged, delete it."
     )
-    backbone.pretrained_cfg.pop("state_dict", None)  # type: ignore[operator, union-attr]
-    patch_px = getattr(getattr(backbone, "patch_embed", None), "patch_size", (1,))
-    if isinstance(patch_px, tuple) and size_px % patch_px[0]:
-        raise ValueError(f"the size is no multiple of {patch_px[0]}, so the rim would be cut off")
-    return backbone

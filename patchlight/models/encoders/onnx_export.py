@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 
 from patchlight.atomic import atomic, write_text
 from patchlight.models.encoders.catalog import EncoderIdentity
+from patchlight.models.encoders.encoder import trial_patches
 from patchlight.models.encoders.weights import Weights
 
 if TYPE_CHECKING:
@@ -57,13 +59,26 @@ def onnx_forward(model: bytes) -> Forward:
     return lambda patches: session.run(None, {"patches": patches})[0]
 
 
+def bfloat16_forward(model: bytes, cpus: int) -> Forward:
+    """The same through OpenVINO, which is optional. ONNX Runtime has no bfloat16 on a CPU."""
+    # Its converter reports each import to Intel, and it does without one that cannot be imported.
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    options = {"NUM_STREAMS": cpus, "INFERENCE_NUM_THREADS": cpus, "ENABLE_CPU_PINNING": False}
+    options |= {"INFERENCE_PRECISION_HINT": openvino.Type.bf16}
+    compiled = core.compile_model(core.read_model(model), "CPU", options)
+    return lambda patches: compiled.create_infer_request().infer([patches])[0]
+
+
 def try_export(
     network: "EncoderNetwork", reference: Forward, identity: EncoderIdentity, size_px: int
 ) -> Verdict:
     """Export the network, and keep the export if it gives torch's features and is no slower."""
     if sum(weight.nbytes for weight in network.parameters()) > LARGEST_EXPORT_BYTES:
         return Verdict(identity, None)
-    patches = np.random.default_rng(0).integers(0, 256, (3, size_px, size_px, 3), dtype=np.uint8)
+    patches = trial_patches(3, size_px)
     try:
         model = _export(network, patches[:2])
         forward = onnx_forward(model)
@@ -79,6 +94,8 @@ def try_export(
 
 def load_verdict(weights: Weights, size_px: int) -> Verdict | None:
     """What an earlier run found. A missing or damaged entry is simply made again."""
+    if weights.path is None:  # A user's own code can change while its weights stay the same.
+        return None
     stem = _cache_stem(weights, size_px)
     try:
         entry = json.loads(stem.with_suffix(".json").read_text())
@@ -94,8 +111,14 @@ def load_verdict(weights: Weights, size_px: int) -> Verdict | None:
 
 
 def save_verdict(verdict: Verdict, weights: Weights, size_px: int) -> None:
+    if weights.path is None:
+        return
     stem = _cache_stem(weights, size_px)
-    entry = {"identity": asdict(verdict.identity), "fault": verdict.fault, "sha256": ""}
+    entry: dict[str, Any] = {
+        "identity": asdict(verdict.identity),
+        "fault": verdict.fault,
+        "sha256": "",
+    }
     try:
         if verdict.model is not None:
             entry["sha256"] = hashlib.sha256(verdict.model).hexdigest()

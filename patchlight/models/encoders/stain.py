@@ -43,8 +43,10 @@ class Restain:
         return np.asarray(cv2.convertScaleAbs(light), np.uint8).reshape(patches.shape)
 
     def on_device(self, patches: "Tensor") -> "Tensor":
+        import torch
+
         logs = patches.clamp(min=1).float().log()
-        affine = logs.new_tensor(self._affine())
+        affine = torch.from_numpy(self._affine()).to(logs.device, non_blocking=True)
         # Products and a sum, since a matrix product would be done in half precision.
         mixed = sum(logs[..., k, None] * affine[:, k] for k in range(3)) + affine[:, 3]
         return mixed.exp().round().clamp(max=255).to(patches.dtype)

@@ -3,7 +3,9 @@
 import difflib
 import hashlib
 import json
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,36 +13,77 @@ from typing import Any
 from patchlight.errors import InputError
 from patchlight.models.encoders.catalog import (
     HUB_PREFIX,
+    IMAGENET,
     PRESETS,
+    WITH_REGISTERS,
+    EncoderIdentity,
     EncoderRecord,
     find_preset,
+    preset_of_folder,
     split_local,
 )
 from patchlight.models.encoders.hub import WEIGHT_FILES, cached_file, hub_file
+from patchlight.models.own_code import is_own_code
+from patchlight.text import listing
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Weights:
+    """An encoder's record and file. A user's own code has no file, and no hash until it has run."""
+
     record: EncoderRecord
-    path: Path
+    path: Path | None
     sha256: str
+
+    def as_in(self, earlier: EncoderIdentity | None) -> "Weights":
+        """With the statistics and pooling that this name and file had when features were made."""
+        record = self.record
+        if not earlier or (earlier.encoder, earlier.weights_sha256) != (record.name, self.sha256):
+            return self
+        statistics = (earlier.mean, earlier.std)
+        if record.statistics not in (None, statistics):
+            log.warning(
+                "Earlier features of %s have other colour statistics than its makers give. New "
+                "ones are made alike, so that they agree. For the right ones, use a new folder.",
+                record.name,
+            )
+        kept: dict[str, Any] = {"statistics": statistics, "pooling": earlier.pooling}
+        is_same = record.statistics in (None, statistics) and record.pooling == earlier.pooling
+        return self if is_same else replace(self, record=replace(record, **kept))
 
 
 def find_weights(name: str) -> Weights:
+    if is_own_code(name):
+        return Weights(EncoderRecord(name, name, pooling="own", library="own code"), None, "")
     known, local = split_local(name)
     if local is not None:
         record, path = _local(name, known, local)
     elif preset := find_preset(name):
-        record = preset
-        path = hub_file(preset.repository, WEIGHT_FILES, preset.revision, preset.gated)
+        record, path = preset, _download(preset)
     elif name.startswith(HUB_PREFIX):
-        repository, _, revision = name.removeprefix(HUB_PREFIX).partition("@")
-        record = _described(name, lambda file: hub_file(repository, [file], revision or None))
-        path = hub_file(repository, WEIGHT_FILES, revision or None)
+        record = _on_hub(name)
+        path = _download(record)
     else:
         record, path = _of_timm(name)
     with path.open("rb") as file:
         return Weights(record, path, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def _download(record: EncoderRecord) -> Path:
+    if record.library == "transformers":
+        hub_file(record.repository, ["config.json"], record.revision, record.gated)
+    return hub_file(record.repository, WEIGHT_FILES, record.revision, record.gated)
+
+
+def _on_hub(name: str) -> EncoderRecord:
+    address, _, revision = name.partition("@")
+    repository = address.removeprefix(HUB_PREFIX)
+    record = find_preset(address) or _described(
+        name, lambda file: hub_file(repository, [file], revision or None)
+    )
+    return replace(record, name=name, repository=repository, revision=revision or None)
 
 
 def _local(name: str, known: str | None, path: Path) -> tuple[EncoderRecord, Path]:
@@ -51,21 +94,51 @@ def _local(name: str, known: str | None, path: Path) -> tuple[EncoderRecord, Pat
             f"There are no weights at {' or '.join(map(str, files))}. If they have moved, give "
             "their place with --encoder."
         )
-    if known is None:
-        return _described(name, lambda other: file.with_name(other)), file
-    record = find_preset(known) or EncoderRecord(known, _timm_config(known)[0])
+    if known is not None:
+        record = find_preset(known) or EncoderRecord(known, _timm_config(known)[0])
+    elif preset := preset_of_folder(file.parent) or _preset_in_config(file.parent):
+        log.info("The weights in %s are taken for those of %s.", file.parent, preset.name)
+        record = preset
+    else:
+        record = _described(name, file.with_name)
+        _warn_if_a_port(record, path)
     return replace(record, name=name), file
+
+
+def _preset_in_config(folder: Path) -> EncoderRecord | None:
+    """The preset whose repository, or timm's tag, the folder's config.json names."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        config = json.loads((folder / "config.json").read_bytes())
+        source = config["pretrained_cfg"]
+        return find_preset(f"{HUB_PREFIX}{source.get('hf_hub_id')}") or preset_of_folder(
+            Path(f"{config['architecture']}.{source['tag']}")
+        )
+    return None
+
+
+def _warn_if_a_port(record: EncoderRecord, path: Path) -> None:
+    """Several ports state ImageNet's statistics wrongly, and nothing in them says what they are."""
+    alike = [
+        preset.name
+        for preset in PRESETS.values()
+        if preset.architecture == record.architecture and preset.statistics != IMAGENET
+    ]
+    if alike and record.statistics == IMAGENET and "swiglu" not in record.arguments:
+        log.warning(
+            "%s states ImageNet's colour statistics, which are wrong for %s. If it holds one of "
+            "those, say so with --encoder NAME=PATH.",
+            path,
+            listing(alike),
+        )
 
 
 def _described(name: str, fetch: Callable[[str], Path]) -> EncoderRecord:
     """From the config files that timm or transformers save beside the weights."""
     try:
         config = json.loads(fetch("config.json").read_bytes())
-        if config.get("model_type") == "dinov2":
+        if "model_type" in config and "architecture" not in config:
             scaling = json.loads(fetch("preprocessor_config.json").read_bytes())
-            statistics = (tuple(scaling["image_mean"]), tuple(scaling["image_std"]))
-            fields = {"statistics": statistics, "arguments": _dinov2_arguments(config)}
-            return EncoderRecord(name, "vit_small_patch14_dinov2", pooling="cls", **fields)  # type: ignore[arg-type]
+            return _of_transformers(name, config, scaling)
         scaling = config.get("pretrained_cfg", config)
         arguments = dict(config.get("model_args", {}))
         if "global_pool" in config:
@@ -76,10 +149,22 @@ def _described(name: str, fetch: Callable[[str], Path]) -> EncoderRecord:
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
-            f"'{name}' has no config.json of timm's, or of a DINOv2 model from transformers, that "
-            f"gives its architecture and colour statistics ({error!r}). Say what the weights are "
-            "with --encoder NAME=PATH, such as uni=pytorch_model.bin."
+            f"'{name}' has no config files of timm's or of transformers' that give its "
+            f"architecture and colour statistics ({error!r}). Say what the weights are with "
+            "--encoder NAME=PATH, such as uni=pytorch_model.bin."
         ) from error
+
+
+def _of_transformers(name: str, config: dict[str, Any], scaling: dict[str, Any]) -> EncoderRecord:
+    statistics = (tuple(scaling["image_mean"]), tuple(scaling["image_std"]))
+    record = EncoderRecord(name, "", statistics=statistics, pooling="own", library="transformers")
+    if config["model_type"] != "dinov2":
+        return record
+    if config.get("num_register_tokens"):  # Hibou's config says only "dinov2".
+        return replace(record, architecture=WITH_REGISTERS, pooling="cls")
+    # timm builds a plain DINOv2, which therefore needs no transformers.
+    arguments = _dinov2_arguments(config)
+    return EncoderRecord(name, "vit_small_patch14_dinov2", "", "", statistics, "cls", arguments)
 
 
 def _dinov2_arguments(config: dict[str, Any]) -> dict[str, Any]:

@@ -52,12 +52,20 @@ class SlideBatch:
         """Open each slide, in a worker, because even that can crash a native library."""
         return self._process("check")
 
-    def extract(self, check: Callable[[Recipe], None] = lambda recipe: None) -> dict[str, Outcome]:
-        """Store each slide's features. `check` may refuse the recipe before anything is written."""
-        return self._process("encode", check)
+    def extract(
+        self, check: Callable[[Recipe], None] = lambda recipe: None, like: Recipe | None = None
+    ) -> dict[str, Outcome]:
+        """Store each slide's features, perhaps for a model that was trained on ones `like` these.
+
+        `check` may refuse the recipe before anything is written.
+        """
+        return self._process("encode", check, like)
 
     def _process(
-        self, step: Step, check: Callable[[Recipe], None] = lambda recipe: None
+        self,
+        step: Step,
+        check: Callable[[Recipe], None] = lambda recipe: None,
+        like: Recipe | None = None,
     ) -> dict[str, Outcome]:
         encode = step == "encode"
         recipe = stored_recipe(self.folder, self.settings)
@@ -69,7 +77,7 @@ class SlideBatch:
         is_renamed = encode and recipe is not None and recipe.encoder != self.settings.encoder
         with ExitStack() as stack:
             if jobs or is_renamed:
-                workers = stack.enter_context(closing(self._start_workers(step)))
+                workers = stack.enter_context(closing(self._start_workers(step, recipe or like)))
                 recipe = self._agreed(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
@@ -93,8 +101,10 @@ class SlideBatch:
             log.warning("%s", note)
         return outcomes
 
-    def _start_workers(self, step: Step) -> Workers:
-        setup = Setup(folder=self.folder.root.absolute(), settings=self.settings, step=step)
+    def _start_workers(self, step: Step, earlier: Recipe | None) -> Workers:
+        setup = Setup(
+            folder=self.folder.root.absolute(), settings=self.settings, step=step, earlier=earlier
+        )
         return self.encoders(setup) if step == "encode" else NodeWorkers(setup)
 
     def _agreed(self, stored: Recipe | None, loaded: Recipe | None) -> Recipe | None:

@@ -98,9 +98,10 @@ def _as_files_show(
             return finished(known, file)
         if known.status == "no_tissue" and not _is_outdated(known.detector, settings):
             return known
-    if known.crashes >= MOST_CRASHES:
+    crashes = known.crashes if known.is_encoder_cleared else 0
+    if crashes >= MOST_CRASHES:
         return known
-    return job.with_status("pending", crashes=known.crashes)
+    return job.with_status("pending", crashes=crashes, is_encoder_cleared=crashes > 0)
 
 
 def _is_outdated(detector: int, settings: Settings) -> bool:

@@ -16,7 +16,14 @@ from numpy.typing import NDArray
 
 from patchlight.concurrency import prefetch
 from patchlight.errors import SlideError
-from patchlight.features.cache import FeatureFile, FeatureInfo, checksum, finished, write_features
+from patchlight.features.cache import (
+    FeatureFile,
+    FeatureInfo,
+    as_stored,
+    checksum,
+    finished,
+    write_features,
+)
 from patchlight.models.encoders.encoder import Encoder
 from patchlight.pipeline.extraction.plan import current_features
 from patchlight.pipeline.extraction.tiled import Tiled, tile_slide
@@ -149,19 +156,25 @@ class SlideWork:
             return
         try:
             self._listener.outcome(finished(outcome, self._store(reading, features)))
+        except SlideError as error:
+            self._listener.outcome(outcome.with_status("failed", str(error)))
         except Exception as error:  # noqa: BLE001  No caller waits on this thread to hear of it.
             self._listener.abort(error)
 
     def _store(self, reading: _Reading, features: NDArray[np.float32]) -> FeatureFile:
         tiled = reading.tiled
         assert self.recipe is not None
+        assert self._encoder is not None
         assert tiled.outcome.inputs is not None
         jpeg, placement = tiled.overview.pack()
-        features, *copies = np.hsplit(features, len(tiled.stains))
+        store = self._settings.store
+        features, *copies = np.hsplit(as_stored(features, store), len(tiled.stains))
         views = np.vstack([features[:0], *copies])
         info = FeatureInfo(
-            # A reader of version 1 would not know that new slides must be normalised too.
-            format_version=1 if self.recipe.stain == "none" else 2,
+            # A reader of version 1 would not know that new slides must be normalised too, and
+            # would take float16 for damage.
+            format_version=1 if (self.recipe.stain, store) == ("none", "float32") else 2,
+            precision=self._encoder.precision,
             recipe=self.recipe,
             inputs=tiled.outcome.inputs,
             slide_mpp=tiled.slide.mpp,

@@ -31,15 +31,21 @@ Step = Literal["check", "tile", "encode"]
 SLIDES_IN_FLIGHT = 4  # One each for tiling, reading, encoding and writing.
 # When a whole job is killed, the worker may die a moment before this process does.
 KILL_GRACE_S = 1.0
+TRIAL_TIMEOUT_S = 900.0
+_KILLED = "was killed, perhaps for lack of memory"
 
 
 class Setup(Record):
-    """What a worker is told at its start. `index` says which it is, and so which GPU it has."""
+    """What a worker is told at its start. `index` says which it is, and so which GPU it has.
+
+    `earlier` is the recipe of the features or the model with which its own will be used.
+    """
 
     folder: Path
     settings: Settings
     step: Step
     index: int = 0
+    earlier: Recipe | None = None
 
 
 class Ready(Record):
@@ -127,12 +133,16 @@ class Supervisor:
 def _crashed(job: Outcome, cause: str) -> Outcome:
     crashes = job.crashes + 1
     remedy = "The file may be damaged; copy it again."
+    if cause == _KILLED:
+        remedy = "Give the job more memory."
     if crashes >= MOST_CRASHES:
         remedy = (
             f"Given up after {crashes} runs. Replace the file, or delete "
             f"outcomes/{job.slide}.json to try again."
         )
-    return job.with_status("failed", f"The reader {cause}. {remedy}", crashes=crashes)
+    return job.with_status(
+        "failed", f"The reader {cause}. {remedy}", crashes=crashes, is_encoder_cleared=True
+    )
 
 
 class _Worker:
@@ -150,12 +160,15 @@ class _Worker:
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self.send(setup)
+            # Weights may take any time to download, but a trial batch that lasts has hung.
             self.ready = Ready(**self.receive(timeout_s=None)["ready"])
+            self.receive(max(TRIAL_TIMEOUT_S, setup.settings.slide_timeout))
         except BaseException as error:
             self.close()
             if isinstance(error, _WorkerLostError):
                 raise StoppedError(
-                    f"The worker {error} while it was starting. Run 'patchlight doctor'."
+                    f"The worker {error} while it was starting, so no slide is at fault. Run "
+                    "'patchlight doctor' on this node."
                 ) from error
             raise
 
@@ -179,6 +192,8 @@ class _Worker:
                 raise InputError(message["text"])
             if message["kind"] == "stopped":
                 raise StoppedError(message["text"])
+            if message["kind"] == "crashed":
+                raise _WorkerLostError(f"crashed ({message['text']})")
             if message["kind"] != "note":
                 return message
             log.log(message["level"], "%s", message["text"], extra={"form": message["form"]})
@@ -208,7 +223,7 @@ class _Worker:
             raise StoppedError("The worker was told to stop. Run the command again to go on.")
         if code < 0:
             name = signal.Signals(-code).name
-            return "was killed, perhaps for lack of memory" if code == -9 else f"crashed ({name})"
+            return _KILLED if code == -9 else f"crashed ({name})"
         if self._errors.closed:
             return "was stopped"
         self._errors.seek(0)

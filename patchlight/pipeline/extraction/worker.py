@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from typing import Any, NoReturn
 
 from patchlight.concurrency import available_cpus
@@ -67,7 +66,8 @@ class Channel(logging.Handler):
         elif problem := disk_problem(error):
             self.send("stopped", text=problem)
         else:
-            traceback.print_exception(error)
+            cause = " ".join(str(error).split())[:300]
+            self.send("crashed", text=f"{type(error).__name__}: {cause}")
         os._exit(1)
 
 
@@ -81,8 +81,7 @@ def main() -> NoReturn:
     threading.Thread(target=_listen, args=(lines,), daemon=True).start()
     try:
         setup = Setup.model_validate_json(lines.get())
-        work, ready = _prepare(setup, channel)
-        channel.send("ready", ready=ready.model_dump())
+        work = _prepare(setup, channel)
         jobs = map(Outcome.model_validate_json, iter(lines.get, None))
         if setup.step == "check":
             for job in jobs:
@@ -101,7 +100,7 @@ def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
     os._exit(0)
 
 
-def _prepare(setup: Setup, channel: Channel) -> tuple[SlideWork, Ready]:
+def _prepare(setup: Setup, channel: Channel) -> SlideWork:
     settings = setup.settings
     cpus = settings.workers or available_cpus()
     devices = resolve_devices(settings.device) if setup.step == "encode" else []
@@ -109,10 +108,19 @@ def _prepare(setup: Setup, channel: Channel) -> tuple[SlideWork, Ready]:
     threads = max(1, cpus // workers)
     encoder = None
     if devices:
-        encoder = load_encoder(settings.encoder, settings.patch_size, devices[setup.index], threads)
+        earlier = setup.earlier.identity if setup.earlier else None
+        device, size_px = devices[setup.index], settings.patch_size
+        encoder = load_encoder(
+            settings.encoder, size_px, device, threads, settings.precision, earlier
+        )
     work = SlideWork(OutputFolder(setup.folder), settings, encoder, threads, channel)
     backend = encoder.backend if encoder else ""
-    return work, Ready(recipe=work.recipe, backend=backend, workers=workers)
+    ready = Ready(recipe=work.recipe, backend=backend, workers=workers)
+    channel.send("ready", ready=ready.model_dump())
+    if encoder:
+        encoder.try_batch(settings.patch_size)
+    channel.send("tried")
+    return work
 
 
 if __name__ == "__main__":

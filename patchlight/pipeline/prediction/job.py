@@ -10,8 +10,8 @@ from patchlight.cohort.labels import Labels
 from patchlight.concurrency import threaded_map
 from patchlight.errors import StoppedError
 from patchlight.features.feature_set import FeatureSet
-from patchlight.models.catalog import is_users_model
 from patchlight.models.devices import resolve_devices, use_cpus
+from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.cautions import with_cautions
 from patchlight.pipeline.prediction.heatmap_files import (
     drawing_threads,
@@ -72,7 +72,7 @@ class PredictionJob:
             stored = read_predictions(self.folder, self.info.model_id)
             if not stored or len(stored) < len(self.folder.prediction_files()):
                 refuse_replacing(self.folder, UNRECORDED)
-        named = self.settings.model if is_users_model(self.settings.model) else None
+        named = self.settings.model if is_own_code(self.settings.model) else None
         self.info.require_named(self.settings.model_class or named)
         self.info.read_weights(self.model_folder)
         model = self.info.model_copy(update={"training_slides": ()})
@@ -154,7 +154,9 @@ class PredictionJob:
         from patchlight.pipeline.prediction.saved_model import SavedModel
 
         info, features, damaged = self.info, plan.features, {}
-        saved = SavedModel.load(self.model_folder, info, resolve_devices(self.settings.device)[0])
+        saved = SavedModel.load(
+            self.model_folder, info, resolve_devices(self.settings.local_device)[0]
+        )
         predictor = Predictor(info, self.task, saved.folds, info.calibration, saved.meter)
         limit = self._novelty_limit(saved.meter, plan, stored)
 

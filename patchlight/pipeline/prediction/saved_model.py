@@ -13,7 +13,8 @@ from patchlight.atomic import atomic
 from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
 from patchlight.models.burden import Burden
-from patchlight.models.catalog import ModelSpec, is_users_model
+from patchlight.models.catalog import ModelSpec
+from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, ModelInfo
 from patchlight.tasks.base import Task
@@ -64,9 +65,9 @@ def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
 
 def restore(spec: ModelSpec, task: Task, tensors: dict[str, Tensor], device: str) -> MILModel:
     model = spec.build(task.objective(None))
-    if "share" in tensors and not is_users_model(spec.name):
+    if "share" in tensors and not is_own_code(spec.name):
         model = Blend(model, spec.instance_shape[0], spec.classes)
-    elif "base_and_height" in tensors and not is_users_model(spec.name):
+    elif "base_and_height" in tensors and not is_own_code(spec.name):
         model = Burden(spec.instance_shape[0])
     model.load_state_dict(tensors)
     return model.to(device).eval()

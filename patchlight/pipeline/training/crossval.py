@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,8 +31,9 @@ from patchlight.pipeline.prediction.saved_model import (
     stored_tensors,
 )
 from patchlight.pipeline.training.blending import Blended, blend, burden_if_better
+from patchlight.pipeline.training.processes import on_each_device
 from patchlight.pipeline.training.study import Study
-from patchlight.progress import Progress
+from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model, patient_digest
 from patchlight.store.records import digest
@@ -71,13 +72,29 @@ class CrossValidation:
     device: str
     progress: Progress
 
-    def model(self) -> SavedModel:
+    def model(self, devices: Sequence[str]) -> SavedModel:
         """Train the folds that are not finished, and save them as one model."""
         if saved := stored_model(self.folder, self.study, self.device):
             return saved
-        folds = [self._resumed(i) or self._train(i) for i in range(len(self.study.splits))]
+        finished = [self._resumed(index) for index in range(len(self.study.splits))]
+        for fold in filter(None, finished):
+            log.info("Fold %s is already trained.", fold.info.name)
+        missing = [index for index, fold in enumerate(finished) if fold is None]
+        if min(len(devices), len(missing)) > 1:
+            self._train_apart(missing, devices[: len(missing)])
+        folds = [fold or self._resumed(i) or self._train(i) for i, fold in enumerate(finished)]
         self.progress("Training folds", len(folds), len(folds))
         return self._save(folds)
+
+    def _train_apart(self, missing: list[int], devices: Sequence[str]) -> None:
+        total = len(self.study.splits)
+        work = replace(self, progress=silent)._train_on
+        for done, _ in enumerate(on_each_device(work, missing, devices), total - len(missing) + 1):
+            self.progress("Training folds", done, total)
+
+    def _train_on(self, index: int, device: str) -> None:
+        """In another process. The fold comes back through its checkpoint."""
+        replace(self, device=device)._train(index)
 
     @cached_property
     def _spec(self) -> ModelSpec:
@@ -150,7 +167,6 @@ class CrossValidation:
             FoldInfo.model_validate_json(about["fold"]),
             restore(self._spec, self.study.task, tensors, self.device),
         )
-        log.info("Fold %s is already trained.", info.name)
         if "validation" not in about:  # Version 1 had no blend, so the model gives them again.
             return _Fold(model, info, self._outputs(model, self.study.splits[index].validation))
         return _Fold(

@@ -68,9 +68,10 @@ class TrainingJob:
         ):
             log.info("The model and its results are already there.")
             return features
-        device, study = resolve_devices(request.settings.device)[0], self._study(features, cohort)
+        devices = resolve_devices(request.settings.local_device)
+        study = self._study(features, cohort, devices)
         try:
-            self._train(study, device)
+            self._train(study, devices)
         except (FileNotFoundError, StoppedError):
             # Another job may have finished here first, and cleared this one's work away.
             request.check()
@@ -93,14 +94,20 @@ class TrainingJob:
             raise InputError(f"{usable}\n{features.why_unusable()}{consequence}") from error
         return task, cohort
 
-    def _study(self, features: FeatureSet, cohort: Cohort) -> "Study":
+    def _study(self, features: FeatureSet, cohort: Cohort, devices: list[str]) -> "Study":
         # Imported only now, so that a refusal or a finished job does not wait for torch.
         from patchlight.features.bag_store import BagStore
         from patchlight.pipeline.training.study import Study
 
         request, settings = self.request, self.request.settings
+        # With several GPUs, each one's process reads the files, and keeps the bags on its GPU.
         bags = BagStore(
-            features, cohort.rows, settings.needs_positions, self.progress, with_views=True
+            features,
+            cohort.rows,
+            settings.needs_positions,
+            self.progress,
+            with_views=True,
+            in_memory=len(devices) == 1,
         )
         features = features.with_failures(bags.damaged)
         task, cohort = self._read(features)
@@ -109,7 +116,7 @@ class TrainingJob:
         marks = read_marks(task, cohort, features, settings)
         return Study(task, cohort, splits, features, bags, settings, inputs, version, marks)
 
-    def _train(self, study: "Study", device: str) -> None:
+    def _train(self, study: "Study", devices: list[str]) -> None:
         """Mend the folder's result if it has this model. Otherwise build another beside it."""
         from patchlight.pipeline.training import crossval, out_of_fold
 
@@ -123,10 +130,12 @@ class TrainingJob:
         folds = {rows[slide].patient: split.name for split in study.splits for slide in split.test}
         record = ResultRecord(kind="train", asked=request.asked, slides=tuple(rows), folds=folds)
         with use_cpus(request.settings.workers):
-            saved = crossval.stored_model(folder, study, device)
+            saved = crossval.stored_model(folder, study, devices[0])
             if saved is None:
                 folder = self._begin(study, record)
-                saved = crossval.CrossValidation(folder, study, device, self.progress).model()
+                saved = crossval.CrossValidation(folder, study, devices[0], self.progress).model(
+                    devices
+                )
             remove_stale_heatmaps(folder, saved.info.model_id, spare=())
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
             metrics = out_of_fold.cross_validation_metrics(study, saved, predictions)

@@ -62,11 +62,12 @@ def cross_validation_metrics(
     baseline, by_level = baselines.mean_pooling(study.splits), metrics_by_level(task, predictions)
     results = {"model": levels[level], "baseline": baseline}
     measured = {"model": by_level[level], "baseline": task.metrics(baseline)}
+    has_patches = saved.info.origin.vectors == "for each patch"
     metrics = {
         "model_id": saved.info.model_id,
         "kind": "cross-validation",
         **by_level,
-        "patch": _faithfulness(study, saved) if saved.info.has_maps else {},
+        "patch": _faithfulness(study, saved) if saved.info.has_maps and has_patches else {},
         f"fold_{task.main_measure()}": _by_fold(task, levels[level], predictions),
         "mean_pooling_baseline": {level: measured["baseline"]},
         "against_baseline": paired_differences(task, results, measured)[0]["measures"],

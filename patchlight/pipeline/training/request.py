@@ -13,7 +13,8 @@ from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.splits import Split, make_splits
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
-from patchlight.models.catalog import WEIGHTED_MODELS, import_model, is_users_model
+from patchlight.models.catalog import WEIGHTED_MODELS, import_model
+from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
 from patchlight.pipeline.training.marks import check_marks, outlines
 from patchlight.store.folder import OutputFolder
@@ -135,12 +136,12 @@ class Request:
 
     def _check_model(self) -> None:
         held, model = read_result(self.folder), self.settings.model
-        if is_users_model(model):
+        if is_own_code(model):
             import_model(model)
         elif (
             held
             and "model" not in self.settings.model_fields_set
-            and is_users_model(own := held.asked.get("model", ""))
+            and is_own_code(own := held.asked.get("model", ""))
         ):
             raise InputError(
                 f"{self.folder.root} was trained with --model {own}. A folder never imports code, "

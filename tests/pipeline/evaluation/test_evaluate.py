@@ -27,7 +27,7 @@ def patch_metrics(out, new_cohort, annotations, **settings):
 def test_a_lone_class_is_truth_only_if_it_names_a_lesion(out, new_cohort, tmp_path):
     for name in ("normal", "Stroma"):
         write_annotations(tmp_path / "marks" / "s21.geojson", square(128, 128, 256, name))
-        with pytest.raises(InputError, match=f"--annotation-class; there are: {name}"):
+        with pytest.raises(InputError, match=f"--annotation-class.*; there are: {name}"):
             patch_metrics(out, new_cohort, tmp_path / "marks")
     write_annotations(tmp_path / "marks" / "s21.geojson", square(128, 128, 256, "metastases"))
     assert patch_metrics(out, new_cohort, tmp_path / "marks")["positives"] == 16

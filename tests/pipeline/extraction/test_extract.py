@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import h5py
@@ -193,7 +194,7 @@ def test_the_worker_keeps_no_slide_open_and_uses_no_shared_memory(tmp_path, tiny
 
 
 def test_torchmils_own_loaders_open_our_files(trained, tmp_path):
-    from torchmil.datasets import ProcessedMILDataset
+    from torchmil.datasets import ProcessedMILDataset, TridentWSIDataset
 
     features = f"{trained}/features/"
     options = {"bag_keys": ["X", "coords"], "file_ext": ".h5", "load_at_init": False}
@@ -203,3 +204,34 @@ def test_torchmils_own_loaders_open_our_files(trained, tmp_path):
     ours = FeatureFile.open(trained / "features" / "s01.h5")
     assert np.array_equal(item["X"], ours[:])
     assert np.array_equal(item["coords"], ours.layout().coords)
+
+    (tmp_path / "features_ours").symlink_to(features)
+    (tmp_path / "patches").mkdir()
+    (tmp_path / "patches" / "s01_patches.h5").symlink_to(f"{features}s01.h5")
+    options = {"wsi_names": ["s01"], "bag_keys": ["X", "coords"], "patch_size": 64}
+    item = TridentWSIDataset(f"{tmp_path}/", str(tmp_path), "ours", **options)[0]
+    assert np.array_equal(item["X"], ours[:])
+    assert np.array_equal(item["coords"], ours.layout().coords // 64)
+
+
+@pytest.mark.parametrize("format", ["h5", "zarr"])
+def test_float16_halves_the_features_and_predicts_alike(
+    trained, predicted, new_cohort, tmp_path, format
+):
+    slide = new_cohort / "slides" / "s21.tiff"
+    patchlight.predict(trained, slide, out=tmp_path, store="float16", format=format, workers=1)
+    half, full = (stored_features(out)["s21"][0] for out in (tmp_path, predicted))
+    assert half == np.frombuffer(full, np.float32).astype(np.float16).tobytes()
+    assert FeatureFile.open(tmp_path / "features" / f"s21.{format}").info.format_version == 2
+    assert by_slide(tmp_path / "slides.csv")["s21"]["precision"] == "float32"
+    found, expected = (by_slide(out / "predictions.csv")["s21"] for out in (tmp_path, predicted))
+    assert float(found["p_tumor"]) == pytest.approx(float(expected["p_tumor"]), abs=2e-3)
+
+
+def test_check_estimates_patches_and_disk(trained, cohort, tiny):
+    notes = patchlight.check(cohort / "slides", estimate=True, **tiny).notes
+    (note,) = (text for text in notes if "hours" in text)
+    patches, gigabytes = re.search(r"about ([\d,]+) patches.* ([\d.]+) GB", note).groups()
+    stored = sum(len(features) for features, _ in stored_features(trained).values())
+    assert float(gigabytes) * 1e9 == pytest.approx(stored, rel=0.1)
+    assert int(patches.replace(",", "")) == pytest.approx(stored / 4 / 96, rel=0.1)

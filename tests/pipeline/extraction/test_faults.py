@@ -1,6 +1,8 @@
 """After a crash, a kill or a full disk, the features end as those of one clean run."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -248,3 +250,43 @@ def test_concurrent_shards_of_predict_leave_complete_tables(
     assert [job.wait() for job in jobs] == [0, 0]
     assert stored_features(tmp_path) == clean
     assert by_slide(tmp_path / "predictions.csv") == by_slide(predicted / "predictions.csv")
+
+
+def failing_encoder(after_batches):
+    return f"""
+        import itertools
+        from patchlight.models.encoders.cpu import CpuEncoder
+        original, calls = CpuEncoder.__init__, itertools.count()
+        def faulty(self, *arguments):
+            original(self, *arguments)
+            right = self._forward
+            def forward(patches):
+                if next(calls) >= {after_batches}:
+                    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+                return right(patches)
+            self._forward = forward
+        CpuEncoder.__init__ = faulty
+    """
+
+
+@pytest.mark.parametrize("after_batches", [0, 3])
+def test_an_encoders_error_stops_the_job_and_counts_against_no_slide(
+    new_cohort, tiny, tmp_path, monkeypatch, after_batches
+):
+    faults.inject(tmp_path / "site", monkeypatch, failing_encoder(after_batches))
+    with pytest.raises(StoppedError, match="uncorrectable ECC error"):
+        patchlight.extract(new_cohort / "slides", out=tmp_path / "out", **tiny)
+    outcomes = [load_record(Outcome, path) for path in tmp_path.glob("out/outcomes/*.json")]
+    assert not any(own.crashes or own.status == "failed" for own in outcomes)
+    assert (tmp_path / "out" / "slides.csv").exists() == bool(after_batches)
+
+
+def test_a_slide_that_version_1_gave_up_is_tried_again(predicted, new_cohort, clean, tmp_path):
+    out = shutil.copytree(predicted, tmp_path / "out")
+    (out / "features" / "s21.h5").unlink()
+    path = out / "outcomes" / "s21.json"
+    old = json.loads(path.read_text()) | {"status": "failed", "crashes": 3}
+    del old["is_encoder_cleared"]
+    path.write_text(json.dumps(old))
+    patchlight.extract(new_cohort / "slides", out=out)
+    assert stored_features(out) == clean

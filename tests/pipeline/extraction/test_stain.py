@@ -67,7 +67,7 @@ def test_views_lie_beside_unchanged_features(tmp_path, tiny, cohort, trained, fo
     assert stored_features(tmp_path)["s01"] == stored_features(trained)["s01"]
     features, rows = find_features(tmp_path), np.array([30, 40])
     held = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
-    monkeypatch.setattr(bag_store, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(bag_store, "MEMORY_SHARE", 0)
     streamed = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
     assert len({own[rows].tobytes() for own in (held.instances, *held.views)}) == 3
     for own, other in zip(held.views, streamed.views, strict=True):

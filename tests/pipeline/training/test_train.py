@@ -66,7 +66,7 @@ def test_a_lost_table_of_lesions_is_written_again(trained_copy, cohort):
 def test_zarr_gives_the_predictions_of_hdf5_also_when_streamed(
     trained, cohort, tiny, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(bag_store, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(bag_store, "MEMORY_SHARE", 0)
     patchlight.run(
         cohort / "slides",
         labels=cohort / "labels.csv",

@@ -1,0 +1,90 @@
+"""Encoders that timm does not build. Each is a module from normalised images to their features."""
+
+import inspect
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import Tensor, nn
+
+from patchlight.errors import InputError
+from patchlight.models.encoders.catalog import EncoderRecord
+from patchlight.models.encoders.checkpoints import read_checkpoint, require_fit
+
+
+class FromTransformers(nn.Module):
+    """The class token of a vision model, a CLIP's image embedding, or else its pooled output."""
+
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        transformers = _package(record, "transformers", 'pip install ".[transformers]"')
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        if record.architecture:
+            kind = getattr(transformers, record.architecture)
+            config = kind.config_class.from_json_file(path.with_name("config.json"))
+        else:
+            config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+            kind = transformers.MODEL_MAPPING[type(config)]
+        if getattr(config, "mask_ratio", 0):  # A masked autoencoder would hide most of the patch.
+            config.mask_ratio = 0.0
+        self.model, loading = kind.from_pretrained(
+            None, config=config, state_dict=read_checkpoint(path), output_loading_info=True
+        )
+        require_fit(loading["missing_keys"], loading["unexpected_keys"])
+        self._has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
+        self._method = "get_image_features" if hasattr(kind, "get_image_features") else "forward"
+        accepted = inspect.signature(getattr(kind, self._method)).parameters
+        self._options = dict.fromkeys(accepted.keys() & {"interpolate_pos_encoding"}, True)
+        if not self._has_class_token and any("pooler" in name for name in loading["missing_keys"]):
+            raise ValueError("it has neither a class token nor trained pooling")
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = getattr(self.model, self._method)(pixel_values=images, **self._options)
+        if self._has_class_token:
+            return output.last_hidden_state[:, 0]
+        return output.pooler_output.flatten(1)
+
+
+class Conch(nn.Module):
+    """CONCH's attention pooling, before the projection that serves only to match it with text."""
+
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        conch = _package(record, "conch.open_clip_custom", "install mahmoodlab/CONCH from GitHub")
+        # Read here first, since its own loader neither refuses code nor says what is missing.
+        stored = read_checkpoint(path)
+        self.visual = conch.create_model_from_pretrained(record.architecture, str(path))[0].visual
+        require_fit({f"visual.{name}" for name in self.visual.state_dict()} - stored.keys(), ())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.visual.forward_no_head(images, normalize=False)
+
+
+class Musk(nn.Module):
+    """MUSK's class token at one scale, with no head and no normalising."""
+
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        # Importing it makes the architecture known to timm.
+        _package(record, "musk.modeling", "install lilab-stanford/MUSK from GitHub")
+        self.model = timm.create_model(record.architecture)
+        loading = self.model.load_state_dict(read_checkpoint(path), strict=False, assign=True)
+        require_fit(loading.missing_keys, ())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(image=images, with_head=False, out_norm=False, ms_aug=False)[0]
+
+
+OTHER_BACKBONES = {"transformers": FromTransformers, "conch": Conch, "musk": Musk}
+
+
+def _package(record: EncoderRecord, module: str, remedy: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"The encoder {record.name} needs a package that is not here ({error}). To add it, "
+            f"{remedy}."
+        ) from error
