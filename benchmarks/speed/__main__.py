@@ -1,8 +1,10 @@
-"""Every part, or those named: reader, extraction, epoch, heatmap, viewer, memory."""
+"""Every part, or those named."""
 
 import sys
 from importlib import import_module
 
+PARTS = ("reader", "feeding", "extraction", "epoch", "training", "heatmap", "viewer", "memory")
+
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("reader", "extraction", "epoch", "heatmap", "viewer", "memory"):
+    for part in sys.argv[1:] or PARTS:
         import_module(f"benchmarks.speed.{part}").main()

@@ -8,15 +8,20 @@ import time
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 import patchlight
-from benchmarks.common import WORK, print_table
+from benchmarks.common import WORK, data_folder, print_table
 from benchmarks.speed.slides import benchmark_slide
 from patchlight.concurrency import available_cpus
+from patchlight.models.devices import has_bfloat16
+from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 from patchlight.models.encoders.load import load_encoder
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import read_outcomes
 
 ENCODER = "resnet18.a1_in1k"
-ALONE_PATCHES = 512
+ALONE_PATCHES, TILE_STEP = 512, 20
 
 
 def lazyslide_python() -> Path:
@@ -43,22 +48,13 @@ def lazyslide_rate(python: Path, slide: Path, workers: int) -> float:
     return int(said.split()[-1]) / seconds
 
 
-def our_rate(slide: Path, is_first_run: bool = False) -> float:
+def our_rate(slide: Path, precision: str = "auto", is_first_run: bool = False) -> float:
     with tempfile.TemporaryDirectory() as out:
         variables = {"PATCHLIGHT_CACHE": f"{out}/cache"} if is_first_run else {}
-        words = (
-            "-m",
-            "patchlight",
-            "extract",
-            slide,
-            "--out",
-            out,
-            "--encoder",
-            ENCODER,
-            "--device",
-            "cpu",
+        flags = [f"--out={out}", f"--encoder={ENCODER}", "--device=cpu", f"--precision={precision}"]
+        seconds, _ = timed(
+            sys.executable, "-m", "patchlight", "extract", slide, *flags, **variables
         )
-        seconds, _ = timed(sys.executable, *words, **variables)
         return _patches(Path(out)) / seconds
 
 
@@ -84,25 +80,38 @@ def alone_rate() -> float:
 
 
 def _patches(out: Path) -> int:
-    return int((out / "slides.csv").read_text().strip().rpartition(",")[2])
+    return sum(outcome.patches or 0 for outcome in read_outcomes(OutputFolder(out)).values())
+
+
+def bfloat16_row(name: str) -> list[str]:
+    """Its speed on one core, and how far it moves the features of real tiles."""
+    tiles = sorted((data_folder() / "tiles" / "train").glob("*/*"))[::TILE_STEP]
+    patches = np.stack([Image.open(tile).convert("RGB").resize((224, 224)) for tile in tiles])
+    rates, unit = [], []
+    for precision in ("float32", "bfloat16"):
+        encoder, start = load_encoder(name, 224, "cpu", 1, precision), time.process_time()
+        features = np.concatenate(list(encoder.encode([patches])))
+        rates.append(len(patches) / (time.process_time() - start))
+        unit.append(features / np.linalg.norm(features, axis=1, keepdims=True))
+    cosines = np.prod(unit, axis=0).sum(axis=1)
+    figures = (f"{cosines.mean():.4f}", f"{cosines.min():.4f}")
+    return [name, f"{len(tiles)}", *(f"{rate:.1f}" for rate in rates), *figures]
 
 
 def main() -> None:
-    python, rows = lazyslide_python(), []
-    for slide in (benchmark_slide("rgb", 0.5), benchmark_slide("ycbcr", 0.25)):
-        alone, steady, whole = alone_rate(), steady_rate(slide), our_rate(slide)
-        theirs = {n: lazyslide_rate(python, slide, n) for n in sorted({0, 1, available_cpus()})}
-        best = max(theirs.values())
-        tried = ", ".join(f"{rate:.1f} ({workers})" for workers, rate in theirs.items())
-        first = our_rate(slide, is_first_run=True)
-        ratios = (f"{v:.2f}" for v in (whole / best, first / best, steady / alone))
-        rows.append([slide.stem, tried, f"{whole:.1f}", *ratios])
-    header = [
-        "Slide",
-        "LazySlide (workers)",
-        "patchlight",
-        "Ratio",
-        "First run",
-        "Steady / encoder alone",
-    ]
-    print_table(header, rows)
+    python, slide = lazyslide_python(), benchmark_slide("rgb", 0.5)
+    print(f"The steady rate is {steady_rate(slide) / alone_rate():.2f} of the encoder's alone.\n")
+    rates = {
+        f"LazySlide, {workers} workers": lazyslide_rate(python, slide, workers)
+        for workers in sorted({0, 1, available_cpus()})
+    }
+    best = max(rates.values())
+    rates["patchlight"] = our_rate(slide)
+    rates["Its first run"] = our_rate(slide, is_first_run=True)
+    if has_bfloat16():
+        rates["With bfloat16"] = our_rate(slide, "bfloat16")
+    rows = ([name, f"{rate:.1f}", f"{rate / best:.2f}"] for name, rate in rates.items())
+    print_table(["", "Patches a second", "Ratio"], rows)
+    if has_bfloat16():
+        header = ["Encoder", "Tiles", "float32", "bfloat16", "Mean cosine", "Lowest"]
+        print_table(header, map(bfloat16_row, (DEFAULT_ENCODER, ENCODER, "dinov2-s")))

@@ -1,5 +1,8 @@
-"""Memory on huge slides, over many slides, and in training on bags that do not fit."""
+"""Memory on huge slides, over many slides, in loading weights, and with bags that do not fit."""
 
+import os
+import subprocess
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -8,12 +11,16 @@ import h5py
 import numpy as np
 import psutil
 import tifffile
+import torch
 
 import patchlight
 from benchmarks.common import WORK, print_table
 from benchmarks.speed.measuring import in_own_process, private_mb
 from benchmarks.speed.slides import huge_slide, tissue
+from benchmarks.speed.training import PROJECT, RELEASE, released_source
 from patchlight.concurrency import available_cpus
+from patchlight.models.encoders.catalog import PRESETS
+from patchlight.models.encoders.timm_backbone import timm_backbone
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.tiled import tile_slide
 from patchlight.store.folder import OutputFolder
@@ -27,6 +34,17 @@ CANVASES = (
     (316_000, 253_000, True),
 )
 MOST_READ = 30_000
+JOB_MB = 2000
+# Its peak counts mapped files too, since the weights are one.
+LOAD_WEIGHTS = """
+import sys, timm, psutil
+from patchlight.models.encoders.network import build_network
+from patchlight.models.encoders.weights import find_weights
+idle = psutil.Process().memory_info().rss
+build_network(find_weights(sys.argv[1]), 224)
+peak_kb = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]
+print(1024 * int(peak_kb) - idle)
+"""
 
 
 def tile_and_read(path: Path) -> None:
@@ -65,7 +83,21 @@ def many_slides() -> None:
     print_table(["Slides done", "The worker's MB", "Its open files"], seen.values())
 
 
+def weights() -> None:
+    rows = []
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        torch.save(
+            timm_backbone(PRESETS["uni"], 224, None).state_dict(), path := Path(folder, "a.bin")
+        )
+        for name, source in ((RELEASE, released_source()), ("Now", PROJECT)):
+            words = [sys.executable, "-P", "-c", LOAD_WEIGHTS, f"uni={path}"]
+            peak = subprocess.check_output(words, env=os.environ | {"PYTHONPATH": str(source)})
+            rows.append([name, f"{int(peak) / path.stat().st_size:.2f}"])
+    print_table(["Loading a ViT-L", "Peak over the file's size"], rows)
+
+
 def train_on(folder: Path, bags: int) -> None:
+    os.environ["SLURM_MEM_PER_NODE"] = str(JOB_MB)
     lines = [f"{index},{index % 2}" for index in range(bags)]
     (folder / "labels.csv").write_text("\n".join(["slide,label", *lines]))
     labels, out = folder / "labels.csv", folder / f"out-{bags}"
@@ -89,4 +121,5 @@ def large_bags() -> None:
 def main() -> None:
     huge_slides()
     many_slides()
+    weights()
     large_bags()
