@@ -16,6 +16,8 @@ from patchlight.models.objective import CrossEntropy, Objective
 SMALLEST_STD_SHARE = 0.25
 # Sparse features, such as word counts, share one scale: their own would magnify the rarest.
 SPARSE_SHARE = 0.1
+# Adam moves every parameter at one pace, and a lone bias has much further to go than a weight.
+BIAS_GAIN = 10.0
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
-"""A network averaged with a linear model on the mean feature, as the default model is."""
+"""A network averaged with a linear model on the mean feature, as the default and MIVAE are."""
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from patchlight.models.base import MILModel, Output, even_weights
+from patchlight.models.base import MILModel, Output, even_weights, masked_mean
 
 
 class Blend(MILModel):
-    """A conjunctive network, averaged with mean pooling, whose part is `share`.
+    """A network, averaged with mean pooling, whose part is `share`.
 
     A linear model on the mean feature is the mean of that model on each instance. So it is a
-    conjunctive pooling with even weights, and the blend's evidence still adds up.
+    conjunctive pooling with even weights, and a network's evidence still adds up.
     """
 
     def __init__(self, network: MILModel, features: int, classes: int) -> None:
@@ -38,12 +38,12 @@ class Blend(MILModel):
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
         linear, embedded = embedded.tensor_split([self.linear.out_features], dim=-1)
         own, even = self.network.pool(embedded, mask, positions), even_weights(mask)
-        assert own.instance_logits is not None
-        assert own.weights is not None
-        assert own.evidence is not None
-        evidence = own.evidence.lerp(even[..., None] * linear, self.share)
         logits = own.instance_logits
+        assert logits is not None
         # Only the network's own logits were trained to be an instance's probability.
         if self.network.background is None:
             logits = logits.lerp(linear, self.share)
+        if own.evidence is None or own.weights is None:
+            return Output(own.bag_logits.lerp(masked_mean(linear, mask), self.share), logits)
+        evidence = own.evidence.lerp(even[..., None] * linear, self.share)
         return Output(evidence.sum(dim=1), logits, own.weights.lerp(even, self.share), evidence)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, instance_network
 from patchlight.models.bags import Bag, Batch, collate
-from patchlight.models.base import MILModel, Output, one_of
+from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of
 from patchlight.models.poolings import SoftmaxGate, weighted_sum
 from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
 from patchlight.models.sampling import sample_rows
@@ -25,8 +25,6 @@ WEIGHTED_INSTANCES = 64
 # Only the weighted instances and this many others get a gradient, which is most of the cost.
 SAMPLED_INSTANCES = 128
 STARTING_BAGS, STARTING_INSTANCES = 48, 16_384
-# Adam moves every parameter at one pace, and a lone bias has much further to go than a weight.
-BIAS_GAIN = 10.0
 
 
 class LesionDetector(MILModel):

@@ -1,5 +1,6 @@
 """MIVAE (Zhang 2021): a latent for each instance, and one shared by the bag."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from patchlight.models.backbones import Dropout, image_convolutions, image_decoder
 from patchlight.models.bags import Batch
-from patchlight.models.base import MILModel, Output, masked_mean, one_of, per_instance
+from patchlight.models.base import BIAS_GAIN, MILModel, Output, masked_mean, one_of, per_instance
 
 LOG_VARIANCE_LIMIT = 8.0
 
@@ -37,8 +38,6 @@ class Gaussian:
 class MIVAE(MILModel):
     """Training minimises classification + (reconstruction + both KL terms) / `alpha`.
 
-    Each term is a mean, so a bag's size does not change their balance.
-
     Args:
         classifier: "paper" is max_j f_I(z_j) + f_B(z_B) per class. The released code's two are
             "instance", max_j f(z_j), and "joint", max_j f([z_j, z_B]).
@@ -47,6 +46,11 @@ class MIVAE(MILModel):
         alpha: The weight of classification against the rest.
         decoder: False leaves out the reconstruction, for ablation.
         bag_factor: False leaves out z_B, for ablation.
+        elbo: With "mean", as in the released code, each term is a mean over its instances and
+            dimensions. "sum" gives them the ELBO's proportions, in which a bag pays for z_B once
+            and for z_j in every instance, so what they share is cheaper in z_B.
+        mean_loss: For the bag as its mean instance logit tells it. It gives every instance a
+            gradient, where a max that starts on the wrong instances may never leave them.
     """
 
     # A max trains one instance of a bag. Leaving some out gives the runners-up their turn.
@@ -64,12 +68,18 @@ class MIVAE(MILModel):
         alpha: float = 1.0,
         decoder: bool = True,
         bag_factor: bool = True,
+        elbo: Literal["mean", "sum"] = "mean",
+        mean_loss: float = 0.0,
     ) -> None:
         super().__init__(instance_shape)
         kinds = ["paper", "instance", *(["joint"] if bag_factor else [])]
         self._is_joint = one_of("classifier", classifier, kinds) == "joint"
         self.independent_instances = not self._is_joint
-        self.alpha = alpha
+        self.alpha, self.mean_loss = alpha, mean_loss
+        self._is_summed = one_of("elbo", elbo, ["mean", "sum"]) == "sum"
+        # The reconstruction stays a mean, so that `alpha` means the same in both.
+        self._kl_weight = 2 * latent / math.prod(instance_shape) if self._is_summed else 1.0
+        self.mean_bias = nn.Parameter(torch.zeros(classes)) if mean_loss else None
         factors = 2 if bag_factor else 1
         self.input_dropout = Dropout(input_dropout if len(instance_shape) == 1 else 0.0)
         self.encoders = nn.ModuleList(
@@ -105,7 +115,7 @@ class MIVAE(MILModel):
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         terms = self.loss_terms(batch, labels)
-        classification = terms.pop("bag") + terms.pop("max", 0)
+        classification = terms.pop("bag") + terms.pop("max", 0) + terms.pop("mean", 0)
         return classification + sum(terms.values()) / self.alpha
 
     def loss_terms(self, batch: Batch, labels: Tensor) -> dict[str, Tensor]:
@@ -113,25 +123,36 @@ class MIVAE(MILModel):
         own, shared = self.posteriors(self.embed(batch.instances, mask), mask)
         z_own, z_shared = own.sample(), shared.sample() if shared else None
         output = self._classify(z_own, z_shared, mask)
-        standard = Gaussian.of(z_own.new_zeros(2))
-        terms = {
-            "bag": self.objective.losses(output.bag_logits, labels),
-            "instance_kl": masked_mean(own.divergence(standard), mask).mean(-1),
-        }
-        if shared and self.prior is not None:
-            terms["bag_kl"] = shared.divergence(
-                Gaussian.of(self.objective.condition(self.prior, labels))
-            ).mean(-1)
-        if self.bag_classifier is not None and output.instance_logits is not None:
-            # Without a loss of its own, the max term lets the bag factor do all the work.
-            terms["max"] = self.objective.losses(
-                self.objective.strongest(output.instance_logits, mask), labels
-            )
+        terms = self._classification(output, mask, labels)
+        terms |= self._divergences(own, shared, mask, labels)
         if self.decoder is not None:
             decoded = per_instance(self.decoder, _side_by_side(z_own, z_shared), mask)
             errors = (decoded - self.standardise(batch.instances)).square().flatten(2)
             terms["reconstruction"] = masked_mean(errors.mean(-1, keepdim=True), mask)[:, 0]
         return terms
+
+    def _classification(self, output: Output, mask: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits, losses = output.instance_logits, self.objective.losses
+        assert logits is not None
+        terms = {"bag": losses(output.bag_logits, labels)}
+        if self.bag_classifier is not None:
+            # Without a loss of its own, the max term lets the bag factor do all the work.
+            terms["max"] = losses(self.objective.strongest(logits, mask), labels)
+        if self.mean_bias is not None:
+            mean_logits = masked_mean(logits, mask) + BIAS_GAIN * self.mean_bias
+            terms["mean"] = self.mean_loss * losses(mean_logits, labels)
+        return terms
+
+    def _divergences(
+        self, own: Gaussian, shared: Gaussian | None, mask: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
+        standard = Gaussian.of(own.mean.new_zeros(2))
+        terms = {"instance_kl": masked_mean(own.divergence(standard), mask).mean(-1)}
+        if shared and self.prior is not None:
+            prior = Gaussian.of(self.objective.condition(self.prior, labels))
+            sharers = mask.sum(dim=1) if self._is_summed else 1
+            terms["bag_kl"] = shared.divergence(prior).mean(-1) / sharers
+        return {name: self._kl_weight * term for name, term in terms.items()}
 
     def _classify(self, z_own: Tensor, z_shared: Tensor | None, mask: Tensor) -> Output:
         inputs = _side_by_side(z_own, z_shared) if self._is_joint else z_own

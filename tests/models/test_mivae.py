@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from patchlight.models import Bag, ModelSpec, collate
+from patchlight.models.blend import Blend
 from patchlight.models.mivae import Gaussian
 
 TERMS = {"bag", "max", "instance_kl", "bag_kl", "reconstruction"}
@@ -39,6 +40,7 @@ def test_the_bag_logit_is_the_strongest_instance_plus_the_bag_factor():
     ("options", "absent"),
     [
         ({}, set()),
+        ({"elbo": "sum"}, set()),
         ({"decoder": False}, {"reconstruction"}),
         ({"bag_factor": False}, {"bag_kl", "max"}),
         ({"classifier": "instance"}, {"max"}),
@@ -60,3 +62,34 @@ def test_the_prior_of_the_bag_factor_depends_on_the_label():
     model, batch = ModelSpec("mivae", (6,), 2).build().eval(), batch_of((6,), [4, 4])
     first, second = model.loss_terms(batch, torch.tensor([0, 1]))["bag_kl"]
     assert first != second
+
+
+def test_the_summed_elbo_charges_a_bag_once_for_its_factor():
+    def terms(elbo):
+        torch.manual_seed(0)
+        model = ModelSpec("mivae", (6,), 2, {"elbo": elbo, "latent": 12}).build().eval()
+        return model.loss_terms(batch_of((6,)), torch.tensor([0, 1]))
+
+    mean, summed = terms("mean"), terms("sum")
+    torch.testing.assert_close(summed["reconstruction"], mean["reconstruction"])
+    # The sum over 12 dimensions, against half of the sum of 6 squared errors.
+    torch.testing.assert_close(summed["instance_kl"], mean["instance_kl"] * 12 / 3)
+    torch.testing.assert_close(summed["bag_kl"], mean["bag_kl"] * 12 / 3 / torch.tensor([3, 5]))
+
+
+@pytest.mark.parametrize(("mean_loss", "trained"), [(0.0, 1), (1.0, 5)])
+def test_the_loss_on_the_mean_reaches_every_instance(mean_loss, trained):
+    options = {"mean_loss": mean_loss, "bag_factor": False, "alpha": np.inf}
+    model, batch = ModelSpec("mivae", (6,), 2, options).build(), batch_of((6,), [5])
+    batch.instances.requires_grad_()
+    model.loss(batch, torch.tensor([1])).sum().backward()
+    assert batch.instances.grad.any(dim=-1).sum() == trained
+
+
+def test_mean_pooling_moves_the_map_with_the_call():
+    model, batch = ModelSpec("mivae", (6,), 2).build().eval(), batch_of((6,), [5])
+    weight = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
+    own, blended = model(batch), Blend.of(model, weight, np.zeros(2, np.float32), 0.75)(batch)
+    linear = batch.instances @ torch.tensor(weight).T
+    torch.testing.assert_close(blended.bag_logits, own.bag_logits / 4 + 0.75 * linear.mean(dim=1))
+    torch.testing.assert_close(blended.instance_logits, own.instance_logits / 4 + 0.75 * linear)

@@ -83,6 +83,8 @@ def test_with_no_background_no_output_claims_a_patch_probability(
     words = ["train", trained, "--labels", cohort / "labels.csv", "--out", tmp_path, "--folds", 3]
     assert execute([*map(str, words), "--background", "none", "--model", model]) == 0
     assert "No class is taken for background" in capsys.readouterr().err
+    folds = json.loads((tmp_path / "model" / "model.json").read_text())["folds"]
+    assert any(fold["mean_pooling_share"] for fold in folds)
     patchlight.export(tmp_path, to="table", slides="s01")
     columns = read_csv(tmp_path / "heatmaps" / "s01.csv")[0]
     assert ("score_tumor" in columns, "p_tumor" in columns) == (True, False)

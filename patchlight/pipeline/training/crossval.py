@@ -109,6 +109,13 @@ class CrossValidation:
     def _is_default(self) -> bool:
         return self.study.settings.model == DEFAULT_MODEL and self.study.model_version > 1
 
+    @property
+    def _is_blended(self) -> bool:
+        """MIVAE's max suits a lesion, and misses faint signs that are all over a slide."""
+        study = self.study
+        is_diffuse = study.settings.model == "mivae" and not study.task.background
+        return self._is_default or (is_diffuse and study.model_version > 1)
+
     @cached_property
     def _schedule(self) -> Schedule:
         return Schedule(
@@ -134,11 +141,12 @@ class CrossValidation:
             ),
         )
         blended = Blended(trained.model, trained.model)
-        if self._is_default:
+        if self._is_blended:
             blended = blend(trained.model, self.study, split)
+        if self._is_default:
             blended = burden_if_better(blended, trained.model, self.study, split)
         outputs = self._outputs(blended.held_out, split.validation)
-        doubt = FOLD_DOUBT if self._is_default else self.study.task.fold_doubt
+        doubt = FOLD_DOUBT if self._is_blended else self.study.task.fold_doubt
         calibration = self._calibrate(
             [blended.model], [(outputs, split.validation)], split.training + split.validation, doubt
         )
