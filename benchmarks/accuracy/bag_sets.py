@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import average_precision_score, f1_score
 from torch import Tensor
 
 from benchmarks.common import remembered
 from patchlight.cohort.folds import assign_folds, validation_mask
 from patchlight.models import Bag, BagScores, MILModel, ModelSpec, Schedule, fit, score_bags
+from patchlight.models.inference import bag_logits
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.class_metrics import auroc
 
@@ -61,7 +63,8 @@ class BagSet:
 class Method:
     """A model and how it is trained. With `validate`, a fifth of the bags choose the epoch.
 
-    `members` is the size of its ensemble.
+    `members` is the size of its ensemble. With `offset`, the whole training bags set the threshold,
+    as validation bags do in `train`.
     """
 
     model: str = "conjunctive"
@@ -70,6 +73,7 @@ class Method:
     validate: bool = True
     augment: Callable[[Tensor], Tensor] | None = None
     members: int = 1
+    offset: bool = False
 
     def train(self, data: BagSet, seed: int) -> MILModel:
         shape = data.bags[0].instances.shape[1:]
@@ -87,21 +91,33 @@ class Method:
         return [self.train(data, one) for one in seeds]
 
     def on_fold(self, data: BagSet, is_test: NDArray[np.bool_], seed: int) -> dict[str, float]:
-        return measure(self.ensemble(data.select(~is_test), seed), data.select(is_test))
+        models, threshold = self.ensemble(training := data.select(~is_test), seed), 0.0
+        if self.offset:
+            line = LogisticRegression().fit(
+                bag_logits(models, training.bags)[:, 1:], training.labels
+            )
+            threshold = -line.intercept_[0] / line.coef_[0, 0]
+        return measure(models, data.select(is_test), threshold)
 
-    def cross_validated(self, name: str, data: BagSet, folds: int) -> list[dict[str, float]]:
+    def cross_validated(
+        self, name: str, data: BagSet, folds: int, first: int | None = None
+    ) -> list[dict[str, float]]:
         """Each fold's figures, kept under `name` so that an interrupted run goes on."""
         fold_of = data.folds(folds)
         return [
             remembered(f"{name}/{fold}", partial(self.on_fold, data, fold_of == fold, fold))
-            for fold in range(folds)
+            for fold in range(folds)[:first]
         ]
 
 
-def measure(models: MILModel | list[MILModel], data: BagSet) -> dict[str, float]:
+def measure(
+    models: MILModel | list[MILModel], data: BagSet, threshold: float = 0.0
+) -> dict[str, float]:
     """Instances are pooled over all bags, the negative ones too."""
     scores = score_bags(models, data.bags)
-    probabilities = softmax(np.stack([one.bag_logits for one in scores]))
+    logits = np.stack([one.bag_logits for one in scores])
+    logits[:, 1] -= 2 * threshold  # Two classes' logits mirror each other.
+    probabilities = softmax(logits)
     figures = {
         "accuracy": float(np.mean(probabilities.argmax(axis=1) == data.labels)),
         "auroc": auroc(data.labels, probabilities),

@@ -8,7 +8,10 @@ from patchlight.models import Schedule
 
 SETS = ("musk1", "musk2", "fox", "tiger", "elephant")
 # These bags are small and may hold a single witness, so none of their instances is left out.
-METHOD = Method("mivae", schedule=Schedule(epochs=40, instance_dropout=0.0), validate=False)
+SCHEDULE = Schedule(epochs=30, instance_dropout=0.0)
+METHOD = Method(
+    "mivae", {"input_dropout": 0.3, "mean_loss": 1.0}, SCHEDULE, validate=False, members=3
+)
 
 
 def main() -> None:

@@ -1,10 +1,15 @@
-"""Colon nuclei in 5 folds: on frozen features, MIVAE's ablations, and end to end."""
+"""Colon nuclei in 5 folds: "frozen" features, "pixels" end to end, and the "steps" to that."""
+
+import sys
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from benchmarks.accuracy.bag_sets import Method
 from benchmarks.accuracy.data import DEVELOPMENT_FOLDS, colon_bags
+from benchmarks.accuracy.released_mivae import RELEASED
 from benchmarks.common import column, print_table
 from patchlight.models import Schedule
 
@@ -26,21 +31,42 @@ FROZEN = {
 }
 # Convolutions start from nothing, so they get more epochs and less decay than the defaults.
 _PIXELS = Schedule(epochs=30, weight_decay=0.01, anneal=True, instances_per_bag=48, averaging=0.9)
-END_TO_END = {
-    "conjunctive": Method("conjunctive", {}, _PIXELS, validate=False, augment=turned),
-    "mivae": Method("mivae", {"latent": 64}, _PIXELS, validate=False, augment=turned),
+_LONGER = replace(_PIXELS, epochs=90, instances_per_bag=16)
+_JOINT = {"latent": 64, "classifier": "joint", "width": 256, "alpha": 1e4}
+_on_pixels = partial(Method, validate=False, augment=turned)
+PIXELS = {
+    "conjunctive": _on_pixels("conjunctive", {}, _PIXELS),
+    "mivae": _on_pixels("mivae", {"latent": 64}, _PIXELS),
+    "mivae-joint, longer": _on_pixels("mivae", _JOINT, _LONGER, offset=True),
+}
+# On the development folds, and with no decoder, which is two fifths of the time.
+_BARE = {"latent": 64, "decoder": False}
+STEPS = {
+    "Ours": _on_pixels("mivae", _BARE, _PIXELS),
+    "No instance dropout": _on_pixels("mivae", _BARE, replace(_PIXELS, instance_dropout=0.0)),
+    "The released classifier and alpha": _on_pixels("mivae", _BARE | _JOINT, _PIXELS),
+    "That, for three times the steps": _on_pixels("mivae", _BARE | _JOINT, _LONGER),
+}
+# The methods, and on how many of the folds.
+PARTS = {
+    "frozen": (FROZEN, 5),
+    "pixels": (PIXELS, 5),
+    "steps": (STEPS, DEVELOPMENT_FOLDS),
+    "released": ({"As released": RELEASED}, 1),
 }
 
 
 def main() -> None:
-    rows = []
-    for kind, methods in (("frozen", FROZEN), ("end to end", END_TO_END)):
-        data = colon_bags(frozen=kind == "frozen")
+    for part in sys.argv[1:] or PARTS:
+        (methods, first), data, rows = PARTS[part], colon_bags(frozen=part == "frozen"), []
         for name, method in methods.items():
-            runs = method.cross_validated(f"colon/{kind} {name}", data, folds=5)
+            runs = method.cross_validated(f"colon/{part} {name}", data, folds=5, first=first)
             figures = (column(runs, figure) for figure in ("accuracy", "auroc", "instance_ap"))
-            rows.append([name, kind, *figures, column(runs[DEVELOPMENT_FOLDS:], "instance_ap")])
-    print_table(["Model", "Input", "Accuracy", "AUROC", "Nucleus AP", "AP, untouched folds"], rows)
+            untouched = (
+                column(runs[DEVELOPMENT_FOLDS:], own) for own in ("accuracy", "instance_ap")
+            )
+            rows.append([name, *figures, *untouched])
+        print_table([part, "Accuracy", "AUROC", "Nucleus AP", "Untouched: accuracy", "AP"], rows)
 
 
 if __name__ == "__main__":

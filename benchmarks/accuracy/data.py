@@ -89,8 +89,9 @@ def _generate(script: str, sources: list[Path], folder: Path, **options: int) ->
 
 
 @cache
-def mosaic_bags(name: str) -> BagSet:
-    cohort, features = mosaic_cohort(name), mosaic_features(name, DEFAULT_ENCODER) / "features"
+def mosaic_bags(name: str, views: int = 0) -> BagSet:
+    cohort = mosaic_cohort(name)
+    features = mosaic_features(name, DEFAULT_ENCODER, views=views) / "features"
     table = pd.read_csv(cohort / "labels.csv")
     bags, truth = [], []
     for slide in table.slide:
@@ -98,7 +99,7 @@ def mosaic_bags(name: str) -> BagSet:
         regions = read_annotations(
             cohort / "truth" / f"{slide}.geojson", file.overview().qupath_corner
         )
-        bags.append(Bag(file[:]))
+        bags.append(Bag(file[:], views=np.split(file.views[:], views) if views else ()))
         truth.append(is_annotated(regions, file.layout().coords, file.info.footprint_px))
     return BagSet(bags, (table.label == "tumor").to_numpy(np.int64), truth)
 
@@ -106,7 +107,10 @@ def mosaic_bags(name: str) -> BagSet:
 @cache
 def development_bags(patient: str) -> BagSet:
     """Sixteen large bags of one training patient, of 256 features."""
-    folder = large_bags(patient, slides=16, side=48, width=256)
+    return read_large_bags(large_bags(patient, slides=16, side=48, width=256))
+
+
+def read_large_bags(folder: Path) -> BagSet:
     table = pd.read_csv(folder / "labels.csv")
     bags, truth = [], []
     for slide in table.slide:

@@ -1,16 +1,19 @@
-"""Bags of ten digits that are positive when they hold both a 3 and a 5."""
+"""Bags of ten digits that are positive when they hold a 9, or a 9 in their first half."""
 
+import sys
 from functools import cache, partial
 
 import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
 
 from benchmarks.accuracy.bag_sets import BagSet, Method, instance_scores
-from benchmarks.common import data_folder, print_table, remembered
+from benchmarks.common import data_folder, print_table, remembered, spread
 from patchlight.models import Bag, Schedule, score_bags
 
-BAGS, BAG_SIZE, KEY_DIGITS = 400, 10, (3, 5)
-MODELS = (
+BAGS, BAG_SIZE, KEY_DIGIT, SEEDS = 300, 10, 9, 5
+SCHEDULE = Schedule(epochs=7, weight_decay=0.01, anneal=True, bags_per_step=4, averaging=0.0)
+_method = partial(Method, schedule=SCHEDULE, validate=False)
+_POOLINGS = (
     "conjunctive",
     "conjunctive-sigmoid",
     "additive",
@@ -20,11 +23,16 @@ MODELS = (
     "embedding-max",
     "embedding-mean",
 )
-SCHEDULE = Schedule(epochs=15, weight_decay=0.01, anneal=True, bags_per_step=4, averaging=0.0)
+_PLACES = ("none", "weights", "predictor", "both")
+# In how many of the first places the digit counts, and the methods.
+PARTS = {
+    "poolings": (BAG_SIZE, {model: _method(model) for model in _POOLINGS}),
+    "position": (BAG_SIZE // 2, {own: _method(options={"position": own}) for own in _PLACES}),
+}
 
 
 @cache
-def bags(is_test: bool) -> BagSet:
+def bags(is_test: bool, places: int) -> BagSet:
     """Random bags, every second one positive. No image is in both parts."""
     arrays = np.load(data_folder() / "papers" / "mnist" / "mnist_5k.npz")
     own = (np.arange(len(arrays["y"])) % 5 < 2) == is_test
@@ -32,29 +40,34 @@ def bags(is_test: bool) -> BagSet:
     rng, rows = np.random.default_rng(int(is_test)), []
     while len(rows) < BAGS:
         drawn = rng.choice(len(digits), BAG_SIZE, replace=False)
-        if np.isin(KEY_DIGITS, digits[drawn]).all() == len(rows) % 2:
+        if (KEY_DIGIT in digits[drawn[:places]]) == len(rows) % 2:
             rows.append(drawn)
-    truth = [np.isin(digits[own], KEY_DIGITS) for own in rows]
-    return BagSet([Bag(images[own]) for own in rows], np.arange(BAGS) % 2, truth)
+    made = [Bag(images[own], np.arange(BAG_SIZE)[:, None]) for own in rows]
+    return BagSet(made, np.arange(BAGS) % 2, [digits[own] == KEY_DIGIT for own in rows])
 
 
-def figures(model: str) -> list[float]:
-    test = bags(is_test=True)
-    trained = Method(model, schedule=SCHEDULE, validate=False).train(bags(is_test=False), seed=0)
-    scores = score_bags(trained, test.bags)
+def figures(method: Method, places: int, seed: int) -> list[float]:
+    test = bags(True, places)
+    scores = score_bags(method.train(bags(False, places), seed), test.bags)
     levels = [
         (test.labels, np.array([one.bag_logits[1] for one in scores])),
         (np.concatenate(test.truth or []), np.concatenate([*map(instance_scores, scores)])),
     ]
     aurocs = [roc_auc_score(truth, values) for truth, values in levels]
     f1s = [f1_score(truth, values > 0, average="macro") for truth, values in levels]
-    return [*aurocs, aurocs[1] - aurocs[0], *f1s, f1s[1] - f1s[0]]
+    return [*aurocs, *f1s, f1s[1] - f1s[0]]
 
 
 def main() -> None:
-    found = {model: remembered(f"mnist/{model}", partial(figures, model)) for model in MODELS}
-    header = ["Model", "Bag AUROC", "Instance AUROC", "Gap", "Bag F1", "Instance F1", "Gap"]
-    print_table(header, ([name, *(f"{v:.3f}" for v in values)] for name, values in found.items()))
+    for part in sys.argv[1:] or PARTS:
+        (places, methods), rows = PARTS[part], []
+        for name, method in methods.items():
+            runs = [
+                remembered(f"mnist/{part} {name} {seed}", partial(figures, method, places, seed))
+                for seed in range(SEEDS)
+            ]
+            rows.append([name, *map(spread, np.transpose(runs))])
+        print_table([part, "Bag AUROC", "Instance AUROC", "Bag F1", "Instance F1", "Gap"], rows)
 
 
 if __name__ == "__main__":
