@@ -1,17 +1,20 @@
-"""Colon nuclei in 5 folds: "frozen" features, "pixels" end to end, and the "steps" to that."""
+"""Colon nuclei in 5 folds: "frozen" features, "pixels" end to end, and why MIVAE falls short."""
 
 import sys
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
+from scipy.special import expit
+from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 
 from benchmarks.accuracy.bag_sets import Method
 from benchmarks.accuracy.data import DEVELOPMENT_FOLDS, colon_bags
 from benchmarks.accuracy.released_mivae import RELEASED
-from benchmarks.common import column, print_table
-from patchlight.models import Schedule
+from benchmarks.common import column, print_table, remembered
+from patchlight.models import Schedule, score_bags
 
 
 def turned(images: Tensor) -> Tensor:
@@ -52,12 +55,33 @@ PARTS = {
     "frozen": (FROZEN, 5),
     "pixels": (PIXELS, 5),
     "steps": (STEPS, DEVELOPMENT_FOLDS),
-    "released": ({"As released": RELEASED}, 1),
+    "released": ({"As released": RELEASED}, DEVELOPMENT_FOLDS),
 }
 
 
+def read_outs(fold: int) -> dict[str, float]:
+    """The bags' accuracy from one MIVAE's nuclei, pooled in two ways and cut on training bags."""
+    data = colon_bags(frozen=False)
+    is_test = data.folds(5) == fold
+    scores = score_bags(STEPS["Ours"].train(data.select(~is_test), fold), data.bags)
+    found = {"Its own logit": np.array([own.bag_logits[1] for own in scores])}
+    for name, pool in (("The strongest nucleus", np.max), ("The mean of its nuclei", np.mean)):
+        found[name] = np.array([pool(expit(2 * own.instance_logits[:, 1])) for own in scores])
+    cut = DecisionTreeClassifier(max_depth=1)
+    return {
+        name: cut.fit(own[~is_test, None], data.labels[~is_test]).score(
+            own[is_test, None], data.labels[is_test]
+        )
+        for name, own in found.items()
+    }
+
+
 def main() -> None:
-    for part in sys.argv[1:] or PARTS:
+    parts = sys.argv[1:] or [*PARTS, "pooling"]
+    if "pooling" in parts:
+        runs = [remembered(f"colon/pooling/{fold}", partial(read_outs, fold)) for fold in range(5)]
+        print_table(["Read from", "Accuracy"], ([name, column(runs, name)] for name in runs[0]))
+    for part in filter(PARTS.__contains__, parts):
         (methods, first), data, rows = PARTS[part], colon_bags(frozen=part == "frozen"), []
         for name, method in methods.items():
             runs = method.cross_validated(f"colon/{part} {name}", data, folds=5, first=first)

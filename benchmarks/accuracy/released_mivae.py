@@ -1,6 +1,7 @@
 """MIVAE for nuclei as its author released it, for comparison with ours.
 
 It keeps our table for z_B's prior and our closed form of its KL term, and takes the last epoch.
+A step sees 48 nuclei of each bag and not all, which would take half an hour a fold.
 """
 
 import math
@@ -47,6 +48,7 @@ SCHEDULE = Schedule(
     learning_rate=5e-4,
     weight_decay=5e-4,
     bags_per_step=100,
+    instances_per_bag=48,
     instance_dropout=0.0,
     averaging=0.0,
 )
