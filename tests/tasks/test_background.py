@@ -81,7 +81,7 @@ def test_with_no_background_no_output_claims_a_patch_probability(
     trained, cohort, tmp_path, capsys, model
 ):
     words = ["train", trained, "--labels", cohort / "labels.csv", "--out", tmp_path, "--folds", 3]
-    assert execute([*map(str, words), "--background", "none", "--model", model]) == 0
+    assert execute([*map(str, words), "--background=none", f"--model={model}", "--workers=1"]) == 0
     assert "No class is taken for background" in capsys.readouterr().err
     folds = json.loads((tmp_path / "model" / "model.json").read_text())["folds"]
     assert any(fold["mean_pooling_share"] for fold in folds)
