@@ -1,28 +1,42 @@
-"""MIVAE on Musk1, Musk2, Fox, Tiger and Elephant, in 10 folds."""
+"""MIVAE on Musk1, Musk2, Fox, Tiger and Elephant in 10 folds, beside miGraph on the same folds."""
+
+from functools import partial
 
 import numpy as np
 
 from benchmarks.accuracy.bag_sets import BagSet, Method
-from benchmarks.common import column, data_folder, print_table
+from benchmarks.accuracy.migraph import migraph_accuracies
+from benchmarks.common import data_folder, print_table, remembered
 from patchlight.models import Schedule
 
-SETS = ("musk1", "musk2", "fox", "tiger", "elephant")
+SETS, FOLDS = ("musk1", "musk2", "fox", "tiger", "elephant"), 10
 # These bags are small and may hold a single witness, so none of their instances is left out.
-SCHEDULE = Schedule(epochs=30, instance_dropout=0.0)
-METHOD = Method(
-    "mivae", {"input_dropout": 0.3, "mean_loss": 1.0}, SCHEDULE, validate=False, members=3
-)
+_method = partial(Method, "mivae", validate=False)
+METHODS = {
+    "MIVAE": _method({}, Schedule(epochs=40, instance_dropout=0.0)),
+    "Three, regularised": _method(
+        {"input_dropout": 0.3, "mean_loss": 1.0},
+        Schedule(epochs=30, instance_dropout=0.0),
+        members=3,
+    ),
+}
+
+
+def accuracies(name: str) -> list[float]:
+    arrays = np.load(data_folder() / "papers" / "classic" / f"{name}.npz")
+    data = BagSet.grouped(arrays["X"], arrays["bag"], arrays["y"])
+    runs = (
+        own.cross_validated(f"classic/{name} {key}", data, FOLDS) for key, own in METHODS.items()
+    )
+    graph = remembered(f"classic/{name} miGraph", partial(migraph_accuracies, data, FOLDS))
+    return [*(np.mean([run["accuracy"] for run in own]) for own in runs), *graph]
 
 
 def main() -> None:
-    rows, means = [], []
-    for name in SETS:
-        arrays = np.load(data_folder() / "papers" / "classic" / f"{name}.npz")
-        data = BagSet.grouped(arrays["X"], arrays["bag"], arrays["y"])
-        runs = METHOD.cross_validated(f"classic/{name}", data, folds=10)
-        rows.append([name.capitalize(), column(runs, "accuracy")])
-        means.append(np.mean([run["accuracy"] for run in runs]))
-    print_table(["Set", "Accuracy"], [*rows, ["Mean", f"{np.mean(means):.3f}"]])
+    found = {name.capitalize(): accuracies(name) for name in SETS}
+    found["Mean"] = list(np.mean(list(found.values()), axis=0))
+    header = ["Set", *METHODS, "miGraph", "miGraph, tuned on the test folds"]
+    print_table(header, ([name, *(f"{v:.3f}" for v in own)] for name, own in found.items()))
 
 
 if __name__ == "__main__":
