@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The tests' models are tiny, so threads only get in the way of two test processes.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
+# Those that training starts must not spin on the other process's core.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
 
 .PHONY: install demo test test-browser test-cluster test-image lint
 

@@ -32,6 +32,8 @@ PARTS = {
     "Neither, and no KL term": Method("mivae", _BARE | {"alpha": 1e4}),
     "Neither, and no instance dropout": Method("mivae", _BARE, Schedule(instance_dropout=0.0)),
     "Neither, and no weight decay": Method("mivae", _BARE, Schedule(weight_decay=0.0)),
+    "The witness start": Method("mivae", {"witness_start": True}),
+    "That, with neither": Method("mivae", _BARE | {"witness_start": True}),
 }
 COHORTS, SITE_FOLDS, LEAST_OF_A_SITE = ("external", "other-lab"), 3, 15
 

@@ -21,7 +21,7 @@ MAPS: Runs = [
 POOLINGS: Runs = [
     (RESNET18, {"model": "conjunctive"}, 1),
     (RESNET18, {"model": "conjunctive", "neighbours": True}, 1),
-    *((encoder, {"model": "mivae"}, 3) for encoder in (RESNET18, DEFAULT_ENCODER)),
+    (DEFAULT_ENCODER, {"model": "mivae"}, 3),
     *((RESNET18, {"model": m}, 1) for m in MODELS if not m.startswith(("mivae", "conjunctive"))),
     (RESNET18, {"model": "conjunctive-sigmoid"}, 1),
 ]

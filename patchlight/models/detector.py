@@ -12,19 +12,17 @@ from torch.nn import functional
 
 from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, instance_network
-from patchlight.models.bags import Bag, Batch, collate
+from patchlight.models.bags import Bag, Batch
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of
 from patchlight.models.poolings import SoftmaxGate, weighted_sum
 from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
-from patchlight.models.sampling import sample_rows
-from patchlight.models.witnesses import Background, ReadBag, find_discriminant
+from patchlight.models.witnesses import Background, find_discriminant, some_bags_of
 
 # Each instance weighs this much of the one before it, so the first five have 92% in any bag.
 RANK_DECAY = 0.6
 WEIGHTED_INSTANCES = 64
 # Only the weighted instances and this many others get a gradient, which is most of the cost.
 SAMPLED_INSTANCES = 128
-STARTING_BAGS, STARTING_INSTANCES = 48, 16_384
 
 
 class LesionDetector(MILModel):
@@ -93,24 +91,15 @@ class LesionDetector(MILModel):
 
     @torch.no_grad()
     def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
-        def read(bag: Bag, rows: np.ndarray | slice) -> Tensor:
-            return self.standardise(collate([bag], [rows]).instances[0].to(self.device))
-
-        def some_bags_of(label: int) -> list[ReadBag]:
-            chosen = rng.permutation(np.flatnonzero(labels == label))[:STARTING_BAGS]
-            own = [bags[index] for index in chosen]
-            return [partial(read, b, sample_rows(len(b), STARTING_INSTANCES, rng)) for b in own]
-
-        if self.background not in labels:
-            raise InputError(f"No bag has the background's label, {self.background}.")
-        background = Background.of(some_bags_of(self.background))
+        bags_of = partial(some_bags_of, model=self, bags=bags, labels=labels, rng=rng)
+        background = Background.of(bags_of(self.background))
         self.normal_means = background.bag_means * self.standardise.std
         if not self.witness_start:
             return
         self.classifier.weight.zero_()
         self.linear.weight.zero_()
         for label in sorted(set(labels.tolist()) - {self.background}):
-            weight, bias = find_discriminant(some_bags_of(label), background)
+            weight, bias = find_discriminant(bags_of(label), background)
             self.linear.weight[label], self.bias[label] = weight, bias / BIAS_GAIN
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:

@@ -1,15 +1,19 @@
 """MIVAE (Zhang 2021): a latent for each instance, and one shared by the bag."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, image_convolutions, image_decoder
-from patchlight.models.bags import Batch
+from patchlight.models.bags import Bag, Batch
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, masked_mean, one_of, per_instance
+from patchlight.models.witnesses import Background, find_discriminant, some_bags_of
 
 LOG_VARIANCE_LIMIT = 8.0
 
@@ -51,6 +55,7 @@ class MIVAE(MILModel):
             and for z_j in every instance, so what they share is cheaper in z_B.
         mean_loss: For the bag as its mean instance logit tells it. It gives every instance a
             gradient, where a max that starts on the wrong instances may never leave them.
+        witness_start: Whether training starts from a search for the lesion, or at random.
     """
 
     # A max trains one instance of a bag. Leaving some out gives the runners-up their turn.
@@ -70,10 +75,16 @@ class MIVAE(MILModel):
         bag_factor: bool = True,
         elbo: Literal["mean", "sum"] = "mean",
         mean_loss: float = 0.0,
+        witness_start: bool = False,
     ) -> None:
         super().__init__(instance_shape)
         kinds = ["paper", "instance", *(["joint"] if bag_factor else [])]
         self._is_joint = one_of("classifier", classifier, kinds) == "joint"
+        if witness_start and (classifier, len(instance_shape), classes) != ("paper", 1, 2):
+            raise InputError(
+                "witness_start needs feature vectors, two classes and the paper's classifier."
+            )
+        self.witness_start = witness_start
         self.independent_instances = not self._is_joint
         self.alpha, self.mean_loss = alpha, mean_loss
         self._is_summed = one_of("elbo", elbo, ["mean", "sum"]) == "sum"
@@ -93,6 +104,25 @@ class MIVAE(MILModel):
             self.instance_classifier = _perceptron(inputs, width, classes, dropout)
         has_bag_term = bag_factor and classifier == "paper"
         self.bag_classifier = nn.Linear(latent, classes) if has_bag_term else None
+
+    @torch.no_grad()
+    def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
+        if self.witness_start:
+            background, positive = (some_bags_of(own, self, bags, labels, rng) for own in (0, 1))
+            self._start_from(*find_discriminant(positive, Background.of(background)))
+
+    def _start_from(self, weight: Tensor, bias: Tensor) -> None:
+        """Make a linear discriminant the first dimension of z_j, and that the instance's logit."""
+        first, *_, last = cast(Sequence[nn.Linear], self.encoders[0])
+        classifier = cast(nn.Linear, self.instance_classifier)
+        # A pair of opposite ReLUs is linear. There are several pairs, to outlast dropout.
+        pairs = first.out_features // 8 or first.out_features // 2
+        signs = weight.new_tensor([1, -1]).repeat(pairs)
+        first.weight[: 2 * pairs], first.bias[: 2 * pairs] = signs[:, None] * weight, 0
+        for parameter in (last.weight[0], last.bias[0], *classifier.parameters()):
+            parameter.zero_()
+        last.weight[0, : 2 * pairs] = signs / pairs
+        classifier.weight[1, 0], classifier.bias[1] = 1, bias
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         def encode(real: Tensor) -> Tensor:

@@ -8,13 +8,21 @@ positive bag. A bag's witnesses are its instances that score highest.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from patchlight.errors import InputError
+from patchlight.models.bags import Bag, collate
+from patchlight.models.base import MILModel
+from patchlight.models.sampling import sample_rows
 
 # Gives a bag's standardised instances, (N, features). Bags are read again rather than kept.
 ReadBag = Callable[[], Tensor]
 
+STARTING_BAGS, STARTING_INSTANCES = 48, 16_384
 WITNESSES = 2
 MOST_SEEDS = 32
 REFINEMENTS = 2
@@ -50,6 +58,20 @@ class Background:
         offsets = instances - self.mean
         distances = (offsets @ self.precision * offsets).sum(dim=1)
         return offsets[distances.topk(min(WITNESSES, len(offsets))).indices].mean(dim=0)
+
+
+def some_bags_of(
+    label: int, model: MILModel, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
+) -> list[ReadBag]:
+    """A sample of one class's bags and of their instances, as the model sees them."""
+
+    def read(bag: Bag, rows: np.ndarray | slice) -> Tensor:
+        return model.standardise(collate([bag], [rows]).instances[0].to(model.device))
+
+    if label not in labels:
+        raise InputError(f"No bag has the label {label}, so no lesion can be searched for.")
+    chosen = (bags[i] for i in rng.permutation(np.flatnonzero(labels == label))[:STARTING_BAGS])
+    return [partial(read, bag, sample_rows(len(bag), STARTING_INSTANCES, rng)) for bag in chosen]
 
 
 def find_discriminant(positive: Sequence[ReadBag], background: Background) -> tuple[Tensor, Tensor]:

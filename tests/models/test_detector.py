@@ -77,7 +77,7 @@ def test_bad_input_is_named():
     spec = ModelSpec("conjunctive", (WIDTH,), 2, {"background": 0})
     with pytest.raises(InputError, match="class number from 0 to 1"):
         fit(ModelSpec("conjunctive", (WIDTH,), 2, {"background": 2}), bags, [0, 1])
-    with pytest.raises(InputError, match="No bag has the background's label"):
+    with pytest.raises(InputError, match="No bag has the label 0"):
         fit(spec, bags, [1, 1])
     bags[0].instances[0, 0] = np.nan
     with pytest.raises(StoppedError, match="NaN"):

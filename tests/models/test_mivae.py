@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from patchlight.models import Bag, ModelSpec, collate
+from patchlight.errors import InputError
+from patchlight.models import Bag, ModelSpec, Schedule, collate, fit, score_bags
 from patchlight.models.blend import Blend
 from patchlight.models.mivae import Gaussian
 
@@ -93,3 +94,23 @@ def test_mean_pooling_moves_the_map_with_the_call():
     linear = batch.instances @ torch.tensor(weight).T
     torch.testing.assert_close(blended.bag_logits, own.bag_logits / 4 + 0.75 * linear.mean(dim=1))
     torch.testing.assert_close(blended.instance_logits, own.instance_logits / 4 + 0.75 * linear)
+
+
+@pytest.mark.parametrize("width", [4, 128])
+def test_the_witness_start_finds_a_speck_that_a_random_start_misses(width):
+    rng, labels = np.random.default_rng(0), np.arange(16) % 2
+    instances = rng.normal(size=(16, 500, 24))
+    instances[labels == 1, :2, :8] += 3
+
+    def specks_found(witness_start):
+        spec = ModelSpec("mivae", (24,), 2, {"witness_start": witness_start, "width": width})
+        model = fit(spec, [*map(Bag, instances)], labels, schedule=Schedule(epochs=1)).model
+        scores = score_bags(model, [*map(Bag, instances[labels == 1])])
+        return sum(own.instance_logits[:, 1].argmax() < 2 for own in scores)
+
+    assert specks_found(False) < specks_found(True) == 8
+
+
+def test_the_witness_start_is_for_two_classes():
+    with pytest.raises(InputError, match="two classes"):
+        ModelSpec("mivae", (6,), 3, {"witness_start": True}).build()

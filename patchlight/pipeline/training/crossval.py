@@ -102,6 +102,8 @@ class CrossValidation:
         options = settings.model_options()
         if self._is_default and task.background and settings.position in ("none", "weights"):
             options["background"] = task.outputs.index(task.background)
+        if self._is_mivae and task.outputs[:-1] == (task.background,):
+            options["witness_start"] = True
         shape = (self.study.features.origin().dimensions,)
         return ModelSpec(settings.model, shape, len(task.outputs), options)
 
@@ -110,11 +112,13 @@ class CrossValidation:
         return self.study.settings.model == DEFAULT_MODEL and self.study.model_version > 1
 
     @property
+    def _is_mivae(self) -> bool:
+        return self.study.settings.model == "mivae" and self.study.model_version > 1
+
+    @property
     def _is_blended(self) -> bool:
         """MIVAE's max suits a lesion, and misses faint signs that are all over a slide."""
-        study = self.study
-        is_diffuse = study.settings.model == "mivae" and not study.task.background
-        return self._is_default or (is_diffuse and study.model_version > 1)
+        return self._is_default or (self._is_mivae and not self.study.task.background)
 
     @cached_property
     def _schedule(self) -> Schedule:

@@ -118,9 +118,17 @@ def test_training_elsewhere_leaves_the_features_alone_and_the_model_predicts(
 ):
     before = snapshot(trained)
     patchlight.train(
-        trained, labels=cohort / "labels.csv", out=tmp_path / "a", folds=3, epochs=1, **settings
+        trained,
+        labels=cohort / "labels.csv",
+        out=tmp_path / "a",
+        folds=3,
+        epochs=1,
+        workers=1,
+        **settings,
     )
     assert snapshot(trained) == before
+    options = json.loads((tmp_path / "a" / "model" / "model.json").read_text())["options"]
+    assert options.get("witness_start", False) == (settings.get("model") in (None, "mivae"))
     assert patchlight.predict(tmp_path / "a", predicted, out=tmp_path / "b").counts["done"] == 4
     assert len(list((tmp_path / "b" / "heatmaps").iterdir())) == 12
 
