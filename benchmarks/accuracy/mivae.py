@@ -123,6 +123,11 @@ STUDIES: dict[str, tuple[Callable[[Method, int], dict[str, float]], dict[str, Me
 }
 
 
+def summary(values: list[float]) -> str:
+    """Two runs are both given, since their mean would hide that one of them failed."""
+    return spread(values) if len(values) > 2 else ", ".join(f"{value:.3f}" for value in values)
+
+
 def main() -> None:
     for part in sys.argv[1:] or STUDIES:
         (study, methods, repeats), rows = STUDIES[part], []
@@ -131,7 +136,7 @@ def main() -> None:
                 remembered(f"mivae/{part} {name} {index}", partial(study, method, index))
                 for index in range(repeats)
             ]
-            rows.append([name, *(spread(run[key] for run in runs) for key in runs[0])])
+            rows.append([name, *(summary([run[key] for run in runs]) for key in runs[0])])
         print_table([part, *runs[0]], rows)
 
 
