@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from scipy.special import expit
 from sklearn.tree import DecisionTreeClassifier
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from benchmarks.accuracy.data import DEVELOPMENT_FOLDS, colon_bags
 from benchmarks.accuracy.released_mivae import RELEASED
 from benchmarks.common import column, print_table, remembered
 from patchlight.models import Schedule, score_bags
+from patchlight.tasks.calibration import softmax
 
 
 def turned(images: Tensor) -> Tensor:
@@ -65,8 +65,9 @@ def read_outs(fold: int) -> dict[str, float]:
     is_test = data.folds(5) == fold
     scores = score_bags(STEPS["Ours"].train(data.select(~is_test), fold), data.bags)
     found = {"Its own logit": np.array([own.bag_logits[1] for own in scores])}
+    nuclei = [softmax(own.instance_logits)[:, 1] for own in scores]
     for name, pool in (("The strongest nucleus", np.max), ("The mean of its nuclei", np.mean)):
-        found[name] = np.array([pool(expit(2 * own.instance_logits[:, 1])) for own in scores])
+        found[name] = np.array([pool(own) for own in nuclei])
     cut = DecisionTreeClassifier(max_depth=1)
     return {
         name: cut.fit(own[~is_test, None], data.labels[~is_test]).score(
@@ -76,21 +77,27 @@ def read_outs(fold: int) -> dict[str, float]:
     }
 
 
+def print_read_outs() -> None:
+    runs = [remembered(f"colon/pooling/{fold}", partial(read_outs, fold)) for fold in range(5)]
+    print_table(["Read from", "Accuracy"], ([name, column(runs, name)] for name in runs[0]))
+
+
+def print_methods(part: str) -> None:
+    (methods, first), data, rows = PARTS[part], colon_bags(frozen=part == "frozen"), []
+    for name, method in methods.items():
+        runs = method.cross_validated(f"colon/{part} {name}", data, folds=5, first=first)
+        figures = (column(runs, figure) for figure in ("accuracy", "auroc", "instance_ap"))
+        untouched = (column(runs[DEVELOPMENT_FOLDS:], own) for own in ("accuracy", "instance_ap"))
+        rows.append([name, *figures, *untouched])
+    print_table([part, "Accuracy", "AUROC", "Nucleus AP", "Untouched: accuracy", "AP"], rows)
+
+
 def main() -> None:
-    parts = sys.argv[1:] or [*PARTS, "pooling"]
-    if "pooling" in parts:
-        runs = [remembered(f"colon/pooling/{fold}", partial(read_outs, fold)) for fold in range(5)]
-        print_table(["Read from", "Accuracy"], ([name, column(runs, name)] for name in runs[0]))
-    for part in filter(PARTS.__contains__, parts):
-        (methods, first), data, rows = PARTS[part], colon_bags(frozen=part == "frozen"), []
-        for name, method in methods.items():
-            runs = method.cross_validated(f"colon/{part} {name}", data, folds=5, first=first)
-            figures = (column(runs, figure) for figure in ("accuracy", "auroc", "instance_ap"))
-            untouched = (
-                column(runs[DEVELOPMENT_FOLDS:], own) for own in ("accuracy", "instance_ap")
-            )
-            rows.append([name, *figures, *untouched])
-        print_table([part, "Accuracy", "AUROC", "Nucleus AP", "Untouched: accuracy", "AP"], rows)
+    for part in sys.argv[1:] or [*PARTS, "pooling"]:
+        if part == "pooling":
+            print_read_outs()
+        else:
+            print_methods(part)
 
 
 if __name__ == "__main__":

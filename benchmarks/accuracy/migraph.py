@@ -32,7 +32,7 @@ def _kernels(data: BagSet, is_training: NDArray) -> Iterator[NDArray]:
     squared = euclidean_distances(np.vstack(bags), squared=True) / scaler.n_features_in_
     for width in WIDTHS:
         kernel = weights @ np.exp(-squared / width) @ weights.T
-        yield kernel / np.sqrt(np.outer(*[kernel.diagonal()] * 2))
+        yield kernel / np.sqrt(np.outer(kernel.diagonal(), kernel.diagonal()))
 
 
 def _settings_scored(data: BagSet, is_test: NDArray) -> Iterator[tuple[float, float]]:
@@ -48,6 +48,7 @@ def _settings_scored(data: BagSet, is_test: NDArray) -> Iterator[tuple[float, fl
 
 def migraph_accuracies(data: BagSet, folds: int) -> tuple[float, float]:
     """With settings chosen in each fold's training bags, and with the best on the test folds."""
-    scored = [list(_settings_scored(data, data.folds(folds) == fold)) for fold in range(folds)]
+    fold_of = data.folds(folds)
+    scored = [list(_settings_scored(data, fold_of == fold)) for fold in range(folds)]
     inner, tested = np.moveaxis(scored, -1, 0)
     return tested[np.arange(folds), inner.argmax(axis=1)].mean(), tested.mean(axis=0).max()
