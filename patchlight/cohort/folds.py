@@ -56,13 +56,16 @@ def stable_folds(
     """
     fold_of = {patient: earlier[patient] for patient in strata if patient in earlier}
     for stratum, size in Counter(strata.values()).items():
-        own = [patient for patient in strata if strata[patient] == stratum]
-        held = Counter(fold_of[patient] for patient in own if patient in fold_of)
+        patients = [patient for patient in strata if strata[patient] == stratum]
+        sizes = Counter(fold_of[patient] for patient in patients if patient in fold_of)
         share, spare = divmod(size, folds)
-        wishes = [(digest(seed, same_id(p), f), p, f) for p in own for f in range(folds)]
+        waiting = (patient for patient in patients if patient not in fold_of)
+        wishes = [(digest(seed, same_id(p), f), p, f) for p in waiting for f in range(folds)]
         for _, patient, fold in sorted(wishes):
-            has_spare = sum(max(n - share, 0) for n in held.values()) < spare
-            if patient not in fold_of and held[fold] < share + has_spare:
+            if patient in fold_of:
+                continue
+            has_spare = sum(max(n - share, 0) for n in sizes.values()) < spare
+            if sizes[fold] < share + has_spare:
                 fold_of[patient] = fold
-                held[fold] += 1
+                sizes[fold] += 1
     return fold_of

@@ -4,6 +4,8 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, compress
 from pathlib import Path
 
 from patchlight.cohort.cohort import Cohort
@@ -115,9 +117,10 @@ def _sites_as_before(cohort: Cohort, earlier: Mapping[str, str], folds: int) -> 
     fold_of = {row.site: earlier[row.patient] for row in rows if row.patient in earlier}
     if not fold_of:
         return None
-    for site, _ in Counter(row.site for row in rows if row.site not in fold_of).most_common():
-        sizes = Counter(fold_of.get(row.site) for row in rows)
+    sizes = Counter(fold_of.get(row.site) for row in rows)
+    for site, size in Counter(row.site for row in rows if row.site not in fold_of).most_common():
         fold_of[site] = min(map(str, range(folds)), key=sizes.__getitem__)
+        sizes[fold_of[site]] += size
     splits = _each_tested({row.slide: fold_of[row.site] for row in rows})
     return splits if _are_usable(cohort, splits, folds) else None
 
@@ -208,16 +211,24 @@ def _with_validation(cohort: Cohort, split: Split, seed: int, marked: Collection
         return split
     bags = cohort.bags(split.training)
     patients = [cohort.rows[bag[0]].patient for bag in bags]
-    held = validation_mask(patients, cohort.stratum_numbers(bags), seed)
-    validation = {
-        slide for bag, is_held in zip(bags, held, strict=True) if is_held for slide in bag
-    }
-    patients_slides = cohort.patients(split.training)
-    spare = [own for own in patients_slides if set(own).isdisjoint({*validation, *marked})]
-    for own in (own for own in patients_slides if own[0] in validation and set(own) & set(marked)):
-        strata = {cohort.stratum_of[slide] for slide in own}
-        if alike := [other for other in spare if {cohort.stratum_of[s] for s in other} == strata]:
-            spare.remove(other := min(alike, key=lambda slides: digest(seed, slides)))
-            validation = validation - set(own) | set(other)
+    is_chosen = validation_mask(patients, cohort.stratum_numbers(bags), seed)
+    validation = set(chain.from_iterable(compress(bags, is_chosen)))
+    if marked:
+        validation = _without_marked(cohort, split, validation, set(marked), seed)
     training = tuple(slide for slide in split.training if slide not in validation)
     return replace(split, training=training, validation=tuple(sorted(validation)))
+
+
+def _without_marked(
+    cohort: Cohort, split: Split, validation: set[str], marked: set[str], seed: int
+) -> set[str]:
+    """The validation part, with each marked patient exchanged for one of the same strata."""
+    leaving, spare, exchanged = defaultdict(list), defaultdict(list), set()
+    for slides in cohort.patients(split.training):
+        if (slides[0] in validation) != marked.isdisjoint(slides):
+            side = leaving if slides[0] in validation else spare
+            side[frozenset(cohort.stratum_of[slide] for slide in slides)].append(slides)
+    for strata, patients in leaving.items():
+        entering = sorted(spare[strata], key=partial(digest, seed))
+        exchanged.update(*chain.from_iterable(zip(patients, entering, strict=False)))
+    return validation ^ exchanged
