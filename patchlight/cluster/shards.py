@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 from collections.abc import Mapping
 
+from patchlight.cohort.joining import barcode_patient
 from patchlight.cohort.labels import Labels
 
 
@@ -15,8 +16,9 @@ def shard_of(sizes: Mapping[str, int], labels: Labels | None, shard: str | None)
     rows = labels.rows if labels else {}
     patients = defaultdict(list)
     for slide in sorted(sizes):
-        patients[rows[slide].patient if slide in rows else slide].append(slide)
-    weighed = [(sum(sizes[slide] + 1 for slide in own), own) for own in patients.values()]
+        patient = rows[slide].patient if slide in rows else barcode_patient(slide) or slide
+        patients[patient].append(slide)
+    weighed = [(sum(sizes[s] + 1 for s in slides), slides) for slides in patients.values()]
     loads, mine = [(0, number) for number in range(shards)], []
     for size, slides in sorted(weighed, reverse=True):
         load, number = loads[0]

@@ -220,6 +220,12 @@ def test_shards_are_balanced_cover_the_cohort_and_ignore_its_order():
     assert shard_of(dict(reversed(sizes.items())), None, "1/3") == shards[1]
 
 
+def test_shards_keep_a_tcga_patients_slides_together_with_no_table():
+    sizes = {f"TCGA-A1-{p:04d}-01Z-00-DX{s}": 1 + p * s for p in range(12) for s in (1, 2)}
+    patients = [{slide[:12] for slide in shard_of(sizes, None, f"{i}/5")} for i in range(5)]
+    assert sum(map(len, patients)) == len(set.union(*patients)) == 12
+
+
 def test_a_shards_status_covers_its_own_slides_and_the_counts_add_up(new_cohort, tiny, tmp_path):
     for path in (new_cohort / "slides").iterdir():
         os.link(path, tmp_path / path.name)
