@@ -66,7 +66,7 @@ def encoding(record: EncoderRecord, slide: Path, device: str) -> list[str]:
     whole = worker_rate(slide, copies, encoder, available_cpus())
     return [
         record.name,
-        *(f"{own:,.0f}" for own in (plain, eager, best, whole)),
+        *(f"{rate:,.0f}" for rate in (plain, eager, best, whole)),
         f"{whole / best:.0%}",
     ]
 
@@ -90,13 +90,15 @@ def main(is_stand_in: bool) -> None:
         tissue = np.tile(slides.texture(1792, 1792), (1, 1, 1) if is_stand_in else (4, 4, 1))
         pixels = np.pad(tissue, ((224, 224), (224, 224), (0, 0)), constant_values=243)
         slides.write_svs(slide := Path(folder, "slide.svs"), pixels)
-        rows = [encoding(own, slide, device) for own in ([TINY] if is_stand_in else ENCODERS)]
+        rows = [
+            encoding(encoder, slide, device) for encoder in ([TINY] if is_stand_in else ENCODERS)
+        ]
     print_table(
         ["Patches a second", "Plain timm", "Eager", "Compiled", "From slides", "Share"], rows
     )
     count = 4 if is_stand_in else 40
     rows = [
-        [model, *(f"{epoch_s(model, own, count):.2f}" for own in ("cpu", device))]
+        [model, *(f"{epoch_s(model, where, count):.2f}" for where in ("cpu", device))]
         for model in ("conjunctive", "mivae")
     ]
     print_table([f"An epoch of {count} bags of 10,000 × 1,024", "CPU, s", "GPU, s"], rows)

@@ -35,18 +35,21 @@ def _cells(argument: object) -> tuple[str, str, str]:
 def page() -> str:
     lines, groups = [INTRODUCTION], {str(group.__doc__): defaultdict(list) for group in GROUPS}
     for command in (name for name in app if not name.startswith("-")):
-        own = []
+        rows = []
         for argument in app[command].assemble_argument_collection():
             if (group := argument.parameter.group[0].name) in groups:
                 groups[group][_cells(argument)].append(command)
             else:
-                own.append(_row(*_cells(argument)))
+                rows.append(_row(*_cells(argument)))
         lines += [f"### {command}", "", inspect.getdoc(app[command].default_command), ""]
-        lines += [_row("Argument", "Default", "Meaning"), _row(*["---"] * 3), *own, ""]
+        lines += [_row("Argument", "Default", "Meaning"), _row(*["---"] * 3), *rows, ""]
     lines.append("## Settings")
     for group, options in groups.items():
         lines += ["", f"### {group}", "", _row("Option", "Default", "Meaning", "Commands")]
-        lines += [_row(*["---"] * 4), *(_row(*c, ", ".join(own)) for c, own in options.items())]
+        lines += [
+            _row(*["---"] * 4),
+            *(_row(*c, ", ".join(commands)) for c, commands in options.items()),
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -28,3 +28,5 @@ from .errors import (
     SlideError as SlideError,
     StoppedError as StoppedError,
 )
+
+__version__: str

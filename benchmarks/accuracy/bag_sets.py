@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.common import remembered
 from patchlight.cohort.folds import assign_folds, validation_mask
-from patchlight.models import Bag, BagScores, MILModel, ModelSpec, Schedule, fit, score_bags
+from patchlight.models import Bag, BagScores, MILModel, ModelSpec, Schedule, score_bags, train_fold
 from patchlight.models.inference import bag_logits
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.class_metrics import auroc
@@ -33,16 +33,15 @@ class BagSet:
     ) -> "BagSet":
         """From one array of all instances and the bag number of each."""
         rows = [np.flatnonzero(bag == number) for number in np.unique(bag)]
-        bags = [Bag(instances[own].astype(np.float32)) for own in rows]
-        known = None if truth is None else [truth[own] > 0 for own in rows]
+        bags = [Bag(instances[of_bag].astype(np.float32)) for of_bag in rows]
+        known = None if truth is None else [truth[of_bag] > 0 for of_bag in rows]
         return cls(bags, labels.astype(np.int64), known)
 
     @classmethod
     def joined(cls, sets: list["BagSet"]) -> "BagSet":
-        bags, truth = (
-            [one for own in sets for one in getattr(own, name)] for name in ("bags", "truth")
-        )
-        return cls(bags, np.concatenate([own.labels for own in sets]), truth)
+        bags = [bag for bag_set in sets for bag in bag_set.bags]
+        truth = [known for bag_set in sets for known in bag_set.truth or []]
+        return cls(bags, np.concatenate([bag_set.labels for bag_set in sets]), truth)
 
     def select(self, chosen: NDArray[np.bool_]) -> "BagSet":
         rows = np.flatnonzero(chosen)
@@ -63,6 +62,7 @@ class BagSet:
 class Method:
     """A model and how it is trained. With `validate`, a fifth of the bags choose the epoch.
 
+    It is the model that `train` gives, unless `alone` takes its network without mean pooling.
     `members` is the size of its ensemble. With `offset`, the whole training bags set the threshold,
     as validation bags do in `train`.
     """
@@ -74,21 +74,31 @@ class Method:
     augment: Callable[[Tensor], Tensor] | None = None
     members: int = 1
     offset: bool = False
+    background: int | None = None
+    alone: bool = False
 
     def train(self, data: BagSet, seed: int) -> MILModel:
         shape = data.bags[0].instances.shape[1:]
         spec = ModelSpec(self.model, shape, int(data.labels.max()) + 1, self.options)
         validation = None
         if self.validate:
-            held = data.validation(seed)
-            validation = (data.select(held).bags, data.labels[held])
-            data = data.select(~held)
+            is_validation = data.validation(seed)
+            validation = (data.select(is_validation).bags, data.labels[is_validation])
+            data = data.select(~is_validation)
         options = {"schedule": self.schedule, "augment": self.augment, "seed": seed}
-        return fit(spec, data.bags, data.labels, validation=validation, **options).model
+        fold = train_fold(
+            spec,
+            data.bags,
+            data.labels,
+            background=self.background,
+            validation=validation,
+            **options,
+        )
+        return fold.network if self.alone else fold.model
 
     def ensemble(self, data: BagSet, seed: int) -> list[MILModel]:
         seeds = range(seed * self.members, (seed + 1) * self.members)
-        return [self.train(data, one) for one in seeds]
+        return [self.train(data, member) for member in seeds]
 
     def on_fold(self, data: BagSet, is_test: NDArray[np.bool_], seed: int) -> dict[str, float]:
         models, threshold = self.ensemble(training := data.select(~is_test), seed), 0.0
@@ -115,7 +125,7 @@ def measure(
 ) -> dict[str, float]:
     """Instances are pooled over all bags, the negative ones too."""
     scores = score_bags(models, data.bags)
-    logits = np.stack([one.bag_logits for one in scores])
+    logits = np.stack([bag.bag_logits for bag in scores])
     logits[:, 1] -= 2 * threshold  # Two classes' logits mirror each other.
     probabilities = softmax(logits)
     figures = {
@@ -123,7 +133,7 @@ def measure(
         "auroc": auroc(data.labels, probabilities),
     }
     if data.truth is not None:
-        values = np.concatenate([instance_scores(one) for one in scores])
+        values = np.concatenate([instance_scores(bag) for bag in scores])
         truth = np.concatenate(data.truth)
         figures["instance_ap"] = float(average_precision_score(truth, values))
         in_negative = np.repeat(data.labels == 0, [len(bag) for bag in data.bags])

@@ -11,8 +11,9 @@ from patchlight.models import Schedule
 
 SETS, FOLDS = ("musk1", "musk2", "fox", "tiger", "elephant"), 10
 # These bags are small and may hold a single witness, so none of their instances is left out.
-_method = partial(Method, "mivae", validate=False)
+_method = partial(Method, "mivae", validate=False, alone=True)
 METHODS = {
+    "As in train": Method("mivae"),
     "MIVAE": _method({}, Schedule(epochs=40, instance_dropout=0.0)),
     "Three, regularised": _method(
         {"input_dropout": 0.3, "mean_loss": 1.0},
@@ -26,17 +27,18 @@ def accuracies(name: str) -> list[float]:
     arrays = np.load(data_folder() / "papers" / "classic" / f"{name}.npz")
     data = BagSet.grouped(arrays["X"], arrays["bag"], arrays["y"])
     runs = (
-        own.cross_validated(f"classic/{name} {key}", data, FOLDS) for key, own in METHODS.items()
+        method.cross_validated(f"classic/{name} {key}", data, FOLDS)
+        for key, method in METHODS.items()
     )
     graph = remembered(f"classic/{name} miGraph", partial(migraph_accuracies, data, FOLDS))
-    return [*(np.mean([run["accuracy"] for run in own]) for own in runs), *graph]
+    return [*(np.mean([run["accuracy"] for run in folds]) for folds in runs), *graph]
 
 
 def main() -> None:
     found = {name.capitalize(): accuracies(name) for name in SETS}
     found["Mean"] = list(np.mean(list(found.values()), axis=0))
     header = ["Set", *METHODS, "miGraph", "miGraph, tuned on the test folds"]
-    print_table(header, ([name, *(f"{v:.3f}" for v in own)] for name, own in found.items()))
+    print_table(header, ([name, *(f"{v:.3f}" for v in values)] for name, values in found.items()))
 
 
 if __name__ == "__main__":

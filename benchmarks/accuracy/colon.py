@@ -25,11 +25,15 @@ def turned(images: Tensor) -> Tensor:
     return images.transpose(-1, -2) if torch.rand(()) < 0.5 else images
 
 
+_alone = partial(Method, alone=True)
 FROZEN = {
+    "lesion-detector": Method(background=0),
+    "mivae, with a background": Method("mivae", background=0),
     **{model: Method(model) for model in ("conjunctive", "mivae", "instance-max", "attention")},
-    "mivae, no decoder": Method("mivae", {"decoder": False}),
-    "mivae, no bag factor": Method("mivae", {"bag_factor": False}),
-    "mivae, neither": Method("mivae", {"decoder": False, "bag_factor": False}),
+    **{f"{model} alone": _alone(model) for model in ("conjunctive", "mivae")},
+    "mivae alone, no decoder": _alone("mivae", {"decoder": False}),
+    "mivae alone, no bag factor": _alone("mivae", {"bag_factor": False}),
+    "mivae alone, neither": _alone("mivae", {"decoder": False, "bag_factor": False}),
     **{model: Method(model) for model in ("mivae-instance", "mivae-joint")},
 }
 # Convolutions start from nothing, so they get more epochs and less decay than the defaults.
@@ -64,16 +68,16 @@ def read_outs(fold: int) -> dict[str, float]:
     data = colon_bags(frozen=False)
     is_test = data.folds(5) == fold
     scores = score_bags(STEPS["Ours"].train(data.select(~is_test), fold), data.bags)
-    found = {"Its own logit": np.array([own.bag_logits[1] for own in scores])}
-    nuclei = [softmax(own.instance_logits)[:, 1] for own in scores]
+    found = {"Its own logit": np.array([bag.bag_logits[1] for bag in scores])}
+    nuclei = [softmax(bag.instance_logits)[:, 1] for bag in scores]
     for name, pool in (("The strongest nucleus", np.max), ("The mean of its nuclei", np.mean)):
-        found[name] = np.array([pool(own) for own in nuclei])
+        found[name] = np.array([pool(likely) for likely in nuclei])
     cut = DecisionTreeClassifier(max_depth=1)
     return {
-        name: cut.fit(own[~is_test, None], data.labels[~is_test]).score(
-            own[is_test, None], data.labels[is_test]
+        name: cut.fit(values[~is_test, None], data.labels[~is_test]).score(
+            values[is_test, None], data.labels[is_test]
         )
-        for name, own in found.items()
+        for name, values in found.items()
     }
 
 
@@ -87,7 +91,9 @@ def print_methods(part: str) -> None:
     for name, method in methods.items():
         runs = method.cross_validated(f"colon/{part} {name}", data, folds=5, first=first)
         figures = (column(runs, figure) for figure in ("accuracy", "auroc", "instance_ap"))
-        untouched = (column(runs[DEVELOPMENT_FOLDS:], own) for own in ("accuracy", "instance_ap"))
+        untouched = (
+            column(runs[DEVELOPMENT_FOLDS:], figure) for figure in ("accuracy", "instance_ap")
+        )
         rows.append([name, *figures, *untouched])
     print_table([part, "Accuracy", "AUROC", "Nucleus AP", "Untouched: accuracy", "AP"], rows)
 

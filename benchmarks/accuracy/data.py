@@ -82,10 +82,10 @@ def _generate(script: str, sources: list[Path], folder: Path, **options: int) ->
     flags += ["--other-lab"] if options.get("other_lab") else []
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        made = Path(scratch, folder.name)
-        command = [sys.executable, "-m", f"benchmarks.{script}", *sources, made, *flags]
+        unfinished = Path(scratch, folder.name)
+        command = [sys.executable, "-m", f"benchmarks.{script}", *sources, unfinished, *flags]
         subprocess.run(command, check=True)
-        made.rename(folder)
+        unfinished.rename(folder)
 
 
 @cache
@@ -127,13 +127,13 @@ def colon_bags(frozen: bool) -> BagSet:
     nuclei = pd.read_csv(folder / "nuclei.csv").sort_values("image", kind="stable")
     labels = pd.read_csv(folder / "labels.csv", keep_default_na=False).set_index("slide").label
     patches = np.concatenate(
-        [_nuclei(folder / "images" / f"{name}.jpg", own) for name, own in nuclei.groupby("image")]
+        [_nuclei(folder / "images" / f"{name}.jpg", rows) for name, rows in nuclei.groupby("image")]
     )
     instances = _nucleus_features(patches) if frozen else patches.transpose(0, 3, 1, 2)
     is_positive = labels[nuclei.image.unique()] == "epithelial"
     truth = nuclei["class"] == "epithelial"
     return BagSet.grouped(
-        instances, *(one.to_numpy() for one in (nuclei.image, is_positive, truth))
+        instances, *(cells.to_numpy() for cells in (nuclei.image, is_positive, truth))
     )
 
 
@@ -159,7 +159,7 @@ def _nucleus_features(patches: NDArray[np.uint8]) -> NDArray[np.float32]:
     path = WORK / "features" / "colon.npy"
     if not path.exists():
         size = (ENLARGED_PX, ENLARGED_PX)
-        enlarged = np.stack([Image.fromarray(one).resize(size) for one in patches])
+        enlarged = np.stack([Image.fromarray(patch).resize(size) for patch in patches])
         encoder = load_encoder(RESNET18, ENLARGED_PX, "cpu", available_cpus())
         with atomic(path) as private, private.open("wb") as file:
             np.save(file, np.concatenate(list(encoder.encode([enlarged]))))

@@ -15,14 +15,13 @@ VARIANTS = {
     "No loss on normal slides' patches": {"background_loss": 0.0},
     "No loss on the clearest patches": {"lesion_loss": 0.0},
     "No loss on the mean": {"mean_loss": 0.0},
-    "No shift of stain": {"stain_shift": 0.0},
 }
 METHODS = {
     **{
-        name: Method(options={"background": 0} | own, validate=False)
-        for name, own in VARIANTS.items()
+        name: Method(options=options, validate=False, background=0, alone=True)
+        for name, options in VARIANTS.items()
     },
-    "No background": Method(),
+    "No background": Method(alone=True),
 }
 FIGURES = ("instance_ap", "dice", "warm_in_negative")
 

@@ -59,8 +59,8 @@ def main() -> None:
             for seed in range(STUDIES[name].seeds)
         ]
         for part in ("external", "out of fold"):
-            own = [run[part] for run in runs]
-            rows.append([name, part, *(column(own, figure) for figure in HEADINGS)])
+            of_part = [run[part] for run in runs]
+            rows.append([name, part, *(column(of_part, figure) for figure in HEADINGS)])
     print_table(["Bags", "Slides", *HEADINGS.values()], rows)
 
 

@@ -45,9 +45,9 @@ class Cohort:
             for slide in slides
         }
         truth = [
-            is_annotated(self.outlines(s), own.coords, own.footprint_px) for s, own in read.items()
+            is_annotated(self.outlines(s), bag.coords, bag.footprint_px) for s, bag in read.items()
         ]
-        return np.concatenate([own.features for own in read.values()]), np.concatenate(truth)
+        return np.concatenate([bag.features for bag in read.values()]), np.concatenate(truth)
 
     @property
     def slides(self) -> list[str]:
@@ -110,15 +110,15 @@ def with_patch_labels(data: str, seed: int) -> dict[str, float]:
     if external is None:
         table = pd.read_csv(WORK / "runs" / f"marks {data} 0 True {seed}" / "predictions.csv")
         parts = [
-            (list(table.slide[table.fold != k]), cohort, list(own.slide))
-            for k, own in table.groupby("fold")
+            (list(table.slide[table.fold != k]), cohort, list(rows.slide))
+            for k, rows in table.groupby("fold")
         ]
     scores, truth = [], []
     for trained, tested_cohort, tested in parts:
         model = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=1000))
-        features, own = tested_cohort.patches(tested)
+        features, is_lesion = tested_cohort.patches(tested)
         scores.append(model.fit(*cohort.patches(trained)).decision_function(features))
-        truth.append(own)
+        truth.append(is_lesion)
     is_hot, is_true = np.concatenate(scores) > 0, np.concatenate(truth)
     return {
         "patch_ap": average_precision_score(is_true, np.concatenate(scores)),

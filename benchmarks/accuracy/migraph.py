@@ -25,9 +25,9 @@ def _weights(instances: NDArray) -> NDArray:
 
 def _kernels(data: BagSet, is_training: NDArray) -> Iterator[NDArray]:
     scaler = StandardScaler().fit(
-        np.vstack([own.instances for own in data.select(is_training).bags])
+        np.vstack([bag.instances for bag in data.select(is_training).bags])
     )
-    bags = [scaler.transform(own.instances) for own in data.bags]
+    bags = [scaler.transform(bag.instances) for bag in data.bags]
     weights = block_diag(*map(_weights, bags))
     squared = euclidean_distances(np.vstack(bags), squared=True) / scaler.n_features_in_
     for width in WIDTHS:

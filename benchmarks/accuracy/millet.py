@@ -16,7 +16,7 @@ POOLINGS: dict[str, tuple[str, dict[str, Any]]] = {
 
 def millet(pooling: str, series: int, epochs: int, **options: Any) -> Method:
     """The paper's batch size. A higher, falling learning rate stands in for its 1,500 epochs."""
-    model, own = POOLINGS[pooling]
+    model, of_pooling = POOLINGS[pooling]
     schedule = Schedule(
         epochs=epochs,
         learning_rate=5e-3,
@@ -25,4 +25,6 @@ def millet(pooling: str, series: int, epochs: int, **options: Any) -> Method:
         bags_per_step=max(2, min(16, series // 10)),
         averaging=0.0,
     )
-    return Method(model, {"position": "both", "dropout": 0.1} | own | options, schedule, False)
+    return Method(
+        model, {"position": "both", "dropout": 0.1} | of_pooling | options, schedule, False
+    )

@@ -20,20 +20,21 @@ from benchmarks.common import data_folder, print_table, remembered, spread
 from patchlight.models import Schedule, collate
 from patchlight.models.mivae import MIVAE
 
+_network = partial(Method, alone=True)
 _BARE = {"decoder": False, "bag_factor": False}
 FACTORS = {
-    "As it is": Method("mivae"),
-    "The ELBO's proportions": Method("mivae", {"elbo": "sum"}),
-    "No bag factor": Method("mivae", {"bag_factor": False}),
+    "As it is": _network("mivae"),
+    "The ELBO's proportions": _network("mivae", {"elbo": "sum"}),
+    "No bag factor": _network("mivae", {"bag_factor": False}),
 }
 PARTS = {
     **FACTORS,
-    "No bag factor or decoder": Method("mivae", _BARE),
-    "Neither, and no KL term": Method("mivae", _BARE | {"alpha": 1e4}),
-    "Neither, and no instance dropout": Method("mivae", _BARE, Schedule(instance_dropout=0.0)),
-    "Neither, and no weight decay": Method("mivae", _BARE, Schedule(weight_decay=0.0)),
-    "The witness start": Method("mivae", {"witness_start": True}),
-    "That, with neither": Method("mivae", _BARE | {"witness_start": True}),
+    "No bag factor or decoder": _network("mivae", _BARE),
+    "Neither, and no KL term": _network("mivae", _BARE | {"alpha": 1e4}),
+    "Neither, and no instance dropout": _network("mivae", _BARE, Schedule(instance_dropout=0.0)),
+    "Neither, and no weight decay": _network("mivae", _BARE, Schedule(weight_decay=0.0)),
+    "The witness start": _network("mivae", {"witness_start": True}),
+    "That, with neither": _network("mivae", _BARE | {"witness_start": True}),
 }
 COHORTS, SITE_FOLDS, LEAST_OF_A_SITE = ("external", "other-lab"), 3, 15
 
@@ -54,8 +55,8 @@ def factors(model: MIVAE, data: BagSet) -> dict[str, NDArray]:
     """For each bag, the mean of its instances' z_j, and its z_B if the model has one."""
     rows = []
     for batch in (collate([bag]) for bag in data.bags):
-        own, shared = model.posteriors(model.embed(batch.instances, batch.mask), batch.mask)
-        rows.append([own.mean[0].mean(dim=0), *([shared.mean[0]] if shared else [])])
+        instance, shared = model.posteriors(model.embed(batch.instances, batch.mask), batch.mask)
+        rows.append([instance.mean[0].mean(dim=0), *([shared.mean[0]] if shared else [])])
     return dict(zip(("z_j", "z_B"), np.swapaxes(rows, 0, 1), strict=False))
 
 
@@ -67,9 +68,9 @@ def explained_by_bag_factor(model: MIVAE, data: BagSet) -> float:
     errors = []
     for bag, of_bag in zip(data.bags, shared, strict=True):
         batch = collate([bag])
-        own = model.posteriors(model.embed(batch.instances, batch.mask), batch.mask)[0].mean[0]
-        choices = (torch.tensor(z).expand_as(own) for z in (of_bag, shared.mean(axis=0)))
-        decoded = (model.decoder(torch.cat([own, z], dim=1)) for z in choices)
+        z_j = model.posteriors(model.embed(batch.instances, batch.mask), batch.mask)[0].mean[0]
+        choices = (torch.tensor(z).expand_as(z_j) for z in (of_bag, shared.mean(axis=0)))
+        decoded = (model.decoder(torch.cat([z_j, z], dim=1)) for z in choices)
         errors.append(
             [(x - model.standardise(batch.instances[0])).square().mean() for x in decoded]
         )
@@ -88,7 +89,9 @@ def probed(model: MIVAE, data: BagSet, targets: NDArray, groups: NDArray) -> dic
 def under_another_stain(method: Method, seed: int) -> dict[str, float]:
     model, cohorts = method.train(mosaic_bags("train", views=1), seed), [*map(mosaic_bags, COHORTS)]
     is_restained, slide = np.divmod(np.arange(2 * len(cohorts[0].bags)), len(cohorts[0].bags))
-    aps = {n: measure(model, own)["instance_ap"] for n, own in zip(COHORTS, cohorts, strict=True)}
+    aps = {
+        n: measure(model, cohort)["instance_ap"] for n, cohort in zip(COHORTS, cohorts, strict=True)
+    }
     return probed(model, BagSet.joined(cohorts), is_restained, slide) | aps
 
 
@@ -102,17 +105,17 @@ def at_other_sites(method: Method, fold: int) -> dict[str, float]:
     found = probed(model, data.select(is_probed), sites[is_probed], np.flatnonzero(is_probed))
     with torch.no_grad():
         outputs = [model(collate([bag])) for bag in test.bags]
-    whole = np.array([own.bag_logits[0, 1] for own in outputs])
-    strongest = np.array([own.instance_logits[0, :, 1].max() for own in outputs])
+    whole = np.array([output.bag_logits[0, 1] for output in outputs])
+    strongest = np.array([output.instance_logits[0, :, 1].max() for output in outputs])
     means = [
-        np.stack([b.instances.mean(axis=0) for b in data.select(own).bags])
-        for own in (~is_test, is_test)
+        np.stack([b.instances.mean(axis=0) for b in data.select(part).bags])
+        for part in (~is_test, is_test)
     ]
     pooling = make_pipeline(StandardScaler(), LogisticRegression(C=0.05, max_iter=1000))
     pooled = pooling.fit(means[0], data.labels[~is_test]).decision_function(means[1])
     scores = {"auroc": whole, "max alone": strongest, "mean pooling": pooled}
     found["chance"] = 1 / sites[is_probed].nunique()
-    return found | {name: roc_auc_score(test.labels, own) for name, own in scores.items()}
+    return found | {name: roc_auc_score(test.labels, values) for name, values in scores.items()}
 
 
 # What is measured, for which methods, and in how many seeds or folds.

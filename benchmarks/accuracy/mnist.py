@@ -27,7 +27,7 @@ _PLACES = ("none", "weights", "predictor", "both")
 # In how many of the first places the digit counts, and the methods.
 PARTS = {
     "poolings": (BAG_SIZE, {model: _method(model) for model in _POOLINGS}),
-    "position": (BAG_SIZE // 2, {own: _method(options={"position": own}) for own in _PLACES}),
+    "position": (BAG_SIZE // 2, {place: _method(options={"position": place}) for place in _PLACES}),
 }
 
 
@@ -35,22 +35,25 @@ PARTS = {
 def bags(is_test: bool, places: int) -> BagSet:
     """Random bags, every second one positive. No image is in both parts."""
     arrays = np.load(data_folder() / "papers" / "mnist" / "mnist_5k.npz")
-    own = (np.arange(len(arrays["y"])) % 5 < 2) == is_test
-    images, digits = arrays["X"][own].reshape(-1, 1, 28, 28).astype(np.float32), arrays["y"][own]
+    is_chosen = (np.arange(len(arrays["y"])) % 5 < 2) == is_test
+    images, digits = (
+        arrays["X"][is_chosen].reshape(-1, 1, 28, 28).astype(np.float32),
+        arrays["y"][is_chosen],
+    )
     rng, rows = np.random.default_rng(int(is_test)), []
     while len(rows) < BAGS:
         drawn = rng.choice(len(digits), BAG_SIZE, replace=False)
         if (KEY_DIGIT in digits[drawn[:places]]) == len(rows) % 2:
             rows.append(drawn)
-    made = [Bag(images[own], np.arange(BAG_SIZE)[:, None]) for own in rows]
-    return BagSet(made, np.arange(BAGS) % 2, [digits[own] == KEY_DIGIT for own in rows])
+    drawn_bags = [Bag(images[drawn], np.arange(BAG_SIZE)[:, None]) for drawn in rows]
+    return BagSet(drawn_bags, np.arange(BAGS) % 2, [digits[drawn] == KEY_DIGIT for drawn in rows])
 
 
 def figures(method: Method, places: int, seed: int) -> list[float]:
     test = bags(True, places)
     scores = score_bags(method.train(bags(False, places), seed), test.bags)
     levels = [
-        (test.labels, np.array([one.bag_logits[1] for one in scores])),
+        (test.labels, np.array([bag.bag_logits[1] for bag in scores])),
         (np.concatenate(test.truth or []), np.concatenate([*map(instance_scores, scores)])),
     ]
     aurocs = [roc_auc_score(truth, values) for truth, values in levels]

@@ -22,7 +22,7 @@ POOLINGS: Runs = [
     (RESNET18, {"model": "conjunctive"}, 1),
     (RESNET18, {"model": "conjunctive", "neighbours": True}, 1),
     (DEFAULT_ENCODER, {"model": "mivae"}, 3),
-    *((RESNET18, {"model": m}, 1) for m in MODELS if not m.startswith(("mivae", "conjunctive"))),
+    *((RESNET18, {"model": m}, 1) for m in MODELS if not m.startswith(("mivae", "conj", "lesion"))),
     (RESNET18, {"model": "conjunctive-sigmoid"}, 1),
 ]
 TABLES = {

@@ -21,7 +21,7 @@ SCHEDULE = Schedule(
     epochs=12, learning_rate=3e-3, weight_decay=0.1, bags_per_step=16, instance_dropout=0.0
 )
 OPTIONS = {"width": 64, "latent": 16, "alpha": 0.1, "mean_loss": 10.0}
-METHOD = Method("mivae", OPTIONS, SCHEDULE, validate=False, members=3)
+METHOD = Method("mivae", OPTIONS, SCHEDULE, validate=False, members=3, alone=True)
 
 
 def read_set(path: Path) -> BagSet:
@@ -32,7 +32,9 @@ def read_set(path: Path) -> BagSet:
 def with_total(data: BagSet) -> BagSet:
     """The sum of a post's features as one more, so that a word not seen in training counts."""
     posts = (bag.instances[:] for bag in data.bags)
-    return replace(data, bags=[Bag(np.c_[own, TOTAL_WEIGHT * own.sum(axis=1)]) for own in posts])
+    return replace(
+        data, bags=[Bag(np.c_[words, TOTAL_WEIGHT * words.sum(axis=1)]) for words in posts]
+    )
 
 
 def _posts(data: BagSet) -> tuple[NDArray, NDArray]:
@@ -46,7 +48,7 @@ def summed_ap(data: BagSet, is_test: NDArray) -> float:
 
 def supervised_ap(data: BagSet, is_test: NDArray) -> float:
     """Of a logistic regression that is told every training post's label."""
-    (posts, truth), (new, new_truth) = (_posts(data.select(own)) for own in (~is_test, is_test))
+    (posts, truth), (new, new_truth) = (_posts(data.select(part)) for part in (~is_test, is_test))
     model = LogisticRegression(C=10).fit(csr_matrix(posts), truth)
     return average_precision_score(new_truth, model.decision_function(new))
 
@@ -56,7 +58,7 @@ def figures(path: Path) -> NDArray:
     data, tests = with_total(words), [words.folds(FOLDS) == fold for fold in range(FOLDS)]
     runs = METHOD.cross_validated(f"newsgroups/{path.stem}", data, FOLDS)
     others = ((summed_ap, words), (supervised_ap, words), (supervised_ap, data))
-    columns = [[score(own, is_test) for is_test in tests] for score, own in others]
+    columns = [[score(bag_set, is_test) for is_test in tests] for score, bag_set in others]
     return np.mean([[run["instance_ap"] for run in runs], *columns], axis=1)
 
 
@@ -66,7 +68,7 @@ def main() -> None:
     table = np.stack(list(found.values()))
     found |= {"Mean": table.mean(axis=0), "Untouched": table[DEVELOPMENT_SETS:].mean(axis=0)}
     header = ["Set", "MIVAE", "Summed features", "Supervised", "Supervised, with the total"]
-    print_table(header, ([name, *(f"{v:.3f}" for v in own)] for name, own in found.items()))
+    print_table(header, ([name, *(f"{v:.3f}" for v in values)] for name, values in found.items()))
 
 
 if __name__ == "__main__":

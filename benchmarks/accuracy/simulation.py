@@ -13,8 +13,8 @@ import patchlight
 from benchmarks.common import print_table, remembered
 from patchlight.pipeline.evaluation.comparison import paired_differences
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.base import LabelledPredictions
 from patchlight.tasks.classification import Classification
+from patchlight.tasks.scoring import LabelledPredictions
 
 STUDIES = 400
 # Patients, how many of them are positive, the true AUROC, and the positives' spread of scores.
@@ -26,28 +26,28 @@ PREVALENCE, COHORTS = 0.1, 3
 
 def predicted(scores: np.ndarray, labels: np.ndarray) -> LabelledPredictions:
     names = np.arange(len(labels)).astype(str)
-    made = (TASK.predict(np.array([0, score]), Calibration()) for score in scores)
-    return LabelledPredictions(names, names, labels, np.fromiter(made, object))
+    predictions = (TASK.predict(np.array([0, score]), Calibration()) for score in scores)
+    return LabelledPredictions(names, names, labels, np.fromiter(predictions, object))
 
 
 def draw(rng: np.random.Generator, labels: np.ndarray, area: float, spread: float) -> list:
     """Two equally good models' predictions, from normal scores with a correlation of 0.5."""
     gap = stats.norm.ppf(area) * np.hypot(1, spread)
     noise = (rng.normal(size=len(labels)) + rng.normal(size=(2, len(labels)))) / np.sqrt(2)
-    return [predicted(np.where(labels, gap + spread * own, own) - gap / 2, labels) for own in noise]
+    return [
+        predicted(np.where(labels, gap + spread * draw, draw) - gap / 2, labels) for draw in noise
+    ]
 
 
 def coverage(patients: int, positives: int, area: float, spread: float) -> dict[str, float]:
     rng, labels = np.random.default_rng(0), (np.arange(patients) < positives).astype(int)
-    truth = TASK.measure(draw(rng, labels.repeat(200_000 // patients), area, spread)[0])
+    truth = TASK.scoring.measure(draw(rng, labels.repeat(200_000 // patients), area, spread)[0])
     covered = []
     for _ in range(STUDIES):
         results = dict(zip("ab", draw(rng, labels, area, spread), strict=True))
-        metrics = {name: TASK.metrics(own) for name, own in results.items()}
-        (pair,) = paired_differences(TASK, results, metrics)
-        intervals = metrics["a"]["intervals"] | {
-            "difference": pair["measures"]["auroc"]["interval"]
-        }
+        metrics = {name: TASK.scoring.performance(result) for name, result in results.items()}
+        (pair,) = paired_differences(TASK.scoring, results, metrics)
+        intervals = metrics["a"].intervals | {"difference": pair.measures["auroc"].interval}
         known = truth | {"difference": 0}
         covered.append({key: low <= known[key] <= high for key, (low, high) in intervals.items()})
     return pd.DataFrame(covered).astype(float).mean().to_dict()
@@ -94,7 +94,7 @@ def main() -> None:
             )
             for seed in range(COHORTS)
         ]
-        spans = (f"{min(own):.3f} to {max(own):.3f}" for own in np.transpose(runs))
+        spans = (f"{min(values):.3f} to {max(values):.3f}" for values in np.transpose(runs))
         rows.append([study[0], study[2][1], *spans])
     print_table(["Patients", "Class", "AUROC", "Mean p, out of fold", "Mean p, new patients"], rows)
 

@@ -44,7 +44,10 @@ def on_large_bags(option: str) -> dict[str, dict[str, float]]:
     )
     patchlight.train(cohort / "features", labels=cohort / "labels.csv", out=model, **GEOMETRY)
     cohorts = {name: large_bags(name, 60, 64, 256, stain) for name in COHORTS}
-    return {n: tested(model, own, own / "features", n, **GEOMETRY) for n, own in cohorts.items()}
+    return {
+        n: tested(model, folder, folder / "features", n, **GEOMETRY)
+        for n, folder in cohorts.items()
+    }
 
 
 def main() -> None:
@@ -55,8 +58,10 @@ def main() -> None:
             {} if OPTIONS[option][1] else {"large bags": on_large_bags}
         )
         for data, study in studies.items():
-            for cohort, own in remembered(f"stain/{data} {option}", partial(study, option)).items():
-                rows.append([data, option, cohort, *(column([own], name) for name in FIGURES)])
+            for cohort, figures in remembered(
+                f"stain/{data} {option}", partial(study, option)
+            ).items():
+                rows.append([data, option, cohort, *(column([figures], name) for name in FIGURES)])
     print_table(["Data", "Option", "Slides", *(HEADINGS[name] for name in FIGURES)], sorted(rows))
 
 

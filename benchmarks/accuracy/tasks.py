@@ -16,7 +16,8 @@ from benchmarks.accuracy.tcga import bag_files
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.tasks.intervals import with_interval
+from patchlight.store.metrics import Performance
+from patchlight.tasks.estimates import estimate
 
 SURVIVAL = {"task": "survival", "target": ["os_days"], "event": "os_event"}
 PROLIFERATION = {"task": "regression", "target": ["proliferation"]}
@@ -63,16 +64,17 @@ def _rows(organ: str, target: str, run: str) -> list[list[object]]:
         remembered(f"tasks/{organ} {target} {run} {seed}", partial(train, organ, target, run, seed))
         for seed in range(RUNS[run])
     ]
-    pairs = [(own["patient"], own["mean_pooling_baseline"]["patient"]) for own in runs]
+    pairs = [(metrics["patient"], metrics["mean_pooling_baseline"]["patient"]) for metrics in runs]
     parts = {target: pairs} | {
         name: [tuple(level["targets"][name] for level in pair) for pair in pairs]
         for name in pairs[0][0].get("targets", ())
     }
     rows = []
-    for name, own in parts.items():
-        models, baselines = zip(*own, strict=True)
+    for name, both in parts.items():
+        models, baselines = zip(*both, strict=True)
         for key in MEASURES[STUDIES[organ, target]["task"]]:
-            model = column(models, key) if len(runs) > 1 else with_interval(models[0], key)
+            first = estimate(Performance.model_validate(models[0]), key)
+            model = column(models, key) if len(runs) > 1 else first
             baseline = column(baselines, key) if key in baselines[0] else ""
             rows.append([organ, name, models[0]["n"], key, model, baseline])
     return rows
@@ -92,14 +94,16 @@ def lesion_share_map(seed: int) -> dict[str, float]:
         _lesion_shares("train", 100),
         _lesion_shares("external", 60),
     )
-    table = pd.DataFrame({"slide": list(known), "label": [own.mean() for own in known.values()]})
+    table = pd.DataFrame(
+        {"slide": list(known), "label": [shares.mean() for shares in known.values()]}
+    )
     out, predicted = (WORK / "runs" / f"lesion share {seed}{end}" for end in ("", " external"))
     patchlight.train(cohort, labels=table, out=out, task="regression", seed=seed, **GEOMETRY)
     patchlight.predict(out, external, out=predicted, **GEOMETRY)
     scores = {slide: PatchScores.load(predicted / "scores" / f"{slide}.h5") for slide in truth}
-    maps = {slide: main_layer(own).raw for slide, own in scores.items()}
-    values = [[scores[slide].slide_logits[0], own.mean()] for slide, own in truth.items()]
-    lesions = {slide: own >= 0.5 for slide, own in truth.items()}
+    maps = {slide: main_layer(patches).raw for slide, patches in scores.items()}
+    values = [[scores[slide].slide_logits[0], shares.mean()] for slide, shares in truth.items()]
+    lesions = {slide: shares >= 0.5 for slide, shares in truth.items()}
     positive = [slide for slide in truth if lesions[slide].any()]
     return {
         "Pearson": np.corrcoef(np.transpose(values))[0, 1],

@@ -39,8 +39,10 @@ def main() -> None:
     for name, (_, backbones, _) in SETS.items():
         for backbone in backbones:
             found = (
-                remembered(f"ucr/{name} {backbone} {one}", partial(accuracy, name, backbone, one))
-                for one in POOLINGS
+                remembered(
+                    f"ucr/{name} {backbone} {pooling}", partial(accuracy, name, backbone, pooling)
+                )
+                for pooling in POOLINGS
             )
             rows.append([name, backbone, *(f"{value:.3f}" for value in found)])
     print_table(["Set", "Backbone", "Average pooling", "Conjunctive"], rows)

@@ -70,11 +70,13 @@ def main() -> None:
     with use_cpus(None):
         for name, data in sets.items():
             theirs = min(torchmil(data, size) for size in (1, whole.step_size(len(data.bags))))
-            own = (
+            timings = (
                 ours(data, Schedule(epochs=EPOCHS)),
                 ours(data, whole, dropout=0, input_dropout=0),
             )
-            rows.append([name, f"{theirs:.3f}", *(f"{seconds / theirs:.2f}" for seconds in own)])
+            rows.append(
+                [name, f"{theirs:.3f}", *(f"{seconds / theirs:.2f}" for seconds in timings)]
+            )
     print_table(
         ["Bags", "torchmil, s", "Our time over its", "With every patch and no dropout"], rows
     )

@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.speed.measuring import in_own_process
-from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.scores import PatchScores, Summary
 from patchlight.pipeline.prediction.heatmap_files import write_heatmaps
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -33,7 +33,7 @@ def draw(patches: int, width_px: int) -> None:
         classes=("normal", "tumor"),
         drawn_class="tumor",
         slide_logits=evidence.sum(axis=0),
-        summary={},
+        summary=Summary(),
         coords=np.column_stack([column, row]) * SIDE_PX,
         footprint_px=SIDE_PX,
         overview=blank_overview(width_px, width_px // 2, 0.25),

@@ -70,7 +70,7 @@ def difference(path: Path, grid: Grid) -> str:
     some = grid.select(np.arange(0, len(grid), 7))
     with Slide(path) as fast, Slide(path, direct=False) as reference:
         found, expected = (
-            np.concatenate([*one.patches(some)], dtype=np.int16) for one in (fast, reference)
+            np.concatenate([*reader.patches(some)], dtype=np.int16) for reader in (fast, reference)
         )
     each = np.abs(found - expected).mean(axis=(1, 2, 3))
     return f"{each.mean():.2f} ({each.max():.2f})"
@@ -91,7 +91,7 @@ def main() -> None:
             path = benchmark_slide(colours, mpp)
             grid = tissue_grid(path)
             rivals = [with_fastslide] if find_spec("fastslide") else []
-            usual, own, most, *others = rates(
+            usual, achieved, most, *others = rates(
                 [with_openslide, ours, decoder_alone, *rivals], path, grid
             )
             other = "".join(f"{rate / usual:.1f}" for rate in others)
@@ -100,8 +100,8 @@ def main() -> None:
                     colours,
                     mpp,
                     f"{usual:.0f}",
-                    f"{own:.0f}",
-                    f"{own / usual:.1f}",
+                    f"{achieved:.0f}",
+                    f"{achieved / usual:.1f}",
                     f"{most / usual:.1f}",
                     other,
                     difference(path, grid),

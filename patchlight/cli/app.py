@@ -5,7 +5,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -28,11 +27,12 @@ from patchlight.commands.keywords import (
     TileKeywords,
     TrainKeywords,
 )
+from patchlight.release import VERSION
 
 app = App(
     name="patchlight",
     help="From H&E whole-slide images to slide predictions and heatmaps. For research only.",
-    version=lambda: version("patchlight"),
+    version=VERSION,
     default_parameter=Parameter(negative_iterable=(), negative_none=(), show_env_var=False),
     help_format="plaintext",
     suppress_keyboard_interrupt=False,
@@ -243,12 +243,13 @@ def submit(
 ) -> int:  # fmt: skip
     """Queue extraction as a Slurm job array, with training after it; or queue prediction."""
     named = {"labels": labels, "out": out, "dry_run": dry_run, "config": config}
-    made = _call(patchlight.submit, slides, predict=predict, **settings, **named)
+    submission = _call(patchlight.submit, slides, predict=predict, **settings, **named)
+    tasks, script = submission.tasks, submission.script
     if dry_run:
-        say(f"Nothing is queued. To queue an array of {made.tasks}, run {made.script} with bash.")
+        say(f"Nothing is queued. To queue an array of {tasks}, run {script} with bash.")
     else:
-        say(f"Queued as job {' and '.join(made.job_ids)}, the first an array of {made.tasks}.")
-        say(f"Logs go to {made.script.parent / 'logs'}; 'patchlight status' counts the slides.")
+        say(f"Queued as job {' and '.join(submission.job_ids)}, the first an array of {tasks}.")
+        say(f"Logs go to {script.parent / 'logs'}; 'patchlight status' counts the slides.")
     return DONE
 
 

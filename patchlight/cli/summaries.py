@@ -1,12 +1,13 @@
 """What is printed when a command ends. Each function gives the exit status."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from patchlight.cli.terminal import say
-from patchlight.tasks.base import Task
-from patchlight.tasks.catalog import task_type
-from patchlight.tasks.intervals import difference_text, p_text, with_interval
+from patchlight.store.metrics import Agreement, Comparison, Difference, Metrics
+from patchlight.tasks.catalog import TASKS
+from patchlight.tasks.estimates import estimate, p_text, paired_estimate
+from patchlight.tasks.scoring import Scoring
 from patchlight.text import count, listing
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def print_result(result: "Result", *to_open: str, pending: str = "pending") -> i
     counts = (f"{n:,} {names.get(status, status)}" for status, n in result.counts.items() if n)
     say(f"{count(sum(result.counts.values()), 'slide')}: {', '.join(counts) or 'nothing to do'}.")
     _print_failures(result.failed, MOST_REASONS)
-    _print_metrics(result.metrics)
+    _print_metrics(Metrics.model_validate(result.metrics))
     for note in result.notes:
         say(f"Note: {note}", style="yellow")
     if paths := [str(result.folder / name) for name in to_open if (result.folder / name).exists()]:
@@ -30,28 +31,28 @@ def print_result(result: "Result", *to_open: str, pending: str = "pending") -> i
 
 
 def print_comparison(result: "Result") -> int:
-    comparison, task = result.metrics, task_type(result.metrics)
-    say(
-        f"By {comparison['level']}, on {count(comparison['slides'], 'slide')} of "
-        f"{count(comparison['patients'], 'patient')}:"
-    )
-    for name, level in comparison["results"].items():
-        say(f"{name}: {task.headline(level)}.")
-    for pair in comparison["differences"]:
-        _print_difference(f"{pair['first']} minus {pair['second']}", task, pair["measures"])
-    _print_cautions(comparison)
+    comparison = Comparison.model_validate(result.metrics)
+    slides, patients = count(comparison.slides, "slide"), count(comparison.patients, "patient")
+    say(f"By {comparison.level}, on {slides} of {patients}:")
+    scoring = TASKS[comparison.task].scoring_type
+    for name, performance in comparison.results.items():
+        say(f"{name}: {scoring.headline(performance)}.")
+    for pair in comparison.differences:
+        _print_difference(f"{pair.first} minus {pair.second}", scoring, pair.measures)
+    _print_cautions(comparison.cautions)
     say(f"See {result.folder / 'compare.html'}, {result.folder / 'compare.json'}")
     return DONE
 
 
 def print_readers(result: "Result") -> int:
     _print_failures(result.failed, most=len(result.failed))
-    for name, own in result.metrics["readers"].items():
-        agrees = " Agrees with {yes} of {n} calls.".format(**own["agrees"]) if own["agrees"] else ""
+    for name, values in result.metrics["readers"].items():
+        reader = Agreement.model_validate(values)
+        agrees = reader.agrees and f" Agrees with {reader.agrees.yes} of {reader.agrees.n} calls."
         say(
-            f"{name}: {count(own['slides'], 'slide')}, {count(own['regions'], 'region')}, "
-            f"{count(own['accepted'], 'finding')} accepted and {own['rejected']:,} "
-            f"rejected.{agrees}"
+            f"{name}: {count(reader.slides, 'slide')}, {count(reader.regions, 'region')}, "
+            f"{count(reader.accepted, 'finding')} accepted and {reader.rejected:,} "
+            f"rejected.{agrees or ''}"
         )
     if result.metrics["readers"]:
         say(f"See {result.folder / 'report.html'}, {result.folder / 'reviews.csv'}")
@@ -109,52 +110,42 @@ def _print_failures(failed: Mapping[str, str], most: int) -> None:
         say("slides.csv has the other reasons.")
 
 
-def _print_metrics(metrics: Mapping[str, Any]) -> None:
-    headline = task_type(metrics).headline
-    if "main_level" in metrics:
-        level = metrics["main_level"]
-        heading = "Out of fold, by" if metrics["kind"] == "cross-validation" else "By"
-        say(f"{heading} {level}: {headline(metrics[level])}.")
-        _print_difference(
-            "Model minus baseline", task_type(metrics), metrics.get("against_baseline", {})
-        )
-    other = metrics.get("evaluation")
-    if other and other["slide"] != metrics["slide"]:
-        say(f"Against the labels given to 'evaluate': {headline(other[other['main_level']])}.")
+def _print_metrics(metrics: Metrics) -> None:
+    scoring, other = TASKS[metrics.task].scoring_type, metrics.evaluation
+    if metrics.slide:
+        heading = "Out of fold, by" if metrics.kind == "cross-validation" else "By"
+        say(f"{heading} {metrics.main_level}: {scoring.headline(metrics.main)}.")
+        _print_difference("Model minus baseline", scoring, metrics.against_baseline)
+    if other and other.slide != metrics.slide:
+        say(f"Against the labels given to 'evaluate': {scoring.headline(other.main)}.")
     for part in filter(None, (metrics, other)):
-        if "likelihood_ratio_p" in (adjusted := part.get("adjusted", {})):
-            ratio, test = (
-                with_interval(adjusted, key)
-                for key in ("hazard_ratio_per_sd", "likelihood_ratio_p")
-            )
-            say(
-                f"Adjusted for {listing(adjusted['columns'])}: hazard ratio {ratio} per standard "
-                f"deviation, {test}."
-            )
-        for column, subgroups in part.get("subgroups", {}).items():
-            for name, own in list(subgroups["groups"].items())[:MOST_REASONS]:
-                say(f"{column} {name}, {count(own['n'], subgroups['level'])}: {headline(own)}.")
-    if (precision := metrics.get("patch", {}).get("average_precision")) is not None:
-        say(f"By patch: average precision {precision:.3f}, AUROC {metrics['patch']['auroc']:.3f}.")
-    if metrics.get("patch", {}).get("dice") is not None:
-        say(f"Over a probability of 0.5: {_hot_patch_figures(metrics['patch'])}.")
-    _print_cautions(metrics)
+        _print_columns(part, scoring)
+    if (patch := metrics.patch).average_precision is not None:
+        say(f"By patch: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
+    if patch.dice is not None:
+        froc = "" if patch.froc is None else f", lesion FROC {patch.froc:.3f}"
+        false = patch.false_patches
+        normal = f"; false patches on the median normal slide: {false.median:g}" if false else ""
+        say(f"Over a probability of 0.5: Dice {patch.dice:.3f}{froc}{normal}.")
+    _print_cautions(metrics.cautions)
 
 
-def _print_difference(what: str, task: type[Task], differences: Mapping[str, Any]) -> None:
-    if own := differences.get(task.main_measure()):
-        say(f"{what}: {task.measures[task.main_measure()]} {difference_text(own)}, {p_text(own)}.")
+def _print_columns(metrics: Metrics, scoring: type[Scoring]) -> None:
+    """What --by gave."""
+    if (adjusted := metrics.adjusted) and not adjusted.why_not:
+        ratio, test = (estimate(adjusted, k) for k in ("hazard_ratio_per_sd", "likelihood_ratio_p"))
+        columns = listing(adjusted.columns)
+        say(f"Adjusted for {columns}: hazard ratio {ratio} per standard deviation, {test}.")
+    for column, subgroups in metrics.subgroups.items():
+        for name, group in list(subgroups.groups.items())[:MOST_REASONS]:
+            say(f"{column} {name}, {count(group.n, subgroups.level)}: {scoring.headline(group)}.")
 
 
-def _print_cautions(metrics: Mapping[str, Any]) -> None:
-    for caution in metrics.get("cautions", []):
+def _print_difference(what: str, scoring: type[Scoring], each: Mapping[str, Difference]) -> None:
+    if paired := each.get(key := scoring.main_measure()):
+        say(f"{what}: {scoring.measures[key]} {paired_estimate(paired)}, {p_text(paired.p_value)}.")
+
+
+def _print_cautions(cautions: Sequence[str]) -> None:
+    for caution in cautions:
         say(f"Caution: {caution}", style="yellow")
-
-
-def _hot_patch_figures(patch: Mapping[str, Any]) -> str:
-    text = f"Dice {patch['dice']:.3f}"
-    if patch["froc"] is not None:
-        text += f", lesion FROC {patch['froc']:.3f}"
-    if false := patch["false_patches"]:
-        text += f"; false patches on the median normal slide: {false['median']:g}"
-    return text

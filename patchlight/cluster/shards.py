@@ -19,10 +19,10 @@ def shard_of(sizes: Mapping[str, int], labels: Labels | None, shard: str | None)
         patient = rows[slide].patient if slide in rows else barcode_patient(slide) or slide
         patients[patient].append(slide)
     weighed = [(sum(sizes[s] + 1 for s in slides), slides) for slides in patients.values()]
-    loads, mine = [(0, number) for number in range(shards)], []
+    loads, chosen = [(0, number) for number in range(shards)], []
     for size, slides in sorted(weighed, reverse=True):
         load, number = loads[0]
         heapq.heapreplace(loads, (load + size, number))
         if number == index:
-            mine += slides
-    return sorted(mine)
+            chosen += slides
+    return sorted(chosen)

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from patchlight.cohort.labels import Labels
 from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import Flow, LeftOut
 from patchlight.store.outcomes import Outcome
-from patchlight.store.tables import write_table
+from patchlight.store.tables import read_own_table, write_table
 
 COLUMNS = ("slide", "row", "patient", "label", "status", "reason")
 REASONS = {
@@ -68,12 +70,19 @@ def write_accounts(folder: OutputFolder, accounts: Iterable[Account]) -> None:
     write_table(folder.table("cohort"), COLUMNS, accounts)
 
 
-def flow(accounts: Sequence[Account]) -> dict[str, Any]:
-    """What metrics.json says of them: a count for each status, and each row that has a reason."""
-    remarks = [
-        {"slide": row["slide"], "row": row.get("row") or None, "status": row["status"]}
-        | {"reason": _PATH.sub("", row["reason"])}
-        for row in accounts
-        if row["reason"]
+def read_accounts(folder: OutputFolder, outcomes: Mapping[str, Outcome]) -> list[Account]:
+    """cohort.csv or, in a folder that has had no label table, the slides' outcomes."""
+    with suppress(OSError, KeyError):
+        rows = read_own_table(folder.table("cohort"))
+        return [{column: row[column] for column in COLUMNS} for row in rows]
+    return [dict(outcome) for outcome in outcomes.values()]
+
+
+def flow(accounts: Sequence[Account]) -> Flow:
+    """A count for each status, and each row that has a reason."""
+    reasons = [
+        LeftOut(slide=a["slide"], row=a.get("row") or None, status=a["status"], reason=reason)
+        for a in accounts
+        if (reason := _PATH.sub("", a["reason"]))
     ]
-    return {"counts": dict(Counter(row["status"] for row in accounts)), "reasons": remarks}
+    return Flow(counts=Counter(row["status"] for row in accounts), reasons=reasons)

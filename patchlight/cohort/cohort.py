@@ -33,9 +33,9 @@ class Cohort:
     def bags(self, slides: Iterable[str]) -> list[list[str]]:
         """A patient's slides are one bag, unless their labels differ."""
         bags = []
-        for own in self.patients(slides):
-            is_one_bag = len({self.rows[slide].label for slide in own}) == 1
-            bags += [own] if is_one_bag else [[slide] for slide in own]
+        for of_patient in self.patients(slides):
+            is_one_bag = len({self.rows[slide].label for slide in of_patient}) == 1
+            bags += [of_patient] if is_one_bag else [[slide] for slide in of_patient]
         return bags
 
     def patient_counts(self) -> Counter[str]:

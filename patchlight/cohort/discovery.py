@@ -197,8 +197,8 @@ def walk(root: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(here.resolve())
-        own = OWN_SUBFOLDERS if OutputFolder(here).is_ours() else ()
-        skipped = (*own, *_LITTER_FOLDERS, "lost+found")
+        outputs = OWN_SUBFOLDERS if OutputFolder(here).is_ours() else ()
+        skipped = (*outputs, *_LITTER_FOLDERS, "lost+found")
         folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in skipped)
         files += [name for name in folders if name.endswith(".zarr")]
         folders[:] = [name for name in folders if not name.endswith(".zarr")]

@@ -24,12 +24,12 @@ def assign_folds(
     np.add.at(counts, (group_of, np.asarray(strata)), 1)
     shares = counts / counts.sum(axis=0).clip(min=1)
     shuffled = np.random.default_rng(seed).permutation(len(names))
-    held = np.zeros((folds, counts.shape[1]))
+    loads = np.zeros((folds, counts.shape[1]))
     fold_of = np.empty(len(names), np.int64)
     # Largest first, each to the fold that has least of what it brings, and then least of all.
     for group in shuffled[np.argsort(-shares[shuffled].max(axis=1), kind="stable")]:
-        fold_of[group] = np.lexsort((held.sum(axis=1), (held @ shares[group]).round(12)))[0]
-        held[fold_of[group]] += shares[group]
+        fold_of[group] = np.lexsort((loads.sum(axis=1), (loads @ shares[group]).round(12)))[0]
+        loads[fold_of[group]] += shares[group]
     return fold_of[group_of]
 
 

@@ -32,25 +32,29 @@ _PARTS = {name: part for part, names in enumerate(_PART_NAMES) for name in names
 
 @dataclass(frozen=True)
 class Split:
-    """One fold's slides. `training` and `validation` together are its training part."""
+    """One fold's slides."""
 
     name: str
     training: tuple[str, ...]
     validation: tuple[str, ...]
     test: tuple[str, ...]
 
+    @property
+    def seen(self) -> tuple[str, ...]:
+        """The training part: all that has a say in the fold's model."""
+        return self.training + self.validation
+
 
 def make_splits(
     cohort: Cohort,
     settings: Settings,
-    earlier: Mapping[str, str] | None,
+    earlier: Mapping[str, str],
     quiet: bool = False,
     marked: Collection[str] = (),
 ) -> list[Split]:
     """The folds that the settings ask for. Patients in `earlier` keep the fold that they had.
 
-    With None, folds are dealt as in format version 1, whose models need theirs again. Patients
-    with a slide in `marked` are trained on, where others can take their place in validation.
+    Patients with a slide in `marked` are trained on, if others can take their place in validation.
     """
     if sum(map(bool, (settings.splits, settings.fold_column, settings.folds_by_site))) > 1:
         raise InputError("Give only one of --splits, --fold-column and --folds-by-site.")
@@ -60,17 +64,13 @@ def make_splits(
         splits = _from_column(cohort, settings.fold_column)
     elif settings.folds_by_site:
         splits = splits_by_site(cohort, settings.folds, settings.seed)
-        splits = _sites_as_before(cohort, earlier or {}, len(splits)) or splits
-    elif earlier is None:
-        splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
+        splits = _sites_as_before(cohort, earlier, len(splits)) or splits
     else:
         _check_size(cohort, settings.folds)
         splits = _by_patient(cohort, settings, earlier, quiet)
-    for split in splits:
-        _check_split(cohort, split)
     if not any(split.test for split in splits):
         raise InputError("No labelled slide is in a test part. Check the folds that were given.")
-    return [_with_validation(cohort, split, settings.seed, marked) for split in splits]
+    return [with_validation(cohort, split, settings.seed, marked) for split in splits]
 
 
 def splits_by_site(cohort: Cohort, folds: int, seed: int) -> list[Split]:
@@ -98,8 +98,10 @@ def _by_patient(
 ) -> list[Split]:
     sizes, strata = cohort.patient_counts(), {}
     for slides in cohort.patients(cohort.rows):
-        own = (cohort.stratum_of[slide] for slide in slides)
-        strata[cohort.rows[slides[0]].patient] = min(own, key=lambda name: (sizes[name], name))
+        of_slides = (cohort.stratum_of[slide] for slide in slides)
+        strata[cohort.rows[slides[0]].patient] = min(
+            of_slides, key=lambda name: (sizes[name], name)
+        )
     known = {same_id(patient): int(fold) for patient, fold in earlier.items()}
     kept = {patient: known[same_id(patient)] for patient in strata if same_id(patient) in known}
     fold_of = stable_folds(strata, settings.folds, settings.seed, kept)
@@ -205,8 +207,9 @@ def _check_split(cohort: Cohort, split: Split) -> None:
         )
 
 
-def _with_validation(cohort: Cohort, split: Split, seed: int, marked: Collection[str]) -> Split:
+def with_validation(cohort: Cohort, split: Split, seed: int, marked: Collection[str] = ()) -> Split:
     """The split with a validation part, chosen without a look at the test part."""
+    _check_split(cohort, split)
     if split.validation:
         return split
     bags = cohort.bags(split.training)
@@ -223,12 +226,15 @@ def _without_marked(
     cohort: Cohort, split: Split, validation: set[str], marked: set[str], seed: int
 ) -> set[str]:
     """The validation part, with each marked patient exchanged for one of the same strata."""
-    leaving, spare, exchanged = defaultdict(list), defaultdict(list), set()
+    leaving, spare = defaultdict(list), defaultdict(list)
     for slides in cohort.patients(split.training):
-        if (slides[0] in validation) != marked.isdisjoint(slides):
-            side = leaving if slides[0] in validation else spare
-            side[frozenset(cohort.stratum_of[slide] for slide in slides)].append(slides)
+        strata = frozenset(cohort.stratum_of[slide] for slide in slides)
+        if slides[0] in validation and not marked.isdisjoint(slides):
+            leaving[strata].append(slides)
+        elif slides[0] not in validation and marked.isdisjoint(slides):
+            spare[strata].append(slides)
     for strata, patients in leaving.items():
         entering = sorted(spare[strata], key=partial(digest, seed))
-        exchanged.update(*chain.from_iterable(zip(patients, entering, strict=False)))
-    return validation ^ exchanged
+        for old, new in zip(patients, entering, strict=False):
+            validation ^= {*old, *new}
+    return validation

@@ -1,6 +1,6 @@
 """What the commands share: from their arguments to a folder, settings and slides."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -122,8 +122,7 @@ def slide_batch(
         # Shards are cut from the whole cohort, so they stay the same however much is done.
         sizes = dict(zip(paths, map_files(size_bytes, paths.values()), strict=True))
         share = shard_of(sizes, table, settings.shard)
-    encoders = NodeWorkers if settings.engine == "local" else _ray_workers
-    return SlideBatch(folder, paths, table, settings, progress, share, encoders)
+    return SlideBatch(folder, paths, table, settings, progress, share, encoders_for(settings))
 
 
 def passed_over_slides(
@@ -134,10 +133,13 @@ def passed_over_slides(
     return table.passed_over(slides, settings.only_listed) if table else set()
 
 
-def _ray_workers(setup: Setup) -> Workers:
-    from patchlight.cluster.ray_engine import RayWorkers
+def encoders_for(settings: Settings) -> Callable[[Setup], Workers]:
+    def on_ray(setup: Setup) -> Workers:
+        from patchlight.cluster.ray_engine import RayWorkers
 
-    return RayWorkers(setup)
+        return RayWorkers(setup)
+
+    return NodeWorkers if settings.engine == "local" else on_ray
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar, Unpack
@@ -12,26 +12,32 @@ from patchlight.cohort.discovery import (
     named_slides,
 )
 from patchlight.cohort.labels import LabelRow, Labels, read_labels
-from patchlight.cohort.splits import make_splits
 from patchlight.cohort.tables import TableSource
-from patchlight.commands.arguments import as_path, as_table, require_table, settings_for
+from patchlight.commands.arguments import (
+    as_path,
+    as_table,
+    encoders_for,
+    passed_over_slides,
+    require_table,
+    settings_for,
+)
 from patchlight.commands.keywords import AnyPath, AnyTable, RunKeywords
 from patchlight.errors import InputError
-from patchlight.pipeline.evaluation.baselines import site_warnings
-from patchlight.pipeline.evaluation.subgroups import subgroups_of
+from patchlight.pipeline.evaluation.confounders import site_warnings
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.estimate import estimate_extraction
 from patchlight.pipeline.extraction.slide_notes import (
     enlargement_note,
     mixed_profiles_note,
 )
+from patchlight.pipeline.extraction.supervisor import Setup
 from patchlight.pipeline.training.marks import check_marks
+from patchlight.pipeline.training.request import Request, check_model
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.quality import quality_notes
 from patchlight.store.settings import Settings
-from patchlight.tasks.catalog import read_task
 from patchlight.text import count, listing
 
 Value = TypeVar("Value")
@@ -65,12 +71,25 @@ def check(
 ) -> CheckReport:
     """Find every problem with slides and their table at once, from headers alone.
 
-    With `estimate`, a few slides are tiled and encoded, and a note gives the hours and the disk.
+    An encoder, precision or device that is named is also tried. With `estimate`, a few slides are
+    tiled and encoded, and a note gives the hours and the disk.
     """
     require_table(labels, settings)
     resolved = settings_for(RunKeywords, settings, config)
     table = None if labels is None else as_table(labels)
-    return check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
+    report = check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
+    # Left alone, these work anywhere, and trying them would only cost a download.
+    if resolved.model_dump(
+        include={"encoder", "precision", "device", "engine"}, exclude_defaults=True
+    ):
+        _attempt(report, lambda: _try_encoder(resolved))
+    return report
+
+
+def _try_encoder(settings: Settings) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(folder=Path(scratch), settings=settings, step="encode", earlier=None)
+        encoders_for(settings)(setup).close()
 
 
 def check_inputs(
@@ -86,18 +105,22 @@ def check_inputs(
     table = (
         None if labels is None else _read_table(report, labels, dict(named), settings, need_labels)
     )
+    _attempt(report, lambda: check_model(settings))
+    left_out = _attempt(report, lambda: passed_over_slides(dict(named), table, settings)) or ()
+    paths = {slide: path for slide, path in named if slide not in left_out}
     with tempfile.TemporaryDirectory() as scratch:
-        batch = SlideBatch(OutputFolder(Path(scratch)), dict(named), table, settings, progress)
+        folder = OutputFolder(Path(scratch))
+        batch = SlideBatch(folder, paths, table, settings, progress)
         outcomes = _attempt(report, batch.read_headers) or {}
-    report.failed.update(
-        {s: header.reason for s, header in outcomes.items() if header.status == "failed"}
-    )
-    passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
-    _note_slides(report, passed, table.rows if table else {})
-    if note := enlargement_note(passed.values(), settings.mpp):
-        report.notes.append(note)
-    if table and table.target and outcomes:
-        _attempt(report, lambda: _check_cohort(report, table, passed, settings))
+        report.failed.update({s: o.reason for s, o in outcomes.items() if o.status == "failed"})
+        passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
+        _note_slides(report, passed, table.rows if table else {})
+        if note := enlargement_note(passed.values(), settings.mpp):
+            report.notes.append(note)
+        if table and table.target and outcomes:
+            _attempt(
+                report, lambda: _check_cohort(report, Request(folder, table, settings), passed)
+            )
     if estimate and passed:
         usable = {slide: Path(header.path) for slide, header in passed.items()}
         if note := _attempt(report, lambda: estimate_extraction(usable, table, settings, progress)):
@@ -109,7 +132,7 @@ def _attempt(report: CheckReport, step: Callable[[], Value]) -> Value | None:
     try:
         return step()
     except InputError as error:
-        report.refusals.extend(str(error).splitlines())
+        report.refusals.extend([s for s in str(error).splitlines() if s not in report.refusals])
         return None
 
 
@@ -150,26 +173,16 @@ def _note_slides(
         report.notes.append(f"Scales in µm per pixel: {listing(scales, 12)}.")
 
 
-def _check_cohort(
-    report: CheckReport, table: Labels, headers: Mapping[str, Outcome], settings: Settings
-) -> None:
-    def check(slides: Collection[str]) -> list[str]:
-        task = read_task(table, slides, settings)
-        cohort = task.cohort(table, slides, settings.folds)
-        make_splits(cohort, settings, {})
-        marked = check_marks(task, cohort.rows, settings)
-        return [
-            cohort.describe(),
-            *task.describe(),
-            *marked,
-            *site_warnings(task, cohort, settings),
-        ]
-
-    subgroups_of(table)
+def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, Outcome]) -> None:
+    """What `run` checks of the whole table, and then of the slides that can be used."""
+    request.check()
     try:
-        report.notes.extend(check(headers))
+        task, cohort = request.read(headers)
+        request.splits(cohort)
+        report.notes.extend(request.describe(task, cohort))
+        report.notes.extend(check_marks(task, cohort.rows, request.settings))
+        report.notes.extend(site_warnings(task, cohort, request.settings))
     except InputError as error:
-        check(table.rows)  # If the table is at fault, whatever became of the slides, it is named.
         consequence = f" {error}" if headers else ""
         raise InputError(
             f"Only {len(headers):,} of {count(report.slides, 'slide')} can be used, which is too "

@@ -46,10 +46,13 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
         raise InputError(f"{output.root} has no reviews yet. Give the files that were sent back.")
     update_files(result, {review.slide for review in reviews})
     write_report(output)
-    calls = {slide: made.of_slide.prediction for slide, made in result.predictions.items()}
+    calls = {
+        slide: prediction.of_slide.prediction for slide, prediction in result.predictions.items()
+    }
     readers = agreement(result.task, result.info.model_id, calls, read_reviews(output))
     counts = {"done": len(paths) - len(failed), "failed": len(failed)}
-    return Result(output.root, counts, failed, {"readers": readers})
+    documents = {name: reader.document() for name, reader in readers.items()}
+    return Result(output.root, counts, failed, {"readers": documents})
 
 
 def _files(source: Path) -> list[Path]:

@@ -20,13 +20,14 @@ from patchlight.pipeline.evaluation.labelled import relabelled
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_comparison
 from patchlight.store.folder import OutputFolder, check_writable
+from patchlight.store.metrics import read_metrics
 from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import BagPrediction, SlidePrediction
-from patchlight.store.result import read_metrics, require_result
+from patchlight.store.result import require_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
-from patchlight.text import count, listing
+from patchlight.text import listing
 
 
 @stopping_on_disk_errors()
@@ -43,58 +44,43 @@ def compare(
     Without `labels`, each has those that it was trained with, or last evaluated against.
     """
     require_table(labels, settings)
-    resolved, roots = (
-        settings_for(CompareKeywords, settings, config),
-        [as_path(f).absolute() for f in folders],
-    )
+    resolved = settings_for(CompareKeywords, settings, config)
+    roots = [as_path(folder).absolute() for folder in folders]
     if len({root.resolve() for root in roots}) < max(len(roots), 2):
         raise InputError("Give two or more different output folders to compare.")
     check_writable(as_path(out))
-    held = {
+    sources = {
         name: (root, *require_result(root)) for name, root in zip(_names(roots), roots, strict=True)
     }
-    task = task_of(next(iter(held.values()))[2]).showing(resolved.positive)
+    task = task_of(next(iter(sources.values()))[2]).showing(resolved.positive)
     results, cautions = {}, []
-    for done, (name, (root, kind, info)) in enumerate(held.items()):
-        progress("Reading results", done, len(held))
+    for done, (name, (root, kind, info)) in enumerate(sources.items()):
+        progress("Reading results", done, len(sources))
         stored = _in_order_of(task, name, info, stored_predictions(OutputFolder(root)))
         results[name] = list(stored.values())
         if labels is not None:
             table = read_truth(labels, stored, resolved, info)
             results[name] = relabelled(stored, task, table, info if kind == "predict" else None)
-        elif not any(made.label for made in results[name]):
+        elif not any(prediction.label for prediction in results[name]):
             raise InputError(
                 f"{root} has no labels. Give a table with --labels, or run 'patchlight evaluate' "
                 "on it."
             )
-        said = [*leakage({}, results[name]), *read_metrics(OutputFolder(root)).get("cautions", [])]
+        said = [*leakage(results[name]), *read_metrics(OutputFolder(root)).cautions]
         cautions += [f"{name}: {caution}" for caution in dict.fromkeys(said)]
-    comparison = compare_predictions(task, results)
-    for name, slides in comparison["left_out"].items():
-        if slides:
-            cautions.insert(
-                0, f"{name}: {count(len(slides), 'slide')} that the others lack are left out."
-            )
-    models = {name: info.model_id for name, (_, _, info) in held.items()}
-    comparison = {
-        "format_version": 1,
-        "kind": "comparison",
-        "models": models,
-        **comparison,
-        "cautions": cautions,
-    }
+    comparison = compare_predictions(task, results, cautions)
     write_comparison(as_path(out), task, comparison)
-    progress("Reading results", len(held), len(held))
-    return Result(as_path(out), {"done": comparison["slides"]}, {}, comparison)
+    progress("Reading results", len(sources), len(sources))
+    return Result(as_path(out), {"done": comparison.slides}, {}, comparison.document())
 
 
 def _names(roots: list[Path]) -> list[str]:
     """Each folder's own name, with as few of its parents' as tell it from the others."""
     parts = [root.resolve().parts for root in roots]
     depth = 1
-    while len({own[-depth:] for own in parts}) < len(parts):
+    while len({path[-depth:] for path in parts}) < len(parts):
         depth += 1
-    return ["/".join(own[-depth:]) for own in parts]
+    return ["/".join(path[-depth:]) for path in parts]
 
 
 def _in_order_of(
@@ -116,8 +102,8 @@ def _in_order_of(
         return bag.model_copy(update={"logits": logits})
 
     return {
-        slide: made.model_copy(
-            update={"of_slide": ordered(made.of_slide), "of_patient": ordered(made.of_patient)}
+        slide: p.model_copy(
+            update={part: ordered(getattr(p, part)) for part in ("of_slide", "of_patient")}
         )
-        for slide, made in predictions.items()
+        for slide, p in predictions.items()
     }

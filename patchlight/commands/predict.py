@@ -28,10 +28,11 @@ from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
 from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import Metrics, read_metrics
 from patchlight.store.model_info import ModelInfo, find_model
 from patchlight.store.outcomes import add_to_manifest
 from patchlight.store.recipe import Origin, Recipe
-from patchlight.store.result import read_metrics, read_result
+from patchlight.store.result import read_result
 from patchlight.store.settings import Settings
 
 
@@ -55,11 +56,9 @@ def predict(
 
     if holds_features(source):
         features = stored_features(source, folder)
-        table = (
-            None
-            if labels is None
-            else labels_for(labels, features.outcomes, resolved, need_labels=False)
-        )
+        table = None
+        if labels is not None:
+            table = labels_for(labels, features.outcomes, resolved, need_labels=False)
         predicting = job(table)
         features, cohort = _share_of_features(predicting, features)
     else:
@@ -68,10 +67,10 @@ def predict(
         batch = slide_batch(source, labels, folder, resolved, progress)
         predicting, cohort = job(batch.labels), list(batch.slides)
         predicting.check()
-        outcomes = batch.extract(lambda made: predicting.check_origin(Origin.of(made)), recipe)
+        outcomes = batch.extract(lambda loaded: predicting.check_origin(Origin.of(loaded)), recipe)
         features = folder_features(folder, only=outcomes)
     features = predicting.run(features, cohort, write_report)
-    cautions = {"cautions": read_metrics(folder).get("cautions", [])}
+    cautions = Metrics(cautions=read_metrics(folder).cautions)
     return summarise(folder.root, features.outcomes.values(), cautions)
 
 
@@ -86,8 +85,8 @@ def settings_of_model(
     recipe = info.origin.recipe
     as_trained = {**dict(info.tissue or {}), **(recipe.settings() if recipe else {})}
     # What `tile` or `extract` left in the folder must not beat the model's own settings.
-    held = read_result(folder)
-    is_continued = held and held.model and held.model.model_id == info.model_id
+    result = read_result(folder)
+    is_continued = result and result.model and result.model.model_id == info.model_id
     return settings_for(
         accepted, given, config, folder, as_trained, () if is_continued else as_trained
     )

@@ -51,9 +51,8 @@ class Model:
 
     def predict(self, slide: SlideFeatures | NDArray) -> dict[str, object]:
         """What predictions.csv would say of these features. Their encoder is not checked."""
-        return self._task.cells(
-            self._task.predict(self._scores(slide).bag_logits, self._info.calibration)
-        )
+        prediction = self._task.predict(self._scores(slide).bag_logits, self._info.calibration)
+        return self._task.display.cells(prediction)
 
     def embed(self, slide: SlideFeatures | NDArray) -> NDArray[np.float32]:
         """The slide's features, averaged with the model's weights, or evenly if it has none."""
@@ -63,11 +62,8 @@ class Model:
     def _scores(self, slide: SlideFeatures | NDArray) -> "BagScores":
         from patchlight.models import Bag, score_bags
 
-        slide = (
-            slide
-            if isinstance(slide, SlideFeatures)
-            else SlideFeatures(np.asarray(slide), None, None)
-        )
+        if not isinstance(slide, SlideFeatures):
+            slide = SlideFeatures(np.asarray(slide), None, None)
         if slide.features.shape[1:] != (self._info.origin.dimensions,):
             raise InputError(
                 f"The model takes (N, {self._info.origin.dimensions}) features, and not "
@@ -95,11 +91,8 @@ def read_features(source: AnyPath, slide: str | None = None) -> SlideFeatures:
         next(iter(stored.outcomes)) if slide is None and len(stored.outcomes) == 1 else str(slide)
     )
     if name not in stored.files:
-        reason = (
-            stored.outcomes[name].reason
-            if name in stored.outcomes
-            else f"It has {listing(stored.files)}."
-        )
+        outcome = stored.outcomes.get(name)
+        reason = outcome.reason if outcome else f"It has {listing(stored.files)}."
         raise InputError(f"{source} has no features of the slide {slide!r}. {reason}")
     return _read(stored.files[name])
 

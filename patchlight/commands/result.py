@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from patchlight.store.metrics import Metrics
 from patchlight.store.outcomes import STATUSES, Outcome
 
 
@@ -27,13 +28,11 @@ class Result:
     notes: list[str] = field(default_factory=list)
 
 
-def summarise(
-    folder: Path, outcomes: Iterable[Outcome], metrics: dict[str, Any] | None = None
-) -> Result:
+def summarise(folder: Path, outcomes: Iterable[Outcome], metrics: Metrics | None = None) -> Result:
     counts: dict[str, int] = dict.fromkeys(STATUSES, 0)
     failed = {}
     for outcome in outcomes:
         counts[outcome.status] += 1
         if outcome.status == "failed":
             failed[outcome.slide] = outcome.reason
-    return Result(folder, counts, failed, metrics or {})
+    return Result(folder, counts, failed, metrics.document() if metrics else {})

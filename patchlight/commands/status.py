@@ -10,9 +10,10 @@ from patchlight.errors import InputError
 from patchlight.features.feature_set import folder_features
 from patchlight.pipeline.training.wholeness import damage
 from patchlight.store.folder import OutputFolder, is_whole
+from patchlight.store.metrics import read_metrics
 from patchlight.store.migration import stored_predictions
 from patchlight.store.replacement import finish_replacement
-from patchlight.store.result import has_unrecorded_result, read_metrics, read_result
+from patchlight.store.result import has_unrecorded_result, read_result
 from patchlight.text import count
 
 
@@ -22,7 +23,7 @@ def status(folder: AnyPath) -> Result:
     if not output.is_ours():
         raise InputError(f"{output.root} is not an output folder. Give what was given to --out.")
     outcomes = dict(folder_features(output).outcomes)
-    if (held := read_result(output)) and held.kind == "predict":
+    if (record := read_result(output)) and record.kind == "predict":
         waiting = (outcomes[slide] for slide in outcomes.keys() - stored_predictions(output).keys())
         outcomes |= {o.slide: o.with_status("pending") for o in waiting if o.status == "done"}
     result = summarise(output.root, outcomes.values(), read_metrics(output))
@@ -30,14 +31,14 @@ def status(folder: AnyPath) -> Result:
 
 
 def _states(folder: OutputFolder) -> Iterator[str]:
-    held, folds = read_result(folder), len(list(folder.checkpoints.glob("*.safetensors")))
+    record, folds = read_result(folder), len(list(folder.checkpoints.glob("*.safetensors")))
     if has_unrecorded_result(folder):
         yield "The result's result.json is damaged or lost"
-    elif held and held.kind == "train" and held.model is None:
+    elif record and record.kind == "train" and record.model is None:
         yield f"A training is unfinished, with {count(folds, 'fold')} done"
-    elif held and held.kind == "train" and (problem := damage(folder)):
+    elif record and record.kind == "train" and (problem := damage(folder)):
         yield problem
-    elif held and not is_whole(folder.report):
+    elif record and not is_whole(folder.report):
         yield "The report is missing or damaged"
-    if held and held.model and folder.checkpoints.exists():
+    if record and record.model and folder.checkpoints.exists():
         yield "The result that is to replace this one is unfinished, in checkpoints/"

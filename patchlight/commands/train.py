@@ -18,13 +18,13 @@ from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet, folder_features
 from patchlight.features.geometry import with_geometry
-from patchlight.pipeline.evaluation.baselines import site_warnings
+from patchlight.pipeline.evaluation.confounders import site_warnings
 from patchlight.pipeline.training.job import TrainingJob
 from patchlight.pipeline.training.request import Request
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
-from patchlight.store.result import read_metrics
+from patchlight.store.metrics import read_metrics
 
 log = logging.getLogger(__name__)
 

@@ -43,13 +43,15 @@ class BagStore:
         files = [features.files[slide] for slide in slides]
         if needs_positions and (causes := [f.why_no_layout for f in files if f.why_no_layout]):
             raise InputError(f"The model needs the patches' places, but {causes[0]}.")
-        copies = [1 + own.info.views if with_views and (own := _views_of(f)) else 1 for f in files]
+        copies = [
+            1 + views.info.views if with_views and (views := _views_of(f)) else 1 for f in files
+        ]
         sizes = [4 * n * f.shape[0] * f.shape[1] for f, n in zip(files, copies, strict=True)]
         fits = np.cumsum(sizes) <= in_memory * MEMORY_SHARE * free_memory()
         self._checked: dict[str, _Checked] = {}
         self.damaged: dict[str, str] = {}
         results = threaded_map(
-            lambda own: _check(*own, with_views), zip(files, fits, strict=True), threads=2, ahead=2
+            lambda job: _check(*job, with_views), zip(files, fits, strict=True), threads=2, ahead=2
         )
         for done, (slide, result) in enumerate(zip(list(slides), results, strict=True), 1):
             if isinstance(result, SlideError):
@@ -69,9 +71,10 @@ class BagStore:
             each = (marks.get(s, np.full(self._files[s].shape[0], UNMARKED)) for s in slides)
             joined = np.concatenate(list(each))
         most = max(len(self._checked[slide].views) for slide in slides)
-        copies = ([own.rows for own in self._in_view(slides, view)] for view in range(1 + most))
+        copies = ([copy.rows for copy in self._in_view(slides, view)] for view in range(1 + most))
         rows, *views = (parts[0] if len(parts) == 1 else _Joined(parts) for parts in copies)
-        return Bag(rows, positions, joined, tuple(views))
+        means = np.array([self.mean(slides, view) for view in range(1 + most)])
+        return Bag(rows, positions, joined, tuple(views), means)
 
     def mean(self, slides: Sequence[str], view: int = 0) -> NDArray[np.float64]:
         """The mean feature of all the slides' patches."""
@@ -79,14 +82,14 @@ class BagStore:
         sizes = [slide.rows.shape[0] for slide in checked]
         return np.average([slide.mean for slide in checked], axis=0, weights=sizes)
 
-    def means(self, bags: Iterable[Sequence[str]], view: int = 0) -> NDArray[np.float64]:
+    def means(self, bags: Iterable[Sequence[str]]) -> NDArray[np.float64]:
         """(bags, features), for bags given as their slides."""
-        return np.array([self.mean(slides, view) for slides in bags])
+        return np.array([self.mean(slides) for slides in bags])
 
     def _in_view(self, slides: Sequence[str], view: int) -> list[_Checked]:
         """View 0 is the slide itself. One that has too few begins again."""
         copies = ((self._checked[slide], *self._checked[slide].views) for slide in slides)
-        return [own[view % len(own)] for own in copies]
+        return [versions[view % len(versions)] for versions in copies]
 
     def _positions(self, slides: Sequence[str]) -> NDArray[np.float32]:
         """Patches' places, in patch sides. Slides lie side by side, and none touches another."""
@@ -111,7 +114,9 @@ class _Joined:
         rows = np.arange(self.shape[0])[rows]
         shares = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
         pieces = zip(self._parts, shares, self._starts, strict=False)
-        return np.concatenate([part[own - start] for part, own, start in pieces if len(own)])
+        return np.concatenate(
+            [part[wanted - start] for part, wanted, start in pieces if len(wanted)]
+        )
 
 
 @dataclass(frozen=True)
@@ -132,9 +137,9 @@ def _views_of(file: StoredFeatures) -> Views | None:
 
 def _check(file: StoredFeatures, keep: bool, with_views: bool) -> _Checked | SlideError:
     try:
-        (own,) = _read_through(file, file.shape[0], keep)
+        (checked,) = _read_through(file, file.shape[0], keep)
         views = _views_of(file) if with_views else None
-        return replace(own, views=_read_through(views, file.shape[0], keep) if views else ())
+        return replace(checked, views=_read_through(views, file.shape[0], keep) if views else ())
     except SlideError as error:
         return error
 

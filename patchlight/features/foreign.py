@@ -158,8 +158,8 @@ def _shape(array: Any) -> tuple[int, ...]:
 
 def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
     is_h5, rows = isinstance(features, h5py.Dataset), _shape(features)[-2]
-    root, own = (features.file.attrs, features.attrs) if is_h5 else ({}, {})
-    encoder = _text(own.get("encoder") or root.get("encoder") or root.get("extractor"))
+    root, attrs = (features.file.attrs, features.attrs) if is_h5 else ({}, {})
+    encoder = _text(attrs.get("encoder") or root.get("encoder") or root.get("extractor"))
     if features.ndim == 1 or _text(root.get("feat_type", "tile")) != "tile":
         return Stated(encoder=encoder, is_slide_vector=True)
     if getattr(coords, "ndim", 0) < 2 or coords.shape[-1] < 2:

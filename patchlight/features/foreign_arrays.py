@@ -41,13 +41,15 @@ def arrays_in(path: Path) -> Iterator[tuple[Any, Any]]:
                 yield _chosen(file, h5py.Dataset)
 
 
-def _chosen(held: Mapping[str, Any], kind: type) -> tuple[Any, Any]:
-    names = [name for name in _NAMES if isinstance(held.get(name), kind)]
-    names = names or [name for name in held if name != "coords" and not name.startswith("att")]
-    if len(names) != 1 or not isinstance(held[names[0]], kind):
-        has = listing(f"{name} {getattr(own, 'shape', '')}".strip() for name, own in held.items())
+def _chosen(arrays: Mapping[str, Any], kind: type) -> tuple[Any, Any]:
+    names = [name for name in _NAMES if isinstance(arrays.get(name), kind)]
+    names = names or [name for name in arrays if name != "coords" and not name.startswith("att")]
+    if len(names) != 1 or not isinstance(arrays[names[0]], kind):
+        has = listing(
+            f"{name} {getattr(array, 'shape', '')}".strip() for name, array in arrays.items()
+        )
         raise ValueError(f"it has {has or 'nothing'} and no single array of features")
-    return held[names[0]], held.get("coords")
+    return arrays[names[0]], arrays.get("coords")
 
 
 def _saved_by_torch(path: Path) -> dict[str, Any]:
@@ -55,17 +57,17 @@ def _saved_by_torch(path: Path) -> dict[str, Any]:
 
     _allow_numpy_arrays()
     try:
-        held = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
         raise ValueError("it is not a plain tensor, and anything else could run code") from None
 
-    def as_array(own: Any) -> Any:
-        if not isinstance(own, torch.Tensor):
-            return own
-        return (own.float() if own.dtype == torch.bfloat16 else own).detach().numpy()
+    def as_array(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
 
-    named = held if isinstance(held, dict) else {"features": held}
-    return {str(name): as_array(own) for name, own in named.items()}
+    named = loaded if isinstance(loaded, dict) else {"features": loaded}
+    return {str(name): as_array(value) for name, value in named.items()}
 
 
 @cache

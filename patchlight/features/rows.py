@@ -44,7 +44,9 @@ class RowPlaces:
             places = [(0, offset)] if (offset := array.id.get_offset()) else []
         elif array.chunks[-1] == width and not array.id.get_create_plist().get_nfilters():
             places = []
-            array.id.chunk_iter(lambda own: places.append((own.chunk_offset[-2], own.byte_offset)))
+            array.id.chunk_iter(
+                lambda chunk: places.append((chunk.chunk_offset[-2], chunk.byte_offset))
+            )
         else:
             return None
         if len(places) != -(-length // (array.chunks or array.shape)[-2]):
@@ -57,10 +59,8 @@ class RowPlaces:
     def read(self, rows: NDArray) -> NDArray:
         if _stamp(self.path) != self.stamp:
             raise ValueError("it has changed while it was being read")
-        size, run = (
-            self.width * self.dtype.itemsize,
-            self.first_rows.searchsorted(rows, "right") - 1,
-        )
+        size = self.width * self.dtype.itemsize
+        run = self.first_rows.searchsorted(rows, "right") - 1
         at_each_byte = np.lib.stride_tricks.sliding_window_view(
             np.memmap(self.path, mode="r"), size
         )

@@ -29,13 +29,10 @@ def legible(text: str, size_px: int) -> tuple[str, ImageFont.FreeTypeFont]:
 def _font_with(letters: frozenset[str]) -> str | None:
     from matplotlib.font_manager import fontManager  # Its first import searches the machine.
 
-    upright = (own for own in fontManager.ttflist if own.style == "normal")
+    upright = (font for font in fontManager.ttflist if font.style == "normal")
     # Matplotlib's last resort has a box for every letter.
-    paths = [
-        own.fname
-        for own in sorted(upright, key=lambda own: (own.weight != 400, own.fname))
-        if "LastResort" not in own.fname
-    ]
+    fonts = sorted(upright, key=lambda font: (font.weight != 400, font.fname))
+    paths = [font.fname for font in fonts if "LastResort" not in font.fname]
     return next((path for path in paths if letters <= _letters(path)), None)
 
 

@@ -33,8 +33,8 @@ def write_geojson(scores: PatchScores, path: Path, *, whole: bool = True) -> Non
     layer, columns, rows = main_layer(scores), scores.measurements(), np.arange(len(scores.coords))
     is_cut = not whole and (len(rows) > MOST_TILES or len(rows) * len(columns) > MOST_VALUES)
     if is_cut:
-        own = ("", scores.drawn_class)
-        columns = {name: columns[name] for name in columns if name.partition("_")[2] in own}
+        suffixes = ("", scores.drawn_class)
+        columns = {name: columns[name] for name in columns if name.partition("_")[2] in suffixes}
         strength = np.abs(layer.raw) if layer.is_signed else layer.raw
         rows = np.sort(np.argsort(-strength, kind="stable")[:MOST_TILES])
     about: dict[str, object] = {"type": "FeatureCollection", "model_id": scores.model_id}
@@ -62,7 +62,7 @@ def _tiles(
     rings = corners[:, None] + scores.footprint_px * np.array(_RING)
     whole_numbers, tile = np.hstack([rings.reshape(-1, 10), colours]), _TILE.replace("%s", numbers)
     for start in range(0, len(rows), _TILES_AT_ONCE):
-        parts = (own[start : start + _TILES_AT_ONCE].tolist() for own in (whole_numbers, table))
+        parts = (array[start : start + _TILES_AT_ONCE].tolist() for array in (whole_numbers, table))
         yield ",\n".join([tile % (*first, *last) for first, last in zip(*parts, strict=True)])
 
 

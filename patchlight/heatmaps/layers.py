@@ -70,9 +70,9 @@ def layers(scores: PatchScores, of_class: str) -> list[Layer]:
     if scores.scale:
         return _of_number(scores, index, scores.scale.ends)
     if (probabilities := scores.probabilities()) is not None:
-        own, title = probabilities[:, index], f"Patch probability of {of_class}"
+        likely, title = probabilities[:, index], f"Patch probability of {of_class}"
         shown.append(
-            Layer("probability", title, own, own, ("0%", "50%", "100%"), STEPS, _PROBABILITY)
+            Layer("probability", title, likely, likely, ("0%", "50%", "100%"), STEPS, _PROBABILITY)
         )
     if scores.score is not None:
         title = f"Patch score for {of_class} (not a probability)"

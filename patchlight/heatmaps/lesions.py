@@ -69,8 +69,8 @@ def find_lesions(
     shares = tissue.shares(coords, footprint_px)
     groups = [
         (name, patches)
-        for name, own in probabilities.items()
-        for patches in hot_groups(own, coords, footprint_px)
+        for name, likely in probabilities.items()
+        for patches in hot_groups(likely, coords, footprint_px)
     ]
     sizes = np.array([shares[patches].sum() for _, patches in groups])
     mm = (tissue.overview.slide_mpp or 0) / 1000
@@ -94,7 +94,9 @@ def find_lesions(
     largest = [measure(*groups[i]) for i in np.argsort(-sizes, kind="stable")[:MOST_LESIONS]]
     largest.sort(key=lambda lesion: (-round(lesion.outline.area), -lesion.peak_probability))
     share = float(sizes.sum() / shares.sum()) if sizes.any() else 0.0
-    unsure = sum(np.sum(np.abs(own - HOT_PROBABILITY) < 0.3) for own in probabilities.values())
+    unsure = sum(
+        np.sum(np.abs(likely - HOT_PROBABILITY) < 0.3) for likely in probabilities.values()
+    )
     return Findings(largest, len(groups), share, int(unsure))
 
 

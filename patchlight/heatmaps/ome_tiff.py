@@ -103,5 +103,5 @@ def _painted(values: NDArray, scores: PatchScores, windows: list[Window]) -> Ite
             row_top = window.origin_px[1]
             row = Window(window.origin_px, window.downsample, (2**31, TILE_PX))
             in_row = np.flatnonzero(row.touches(scores.coords, scores.footprint_px))
-        own = in_row[window.touches(scores.coords[in_row], scores.footprint_px)]
-        yield paint(values[own], scores.coords[own], scores.footprint_px, window)
+        inside = in_row[window.touches(scores.coords[in_row], scores.footprint_px)]
+        yield paint(values[inside], scores.coords[inside], scores.footprint_px, window)

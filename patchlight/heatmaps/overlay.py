@@ -66,7 +66,9 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
         caption=f"{scores.slide}: {caption}",
         note=scores.findings.describe() if scores.findings else "",
-        caution=" ".join(f"{line.partition('. ')[0].rstrip('.')}." for line in scores.cautions),
+        caution=" ".join(
+            f"{line.partition('. ')[0].rstrip('.')}." for line in scores.summary.cautions
+        ),
     )
     footer.colour_bar(layer.title, _legend(layer, style.opacity), layer.ticks)
 

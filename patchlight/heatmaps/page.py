@@ -54,15 +54,17 @@ def page_values(
     shown, arrays = list(scores.slide_values())[:MOST_CLASSES], _Arrays()
     most = min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown)))
     top = {name: top_sections(scores, name, most) for name in shown}
-    pictured = sorted({patch for sides in top.values() for own in sides.values() for patch in own})
+    pictured = sorted(
+        {patch for sides in top.values() for side in sides.values() for patch in side}
+    )
     data = {
         "slide": scores.slide,
         "modelId": scores.model_id,
-        "call": scores.summary.get("Prediction"),
+        "call": scores.summary.call or None,
         "classes": [
             {
                 "name": name,
-                "top": [{"heading": text, "patches": own} for text, own in top[name].items()],
+                "top": [{"heading": text, "patches": side} for text, side in top[name].items()],
                 "layers": [arrays.layer(layer) for layer in layers(scores, name)],
             }
             for name in shown
@@ -76,8 +78,12 @@ def page_values(
         "overview": _placed(backdrop.window),
         "tissue": _placed(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},
         "lesions": [
-            {"name": own.of_class, "peak": own.peak_px, "polygons": polygons_of(own.outline)}
-            for own in (findings.lesions if findings else [])
+            {
+                "name": lesion.of_class,
+                "peak": lesion.peak_px,
+                "polygons": polygons_of(lesion.outline),
+            }
+            for lesion in (findings.lesions if findings else [])
         ],
         "pictures": {p: picture_url(p) for p in pictured}
         if picture_url
@@ -141,4 +147,6 @@ def _rounded(values: NDArray) -> NDArray[np.float32]:
 def _pictures(scores: PatchScores, slide: Slide | None, wanted: list[int]) -> dict[int, str]:
     if slide is None:
         return {}
-    return {p: data_url(jpeg_bytes(own)) for p, own in patch_pictures(scores, slide, wanted)}
+    return {
+        p: data_url(jpeg_bytes(picture)) for p, picture in patch_pictures(scores, slide, wanted)
+    }

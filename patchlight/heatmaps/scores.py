@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -39,12 +39,29 @@ class Scale:
 
 
 @dataclass(frozen=True)
+class Summary:
+    """What a page says of a slide. The first sentence of a caution can stand alone."""
+
+    call: str = ""
+    facts: dict[str, str] = field(default_factory=dict)
+    cautions: list[str] = field(default_factory=list)
+
+    def packed(self) -> str:
+        parts = {"Prediction": self.call, **self.facts, "Caution": "\n".join(self.cautions)}
+        return json.dumps({heading: text for heading, text in parts.items() if text})
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Summary":
+        facts = json.loads(packed)
+        return cls(facts.pop("Prediction", ""), facts, facts.pop("Caution", "").splitlines())
+
+
+@dataclass(frozen=True)
 class PatchScores:
     """A model's values for each patch of a slide, as far as the model has them.
 
     Attributes:
         inputs_digest: Identifies the features and choices behind the scores.
-        summary: What a page says of the slide, as headings and their text.
         logits: (N, classes), whose softmax is the patch's probability.
         weight: (N,), how much the patch counts.
         evidence: (N, classes), which adds up to `slide_logits`.
@@ -60,7 +77,7 @@ class PatchScores:
     classes: tuple[str, ...]
     drawn_class: str
     slide_logits: NDArray[np.float32]
-    summary: dict[str, str]
+    summary: Summary
     coords: NDArray[np.int64]
     footprint_px: int
     overview: Overview
@@ -89,10 +106,6 @@ class PatchScores:
             for name in (names if self.background else [self.drawn_class])
         }
         return find_lesions(by_class, self.coords, self.footprint_px, self.tissue)
-
-    @property
-    def cautions(self) -> list[str]:
-        return self.summary.get("Caution", "").splitlines()
 
     def probabilities(self) -> NDArray[np.float64] | None:
         """Each patch's own probability of each class."""
@@ -147,7 +160,7 @@ class PatchScores:
                 slide=self.slide,
                 model_id=self.model_id,
                 basis=self.inputs_digest,
-                summary=json.dumps(self.summary),
+                summary=self.summary.packed(),
                 classes=list(self.classes),
                 drawn_class=self.drawn_class,
                 background=self.background or "",
@@ -175,7 +188,7 @@ class PatchScores:
                     slide=attrs["slide"],
                     model_id=attrs["model_id"],
                     inputs_digest=attrs["basis"],
-                    summary=json.loads(attrs["summary"]),
+                    summary=Summary.unpack(attrs["summary"]),
                     classes=tuple(attrs["classes"]),
                     drawn_class=attrs["drawn_class"],
                     slide_logits=attrs["slide_logits"],

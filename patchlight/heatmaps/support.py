@@ -28,7 +28,9 @@ def top_sections(scores: PatchScores, of_class: str, most: int) -> dict[str, lis
         return {"Most attended": top["attended"]}
     lower, higher = _directions(scores, of_class)
     sections = [(f"Strongest {higher}", top["for"]), (f"Strongest {lower}", top["against"])]
-    return {text: own for text, own in sections[:: 1 if _leans_to(scores, of_class) else -1] if own}
+    return {
+        text: rows for text, rows in sections[:: 1 if _leans_to(scores, of_class) else -1] if rows
+    }
 
 
 def _of_lesions(scores: PatchScores, warm: int) -> str:
@@ -68,4 +70,4 @@ def _leans_to(scores: PatchScores, name: str) -> bool:
     index = scores.classes.index(name)
     if scores.scale:
         return bool(scores.slide_logits[index] > scores.scale.neutral[index])
-    return name == scores.summary.get("Prediction", scores.classes[scores.slide_logits.argmax()])
+    return name == (scores.summary.call or scores.classes[scores.slide_logits.argmax()])

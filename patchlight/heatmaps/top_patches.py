@@ -15,14 +15,14 @@ LARGEST_PATCH_PX = 1024
 def strongest(scores: PatchScores, of_class: str, most: int) -> dict[str, list[int]]:
     """Patch indices under "for" and "against", or under "attended" if the model has no sign."""
     index = scores.classes.index(of_class)
-    own = scores.score if scores.logits is None else scores.logits
+    logits = scores.score if scores.logits is None else scores.logits
     # With a background, weight rests on a few patches, and the evidence of the others is 0.
     if scores.evidence is not None and (scores.logits is None or scores.background is None):
         signed = scores.signed_evidence(index)
-    elif own is not None and scores.scale:
-        signed = own[:, index]
-    elif own is not None:
-        signed = own[:, index] - np.delete(own, index, axis=1).max(axis=1)
+    elif logits is not None and scores.scale:
+        signed = logits[:, index]
+    elif logits is not None:
+        signed = logits[:, index] - np.delete(logits, index, axis=1).max(axis=1)
     else:
         assert scores.weight is not None
         return {"attended": np.argsort(-scores.weight, kind="stable")[:most].tolist()}

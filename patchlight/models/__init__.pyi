@@ -2,6 +2,7 @@ from .bags import Bag as Bag, Batch as Batch, collate as collate
 from .base import MILModel as MILModel, Output as Output
 from .catalog import ModelSpec as ModelSpec
 from .faithfulness import aopcr as aopcr, explanation as explanation, ndcg_at_n as ndcg_at_n
+from .fold import TrainedFold as TrainedFold, train_fold as train_fold
 from .inference import BagScores as BagScores, score_bags as score_bags
 from .objective import Objective as Objective
 from .schedule import Schedule as Schedule

@@ -29,12 +29,14 @@ class Bag:
 
     `marks`, (N,), has the class number of each instance that someone has marked, and -1 elsewhere.
     `views` are other versions of the same instances, such as restained ones, for training to draw.
+    `means`, (1 + views, features), saves reading the bag for its mean feature in each view.
     """
 
     instances: Rows
     positions: NDArray | None = None
     marks: NDArray | None = None
     views: Sequence[Rows] = ()
+    means: NDArray | None = None
 
     def __len__(self) -> int:
         return self.instances.shape[0]
@@ -58,7 +60,7 @@ class Bag:
 
     def select(self, rows: NDArray) -> "Bag":
         positions, marks = (
-            None if own is None else own[rows] for own in (self.positions, self.marks)
+            None if array is None else array[rows] for array in (self.positions, self.marks)
         )
         return Bag(self.instances[rows], positions, marks)
 
@@ -115,7 +117,7 @@ def collate(bags: Sequence[Bag], rows: Sequence[NDArray | slice] | None = None) 
     """Read the bags, or the given rows of each, into one batch."""
     chosen = list(zip(bags, rows or [slice(None)] * len(bags), strict=True))
     instances = [_read(bag.instances, some) for bag, some in chosen]
-    lengths = torch.tensor([len(own) for own in instances])
+    lengths = torch.tensor([len(part) for part in instances])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     places = [_read(bag.positions, some) for bag, some in chosen if bag.positions is not None]
     return Batch(_pad(instances), mask, _pad(places) if len(places) == len(bags) else None)

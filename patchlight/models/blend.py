@@ -1,10 +1,19 @@
-"""A network averaged with a linear model on the mean feature, as the default and MIVAE are."""
+"""A network averaged with mean pooling, so that on a weak signal it does not fall below that."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel, Output, even_weights, masked_mean
+from patchlight.models.mean_pooling import LinearModel, view_means
+from patchlight.models.objective import Objective
+
+# Added to what each gains, so that two which are both near chance share evenly.
+LEAST_GAIN = 0.03
 
 
 class Blend(MILModel):
@@ -24,10 +33,9 @@ class Blend(MILModel):
         self.reads_neighbours = network.reads_neighbours
 
     @classmethod
-    def of(cls, network: MILModel, weight: NDArray, bias: NDArray, share: float) -> "Blend":
-        """A blend with a linear model, whose `weight` is (outputs, features)."""
-        blend = cls(network, *weight.shape[::-1])
-        blend.linear.load_state_dict({"weight": torch.tensor(weight), "bias": torch.tensor(bias)})
+    def of(cls, network: MILModel, pooling: LinearModel, share: float) -> "Blend":
+        blend = cls(network, *pooling.weight.shape[::-1])
+        blend.linear.load_state_dict({k: torch.tensor(v) for k, v in pooling._asdict().items()})
         blend.share.fill_(share)
         return blend.to(network.device).eval()
 
@@ -37,13 +45,50 @@ class Blend(MILModel):
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
         linear, embedded = embedded.tensor_split([self.linear.out_features], dim=-1)
-        own, even = self.network.pool(embedded, mask, positions), even_weights(mask)
-        logits = own.instance_logits
+        output, even = self.network.pool(embedded, mask, positions), even_weights(mask)
+        logits = output.instance_logits
         assert logits is not None
         # Only the network's own logits were trained to be an instance's probability.
         if self.network.background is None:
             logits = logits.lerp(linear, self.share)
-        if own.evidence is None or own.weights is None:
-            return Output(own.bag_logits.lerp(masked_mean(linear, mask), self.share), logits)
-        evidence = own.evidence.lerp(even[..., None] * linear, self.share)
-        return Output(evidence.sum(dim=1), logits, own.weights.lerp(even, self.share), evidence)
+        if output.evidence is None or output.weights is None:
+            return Output(output.bag_logits.lerp(masked_mean(linear, mask), self.share), logits)
+        evidence = output.evidence.lerp(even[..., None] * linear, self.share)
+        return Output(evidence.sum(dim=1), logits, output.weights.lerp(even, self.share), evidence)
+
+
+def fit_mean_pooling(
+    objective: Objective, outputs: int, bags: Sequence[Bag], labels: NDArray
+) -> LinearModel | None:
+    """Mean pooling, averaged over the bags' views. None if the objective has no linear model."""
+    from sklearn.preprocessing import StandardScaler
+
+    targets, each = objective.encode(labels, outputs).double().numpy(), list(map(view_means, bags))
+    fits = []
+    for view in range(max(map(len, each))):
+        scaler = StandardScaler()
+        scaled = scaler.fit_transform([means[view % len(means)] for means in each])
+        if (fitted := objective.mean_pooling(scaled, targets, outputs)) is None:
+            return None
+        weight = fitted.weight / scaler.scale_
+        fits.append(LinearModel(weight, fitted.bias - weight @ scaler.mean_))
+    return LinearModel.average(fits)
+
+
+def mean_pooling_share(
+    objective: Objective, network: NDArray, pooled: NDArray, labels: NDArray
+) -> float:
+    """Each has a say by the square of how far it brings held-out bags' loss under chance."""
+    if len(labels) < 2:
+        return 0.5
+    targets = objective.encode(labels, network.shape[1])
+    chance, *losses = (
+        float(objective.losses(torch.tensor(logits).float(), targets) @ objective.weights(targets))
+        for logits in (0 * network, network, pooled)
+    )
+    gains = np.square(np.subtract(chance, losses).clip(min=0) / len(labels) + LEAST_GAIN)
+    # In quarters, so that a few bags' luck does not give each fold another scale.
+    say = round(4 * gains[1] / gains.sum()) / 4
+    # A network that has learned its training bags by heart is loud, and must not outvote its say.
+    loudness = max(1, network.std(axis=0).sum() / (pooled.std(axis=0).sum() + 1e-9))
+    return round(float(say * loudness / (say * loudness + 1 - say)), 2)

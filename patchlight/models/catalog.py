@@ -1,9 +1,11 @@
 """The table of multiple-instance models. It imports no torch, so names can be checked at once."""
 
 import inspect
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from patchlight.errors import InputError
 from patchlight.models.own_code import import_own_code, is_own_code
@@ -12,37 +14,134 @@ if TYPE_CHECKING:
     from patchlight.models.base import MILModel
     from patchlight.models.objective import Objective
 
-DEFAULT_MODEL = "conjunctive"
-# A name, its class, and the options that the name stands for.
-MODELS: dict[str, tuple[str, dict[str, Any]]] = {
-    "conjunctive": ("poolings.Conjunctive", {}),
-    "conjunctive-sigmoid": ("poolings.Conjunctive", {"gate": "sigmoid"}),
-    "mivae": ("mivae.MIVAE", {}),
-    "mivae-instance": ("mivae.MIVAE", {"classifier": "instance"}),
-    "mivae-joint": ("mivae.MIVAE", {"classifier": "joint"}),
-    "attention": ("poolings.Attention", {}),
-    "additive": ("poolings.Additive", {}),
-    "instance-mean": ("poolings.InstanceMean", {}),
-    "instance-max": ("poolings.InstanceMax", {}),
-    "embedding-mean": ("poolings.EmbeddingMean", {}),
-    "embedding-max": ("poolings.EmbeddingMax", {}),
+DEFAULT_MODEL, DETECTOR, BURDEN = "conjunctive", "lesion-detector", "burden"
+
+Start = Callable[[int, int], dict[str, Any]]
+"""From a study's number of classes and its background, to the options for a network's `prepare`."""
+
+
+def at_random(classes: int, background: int) -> dict[str, Any]:
+    return {}
+
+
+def from_each_lesion(classes: int, background: int) -> dict[str, Any]:
+    return {"background": background}
+
+
+def from_a_lone_lesion(classes: int, background: int) -> dict[str, Any]:
+    return {"witness_start": True} if (classes, background) == (2, 0) else {}
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    """A kind of model: what it can give, and how a fold of it is trained.
+
+    Attributes:
+        network: Its class, as MODULE:CLASS. A module that begins with a dot is in this package.
+        options: The keywords of that class that the name stands for.
+        scores_patches_alone: Whether a patch has logits of its own. Only then can it have a
+            probability, and be marked.
+        has_evidence: Whether the patches' evidence adds up to the slide's output.
+        has_weights: Whether it learns weights, which position and neighbours may move.
+        pools_by_max: Whether the strongest patch decides.
+        needs_background: Whether it trains every patch of a background slide as background.
+        with_background: The kind that takes its place in a study with a background.
+        start: How it starts in such a study.
+        stops_early: Whether the validation part chooses its epoch.
+        blended: When it is averaged with mean pooling.
+    """
+
+    network: str
+    options: dict[str, Any] = field(default_factory=dict)
+    scores_patches_alone: bool = True
+    has_evidence: bool = False
+    has_weights: bool = False
+    pools_by_max: bool = False
+    needs_background: bool = False
+    with_background: str | None = None
+    start: Start = at_random
+    stops_early: bool = True
+    blended: Literal["never", "always", "with no background"] = "never"
+
+    def is_blended(self, has_background: bool) -> bool:
+        return self.blended == "always" or (self.blended != "never" and not has_background)
+
+    def runs_hot(self, classes: int, background: int | None) -> bool:
+        """Whether nothing in its training holds the patches of background slides under 0.5."""
+        # Of two classes, a max takes the first for the background.
+        return not (
+            self.needs_background or (self.pools_by_max and (classes, background) != (2, 1))
+        )
+
+
+_summing = partial(ModelRecord, has_evidence=True, has_weights=True)
+_mixing = partial(ModelRecord, scores_patches_alone=False)
+MODELS = {
+    DEFAULT_MODEL: _summing(".poolings:Conjunctive", with_background=DETECTOR, blended="always"),
+    # The loss on slides says nothing of the patches, which need every epoch to settle.
+    DETECTOR: _summing(
+        ".detector:LesionDetector",
+        needs_background=True,
+        start=from_each_lesion,
+        stops_early=False,
+        blended="always",
+    ),
+    "conjunctive-sigmoid": _summing(".poolings:Conjunctive", {"gate": "sigmoid"}),
+    # A max suits a lesion, and misses faint signs that are all over a slide.
+    "mivae": ModelRecord(
+        ".mivae:MIVAE", pools_by_max=True, start=from_a_lone_lesion, blended="with no background"
+    ),
+    "mivae-instance": ModelRecord(".mivae:MIVAE", {"classifier": "instance"}, pools_by_max=True),
+    "mivae-joint": _mixing(".mivae:MIVAE", {"classifier": "joint"}, pools_by_max=True),
+    "attention": _mixing(".poolings:Attention", has_weights=True),
+    "additive": _summing(".poolings:Additive", scores_patches_alone=False),
+    "instance-mean": ModelRecord(".poolings:InstanceMean", has_evidence=True),
+    "instance-max": ModelRecord(".poolings:InstanceMax", pools_by_max=True),
+    "embedding-mean": _mixing(".poolings:EmbeddingMean", has_evidence=True),
+    "embedding-max": _mixing(".poolings:EmbeddingMax"),
 }
-# What the default model is when its options name a background class.
-_WITH_BACKGROUND = "detector.LesionDetector"
-WEIGHTED_MODELS = ("conjunctive", "conjunctive-sigmoid", "attention", "additive")
-# These mix patches before their classifier, so a patch has no class of its own to be held to.
-MIXING_MODELS = ("attention", "additive", "embedding-mean", "embedding-max", "mivae-joint")
-MAX_POOLING_MODELS = ("mivae", "mivae-instance", "instance-max")
 
 
-def import_model(name: str) -> type:
-    """The class that MODULE:CLASS names."""
+def find_record(kind: str) -> ModelRecord:
+    if is_own_code(kind):
+        return ModelRecord(kind)
+    if kind not in MODELS:
+        raise InputError(f"There is no model '{kind}'. Choose from {', '.join(MODELS)}.")
+    return MODELS[kind]
+
+
+def choose_kind(name: str, options: dict[str, Any], has_background: bool) -> str:
+    """The kind of model that a name means in a study. Options that it cannot take are refused."""
+    record = find_record(name)
+    # A patch whose logits depend on its place cannot be held to the background.
+    has_background &= options.get("position") not in ("predictor", "both")
+    if record.needs_background and not has_background:
+        raise InputError(
+            f"The model {name} needs a class whose slides hold no lesion, and a --position of none "
+            "or weights. Name the class with --background, or leave out --model."
+        )
+    return record.with_background if has_background and record.with_background else name
+
+
+def describe_kind(kind: str, has_background: bool) -> str:
+    record = find_record(kind)
+    blend = ", blended with mean pooling" if record.is_blended(has_background) else ""
+    evidence = (
+        " Its patches' evidence adds up to the slide's output." if record.has_evidence else ""
+    )
+    return f"The model is '{kind}'{blend}.{evidence}"
+
+
+def network_class(kind: str) -> type:
     from patchlight.models.base import MILModel
 
-    kind = import_own_code("--model", name)
-    if not (inspect.isclass(kind) and issubclass(kind, MILModel)):
-        raise InputError(f"--model {name} is no subclass of patchlight.models.MILModel.")
-    return kind
+    if not is_own_code(kind):
+        module, _, name = find_record(kind).network.partition(":")
+        return getattr(import_module(module, __package__), name)
+    network = import_own_code("--model", kind)
+    if not (inspect.isclass(network) and issubclass(network, MILModel)):
+        raise InputError(f"--model {kind} is no subclass of patchlight.models.MILModel.")
+    return network
 
 
 @dataclass(frozen=True)
@@ -63,9 +162,9 @@ class ModelSpec:
 
     def build(self, objective: "Objective | None" = None) -> "MILModel":
         """An untrained model, by default a classifier."""
-        kind, options = self._find()
+        network, options = self._find()
         try:
-            model = kind(tuple(self.instance_shape), self.classes, **options)
+            model = network(tuple(self.instance_shape), self.classes, **options)
         except TypeError as error:
             raise InputError(f"The options do not suit '{self.name}': {error}.") from error
         model.objective = objective or model.objective
@@ -84,12 +183,14 @@ class ModelSpec:
         return defaults | options
 
     def _find(self) -> tuple[type, dict[str, Any]]:
-        if is_own_code(self.name):
-            return import_model(self.name), self.options
-        if self.name not in MODELS:
-            raise InputError(f"There is no model '{self.name}'. Choose from {', '.join(MODELS)}.")
-        home, options = MODELS[self.name]
-        if self.name == DEFAULT_MODEL and "background" in self.options:
-            home = _WITH_BACKGROUND
-        module, _, name = home.partition(".")
-        return getattr(import_module(f"{__package__}.{module}"), name), options | self.options
+        is_variant = "background" in self.options
+        kind = (is_variant and find_record(self.name).with_background) or self.name
+        return network_class(kind), find_record(kind).options | self.options
+
+
+def in_study(spec: ModelSpec, background: int | None) -> ModelSpec:
+    """The spec under the name of its kind, with the options that start it in this study."""
+    background = spec.options.get("background") if background is None else background
+    kind = choose_kind(spec.name, spec.options, background is not None)
+    start = {} if background is None else find_record(kind).start(spec.classes, background)
+    return replace(spec, name=kind, options=start | spec.options)

@@ -80,10 +80,10 @@ def _runs_on(kernel: str, capability: tuple[int, int]) -> bool:
     match = re.fullmatch(r"(sm|compute)_(\d+)(\d)(\w?)", kernel)
     if match is None:
         return False
-    own = (int(match[2]), int(match[3]))
+    built_for = (int(match[2]), int(match[3]))
     if match[4] == "a":
-        return own == capability
-    return own <= capability and (match[1] == "compute" or own[0] == capability[0])
+        return built_for == capability
+    return built_for <= capability and (match[1] == "compute" or built_for[0] == capability[0])
 
 
 def ask_driver() -> Driver | None:

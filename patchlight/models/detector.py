@@ -1,8 +1,6 @@
 """The conjunctive model for a study with a background class, such as normal against tumour."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Literal, cast
 
 import numpy as np
@@ -16,7 +14,7 @@ from patchlight.models.bags import Bag, Batch
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of
 from patchlight.models.poolings import SoftmaxGate, weighted_sum
 from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
-from patchlight.models.witnesses import Background, find_discriminant, some_bags_of
+from patchlight.models.witnesses import find_lesions
 
 # Each instance weighs this much of the one before it, so the first five have 92% in any bag.
 RANK_DECAY = 0.6
@@ -42,8 +40,7 @@ class LesionDetector(MILModel):
         background_loss: For the instances of background bags, beside 1 for the bag's own loss.
         lesion_loss: For the clear instances of the other bags.
         mean_loss: For the bag as its mean logit tells it, which teaches widespread, faint signs.
-        stain_shift: A training bag is shifted by this much of the difference between two background
-            bags' means, so that what differs between normal slides is not learned as a lesion.
+        stain_shift: Accepted from earlier programs and models. It does nothing.
         witness_start: Whether training starts from a search for the lesion, or at random.
     """
 
@@ -63,7 +60,7 @@ class LesionDetector(MILModel):
         background_loss: float = 3.0,
         lesion_loss: float = 3.0,
         mean_loss: float = 0.1,
-        stain_shift: float = 1.0,
+        stain_shift: float = 0.0,
         witness_start: bool = True,
     ) -> None:
         super().__init__(instance_shape)
@@ -76,8 +73,7 @@ class LesionDetector(MILModel):
         self.has_position = one_of("position", position, ["none", "weights"]) == "weights"
         self.reads_neighbours = neighbours
         self.background_loss, self.lesion_loss = background_loss, lesion_loss
-        self.mean_loss, self.stain_shift = mean_loss, stain_shift
-        self.witness_start = witness_start
+        self.mean_loss, self.witness_start = mean_loss, witness_start
         self.input_dropout, self.dropout = Dropout(input_dropout), Dropout(dropout)
         self.backbone = instance_network(instance_shape, width)
         self.classifier = nn.Linear(width, classes, bias=False)
@@ -86,20 +82,14 @@ class LesionDetector(MILModel):
         self.mean_bias = nn.Parameter(torch.zeros(classes))
         self.gate = SoftmaxGate(width) if neighbours or self.has_position else None
         self.context = nn.Linear(width, width, bias=False) if neighbours else None
-        self.normal_means: Tensor
-        self.register_buffer("normal_means", torch.zeros(1, *instance_shape), persistent=False)
 
     @torch.no_grad()
     def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
-        bags_of = partial(some_bags_of, model=self, bags=bags, labels=labels, rng=rng)
-        background = Background.of(bags_of(self.background))
-        self.normal_means = background.bag_means * self.standardise.std
         if not self.witness_start:
             return
         self.classifier.weight.zero_()
         self.linear.weight.zero_()
-        for label in sorted(set(labels.tolist()) - {self.background}):
-            weight, bias = find_discriminant(bags_of(label), background)
+        for label, (weight, bias) in find_lesions(self, bags, labels, self.background, rng).items():
             self.linear.weight[label], self.bias[label] = weight, bias / BIAS_GAIN
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
@@ -127,7 +117,7 @@ class LesionDetector(MILModel):
         rows, counts = self._sample(plain, batch.mask)
         bags = torch.arange(len(rows), device=rows.device)[:, None]
         positions = None if batch.positions is None else batch.positions[bags, rows]
-        output = self(self.varied(Batch(batch.instances[bags, rows], counts > 0, positions)))
+        output = self(Batch(batch.instances[bags, rows], counts > 0, positions))
 
         is_background = (labels == self.background)[:, None]
         implied = counts * (is_background | _is_clear(plain[bags, rows], counts > 0, labels))
@@ -173,11 +163,6 @@ class LesionDetector(MILModel):
         is_ranked, is_sampled = drawn > 1, (drawn >= 0) & (drawn <= 1)
         others = (mask.sum(dim=1) - is_ranked.sum(dim=1)) / is_sampled.sum(dim=1).clamp(min=1)
         return rows, is_ranked + is_sampled * others[:, None]
-
-    def varied(self, batch: Batch) -> Batch:
-        pairs = torch.randint(len(self.normal_means), (2, len(batch.mask), 1), device=self.device)
-        shifts = self.normal_means[pairs[0]] - self.normal_means[pairs[1]]
-        return replace(batch, instances=batch.instances + self.stain_shift * shifts)
 
     def _context(self, hidden: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
         seen = hidden + sinusoid(positions, hidden.shape[-1]) if self.has_position else hidden

@@ -60,7 +60,7 @@ def _scorer_of_parts(ensemble: list[MILModel], bag: Bag) -> Callable[[list[NDArr
         rows = torch.from_numpy(np.stack(parts)).to(ensemble[0].device)
         mask, places = rows >= 0, None if positions is None else positions[0, rows]
         pairs = zip(ensemble, embedded, strict=True)
-        logits = [model.pool(own[0, rows], mask, places).bag_logits for model, own in pairs]
+        logits = [model.pool(vectors[0, rows], mask, places).bag_logits for model, vectors in pairs]
         return torch.stack(logits).mean(dim=0).cpu().numpy()
 
     return logits_of

@@ -57,17 +57,14 @@ def _each_scored(
     budget = instances_per_pass(bags[0]) if bags else 1
     for group in similar_sizes([len(bag) for bag in bags], budget):
         outputs = _outputs(ensemble, [bags[index] for index in group], budget)
-        means = {
-            field.name: torch.stack([getattr(output, field.name) for output in outputs])
-            .mean(0)
-            .cpu()
-            for field in fields(Output)
-            if getattr(outputs[0], field.name) is not None
-        }
+        given = [part.name for part in fields(Output) if getattr(outputs[0], part.name) is not None]
+        means = {n: torch.stack([getattr(o, n) for o in outputs]).mean(0).cpu() for n in given}
         logits = means.pop("bag_logits").numpy()
         for row, index in enumerate(group):
-            own = {name: mean[row, : len(bags[index])].numpy() for name, mean in means.items()}
-            yield index, BagScores(logits[row], **own)
+            of_instances = {
+                name: mean[row, : len(bags[index])].numpy() for name, mean in means.items()
+            }
+            yield index, BagScores(logits[row], **of_instances)
 
 
 def _outputs(ensemble: list[MILModel], bags: list[Bag], budget: int) -> list[Output]:

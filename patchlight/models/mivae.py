@@ -13,7 +13,7 @@ from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, image_convolutions, image_decoder
 from patchlight.models.bags import Bag, Batch
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, masked_mean, one_of, per_instance
-from patchlight.models.witnesses import Background, find_discriminant, some_bags_of
+from patchlight.models.witnesses import find_lesions
 
 LOG_VARIANCE_LIMIT = 8.0
 
@@ -108,8 +108,8 @@ class MIVAE(MILModel):
     @torch.no_grad()
     def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
         if self.witness_start:
-            background, positive = (some_bags_of(own, self, bags, labels, rng) for own in (0, 1))
-            self._start_from(*find_discriminant(positive, Background.of(background)))
+            for weight, bias in find_lesions(self, bags, labels, 0, rng).values():
+                self._start_from(weight, bias)
 
     def _start_from(self, weight: Tensor, bias: Tensor) -> None:
         """Make a linear discriminant the first dimension of z_j, and that the instance's logit."""
@@ -133,15 +133,17 @@ class MIVAE(MILModel):
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
         """Predicts from the posterior means."""
-        own, shared = self.posteriors(embedded, mask)
-        return self._classify(own.mean, shared.mean if shared else None, mask)
+        instance, shared = self.posteriors(embedded, mask)
+        return self._classify(instance.mean, shared.mean if shared else None, mask)
 
     def posteriors(self, embedded: Tensor, mask: Tensor) -> tuple[Gaussian, Gaussian | None]:
         """q(z_j | x_j), and q(z_B | bag), whose mean and variance are averages over the bag."""
-        own, *rest = map(Gaussian.of, embedded.chunk(len(self.encoders), dim=-1))
+        instance, *rest = map(Gaussian.of, embedded.chunk(len(self.encoders), dim=-1))
         if not rest:
-            return own, None
-        return own, Gaussian(masked_mean(rest[0].mean, mask), masked_mean(rest[0].variance, mask))
+            return instance, None
+        return instance, Gaussian(
+            masked_mean(rest[0].mean, mask), masked_mean(rest[0].variance, mask)
+        )
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         terms = self.loss_terms(batch, labels)
@@ -150,13 +152,13 @@ class MIVAE(MILModel):
 
     def loss_terms(self, batch: Batch, labels: Tensor) -> dict[str, Tensor]:
         mask = batch.mask
-        own, shared = self.posteriors(self.embed(batch.instances, mask), mask)
-        z_own, z_shared = own.sample(), shared.sample() if shared else None
-        output = self._classify(z_own, z_shared, mask)
+        instance, shared = self.posteriors(self.embed(batch.instances, mask), mask)
+        z, z_shared = instance.sample(), shared.sample() if shared else None
+        output = self._classify(z, z_shared, mask)
         terms = self._classification(output, mask, labels)
-        terms |= self._divergences(own, shared, mask, labels)
+        terms |= self._divergences(instance, shared, mask, labels)
         if self.decoder is not None:
-            decoded = per_instance(self.decoder, _side_by_side(z_own, z_shared), mask)
+            decoded = per_instance(self.decoder, _side_by_side(z, z_shared), mask)
             errors = (decoded - self.standardise(batch.instances)).square().flatten(2)
             terms["reconstruction"] = masked_mean(errors.mean(-1, keepdim=True), mask)[:, 0]
         return terms
@@ -174,18 +176,18 @@ class MIVAE(MILModel):
         return terms
 
     def _divergences(
-        self, own: Gaussian, shared: Gaussian | None, mask: Tensor, labels: Tensor
+        self, instance: Gaussian, shared: Gaussian | None, mask: Tensor, labels: Tensor
     ) -> dict[str, Tensor]:
-        standard = Gaussian.of(own.mean.new_zeros(2))
-        terms = {"instance_kl": masked_mean(own.divergence(standard), mask).mean(-1)}
+        standard = Gaussian.of(instance.mean.new_zeros(2))
+        terms = {"instance_kl": masked_mean(instance.divergence(standard), mask).mean(-1)}
         if shared and self.prior is not None:
             prior = Gaussian.of(self.objective.condition(self.prior, labels))
             sharers = mask.sum(dim=1) if self._is_summed else 1
             terms["bag_kl"] = shared.divergence(prior).mean(-1) / sharers
         return {name: self._kl_weight * term for name, term in terms.items()}
 
-    def _classify(self, z_own: Tensor, z_shared: Tensor | None, mask: Tensor) -> Output:
-        inputs = _side_by_side(z_own, z_shared) if self._is_joint else z_own
+    def _classify(self, z: Tensor, z_shared: Tensor | None, mask: Tensor) -> Output:
+        inputs = _side_by_side(z, z_shared) if self._is_joint else z
         logits = self.objective.centre(self.instance_classifier(inputs))
         bag_logits = self.objective.strongest(logits, mask)
         if self.bag_classifier is not None:
@@ -193,8 +195,8 @@ class MIVAE(MILModel):
         return Output(bag_logits, logits)
 
 
-def _side_by_side(z_own: Tensor, z_shared: Tensor | None) -> Tensor:
-    return z_own if z_shared is None else torch.cat([z_own, z_shared[:, None].expand_as(z_own)], -1)
+def _side_by_side(z: Tensor, z_shared: Tensor | None) -> Tensor:
+    return z if z_shared is None else torch.cat([z, z_shared[:, None].expand_as(z)], -1)
 
 
 def _encoder(

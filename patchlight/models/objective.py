@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from patchlight.errors import InputError
 from patchlight.models.bags import sent
+from patchlight.models.mean_pooling import LinearModel, cox, logistic, logistic_for_each, ridge
 
 
 class Objective(ABC):
@@ -19,7 +20,7 @@ class Objective(ABC):
         needs_whole_step: Whether a bag's loss depends on the others, as in a ranking. The bags of a
             step then go through the model together.
         least_step: How many bags a step should have at least, unless the schedule says.
-        is_measurement: Whether the one output is to equal its target, as `encode` gives that.
+        is_measurement: Unused, and kept for subclasses that set it.
     """
 
     needs_whole_step = False
@@ -50,6 +51,10 @@ class Objective(ABC):
         """A row for each bag, by its target, from a table with a row for each output."""
         return targets @ table
 
+    def mean_pooling(self, means: NDArray, targets: NDArray, outputs: int) -> LinearModel | None:
+        """A linear model of encoded targets on the bags' standardised means, if it has one."""
+        return None
+
 
 class CrossEntropy(Objective):
     """Targets are class numbers, there is a logit for each class, and every class counts alike."""
@@ -78,14 +83,12 @@ class CrossEntropy(Objective):
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:
         return table[targets]
 
+    def mean_pooling(self, means: NDArray, targets: NDArray, outputs: int) -> LinearModel:
+        return logistic(means, targets, outputs)
+
 
 class LeastSquares(Objective):
-    """One output, for a number less `mean` and over `spread`.
-
-    A far outlier counts only linearly.
-    """
-
-    is_measurement = True
+    """One output, for a number less `mean` and over `spread`. A far outlier counts linearly."""
 
     def __init__(self, mean: float, spread: float) -> None:
         self._mean, self._spread = mean, spread
@@ -95,6 +98,9 @@ class LeastSquares(Objective):
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return functional.huber_loss(outputs, targets, reduction="none", delta=3.0)[:, 0]
+
+    def mean_pooling(self, means: NDArray, targets: NDArray, outputs: int) -> LinearModel:
+        return ridge(means, targets)
 
 
 class BinaryCrossEntropy(Objective):
@@ -116,12 +122,12 @@ class BinaryCrossEntropy(Objective):
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:
         return (targets - 0.5).nan_to_num() @ table
 
+    def mean_pooling(self, means: NDArray, targets: NDArray, outputs: int) -> LinearModel:
+        return logistic_for_each(means, targets)
+
 
 class PartialLikelihood(Objective):
-    """Cox's loss, with Breslow's ties, for a log hazard.
-
-    A target is a time and an event of 1 or 0.
-    """
+    """Cox's loss for a log hazard, with Breslow's ties. A target is a time, and 1 for an event."""
 
     needs_whole_step = True
     least_step = 32
@@ -134,3 +140,6 @@ class PartialLikelihood(Objective):
 
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:
         return (targets[:, 1:] - 0.5) @ table
+
+    def mean_pooling(self, means: NDArray, targets: NDArray, outputs: int) -> LinearModel:
+        return cox(means, targets)

@@ -136,8 +136,8 @@ class _Learner:
         for part, batch in self._read(bags, plan_epoch(bags, self._model, self._schedule, rng)):
             if self._augment:
                 batch = replace(batch, instances=self._augment(batch.instances))
-            own, shares = (sent(each[part.bags], self._device) for each in (labels, weights))
-            loss = self._model.loss(batch, own) @ shares
+            targets, shares = (sent(each[part.bags], self._device) for each in (labels, weights))
+            loss = self._model.loss(batch, targets) @ shares
             if self._marks and part.ends_step:
                 loss = loss + self._marks.loss(self._model)
             loss.backward()

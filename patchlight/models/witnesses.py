@@ -60,7 +60,17 @@ class Background:
         return offsets[distances.topk(min(WITNESSES, len(offsets))).indices].mean(dim=0)
 
 
-def some_bags_of(
+def find_lesions(
+    model: MILModel, bags: Sequence[Bag], labels: Tensor, background: int, rng: np.random.Generator
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """For each class but the background, the weight and bias of its lesion's linear log-odds."""
+    bags_of = partial(_some_bags_of, model=model, bags=bags, labels=labels, rng=rng)
+    normal = Background.of(bags_of(background))
+    lesions = sorted(set(labels.tolist()) - {background})
+    return {label: _find_discriminant(bags_of(label), normal) for label in lesions}
+
+
+def _some_bags_of(
     label: int, model: MILModel, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
 ) -> list[ReadBag]:
     """A sample of one class's bags and of their instances, as the model sees them."""
@@ -74,7 +84,9 @@ def some_bags_of(
     return [partial(read, bag, sample_rows(len(bag), STARTING_INSTANCES, rng)) for bag in chosen]
 
 
-def find_discriminant(positive: Sequence[ReadBag], background: Background) -> tuple[Tensor, Tensor]:
+def _find_discriminant(
+    positive: Sequence[ReadBag], background: Background
+) -> tuple[Tensor, Tensor]:
     """The weight and bias of a linear log-odds that tells positive bags by their witnesses."""
     seeds = [background.strangest(read()) for read in positive[:MOST_SEEDS]]
     # A class that shows all over its slides has no strange instance, but it moves their means.

@@ -2,21 +2,35 @@
 
 import logging
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
+from patchlight.store.metrics import Metrics, MetricsKind, Sites
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.quality import quality_notes
 from patchlight.store.recipe import differences
 from patchlight.store.records import digest
-from patchlight.tasks.base import Metrics, Task
+from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
+from patchlight.tasks.class_metrics import NOTABLE_AUROC
+from patchlight.tasks.scoring import Scoring
 from patchlight.text import count, listing
 
 CAUTIONS_LOGGER = "patchlight.cautions"
 NOTABLE_FALL = 0.05
-NOTABLE_AUROC = 0.7
+RUNS_HOT = "This model can make normal tissue look hot. Check coloured tissue under the overlay."
+_NO_MAPS = "There are no heatmaps, as this model scores no single patch."
+_STALE = "The figures are from before some slides were predicted. Run 'patchlight evaluate' again."
+_NO_PATIENTS = (
+    "The label table has no patient column, so each slide counts as a patient. If some patients "
+    "have several slides, the figures are better and surer than they should be."
+)
+
+
+def metrics_of(info: ModelInfo, task: Task, kind: MetricsKind) -> Metrics:
+    """What metrics say of their model and task, before any figure."""
+    about = Metrics(kind=kind, task=task.name, classes=task.outputs, positive=task.positive)
+    return about | Metrics(model_id=info.model_id, network_share=info.network_share())
 
 
 def with_cautions(
@@ -24,60 +38,62 @@ def with_cautions(
     info: ModelInfo,
     predictions: Collection[SlidePrediction],
     outcomes: Collection[Outcome],
-) -> dict[str, Any]:
+) -> Metrics:
     """The metrics with their cautions, each of which is also logged."""
-    task, is_training = task_of(info), metrics["kind"] == "cross-validation"
+    task, is_training = task_of(info), metrics.kind == "cross-validation"
     sentences = [
-        *leakage(metrics, predictions),
+        *[_STALE] * (metrics.predictions_id not in ("", predictions_id(predictions))),
+        *_outvoted(metrics, info),
+        *leakage(predictions),
+        *[_NO_PATIENTS] * (not metrics.has_patients),
         *_calibration(task, info, is_training),
-        *site_cautions(task, metrics.get("sites") or {}),
+        *(site_cautions(task.scoring, metrics.sites) if metrics.sites else ()),
         *_ink(metrics),
         *_hindsight(metrics),
-        *metrics.get("marks", {}).get("notes", []),
+        *(metrics.marks.notes if metrics.marks else ()),
         *([] if is_training else [*_shift(predictions), *_tiling(info, outcomes)]),
-        *metrics.get("patch", {}).get("notes", []),
-        *task.cautions(info),
+        *metrics.patch.notes,
+        *[RUNS_HOT] * info.runs_hot,
         *quality_notes(outcomes),
-        *(
-            []
-            if info.has_maps
-            else ["There are no heatmaps, as this model scores no single patch."]
-        ),
+        *[_NO_MAPS] * (not info.has_maps),
     ]
-    if metrics.get("predictions_id", current := predictions_id(predictions)) != current:
-        sentences.insert(
-            0,
-            "The figures are from before some slides were predicted. Run 'patchlight evaluate' "
-            "again.",
-        )
     for sentence in sentences:
         logging.getLogger(CAUTIONS_LOGGER).warning("%s", sentence)
-    return {**metrics, "cautions": sentences}
+    return metrics | Metrics(cautions=sentences)
 
 
 def predictions_id(predictions: Iterable[SlidePrediction]) -> str:
-    return digest(sorted((made.slide, made.inputs_digest) for made in predictions))
+    return digest(sorted((p.slide, p.inputs_digest) for p in predictions))
 
 
-def site_cautions(task: Task, sites: Metrics) -> Iterator[str]:
-    key = task.main_measure()
-    mixed, apart = (sites.get(f"linear_{key}_sites_{how}") for how in ("mixed", "apart"))
+def _outvoted(metrics: Metrics, info: ModelInfo) -> Iterator[str]:
+    if metrics.network_share < 0.5:
+        maps = " The maps are the network's alone, so they may not show why a slide was called."
+        yield (
+            f"The network's share of the predictions is {metrics.network_share:.0%}. The rest is "
+            "mean pooling, the linear baseline, which the network did not beat on validation "
+            f"patients.{maps if info.gives_patch_probability else ''}"
+        )
+
+
+def site_cautions(scoring: Scoring, sites: Sites) -> Iterator[str]:
+    name, mixed, apart = scoring.measures[sites.measure], sites.mixed, sites.apart
     if mixed is not None and apart is not None and mixed - apart >= NOTABLE_FALL:
-        advice = "" if sites["folds_keep_sites_whole"] else " Train again with --folds-by-site."
+        advice = "" if sites.folds_keep_sites_whole else " Train again with --folds-by-site."
         yield (
-            f"The baseline falls from {task.measures[key]} {mixed:.2f} to {apart:.2f} when each "
-            f"'{sites['column']}' is kept apart, so expect less at a new site.{advice}"
+            f"The baseline falls from {name} {mixed:.2f} to {apart:.2f} when each "
+            f"'{sites.column}' is kept apart, so expect less at a new site.{advice}"
         )
-    if (alone := sites.get(f"site_alone_{key}") or 0) >= task.notable:
+    if (sites.alone or 0) >= scoring.notable:
         yield (
-            f"'{sites['column']}' alone predicts the label with {task.measures[key]} {alone:.2f}: "
-            "a model can score well by recognising the site."
+            f"'{sites.column}' alone predicts the label with {name} {sites.alone:.2f}: a model can "
+            "score well by recognising the site."
         )
 
 
-def leakage(metrics: Metrics, predictions: Collection[SlidePrediction]) -> Iterator[str]:
+def leakage(predictions: Collection[SlidePrediction]) -> Iterator[str]:
     share = f"of the {count(len(predictions), 'slide')}"
-    if seen := [made.slide for made in predictions if made.in_training]:
+    if seen := [p.slide for p in predictions if p.in_training]:
         yield (
             f"The model's training included {len(seen):,} {share}, so their predictions flatter "
             f"it: {listing(seen)}."
@@ -87,17 +103,12 @@ def leakage(metrics: Metrics, predictions: Collection[SlidePrediction]) -> Itera
             f"The model's training included patients with the same ids as {len(seen):,} {share}. "
             f"If they are the same people, these predictions flatter it: {listing(seen)}."
         )
-    if metrics.get("has_patients") is False:
-        yield (
-            "The label table has no patient column, so each slide counts as a patient. If some "
-            "patients have several slides, the figures are better and surer than they should be."
-        )
 
 
 def _calibration(task: Task, info: ModelInfo, is_training: bool) -> Iterator[str]:
     skipped = [fold.calibration.why_not for fold in info.folds if fold.calibration.why_not]
     if why_not := info.calibration.why_not:
-        yield f"The model is not calibrated, because {why_not}. {task.uncalibrated}"
+        yield f"The model is not calibrated, because {why_not}. {task.display.uncalibrated}"
     elif is_training and skipped:
         yield (
             f"In {len(skipped)} of {count(len(info.folds), 'fold')} the predictions below are not "
@@ -111,8 +122,8 @@ def _calibration(task: Task, info: ModelInfo, is_training: bool) -> Iterator[str
 
 
 def _hindsight(metrics: Metrics) -> Iterator[str]:
-    parts = (metrics, metrics.get("evaluation", {}))
-    if slides := sorted({s for part in parts for s in part.get("labels_changed_after_call", [])}):
+    parts = (metrics, metrics.evaluation or metrics)
+    if slides := sorted({s for part in parts for s in part.labels_changed_after_call}):
         yield (
             f"The labels of {count(len(slides), 'slide')} were changed by a reader who had seen "
             f"the model's call, so figures against them flatter it: {listing(slides)}."
@@ -120,7 +131,7 @@ def _hindsight(metrics: Metrics) -> Iterator[str]:
 
 
 def _ink(metrics: Metrics) -> Iterator[str]:
-    if (ink := metrics.get("ink_alone_auroc") or 0) >= NOTABLE_AUROC:
+    if (ink := metrics.ink_alone_auroc or 0) >= NOTABLE_AUROC:
         yield (
             f"The area of pen ink alone predicts the label with AUROC {ink:.2f}. Check in the "
             "masks that no ink is left in the patches."
@@ -128,21 +139,18 @@ def _ink(metrics: Metrics) -> Iterator[str]:
 
 
 def _shift(predictions: Collection[SlidePrediction]) -> Iterator[str]:
-    has_shifted = any(made.novelty_limit > 1 for made in predictions)
+    has_shifted = any(p.novelty_limit > 1 for p in predictions)
     if has_shifted:
-        unlike = sum((made.novelty or 0) > 1 for made in predictions)
+        unlike = sum((p.novelty or 0) > 1 for p in predictions)
         yield (
             f"This cohort has shifted: {unlike:,} of its {len(predictions):,} slides are unlike "
             "those that the model was trained on, as with another scanner, stain or population. "
             "Check it against labels from this cohort before relying on its probabilities and "
             "threshold."
         )
-    if names := [made.slide for made in predictions if made.is_unlike]:
-        others = (
-            "both the training cohort and the rest of this one"
-            if has_shifted
-            else "the training cohort"
-        )
+    if names := [p.slide for p in predictions if p.is_unlike]:
+        rest = " and the rest of this one" if has_shifted else ""
+        others = f"{'both ' * has_shifted}the training cohort{rest}"
         yield f"Unlike {others}: {count(len(names), 'slide')} ({listing(names)})."
 
 

@@ -1,11 +1,22 @@
-"""The report's figures, and the data of its tables, from the numbers in metrics.json."""
+"""The report's figures and the data of its tables, from whatever the metrics hold."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from patchlight.cohort.accounting import STATUS_WORDS
-from patchlight.tasks.base import Metrics, Plot, Task
-from patchlight.tasks.plotting import COLOURS, new_axes, shortened
+from patchlight.report import class_figures, number_figures, survival_figures
+from patchlight.report.plotting import COLOURS, Plot, new_axes, shortened
+from patchlight.report.tables import further_tables
+from patchlight.store.metrics import (
+    Comparison,
+    Difference,
+    Metrics,
+    Performance,
+    Section,
+    Sites,
+    Subgroups,
+)
+from patchlight.tasks.base import Task
 
 _STEPS = {
     "Slides that were found": ("no_name", "no_slide"),
@@ -17,67 +28,117 @@ _STEPS = {
 
 
 def report_plots(task: Task, metrics: Metrics) -> dict[str, Plot]:
-    """Every figure and table by its file's name.
-
-    Those of `evaluate` in a training have a prefix.
-    """
+    """Every figure and table by its file's name. Those of a training's evaluation have a prefix."""
     plots = _of_result(task, metrics)
-    if "evaluation" in metrics:
-        plots |= {
-            f"evaluation_{n}": plot for n, plot in _of_result(task, metrics["evaluation"]).items()
-        }
-    if sites := metrics.get("sites"):
-        by_site = sites["per_site"].items()
-        plots["sites"] = _sites(task, sites)
-        plots["per_site"] = Plot(None, [{"site": site, **_numbers(own)} for site, own in by_site])
-    if by_fold := metrics.get(f"fold_{task.main_measure()}"):
-        plots["folds"] = Plot(
-            None, [{"fold": f, task.main_measure(): v} for f, v in by_fold.items()]
-        )
-    if "patch" in metrics:
-        plots["patches"] = Plot(None, [_numbers(metrics["patch"])])
-    if differences := metrics.get("against_baseline"):
-        plots["against_baseline"] = Plot(None, difference_rows(differences))
+    if metrics.evaluation:
+        plots |= {f"evaluation_{n}": p for n, p in _of_result(task, metrics.evaluation).items()}
+    if metrics.sites:
+        by_site = metrics.sites.per_site.items()
+        plots["sites"] = _sites(metrics.sites, task.scoring.measures[metrics.sites.measure])
+        plots["per_site"] = Plot(None, [{"site": name, **_numbers(site)} for name, site in by_site])
+    if by_fold := metrics.by_fold.items():
+        plots["folds"] = Plot(None, [{"fold": f, metrics.measure: value} for f, value in by_fold])
+    if of_patches := _numbers(metrics.patch):
+        plots["patches"] = Plot(None, [of_patches])
+    if metrics.against_baseline:
+        plots["against_baseline"] = Plot(None, _difference_rows(metrics.against_baseline))
     return plots
 
 
-def result_rows(task: Task, level: Metrics, /, **names: str) -> list[dict[str, Any]]:
-    """A row for each measure, with its interval."""
-    return [
-        {**names, "n": level["n"], "measure": key, "value": level[key]}
-        | dict(zip(("lower", "upper"), level["intervals"].get(key, (None, None)), strict=True))
-        for key in task.measures
-        if key in level
-    ]
-
-
-def difference_rows(differences: Metrics, **names: str) -> list[dict[str, Any]]:
-    return [
-        {**names, "measure": key, "difference": own["difference"]}
-        | {"lower": own["interval"][0], "upper": own["interval"][1], "p_value": own["p_value"]}
-        for key, own in differences.items()
-    ]
+def comparison_plots(task: Task, comparison: Comparison) -> dict[str, Plot]:
+    results, differences = Plot(None, []), Plot(None, [])
+    for name, performance in comparison.results.items():
+        results.rows.extend(_result_rows(task, performance, result=name))
+    for pair in comparison.differences:
+        differences.rows.extend(
+            _difference_rows(pair.measures, first=pair.first, second=pair.second)
+        )
+    return _overlaid(task, comparison.results) | {"results": results, "differences": differences}
 
 
 def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
-    main = metrics["main_level"]
-    levels = {("model", name): metrics[name] for name in ("patient", "slide") if name in metrics}
-    overlaid = {"Model": metrics[main]}
-    if baseline := metrics.get("mean_pooling_baseline", {}).get(main):
-        levels["baseline", main] = overlaid["Baseline"] = baseline
-    rows = [
-        r
-        for (result, by), own in levels.items()
-        for r in result_rows(task, own, result=result, level=by)
-    ]
-    plots = task.curves(overlaid) | task.figures(metrics[main]) | {"results": Plot(None, rows)}
-    for number, table in enumerate(task.tables(metrics).values(), 1):
-        plots[f"table_{number}"] = Plot(None, list(table))
-    if "flow" in metrics:
-        plots["flow"] = _flow(metrics["flow"]["counts"], metrics["patients"])
-    if "subgroups" in metrics:
-        plots["subgroups"] = _subgroups(task, metrics["subgroups"])
+    results, rows = {"Model": metrics.main}, []
+    for level, performance in metrics.levels.items():
+        rows += _result_rows(task, performance, result="model", level=level)
+    if metrics.baseline:
+        results["Baseline"] = metrics.baseline
+        rows += _result_rows(task, metrics.baseline, result="baseline", level=metrics.main_level)
+    plots = _overlaid(task, results) | _alone(task, metrics.main) | {"results": Plot(None, rows)}
+    for number, table in enumerate(further_tables(metrics).values(), 1):
+        plots[f"table_{number}"] = Plot(
+            None, [{k: str(cell) for k, cell in row.items()} for row in table]
+        )
+    if metrics.flow:
+        plots["flow"] = _flow(metrics.flow.counts, metrics.patients)
+    if metrics.subgroups:
+        plots["subgroups"] = _subgroups(task, metrics.subgroups)
     return plots
+
+
+def _overlaid(task: Task, results: Mapping[str, Performance]) -> dict[str, Plot]:
+    """The figures in which several results on the same cases, by name, lie over each other."""
+    first, plots = next(iter(results.values())), {}
+    if first.curves.roc:
+        plots = class_figures.curves(results)
+    if first.curves.time_dependent_auroc:
+        plots["time_dependent_auroc"] = survival_figures.time_dependent_auroc(
+            results, str(task.target)
+        )
+    if first.curves.predicted_against_true:
+        plots["predicted_against_true"] = number_figures.predicted_against_true(
+            results, str(task.target)
+        )
+    if first.curves.score_by_grade:
+        plots["score_by_grade"] = number_figures.score_by_grade(results)
+    for target in first.targets:
+        of_target = {result: whole.targets[target] for result, whole in results.items()}
+        plots |= _of_target(task, target, _overlaid(task, of_target), "roc", "roc_band")
+    return plots
+
+
+def _alone(task: Task, performance: Performance) -> dict[str, Plot]:
+    plots = {}
+    if performance.confusion:
+        plots["confusion"] = class_figures.confusion(performance.confusion)
+    if performance.curves.reliability:
+        plots["reliability"] = class_figures.reliability(performance)
+    if performance.curves.kaplan_meier:
+        plots |= survival_figures.kaplan_meier(performance, str(task.target))
+    if performance.curves.predicted_against_true:
+        plots["residuals"] = number_figures.residuals(performance)
+    for target, of_target in performance.targets.items():
+        plots |= _of_target(task, target, _alone(task, of_target), "reliability")
+    return plots
+
+
+def _of_target(task: Task, target: str, plots: dict[str, Plot], *kinds: str) -> dict[str, Plot]:
+    """Some of a target's figures, called by its number, since its name may not suit a file."""
+    titled = {}
+    for kind, (axes, rows) in plots.items():
+        if axes:
+            axes.set_title(f"{shortened(target)}: {axes.get_title()}")
+        if kind in kinds:
+            name = f"{kind}_{task.outputs.index(target) + 1}"
+            titled[name] = Plot(axes, [{"target": target, **row} for row in rows])
+    return titled
+
+
+def _result_rows(task: Task, performance: Performance, /, **names: str) -> list[dict[str, Any]]:
+    """A row for each measure, with its interval."""
+    return [
+        {**names, "n": performance.n, "measure": key, "value": performance.measures[key]}
+        | dict(zip(("lower", "upper"), performance.intervals.get(key, (None, None)), strict=True))
+        for key in task.scoring.measures
+        if key in performance.measures
+    ]
+
+
+def _difference_rows(differences: Mapping[str, Difference], **names: str) -> list[dict[str, Any]]:
+    return [
+        {**names, "measure": key, "difference": paired.difference}
+        | {"lower": paired.interval[0], "upper": paired.interval[1], "p_value": paired.p_value}
+        for key, paired in differences.items()
+    ]
 
 
 def _flow(counts: Mapping[str, int], patients: int) -> Plot:
@@ -90,12 +151,8 @@ def _flow(counts: Mapping[str, int], patients: int) -> Plot:
             left -= number
             rows.append({"step": title, "status": status, "left_out": number, "remaining": left})
         if lost:
-            boxes.append(
-                (
-                    f"{title}: {left:,}",
-                    "\n".join(f"{n:,} {STATUS_WORDS[s]}" for s, n in lost.items()),
-                )
-            )
+            reasons = "\n".join(f"{n:,} {STATUS_WORDS[status]}" for status, n in lost.items())
+            boxes.append((f"{title}: {left:,}", reasons))
     last = f"Slides in the results: {left:,}\nPatients: {patients:,}"
     boxes[-1] = (last, boxes[-1][1]) if len(boxes) > 1 else boxes[0]
     boxes += [(last, "")] * (len(boxes) == 1)
@@ -108,61 +165,46 @@ def _flow(counts: Mapping[str, int], patients: int) -> Plot:
         axes.text(0.24, step, kept, ha="center", va="center", bbox=frame)
         if reasons:
             axes.plot([0.24, 0.56], [step - 0.5] * 2, color="#555555", linewidth=1)
-            axes.text(
-                0.56,
-                step - 0.5,
-                reasons,
-                va="center",
-                size="small",
-                bbox=frame | {"facecolor": "#f1f2f4"},
-            )
+            grey = frame | {"facecolor": "#f1f2f4"}
+            axes.text(0.56, step - 0.5, reasons, va="center", size="small", bbox=grey)
     return Plot(axes, [*rows, {"step": "Slides in the results", "left_out": 0, "remaining": left}])
 
 
-def _subgroups(task: Task, subgroups: Metrics) -> Plot:
+def _subgroups(task: Task, subgroups: Mapping[str, Subgroups]) -> Plot:
     """A forest plot of the main measure. The rows hold every measure."""
-    key = task.main_measure()
-    groups = [
-        (column, name, own)
-        for column, by in subgroups.items()
-        for name, own in by["groups"].items()
-    ]
-    rows = [
-        r
-        for column, name, own in groups
-        for r in result_rows(task, own, column=column, subgroup=name)
-    ]
-    if not (shown := [group for group in groups if group[2].get(key) is not None]):
+    key, rows, shown = task.scoring.main_measure(), [], []
+    for column, of_column in subgroups.items():
+        for name, group in of_column.groups.items():
+            rows += _result_rows(task, group, column=column, subgroup=name)
+            if (value := group.measures.get(key)) is not None:
+                caption = f"{shortened(column)}: {shortened(name)} ({group.n:,})"
+                shown.append((caption, value, group.intervals.get(key, (value, value))))
+    if not shown:
         return Plot(None, rows)
-    axes = new_axes(
-        "", f"{task.measures[key]}, with its 95% interval", "", size=(7.5, 0.9 + 0.3 * len(shown))
-    )
-    for place, (_, _, own) in enumerate(shown):
-        axes.plot(own["intervals"].get(key, [own[key]] * 2), [place] * 2, color="C0")
-        axes.plot(own[key], place, "s", color="C0")
-    names = [
-        f"{shortened(column)}: {shortened(name)} ({own['n']:,})" for column, name, own in shown
-    ]
-    axes.set_yticks(range(len(shown)), names)
+    measure = f"{task.scoring.measures[key]}, with its 95% interval"
+    axes = new_axes("", measure, "", size=(7.5, 0.9 + 0.3 * len(shown)))
+    for place, (_, value, interval) in enumerate(shown):
+        axes.plot(interval, [place] * 2, color="C0")
+        axes.plot(value, place, "s", color="C0")
+    axes.set_yticks(range(len(shown)), [caption for caption, *_ in shown])
     axes.set(ylim=(len(shown) - 0.5, -0.5))
     return Plot(axes, rows)
 
 
-def _numbers(values: Metrics) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if not isinstance(value, dict | list)}
+def _numbers(section: Section) -> dict[str, Any]:
+    return {k: v for k, v in section.document().items() if not isinstance(v, dict | list)}
 
 
-def _sites(task: Task, sites: Metrics) -> Plot:
-    key = task.main_measure()
-    axes = new_axes("Does the site explain the result?", task.measures[key], "", size=(7.5, 2.2))
+def _sites(sites: Sites, measure: str) -> Plot:
+    axes = new_axes("Does the site explain the result?", measure, "", size=(7.5, 2.2))
     named = {
-        "Baseline, sites mixed": sites[f"linear_{key}_sites_mixed"],
-        "Baseline, sites kept apart": sites[f"linear_{key}_sites_apart"],
-        "The site alone, with no image": sites[f"site_alone_{key}"],
+        "Baseline, sites mixed": sites.mixed,
+        "Baseline, sites kept apart": sites.apart,
+        "The site alone, with no image": sites.alone,
     }
     known = {name: value for name, value in named.items() if value is not None}
     bars = axes.barh(list(known), list(known.values()), color=COLOURS[: len(known)])
     axes.bar_label(bars, fmt="%.3f", padding=3)
     axes.set(xlim=(min([0, *known.values()]) * 1.3, 1.08))
     axes.invert_yaxis()
-    return Plot(axes, [{"predictor": name, key: value} for name, value in known.items()])
+    return Plot(axes, [{"predictor": name, sites.measure: value} for name, value in known.items()])

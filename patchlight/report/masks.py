@@ -39,8 +39,9 @@ def contact_sheet(
 ) -> tuple[list[Mask], int]:
     """The masks to show, and how many there are in all."""
     tiled = [outcome for outcome in outcomes if _picture(folder, outcome).is_file()]
-    usual, said = median([own.patches for own in tiled if own.patches] or [1]), doubts(outcomes)
-    ranked = {own.slide: _doubt(own, usual, said.get(own.slide, [])) for own in tiled}
+    usual = median([slide.patches for slide in tiled if slide.patches] or [1])
+    said = doubts(outcomes)
+    ranked = {slide.slide: _doubt(slide, usual, said.get(slide.slide, [])) for slide in tiled}
     masks = []
     for outcome in sorted(tiled, key=lambda outcome: ranked[outcome.slide])[:most]:
         with Image.open(_picture(folder, outcome)) as picture:

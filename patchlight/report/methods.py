@@ -2,51 +2,52 @@
 
 import re
 from collections.abc import Collection, Mapping
-from importlib.metadata import version
 from typing import Any
 
 from patchlight.cohort.accounting import STATUS_WORDS
+from patchlight.models.catalog import BURDEN, DETECTOR
+from patchlight.release import VERSION
+from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.result import ResultRecord
-from patchlight.tasks.base import Metrics, Task
+from patchlight.tasks.base import Task
 from patchlight.text import count, listing
 
 
 def methods_paragraph(
-    held: ResultRecord, task: Task, metrics: Metrics, outcomes: Collection[Outcome]
+    result: ResultRecord, task: Task, metrics: Metrics, outcomes: Collection[Outcome]
 ) -> str:
-    info = held.model
+    info = result.model
     assert info is not None
-    words = task.methods(info)
+    words = task.display.methods(info)
     sentences = [
         _features(info),
-        _training(info, words["objective"]),
-        *_default_model(info, words["baseline"]),
+        _training(info, words.objective),
+        *_parts_of_training(info, words.mean_pooling),
     ]
-    if held.kind == "train":
-        sentences += [_folds(held.asked, info, words["strata"]), _fold_calibration(info)]
-    sentences.append(_calibration(info, words["calibration"]))
-    if held.kind == "predict":
-        sentences.append(_new_cohort(info, metrics, outcomes))
-    if "main_level" in metrics:
-        sentences += [_evaluated(metrics), words["intervals"]]
-    if "against_baseline" in metrics:
+    if result.kind == "train":
+        sentences += [_folds(result.asked, info, words.strata), _fold_calibration(info)]
+    sentences.append(_calibration(info, words.calibration))
+    if result.kind == "predict":
+        sentences.append(_new_cohort(info, outcomes))
+    if metrics.slide:
+        sentences += [_evaluated(metrics), words.intervals]
+    if metrics.against_baseline:
         sentences.append(
-            f"The baseline was a {words['baseline']} on each bag's mean feature, in the same "
+            f"The baseline was a {words.mean_pooling} on each bag's mean feature, in the same "
             "folds. Differences from it are paired, with intervals and two-sided p-values by "
             "Zou's method."
         )
-    return " ".join([*sentences, f"The software was patchlight {version('patchlight')}."])
+    versions = " and ".join(dict.fromkeys([info.patchlight_version, VERSION]))
+    return " ".join([*sentences, f"The software was patchlight {versions}."])
 
 
-def _new_cohort(info: ModelInfo, metrics: Metrics, outcomes: Collection[Outcome]) -> str:
+def _new_cohort(info: ModelInfo, outcomes: Collection[Outcome]) -> str:
     done = [outcome for outcome in outcomes if outcome.status == "done"]
     scales = sorted({f"{outcome.mpp:.3g}" for outcome in done if outcome.mpp}, key=float)
-    scanned = (
-        f", scanned at {' to '.join(dict.fromkeys(scales[:1] + scales[-1:]))} µm per pixel"
-        * bool(scales)
-    )
+    span = " to ".join(dict.fromkeys(scales[:1] + scales[-1:]))
+    scanned = f", scanned at {span} µm per pixel" if scales else ""
     return (
         f"The model, which averages the outputs of {count(len(info.folds), 'fold')}, was applied "
         f"with no further fitting to an external cohort of {count(len(done), 'slide')}{scanned}."
@@ -54,20 +55,14 @@ def _new_cohort(info: ModelInfo, metrics: Metrics, outcomes: Collection[Outcome]
 
 
 def _evaluated(metrics: Metrics) -> str:
-    level = metrics["main_level"]
-    shares = metrics[level].get("prevalence", {}).items()
-    groups = listing(
-        (f"{round(share * metrics[level]['n']):,} {name}" for name, share in shares), 20
-    )
-    counts = metrics.get("flow", {}).get("counts", {})
-    lost = listing(
-        (f"{n:,} {STATUS_WORDS[status]}" for status, n in counts.items() if status != "tested"), 12
-    )
-    patients = f" of {count(metrics['patients'], 'patient')}" if "patients" in metrics else ""
+    shares, counts = metrics.main.prevalence.items(), metrics.flow.counts if metrics.flow else {}
+    groups = listing((f"{round(share * metrics.main.n):,} {name}" for name, share in shares), 20)
+    lost = [f"{n:,} {STATUS_WORDS[status]}" for status, n in counts.items() if status != "tested"]
+    patients = f" of {count(metrics.patients, 'patient')}" if metrics.patients else ""
     return (
-        f"Results are by {level}{f' ({groups})' if groups else ''}, from "
-        f"{count(metrics['slide']['n'], 'slide')}{patients}"
-        f"{f'; left out were {lost}' if lost else ''}."
+        f"Results are by {metrics.main_level}{f' ({groups})' if groups else ''}, from "
+        f"{count(metrics.levels['slide'].n, 'slide')}{patients}"
+        f"{f'; left out were {listing(lost, 12)}' if lost else ''}."
     )
 
 
@@ -110,7 +105,7 @@ def _training(info: ModelInfo, objective: str) -> str:
     if options.get("position", "none") != "none":
         context += f", with position ({options['position']})"
     return (
-        f"A multiple-instance model ({info.model}{context}) was trained on "
+        f"A multiple-instance model ({listing(info.kinds)}{context}) was trained on "
         f"{count(info.slides, 'slide')} to predict {info.target} "
         f"{objective}, by AdamW at a learning "
         f"rate of {schedule['learning_rate']:g} for at most {schedule['epochs']} epochs; the "
@@ -118,9 +113,9 @@ def _training(info: ModelInfo, objective: str) -> str:
     )
 
 
-def _default_model(info: ModelInfo, baseline: str) -> list[str]:
+def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
     sentences = []
-    if "background" in info.options:
+    if DETECTOR in info.kinds:
         sentences.append(
             f"Slides of {info.background} were taken to hold no positive patch: their patches were "
             "trained as negative, and the clearest patches of the other slides as their slide's "
@@ -139,11 +134,11 @@ def _default_model(info: ModelInfo, baseline: str) -> list[str]:
         )
     if any(shares := [fold.mean_pooling_share for fold in info.folds]):
         sentences.append(
-            f"The network's outputs were averaged with a {baseline} on the mean feature, "
+            f"The network's outputs were averaged with a {mean_pooling} on the mean feature, "
             f"whose share in each fold ({listing((f'{share:.2f}' for share in shares), 10)}) was "
             "set on that fold's validation part."
         )
-    if burdens := sum(fold.is_burden for fold in info.folds):
+    if burdens := sum(fold.kind == BURDEN for fold in info.folds):
         sentences.append(
             f"In {burdens} of {count(len(info.folds), 'fold')}, the network was replaced by a line "
             "on the share of patches that a linear discriminant picks out, which had under half of "

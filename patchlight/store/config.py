@@ -18,8 +18,6 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
 from patchlight.store.result import read_result
 from patchlight.store.settings import (
-    ONCE_IN_VERSION_1,
-    SINCE_VERSION_2,
     ResultSettings,
     Settings,
     TableSettings,
@@ -27,7 +25,7 @@ from patchlight.store.settings import (
 )
 from patchlight.text import read_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LARGEST_CONFIG_BYTES = 100_000
 # These describe one invocation, so the next does not inherit them from the output folder.
 NOT_INHERITED = (
@@ -89,7 +87,7 @@ def _without_undone(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
     """Record the settings of work that comes before a result. A result there keeps its own."""
-    if (held := read_result(folder)) and held.model and folder.has_own_config():
+    if (result := read_result(folder)) and result.model and folder.has_own_config():
         kept = (
             TableSettings.model_fields | TrainingSettings.model_fields | ResultSettings.model_fields
         )
@@ -99,17 +97,9 @@ def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
 
 
 def write_config(path: Path, settings: Settings) -> None:
-    used = SINCE_VERSION_2 & settings.model_dump(exclude_defaults=True).keys()
-    values = settings.model_dump(
-        mode="json", exclude={"overwrite", "shard", *SINCE_VERSION_2 - used}
-    )
-    is_repeated = any(isinstance(values[name], list) for name in ONCE_IN_VERSION_1)
-    is_new = used or is_repeated or is_own_code(settings.model) or is_own_code(settings.encoder)
-    document = {
-        "format_version": FORMAT_VERSION if is_new else 1,
-        **values,
-        "versions": {name: version(name) for name in _RECORDED_LIBRARIES},
-    }
+    values = settings.model_dump(mode="json", exclude={"overwrite", "shard"})
+    versions = {name: version(name) for name in _RECORDED_LIBRARIES}
+    document = {"format_version": FORMAT_VERSION, **values, "versions": versions}
     write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
 
 

@@ -8,6 +8,7 @@ from patchlight.errors import InputError
 from patchlight.store.records import digest
 
 _WORK_FOLDERS = ("outcomes", "tissue", "features", "checkpoints", "reviews", "review-log")
+_WORK_FILES = ("manifest.json", "slides.csv", "reviews.csv", "tissue.html")
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
 _RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
@@ -99,18 +100,8 @@ class OutputFolder:
 
     def check_usable(self) -> None:
         """Refuse a place that cannot be written, or where a user's files would be replaced."""
-        taken = [
-            name
-            for name in (
-                *RESULT_FILES,
-                *OWN_SUBFOLDERS,
-                "manifest.json",
-                "slides.csv",
-                "reviews.csv",
-                "tissue.html",
-            )
-            if (self.root / name).exists()
-        ]
+        names = (*RESULT_FILES, *OWN_SUBFOLDERS, *_WORK_FILES)
+        taken = [name for name in names if (self.root / name).exists()]
         if taken and not self.is_ours():
             raise InputError(
                 f"{self.root} holds '{taken[0]}', which patchlight did not write and would "
@@ -126,10 +117,7 @@ def name_problem(slide: str) -> str | None:
     """Why no files can be called after a slide, if so."""
     if (size := len(slide.encode())) <= LONGEST_NAME_BYTES:
         return None
-    return (
-        f"Its name has {size} bytes; the limit is {LONGEST_NAME_BYTES}. Give the file a shorter "
-        "one."
-    )
+    return f"Its name has {size} bytes; the limit is {LONGEST_NAME_BYTES}. Give it a shorter one."
 
 
 def check_writable(root: Path) -> None:

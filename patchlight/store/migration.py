@@ -20,28 +20,28 @@ from patchlight.store.tables import read_own_table
 
 def stored_predictions(folder: OutputFolder) -> dict[str, SlidePrediction]:
     """The predictions of the folder's result, by slide, whichever release wrote it."""
-    held = read_result(folder)
-    if held is None or held.model is None:
+    result = read_result(folder)
+    if result is None or result.model is None:
         return {}
-    if held.has_prediction_files:
-        stored = list(read_predictions(folder, held.model.model_id).values())
+    model_id, is_training = result.model.model_id, result.kind == "train"
+    if result.has_prediction_files:
+        stored = list(read_predictions(folder, model_id).values())
     else:
-        stored = (
-            _from_tables(folder, held.model) if held.kind == "train" else [*_from_outcomes(folder)]
-        )
-    if held.kind == "train":
-        return {made.slide: made for made in stored}
+        stored = _from_tables(folder, result.model) if is_training else [*_from_outcomes(folder)]
+    if is_training:
+        return {prediction.slide: prediction for prediction in stored}
     done = {slide for slide, outcome in read_outcomes(folder).items() if outcome.status == "done"}
-    stored = [m for m in stored if m.slide in done and m.model_id == held.model.model_id]
-    limit = {"novelty_limit": novelty_limit(made.novelty for made in stored)}
-    return {made.slide: made.model_copy(update=limit) for made in stored}
+    stored = [p for p in stored if p.slide in done and p.model_id == model_id]
+    limit = {"novelty_limit": novelty_limit(prediction.novelty for prediction in stored)}
+    return {prediction.slide: prediction.model_copy(update=limit) for prediction in stored}
 
 
 def migrate_predictions(folder: OutputFolder) -> None:
     """Move predictions out of a folder's outcomes, before extraction writes those again."""
-    if (held := read_result(folder)) and held.kind == "predict" and not held.has_prediction_files:
+    result = read_result(folder)
+    if result and result.kind == "predict" and not result.has_prediction_files:
         write_predictions(folder, stored_predictions(folder).values())
-        ResultRecord(kind="predict", asked=held.asked, model=held.model).save(folder.result)
+        ResultRecord(kind="predict", asked=result.asked, model=result.model).save(folder.result)
 
 
 def _from_outcomes(folder: OutputFolder) -> Iterator[SlidePrediction]:

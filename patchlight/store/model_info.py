@@ -2,21 +2,23 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from patchlight.errors import InputError
+from patchlight.models.catalog import BURDEN, MODELS
 from patchlight.models.own_code import is_own_code
+from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import Origin, TissueChoice
 from patchlight.store.records import Record, digest, load_record
 from patchlight.store.replacement import finish_replacement
+from patchlight.store.upgrades import RECORD_VERSION, upgraded_model
 from patchlight.text import same_id
 
-MODEL_VERSION = 2
 INFO_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -45,13 +47,16 @@ class Calibration(Record):
 
 
 class FoldInfo(Record):
-    """One fold's model. Its calibration was fitted inside the fold's training part."""
+    """One fold's model. Its calibration was fitted inside the fold's training part.
+
+    `kind` names its network, which is averaged with mean pooling if that has a share.
+    """
 
     name: str
+    kind: str
     epoch: int
     calibration: Calibration
     mean_pooling_share: float = 0.0
-    is_burden: bool = False
 
 
 class ModelInfo(Record):
@@ -60,14 +65,20 @@ class ModelInfo(Record):
     Attributes:
         model_id: Identifies the weights.
         inputs_digest: Identifies what was trained on, and how.
-        splits_digest: Identifies who was in which fold. Earlier releases had one way only.
+        model: What --model was. Each fold says which kind of model that meant.
+        independent_patches: Whether a patch's logits are the same in any slide.
+        gives_patch_probability: Whether those logits are a probability, and not only a score.
+        calibrates_patch_probability: Whether the slides' calibration applies to that too.
+        runs_hot: Whether nothing in training held normal patches' probability down.
+        splits_digest: Identifies who was in which fold, unless `inputs_digest` does.
         calibrated_on: The parts of the folds whose outputs `calibration` was fitted on.
         details: What else the task has read from the table, such as its grades.
         has_maps: Whether the model says anything of single patches.
         classes: The names of the model's outputs.
     """
 
-    format_version: int = MODEL_VERSION
+    format_version: int = RECORD_VERSION
+    patchlight_version: str = VERSION
     model_id: str
     inputs_digest: str = Field(validation_alias="basis", serialization_alias="basis")
     task: str = "classification"
@@ -75,6 +86,9 @@ class ModelInfo(Record):
     options: dict[str, Any]
     schedule: dict[str, Any]
     independent_patches: bool
+    gives_patch_probability: bool
+    calibrates_patch_probability: bool = False
+    runs_hot: bool
     target: str | None
     classes: tuple[str, ...]
     positive: str | None
@@ -97,16 +111,26 @@ class ModelInfo(Record):
     training_slides: tuple[str, ...]
     training_patients: tuple[str, ...] = ()
 
-    @property
-    def needs_positions(self) -> bool:
-        return bool(
-            self.options.get("neighbours") or self.options.get("position", "none") != "none"
-        )
+    _upgraded = model_validator(mode="before")(upgraded_model)
+
+    @model_validator(mode="after")
+    def _names_no_other_code(self) -> Self:
+        if not set(self.kinds) <= {self.model, *MODELS, BURDEN}:
+            raise ValueError("a fold is of no known kind")
+        return self
 
     @property
-    def gives_patch_probability(self) -> bool:
-        """Whether patch logits are a probability, for which version 2 needs a background."""
-        return self.independent_patches and (self.format_version == 1 or bool(self.background))
+    def kinds(self) -> list[str]:
+        return list(dict.fromkeys(fold.kind for fold in self.folds))
+
+    def network_share(self, fold: str | None = None) -> float:
+        """The network's part in a fold's outputs, or in all folds' together."""
+        shares = [each.mean_pooling_share for each in self.folds if fold in (None, each.name)]
+        return round(1 - sum(shares) / len(shares), 3)
+
+    @property
+    def needs_positions(self) -> bool:
+        return self.options.get("neighbours") or self.options.get("position", "none") != "none"
 
     def require_named(self, model_class: str | None) -> None:
         """Refuse to import a user's own class unless the user has just named it."""

@@ -106,5 +106,5 @@ def write_slides_table(folder: OutputFolder) -> None:
     columns = ("slide", "path", "status", "reason", "mpp", "patches")
     quality = ("tissue_mm2", "ink_mm2", "blurred_share", "stain_density", "stain_hue", "notes")
     for outcomes in until_settled(lambda: read_outcomes(folder)):
-        rows = (dict(own) | {"notes": " ".join(own.notes)} for own in outcomes.values())
+        rows = (dict(outcome) | {"notes": " ".join(outcome.notes)} for outcome in outcomes.values())
         write_table(folder.slides, (*columns, *quality, "precision"), rows)

@@ -112,17 +112,19 @@ def novelty_limit(novelties: Iterable[float | None]) -> float:
 def by_patient(predictions: Iterable[SlidePrediction]) -> dict[str, list[SlidePrediction]]:
     """The predictions of each patient whose slides were all scored together."""
     patients = defaultdict(list)
-    for made in sorted(predictions, key=lambda made: (made.patient, made.slide)):
-        patients[made.patient].append(made)
-    return {name: own for name, own in patients.items() if len({m.of_patient for m in own}) == 1}
+    for prediction in sorted(
+        predictions, key=lambda prediction: (prediction.patient, prediction.slide)
+    ):
+        patients[prediction.patient].append(prediction)
+    return {name: ps for name, ps in patients.items() if len({p.of_patient for p in ps}) == 1}
 
 
 def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePrediction]) -> None:
-    map_files(lambda made: made.save(folder.prediction(made.slide)), predictions)
+    map_files(lambda prediction: prediction.save(folder.prediction(prediction.slide)), predictions)
 
 
 def read_predictions(folder: OutputFolder, model_id: str) -> dict[str, SlidePrediction]:
     """A model's stored predictions, by slide."""
     stored = map_files(partial(load_record, SlidePrediction), folder.prediction_files())
-    own = {made.slide: made for made in stored if made and made.model_id == model_id}
-    return dict(sorted(own.items()))
+    of_model = {p.slide: p for p in stored if p and p.model_id == model_id}
+    return dict(sorted(of_model.items()))

@@ -34,7 +34,7 @@ def doubts(outcomes: Collection[Outcome]) -> dict[str, list[str]]:
                     said[slide].append(
                         f"The stain is much {words[value > usual]} than the others'."
                     )
-    return {slide: own for slide, own in said.items() if own}
+    return {slide: texts for slide, texts in said.items() if texts}
 
 
 def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
@@ -44,7 +44,8 @@ def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
         for sentence in sentences:
             slides_of[sentence].append(slide)
     notes = [
-        f"{count(len(own), 'slide')} ({listing(own)}): {text}" for text, own in slides_of.items()
+        f"{count(len(slides), 'slide')} ({listing(slides)}): {text}"
+        for text, slides in slides_of.items()
     ]
     versions = [
         outcome.detector for outcome in outcomes if outcome.status == "done" and outcome.inputs

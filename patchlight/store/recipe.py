@@ -26,7 +26,7 @@ class Recipe(Record):
     @property
     def identity(self) -> EncoderIdentity:
         return EncoderIdentity(
-            **{own.name: getattr(self, own.name) for own in fields(EncoderIdentity)}
+            **{field.name: getattr(self, field.name) for field in fields(EncoderIdentity)}
         )
 
     def settings(self) -> dict[str, Any]:

@@ -1,21 +1,19 @@
-"""result.json, which says which result a folder holds, and metrics.json."""
+"""result.json, which says which result a folder holds."""
 
-import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from patchlight.atomic import write_text
 from patchlight.errors import InputError
+from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.records import Record, check_version, load_record
+from patchlight.store.records import Record, load_record
 from patchlight.store.replacement import finish_replacement
+from patchlight.store.upgrades import RECORD_VERSION, upgraded_result
 
 Kind = Literal["train", "predict"]
-METRICS_VERSION = 1
 UNRECORDED = "holds a result whose result.json is damaged or lost, and this is another"
 _CHOOSE_CELLS = {"target", "site", "fold_column", "where", "classes", "event", "task"}
 _IDS = ("label table", "model id", "splits")
@@ -29,7 +27,8 @@ class ResultRecord(Record):
         folds: The fold that tests each of its patients.
     """
 
-    format_version: int = 2
+    format_version: int = RECORD_VERSION
+    patchlight_version: str = VERSION
     kind: Kind
     asked: dict[str, Any]
     model: ModelInfo | None = None
@@ -38,32 +37,33 @@ class ResultRecord(Record):
     slides: tuple[str, ...] = ()
     folds: dict[str, str] = Field(default_factory=dict)
 
+    _upgraded = model_validator(mode="before")(upgraded_result)
+
 
 def read_result(folder: OutputFolder) -> ResultRecord | None:
-    held = load_record(ResultRecord, folder.result)
-    if held and "has_prediction_files" not in held.model_fields_set:
-        return held.model_copy(update={"has_prediction_files": False})
-    return held
+    return load_record(ResultRecord, folder.result)
 
 
 def check_result(folder: OutputFolder, kind: Kind, asked: dict[str, Any], overwrite: bool) -> None:
     """Refuse to mix two results, or to replace one that the user did not say to."""
-    held = read_result(folder)
-    if kind == "predict" and (folder.model.exists() or (held and held.kind == "train")):
+    result = read_result(folder)
+    if kind == "predict" and (folder.model.exists() or (result and result.kind == "train")):
         raise InputError(
             f"{folder.root} holds a trained model and its cross-validation, which 'predict' never "
             "writes into. Choose another folder with --out."
         )
-    if held is None or overwrite:
+    if result is None or overwrite:
         return
-    if held.kind != kind:
+    if result.kind != kind:
         refuse_replacing(folder, "holds the predictions of a model")
-    names = [name for name in {**asked, **held.asked} if held.asked.get(name) != asked.get(name)]
+    names = [
+        name for name in {**asked, **result.asked} if result.asked.get(name) != asked.get(name)
+    ]
     # The table's digest covers the columns that were read, so it follows these.
     if set(names) & _CHOOSE_CELLS:
         names = [name for name in names if name != "label table"]
     if names:
-        phrases = (_change(name, held.asked.get(name), asked.get(name)) for name in names)
+        phrases = (_change(name, result.asked.get(name), asked.get(name)) for name in names)
         refuse_replacing(folder, f"holds another result: its {'; its '.join(phrases)}")
 
 
@@ -102,25 +102,10 @@ def require_result(root: Path) -> tuple[Kind, ModelInfo]:
     finish_replacement(folder := OutputFolder(root))
     if has_unrecorded_result(folder):
         raise InputError(f"{folder.result} is damaged or lost. Run the command that made it again.")
-    held = read_result(folder)
-    if held is None or held.model is None:
+    result = read_result(folder)
+    if result is None or result.model is None:
         raise InputError(
             f"{root} holds no predictions. Give the output folder of a finished 'patchlight run', "
             "'train' or 'predict'."
         )
-    return held.kind, held.model
-
-
-def read_metrics(folder: OutputFolder) -> dict[str, Any]:
-    try:
-        metrics = dict(json.loads(folder.metrics.read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
-        return {}
-    check_version(folder.metrics, metrics.get("format_version", 1), METRICS_VERSION)
-    return metrics
-
-
-def write_metrics(folder: OutputFolder, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    document = {"format_version": METRICS_VERSION, **metrics}
-    write_text(folder.metrics, json.dumps(document, indent=1, allow_nan=False) + "\n")
-    return document
+    return result.kind, result.model

@@ -26,7 +26,6 @@ def _as_list(given: object) -> object:
 
 # An option that can be repeated. One value need not be in a list, and an empty one is none.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
-ONCE_IN_VERSION_1 = ("target", "roi_class", "annotation_class")
 TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
 
 
@@ -158,11 +157,11 @@ class TrainingSettings(_Group):
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """Seeds the folds and the training."""
     epochs: Annotated[int, Field(ge=1)] = Schedule.epochs
-    """The most epochs per fold. All but the default model with a background may stop sooner."""
+    """The most epochs per fold. All but the lesion detector may stop sooner."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] = Schedule.learning_rate
     """Of the AdamW optimiser."""
     width: Annotated[int, Field(ge=4, le=8192, multiple_of=4)] | None = None
-    """The size of the model's hidden layers. By default 128, or 64 with a background."""
+    """The size of the model's hidden layers. By default 128, or 64 in the lesion detector."""
     coverage: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
     """How often a prediction set, or a value's interval, should hold the truth."""
 
@@ -273,8 +272,8 @@ class Settings(
 ):
     """The settings of all stages, so that one YAML file can serve every command."""
 
-    @field_serializer(*ONCE_IN_VERSION_1)
-    def _as_in_version_1(self, values: tuple[str, ...]) -> object:
+    @field_serializer("target", "roi_class", "annotation_class")
+    def _bare_if_single(self, values: tuple[str, ...]) -> object:
         return list(values) if len(values) > 1 else next(iter(values), None)
 
     def pixels(self) -> dict[str, Any]:
@@ -295,30 +294,3 @@ class Settings(
 
 
 GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]
-# Version 1 refuses a setting that it does not know, so these are stored only when they are used.
-SINCE_VERSION_2 = frozenset(
-    {
-        "background",
-        "where",
-        "classes",
-        "only_listed",
-        "by",
-        "task",
-        "event",
-        "learning_rate",
-        "width",
-        "model_class",
-        "annotations",
-        "masks",
-        "retile",
-        "stain",
-        "views",
-        "precision",
-        "store",
-        "qos",
-        "constraint",
-        "gpu_type",
-        "throttle",
-        "sbatch",
-    }
-)

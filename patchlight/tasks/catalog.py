@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
+from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import Metrics, Task
-from patchlight.tasks.class_names import NO_BACKGROUND
+from patchlight.tasks.base import Task
 from patchlight.tasks.classification import Classification
 from patchlight.tasks.multilabel import Multilabel
 from patchlight.tasks.ordinal import Ordinal
@@ -35,7 +35,3 @@ def task_of(info: ModelInfo) -> Task:
     if info.task not in TASKS:
         raise InputError(f"This patchlight has no task '{info.task}'. Upgrade patchlight.")
     return TASKS[info.task].of(info)
-
-
-def task_type(metrics: Metrics) -> type[Task]:
-    return TASKS[metrics.get("task", Classification.name)]

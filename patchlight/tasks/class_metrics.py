@@ -1,6 +1,7 @@
 """Metrics of predicted classes and their probabilities."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.store.metrics import Curves, Interval, Performance
 from patchlight.tasks.intervals import (
     RESAMPLES,
-    Interval,
     Z,
     concordance_interval,
     effective_size,
     exact_interval,
-    json_number,
+    json_numbers,
     mean_interval,
     percentile_intervals,
     resampled,
@@ -23,8 +24,22 @@ from patchlight.tasks.intervals import (
     wilson_interval,
 )
 
+NOTABLE_AUROC = 0.7
 RELIABILITY_BINS = 10
 CURVE_POINTS = 200
+CLASS_MEASURES = {
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
+    "balanced_accuracy": "Balanced accuracy",
+    "accuracy": "Accuracy",
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "ppv": "Positive predictive value",
+    "npv": "Negative predictive value",
+    "calibration_error": "Calibration error",
+    "set_coverage": "Sets that hold the label",
+    "single_class_sets": "Sets of one class",
+}
 INTERVALS_IN_WORDS = (
     "Intervals of proportions are Clopper and Pearson's. Those of AUROC and average precision span "
     f"both a score interval (Newcombe's and Wilson's) and the percentiles of {RESAMPLES:,} "
@@ -58,28 +73,26 @@ class Classified:
         return [self.positive] if len(self.classes) == 2 else range(len(self.classes))
 
 
-def level_metrics(cases: Classified) -> dict[str, Any]:
-    """The metrics as JSON values. One that the data cannot give is None."""
-    size = len(cases.classes)
-    confusion = np.zeros((size, size), int)
-    np.add.at(confusion, (cases.labels, cases.predictions), 1)
-    return {
-        "n": len(cases.labels),
-        **{name: json_number(value) for name, value in measure(cases).items()},
-        "intervals": {name: list(interval) for name, interval in _intervals(cases).items()},
-        "calibration_error": calibration_error(cases.labels, cases.probabilities),
-        "prevalence": dict(
-            zip(cases.classes, (confusion.sum(1) / confusion.sum()).tolist(), strict=True)
-        ),
-        "mean_probability": dict(
-            zip(cases.classes, cases.probabilities.mean(0).tolist(), strict=True)
-        ),
-        "confusion": {
-            label: dict(zip(cases.classes, row, strict=True))
-            for label, row in zip(cases.classes, confusion.tolist(), strict=True)
-        },
-        "curves": _curves(cases),
-    }
+def class_performance(cases: Classified) -> Performance:
+    error = calibration_error(cases.labels, cases.probabilities)
+    shares = np.bincount(cases.labels, minlength=len(cases.classes)) / len(cases.labels)
+    return Performance(
+        n=len(cases.labels),
+        measures=json_numbers(measure(cases) | {"calibration_error": error}),
+        intervals=_intervals(cases),
+        prevalence=dict(zip(cases.classes, shares, strict=True)),
+        mean_probability=dict(zip(cases.classes, cases.probabilities.mean(0), strict=True)),
+        confusion=confusion(cases.classes, cases.labels, cases.predictions),
+        curves=_curves(cases),
+    )
+
+
+def confusion(
+    classes: Sequence[str], labels: Numbers, predictions: Numbers
+) -> dict[str, dict[str, int]]:
+    """For each true class, how often each class was predicted."""
+    pairs, numbered = Counter(zip(labels, predictions, strict=True)), list(enumerate(classes))
+    return {true: {called: pairs[i, k] for k, called in numbered} for i, true in numbered}
 
 
 def auroc(labels: Numbers, probabilities: Floats) -> float:
@@ -118,7 +131,7 @@ def reliability(is_true: NDArray, probabilities: Floats) -> tuple[Floats, Floats
 
 def calibration_error(labels: Numbers, probabilities: Floats) -> float:
     """How far a class's probability lies from how often it is that class, on average."""
-    curves = (reliability(labels == k, own) for k, own in enumerate(probabilities.T))
+    curves = (reliability(labels == k, column) for k, column in enumerate(probabilities.T))
     return mean_of_known(
         [np.average(np.abs(stated - seen), weights=n) for stated, seen, n in curves]
     )
@@ -143,12 +156,8 @@ def _proportions(cases: Classified) -> dict[str, NDArray[np.bool_]]:
     rows = {"accuracy": np.ones(len(cases.labels), bool)}
     if len(cases.classes) == 2:
         is_true, is_called = cases.labels == cases.positive, cases.predictions == cases.positive
-        rows |= {
-            "sensitivity": is_true,
-            "specificity": ~is_true,
-            "ppv": is_called,
-            "npv": ~is_called,
-        }
+        rows |= {"sensitivity": is_true, "specificity": ~is_true}
+        rows |= {"ppv": is_called, "npv": ~is_called}
     return rows
 
 
@@ -180,8 +189,7 @@ def _intervals(cases: Classified) -> dict[str, Interval]:
     return intervals
 
 
-def _curves(cases: Classified) -> dict[str, Any]:
-    """What the report draws, as lists of x and of y."""
+def _curves(cases: Classified) -> Curves:
     from sklearn.metrics import precision_recall_curve, roc_curve
 
     def thinned(*axes: NDArray) -> list[list[float]]:
@@ -202,7 +210,7 @@ def _curves(cases: Classified) -> dict[str, Any]:
             curves["precision_recall"][name] = thinned(recall, precision)
     is_true = cases.labels[:, None] == drawn
     pooled = reliability(is_true.ravel(), cases.probabilities[:, drawn].ravel())
-    return curves | {"reliability": thinned(*pooled)}
+    return Curves.model_validate(curves | {"reliability": thinned(*pooled)})
 
 
 def _band(

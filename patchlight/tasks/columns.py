@@ -42,12 +42,8 @@ def numbers_by_slide(labels: Labels, slides: Collection[str]) -> dict[str, float
     if 100 <= max(whole, default=0) < 1000 and all(
         re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", cells[s]) for s in marked
     ):
-        refuse_cells(
-            labels,
-            0,
-            marked,
-            "The mark may part thousands or decimals. Save the column with neither.",
-        )
+        problem = "The mark may part thousands or decimals. Save the column with neither."
+        refuse_cells(labels, 0, marked, problem)
     return numbers
 
 

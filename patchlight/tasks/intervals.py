@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.store.metrics import Difference, Interval
+
 RESAMPLES = 1000
 TAILS = (0.025, 0.975)
 Z = 1.959964
-Interval = tuple[float, float]
 Statistic = Callable[[NDArray], Mapping[str, float]]
 """Gives the measures of some rows of a table. One that those rows cannot give is NaN."""
 
@@ -36,9 +37,7 @@ def resampled(patients: NDArray, strata: NDArray, statistic: Statistic) -> dict[
 
 def percentile_intervals(samples: Mapping[str, NDArray]) -> dict[str, Interval]:
     known = {name: values[np.isfinite(values)] for name, values in samples.items()}
-    return {
-        name: tuple(np.quantile(own, TAILS).tolist()) for name, own in known.items() if len(own)
-    }
+    return {key: tuple(np.quantile(v, TAILS).tolist()) for key, v in known.items() if len(v)}
 
 
 def effective_size(patients: NDArray) -> float:
@@ -84,7 +83,7 @@ def widest(*intervals: Interval) -> Interval:
 
 def difference(
     values: Sequence[float], intervals: Sequence[Interval], samples: Sequence[NDArray]
-) -> dict[str, Any]:
+) -> Difference:
     """The first value minus the second, on the same patients, with an interval and a p-value.
 
     Zou's method joins the two intervals, given the correlation of the two in the same resamples.
@@ -100,69 +99,26 @@ def difference(
     gap = values[0] - values[1]
     error = max(below if gap > 0 else above, 1e-12) / Z
     p_value = math.erfc(abs(gap) / error / math.sqrt(2))
-    return {"difference": gap, "interval": [gap - below, gap + above], "p_value": p_value}
+    return Difference(difference=gap, interval=(gap - below, gap + above), p_value=p_value)
 
 
 def json_number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def with_interval(level: Mapping[str, Any], key: str, lead: str = "") -> str:
-    """A measure as text, such as "0.912 (0.850 to 0.951)"."""
-    if level.get(key) is None:
-        return "not defined" if key in level else ""
-    if key.endswith("_p"):
-        return p_text({"p_value": level[key]})
-    text = "{:.2g}".format if 0 < abs(level[key]) < 0.002 else number_text
-    bounds = " to ".join(map(text, level["intervals"].get(key, ())))
-    return text(level[key]) + (f" ({lead}{bounds})" if bounds else "")
+def json_numbers(measures: Mapping[str, float]) -> dict[str, float | None]:
+    return {key: json_number(value) for key, value in measures.items()}
 
 
-def number_text(value: float) -> str:
-    """Three decimals, or as many more or fewer as a value in its own units needs."""
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 1000
-        else f"{value:.1f}"
-        if abs(value) >= 100
-        else f"{value:.3f}"
-    )
-
-
-def resampled_metrics(patients: NDArray, strata: NDArray, statistic: Statistic) -> dict[str, Any]:
-    """A statistic's measures as JSON values, with their percentile intervals."""
-    values = statistic(np.arange(len(strata)))
-    drawn = percentile_intervals(resampled(patients, strata, statistic))
-    intervals = {key: list(drawn[key]) for key in drawn if math.isfinite(values[key])}
-    return {
-        "n": len(strata),
-        **{k: json_number(v) for k, v in values.items()},
-        "intervals": intervals,
-    }
-
-
-def widen(metrics: dict[str, Any], key: str, interval: Interval) -> None:
+def widen(intervals: dict[str, Interval], key: str, interval: Interval) -> None:
     """Let a measure's resampled interval span a formula's too."""
-    metrics["intervals"][key] = list(widest(metrics["intervals"].get(key, interval), interval))
+    intervals[key] = widest(intervals.get(key, interval), interval)
 
 
 def fisher_interval(correlation: float, size: float, inflation: float = 1.0) -> Interval:
     """A correlation's interval by Fisher's transformation."""
     if size <= 3:
         return -1.0, 1.0
-    centre, half = (
-        math.atanh(np.clip(correlation, -0.999, 0.999)),
-        Z * inflation / math.sqrt(size - 3),
-    )
+    centre = math.atanh(np.clip(correlation, -0.999, 0.999))
+    half = Z * inflation / math.sqrt(size - 3)
     return min(math.tanh(centre - half), correlation), max(math.tanh(centre + half), correlation)
-
-
-def difference_text(paired: Mapping[str, Any]) -> str:
-    low, high = map(number_text, paired["interval"])
-    return (
-        f"{'+' * (paired['difference'] >= 0)}{number_text(paired['difference'])} ({low} to {high})"
-    )
-
-
-def p_text(paired: Mapping[str, Any]) -> str:
-    return "p < 0.001" if paired["p_value"] < 0.001 else f"p = {paired['p_value']:.2g}"

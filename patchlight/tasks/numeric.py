@@ -1,53 +1,32 @@
 """What regression and grades share: one output, trained by least squares on a standard scale."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.heatmaps.scores import Scale
+from patchlight.store.metrics import Interval
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.base import HeldOut, LinearModel, Task
+from patchlight.tasks.base import HeldOut, Task
 from patchlight.tasks.calibration import FEWEST_PATIENTS
 from patchlight.tasks.intervals import effective_size, fisher_interval, widen
+from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
 
-RIDGE_PENALTIES = np.logspace(0, 6, 13)
 SLOPES = (0.25, 2.0)
 
 
 class NumericTask(Task):
     """A raw output counts standard deviations of the training targets from their mean."""
 
-    notable = 0.3
-
     def objective(self, trained: NDArray | None) -> "Objective":
         from patchlight.models.objective import LeastSquares
 
         return LeastSquares(*((0, 1) if trained is None else _scale(trained)))
-
-    def baseline(self, means: NDArray, targets: NDArray) -> LinearModel:
-        """Ridge regression, with the penalty that predicts best when each bag is left out."""
-        from sklearn.linear_model import RidgeCV
-        from sklearn.preprocessing import StandardScaler
-
-        scaler, (mean, spread) = StandardScaler().fit(means), _scale(targets)
-        fitted = RidgeCV(RIDGE_PENALTIES).fit(scaler.transform(means), (targets - mean) / spread)
-        weight = fitted.coef_[None] / scaler.scale_
-        return LinearModel(weight, fitted.intercept_ - weight @ scaler.mean_)
-
-    def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
-        return np.array([np.mean([*targets, everywhere.mean()])])
-
-    def concordance(self, targets: NDArray, outputs: NDArray) -> float:
-        from scipy.stats import kendalltau
-
-        if min(np.ptp(targets), np.ptp(outputs)) == 0:
-            return 0.5 if np.ptp(targets) else math.nan
-        return (1 + kendalltau(targets, outputs[:, 0]).statistic) / 2
 
     def in_own_units(self, held_out: HeldOut, trained: NDArray) -> Calibration:
         """The line from raw outputs to the targets' units. Held-out bags may correct its slope."""
@@ -63,11 +42,27 @@ class NumericTask(Task):
             temperature=1 / (slope * spread), offset=(mean + shift * spread,), parameters=scale
         )
 
-    def scale(self, value: str, ends: tuple[str, str], calibration: Calibration) -> Scale:
-        """A map on which the training cohort's mean is left unpainted."""
-        return Scale(
-            [value], ends, calibration.parameters["neutral"], *calibration.parameters["unit"]
-        )
+
+class NumericScoring(Scoring):
+    notable = 0.3
+
+    def estimates(
+        self, labelled: LabelledPredictions
+    ) -> tuple[dict[str, float | None], dict[str, Interval]]:
+        """With Fisher's intervals too, which hold for few patients."""
+        (measures, intervals), size = super().estimates(labelled), effective_size(labelled.patients)
+        for key, inflation in (("pearson", 1.0), ("spearman", 1.03), ("kappa", 1.0)):
+            if (correlation := measures.get(key)) is not None:
+                widen(intervals, key, fisher_interval(correlation, size, inflation))
+        return measures, intervals
+
+    def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
+        return np.array([np.mean([*targets, everywhere.mean()])])
+
+
+def scale_around_mean(value: str, ends: tuple[str, str], calibration: Calibration) -> Scale:
+    """A map on which the training cohort's mean is left unpainted."""
+    return Scale([value], ends, calibration.parameters["neutral"], *calibration.parameters["unit"])
 
 
 def _scale(targets: NDArray) -> tuple[float, float]:
@@ -75,22 +70,11 @@ def _scale(targets: NDArray) -> tuple[float, float]:
 
 
 def pearson(first: NDArray, second: NDArray) -> float:
-    return (
-        float(np.corrcoef(first, second)[0, 1])
-        if min(np.ptp(first), np.ptp(second)) > 0
-        else math.nan
-    )
+    varies = min(np.ptp(first), np.ptp(second)) > 0
+    return float(np.corrcoef(first, second)[0, 1]) if varies else math.nan
 
 
 def spearman(first: NDArray, second: NDArray) -> float:
     from scipy.stats import rankdata
 
     return pearson(rankdata(first), rankdata(second))
-
-
-def widen_correlations(metrics: dict[str, Any], patients: NDArray) -> dict[str, Any]:
-    """The metrics with Fisher's intervals too, which hold for few patients."""
-    for key, inflation in (("pearson", 1.0), ("spearman", 1.03)):
-        if metrics.get(key) is not None:
-            widen(metrics, key, fisher_interval(metrics[key], effective_size(patients), inflation))
-    return metrics

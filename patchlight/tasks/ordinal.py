@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Collection, Sequence
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,23 +13,25 @@ from patchlight.cohort.cells import number
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
+from patchlight.heatmaps.scores import Summary
+from patchlight.store.metrics import Curves, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, LabelledPredictions, Legend, Metrics, Plot
+from patchlight.tasks.base import HeldOut
 from patchlight.tasks.calibration import softmax, too_few
+from patchlight.tasks.class_metrics import confusion
 from patchlight.tasks.columns import cells_by_slide, pooled_strata, refuse_cells, with_labels
+from patchlight.tasks.display import Display, Legend, Methods
+from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import (
     RESAMPLES,
     Statistic,
     effective_size,
     exact_interval,
-    fisher_interval,
-    resampled_metrics,
-    widen,
-    with_interval,
 )
-from patchlight.tasks.numeric import NumericTask, spearman, widen_correlations
+from patchlight.tasks.numeric import NumericScoring, NumericTask, scale_around_mean, spearman
+from patchlight.tasks.scoring import LabelledPredictions
 from patchlight.text import count, listing, percent
 
 MOST_GRADES = 30
@@ -48,11 +50,54 @@ _WORDED = (
 )
 
 
-class Ordinal(NumericTask):
-    """The output is a score that counts grades from 0 for the lowest. `details` has the grades."""
-
-    name = "ordinal"
+class GradeDisplay(Display):
     uncalibrated = "Its grades are its rounded scores, and their probabilities are rough."
+    task: "Ordinal"
+
+    def cells(self, prediction: BagPrediction) -> dict[str, object]:
+        probabilities = {f"p_{grade}": p for grade, p in self._probabilities(prediction).items()}
+        return {"prediction": prediction.prediction, **probabilities, "score": prediction.logits[0]}
+
+    def listed(self, prediction: BagPrediction) -> tuple[str, float]:
+        return "Score", prediction.logits[0]
+
+    def error(self, prediction: BagPrediction, label: str) -> float | None:
+        distance = abs(prediction.logits[0] - self.task.grades.index(label))
+        return None if label == prediction.prediction else distance
+
+    def doubt(self, prediction: BagPrediction) -> float:
+        return 1 - self._probabilities(prediction)[prediction.prediction]
+
+    def diagnoses(self) -> tuple[str, ...]:
+        return self.task.grades
+
+    def legend(
+        self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
+    ) -> Legend:
+        likely = ", ".join(f"{g}: {percent(p)}" for g, p in self._probabilities(prediction).items())
+        ends, grade = ("lower grade", "higher grade"), prediction.prediction
+        summary = Summary(grade, {"Probability": likely})
+        return Legend("grade", summary, scale_around_mean(grade, ends, calibration))
+
+    def methods(self, info: ModelInfo) -> Methods:
+        return Methods(
+            objective=f"({' < '.join(self.task.grades)}), by Huber's loss on the grade's rank",
+            strata="grade",
+            mean_pooling="ridge regression",
+            calibration=""
+            if info.calibration.why_not
+            else "cuts that give each grade its share in training, and probabilities from a normal "
+            "model of the score within each grade",
+            intervals="Intervals of kappa and correlation span both Fisher's and the "
+            f"percentiles of {RESAMPLES:,} resamples of patients; those of proportions are Clopper "
+            "and Pearson's.",
+        )
+
+    def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
+        return dict(zip(self.task.grades, prediction.values, strict=True))
+
+
+class GradeScoring(NumericScoring):
     measures: ClassVar[dict[str, str]] = {
         "kappa": "Quadratic kappa",
         "spearman": "Spearman's correlation",
@@ -63,6 +108,52 @@ class Ordinal(NumericTask):
         "kappa": "Quadratic kappa is 0 for chance and 1 for full agreement; far misses count most.",
         "spearman": "The correlation is of the model's score, before that is cut into grades.",
     }
+    task: "Ordinal"
+
+    def statistic(self, labelled: LabelledPredictions) -> Statistic:
+        scores, calls = labelled.outputs[:, 0], self._called(labelled)
+
+        def measure(rows: NDArray) -> dict[str, float]:
+            true, called = labelled.targets[rows], calls[rows]
+            # Quadratic kappa is one minus the squared error over that of unrelated pairs.
+            chance = true.var() + called.var() + (true.mean() - called.mean()) ** 2
+            return {
+                "kappa": 1 - np.mean((true - called) ** 2) / chance if np.ptp(true) else math.nan,
+                "spearman": spearman(true, scores[rows]),
+                "accuracy": float(np.mean(true == called)),
+                "within_one": float(np.mean(np.abs(true - called) <= 1)),
+            }
+
+        return measure
+
+    def performance(self, labelled: LabelledPredictions) -> Performance:
+        (measures, intervals), true = self.estimates(labelled), labelled.targets
+        for key in ("accuracy", "within_one"):
+            intervals[key] = exact_interval(measures[key] or 0, effective_size(labelled.patients))
+        scores = {self.task.grades[k]: labelled.outputs[true == k, 0] for k in np.unique(true)}
+        quartiles = {g: np.quantile(scores[g], [0.25, 0.5, 0.75]).tolist() for g in scores}
+        return Performance(
+            n=len(true),
+            measures=measures,
+            intervals=intervals,
+            confusion=confusion(self.task.grades, true, self._called(labelled)),
+            curves=Curves(score_by_grade=quartiles),
+        )
+
+    @staticmethod
+    def headline(performance: Performance) -> str:
+        kappa = estimate(performance, "kappa", "95% interval ")
+        return f"quadratic kappa {kappa}, Spearman {estimate(performance, 'spearman')}"
+
+    def _called(self, labelled: LabelledPredictions) -> NDArray:
+        return self.task.targets([prediction.prediction for prediction in labelled.predictions])
+
+
+class Ordinal(NumericTask):
+    """The output is a score that counts grades from 0 for the lowest. `details` has the grades."""
+
+    name = "ordinal"
+    display_type, scoring_type = GradeDisplay, GradeScoring
 
     @property
     def grades(self) -> tuple[str, ...]:
@@ -116,10 +207,8 @@ class Ordinal(NumericTask):
 
         A score shrinks towards the mean, so rounding it would hardly ever give an outer grade.
         """
-        line, counts = (
-            self.in_own_units(held_out, trained),
-            np.bincount(trained, minlength=len(self.grades)),
-        )
+        line = self.in_own_units(held_out, trained)
+        counts = np.bincount(trained, minlength=len(self.grades))
         scores, shares = line.apply(held_out.outputs)[:, 0], np.cumsum(counts)[:-1] / counts.sum()
         fitted = {"shares": tuple(((counts + 0.5) / (counts + 0.5).sum()).tolist())}
         if not (why_not := too_few(held_out, 0.9)) and np.ptp(held_out.targets) > 0:
@@ -132,158 +221,14 @@ class Ordinal(NumericTask):
             }
         return line.model_copy(update={"parameters": line.parameters | fitted, "why_not": why_not})
 
-    def baseline_calibration(self, outputs: NDArray, targets: NDArray) -> Calibration:
-        """Its cuts come from its training bags, so that it is not held to plain rounding."""
-        return self.calibrate(HeldOut(outputs, targets, len(targets), doubt=1e-6), targets, 0.9)
-
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
-        score, ranks, fitted = (
-            calibration.apply(outputs).item(),
-            np.arange(len(self.grades)),
-            calibration.parameters,
-        )
+        score, fitted = calibration.apply(outputs).item(), calibration.parameters
+        ranks = np.arange(len(self.grades))
         start, slope, scatter = fitted.get("by_grade", (0, 1, 0.6))
-        odds = (
-            np.log(fitted.get("shares", 1))
-            - np.square((score - start - slope * ranks) / scatter) / 2
-        )
+        distances = np.square((score - start - slope * ranks) / scatter) / 2
+        likely = softmax(np.log(fitted.get("shares", 1)) - distances)
         grade = self.grades[np.searchsorted(fitted.get("cuts", ranks[1:] - 0.5), score)]
-        return BagPrediction(
-            logits=(score,), prediction=grade, values=tuple(softmax(odds).tolist())
-        )
-
-    def cells(self, prediction: BagPrediction) -> dict[str, object]:
-        probabilities = {f"p_{g}": p for g, p in zip(self.grades, prediction.values, strict=True)}
-        return {"prediction": prediction.prediction, **probabilities, "score": prediction.logits[0]}
-
-    def listed(self, prediction: BagPrediction) -> tuple[str, float]:
-        return "Score", prediction.logits[0]
-
-    def error(self, prediction: BagPrediction, label: str) -> float | None:
-        return (
-            None
-            if label == prediction.prediction
-            else abs(prediction.logits[0] - self.grades.index(label))
-        )
-
-    def doubt(self, prediction: BagPrediction) -> float:
-        return 1 - prediction.values[self.grades.index(prediction.prediction)]
-
-    def diagnoses(self) -> tuple[str, ...]:
-        return self.grades
-
-    def legend(
-        self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
-    ) -> Legend:
-        likely = ", ".join(
-            f"{g}: {percent(p)}" for g, p in zip(self.grades, prediction.values, strict=True)
-        )
-        scale = self.scale(prediction.prediction, ("lower grade", "higher grade"), calibration)
-        return Legend("grade", {"Prediction": prediction.prediction, "Probability": likely}, scale)
-
-    def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        return np.zeros(len(targets), np.int64)
-
-    def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        scores, called = labelled.outputs[:, 0], self._called(labelled)
-
-        def measure(rows: NDArray) -> dict[str, float]:
-            true, own = labelled.targets[rows], called[rows]
-            # Quadratic kappa is one minus the squared error over that of unrelated pairs.
-            chance = true.var() + own.var() + (true.mean() - own.mean()) ** 2
-            return {
-                "kappa": float(1 - np.mean((true - own) ** 2) / chance)
-                if np.ptp(true)
-                else math.nan,
-                "spearman": spearman(true, scores[rows]),
-                "accuracy": float(np.mean(true == own)),
-                "within_one": float(np.mean(np.abs(true - own) <= 1)),
-            }
-
-        return measure
-
-    def metrics(self, labelled: LabelledPredictions) -> dict[str, Any]:
-        from sklearn.metrics import confusion_matrix
-
-        patients, true, size = (
-            labelled.patients,
-            labelled.targets,
-            effective_size(labelled.patients),
-        )
-        metrics = widen_correlations(
-            resampled_metrics(patients, self.strata(true), self.statistic(labelled)), patients
-        )
-        for key in ("accuracy", "within_one"):
-            metrics["intervals"][key] = list(exact_interval(metrics[key], size))
-        if metrics["kappa"] is not None:
-            widen(metrics, "kappa", fisher_interval(metrics["kappa"], size))
-        table = confusion_matrix(
-            true, self._called(labelled), labels=range(len(self.grades))
-        ).tolist()
-        rows = (dict(zip(self.grades, row, strict=True)) for row in table)
-        means = [labelled.outputs[true == k, 0] for k in range(len(self.grades))]
-        quartiles = {
-            g: np.quantile(own, [0.25, 0.5, 0.75]).tolist()
-            for g, own in zip(self.grades, means, strict=True)
-            if len(own)
-        }
-        return metrics | {
-            "confusion": dict(zip(self.grades, rows, strict=True)),
-            "curves": {"score_by_grade": quartiles},
-        }
-
-    @staticmethod
-    def headline(level: Metrics) -> str:
-        return (
-            f"quadratic kappa {with_interval(level, 'kappa', '95% interval ')}, Spearman "
-            f"{with_interval(level, 'spearman')}"
-        )
-
-    def curves(self, levels: Mapping[str, Metrics]) -> dict[str, Plot]:
-        from patchlight.tasks.plotting import new_axes, shortened
-
-        axes, rows = new_axes("Score by grade", "True grade", "Median score and quartiles"), []
-        for place, (result, level) in enumerate(levels.items()):
-            by_grade = level["curves"]["score_by_grade"]
-            low, median, high = np.transpose(list(by_grade.values()))
-            places = self.targets(list(by_grade)) + 0.08 * place
-            axes.errorbar(
-                places,
-                median,
-                [median - low, high - median],
-                fmt="o-",
-                label=f" {shortened(result)}",
-            )
-            columns = ("lower_quartile", "median", "upper_quartile")
-            rows += [
-                {"result": result, "grade": g, **dict(zip(columns, own, strict=True))}
-                for g, own in by_grade.items()
-            ]
-        axes.set_xticks(range(len(self.grades)), map(shortened, self.grades))
-        axes.legend(loc="upper left")
-        return {"score_by_grade": Plot(axes, rows)}
-
-    def figures(self, level: Metrics) -> dict[str, Plot]:
-        from patchlight.tasks.class_figures import confusion
-
-        return {"confusion": confusion(level)}
-
-    def methods(self, info: ModelInfo) -> dict[str, str]:
-        return {
-            "objective": f"({' < '.join(self.grades)}), by Huber's loss on the grade's rank",
-            "strata": "grade",
-            "baseline": "ridge regression",
-            "calibration": ""
-            if info.calibration.why_not
-            else "cuts that give each grade its share in training, and probabilities from a normal "
-            "model of the score within each grade",
-            "intervals": "Intervals of kappa and correlation span both Fisher's and the "
-            f"percentiles of {RESAMPLES:,} resamples of patients; those of proportions are Clopper "
-            "and Pearson's.",
-        }
-
-    def _called(self, labelled: LabelledPredictions) -> NDArray:
-        return self.targets([prediction.prediction for prediction in labelled.predictions])
+        return BagPrediction(logits=(score,), prediction=grade, values=tuple(likely.tolist()))
 
 
 def _ranks(names: Collection[str]) -> dict[str, tuple[float, str]]:

@@ -1,8 +1,8 @@
 """Regression: each slide has a number, such as a gene expression score."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Collection, Sequence
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,32 +10,78 @@ from numpy.typing import NDArray
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
+from patchlight.heatmaps.scores import Summary
+from patchlight.store.metrics import Curves, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, LabelledPredictions, Legend, Metrics, Plot
+from patchlight.tasks.base import HeldOut
 from patchlight.tasks.calibration import conformal_limit, fewest_for
 from patchlight.tasks.columns import numbers_by_slide, pooled_strata, with_labels
+from patchlight.tasks.display import Display, Legend, Methods
+from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import (
     RESAMPLES,
     Statistic,
     effective_size,
     exact_interval,
-    resampled_metrics,
-    widen,
-    with_interval,
 )
-from patchlight.tasks.numeric import NumericTask, pearson, spearman, widen_correlations
+from patchlight.tasks.numeric import (
+    NumericScoring,
+    NumericTask,
+    pearson,
+    scale_around_mean,
+    spearman,
+)
+from patchlight.tasks.scoring import LabelledPredictions
 
 MOST_STRATA = 5
 MOST_POINTS = 2000
 
 
-class Regression(NumericTask):
-    """The output is the value in its own units. Its interval is conformal."""
-
-    name = "regression"
+class RegressionDisplay(Display):
     uncalibrated = "It gives no intervals."
+
+    def cells(self, prediction: BagPrediction) -> dict[str, object]:
+        lower, upper = prediction.values or (None, None)
+        return {"prediction": prediction.logits[0], "lower": lower, "upper": upper}
+
+    def label_cells(self, label: str | None) -> dict[str, object]:
+        return {"label": None if label is None else float(label)}
+
+    def listed(self, prediction: BagPrediction) -> tuple[str, float]:
+        return "Value", prediction.logits[0]
+
+    def error(self, prediction: BagPrediction, label: str) -> float | None:
+        lower, upper = prediction.values or (-math.inf, math.inf)
+        return None if lower <= float(label) <= upper else abs(prediction.logits[0] - float(label))
+
+    def legend(
+        self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
+    ) -> Legend:
+        ends = " to ".join(map(_text, prediction.values))
+        likely = {"Likely range": f"{ends}, which holds for {info.coverage:.0%} of patients"}
+        summary = Summary(f"{self.task.target} {prediction.prediction}", likely if ends else {})
+        scale = scale_around_mean(prediction.prediction, ("lower", "higher"), calibration)
+        return Legend(self.task.outputs[0], summary, scale)
+
+    def methods(self, info: ModelInfo) -> Methods:
+        reach = "".join(
+            f", and conformal intervals of ± {_text(reach)} for approximately {info.coverage:.0%} "
+            "coverage"
+            for reach in info.calibration.parameters.get("reach", ())
+        )
+        return Methods(
+            objective="as a number, by Huber's loss on standardised values",
+            strata="quantile",
+            mean_pooling="ridge regression",
+            calibration=f"a line to the target's units{reach}",
+            intervals=f"Intervals are the percentiles of {RESAMPLES:,} resamples of patients; "
+            "those of correlations also span Fisher's.",
+        )
+
+
+class RegressionScoring(NumericScoring):
     measures: ClassVar[dict[str, str]] = {
         "pearson": "Pearson's correlation",
         "spearman": "Spearman's correlation",
@@ -49,12 +95,50 @@ class Regression(NumericTask):
         "r2": "R² is 0 for always predicting the mean, and 1 for no error.",
     }
 
+    def statistic(self, labelled: LabelledPredictions) -> Statistic:
+        values = labelled.outputs[:, 0]
+
+        def measure(rows: NDArray) -> dict[str, float]:
+            true, predicted = labelled.targets[rows], values[rows]
+            errors, variance = true - predicted, true.var() if np.ptp(true) else math.nan
+            return {
+                "pearson": pearson(true, predicted),
+                "spearman": spearman(true, predicted),
+                "mae": float(np.abs(errors).mean()),
+                "r2": float(1 - np.mean(errors**2) / variance),
+            }
+
+        return measure
+
+    def performance(self, labelled: LabelledPredictions) -> Performance:
+        (measures, intervals), true = self.estimates(labelled), labelled.targets
+        if all(ends := [prediction.values for prediction in labelled.predictions]):
+            lower, upper = np.transpose(ends)
+            covered, width = np.mean((lower <= true) & (true <= upper)), np.mean(upper - lower)
+            measures |= {"interval_coverage": covered, "interval_width": width}
+            size = effective_size(labelled.patients)
+            intervals["interval_coverage"] = exact_interval(covered, size)
+        shown = np.sort(np.random.default_rng(0).permutation(len(true))[:MOST_POINTS])
+        curves = Curves(predicted_against_true=[[*true[shown]], [*labelled.outputs[shown, 0]]])
+        return Performance(n=len(true), measures=measures, intervals=intervals, curves=curves)
+
+    @staticmethod
+    def headline(performance: Performance) -> str:
+        return (
+            f"Pearson {estimate(performance, 'pearson', '95% interval ')}, mean absolute error "
+            f"{_text(performance.measures['mae'] or 0)}"
+        )
+
+
+class Regression(NumericTask):
+    """The output is the value in its own units. Its interval is conformal."""
+
+    name = "regression"
+    display_type, scoring_type = RegressionDisplay, RegressionScoring
+
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
-        values, target = (
-            np.array(list(numbers_by_slide(labels, slides).values())),
-            str(labels.target),
-        )
+        values, target = np.array([*numbers_by_slide(labels, slides).values()]), str(labels.target)
         if np.ptp(values) == 0:
             raise InputError(f"Every slide has {values[0]:g} in '{target}'. Check --target.")
         note = (
@@ -75,12 +159,8 @@ class Regression(NumericTask):
             np.quantile(values, np.arange(1, MOST_STRATA) / MOST_STRATA), values
         )
         names = {k: f"up to {values[quantile == k].max():.6g}" for k in np.unique(quantile)}
-        return pooled_strata(
-            rows,
-            dict(zip(rows, map(names.__getitem__, quantile), strict=True)),
-            list(names.values()),
-            folds,
-        )
+        stratum_of = {slide: names[k] for slide, k in zip(rows, quantile, strict=True)}
+        return pooled_strata(rows, stratum_of, list(names.values()), folds)
 
     def targets(self, labels: Sequence[str]) -> NDArray:
         return np.array(labels, np.float64)
@@ -91,145 +171,14 @@ class Regression(NumericTask):
             why_not = f"{held_out.patients} held-out patients are too few; {needed} are needed"
             return line.model_copy(update={"why_not": why_not})
         errors = np.abs(line.apply(held_out.outputs)[:, 0] - held_out.targets)
-        return line.model_copy(
-            update={"parameters": line.parameters | {"reach": (conformal_limit(errors, coverage),)}}
-        )
+        reach = {"reach": (conformal_limit(errors, coverage),)}
+        return line.model_copy(update={"parameters": line.parameters | reach})
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
         value = calibration.apply(outputs).item()
-        ends = [
-            value + side * reach
-            for reach in calibration.parameters.get("reach", ())
-            for side in (-1, 1)
-        ]
+        reaches = calibration.parameters.get("reach", ())
+        ends = [value + side * reach for reach in reaches for side in (-1, 1)]
         return BagPrediction(logits=(value,), prediction=_text(value), values=tuple(ends))
-
-    def cells(self, prediction: BagPrediction) -> dict[str, object]:
-        lower, upper = prediction.values or (None, None)
-        return {"prediction": prediction.logits[0], "lower": lower, "upper": upper}
-
-    def label_cells(self, label: str | None) -> dict[str, object]:
-        return {"label": None if label is None else float(label)}
-
-    def listed(self, prediction: BagPrediction) -> tuple[str, float]:
-        return "Value", prediction.logits[0]
-
-    def error(self, prediction: BagPrediction, label: str) -> float | None:
-        is_outside = (
-            prediction.values and not prediction.values[0] <= float(label) <= prediction.values[1]
-        )
-        return abs(prediction.logits[0] - float(label)) if is_outside else None
-
-    def legend(
-        self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
-    ) -> Legend:
-        lines = {"Prediction": f"{self.target} {prediction.prediction}"}
-        if prediction.values:
-            ends = " to ".join(map(_text, prediction.values))
-            lines["Likely range"] = f"{ends}, which holds for {info.coverage:.0%} of patients"
-        return Legend(
-            self.outputs[0],
-            lines,
-            self.scale(prediction.prediction, ("lower", "higher"), calibration),
-        )
-
-    def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        return np.zeros(len(targets), np.int64)
-
-    def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        values = labelled.outputs[:, 0]
-
-        def measure(rows: NDArray) -> dict[str, float]:
-            true, predicted = labelled.targets[rows], values[rows]
-            return {
-                "pearson": pearson(true, predicted),
-                "spearman": spearman(true, predicted),
-                "mae": float(np.abs(true - predicted).mean()),
-                "r2": float(1 - np.mean((true - predicted) ** 2) / true.var())
-                if np.ptp(true)
-                else math.nan,
-            }
-
-        return measure
-
-    def metrics(self, labelled: LabelledPredictions) -> dict[str, Any]:
-        patients, true = labelled.patients, labelled.targets
-        metrics = widen_correlations(
-            resampled_metrics(patients, self.strata(true), self.statistic(labelled)), patients
-        )
-        if all(ends := [prediction.values for prediction in labelled.predictions]):
-            lower, upper = np.transpose(ends)
-            covered = float(np.mean((lower <= true) & (true <= upper)))
-            metrics |= {
-                "interval_coverage": covered,
-                "interval_width": float(np.mean(upper - lower)),
-            }
-            widen(metrics, "interval_coverage", exact_interval(covered, effective_size(patients)))
-        shown = np.random.default_rng(0).permutation(len(true))[:MOST_POINTS]
-        points = np.column_stack([true, labelled.outputs[:, 0]])[np.sort(shown)]
-        return metrics | {"curves": {"predicted_against_true": points.T.tolist()}}
-
-    @staticmethod
-    def headline(level: Metrics) -> str:
-        return (
-            f"Pearson {with_interval(level, 'pearson', '95% interval ')}, mean absolute error "
-            f"{_text(level['mae'])}"
-        )
-
-    def curves(self, levels: Mapping[str, Metrics]) -> dict[str, Plot]:
-        from patchlight.tasks.plotting import GREY, new_axes, shortened
-
-        name, rows = shortened(str(self.target)), []
-        axes = new_axes("Predicted against true", f"True {name}", f"Predicted {name}")
-        for number, (result, level) in enumerate(levels.items()):
-            true, predicted = level["curves"]["predicted_against_true"]
-            caption = f"{shortened(result)}: r = {with_interval(level, 'pearson')}"
-            axes.scatter(
-                true,
-                predicted,
-                9,
-                alpha=0.3 if number else 0.6,
-                linewidths=0,
-                label=f" {caption}",
-                zorder=9 - number,
-            )
-            rows += [
-                {"result": result, "true": x, "predicted": y}
-                for x, y in zip(true, predicted, strict=True)
-            ]
-        axes.axline((true[0], true[0]), slope=1, color=GREY, linewidth=0.8)
-        axes.set(
-            ylim=axes.get_xlim()
-            if np.ptp(axes.get_xlim()) > np.ptp(axes.get_ylim())
-            else axes.get_ylim()
-        )
-        axes.legend(loc="upper left")
-        return {"predicted_against_true": Plot(axes, rows)}
-
-    def figures(self, level: Metrics) -> dict[str, Plot]:
-        from patchlight.tasks.plotting import GREY, new_axes
-
-        true, predicted = np.array(level["curves"]["predicted_against_true"])
-        axes = new_axes("Errors", "Predicted value", "True minus predicted")
-        axes.axhline(0, color=GREY, linewidth=0.8)
-        axes.scatter(predicted, true - predicted, 9, alpha=0.6, linewidths=0)
-        points = zip(predicted.tolist(), (true - predicted).tolist(), strict=True)
-        return {"residuals": Plot(axes, [{"predicted": x, "error": y} for x, y in points])}
-
-    def methods(self, info: ModelInfo) -> dict[str, str]:
-        reach = "".join(
-            f", and conformal intervals of ± {_text(reach)} for approximately {info.coverage:.0%} "
-            "coverage"
-            for reach in info.calibration.parameters.get("reach", ())
-        )
-        return {
-            "objective": "as a number, by Huber's loss on standardised values",
-            "strata": "quantile",
-            "baseline": "ridge regression",
-            "calibration": f"a line to the target's units{reach}",
-            "intervals": f"Intervals are the percentiles of {RESAMPLES:,} resamples of patients; "
-            "those of correlations also span Fisher's.",
-        }
 
 
 def _text(value: float) -> str:

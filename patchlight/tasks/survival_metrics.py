@@ -5,18 +5,25 @@ import warnings
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort.cells import measurements
+from patchlight.store.metrics import Adjusted, Curves, Interval, SurvivalCurve
 from patchlight.tasks.intervals import json_number
 from patchlight.text import same_id
 
+GROUPS = ("low", "high")
 HORIZONS = np.arange(1, 10) / 10
 FEWEST_EVENTS = 5
 FEWEST_IN_A_GROUP = 5
+_TOO_FEW_EVENTS = "The columns do not vary, or have too many values for so few events."
+_NOT_CONVERGED = (
+    "The Cox regression did not converge. Leave out a column, or merge its rare values."
+)
 
 
 def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
@@ -25,10 +32,10 @@ def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
     The pairs are worked out once, since a library's index would take a minute over all resamples.
     """
     times, events = targets[:, 0], targets[:, 1] > 0
-    own_times, own_risks = times[events, None], risks[events, None]
+    event_times, event_risks = times[events, None], risks[events, None]
     # Someone censored at the time of an event is known to have outlived it.
-    comparable = ((own_times < times) | ((own_times == times) & ~events)).astype(np.float32)
-    right = comparable * ((own_risks > risks) + np.float32(0.5) * (own_risks == risks))
+    comparable = ((event_times < times) | ((event_times == times) & ~events)).astype(np.float32)
+    right = comparable * ((event_risks > risks) + np.float32(0.5) * (event_risks == risks))
 
     def index(drawn: NDArray) -> float:
         weights = drawn.astype(np.float32)
@@ -38,6 +45,19 @@ def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
         return float(ordered / pairs) if pairs else math.nan
 
     return index
+
+
+def survival_curves(targets: NDArray, risks: NDArray) -> Curves:
+    from matplotlib.ticker import MaxNLocator
+
+    longest = targets[:, 0].max()
+    ticks = [tick for tick in MaxNLocator(5).tick_values(0, longest or 1) if tick <= longest]
+    groups = {GROUPS[int(high)]: targets[(risks > 0) == high] for high in np.unique(risks > 0)}
+    return Curves(
+        kaplan_meier={name: kaplan_meier(group, ticks) for name, group in groups.items()},
+        at_risk_times=ticks,
+        time_dependent_auroc=time_dependent_auroc(targets, risks),
+    )
 
 
 def time_dependent_auroc(targets: NDArray, risks: NDArray) -> list[list[float]]:
@@ -61,7 +81,7 @@ def time_dependent_auroc(targets: NDArray, risks: NDArray) -> list[list[float]]:
     return [horizons.tolist(), areas]
 
 
-def kaplan_meier(targets: NDArray, ticks: NDArray) -> dict[str, list[float]]:
+def kaplan_meier(targets: NDArray, ticks: list[float]) -> SurvivalCurve:
     """A survival curve with its 95% band, and how many are at risk at the ticks."""
     from scipy.stats import CensoredData, ecdf
 
@@ -72,16 +92,18 @@ def kaplan_meier(targets: NDArray, ticks: NDArray) -> dict[str, list[float]]:
         warnings.simplefilter("ignore", RuntimeWarning)  # The band is undefined at 0 and 1.
         band = curve.confidence_interval(method="log-log")
     survival = curve.evaluate(steps)
-    ends = {"lower": band.low.evaluate(steps), "upper": band.high.evaluate(steps)}
-    columns = {"survival": survival} | {
-        k: np.where(np.isnan(v), survival, v) for k, v in ends.items()
-    }
-    at_risk = [int(np.sum(times >= tick)) for tick in ticks]
-    return {
-        "time": [0.0, *steps.tolist()],
-        **{k: [1.0, *v.round(4).tolist()] for k, v in columns.items()},
-        "at_risk": at_risk,
-    }
+    lower, upper = (end.evaluate(steps) for end in (band.low, band.high))
+
+    def from_one(values: NDArray) -> list[float]:
+        return [1.0, *np.where(np.isnan(values), survival, values).round(4)]
+
+    return SurvivalCurve(
+        time=[0.0, *steps],
+        survival=from_one(survival),
+        lower=from_one(lower),
+        upper=from_one(upper),
+        at_risk=[int(np.sum(times >= tick)) for tick in ticks],
+    )
 
 
 def log_rank(targets: NDArray, is_high: NDArray[np.bool_]) -> float | None:
@@ -90,8 +112,8 @@ def log_rank(targets: NDArray, is_high: NDArray[np.bool_]) -> float | None:
     if not (targets[:, 1].any() and 0 < is_high.sum() < len(is_high)):
         return None
     groups = (
-        CensoredData.right_censored(own[:, 0], own[:, 1] == 0)
-        for own in (targets[is_high], targets[~is_high])
+        CensoredData.right_censored(group[:, 0], group[:, 1] == 0)
+        for group in (targets[is_high], targets[~is_high])
     )
     with np.errstate(all="ignore"):
         return json_number(float(logrank(*groups).pvalue))
@@ -110,49 +132,36 @@ def cox(targets: NDArray, columns: NDArray, checked: bool = True) -> Any:
     return None
 
 
-def hazard_ratio(fitted: Any) -> tuple[float | None, list[float] | None]:
+def hazard_ratio(fitted: Any) -> tuple[float, Interval]:
     """The hazard ratio of a fit's last column, with its 95% interval."""
-    if fitted is None:
-        return None, None
-    return float(np.exp(fitted.params[-1])), np.exp(fitted.conf_int()[-1]).tolist()
+    return float(np.exp(fitted.params[-1])), tuple(np.exp(fitted.conf_int()[-1]))
 
 
-def added_value(
-    targets: NDArray, risks: NDArray, rows: list[dict[str, str | None]]
-) -> dict[str, Any]:
+def added_value(targets: NDArray, risks: NDArray, rows: list[dict[str, str | None]]) -> Adjusted:
     """Cox regressions on some columns with and without the risk, for patients who have them all."""
     from scipy.stats import chi2
 
     is_whole = np.array([None not in row.values() for row in rows])
-    about: dict[str, Any] = {
-        "columns": list(rows[0]),
-        "n": int(is_whole.sum()),
-        "events": int(targets[is_whole, 1].sum()),
-    }
     cells = [[str(row[name]) for row in rows if None not in row.values()] for name in rows[0]]
     parts = [part for column in cells for part in _design(column)]
     targets, risks = targets[is_whole], risks[is_whole]
-    if not parts or about["events"] < FEWEST_EVENTS + len(parts):
-        return about | {
-            "why_not": "The columns do not vary, or have too many values for so few events."
-        }
+    events, once = int(targets[:, 1].sum()), np.ones(len(risks))
+    adjusted = partial(Adjusted, columns=list(rows[0]), n=len(risks), events=events, measures={})
+    if not parts or events < FEWEST_EVENTS + len(parts):
+        return adjusted(why_not=_TOO_FEW_EVENTS)
     alone = np.column_stack(parts)
     both = np.column_stack([alone, risks / (risks.std() or 1)])
     without, with_risk = cox(targets, alone, checked=False), cox(targets, both)
     if without is None or with_risk is None:
-        return about | {
-            "why_not": "The Cox regression did not converge. Leave out a column, or merge its "
-            "rare values."
-        }
+        return adjusted(why_not=_NOT_CONVERGED)
     ratio, interval = hazard_ratio(with_risk)
-    once = np.ones(len(risks))
-    return about | {
+    measures = {
         "hazard_ratio_per_sd": ratio,
-        "intervals": {"hazard_ratio_per_sd": interval},
         "likelihood_ratio_p": float(chi2.sf(2 * (with_risk.llf - without.llf), 1)),
         "c_index_of_columns": concordance(targets, alone @ without.params)(once),
         "c_index_with_risk": concordance(targets, both @ with_risk.params)(once),
     }
+    return adjusted(measures={**measures}, intervals={"hazard_ratio_per_sd": interval})
 
 
 def _design(cells: list[str]) -> list[NDArray]:
@@ -162,23 +171,3 @@ def _design(cells: list[str]) -> list[NDArray]:
     values = np.array([same_id(cell) for cell in cells])
     others = Counter(values.tolist()).most_common()[1:]
     return [(values == value).astype(float) for value, size in others if size >= FEWEST_IN_A_GROUP]
-
-
-def partial_likelihood(targets: NDArray, risks: NDArray) -> tuple[float, NDArray]:
-    """Cox's negative log likelihood with Breslow's ties, and its gradient in the risks."""
-    _, step = np.unique(targets[:, 0], return_inverse=True)
-    events, hazards = targets[:, 1], np.exp(np.maximum(risks - risks.max(), -300))
-    at_risk = np.cumsum(np.bincount(step, hazards)[::-1])[::-1]
-    expected = hazards * np.cumsum(np.bincount(step, events) / at_risk)[step]
-    return float(events @ (np.log(at_risk[step]) - risks + risks.max())), expected - events
-
-
-def ridge_cox(targets: NDArray, features: NDArray, penalty: float) -> NDArray:
-    """The weights of a penalised Cox regression. Libraries' Newton steps are slow on a thousand."""
-    from scipy.optimize import minimize
-
-    def loss(weights: NDArray) -> tuple[float, NDArray]:
-        value, gradient = partial_likelihood(targets, features @ weights)
-        return value + penalty * weights @ weights / 2, gradient @ features + penalty * weights
-
-    return minimize(loss, np.zeros(features.shape[1]), jac=True, method="L-BFGS-B").x

@@ -145,10 +145,8 @@ def _kind(feature: dict) -> str:
 
 def _from_xml(text: str) -> list[Region]:
     """These formats have no holes. A cut-out is an area of its own, inside a larger one."""
-    root, readers = (
-        ElementTree.fromstring(text),
-        {"ASAP_Annotations": _asap, "Annotations": _imagescope},
-    )
+    root = ElementTree.fromstring(text)
+    readers = {"ASAP_Annotations": _asap, "Annotations": _imagescope}
     if root.tag not in readers:
         raise ValueError(f"it is XML of <{root.tag}>, and neither ASAP's nor ImageScope's")
     areas = list(readers[root.tag](root))
@@ -161,7 +159,9 @@ def _from_xml(text: str) -> list[Region]:
             shape - shapely.union_all(near[shapely.area(near) < shape.area]) if len(near) else shape
         )
 
-    return [replace(own, shape=without_holes(own.shape)) for own, is_hole in areas if not is_hole]
+    return [
+        replace(area, shape=without_holes(area.shape)) for area, is_hole in areas if not is_hole
+    ]
 
 
 def _asap(root: Any) -> Iterator[tuple[Region, bool]]:

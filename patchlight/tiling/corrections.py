@@ -56,8 +56,8 @@ def corrected(mask: TissueMask, overview: Overview, corrections: Corrections) ->
 def _covered(shape: shapely.Geometry, overview: Overview) -> Mask:
     rows, columns = np.ogrid[: overview.pixels.shape[0], : overview.pixels.shape[1]]
     x, y = (
-        at + (own + 0.5) * overview.downsample
-        for at, own in zip(overview.origin_px, (columns, rows), strict=True)
+        at + (steps + 0.5) * overview.downsample
+        for at, steps in zip(overview.origin_px, (columns, rows), strict=True)
     )
     shapely.prepare(shape)
     return shapely.contains_xy(shape, x, y)

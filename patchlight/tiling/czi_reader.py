@@ -59,5 +59,5 @@ class CziReader(Reader):
 
 def _scales(metadata: dict[str, Any]) -> tuple[StatedScale, ...]:
     distances = ((metadata.get("Scaling") or {}).get("Items") or {}).get("Distance", [])
-    microns = {own["@Id"]: 1e6 * float(own["Value"]) for own in distances}
+    microns = {distance["@Id"]: 1e6 * float(distance["Value"]) for distance in distances}
     return (StatedScale(microns["X"], microns["Y"], "zeiss header"),) if microns.get("X") else ()

@@ -57,10 +57,8 @@ def _surrounding(planes: Plane, is_even: Mask, is_white: Mask) -> Mask:
     ).any(axis=1)
     # A scanned area inside a white fill reaches no edge, but it has the section as a hole.
     encloses = (sizes < 0.99 * boxes[:, 2:].prod(axis=1)) & (is_white.mean() > LEAST_SHARE)
-    means = (
-        np.stack([np.bincount(labels.ravel(), own.ravel())[1:] for own in planes], 1)
-        / sizes[:, None]
-    )
+    sums = [np.bincount(labels.ravel(), plane.ravel())[1:] for plane in planes]
+    means = np.stack(sums, 1) / sizes[:, None]
     merit = sizes * (reaches | (encloses & (means.min(axis=1) > 195)))
     if not merit.any():
         return np.zeros_like(is_even)
@@ -79,4 +77,6 @@ def _field(planes: Plane, witness: Mask) -> Plane:
         return blurred(small, 0.6) + 1e-2 * blurred(small, 2) + 1e-4 * small.mean()
 
     weight = coarse(witness)
-    return np.stack([cv2.resize(coarse(own * witness) / weight, (width, height)) for own in planes])
+    return np.stack(
+        [cv2.resize(coarse(plane * witness) / weight, (width, height)) for plane in planes]
+    )

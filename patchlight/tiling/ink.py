@@ -82,7 +82,9 @@ def _black(light: Absorbance) -> Mask:
 
     Dense nuclei are as dark, but they lower the share of blue light absorbed, and ink raises it.
     """
-    red_share, blue_share = (own / np.maximum(light.green, 0.1) for own in (light.red, light.blue))
+    red_share, blue_share = (
+        channel / np.maximum(light.green, 0.1) for channel in (light.red, light.blue)
+    )
     dark = (light.red > 0.6) & (blue_share < 1.2)
     ink = _solid(dark & (red_share > 0.85) & (blue_share > 0.85), light)
     stained = light.stain > 0.1

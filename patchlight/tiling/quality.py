@@ -58,4 +58,4 @@ class Sample:
 
 def _detail(plane: NDArray) -> list[float]:
     planes = (blurred(plane.astype(np.float32), sigma) for sigma in (1.0, 2.5))
-    return [float(np.mean(cv2.Laplacian(own, -1)[4:-4, 4:-4] ** 2)) for own in planes]
+    return [float(np.mean(cv2.Laplacian(plane, -1)[4:-4, 4:-4] ** 2)) for plane in planes]

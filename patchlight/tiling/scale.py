@@ -60,7 +60,7 @@ def tiff_scales(
     # ImageJ counts pixels per a unit that only its description names.
     match = re.search(r"^unit=(.+)$", description, re.MULTILINE)
     if match and description.startswith("ImageJ") and min(resolution) > 0:
-        x, y = (microns_in(match[1]) / own for own in resolution)
+        x, y = (microns_in(match[1]) / per_unit for per_unit in resolution)
         scales += [StatedScale(x, y, f"ImageJ's unit {match[1][:20]}")] if math.isfinite(x) else []
     return (*scales, *tiff_scale(*resolution, unit))
 

@@ -25,9 +25,8 @@ class _Scenes(Reader):
         first, sizes = scenes[0].header, [scene.header.levels[0][:2] for scene in scenes]
         *lefts, end = accumulate((width + GAP_PX for width, _ in sizes), initial=0)
         width, height = end - GAP_PX, max(height for _, height in sizes)
-        steps = [
-            own.downsample for own in first.levels if all(_alike(s, own.downsample) for s in scenes)
-        ]
+        offered = (level.downsample for level in first.levels)
+        steps = [step for step in offered if all(_alike(scene, step) for scene in scenes)]
         note = (
             f"The file's {len(scenes)} scanned regions are read side by side, the largest first. "
             "Only that one has the same coordinates in other programs."
@@ -61,8 +60,8 @@ class _Scenes(Reader):
                         damaged=None,
                         **plain,
                     )
-                    own = slice(max(-x, 0), tiles.level.width_px - x)
-                    pixels[:, own] = square[:, own]
+                    inside = slice(max(-x, 0), tiles.level.width_px - x)
+                    pixels[:, inside] = square[:, inside]
             return pixels
 
         return Tiles(chosen, TILE_PX, TILE_PX, read)

@@ -17,7 +17,7 @@ from patchlight.tiling.stored_tiles import JPEG
 
 _PHOTOGRAPH = re.compile(r"\b(label|macro|overview|thumbnail|preview)", re.IGNORECASE)
 _COLOUR_NAMES = {
-    name: k for k, own in enumerate(("red", "green", "blue")) for name in (own, own[0])
+    name: k for k, colour in enumerate(("red", "green", "blue")) for name in (colour, colour[0])
 }
 # OME's colours are signed RGBA numbers.
 _COLOUR_NUMBERS = {0xFF0000: 0, 0x00FF00: 1, 0x0000FF: 2}
@@ -40,10 +40,16 @@ def slide_images(tiff: tifffile.TiffFile) -> tuple[list[TiffImage], tuple[str, .
     pairs = sorted(zip(tiff.series, described, strict=True), key=lambda pair: -_area(pair[0]))
     images, unsure = [_image(*pairs[0])], 0
     for place, (series, ome) in enumerate(pairs[1:], 1):
-        if _is_photograph(series) or any(_is_reduced(series, own) for own, _ in pairs[:place]):
+        is_reduced = any(_is_reduced(series, larger) for larger, _ in pairs[:place])
+        if _is_photograph(series) or is_reduced:
             continue
-        own, main = _scales(series, ome), images[0].scales
-        if own and main and math.isclose(own[0].x, main[0].x, rel_tol=0.01) and _is_colour(series):
+        scales, main = _scales(series, ome), images[0].scales
+        if (
+            scales
+            and main
+            and math.isclose(scales[0].x, main[0].x, rel_tol=0.01)
+            and _is_colour(series)
+        ):
             images.append(_image(series, ome))
         else:
             unsure += 1
@@ -57,7 +63,7 @@ def slide_images(tiff: tifffile.TiffFile) -> tuple[list[TiffImage], tuple[str, .
 def is_plain(tiff: tifffile.TiffFile) -> bool:
     """Whether the first page is all that there is to the slide, apart from its pyramid."""
     first, *others = tiff.series
-    is_alone = all(_is_photograph(own) or _is_reduced(own, first) for own in others)
+    is_alone = all(_is_photograph(other) or _is_reduced(other, first) for other in others)
     return is_alone and len(first.pages) == 1
 
 
@@ -69,11 +75,13 @@ def _image(series: tifffile.TiffPageSeries, ome: Any) -> TiffImage:
         )
     levels = [_planes(level, _colour_order(ome)) for level in series.levels]
     # Detail is what does not compress, so the plane in focus takes the most bytes.
-    sizes = np.array([sum(sum(page.databytecounts) for page in own) for own in levels[0]])
+    sizes = np.array([sum(sum(page.databytecounts) for page in plane) for plane in levels[0]])
     best = int(sizes.argmax()) if np.ptp(sizes) else len(sizes) // 2
     which = "sharpest" if np.ptp(sizes) else "middle one"
     note = f"Of {len(sizes)} focal planes, or pages of one size, only the {which} is read."
-    chosen = [[page.aspage() for page in own[best]] for own in levels if len(own) == len(sizes)]
+    chosen = [
+        [page.aspage() for page in level[best]] for level in levels if len(level) == len(sizes)
+    ]
     return TiffImage(chosen, _scales(series, ome), (note,) if len(sizes) > 1 else ())
 
 
@@ -84,7 +92,7 @@ def _planes(level: tifffile.TiffPageSeries, order: list[int]) -> list[list[Any]]
         return [[page] for page in pages]
     numbers = np.arange(len(pages)).reshape(level.shape[:-2])
     by_plane = np.moveaxis(numbers, level.axes.index("C"), -1).reshape(-1, 3)
-    return [[pages[number] for number in own[order]] for own in by_plane]
+    return [[pages[number] for number in numbers[order]] for numbers in by_plane]
 
 
 def _is_colour(series: tifffile.TiffPageSeries) -> bool:
@@ -100,11 +108,16 @@ def _is_colour(series: tifffile.TiffPageSeries) -> bool:
 def _colour_order(ome: Any) -> list[int]:
     """Which channel is red, green and blue: by their names, their colours, or else as they come."""
     channels = [] if ome is None else ome.findall("{*}Pixels/{*}Channel")
-    by_name = [_COLOUR_NAMES.get(own.get("Name", "").strip().lower(), -1) for own in channels]
-    by_colour = [
-        _COLOUR_NUMBERS.get(int(own.get("Color", 0)) >> 8 & 0xFFFFFF, -1) for own in channels
+    by_name = [
+        _COLOUR_NAMES.get(channel.get("Name", "").strip().lower(), -1) for channel in channels
     ]
-    colours = next((own for own in (by_name, by_colour) if sorted(own) == [0, 1, 2]), [0, 1, 2])
+    by_colour = [
+        _COLOUR_NUMBERS.get(int(channel.get("Color", 0)) >> 8 & 0xFFFFFF, -1)
+        for channel in channels
+    ]
+    colours = next(
+        (found for found in (by_name, by_colour) if sorted(found) == [0, 1, 2]), [0, 1, 2]
+    )
     return np.argsort(colours).tolist()
 
 
@@ -124,7 +137,9 @@ def _scales(series: tifffile.TiffPageSeries, ome: Any) -> tuple[StatedScale, ...
 
 def _by_size(described: list[Any], series: tifffile.TiffPageSeries) -> Any:
     size = f"[@SizeX='{series.keyframe.imagewidth}'][@SizeY='{series.keyframe.imagelength}']"
-    return next((own for own in described if own.find(f"{{*}}Pixels{size}") is not None), None)
+    return next(
+        (image for image in described if image.find(f"{{*}}Pixels{size}") is not None), None
+    )
 
 
 def _area(series: tifffile.TiffPageSeries) -> int:
@@ -139,8 +154,8 @@ def _is_photograph(series: tifffile.TiffPageSeries) -> bool:
 
 def _is_reduced(series: tifffile.TiffPageSeries, larger: tifffile.TiffPageSeries) -> bool:
     """Whether it is a level of another image, as converters write them without saying so."""
-    own, other = ((s.keyframe.imagewidth, s.keyframe.imagelength) for s in (series, larger))
-    step = round(other[0] / own[0])
+    size, other = ((s.keyframe.imagewidth, s.keyframe.imagelength) for s in (series, larger))
+    step = round(other[0] / size[0])
     return step > 1 and all(
-        abs(whole / step - part) <= 2 for whole, part in zip(other, own, strict=True)
+        abs(whole / step - part) <= 2 for whole, part in zip(other, size, strict=True)
     )

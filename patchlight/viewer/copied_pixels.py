@@ -46,10 +46,8 @@ class Pyramid:
 
     @classmethod
     def of(cls, scores: PatchScores, slide: Slide) -> "Pyramid":
-        levels, cells = (
-            math.ceil(math.log2(max(scores.overview.downsample, 1))),
-            _tissue_cells(scores),
-        )
+        levels = math.ceil(math.log2(max(scores.overview.downsample, 1)))
+        cells = _tissue_cells(scores)
         sample = cells[np.unique(np.linspace(0, len(cells) - 1, SAMPLED_CELLS).astype(int))]
         sizes = [
             len(jpeg_bytes(Image.fromarray(pixels), QUALITY))
@@ -115,7 +113,7 @@ def write_blocks(slide: Slide, levels: list[Cells], folder: Path) -> list[dict[s
             "places": places.tolist(),
         }
 
-    read = ((block, _read(slide, np.array(own), block[0])) for block, own in by_block.items())
+    read = ((block, _read(slide, np.array(cells), block[0])) for block, cells in by_block.items())
     threads = min(available_cpus(), 4)
     return list(threaded_map(write, (job for job in read if job[1]), threads, ahead=threads))
 
@@ -161,7 +159,7 @@ def _distances(scores: PatchScores, cells: Cells) -> NDArray:
     """How far each cell is from what a reader must see: every lesion's peak, and then its rest."""
     lesions = scores.findings.lesions if scores.findings else []
     top = strongest(scores, scores.drawn_class, 4)
-    patches = scores.coords[[patch for own in top.values() for patch in own] or [0]]
+    patches = scores.coords[[patch for side in top.values() for patch in side] or [0]]
     centres = (cells + 0.5) * CELL_PX
     distances = KDTree(patches + scores.footprint_px / 2).query(centres)[0]
     if not lesions:

@@ -23,9 +23,7 @@ def key_for(folder: OutputFolder, model_id: str, slides: Collection[str]) -> Sha
         key = load_record(ShareKey, path)
         if key and key.model_id == model_id and set(key.slides.values()) == set(slides):
             return key
-    shuffled, digits = (
-        random.SystemRandom().sample(sorted(slides), len(slides)),
-        len(str(len(slides))),
-    )
+    shuffled = random.SystemRandom().sample(sorted(slides), len(slides))
+    digits = len(str(len(slides)))
     names = {f"Case {number:0{digits}}": slide for number, slide in enumerate(shuffled, 1)}
     return ShareKey(copy_id=secrets.token_hex(8), model_id=model_id, slides=names)

@@ -61,17 +61,17 @@ def write_reviews_table(
     write_rows(path, [_row(review, predictions.get(review.slide)) for review in reviews])
 
 
-def _row(review: Review, made: SlidePrediction | None) -> dict[str, object]:
+def _row(review: Review, prediction: SlidePrediction | None) -> dict[str, object]:
     return {
         "slide": review.slide,
-        "patient": made and made.patient,
+        "patient": prediction and prediction.patient,
         "reader": review.reader,
         "verdict": review.verdict,
         "diagnosis": review.diagnosis,
         "blind_diagnosis": review.blind_diagnosis,
         "changed_after_call": review.changed_after_call,
         "label_before": review.label,
-        "prediction": made and made.of_slide.prediction,
+        "prediction": prediction and prediction.of_slide.prediction,
         "comment": "\n".join(review.comments),
         "findings_accepted": review.accepted,
         "findings_rejected": review.rejected,

@@ -46,7 +46,7 @@ def join_entries(result: ShownResult, entries: Collection[Entry]) -> list[Entry]
     unknown = slides - result.predictions.keys()
     if unknown and (lacking := sorted(unknown - read_outcomes(folder).keys())):
         raise InputError(f"It is about slides that this folder lacks: {listing(lacking)}.")
-    labels = {slide: made.label for slide, made in result.predictions.items()}
+    labels = {slide: prediction.label for slide, prediction in result.predictions.items()}
     new = add_entries(
         folder, (e.model_copy(update={"label": labels.get(e.slide)}) for e in entries)
     )
@@ -62,8 +62,10 @@ def update_files(result: ShownResult, slides: Collection[str]) -> None:
     writable = [slide for slide in slides if _keep_edits(result, slide)]
     for entries in until_settled(lambda: read_entries(folder)):
         for slide in writable:
-            if own := [e for e in entries if e.slide == slide and e.kind in ("region", "finding")]:
-                write_regions(folder.review(slide), own, result.task.background)
+            if areas := [
+                e for e in entries if e.slide == slide and e.kind in ("region", "finding")
+            ]:
+                write_regions(folder.review(slide), areas, result.task.background)
         if entries:
             write_reviews_table(folder.reviews_table, read_reviews(folder), result.predictions)
 

@@ -109,8 +109,8 @@ def test_a_blind_reader_sees_the_call_only_after_their_own(visit, trained_copy, 
     assert [
         row[key] for key in ("slide", "blind_diagnosis", "diagnosis", "changed_after_call")
     ] == ["s01", "normal", "tumor", "True"]
-    own = result.metrics["readers"]["Reader A"]
-    assert (own["agrees_blind"]["yes"], own["agrees"]["yes"]) == (0, 1)
+    reader = result.metrics["readers"]["Reader A"]
+    assert (reader["agrees_blind"]["yes"], reader["agrees"]["yes"]) == (0, 1)
 
 
 def test_two_tabs_and_a_stopped_server_lose_nothing(visit, faults, trained_copy):

@@ -47,6 +47,6 @@ def island(tmp_path):
     require(
         subprocess.run([*UNSHARE, "true"]).returncode == 0, "needs the right to make namespaces"
     )
-    made = Island(tmp_path)
-    yield made
-    made.close()
+    network = Island(tmp_path)
+    yield network
+    network.close()

@@ -46,9 +46,7 @@ def test_words_for_unknown_are_no_class_unless_they_are_made_one(tmp_path):
         table.notes
     )
     assert read(tmp_path, text, classes="unknown=CUP").rows["d"].label == "CUP"
-    assert (
-        "--classes 'Equivocal='" in task_for(["Equivocal", "Negative", "Positive"]).describe()[-1]
-    )
+    assert "--classes 'Equivocal='" in task_for(["Equivocal", "Negative", "Positive"]).notes[-1]
 
 
 @pytest.mark.parametrize(

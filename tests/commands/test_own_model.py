@@ -53,7 +53,7 @@ def test_fit_trains_a_copy_of_it():
     bags = [Bag(bag(label, seed, size=20 + seed)) for seed, label in enumerate(labels)]
     before = score_bags(model, bags)[0].bag_logits
     trained = fit(model, bags, labels, schedule=Schedule(epochs=6, learning_rate=0.005)).model
-    assert [own.bag_logits.argmax() for own in score_bags(trained, bags)] == labels.tolist()
+    assert [scores.bag_logits.argmax() for scores in score_bags(trained, bags)] == labels.tolist()
     np.testing.assert_array_equal(score_bags(model, bags)[0].bag_logits, before)
 
 
@@ -75,7 +75,7 @@ def test_a_data_frame_gives_what_its_file_gives_and_rate_and_width_are_used(here
     assert (
         json.loads(Path("frame/model/model.json").read_text())["schedule"]["learning_rate"] == 0.01
     )
-    shapes = [own.shape for own in patchlight.load_model("frame").folds[0].parameters()]
+    shapes = [parameter.shape for parameter in patchlight.load_model("frame").folds[0].parameters()]
     assert (8, 12) in shapes
 
 

@@ -17,12 +17,12 @@ from tests.cohorts import by_slide, stored_features
 def test_the_scripts_run_from_paths_with_spaces_and_quotes(cohort, trained, tiny, tmp_path):
     home = shutil.copytree(cohort, tmp_path / 'it\'s "$HOME"; `x` 50%')
     options = {"labels": home / "labels.csv", "out": home / "out", "folds": 3, "epochs": 1}
-    made = patchlight.submit(
+    submission = patchlight.submit(
         home / "slides", dry_run=True, shards=2, gpus=0, partition="long", **options, **tiny
     )
-    assert (made.tasks, made.job_ids) == (2, [])
+    assert (submission.tasks, submission.job_ids) == (2, [])
     assert patchlight.status(home / "out").counts["pending"] == 12
-    script = made.script.with_name("extract.sbatch")
+    script = submission.script.with_name("extract.sbatch")
     assert all(
         f"#SBATCH --{line}\n" in script.read_text()
         for line in ("array=0-1", "partition=long", "requeue")
@@ -41,17 +41,19 @@ def test_an_image_gets_the_gpu_and_every_folder_that_the_job_needs(
     (tmp_path / "apptainer").chmod(0o755)
     (tmp_path / "a b.sif").touch()
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    made = patchlight.submit(
+    submission = patchlight.submit(
         cohort / "slides", out=tmp_path / "o,ut", dry_run=True, image=tmp_path / "a b.sif", **tiny
     )
-    words = json.loads(subprocess.check_output(["bash", made.script.with_name("extract.sbatch")]))
+    words = json.loads(
+        subprocess.check_output(["bash", submission.script.with_name("extract.sbatch")])
+    )
     assert words[:2] == ["exec", "--nv"]
     assert words[words.index("patchlight") - 1] == str(tmp_path / "a b.sif")
     assert f'type=bind,"src={tmp_path}/o,ut","dst={tmp_path}/o,ut"' in words
     assert all(
         f"type=bind,src={path},dst={path}" in words for path in (cohort / "slides", tiny["encoder"])
     )
-    assert not made.script.with_name("train.sbatch").exists()
+    assert not submission.script.with_name("train.sbatch").exists()
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,7 @@ def test_weights_and_inputs_are_checked_before_anything_is_written(
 def test_slurms_options_reach_the_scripts(cohort, tiny, tmp_path):
     slurm = {"qos": "high", "constraint": "a100|h100", "gpu_type": "a100", "gpus": 4, "throttle": 2}
     submit = partial(patchlight.submit, cohort / "slides", out=tmp_path, dry_run=True, **tiny)
-    made = submit(
+    submission = submit(
         labels=cohort / "labels.csv",
         folds=3,
         shards=3,
@@ -82,12 +84,12 @@ def test_slurms_options_reach_the_scripts(cohort, tiny, tmp_path):
         **slurm,
     )
     shared = ["qos=high", "constraint='a100|h100'", "'comment=a b'", "exclusive"]
-    for job, own in (
+    for job, of_job in (
         ("extract", ["array=0-2%2", "gres=gpu:a100:4"]),
         ("train", ["gres=gpu:a100:3"]),
     ):
-        lines = made.script.with_name(f"{job}.sbatch").read_text().splitlines()
-        assert {f"#SBATCH --{line}" for line in shared + own} <= set(lines)
+        lines = submission.script.with_name(f"{job}.sbatch").read_text().splitlines()
+        assert {f"#SBATCH --{line}" for line in shared + of_job} <= set(lines)
     for option in ("comment=a\ntouch x", "array=0-9"):
         with pytest.raises(InputError, match="--sbatch"):
             submit(sbatch=option)

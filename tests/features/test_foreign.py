@@ -20,10 +20,10 @@ def write_h5(path, attrs=(), **datasets):
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
         file.attrs.update(attrs)
-        for name, (array, own) in datasets.items():
+        for name, (array, attributes) in datasets.items():
             file.create_dataset(
                 name, data=array, chunks=(1, array.shape[-1])[-array.ndim :]
-            ).attrs.update(own)
+            ).attrs.update(attributes)
 
 
 def trident(folder, name, features, coords, encoder="uni_v1"):
@@ -98,7 +98,7 @@ def test_each_tools_folder_predicts_alike_and_is_drawn_in_place(
                 file.get("features", file).attrs.pop("encoder", None)
     assert patchlight.predict(trained, folder, out=out).counts["done"] == 4
     found, expected = (
-        float(by_slide(one / "predictions.csv")["s21"]["p_tumor"]) for one in (out, predicted)
+        float(by_slide(folder / "predictions.csv")["s21"]["p_tumor"]) for folder in (out, predicted)
     )
     assert found == pytest.approx(expected, abs=2e-3)
     assert (out / "heatmaps").exists() == (needed == {})
@@ -107,7 +107,7 @@ def test_each_tools_folder_predicts_alike_and_is_drawn_in_place(
         return
     assert all(f"--{name.replace('_', '-')}" in caplog.text for name in needed)
     patchlight.predict(trained, folder, out=out, **needed)
-    theirs, ours = (PatchScores.load(one / "scores" / "s21.h5") for one in (out, predicted))
+    theirs, ours = (PatchScores.load(folder / "scores" / "s21.h5") for folder in (out, predicted))
     assert (theirs.footprint_px, theirs.coords.tolist()) == (64, ours.coords.tolist())
 
 
@@ -121,7 +121,7 @@ def test_training_on_stamps_features_with_the_slides_at_hand(trained, cohort, pr
         epochs=1,
         slide_folder=cohort / "slides",
     )
-    theirs, ours = (PatchScores.load(one / "scores" / "s01.h5") for one in (out, trained))
+    theirs, ours = (PatchScores.load(folder / "scores" / "s01.h5") for folder in (out, trained))
     assert np.abs(theirs.overview.pixels.astype(int) - ours.overview.pixels).mean() < 1
     with pytest.raises(InputError, match="another tool"):
         patchlight.predict(out, cohort / "slides", out=tmp_path / "new")
@@ -222,7 +222,9 @@ def test_nothing_is_unpickled(tmp_path):
 
     torch.save(Trap(), tmp_path / "a.pt")
     np.save(tmp_path / "b.npy", np.array([[Trap()]]))
-    assert [one.status for one in find_features(tmp_path).outcomes.values()] == ["failed"] * 2
+    assert [outcome.status for outcome in find_features(tmp_path).outcomes.values()] == [
+        "failed"
+    ] * 2
     assert not (tmp_path / "ran").exists()
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
-from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.scores import PatchScores, Summary
 
 
 def scores_of(coords, side, overview, is_hot, **fields):
@@ -14,7 +14,9 @@ def scores_of(coords, side, overview, is_hot, **fields):
     evidence = weight[:, None] * logits
     fields = {"logits": logits, "weight": weight, "evidence": evidence} | fields
     names = ("s", "model", "basis", ("normal", "tumor"), "tumor")
-    return PatchScores(*names, evidence.sum(0), {}, np.array(coords), side, overview, **fields)
+    return PatchScores(
+        *names, evidence.sum(0), Summary(), np.array(coords), side, overview, **fields
+    )
 
 
 def png_of(scores, folder, slide=None, **style):

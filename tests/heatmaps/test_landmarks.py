@@ -19,6 +19,7 @@ from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.layers import layers, main_layer
 from patchlight.heatmaps.ome_tiff import write_blended, write_raw
 from patchlight.heatmaps.paint import paint
+from patchlight.heatmaps.scores import Summary
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Window, blank_overview
@@ -76,7 +77,10 @@ def test_in_the_png_within_one_pixel(marked, tmp_path, has_slide):
 def test_the_png_carries_the_slides_caution(tmp_path):
     plain = scores_of([[0, 0]], 9, blank_overview(20, 20, 0.5), [False])
     red_pixels = []
-    for scores in (plain, replace(plain, summary={"Caution": "This slide is unlike the others."})):
+    for scores in (
+        plain,
+        replace(plain, summary=Summary(cautions=["This slide is unlike the others."])),
+    ):
         red_pixels.append((png_of(scores, tmp_path)[0] == (170, 30, 0)).all(axis=2).sum())
     assert red_pixels[0] == 0 < red_pixels[1]
 
@@ -91,12 +95,14 @@ def test_in_the_geojson_as_qupath_counts(marked, tmp_path):
     _, scores, centres = marked
     write_geojson(scores, tmp_path / "a.geojson")
     features = json.loads((tmp_path / "a.geojson").read_text())["features"]
-    tiles = [one for one in features if one["properties"]["objectType"] == "tile"]
-    hot = [one for one in tiles if one["properties"]["measurements"]["p_tumor"] > 0.5]
+    tiles = [feature for feature in features if feature["properties"]["objectType"] == "tile"]
+    hot = [feature for feature in tiles if feature["properties"]["measurements"]["p_tumor"] > 0.5]
     regions = features[len(tiles) :]
     assert len(tiles) == len(scores.coords)
     for chosen in (hot, regions):
-        found = [shapely.geometry.shape(one["geometry"]).centroid.coords[0] for one in chosen]
+        found = [
+            shapely.geometry.shape(feature["geometry"]).centroid.coords[0] for feature in chosen
+        ]
         assert np.array(sorted(found)) == pytest.approx(np.array(sorted(centres.tolist())), abs=1)
     properties = regions[0]["properties"]
     assert properties["measurements"]["area_mm2"] == pytest.approx(0.112**2, rel=0.01)

@@ -138,8 +138,8 @@ def test_froc_keeps_to_each_rate_of_false_lesions_also_at_a_tie():
         Detections(np.array([0.99, 0.8, 0.6, 0]), np.array([0.9, 0.8])),
         Detections(np.array([]), np.array([0.7, 0.55])),
     ]
-    assert froc(slides)["lesions"]["sensitivity"] == [0.25, 0.25, 0.5, 0.75, 0.75, 0.75]
-    assert froc(slides[1:])["froc"] is None
+    assert froc(slides).lesions.sensitivity == [0.25, 0.25, 0.5, 0.75, 0.75, 0.75]
+    assert froc(slides[1:]).froc is None
 
 
 def test_painting_a_whole_slide_does_not_find_its_lesions():

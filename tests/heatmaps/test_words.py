@@ -8,7 +8,7 @@ import pytest
 
 from patchlight.heatmaps import fonts
 from patchlight.heatmaps.geojson import write_geojson
-from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.scores import PatchScores, Summary
 from patchlight.heatmaps.support import support
 from patchlight.store.model_info import Calibration, find_model
 from patchlight.tiling.overview import blank_overview
@@ -21,9 +21,7 @@ def scores_of(logits, call):
     coords = 8 * np.column_stack(np.divmod(np.arange(len(logits)), 300))
     about = ("s", "m", "", classes[: logits.shape[1]], "tumor", evidence.sum(axis=0))
     places = (coords, 8, blank_overview(2400, 2400, 1))
-    return PatchScores(
-        *about, {"Prediction": call}, *places, logits, None, evidence, None, "normal"
-    )
+    return PatchScores(*about, Summary(call), *places, logits, None, evidence, None, "normal")
 
 
 @pytest.mark.parametrize(
@@ -49,8 +47,8 @@ def test_an_undecided_call_has_a_caution(trained):
     task, info = task_for(["normal", "tumor"]), find_model(trained)[1]
 
     def caution(odds, **fitted):
-        made = task.predict(np.array([0, odds]), Calibration(**fitted))
-        return task.legend(made, info, Calibration()).caution
+        prediction = task.predict(np.array([0, odds]), Calibration(**fitted))
+        return " ".join(task.display.legend(prediction, info, Calibration()).summary.cautions)
 
     assert "cannot rule out normal" in caution(0.2)
     assert "cannot rule out normal" in caution(2, least_probability=0.05)

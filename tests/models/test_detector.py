@@ -6,8 +6,8 @@ import torch
 
 from patchlight import InputError, StoppedError
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
-from patchlight.models.blend import Blend
-from tests.cohorts import task_for
+from patchlight.models.blend import Blend, fit_mean_pooling
+from patchlight.models.objective import CrossEntropy
 
 WIDTH = 24
 TISSUES = 2 * np.random.default_rng(0).normal(size=(8, WIDTH))
@@ -89,13 +89,10 @@ def test_bad_input_is_named():
 def test_a_blend_averages_with_mean_pooling_and_its_evidence_adds_up(options, classes):
     labels = np.arange(12) % classes
     bags = [slide(label, seed, 20 + seed, 10) for seed, label in enumerate(labels)]
-    means = np.array([bag.instances.mean(axis=0) for bag in bags])
-    network, pooling = (
-        ModelSpec("conjunctive", (WIDTH,), classes, options).build(),
-        task_for("abc"[:classes]).baseline(means, labels, 0.05),
-    )
-    alone, blended = (score_bags(m, bags) for m in (network, Blend.of(network, *pooling, 0.75)))
-    for own, both, pooled in zip(alone, blended, pooling.outputs(means), strict=True):
-        assert both.bag_logits == pytest.approx(0.25 * own.bag_logits + 0.75 * pooled, abs=1e-4)
+    network = ModelSpec("conjunctive", (WIDTH,), classes, options).build()
+    pooling = fit_mean_pooling(CrossEntropy(), classes, bags, labels)
+    alone, blended = (score_bags(m, bags) for m in (network, Blend.of(network, pooling, 0.75)))
+    for single, both, pooled in zip(alone, blended, pooling.of_bags(bags), strict=True):
+        assert both.bag_logits == pytest.approx(0.25 * single.bag_logits + 0.75 * pooled, abs=1e-4)
         assert both.evidence.sum(axis=0) == pytest.approx(both.bag_logits, abs=1e-4)
-        assert np.array_equal(both.instance_logits, own.instance_logits) == bool(options)
+        assert np.array_equal(both.instance_logits, single.instance_logits) == bool(options)

@@ -55,7 +55,7 @@ def test_an_old_driver_never_means_the_cpu_in_silence(node, caplog, tiny, tmp_pa
     with pytest.raises(InputError, match="update the driver"):
         resolve_devices("cuda")
     findings = patchlight.doctor(out=tmp_path, encoder=tiny["encoder"])
-    assert any("update the driver" in own.text and not own.passed for own in findings)
+    assert any("update the driver" in finding.text and not finding.passed for finding in findings)
 
 
 def test_only_the_gpus_that_work_are_used(node, caplog):

@@ -126,17 +126,17 @@ def test_each_vit_preset_has_its_published_size_and_pools_as_recorded(name, tmp_
     "name", ["test_convnext", "test_efficientnet", "test_nfnet", "swinv2_cr_tiny_224", "levit_128s"]
 )
 def test_any_family_of_timm_is_loaded_whole(name):
-    made = timm.create_model(name, num_classes=0).eval()
-    loaded = timm_backbone(catalog.EncoderRecord(name, name), 224, made.state_dict()).eval()
+    original = timm.create_model(name, num_classes=0).eval()
+    loaded = timm_backbone(catalog.EncoderRecord(name, name), 224, original.state_dict()).eval()
     images = normalised(PATCHES[:1], catalog.IMAGENET)
-    torch.testing.assert_close(loaded(images), made(images))
+    torch.testing.assert_close(loaded(images), original(images))
 
 
 def test_weights_are_adopted_and_not_copied(make_encoder):
     weights = find_weights(make_encoder(1))
     tensors = read_checkpoint(weights.path)
-    for name, own in timm_backbone(weights.record, 32, tensors).named_parameters():
-        assert own.data_ptr() == tensors[name].data_ptr()
+    for name, parameter in timm_backbone(weights.record, 32, tensors).named_parameters():
+        assert parameter.data_ptr() == tensors[name].data_ptr()
 
 
 @pytest.mark.parametrize(

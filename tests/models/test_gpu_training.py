@@ -16,8 +16,8 @@ each_model = pytest.mark.parametrize("name", ["conjunctive", "mivae", "attention
 
 
 def test_bags_that_fit_stay_on_the_device_and_give_the_same_batches():
-    kept = kept_on("cpu", BAGS, room_bytes=sum(own.instances.nbytes for own in BAGS[:5]))
-    assert [isinstance(own.instances, np.ndarray) for own in kept] == [False] * 5 + [True] * 11
+    kept = kept_on("cpu", BAGS, room_bytes=sum(bag.instances.nbytes for bag in BAGS[:5]))
+    assert [isinstance(bag.instances, np.ndarray) for bag in kept] == [False] * 5 + [True] * 11
     rows = [np.array([0, 3, 7])] * len(BAGS)
     for some in (None, rows):
         assert torch.equal(collate(kept, some).instances, collate(BAGS, some).instances)
@@ -53,5 +53,5 @@ def test_folds_spread_over_devices_give_the_same_result(tmp_path, monkeypatch):
         rows = read_csv(tmp_path / f"on {count}" / "predictions.csv")
         results.append([float(row["p_tumor"]) for row in rows])
         # From here on, only another process can train.
-        monkeypatch.setattr("patchlight.pipeline.training.crossval.fit", None)
+        monkeypatch.setattr("patchlight.pipeline.training.crossval.train_fold", None)
     assert results[1] == pytest.approx(results[0], abs=1e-3)

@@ -5,6 +5,7 @@ import torch
 from patchlight.errors import InputError
 from patchlight.models import Bag, ModelSpec, Schedule, collate, fit, score_bags
 from patchlight.models.blend import Blend
+from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.mivae import Gaussian
 
 TERMS = {"bag", "max", "instance_kl", "bag_kl", "reconstruction"}
@@ -90,10 +91,10 @@ def test_the_loss_on_the_mean_reaches_every_instance(mean_loss, trained):
 def test_mean_pooling_moves_the_map_with_the_call():
     model, batch = ModelSpec("mivae", (6,), 2).build().eval(), batch_of((6,), [5])
     weight = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
-    own, blended = model(batch), Blend.of(model, weight, np.zeros(2, np.float32), 0.75)(batch)
+    alone, blended = model(batch), Blend.of(model, LinearModel(weight, np.zeros(2)), 0.75)(batch)
     linear = batch.instances @ torch.tensor(weight).T
-    torch.testing.assert_close(blended.bag_logits, own.bag_logits / 4 + 0.75 * linear.mean(dim=1))
-    torch.testing.assert_close(blended.instance_logits, own.instance_logits / 4 + 0.75 * linear)
+    torch.testing.assert_close(blended.bag_logits, alone.bag_logits / 4 + 0.75 * linear.mean(dim=1))
+    torch.testing.assert_close(blended.instance_logits, alone.instance_logits / 4 + 0.75 * linear)
 
 
 @pytest.mark.parametrize("width", [4, 128])
@@ -106,7 +107,7 @@ def test_the_witness_start_finds_a_speck_that_a_random_start_misses(width):
         spec = ModelSpec("mivae", (24,), 2, {"witness_start": witness_start, "width": width})
         model = fit(spec, [*map(Bag, instances)], labels, schedule=Schedule(epochs=1)).model
         scores = score_bags(model, [*map(Bag, instances[labels == 1])])
-        return sum(own.instance_logits[:, 1].argmax() < 2 for own in scores)
+        return sum(bag.instance_logits[:, 1].argmax() < 2 for bag in scores)
 
     assert specks_found(False) < specks_found(True) == 8
 

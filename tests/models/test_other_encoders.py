@@ -21,7 +21,7 @@ from patchlight.models.encoders.weights import Weights, find_weights
 from tests.models.test_encoders import PATCHES, SIZES, normalised, with_torch
 
 TINY = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
-OF_TRANSFORMERS = [name for name, own in PRESETS.items() if own.library == "transformers"]
+OF_TRANSFORMERS = [name for name, preset in PRESETS.items() if preset.library == "transformers"]
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,9 @@ def test_any_transformers_folder_is_read_at_any_size_and_strictly(tmp_path):
 def test_ctranspath_has_its_published_size_and_takes_any_patch(tmp_path):
     record = PRESETS["ctranspath"]
     model = timm_backbone(record, 224, None).eval()
-    assert sum(own.numel() for own in model.parameters()) / 1e6 == pytest.approx(27.5, abs=0.1)
+    assert sum(parameter.numel() for parameter in model.parameters()) / 1e6 == pytest.approx(
+        27.5, abs=0.1
+    )
     torch.save(model.state_dict(), tmp_path / "weights.bin")
     weights = Weights(record, tmp_path / "weights.bin", "0")
     found = build_network(weights, 224)[0](torch.from_numpy(PATCHES[:1]))
@@ -98,8 +100,8 @@ def test_a_makers_package_is_called_as_they_describe(name, side_px, tmp_path, mo
     white = np.full((1, 32, 32, 3), 255, np.uint8)
     with pytest.raises(InputError, match="from GitHub"):
         with_torch(f"{name}={path}", white)
-    made = SimpleNamespace(visual=MakersModel()), None
-    package = SimpleNamespace(create_model_from_pretrained=lambda *_: made)
+    built = SimpleNamespace(visual=MakersModel()), None
+    package = SimpleNamespace(create_model_from_pretrained=lambda *_: built)
     for module in ("conch.open_clip_custom", "musk.modeling"):
         monkeypatch.setitem(sys.modules, module, package)
     monkeypatch.setattr("timm.create_model", lambda _: MakersModel())

@@ -78,19 +78,49 @@ def test_a_finished_training_is_left_alone_and_a_lost_heatmap_comes_from_the_sam
         )
 
 
-def test_a_training_of_version_1_is_finished_as_it_began_and_replaced_only_when_asked(
-    tmp_path, caplog
-):
+def test_a_model_of_version_1_is_replaced_only_when_asked(tmp_path, caplog):
     study = unpacked("v1", tmp_path)
-    then = model_json(study)
-    shutil.rmtree(study / "trained" / "model")
     train(study)
-    assert [model_json(study)[key] for key in ("format_version", "options")] == [1, then["options"]]
     assert "--overwrite trains today's model" in caplog.text
     with pytest.raises(InputError, match=r"background.*--overwrite"):
         train(study, background="normal")
     train(study, overwrite=True)
-    assert (model_json(study)["format_version"], model_json(study)["background"]) == (2, "normal")
+    assert (model_json(study)["format_version"], model_json(study)["background"]) == (3, "normal")
+
+
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_training_in_an_earlier_folder_uses_todays_model_and_says_so(version, tmp_path, caplog):
+    study = unpacked(version, tmp_path)
+    then = by_slide(study / "trained" / "predictions.csv")
+    shutil.rmtree(study / "trained" / "model")
+    train(study)
+    assert "from patchlight 0.1.0. Today's model takes its place" in caplog.text
+    info, now = model_json(study), by_slide(study / "trained" / "predictions.csv")
+    assert (info["patchlight_version"], info["folds"][0]["kind"]) == ("0.3.0", "lesion-detector")
+    assert [row["fold"] for row in now.values()] == [row["fold"] for row in then.values()]
+    before = snapshot(study / "trained")
+    caplog.clear()
+    train(study)
+    assert snapshot(study / "trained") == before
+    assert "today's" not in caplog.text.lower()
+
+
+def test_lost_tables_come_back_from_the_folds_that_had_not_seen_their_slides(study):
+    then = by_slide(study / "trained" / "predictions.csv")
+    for name in ("predictions.csv", "patients.csv"):
+        (study / "trained" / name).unlink()
+    train(study)
+    for slide, row in by_slide(study / "trained" / "predictions.csv").items():
+        assert row["fold"] == then[slide]["fold"]
+        assert float(row["p_tumor"]) == pytest.approx(float(then[slide]["p_tumor"]), abs=1e-4)
+
+
+def test_stored_metrics_are_read_whole_and_can_be_added_to(study):
+    stored = json.loads((study / "trained" / "metrics.json").read_text())
+    assert patchlight.status(study / "trained").metrics == stored
+    metrics = patchlight.evaluate(study / "trained", labels=study / "labels.csv").metrics
+    assert metrics["evaluation"]["slide"] == metrics["slide"]
+    assert metrics["fold_auroc"] == stored["fold_auroc"]
 
 
 def test_a_model_of_version_1_says_that_its_maps_run_hot(tmp_path, caplog):

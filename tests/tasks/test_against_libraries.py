@@ -11,11 +11,13 @@ from torchsurv.metrics.auc import Auc
 from torchsurv.metrics.cindex import ConcordanceIndex
 from torchsurv.stats.ipcw import get_ipcw
 
+from patchlight.models.mean_pooling import ridge_cox
 from patchlight.store.model_info import Calibration
 from patchlight.tasks import survival_metrics
-from patchlight.tasks.base import HeldOut, LabelledPredictions
+from patchlight.tasks.base import HeldOut
 from patchlight.tasks.ordinal import Ordinal
 from patchlight.tasks.regression import Regression
+from patchlight.tasks.scoring import LabelledPredictions
 from patchlight.tasks.survival import Survival
 
 pytestmark = pytest.mark.filterwarnings("ignore:Ties in")
@@ -24,8 +26,10 @@ SURVIVAL = Survival("days", ("risk",))
 
 def labelled(task, targets, outputs, calibration=None):
     names = np.arange(len(targets)).astype(str)
-    made = (task.predict(np.array([own]), calibration or Calibration()) for own in outputs)
-    return LabelledPredictions(names, names, targets, np.fromiter(made, object))
+    predictions = (
+        task.predict(np.array([output]), calibration or Calibration()) for output in outputs
+    )
+    return LabelledPredictions(names, names, targets, np.fromiter(predictions, object))
 
 
 def patients(tied, size=150):
@@ -48,19 +52,23 @@ def tensors(targets, risks):
 def test_concordance_log_rank_hazard_ratio_and_curves(tied):
     targets, risks = patients(tied)
     (times, events), is_high = targets.T, risks > 0
-    metrics = SURVIVAL.metrics(labelled(SURVIVAL, targets, risks))
-    assert metrics["c_index"] == pytest.approx(float(ConcordanceIndex()(*tensors(targets, risks))))
-    assert metrics["log_rank_p"] == pytest.approx(survdiff(times, events, is_high)[1], rel=1e-4)
+    metrics = SURVIVAL.scoring.performance(labelled(SURVIVAL, targets, risks))
+    assert metrics.measures["c_index"] == pytest.approx(
+        float(ConcordanceIndex()(*tensors(targets, risks)))
+    )
+    assert metrics.measures["log_rank_p"] == pytest.approx(
+        survdiff(times, events, is_high)[1], rel=1e-4
+    )
 
     def loss(ratio):
         return neg_partial_log_likelihood(*tensors(targets, np.log(ratio) * is_high))
 
-    ratio = metrics["hazard_ratio"]
+    ratio = metrics.measures["hazard_ratio"]
     assert loss(ratio) < min(loss(ratio * 1.02), loss(ratio / 1.02))
-    curve, other = metrics["curves"]["kaplan_meier"]["high"], SurvfuncRight(*targets[is_high].T)
-    ours = np.interp(other.surv_times, curve["time"], curve["survival"])
+    curve, other = metrics.curves.kaplan_meier["high"], SurvfuncRight(*targets[is_high].T)
+    ours = np.interp(other.surv_times, curve.time, curve.survival)
     np.testing.assert_allclose(ours, other.surv_prob, atol=1e-4)
-    assert curve["at_risk"][0] == is_high.sum()
+    assert curve.at_risk[0] == is_high.sum()
 
 
 def test_time_dependent_auroc():
@@ -78,18 +86,16 @@ def test_the_baseline_with_no_penalty_is_a_cox_regression():
     targets, risks = patients(tied=True)
     features = np.column_stack([risks, np.arange(len(risks)) % 2])
     expected = PHReg(targets[:, 0], features, targets[:, 1]).fit().params
-    np.testing.assert_allclose(
-        survival_metrics.ridge_cox(targets, features, 0), expected, atol=1e-3
-    )
+    np.testing.assert_allclose(ridge_cox(targets, features, 0), expected, atol=1e-3)
 
 
 def test_a_risk_that_only_repeats_the_stage_adds_nothing_to_it():
     targets, risks = patients(tied=False, size=400)
     noise = np.random.default_rng(1).normal(size=len(risks))
 
-    def p_value(column, own):
+    def p_value(column, risk):
         rows = [{"stage": str(value)} for value in column]
-        return survival_metrics.added_value(targets, own, rows)["likelihood_ratio_p"]
+        return survival_metrics.added_value(targets, risk, rows).measures["likelihood_ratio_p"]
 
     assert p_value(risks, risks + noise) > 0.05
     assert p_value(noise, risks) < 1e-6
@@ -112,9 +118,9 @@ def test_quadratic_kappa():
     )
     grades = rng.integers(4, size=80)
     result = labelled(task, grades, grades + rng.normal(0.3, 1, 80))
-    called = [int(own.prediction) - 1 for own in result.predictions]
+    called = [int(call.prediction) - 1 for call in result.predictions]
     expected = cohen_kappa_score(grades, called, weights="quadratic")
-    assert task.metrics(result)["kappa"] == pytest.approx(expected)
+    assert task.scoring.performance(result).measures["kappa"] == pytest.approx(expected)
 
 
 def test_a_values_interval_covers_new_patients_in_its_own_units():
@@ -123,6 +129,8 @@ def test_a_values_interval_covers_new_patients_in_its_own_units():
     values = 500 + 40 * (signal + rng.standard_t(4, 4000))
     held_out = HeldOut(signal[:1000, None] / 2, values[:1000], 1000)
     calibration = task.calibrate(held_out, values[:1000], 0.9)
-    metrics = task.metrics(labelled(task, values[1000:], signal[1000:] / 2, calibration))
-    assert 0.88 < metrics["interval_coverage"] < 0.92
-    assert metrics["r2"] > 0.28
+    metrics = task.scoring.performance(
+        labelled(task, values[1000:], signal[1000:] / 2, calibration)
+    )
+    assert 0.88 < metrics.measures["interval_coverage"] < 0.92
+    assert metrics.measures["r2"] > 0.28

@@ -1,21 +1,15 @@
 """Which class is the background, what follows from it, and the floor that mean pooling sets."""
 
 import json
-from functools import partial
 
 import h5py
 import numpy as np
 import pytest
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
-from patchlight.pipeline.training.blending import mean_pooling_share
 from patchlight.tasks.base import FOLD_DOUBT
-from patchlight.tasks.calibration import softmax
 from tests.cohorts import calibrated, read_csv, task_for, write_csv
 
 
@@ -37,7 +31,7 @@ from tests.cohorts import calibrated, read_csv, task_for, write_csv
 def test_a_name_that_says_no_lesion_is_the_background_and_never_the_positive_class(classes):
     task = task_for(classes)
     assert task.background == classes[0] != task.positive
-    assert f"The background is '{classes[0]}'" in task.describe()[1]
+    assert f"The background is '{classes[0]}'" in task.notes[1]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +52,7 @@ def test_a_name_that_says_no_lesion_is_the_background_and_never_the_positive_cla
 )
 def test_subtypes_biomarkers_and_unclear_names_have_no_background(classes):
     assert task_for(classes).background is None
-    assert "No class is taken for background" in task_for(classes).describe()[1]
+    assert "No class is taken for background" in task_for(classes).notes[1]
 
 
 def test_a_no_is_the_background_when_the_column_asks_for_a_lesion():
@@ -131,32 +125,6 @@ def test_on_a_faint_signal_in_every_patch_the_model_keeps_up_with_mean_pooling(
     found = patchlight.train(tmp_path / "bags", labels=labels, out=tmp_path / "out", **settings)
     baseline = found.metrics["mean_pooling_baseline"]["patient"]["auroc"]
     assert found.metrics["patient"]["auroc"] > baseline - 0.01 > 0.6
-
-
-@pytest.mark.parametrize("classes", [2, 3])
-def test_mean_pooling_is_scikit_learns_regression_on_scaled_features(classes):
-    rng = np.random.default_rng(0)
-    means, labels = 5 + 3 * rng.normal(size=(50, 8)), rng.integers(classes, size=50)
-    linear = LogisticRegression(C=0.05, class_weight="balanced")
-    expected = make_pipeline(StandardScaler(), linear).fit(means, labels).predict_proba(means)
-    ours = task_for("abc"[:classes]).baseline(means, labels, 0.05)
-    assert softmax(ours.outputs(means)) == pytest.approx(expected)
-
-
-def test_mean_pooling_gets_no_share_where_it_is_blind_and_most_where_it_may_be_as_good():
-    labels = np.arange(16) % 2
-
-    def share(network, pooled, extent):
-        return mean_pooling_share(
-            network, pooled, partial(task_for("ab").concordance, labels), 1 / 8, extent
-        )
-
-    perfect, blind = np.eye(2)[labels], np.zeros((16, 2))
-    assert share(perfect, blind, extent=1) == 0
-    assert share(blind, perfect, extent=0) == 1
-    ties = [share(perfect, perfect, extent) for extent in (0, 0.1, 0.5)]
-    assert ties == [0, 0.25, 0.75]
-    assert share(3 * perfect, perfect, extent=1) == 0.9
 
 
 def test_a_folds_temperature_stays_near_one_unless_its_validation_part_is_clear():

@@ -28,7 +28,7 @@ def read(tmp_path):
         posed = read_task(labels, slides, settings)
         cohort = posed.cohort(labels, slides, 2)
         values = posed.targets([row.label for row in cohort.rows.values()])
-        return values[: len(columns[0])].tolist(), " ".join(posed.describe())
+        return values[: len(columns[0])].tolist(), " ".join(posed.notes)
 
     return targets
 

@@ -41,7 +41,7 @@ FIGURES = {
 
 def flags(settings):
     values = {name: [v] if isinstance(v, str | float | int) else v for name, v in settings.items()}
-    return [f"{flag(name)}={value}" for name, own in values.items() for value in own]
+    return [f"{flag(name)}={value}" for name, several in values.items() for value in several]
 
 
 def test_it_is_learned_and_reported_with_intervals_and_a_baseline(task_result):

@@ -7,7 +7,7 @@ from scipy import stats
 import patchlight
 from patchlight.pipeline.evaluation.comparison import paired_differences
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.base import LabelledPredictions
+from patchlight.tasks.scoring import LabelledPredictions
 from tests.cohorts import calibrated, read_csv, task_for, write_csv
 
 TASK = task_for(["normal", "tumor"])
@@ -16,15 +16,15 @@ TASK = task_for(["normal", "tumor"])
 def cases(scores, labels, task=TASK, patients=None):
     names = np.arange(len(labels)).astype(str)
     logits = scores if np.ndim(scores) == 2 else np.column_stack([0 * scores, scores])
-    made = np.fromiter((task.predict(row, Calibration()) for row in logits), object)
+    predictions = np.fromiter((task.predict(row, Calibration()) for row in logits), object)
     return LabelledPredictions(
-        names, names if patients is None else patients, np.array(labels), made
+        names, names if patients is None else patients, np.array(labels), predictions
     )
 
 
 def test_thirty_of_thirty_has_the_exact_interval_and_no_figure_is_certain():
     labels = np.repeat([0, 1], 30)
-    intervals = TASK.metrics(cases(4.0 * labels - 2, labels))["intervals"]
+    intervals = TASK.scoring.performance(cases(4.0 * labels - 2, labels)).intervals
     assert intervals["sensitivity"] == pytest.approx([0.884, 1], abs=5e-4)
     assert intervals.keys() >= {"auroc", "average_precision", "balanced_accuracy", "ppv", "npv"}
     assert all(low < 0.95 and high == 1 for low, high in intervals.values())
@@ -35,22 +35,20 @@ def test_predictive_values_and_their_intervals_are_scipys():
         np.repeat([1, 1, 0, 0], [8, 2, 5, 25]),
         np.repeat([1, -1, 1, -1], [8, 2, 5, 25]),
     )
-    metrics = TASK.metrics(cases(called, labels))
+    metrics = TASK.scoring.performance(cases(called, labels))
     for key, (hits, size) in {"ppv": (8, 13), "npv": (25, 27)}.items():
-        assert metrics[key] == pytest.approx(hits / size)
-        assert metrics["intervals"][key] == pytest.approx(
-            stats.binomtest(hits, size).proportion_ci()
-        )
+        assert metrics.measures[key] == pytest.approx(hits / size)
+        assert metrics.intervals[key] == pytest.approx(stats.binomtest(hits, size).proportion_ci())
 
 
 def test_no_resample_drops_a_rare_class():
     task, labels = task_for("abc"), np.repeat([0, 1, 2], [30, 30, 1])
     logits = 3 * np.eye(3)[labels]
     logits[-1] = [3, 0, -9]
-    metrics = task.metrics(cases(logits, labels, task))
-    assert metrics["balanced_accuracy"] == pytest.approx(2 / 3)
-    assert metrics["intervals"]["balanced_accuracy"][1] < 1
-    assert metrics["intervals"]["auroc"][1] < 0.99
+    metrics = task.scoring.performance(cases(logits, labels, task))
+    assert metrics.measures["balanced_accuracy"] == pytest.approx(2 / 3)
+    assert metrics.intervals["balanced_accuracy"][1] < 1
+    assert metrics.intervals["auroc"][1] < 0.99
 
 
 @pytest.mark.parametrize("area", [0.8, 0.98])
@@ -58,7 +56,7 @@ def test_the_aurocs_interval_covers_the_truth_at_thirty_patients(area):
     rng, labels, covered = np.random.default_rng(0), np.arange(30) % 2, []
     for _ in range(120):
         scores = rng.normal(size=30) + labels * stats.norm.ppf(area) * 2**0.5
-        low, high = TASK.metrics(cases(scores, labels))["intervals"]["auroc"]
+        low, high = TASK.scoring.performance(cases(scores, labels)).intervals["auroc"]
         covered.append(low <= area <= high)
     assert np.mean(covered) >= 0.93
 
@@ -68,23 +66,23 @@ def test_a_paired_difference_is_surer_than_two_intervals_and_finds_no_gap_betwee
     noise = rng.normal(size=300)
     results = {"good": cases(noise + 1.2 * labels, labels), "poor": cases(noise + labels, labels)}
     results["twin"] = results["good"]
-    metrics = {name: TASK.metrics(own) for name, own in results.items()}
+    metrics = {name: TASK.scoring.performance(result) for name, result in results.items()}
     better, same, _ = (
-        pair["measures"]["auroc"] for pair in paired_differences(TASK, results, metrics)
+        pair.measures["auroc"] for pair in paired_differences(TASK.scoring, results, metrics)
     )
-    assert metrics["good"]["intervals"]["auroc"][0] < metrics["poor"]["auroc"]
-    assert better["interval"][0] > 0
-    assert better["p_value"] < 0.05
-    assert (same["difference"], same["p_value"]) == (0, 1)
+    assert metrics["good"].intervals["auroc"][0] < metrics["poor"].measures["auroc"]
+    assert better.interval[0] > 0
+    assert better.p_value < 0.05
+    assert (same.difference, same.p_value) == (0, 1)
 
 
 def test_calibration_error_sees_a_rare_class_that_is_overstated():
     labels = np.arange(200) % 10 == 0
     # The top class is right as often as it says, 0.7, and tumour is still called far too likely.
     scores = np.where((np.arange(200) % 10 < 5), np.log(7 / 3), -np.log(7 / 3))
-    metrics = TASK.metrics(cases(scores, labels.astype(int)))
-    assert metrics["calibration_error"] == pytest.approx(0.4)
-    assert (metrics["prevalence"]["tumor"], metrics["mean_probability"]["tumor"]) == pytest.approx(
+    metrics = TASK.scoring.performance(cases(scores, labels.astype(int)))
+    assert metrics.measures["calibration_error"] == pytest.approx(0.4)
+    assert (metrics.prevalence["tumor"], metrics.mean_probability["tumor"]) == pytest.approx(
         (0.1, 0.5)
     )
 

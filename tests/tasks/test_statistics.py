@@ -8,13 +8,13 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from patchlight.cohort.folds import assign_folds
 from patchlight.pipeline.prediction.novelty import fit_novelty
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.base import LabelledPredictions
 from patchlight.tasks.calibration import TEMPERATURES, softmax
 from patchlight.tasks.class_metrics import (
     auroc,
     average_precision,
     calibration_error,
 )
+from patchlight.tasks.scoring import LabelledPredictions
 from tests.cohorts import calibrated, task_for
 
 
@@ -42,11 +42,11 @@ def test_more_slides_of_the_same_patients_do_not_narrow_an_interval():
     names, task = np.arange(40).astype(str), task_for("ab")
     predictions = np.fromiter((task.predict(row, Calibration()) for row in logits), object)
     cases = LabelledPredictions(names, names, labels, predictions)
-    repeated = task.metrics(cases.select(np.arange(40).repeat(9)))
-    assert repeated["intervals"]["auroc"] == pytest.approx(
-        task.metrics(cases)["intervals"]["auroc"]
+    repeated = task.scoring.performance(cases.select(np.arange(40).repeat(9)))
+    assert repeated.intervals["auroc"] == pytest.approx(
+        task.scoring.performance(cases).intervals["auroc"]
     )
-    assert task.metrics(cases.select(labels == 0))["auroc"] is None
+    assert task.scoring.performance(cases.select(labels == 0)).measures["auroc"] is None
 
 
 def test_a_temperature_undoes_overconfidence_and_sets_reach_their_coverage():

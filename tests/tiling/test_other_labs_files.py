@@ -205,7 +205,10 @@ def test_asaps_cut_outs_are_subtracted_and_an_island_in_one_stays(tmp_path, grou
         f"<ASAP_Annotations><Annotations>{parts}</Annotations></ASAP_Annotations>"
     )
     regions = read_annotations(tmp_path / "a.xml", (0, 0))
-    assert [(own.name, own.shape.area) for own in regions] == [(groups[0], 6400), (groups[0], 100)]
+    assert [(region.name, region.shape.area) for region in regions] == [
+        (groups[0], 6400),
+        (groups[0], 100),
+    ]
 
 
 def test_imagescopes_outlines_ellipses_and_negative_pen(tmp_path):
@@ -223,5 +226,5 @@ def test_imagescopes_outlines_ellipses_and_negative_pen(tmp_path):
     (tmp_path / "a.xml").write_text(
         f'<Annotations><Annotation Name="t"><Regions>{parts}</Regions></Annotation></Annotations>'
     )
-    areas = [own.shape.area for own in read_annotations(tmp_path / "a.xml", (0, 0))]
+    areas = [region.shape.area for region in read_annotations(tmp_path / "a.xml", (0, 0))]
     assert areas == pytest.approx([9600, np.pi * 100 * 50], rel=0.01)

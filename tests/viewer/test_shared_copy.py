@@ -92,7 +92,7 @@ def test_moved_slides_are_told_from_other_files_of_their_name(
     for name in "abc":
         (tmp_path / "moved" / name).mkdir(parents=True)
         shutil.copy(cohort / "slides" / "s04.tiff", tmp_path / "moved" / name / "scan.tiff")
-        own = "s01.tiff" if name == "b" else "s00.tiff"
-        shutil.copy(cohort / "slides" / own, tmp_path / "moved" / name / "s01.tiff")
+        source = "s01.tiff" if name == "b" else "s00.tiff"
+        shutil.copy(cohort / "slides" / source, tmp_path / "moved" / name / "s01.tiff")
     share(trained_copy, tmp_path / "copy", slides="s01", slide_folder=tmp_path / "moved")
     assert "Only an overview" not in caplog.text

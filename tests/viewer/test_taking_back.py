@@ -50,7 +50,7 @@ def post(url, body, **headers):
 
 def marks(folder):
     regions = read_annotations(folder / "reviews" / "s01.geojson", (0, 0))
-    return sorted((own.shape.bounds[0], own.name) for own in regions)
+    return sorted((region.shape.bounds[0], region.name) for region in regions)
 
 
 def test_only_the_viewers_own_pages_can_write(trained_copy):

@@ -33,8 +33,8 @@ function showOverlay() {
 // The class stays with its slide, since each slide opens on its own likeliest one.
 function keepSettings() {
   const form = byId("controls");
-  const own = `${KEY}:${data.slide}`;
-  const kept = { ...recall(KEY), ...recall(own, "sessionStorage") };
+  const slideKey = `${KEY}:${data.slide}`;
+  const kept = { ...recall(KEY), ...recall(slideKey, "sessionStorage") };
   for (const [id, value] of Object.entries(kept)) byId(id).value = value;
   for (const list of form.querySelectorAll("select"))
     list.selectedIndex = Math.max(list.selectedIndex, 0);
@@ -43,7 +43,7 @@ function keepSettings() {
       KEY,
       Object.fromEntries(["layer", "opacity", "threshold"].map((id) => [id, byId(id).value])),
     );
-    remember(own, { class: byId("class").value }, "sessionStorage");
+    remember(slideKey, { class: byId("class").value }, "sessionStorage");
   });
 }
 

@@ -36,8 +36,8 @@ function addLocator() {
   const frame = element("div");
   const locator = element("div", { className: "locator" }, picture, frame);
   locator.onclick = (event) => {
-    const own = picture.getBoundingClientRect();
-    const [x, y] = [(event.clientX - own.x) / own.width, (event.clientY - own.y) / own.height];
+    const box = picture.getBoundingClientRect();
+    const [x, y] = [(event.clientX - box.x) / box.width, (event.clientY - box.y) / box.height];
     map.panTo(at(left + x * width, top + y * height), STILL);
   };
   const update = () => {

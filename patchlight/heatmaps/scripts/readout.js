@@ -28,10 +28,10 @@ export function showValues(patch) {
   byId("values").hidden = patch < 0;
   if (patch < 0) return;
   const chosen = data.classes[byId("class").selectedIndex];
-  const rows = [chosen, ...data.classes.filter((other) => other !== chosen)].flatMap((own) =>
-    own.layers
-      .filter(({ kind }) => own === chosen || kind === "probability")
-      .map(({ kind, raw }) => ROWS[kind](own.name, arrays[raw][patch])),
+  const rows = [chosen, ...data.classes.filter((other) => other !== chosen)].flatMap((output) =>
+    output.layers
+      .filter(({ kind }) => output === chosen || kind === "probability")
+      .map(({ kind, raw }) => ROWS[kind](output.name, arrays[raw][patch])),
   );
   rows.push(["x, y", `${xs[patch]}, ${ys[patch]}`]);
   const row = (cells) => element("tr", {}, ...cells.map((text) => element("td", {}, text)));

@@ -164,7 +164,7 @@ class GpuEncoder(Encoder):
         if padding := min(_padded_size(count), self.batch_size) - count:
             patches = torch.cat([patches, patches[:1].expand(padding, -1, -1, -1)])
         copies = (stain.on_device(patches) if stain else patches for stain in self._stains)
-        return torch.cat([network(own)[:count].float() for own in copies], dim=1)
+        return torch.cat([network(copy)[:count].float() for copy in copies], dim=1)
 
     def _upload(self, patches: Tensor) -> Tensor:
         if not self._is_cuda:
@@ -229,7 +229,7 @@ def _placed(network: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.
 
     Only weights that autocast would narrow at every pass are narrowed: the features are the same.
     """
-    moved: dict[int, object] = {id(own): own.to(device) for own in network.buffers()}
+    moved: dict[int, object] = {id(buffer): buffer.to(device) for buffer in network.buffers()}
     for module in network.modules():
         own_type = dtype if isinstance(module, nn.Linear | nn.Conv2d) else None
         for weight in module.parameters(recurse=False):

@@ -84,8 +84,8 @@ def _backbone(weights: Weights, size_px: int) -> tuple[nn.Module, Statistics]:
 
 
 def _own_backbone(name: str) -> tuple[nn.Module, Statistics]:
-    made = import_own_code("--encoder", name)()
-    backbone, *statistics = made if isinstance(made, tuple) else (made,)
+    built = import_own_code("--encoder", name)()
+    backbone, *statistics = built if isinstance(built, tuple) else (built,)
     if not isinstance(backbone, nn.Module) or len(statistics) not in (0, 2):
         raise ValueError("it must return a torch module, or (module, mean, std)")
     if statistics:

@@ -87,12 +87,12 @@ class _Adoption(ExitStack):
         self._device, self._is_loading = device, False
         self.enter_context(register_module_parameter_registration_hook(self._on_parameter))
 
-    def _on_parameter(self, module: nn.Module, name: str, made: nn.Parameter) -> Any:
-        if self._is_loading or made.is_meta:
-            return made
+    def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if self._is_loading or parameter.is_meta:
+            return parameter
         self.enter_context(module.register_load_state_dict_pre_hook(self._before_loading))
         self.enter_context(module.register_load_state_dict_post_hook(self._after_loading))
-        return nn.Parameter(made.to(self._device), requires_grad=False)
+        return nn.Parameter(parameter.to(self._device), requires_grad=False)
 
     def _before_loading(
         self, module: Any, state: Any, prefix: str, about: dict, *rest: Any

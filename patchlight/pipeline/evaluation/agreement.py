@@ -1,9 +1,9 @@
 """How far readers agree with the model, and which labels may follow from its calls."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import Agreement, Share
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.reviews import Review, read_reviews
 from patchlight.tasks.base import Task
@@ -12,28 +12,24 @@ from patchlight.tasks.intervals import exact_interval
 
 def agreement(
     task: Task, model_id: str, calls: Mapping[str, str], reviews: Sequence[Review]
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Agreement]:
     """Each reader's figures. A diagnosis can be set against any model, but a verdict only one."""
     figures = {}
     for reader in sorted({review.reader for review in reviews}):
-        own = [review for review in reviews if review.reader == reader and review.slide in calls]
-        agrees = (_agrees(task, model_id, calls[review.slide], review) for review in own)
-        blind = [
-            (r.blind_diagnosis, calls[r.slide])
-            for r in own
-            if r.blind_diagnosis and task.diagnoses()
-        ]
-        pairs = [(r.diagnosis, calls[r.slide]) for r in own if r.diagnosis and task.diagnoses()]
-        figures[reader] = {
-            "slides": len(own),
-            "agrees": _share([agreed for agreed in agrees if agreed is not None]),
-            "agrees_blind": _share([given == call for given, call in blind]),
-            "kappa": _kappa(pairs),
-            **{
-                name: sum(getattr(review, name) for review in own)
-                for name in ("changed_after_call", "accepted", "rejected", "regions")
-            },
-        }
+        theirs = [review for review in reviews if review.reader == reader and review.slide in calls]
+        agrees = (_agrees(task, model_id, calls[review.slide], review) for review in theirs)
+        diagnosed = [(r, calls[r.slide]) for r in theirs if task.display.diagnoses()]
+        blind = [r.blind_diagnosis == call for r, call in diagnosed if r.blind_diagnosis]
+        figures[reader] = Agreement(
+            slides=len(theirs),
+            agrees=_share([agreed for agreed in agrees if agreed is not None]),
+            agrees_blind=_share(blind),
+            kappa=_kappa([(r.diagnosis, call) for r, call in diagnosed if r.diagnosis]),
+            changed_after_call=sum(review.changed_after_call for review in theirs),
+            accepted=sum(review.accepted for review in theirs),
+            rejected=sum(review.rejected for review in theirs),
+            regions=sum(review.regions for review in theirs),
+        )
     return figures
 
 
@@ -47,20 +43,20 @@ def labels_changed_after_call(
         for review in read_reviews(folder)
         if review.changed_after_call and review.diagnosis != review.label
     }
-    return sorted(made.slide for made in predictions if (made.slide, made.label) in changed)
+    return sorted(p.slide for p in predictions if (p.slide, p.label) in changed)
 
 
 def _agrees(task: Task, model_id: str, call: str, review: Review) -> bool | None:
-    if review.diagnosis and task.diagnoses():
+    if review.diagnosis and task.display.diagnoses():
         return review.diagnosis == call
     return review.verdict == "agree" if review.verdict and review.model_id == model_id else None
 
 
-def _share(answers: list[bool]) -> dict[str, Any] | None:
+def _share(answers: list[bool]) -> Share | None:
     if not answers:
         return None
     interval = exact_interval(sum(answers) / len(answers), len(answers))
-    return {"yes": sum(answers), "n": len(answers), "interval": list(interval)}
+    return Share(yes=sum(answers), n=len(answers), interval=interval)
 
 
 def _kappa(pairs: list[tuple[str, str]]) -> float | None:

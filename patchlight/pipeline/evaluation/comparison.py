@@ -3,83 +3,91 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
 from patchlight.errors import InputError
-from patchlight.pipeline.evaluation.labelled import labelled_levels, main_level
+from patchlight.pipeline.evaluation.labelled import Levels, labelled_levels, main_level
+from patchlight.release import VERSION
+from patchlight.store.metrics import Comparison, Level, Pair, Performance
 from patchlight.store.predictions import SlidePrediction
-from patchlight.tasks.base import LabelledPredictions, Metrics, Task
-from patchlight.tasks.intervals import difference, resampled
+from patchlight.tasks.base import Task
+from patchlight.tasks.intervals import difference
+from patchlight.tasks.scoring import LabelledPredictions, Scoring
 from patchlight.text import count, listing
 
 
 def paired_differences(
-    task: Task, results: Mapping[str, LabelledPredictions], metrics: Mapping[str, Metrics]
-) -> list[dict[str, Any]]:
+    scoring: Scoring,
+    results: Mapping[str, LabelledPredictions],
+    performances: Mapping[str, Performance],
+) -> list[Pair]:
     """Each result minus each later one, in every measure that has an interval in both."""
-    samples = {
-        name: resampled(own.patients, task.strata(own.targets), task.statistic(own))
-        for name, own in results.items()
-    }
-    pairs = []
-    for names in combinations(results, 2):
-        levels = [metrics[name] for name in names]
+    samples, pairs = {name: scoring.resamples(result) for name, result in results.items()}, []
+    for first, second in combinations(results, 2):
+        both = performances[first], performances[second]
         differences = {
             key: difference(
-                [level[key] for level in levels],
-                [level["intervals"][key] for level in levels],
-                [samples[name][key] for name in names],
+                [performance.measures[key] or 0 for performance in both],
+                [performance.intervals[key] for performance in both],
+                [samples[first][key], samples[second][key]],
             )
-            for key in task.measures
-            if key in samples[names[0]]
-            and all(key in level["intervals"] and level[key] is not None for level in levels)
+            for key in scoring.measures
+            if key in samples[first] and all(key in performance.intervals for performance in both)
         }
-        pairs.append({"first": names[0], "second": names[1], "measures": differences})
+        pairs.append(Pair(first=first, second=second, measures=differences))
     return pairs
 
 
 def compare_predictions(
-    task: Task, results: Mapping[str, Collection[SlidePrediction]]
-) -> dict[str, Any]:
+    task: Task, results: Mapping[str, Collection[SlidePrediction]], cautions: list[str]
+) -> Comparison:
     """The results' metrics and differences, on the labelled slides that all of them have."""
-    labelled = {
-        name: {m.slide: m for m in own if m.label is not None} for name, own in results.items()
-    }
+    labelled = {name: {p.slide: p for p in results[name] if p.label} for name in results}
     shared = sorted(set.intersection(*map(set, labelled.values())))
     if not shared:
         raise InputError(
             f"No labelled slide is in all of {listing(results)}, so nothing can be paired."
         )
-    if differing := [s for s in shared if len({own[s].label for own in labelled.values()}) > 1]:
+    if differing := [s for s in shared if len({labelled[name][s].label for name in results}) > 1]:
         raise InputError(
             f"The results disagree about the label of {count(len(differing), 'slide')}: "
             f"{listing(differing)}. Give one table for all with --labels."
         )
-    levels = {
-        name: labelled_levels(task, map(own.__getitem__, shared)) for name, own in labelled.items()
-    }
-    groupings = {
-        tuple(np.unique(own["slide"].patients, return_inverse=True)[1]) for own in levels.values()
-    }
-    level = (
-        "patient"
-        if len(groupings) == 1 and set(map(main_level, levels.values())) == {"patient"}
-        else "slide"
+    level, paired = _paired(
+        {n: labelled_levels(task, map(labelled[n].__getitem__, shared)) for n in results}
     )
+    performances = {name: task.scoring.performance(result) for name, result in paired.items()}
+    left_out = {name: sorted(labelled[name].keys() - set(shared)) for name in results}
+    lacking = [
+        f"{name}: {count(len(slides), 'slide')} that the others lack are left out."
+        for name, slides in left_out.items()
+        if slides
+    ]
+    return Comparison(
+        format_version=1,
+        patchlight_version=VERSION,
+        kind="comparison",
+        task=task.name,
+        classes=task.outputs,
+        positive=task.positive,
+        cautions=lacking + cautions,
+        models={name: labelled[name][shared[0]].model_id for name in results},
+        level=level,
+        slides=len(shared),
+        patients=len(set(next(iter(paired.values())).patients)),
+        left_out=left_out,
+        results=performances,
+        differences=paired_differences(task.scoring, paired, performances),
+    )
+
+
+def _paired(results: Mapping[str, Levels]) -> tuple[Level, dict[str, LabelledPredictions]]:
+    """The results by patient if they agree on who those are, and otherwise by slide."""
+    each = results.values()
+    groupings = {tuple(np.unique(r["slide"].patients, return_inverse=True)[1]) for r in each}
+    is_agreed = len(groupings) == 1 and set(map(main_level, each)) == {"patient"}
+    level: Level = "patient" if is_agreed else "slide"
     # The result that knows of most slides that share a patient says what is drawn together.
-    patients = min(
-        (own[level].patients for own in levels.values()), key=lambda names: len(set(names))
-    )
-    paired = {name: replace(own[level], patients=patients) for name, own in levels.items()}
-    metrics = {name: task.metrics(own) for name, own in paired.items()}
-    return {
-        **task.identity(),
-        "level": level,
-        "slides": len(shared),
-        "patients": len(set(patients)),
-        "left_out": {name: sorted(own.keys() - set(shared)) for name, own in labelled.items()},
-        "results": metrics,
-        "differences": paired_differences(task, paired, metrics),
-    }
+    patients = min((r[level].patients for r in each), key=lambda names: len(set(names)))
+    return level, {name: replace(r[level], patients=patients) for name, r in results.items()}

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
 from patchlight.heatmaps.lesions import hot_groups
+from patchlight.store.metrics import LesionCounts, PatchMetrics
 
 # As in CAMELYON16, whose score is the mean sensitivity at these rates.
 FALSE_LESIONS_PER_SLIDE = (0.25, 0.5, 1, 2, 4, 8)
@@ -43,21 +44,19 @@ def match_lesions(
     return Detections(true_peaks, probabilities[np.delete(peaks, hit)])
 
 
-def froc(slides: Sequence[Detections]) -> dict[str, Any]:
-    """JSON values. The sensitivities are None if no lesion is annotated."""
+def froc(slides: Sequence[Detections]) -> PatchMetrics:
+    """The sensitivities are None if no lesion is annotated."""
     true_peaks = np.concatenate([slide.true_peaks for slide in slides])
     false_peaks = np.sort(np.concatenate([slide.false_peaks for slide in slides]))[::-1]
     # To stay within a rate, the threshold must lie above the first false peak too many.
     allowed = [min(int(rate * len(slides)), len(false_peaks)) for rate in FALSE_LESIONS_PER_SLIDE]
     thresholds = np.append(false_peaks, 0)[allowed]
     sensitivities = [float(np.mean(true_peaks > limit)) for limit in thresholds if len(true_peaks)]
-    return {
-        "froc": float(np.mean(sensitivities)) if sensitivities else None,
-        "lesions": {
-            "annotated": len(true_peaks),
-            "found": int(np.count_nonzero(true_peaks)),
-            "false": len(false_peaks),
-            "false_per_slide": list(FALSE_LESIONS_PER_SLIDE),
-            "sensitivity": sensitivities or None,
-        },
-    }
+    lesions = LesionCounts(
+        annotated=len(true_peaks),
+        found=int(np.count_nonzero(true_peaks)),
+        false=len(false_peaks),
+        false_per_slide=list(FALSE_LESIONS_PER_SLIDE),
+        sensitivity=sensitivities or None,
+    )
+    return PatchMetrics(froc=fmean(sensitivities) if sensitivities else None, lesions=lesions)

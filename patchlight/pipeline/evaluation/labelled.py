@@ -3,74 +3,74 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
+from patchlight.store.metrics import Level, Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction, by_patient
-from patchlight.tasks.base import LabelledPredictions, Task
+from patchlight.tasks.base import Task
+from patchlight.tasks.scoring import LabelledPredictions
 from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
 
-Levels = dict[str, LabelledPredictions]
+Levels = dict[Level, LabelledPredictions]
 
 
 def labelled_levels(task: Task, predictions: Iterable[SlidePrediction]) -> Levels:
     """The labelled predictions by "slide" and, if most patients have one label, by "patient"."""
-    predictions = sorted(predictions, key=lambda made: made.slide)
-    slides = [made for made in predictions if made.label is not None]
-    labelled = ([m for m in own if m.label is not None] for own in by_patient(predictions).values())
-    agreed = [own[0] for own in labelled if len({made.label for made in own}) == 1]
-    agreed.sort(key=lambda made: made.listed_patient or made.patient)
+    predictions = sorted(predictions, key=lambda p: p.slide)
+    slides = [p for p in predictions if p.label is not None]
+    labelled = ([p for p in group if p.label] for group in by_patient(predictions).values())
+    agreed = [group[0] for group in labelled if len({p.label for p in group}) == 1]
+    agreed.sort(key=lambda p: p.listed_patient or p.patient)
 
-    def level(name: str, rows: list[SlidePrediction]) -> LabelledPredictions:
-        patients = [made.listed_patient or made.patient for made in rows]
+    def level(name: Level, rows: list[SlidePrediction]) -> LabelledPredictions:
+        patients = [p.listed_patient or p.patient for p in rows]
         return LabelledPredictions(
-            names=np.array(patients if name == "patient" else [made.slide for made in rows]),
+            names=np.array(patients if name == "patient" else [p.slide for p in rows]),
             patients=np.array(patients),
-            targets=task.targets([str(made.label) for made in rows]),
-            predictions=np.fromiter((getattr(made, f"of_{name}") for made in rows), object),
+            targets=task.targets([str(p.label) for p in rows]),
+            predictions=np.fromiter((getattr(p, f"of_{name}") for p in rows), object),
         )
 
-    levels = {"slide": level("slide", slides)}
-    if _has_same_patients(slides) and 2 * len(agreed) >= len(set(levels["slide"].patients)):
-        return {"patient": level("patient", agreed), **levels}
-    return levels
+    by_slide = level("slide", slides)
+    if _has_same_patients(slides) and 2 * len(agreed) >= len(set(by_slide.patients)):
+        return {"patient": level("patient", agreed), "slide": by_slide}
+    return {"slide": by_slide}
 
 
 def _has_same_patients(slides: list[SlidePrediction]) -> bool:
     """Whether `predict` joined the slides into the patients that the labels have."""
-    pairs = {(made.patient, made.listed_patient or made.patient) for made in slides}
+    pairs = {(p.patient, p.listed_patient or p.patient) for p in slides}
     return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
 
 
-def main_level(levels: Levels) -> str:
+def main_level(levels: Levels) -> Level:
     """The level to report: by patient, unless that would leave some patients out."""
     patients = len(levels["patient"].names) if "patient" in levels else 0
     return "patient" if patients == len(set(levels["slide"].patients)) else "slide"
 
 
-def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> dict[str, Any]:
+def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
     levels = labelled_levels(task, predictions)
-    metrics = {**task.identity(), "main_level": main_level(levels)}
-    if metrics["main_level"] == "slide":
-        metrics["why_by_slide"] = _why_by_slide([m for m in predictions if m.label is not None])
-    return (
-        metrics
-        | {"patients": len(set(levels["slide"].patients))}
-        | {name: task.metrics(labelled) for name, labelled in levels.items()}
-    )
+    metrics = Metrics(task=task.name, classes=task.outputs, positive=task.positive)
+    metrics |= Metrics(main_level=main_level(levels), patients=len(set(levels["slide"].patients)))
+    if metrics.main_level == "slide":
+        metrics |= Metrics(why_by_slide=_why_by_slide([p for p in predictions if p.label]))
+    if "patient" in levels:
+        metrics |= Metrics(patient=task.scoring.performance(levels["patient"]))
+    return metrics | Metrics(slide=task.scoring.performance(levels["slide"]))
 
 
 def _why_by_slide(slides: list[SlidePrediction]) -> str:
     labels = defaultdict(set)
-    for made in slides:
-        labels[made.listed_patient or made.patient].add(made.label)
-    if mixed := sum(len(own) > 1 for own in labels.values()):
+    for prediction in slides:
+        labels[prediction.listed_patient or prediction.patient].add(prediction.label)
+    if mixed := sum(len(of_patient) > 1 for of_patient in labels.values()):
         return f"The slides of {count(mixed, 'patient')} differ in their labels."
     return (
         "A patient's slides were not predicted together. For figures by patient, run 'patchlight "
@@ -89,16 +89,12 @@ def relabelled(
         )
     if truth.keys().isdisjoint(predictions):
         raise InputError(f"No slide has both a prediction and a label in {table.source}.")
-    made_again = []
-    for slide, made in predictions.items():
+    listed = []
+    for slide, prediction in predictions.items():
         patient = table.rows[slide].patient if table.has_patients and slide in truth else None
-        is_seen = made.patient_in_training or bool(
+        is_seen = prediction.patient_in_training or bool(
             model and patient and model.was_trained_on(patient)
         )
-        facts = {
-            "label": truth.get(slide),
-            "listed_patient": patient,
-            "patient_in_training": is_seen,
-        }
-        made_again.append(made.model_copy(update=facts))
-    return made_again
+        facts = {"label": truth.get(slide), "listed_patient": patient}
+        listed.append(prediction.model_copy(update=facts | {"patient_in_training": is_seen}))
+    return listed

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from scipy.special import expit, logsumexp
 
+from patchlight.class_names import names_a_lesion
 from patchlight.cohort.discovery import find_annotations
 from patchlight.errors import InputError
 from patchlight.heatmaps.layers import main_layer
@@ -19,9 +19,9 @@ from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.evaluation.froc import Detections, froc, match_lesions
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import FalsePatches, PatchMetrics
 from patchlight.tasks.base import Task
 from patchlight.tasks.class_metrics import average_precision, binary_auroc
-from patchlight.tasks.class_names import names_a_lesion
 from patchlight.tasks.intervals import json_number
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
@@ -66,10 +66,9 @@ def patch_metrics(
     task: Task,
     annotation_classes: Sequence[str],
     progress: Progress,
-) -> dict[str, Any]:
+) -> PatchMetrics:
     """Metrics of the patches of all labelled slides together, the negative slides' too."""
-    positive, background = task.positive, task.background
-    if positive is None:
+    if (positive := task.positive) is None:
         raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
     files = find_annotations(annotations)
     names = sorted(labels.keys() & folder.scored_slides())
@@ -104,35 +103,30 @@ def patch_metrics(
     used = {name: slide for name, slide in slides.items() if name not in unmarked}
     values = np.concatenate([slide.values for slide in used.values()])
     truth = np.concatenate([slide.is_positive(marking) for slide in used.values()])
-    figures = {
-        "n": len(truth),
-        "positives": int(truth.sum()),
-        "slides": len(used),
-        "unannotated_positive_slides": unmarked,
-        "unreadable_annotations": list(unreadable),
-        "notes": notes,
-        "class": positive,
-        "ranked_by": next(iter(used.values())).ranked_by,
-        "average_precision": json_number(average_precision(truth, values)),
-        "auroc": json_number(binary_auroc(truth, values)),
-    }
-    if figures["ranked_by"] != "probability":
+    figures = PatchMetrics(
+        n=len(truth),
+        positives=int(truth.sum()),
+        slides=len(used),
+        unannotated_positive_slides=unmarked,
+        unreadable_annotations=list(unreadable),
+        notes=notes,
+        of_class=positive,
+        ranked_by=next(iter(used.values())).ranked_by,
+        average_precision=json_number(average_precision(truth, values)),
+        auroc=json_number(binary_auroc(truth, values)),
+    )
+    if figures.ranked_by != "probability":
         return figures
     is_hot = {name: slide.is_hot() for name, slide in used.items()}
+    negative = set([task.background] if task.background else task.outputs) - {positive}
     normal = {
         name: int(is_hot[name].sum())
         for name, slide in used.items()
-        if _is_normal(labels[name], positive, background) and marking not in slide.marked
+        if labels[name] in negative and marking not in slide.marked
     }
-    return figures | {
-        "dice": _dice(truth, np.concatenate(list(is_hot.values()))),
-        "false_patches": _false_patches(normal),
-        **froc([slide.detections(marking) for slide in used.values()]),
-    }
-
-
-def _is_normal(label: str, positive: str, background: str | None) -> bool:
-    return label != positive and background in (label, None)
+    dice = _dice(truth, np.concatenate(list(is_hot.values())))
+    figures |= PatchMetrics(dice=dice, false_patches=_false_patches(normal))
+    return figures | froc([slide.detections(marking) for slide in used.values()])
 
 
 def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:
@@ -140,11 +134,11 @@ def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:
     return 2 * int(np.sum(truth & is_hot)) / both if both else None
 
 
-def _false_patches(by_slide: dict[str, int]) -> dict[str, Any] | None:
+def _false_patches(by_slide: dict[str, int]) -> FalsePatches | None:
     if not (counts := list(by_slide.values())):
         return None
-    spread = {"median": float(np.median(counts)), "mean": float(np.mean(counts))}
-    return spread | {"most": max(counts), "by_slide": by_slide}
+    median, mean = float(np.median(counts)), float(np.mean(counts))
+    return FalsePatches(median=median, mean=mean, most=max(counts), by_slide=by_slide)
 
 
 def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
@@ -166,9 +160,7 @@ def _marking_class(
     slides: Mapping[str, _Slide], chosen: str | None, positive: str, outputs: Collection[str]
 ) -> str:
     """The annotations' class that marks positive tissue. Only a plain case is taken unasked."""
-    names = {
-        key: own[0].name or "" for slide in slides.values() for key, own in slide.marked.items()
-    }
+    names = {key: s.marked[key][0].name or "" for s in slides.values() for key in s.marked}
     drawn = {key: name for key, name in sorted(names.items()) if not is_predicted(name)}
     wanted = same_text(positive if chosen is None else chosen)
     if wanted in drawn:

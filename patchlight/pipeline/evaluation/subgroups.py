@@ -1,8 +1,8 @@
 """Results within each value of a column, from the predictions that are there."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from patchlight.cohort.cells import measurements, number
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
 from patchlight.pipeline.evaluation.labelled import Levels, labelled_levels, main_level
+from patchlight.store.metrics import Metrics, Subgroups
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.text import same_id
@@ -18,77 +19,60 @@ NOT_GIVEN = "(not given)"
 MOST_SUBGROUPS = 100
 
 
-def subgroups_of(labels: Labels) -> dict[str, dict[str, str]]:
-    """For each column of --by, each slide's subgroup. Many different numbers make quartiles."""
-    rows = labels.labelled(labels.rows)
+class Grouping(NamedTuple):
+    """A column's subgroups in their order, and each slide's."""
+
+    names: list[str]
+    of_slide: dict[str, str]
+
+
+def subgroups_of(labels: Labels) -> dict[str, Grouping]:
+    """For each column of --by. Many different numbers make quartiles."""
     columns: dict[str, dict[str, str | None]] = defaultdict(dict)
-    for slide, row in rows.items():
+    for slide, row in labels.labelled(labels.rows).items():
         for column, cell in row.subgroups.items():
             columns[column][slide] = cell
-    groups = {}
+    groupings = {}
     for column, cells in columns.items():
         values = [cell for cell in cells.values() if cell is not None]
-        names = _quartiles(values) or _spellings(values)
-        if len(set(names.values())) > MOST_SUBGROUPS:
+        name_of = _quartiles(values) or _spellings(values)
+        ordered = sorted(name_of, key=lambda value: (number(value) or 0, name_of[value]))
+        if len(names := dict.fromkeys(map(name_of.__getitem__, ordered))) > MOST_SUBGROUPS:
             raise InputError(
-                f"--by {column} has {len(set(names.values())):,} values; the limit is "
-                f"{MOST_SUBGROUPS}. Add a column that groups them."
+                f"--by {column} has {len(names):,} values; the limit is {MOST_SUBGROUPS}. Add a "
+                "column that groups them."
             )
-        groups[column] = {
-            s: NOT_GIVEN if cell is None else names[cell] for s, cell in cells.items()
-        }
-    return groups
+        of_slide = {s: NOT_GIVEN if cell is None else name_of[cell] for s, cell in cells.items()}
+        groupings[column] = Grouping([*names, NOT_GIVEN], of_slide)
+    return groupings
 
 
 def metrics_by_column(
     task: Task, predictions: Collection[SlidePrediction], labels: Labels
-) -> dict[str, Any]:
+) -> Metrics:
     """What --by adds to the metrics: subgroups, and whether the model adds to those columns."""
-    if not (groups := subgroups_of(labels)):
-        return {}
+    if not (groupings := subgroups_of(labels)):
+        return Metrics()
     levels = labelled_levels(task, predictions)
-    labelled = levels[main_level(levels)]
-    first_slide = dict(
-        zip(levels["slide"].patients[::-1], levels["slide"].names[::-1], strict=True)
-    )
-    slides = (
-        labelled.names
-        if labelled is levels["slide"]
-        else map(first_slide.__getitem__, labelled.names)
-    )
-    adjusted = task.adjusted(labelled, [labels.rows[slide].subgroups for slide in slides])
-    return {"subgroups": _subgroup_metrics(task, levels, groups)} | (
-        {"adjusted": adjusted} if adjusted else {}
-    )
+    metrics = Metrics(subgroups={c: _subgroups(task, levels, g) for c, g in groupings.items()})
+    labelled, slides = levels[main_level(levels)], levels["slide"]
+    first_slide = dict(zip(slides.patients[::-1], slides.names[::-1], strict=True))
+    rows = labelled.names if labelled is slides else map(first_slide.__getitem__, labelled.names)
+    adjusted = task.scoring.adjusted(labelled, [labels.rows[slide].subgroups for slide in rows])
+    return metrics | Metrics(adjusted=adjusted) if adjusted else metrics
 
 
-def _subgroup_metrics(
-    task: Task, levels: Levels, groups: Mapping[str, Mapping[str, str]]
-) -> dict[str, Any]:
+def _subgroups(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
     """The metrics of each subgroup: by patient, unless a patient's slides differ."""
-    slides, metrics = levels["slide"], {}
-    for column, group_of in groups.items():
-        of_slides = [group_of[slide] for slide in slides.names]
-        of_patient = dict(zip(slides.patients, of_slides, strict=True))
-        agree = [of_patient[patient] for patient in slides.patients] == of_slides
-        level = main_level(levels) if agree else "slide"
-        names = np.array(
-            of_slides if level == "slide" else [of_patient[p] for p in levels[level].names]
-        )
-        by_name = {
-            name: task.metrics(levels[level].select(names == name))
-            for name in _ordered(names.tolist())
-        }
-        for figures in by_name.values():
-            figures.pop("curves", None)
-        metrics[column] = {"level": level, "groups": by_name}
-    return metrics
-
-
-def _ordered(names: Iterable[str]) -> list[str]:
-    return sorted(
-        set(names), key=lambda name: (name == NOT_GIVEN, number(name.split()[0]) or 0, name)
-    )
+    slides = levels["slide"]
+    of_slides = [grouping.of_slide[slide] for slide in slides.names]
+    of_patient = dict(zip(slides.patients, of_slides, strict=True))
+    agree = [of_patient[patient] for patient in slides.patients] == of_slides
+    level = main_level(levels) if agree else "slide"
+    of_rows = of_slides if level == "slide" else [of_patient[p] for p in levels[level].names]
+    rows = {name: np.array(of_rows) == name for name in grouping.names if name in of_rows}
+    groups = {name: task.scoring.performance(levels[level].select(rows[name])) for name in rows}
+    return Subgroups(level=level, groups={name: groups[name].without("curves") for name in groups})
 
 
 def _spellings(values: list[str]) -> dict[str, str]:

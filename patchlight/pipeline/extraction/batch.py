@@ -69,8 +69,8 @@ class SlideBatch:
     ) -> dict[str, Outcome]:
         encode = step == "encode"
         recipe = stored_recipe(self.folder, self.settings)
-        own = self.slides if self.share is None else {s: self.slides[s] for s in self.share}
-        planned = plan_slides(self.folder, own, self.labels, self.settings)
+        to_do = self.slides if self.share is None else {s: self.slides[s] for s in self.share}
+        planned = plan_slides(self.folder, to_do, self.labels, self.settings)
         jobs = [outcome for outcome in planned if outcome.status == "pending"]
         outcomes = {outcome.slide: outcome for outcome in planned}
         # Only loading an encoder tells whether another name means the same one.

@@ -31,7 +31,7 @@ def plan_slides(
         log.warning("No file in --masks is named after one of these slides.")
 
     def plan(name: str) -> Outcome:
-        roi, mask = (printable(own[name]) if name in own else "" for own in (regions, masks))
+        roi, mask = (printable(files[name]) if name in files else "" for files in (regions, masks))
         path = printable(slides[name])
         job = Outcome(slide=name, path=path, status="pending", roi_path=roi, mask_path=mask)
         if job.path != str(slides[name]):

@@ -126,17 +126,18 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
 
 def _stains(sample: Sample, settings: Settings, fingerprint: str) -> Stains:
     """How the slide's patches are restained: for its features, and then for each view."""
-    own = macenko(sample.densities(), sample.glass) if settings.stain == "macenko" else None
+    standard = macenko(sample.densities(), sample.glass) if settings.stain == "macenko" else None
     rng = np.random.default_rng(int(fingerprint[:16], 16))
     views = [
-        random_stain(rng, own.new_glass if own else sample.glass) for _ in range(settings.views)
+        random_stain(rng, standard.new_glass if standard else sample.glass)
+        for _ in range(settings.views)
     ]
-    return [own, *(own.then(view) if own else view for view in views)]
+    return [standard, *(standard.then(view) if standard else view for view in views)]
 
 
 def _inside_roi(grid: Grid, path: Path, slide: Slide, names: Sequence[str]) -> Grid:
     regions, wanted = read_annotations(path, slide.qupath_corner), set(map(same_text, names))
-    chosen = [own for own in regions if not wanted or same_text(own.name or "") in wanted]
+    chosen = [region for region in regions if not wanted or same_text(region.name or "") in wanted]
     if regions and not chosen:
         classes = listing(sorted({region.name or "unclassified" for region in regions}))
         log.warning(

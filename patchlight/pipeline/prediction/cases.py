@@ -32,32 +32,32 @@ class Case:
 
 
 def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
-    drawn = set(folder.scored_slides())
+    drawn, display = set(folder.scored_slides()), task.display
 
-    def case(made: SlidePrediction) -> Case:
+    def case(prediction: SlidePrediction) -> Case:
+        call, label, findings = prediction.of_slide, prediction.label, prediction.findings
+        is_known_patient = prediction.patient_in_training and not prediction.in_training
         flags = {
-            "looks different from the training slides": made.is_unlike,
-            "the model was trained on it": made.in_training,
-            "the model was trained on this patient id": made.patient_in_training
-            and not made.in_training,
-            "undecided": bool(task.legend(made.of_slide, info, info.calibration).caution),
+            "looks different from the training slides": prediction.is_unlike,
+            "the model was trained on it": prediction.in_training,
+            "the model was trained on this patient id": is_known_patient,
+            "undecided": display.legend(call, info, info.calibration).summary.cautions,
         }
-        error = task.error(made.of_slide, made.label) if made.label else None
-        unsure = made.findings.unsure_patches if made.findings else 0
-        heading, value = task.listed(made.of_slide)
+        error, doubt = display.error(call, label) if label else None, display.doubt(call)
+        unsure, (heading, value) = findings.unsure_patches if findings else 0, display.listed(call)
         return Case(
-            slide=made.slide,
-            patient=made.patient,
-            prediction=made.of_slide,
+            slide=prediction.slide,
+            patient=prediction.patient,
+            prediction=call,
             heading=heading,
             value=value,
-            label=made.label,
+            label=label,
             error=error,
             flags="; ".join(text for text, holds in flags.items() if holds),
-            has_page=made.slide in drawn,
-            findings=made.findings.cells() if made.findings else {},
-            doubt=task.doubt(made.of_slide),
-            need_of_marks=(error is not None) + task.doubt(made.of_slide) + math.log10(1 + unsure),
+            has_page=prediction.slide in drawn,
+            findings=findings.cells() if findings else {},
+            doubt=doubt,
+            need_of_marks=(error is not None) + doubt + math.log10(1 + unsure),
         )
 
-    return [case(made) for made in stored_predictions(folder).values()]
+    return [case(prediction) for prediction in stored_predictions(folder).values()]

@@ -12,7 +12,7 @@ from patchlight.errors import StoppedError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.models.own_code import is_own_code
-from patchlight.pipeline.cautions import with_cautions
+from patchlight.pipeline.cautions import metrics_of, with_cautions
 from patchlight.pipeline.prediction.heatmap_files import (
     drawing_threads,
     remove_heatmaps,
@@ -24,6 +24,7 @@ from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.progress import Progress
 from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder, is_whole, name_problem
+from patchlight.store.metrics import read_metrics, write_metrics
 from patchlight.store.migration import migrate_predictions, stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes, write_outcomes, write_slides_table
@@ -37,10 +38,8 @@ from patchlight.store.result import (
     check_result,
     clear_tables,
     has_unrecorded_result,
-    read_metrics,
     read_result,
     refuse_replacing,
-    write_metrics,
 )
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
@@ -90,12 +89,9 @@ class PredictionJob:
         if features.files:
             self.check_origin(features.origin())
         migrate_predictions(folder)
-        held = read_result(folder)
-        is_replacing = (
-            held.asked != record.asked
-            if held
-            else has_unrecorded_result(folder) and self.settings.overwrite
-        )
+        result = read_result(folder)
+        is_unknown = has_unrecorded_result(folder) and self.settings.overwrite
+        is_replacing = result.asked != record.asked if result else is_unknown
         # Shards cannot tell which of them is the last, so they replace a result in its place.
         if is_replacing and self.settings.shard is None:
             folder = folder.staged(digest(record.asked))
@@ -129,17 +125,12 @@ class PredictionJob:
             write_slides_table(folder)
             for predictions in until_settled(lambda: stored_predictions(folder)):
                 write_prediction_tables(folder, self.task, predictions.values())
-        earlier = read_metrics(folder)
-        metrics = earlier or {
-            "model_id": self.info.model_id,
-            "kind": "prediction",
-            **self.task.identity(),
-        }
+        metrics = read_metrics(folder)
+        if not metrics.model_id:
+            metrics = metrics_of(self.info, self.task, "prediction")
         outcomes = read_outcomes(folder).values()
-        metrics = write_metrics(
-            folder, with_cautions(metrics, self.info, predictions.values(), outcomes)
-        )
-        if plan.patients or metrics != earlier or not is_whole(folder.report):
+        metrics = with_cautions(metrics, self.info, predictions.values(), outcomes)
+        if write_metrics(folder, metrics) or plan.patients or not is_whole(folder.report):
             report(folder)
         return features.with_failures({s: why for s, why in damaged.items() if s in features.files})
 
@@ -164,18 +155,20 @@ class PredictionJob:
             bags = BagStore(features, plan.patients[patient], info.needs_positions)
             damaged.update(bags.damaged)
             slides = [slide for slide in plan.patients[patient] if slide not in bags.damaged]
-            for made, scores in predictor.predict(bags, patient, slides) if slides else []:
-                made = made.model_copy(
-                    update=self._facts(plan, made, slides) | {"novelty_limit": limit}
+            for prediction, scores in predictor.predict(bags, patient, slides) if slides else []:
+                prediction = prediction.model_copy(
+                    update=self._facts(plan, prediction, slides) | {"novelty_limit": limit}
                 )
-                earlier = stored.get(made.slide)
-                if made.slide in plan.companions:
-                    made = made.model_copy(update={"findings": stored[made.slide].findings})
+                earlier = stored.get(prediction.slide)
+                if prediction.slide in plan.companions:
+                    prediction = prediction.model_copy(
+                        update={"findings": stored[prediction.slide].findings}
+                    )
                 else:
-                    if earlier and earlier.patient_in_training != made.patient_in_training:
-                        remove_heatmaps(folder, made.slide)  # They carry the caution.
-                    made = draw_slide(folder, features, predictor, made, scores)
-                made.save(folder.prediction(made.slide))
+                    if earlier and earlier.patient_in_training != prediction.patient_in_training:
+                        remove_heatmaps(folder, prediction.slide)  # They carry the caution.
+                    prediction = draw_slide(folder, features, predictor, prediction, scores)
+                prediction.save(folder.prediction(prediction.slide))
             return len(plan.patients[patient])
 
         threads = drawing_threads(self.settings.workers)
@@ -185,12 +178,14 @@ class PredictionJob:
                 self.progress("Scoring slides", done := done + slides, total)
         return damaged
 
-    def _facts(self, plan: Plan, made: SlidePrediction, slides: list[str]) -> dict[str, object]:
-        slide_digest = digest(plan.features.files[made.slide].slide_id)
+    def _facts(
+        self, plan: Plan, prediction: SlidePrediction, slides: list[str]
+    ) -> dict[str, object]:
+        slide_digest = digest(plan.features.files[prediction.slide].slide_id)
         return {
-            "inputs_digest": patient_inputs(self.info, plan.features, made.patient, slides),
+            "inputs_digest": patient_inputs(self.info, plan.features, prediction.patient, slides),
             "in_training": slide_digest in self.info.training_slides,
-            "patient_in_training": self.info.was_trained_on(made.patient),
+            "patient_in_training": self.info.was_trained_on(prediction.patient),
         }
 
     def _novelty_limit(
@@ -199,8 +194,8 @@ class PredictionJob:
         """The cohort's limit, which a slide's page needs before the others are predicted."""
         from patchlight.features.bag_store import BagStore
 
-        novelties = {slide: made.novelty for slide, made in stored.items()}
-        waiting = sorted((s for own in plan.patients.values() for s in own), key=digest)
+        novelties = {slide: prediction.novelty for slide, prediction in stored.items()}
+        waiting = sorted((s for slides in plan.patients.values() for s in slides), key=digest)
         for slide in waiting[:NOVELTY_SAMPLE]:
             if meter and not (bags := BagStore(plan.features, [slide], False)).damaged:
                 novelties[slide] = meter.novelty(bags.means([[slide]])).item()

@@ -72,7 +72,9 @@ def plan_patients(
             if slide in features.files
         )
 
-    waiting = {patient: own for patient, own in patients.items() if not is_current(patient, own)}
+    waiting = {
+        patient: slides for patient, slides in patients.items() if not is_current(patient, slides)
+    }
     return Plan(waiting, joined, frozenset(others))
 
 
@@ -86,12 +88,8 @@ def _patients(
 ) -> dict[str, str]:
     """Each slide's patient. What an earlier table said stands, unless this one says otherwise."""
     named = {slide: barcode_patient(slide) or slide for slide in features.files}
-    named |= {slide: made.patient for slide, made in stored.items()}
-    spelt = {
-        same_id(made.patient): made.patient
-        for made in stored.values()
-        if made.patient != made.slide
-    }
+    named |= {slide: prediction.patient for slide, prediction in stored.items()}
+    spelt = {same_id(p.patient): p.patient for p in stored.values() if p.patient != p.slide}
     if labels and labels.has_patients:
         rows = (row for slide, row in labels.rows.items() if slide in features.files)
         named |= {row.slide: spelt.get(same_id(row.patient), row.patient) for row in rows}

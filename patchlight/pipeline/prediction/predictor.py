@@ -43,11 +43,11 @@ class Predictor:
                 slide=slide,
                 patient=patient,
                 model_id=self.info.model_id,
-                of_slide=self.task.predict(own.bag_logits, self.calibration),
+                of_slide=self.task.predict(of_slide.bag_logits, self.calibration),
                 of_patient=self.task.predict(joined, self.calibration),
                 novelty=self.meter.novelty(bags.means([[slide]])).item() if self.meter else None,
             )
-            for slide, own in zip(slides, scores, strict=True)
+            for slide, of_slide in zip(slides, scores, strict=True)
         ]
         return list(zip(predictions, scores, strict=True))
 
@@ -55,18 +55,13 @@ class Predictor:
         self, prediction: SlidePrediction, scores: BagScores, file: StoredFeatures
     ) -> PatchScores:
         """A slide's scores in their places, with all else that its heatmaps show."""
-
         info, layout, calibration = self.info, file.layout(), self.calibration
-        legend = self.task.legend(prediction.of_slide, info, calibration)
+        legend = self.task.display.legend(prediction.of_slide, info, calibration)
         # Logits that depend on the rest of the bag say nothing of the patch.
-        own = scores.instance_logits if info.independent_patches else None
-        if own is not None and legend.scale:
-            own = ((calibration.apply(own) - legend.scale.neutral) / legend.scale.unit).astype(
-                np.float32
-            )
-        elif own is not None and info.format_version == 1:
-            # The temperature was fitted on slides. Models of version 1 gave it to patches too.
-            own = calibration.apply(own).astype(np.float32)
+        logits = scores.instance_logits if info.independent_patches else None
+        if logits is not None and (legend.scale or info.calibrates_patch_probability):
+            neutral, unit = (legend.scale.neutral, legend.scale.unit) if legend.scale else (0, 1)
+            logits = ((calibration.apply(logits) - neutral) / unit).astype(np.float32)
         return PatchScores(
             slide=prediction.slide,
             model_id=info.model_id,
@@ -79,8 +74,8 @@ class Predictor:
             coords=layout.coords,
             footprint_px=layout.footprint_px,
             overview=file.overview(),
-            logits=own if info.gives_patch_probability else None,
-            score=None if info.gives_patch_probability else own,
+            logits=logits if info.gives_patch_probability else None,
+            score=None if info.gives_patch_probability else logits,
             background=self.task.background,
             weight=_weights(scores, info),
             evidence=_evidence(scores, calibration),
@@ -88,10 +83,7 @@ class Predictor:
 
 
 def _evidence(scores: BagScores, calibration: Calibration) -> NDArray[np.float32] | None:
-    """The calibrated evidence.
-
-    Each patch has its share of the offset, so it adds up to the output.
-    """
+    """The calibrated evidence. Each patch has its share of the offset, so that it adds up."""
     if scores.evidence is None:
         return None
     offsets = np.outer(shares(scores.weights, len(scores.evidence)), calibration.offset or 0)

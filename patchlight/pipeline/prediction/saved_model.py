@@ -1,7 +1,7 @@
 """The saved model: every fold's weights in one safetensors file, beside model.json."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,9 @@ from patchlight.atomic import atomic
 from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
 from patchlight.models.burden import Burden
-from patchlight.models.catalog import ModelSpec
-from patchlight.models.own_code import is_own_code
+from patchlight.models.catalog import BURDEN, ModelSpec
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
-from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, ModelInfo
+from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, FoldInfo, ModelInfo
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
@@ -33,8 +32,8 @@ class SavedModel:
         tensors = safetensors.torch.load(info.read_weights(folder))
         spec = ModelSpec(info.model, (info.origin.dimensions,), len(info.classes), info.options)
         folds = [
-            restore(spec, task_of(info), _under(f"fold{i}.", tensors), device)
-            for i in range(len(info.folds))
+            restore(spec, task_of(info), fold, _under(f"fold{index}.", tensors)).to(device)
+            for index, fold in enumerate(info.folds)
         ]
         meter = {name: array.numpy() for name, array in _under("novelty.", tensors).items()}
         return cls(info, folds, NoveltyMeter(**meter) if meter else None)
@@ -63,14 +62,14 @@ def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
         info.save(private / INFO_FILE)
 
 
-def restore(spec: ModelSpec, task: Task, tensors: dict[str, Tensor], device: str) -> MILModel:
-    model = spec.build(task.objective(None))
-    if "share" in tensors and not is_own_code(spec.name):
-        model = Blend(model, spec.instance_shape[0], spec.classes)
-    elif "base_and_height" in tensors and not is_own_code(spec.name):
-        model = Burden(spec.instance_shape[0])
+def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tensor]) -> MILModel:
+    """A fold's model, of the kind that `fold` states."""
+    features, network = spec.instance_shape[0], replace(spec, name=fold.kind)
+    model = Burden(features) if fold.kind == BURDEN else network.build(task.objective(None))
+    if fold.mean_pooling_share:
+        model = Blend(model, features, spec.classes)
     model.load_state_dict(tensors)
-    return model.to(device).eval()
+    return model.eval()
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -1,5 +1,7 @@
 """What a slide's page says of its prediction, in a pathologist's words."""
 
+from patchlight.heatmaps.scores import Summary
+from patchlight.pipeline.cautions import RUNS_HOT
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
@@ -15,21 +17,24 @@ TRAINED_ON_PATIENT = (
     "The model was trained on a patient with this id. If that is the same person, this call is "
     "easier for it than a new patient's."
 )
+OUTVOTED = (
+    "The call rests mostly on the slide's overall look, which the colours do not show. They come "
+    "from a part of the model that has under half of the say."
+)
 
 
-def slide_summary(task: Task, info: ModelInfo, made: SlidePrediction) -> dict[str, str]:
-    """Headings and their text. "Caution" has a line for each, whose first sentence stands alone."""
-    legend = task.legend(made.of_slide, info, info.calibration)
-    lines = dict(legend.lines)
-    if made.label is not None:
-        lines["Label"] = made.label
-    if made.fold is not None:
-        lines["Fair test"] = "The model had not seen this patient."
+def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Summary:
+    summary = task.display.legend(prediction.of_slide, info, info.calibration).summary
+    if prediction.label is not None:
+        summary.facts["Label"] = prediction.label
+    if prediction.fold is not None:
+        summary.facts["Fair test"] = "The model had not seen this patient."
     holds = {
-        legend.caution: bool(legend.caution),
-        UNLIKE: made.is_unlike,
-        TRAINED_ON_SLIDE: made.in_training,
-        TRAINED_ON_PATIENT: made.patient_in_training and not made.in_training,
+        UNLIKE: prediction.is_unlike,
+        TRAINED_ON_SLIDE: prediction.in_training,
+        TRAINED_ON_PATIENT: prediction.patient_in_training and not prediction.in_training,
+        RUNS_HOT: info.runs_hot,
+        OUTVOTED: info.gives_patch_probability and info.network_share(prediction.fold) < 0.5,
     }
-    cautions = [text for text in holds if holds[text]] + task.cautions(info)
-    return lines | ({"Caution": "\n".join(cautions)} if cautions else {})
+    summary.cautions.extend(text for text in holds if holds[text])
+    return summary

@@ -16,6 +16,7 @@ from patchlight.store.predictions import (
 )
 from patchlight.store.tables import write_table
 from patchlight.tasks.base import Task
+from patchlight.tasks.display import Display
 
 _LAST_COLUMNS = ("threshold", "prediction_set", "unlike_training", "novelty", "in_training")
 
@@ -23,25 +24,25 @@ _LAST_COLUMNS = ("threshold", "prediction_set", "unlike_training", "novelty", "i
 def write_prediction_tables(
     folder: OutputFolder, task: Task, predictions: Iterable[SlidePrediction]
 ) -> None:
-    slides = sorted(predictions, key=lambda made: made.slide)
-    blank = task.cells(task.predict(np.zeros(len(task.outputs)), Calibration()))
+    display = task.display
+    slides = sorted(predictions, key=lambda slide: slide.slide)
+    blank = display.cells(task.predict(np.zeros(len(task.outputs)), Calibration()))
     source = (
-        [*task.label_cells(None), "fold"] if any(made.fold for made in slides) else ["in_training"]
+        [*display.label_cells(None), "fold"] if any(s.fold for s in slides) else ["in_training"]
     )
     shared = sorted([*blank, *source, "unlike_training", "novelty"], key=_place)
-    findings = {made.slide: made.findings for made in slides if made.findings}
+    findings = {slide.slide: slide.findings for slide in slides if slide.findings}
     if findings:
         _write_lesions(folder.table("lesions"), findings)
     slide_rows = (
-        {"slide": made.slide, **_row(task, [made]), **task.cells(made.of_slide)}
-        | (made.findings.cells() if made.findings else {})
-        for made in slides
+        {"slide": slide.slide, **_row(display, [slide]), **display.cells(slide.of_slide)}
+        | (slide.findings.cells() if slide.findings else {})
+        for slide in slides
     )
     columns = ["slide", "patient", *shared, *(FINDINGS_COLUMNS if findings else ())]
     write_table(folder.table("predictions"), columns, slide_rows)
-    rows = (
-        _row(task, own) | task.cells(own[0].of_patient) for _, own in by_patient(slides).items()
-    )
+    patients = by_patient(slides).values()
+    rows = (_row(display, group) | display.cells(group[0].of_patient) for group in patients)
     write_table(folder.table("patients"), ["patient", "slides", *shared], rows)
 
 
@@ -52,22 +53,22 @@ def _place(column: str) -> int:
 def _write_lesions(path: Path, findings: Mapping[str, SlideFindings]) -> None:
     rows = (
         {"slide": slide, "lesion": number, "class": lesion.of_class, **dict(lesion)}
-        for slide, own in findings.items()
-        for number, lesion in enumerate(own.largest, 1)
+        for slide, found in findings.items()
+        for number, lesion in enumerate(found.largest, 1)
     )
     measures = [name for name in LesionRow.model_fields if name != "of_class"]
     write_table(path, ["slide", "lesion", "class", *measures], rows)
 
 
-def _row(task: Task, slides: list[SlidePrediction]) -> dict[str, object]:
-    labels = {made.label for made in slides}
-    strangest = max(slides, key=lambda made: made.novelty or 0)
+def _row(display: Display, slides: list[SlidePrediction]) -> dict[str, object]:
+    labels = {slide.label for slide in slides}
+    strangest = max(slides, key=lambda slide: slide.novelty or 0)
     return {
         "patient": slides[0].patient,
         "slides": len(slides),
-        **task.label_cells(labels.pop() if len(labels) == 1 else None),
+        **display.label_cells(labels.pop() if len(labels) == 1 else None),
         "fold": slides[0].fold,
         "unlike_training": strangest.is_unlike,
         "novelty": strangest.novelty,
-        "in_training": any(made.in_training or made.patient_in_training for made in slides),
+        "in_training": any(slide.in_training or slide.patient_in_training for slide in slides),
     }

@@ -3,12 +3,11 @@
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -18,11 +17,10 @@ from patchlight.atomic import atomic
 from patchlight.errors import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.models.base import MILModel
-from patchlight.models.burden import Burden
-from patchlight.models.catalog import DEFAULT_MODEL, ModelSpec
+from patchlight.models.catalog import find_record
+from patchlight.models.fold import train_fold
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.schedule import Schedule
-from patchlight.models.trainer import fit
 from patchlight.pipeline.prediction.saved_model import (
     SavedModel,
     pack_weights,
@@ -30,14 +28,13 @@ from patchlight.pipeline.prediction.saved_model import (
     save_model,
     stored_tensors,
 )
-from patchlight.pipeline.training.blending import Blended, blend, burden_if_better
 from patchlight.pipeline.training.processes import on_each_device
 from patchlight.pipeline.training.study import Study
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model, patient_digest
 from patchlight.store.records import digest
-from patchlight.tasks.base import FOLD_DOUBT, HeldOut
+from patchlight.tasks.base import FOLD_DOUBT
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +44,15 @@ class _Fold(NamedTuple):
 
     model: MILModel
     info: FoldInfo
-    validation_outputs: NDArray
+    validation_logits: NDArray
 
 
 def stored_model(folder: OutputFolder, study: Study, device: str) -> SavedModel | None:
     """The folder's model, if it is whole and was trained on this study's inputs and folds."""
     with suppress(InputError):
         path, info = find_model(folder.model)
-        # A model of an earlier release does not say which folds it had, but its predictions do.
-        if info.inputs_digest == study.inputs_digest and info.splits_digest in (
-            "",
-            study.splits_digest,
-        ):
+        is_same = info.inputs_digest == study.inputs_digest
+        if is_same and info.splits_digest in ("", study.splits_digest):
             return SavedModel.load(path, info, device)
     return None
 
@@ -96,155 +90,96 @@ class CrossValidation:
         """In another process. The fold comes back through its checkpoint."""
         replace(self, device=device)._train(index)
 
-    @cached_property
-    def _spec(self) -> ModelSpec:
-        task, settings = self.study.task, self.study.settings
-        options = settings.model_options()
-        if self._is_default and task.background and settings.position in ("none", "weights"):
-            options["background"] = task.outputs.index(task.background)
-        if self._is_mivae and task.outputs[:-1] == (task.background,):
-            options["witness_start"] = True
-        shape = (self.study.features.origin().dimensions,)
-        return ModelSpec(settings.model, shape, len(task.outputs), options)
-
     @property
-    def _is_default(self) -> bool:
-        return self.study.settings.model == DEFAULT_MODEL and self.study.model_version > 1
-
-    @property
-    def _is_mivae(self) -> bool:
-        return self.study.settings.model == "mivae" and self.study.model_version > 1
-
-    @property
-    def _is_blended(self) -> bool:
-        """MIVAE's max suits a lesion, and misses faint signs that are all over a slide."""
-        return self._is_default or (self._is_mivae and not self.study.task.background)
-
-    @cached_property
     def _schedule(self) -> Schedule:
-        return Schedule(
-            epochs=self.study.settings.epochs, learning_rate=self.study.settings.learning_rate
-        )
+        settings = self.study.settings
+        return Schedule(epochs=settings.epochs, learning_rate=settings.learning_rate)
 
     def _train(self, index: int) -> _Fold:
-        split, epochs = self.study.splits[index], self._schedule.epochs
-        # The loss on slides says nothing of the patches, which need every epoch to settle.
-        stops_early = split.validation and "background" not in self._spec.options
-        trained = fit(
-            self._spec,
-            *self.study.marked(split.training),
-            objective=self.study.task.objective(
-                self.study.targets(split.training + split.validation)
-            ),
-            validation=self.study.labelled(split.validation) if stops_early else None,
+        study, split, total = self.study, self.study.splits[index], len(self.study.splits)
+        steps = self._schedule.epochs + 1
+        trained = train_fold(
+            study.spec,
+            *study.marked(split.training),
+            background=study.background,
+            objective=study.objective(split),
+            validation=study.labelled(split.validation),
             schedule=self._schedule,
-            seed=self.study.settings.seed * len(self.study.splits) + index,
+            seed=study.settings.seed * total + index,
             device=self.device,
-            on_epoch=lambda n: self.progress(
-                "Training folds", index + n / (epochs + 1), len(self.study.splits)
-            ),
+            on_epoch=lambda epoch: self.progress("Training folds", index + epoch / steps, total),
         )
-        blended = Blended(trained.model, trained.model)
-        if self._is_blended:
-            blended = blend(trained.model, self.study, split)
-        if self._is_default:
-            blended = burden_if_better(blended, trained.model, self.study, split)
-        outputs = self._outputs(blended.held_out, split.validation)
-        doubt = FOLD_DOUBT if self._is_blended else self.study.task.fold_doubt
-        calibration = self._calibrate(
-            [blended.model], [(outputs, split.validation)], split.training + split.validation, doubt
-        )
+        is_blended = find_record(trained.kind).is_blended(study.background is not None)
+        doubt = FOLD_DOUBT if is_blended else study.task.fold_doubt
+        held_out = [(split.validation, trained.validation_logits)]
         info = FoldInfo(
             name=split.name,
+            kind=trained.kind,
             epoch=trained.epoch,
-            calibration=calibration,
-            mean_pooling_share=blended.share,
-            is_burden=isinstance(blended.model, Burden),
+            calibration=study.calibrate(
+                held_out, split.seen, partial(bag_logits, trained.model), doubt
+            ),
+            mean_pooling_share=trained.mean_pooling_share,
         )
-        tensors = stored_tensors(blended.model)
-        about = {"fold": info.model_dump_json(), "validation": json.dumps(outputs.tolist())}
-        with atomic(self.folder.checkpoint(self.study.stage_name, index)) as private:
-            private.write_bytes(safetensors.torch.save(tensors, about))
-        return _Fold(blended.model, info, outputs)
+        logits = json.dumps(trained.validation_logits.tolist())
+        about = {"fold": info.model_dump_json(), "validation": logits}
+        with atomic(self.folder.checkpoint(study.stage_name, index)) as private:
+            private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), about))
+        return _Fold(trained.model, info, trained.validation_logits)
 
     def _resumed(self, index: int) -> _Fold | None:
-        path = self.folder.checkpoint(self.study.stage_name, index)
+        study, path = self.study, self.folder.checkpoint(self.study.stage_name, index)
         try:
             with safetensors.safe_open(path, "pt") as file:
                 about = file.metadata()
             tensors = safetensors.torch.load_file(path)
         except (OSError, safetensors.SafetensorError):
             return None
-        info, model = (
-            FoldInfo.model_validate_json(about["fold"]),
-            restore(self._spec, self.study.task, tensors, self.device),
-        )
-        if "validation" not in about:  # Version 1 had no blend, so the model gives them again.
-            return _Fold(model, info, self._outputs(model, self.study.splits[index].validation))
-        return _Fold(
-            model, info, np.reshape(json.loads(about["validation"]), (-1, self._spec.classes))
-        )
+        info = FoldInfo.model_validate_json(about["fold"])
+        logits = np.reshape(json.loads(about["validation"]), (-1, study.spec.classes))
+        return _Fold(restore(study.spec, study.task, info, tensors).to(self.device), info, logits)
 
-    def _outputs(self, model: MILModel, slides: Sequence[str]) -> NDArray:
-        return bag_logits(model, self.study.labelled(slides)[0]).reshape(-1, self._spec.classes)
-
-    def _calibrate(
-        self,
-        models: list[MILModel],
-        parts: list[tuple[NDArray, tuple[str, ...]]],
-        trained: Sequence[str],
-        doubt: float = math.inf,
-    ) -> Calibration:
-        """A calibration from held-out slides' outputs, for a model of the slides `trained`."""
-        study = self.study
-        held_out = HeldOut(
-            outputs=np.concatenate([outputs for outputs, _ in parts], dtype=np.float64),
-            targets=np.concatenate([study.targets(slides) for _, slides in parts]),
-            patients=len(study.cohort.patients({s for _, slides in parts for s in slides})),
-            doubt=doubt,
-            of_trained=lambda: bag_logits(models, study.labelled(trained)[0]),
-        )
-        if study.model_version == 1:
-            # That format has no offsets, so its model is calibrated as if the classes were even.
-            even = np.arange(self._spec.classes)
-            calibration = study.task.calibrate(held_out, even, study.settings.coverage)
-            return calibration.model_copy(update={"offset": ()})
-        return study.task.calibrate(held_out, study.targets(trained), study.settings.coverage)
-
-    def _final_calibration(self, folds: list[_Fold], trained: list[str]) -> dict[str, Any]:
+    def _final_calibration(
+        self, folds: list[_Fold], trained: list[str]
+    ) -> tuple[Calibration, Literal["test", "validation"]]:
         """The saved model's calibration: out of fold, but never from a test set kept apart."""
-        models = [fold.model for fold in folds]
-        pairs = list(zip(folds, self.study.splits, strict=True))
-        if {slide for split in self.study.splits for slide in split.test} <= set(trained):
-            tested = [(self._outputs(fold.model, split.test), split.test) for fold, split in pairs]
-            return {
-                "calibration": self._calibrate(models, tested, trained),
-                "calibrated_on": "test",
-            }
-        calibration = folds[0].info.calibration
-        if len(folds) > 1:
-            calibration = self._calibrate(
-                models, [(f.validation_outputs, s.validation) for f, s in pairs], trained
-            )
-        return {"calibration": calibration, "calibrated_on": "validation"}
+        study, pairs = self.study, list(zip(self.study.splits, folds, strict=True))
+        outputs_of = partial(bag_logits, [fold.model for fold in folds])
+        if {slide for split in study.splits for slide in split.test} <= set(trained):
+            tested = [
+                (split.test, bag_logits(fold.model, study.labelled(split.test)[0]))
+                for split, fold in pairs
+                if split.test
+            ]
+            return study.calibrate(tested, trained, outputs_of), "test"
+        if len(folds) == 1:
+            return folds[0].info.calibration, "validation"
+        validated = [(split.validation, fold.validation_logits) for split, fold in pairs]
+        return study.calibrate(validated, trained, outputs_of), "validation"
 
     def _save(self, folds: list[_Fold]) -> SavedModel:
         study, models = self.study, [fold.model for fold in folds]
-        slides = sorted({s for split in study.splits for s in split.training + split.validation})
+        slides = sorted({s for split in study.splits for s in split.seen})
         task, meter = study.task, study.novelty_meter(slides)
         patients = {study.cohort.rows[slide].patient for slide in slides}
         weights = pack_weights(models, meter)
         weights_sha256 = hashlib.sha256(weights).hexdigest()
         example = study.features.files[slides[0]]
         inputs = example.info.inputs if isinstance(example, FeatureFile) else None
+        calibration, calibrated_on = self._final_calibration(folds, slides)
+        is_independent = all(model.independent_instances for model in models)
+        # Only a background says what a normal patch is, and so gives a patch a probability.
+        has_probability = is_independent and study.background is not None
+        record = find_record(study.spec.name)
         info = ModelInfo(
-            format_version=study.model_version,
             model_id=digest(study.inputs_digest, weights_sha256),
             inputs_digest=study.inputs_digest,
-            model=self._spec.name,
-            options=self._spec.resolved_options(),
+            model=study.settings.model,
+            options=study.spec.resolved_options(),
             schedule=asdict(self._schedule),
-            independent_patches=all(model.independent_instances for model in models),
+            independent_patches=is_independent,
+            gives_patch_probability=has_probability,
+            runs_hot=has_probability and record.runs_hot(len(task.outputs), study.background),
             task=task.name,
             target=task.target,
             classes=task.outputs,
@@ -260,7 +195,8 @@ class CrossValidation:
             marked_slides=len(study.marks.by_slide.keys() & slides),
             folds=tuple(fold.info for fold in folds),
             splits_digest=study.splits_digest,
-            **self._final_calibration(folds, slides),
+            calibration=calibration,
+            calibrated_on=calibrated_on,
             coverage=study.settings.coverage,
             weights_sha256=weights_sha256,
             training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),

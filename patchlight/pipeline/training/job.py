@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from patchlight.cohort.accounting import account, flow, write_accounts
 from patchlight.cohort.cohort import Cohort
@@ -22,10 +22,12 @@ from patchlight.pipeline.training.marks import read_marks
 from patchlight.pipeline.training.request import Request
 from patchlight.pipeline.training.wholeness import is_finished
 from patchlight.progress import Progress
+from patchlight.release import VERSION
 from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder, is_whole
+from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import stored_predictions
-from patchlight.store.model_info import MODEL_VERSION, find_model
+from patchlight.store.model_info import find_model
 from patchlight.store.outcomes import write_outcomes, write_slides_table
 from patchlight.store.predictions import write_predictions
 from patchlight.store.replacement import replace_result
@@ -33,12 +35,10 @@ from patchlight.store.result import (
     UNRECORDED,
     ResultRecord,
     has_unrecorded_result,
-    read_metrics,
     read_result,
     refuse_replacing,
-    write_metrics,
 )
-from patchlight.tasks.base import Metrics, Task
+from patchlight.tasks.base import Task
 from patchlight.text import count, listing
 
 if TYPE_CHECKING:
@@ -86,12 +86,11 @@ class TrainingJob:
             task, cohort = self.request.read(features.files)
             self.request.splits(cohort, quiet=True)
         except InputError as error:
-            usable = (
-                f"Only {len(features.files):,} of {count(len(features.outcomes), 'slide')} can be "
-                "used."
-            )
+            usable = f"{len(features.files):,} of {count(len(features.outcomes), 'slide')}"
             consequence = f"\n{error}" if features.files else ""
-            raise InputError(f"{usable}\n{features.why_unusable()}{consequence}") from error
+            raise InputError(
+                f"Only {usable} can be used.\n{features.why_unusable()}{consequence}"
+            ) from error
         return task, cohort
 
     def _study(self, features: FeatureSet, cohort: Cohort, devices: list[str]) -> "Study":
@@ -112,19 +111,15 @@ class TrainingJob:
         features = features.with_failures(bags.damaged)
         task, cohort = self._read(features)
         splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
-        version = 1 if request.version_1 else MODEL_VERSION
         marks = read_marks(task, cohort, features, settings)
-        return Study(task, cohort, splits, features, bags, settings, inputs, version, marks)
+        return Study(task, cohort, splits, features, bags, settings, inputs, marks)
 
     def _train(self, study: "Study", devices: list[str]) -> None:
         """Mend the folder's result if it has this model. Otherwise build another beside it."""
         from patchlight.pipeline.training import crossval, out_of_fold
 
         request, folder = self.request, self.request.folder
-        for sentence in (
-            study.cohort.describe(),
-            *([] if request.version_1 else study.task.describe()),
-        ):
+        for sentence in request.describe(study.task, study.cohort):
             log.info("%s", sentence)
         rows = study.cohort.rows
         folds = {rows[slide].patient: split.name for split in study.splits for slide in split.test}
@@ -143,9 +138,9 @@ class TrainingJob:
         write_predictions(folder, predictions)
         write_config(folder.config, request.settings)
         record.model_copy(update={"model": saved.info, "is_complete": True}).save(folder.result)
-        self._sum_up(
-            folder, study.features, study.task, _with_evaluation(metrics, read_metrics(folder))
-        )
+        if (earlier := read_metrics(folder)).model_id == metrics.model_id:
+            metrics = _with_evaluation(metrics, earlier)
+        self._sum_up(folder, study.features, study.task, metrics)
         if folder.home != folder.root:
             replace_result(folder, partial(self._check_staged, study))
 
@@ -153,17 +148,18 @@ class TrainingJob:
         """The stage for a new result. Until that is whole, an earlier result is not touched."""
         request, folder = self.request, self.request.folder
         request.check()
-        held = read_result(folder)
+        result = read_result(folder)
         if has_unrecorded_result(folder) and not request.settings.overwrite:
             refuse_replacing(folder, UNRECORDED)
-        if (
-            held
-            and held.model
-            and held.asked == request.asked
-            and held.model.inputs_digest != study.inputs_digest
-        ):
+        if result and result.patchlight_version != VERSION:
+            log.warning(
+                "This folder's training is from patchlight %s. Today's model takes its place.",
+                result.patchlight_version,
+            )
+        model = result and result.asked == request.asked and result.model
+        if model and model.inputs_digest != study.inputs_digest:
             log.warning("The slides or their features have changed, so the model is trained again.")
-        if not ((held and held.model) or has_unrecorded_result(folder)):
+        if not ((result and result.model) or has_unrecorded_result(folder)):
             write_config(folder.config, request.settings)
             record.save(folder.result)
             self._record_slides(study.features)
@@ -181,9 +177,9 @@ class TrainingJob:
     def _refresh(self, features: FeatureSet, task: Task) -> bool:
         """Bring a finished result up to date with --by and the table, if that needs no model."""
         folder, settings = self.request.folder, self.request.settings
-        if "flow" not in (metrics := read_metrics(folder)):  # An earlier release's is left alone.
+        if not (metrics := read_metrics(folder)).flow:  # Summing up again needs the slides' flow.
             return not settings.by and is_whole(folder.report)
-        if not folder.config.exists() or list(metrics.get("subgroups", ())) != list(settings.by):
+        if not folder.config.exists() or list(metrics.subgroups) != list(settings.by):
             write_config(folder.config, settings)
         self._sum_up(folder, features, task, metrics)
         return True
@@ -193,29 +189,24 @@ class TrainingJob:
     ) -> None:
         """Write the tables, metrics and report of the folder's predictions, where they differ."""
         labels, predictions = self.request.labels, stored_predictions(folder)
-        accounts, earlier = account(features.outcomes, labels, predictions), read_metrics(folder)
-        by_column = metrics_by_column(task, predictions.values(), labels)
-        unasked = {"subgroups", "adjusted"} - by_column.keys()
-        metrics = {key: value for key, value in metrics.items() if key not in unasked}
-        metrics |= {"has_patients": labels.has_patients, "flow": flow(accounts), **by_column}
+        accounts = account(features.outcomes, labels, predictions)
+        metrics = metrics.without("subgroups", "adjusted")
+        metrics |= Metrics(has_patients=labels.has_patients, flow=flow(accounts))
+        metrics |= metrics_by_column(task, predictions.values(), labels)
         if swayed := labels_changed_after_call(self.request.reviewed(), predictions.values()):
-            metrics["labels_changed_after_call"] = swayed
+            metrics |= Metrics(labels_changed_after_call=swayed)
         self._record_slides(features)
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions.values())
         info = find_model(folder.model)[1]
-        metrics = write_metrics(
-            folder, with_cautions(metrics, info, predictions.values(), features.outcomes.values())
-        )
+        metrics = with_cautions(metrics, info, predictions.values(), features.outcomes.values())
         figures = list(folder.figures.glob("*.svg"))
-        if metrics != earlier or not (figures and all(map(is_whole, [folder.report, *figures]))):
+        is_drawn = figures and all(map(is_whole, [folder.report, *figures]))
+        if write_metrics(folder, metrics) or not is_drawn:
             self.report(folder)
 
     def _record_slides(self, features: FeatureSet) -> None:
-        """Store the outcomes.
-
-        What this table excludes is not held against the folder's features.
-        """
+        """Store the outcomes. What this table excludes does not count against the features."""
         outcomes = features.outcomes.values()
         write_outcomes(
             self.request.folder, (o for o in outcomes if o.features_from or o.status != "excluded")
@@ -244,9 +235,7 @@ def _refuse_copies(cohort: Cohort, features: FeatureSet) -> None:
             )
 
 
-def _with_evaluation(metrics: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
-    """The metrics, with what `evaluate` added for this same model."""
-    if earlier.get("model_id") != metrics["model_id"]:
-        return metrics
-    kept = {key: value for key, value in earlier.items() if key == "evaluation"}
-    return metrics | kept | {"patch": earlier.get("patch", {}) | metrics["patch"]}
+def _with_evaluation(metrics: Metrics, earlier: Metrics) -> Metrics:
+    """The metrics, with what `evaluate` added to those of this same model."""
+    metrics |= Metrics(patch=earlier.patch | metrics.patch)
+    return metrics | Metrics(evaluation=earlier.evaluation) if earlier.evaluation else metrics

@@ -4,22 +4,22 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from patchlight.class_names import likely_background, names_a_lesion
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.discovery import find_annotations
 from patchlight.cohort.selection import renamings
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import Layout
-from patchlight.models.catalog import MIXING_MODELS
+from patchlight.models.catalog import find_record
+from patchlight.store.metrics import MarkCounts
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
-from patchlight.tasks.class_names import likely_background, names_a_lesion
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
 
@@ -35,22 +35,23 @@ class PatchMarks:
     """Each marked slide's patches' class numbers, and what metrics.json says of them."""
 
     by_slide: dict[str, NDArray[np.int64]] = field(default_factory=dict)
-    about: dict[str, Any] = field(default_factory=dict)
+    counts: MarkCounts | None = None
 
 
 def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list[str]:
     """Refuse marks that could not be used, before any features exist. Says how they are read."""
     if settings.annotations is None:
         return []
-    if not task.tissue_classes():
+    if not task.display.tissue_classes():
         raise InputError(f"--annotations is for classification, and not for --task {task.name}.")
-    if settings.model in MIXING_MODELS or settings.position in ("predictor", "both"):
+    is_mixing = not find_record(settings.model).scores_patches_alone
+    if is_mixing or settings.position in ("predictor", "both"):
         raise InputError(
             "--annotations needs a model that scores each patch alone. Leave out --model and "
             "--position."
         )
     regions = _regions(slides, settings)
-    names = {region.name or "" for own in regions.values() for region in own}
+    names = {region.name or "" for drawn in regions.values() for region in drawn}
     classes = _classes(task, names, settings)
     if not classes:
         raise InputError(
@@ -67,8 +68,8 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
 def outlines(slides: Collection[str], settings: Settings) -> dict[str, list[list[str]]]:
     """Each marked slide's classes and outlines as text, and nothing else of its file."""
     return {
-        slide: sorted([region.name or "", region.shape.wkb_hex] for region in own)
-        for slide, own in _regions(slides, settings).items()
+        slide: sorted([region.name or "", region.shape.wkb_hex] for region in drawn)
+        for slide, drawn in _regions(slides, settings).items()
     }
 
 
@@ -77,23 +78,23 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
         return PatchMarks()
     log.info("%s", *check_marks(task, cohort.rows, settings))
     regions = _regions(cohort.rows, settings)
-    classes = _classes(task, {r.name or "" for own in regions.values() for r in own}, settings)
+    classes = _classes(task, {r.name or "" for drawn in regions.values() for r in drawn}, settings)
     by_slide, contradicting, unused = {}, [], []
     for slide, path in _files(regions, settings).items():
         if why := (file := features.files[slide]).why_no_layout:
             raise InputError(f"--annotations needs the patches' places, but {why}.")
-        own = [
+        usable = [
             r
             for r in read_annotations(path, file.overview().qupath_corner)
             if (r.name or "") in classes
         ]
-        marks = patch_classes(own, [classes[r.name or ""] for r in own], file.layout())
+        marks = patch_classes(usable, [classes[r.name or ""] for r in usable], file.layout())
         marked = {task.outputs[k] for k in marks[marks != UNKNOWN]}
         if cohort.rows[slide].label == task.background and marked - {task.background}:
             contradicting.append(slide)
         elif marked:
             by_slide[slide] = marks
-        elif own:
+        elif usable:
             unused.append(slide)
     clash = f"they show a lesion, and the label is '{task.background}'. Correct one of the two"
     notes = {
@@ -101,9 +102,9 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
         "no region covers half of a patch without another contradicting it": unused,
     }
     said = [
-        f"The marks of {count(len(own), 'slide')} ({listing(own)}) are left out, as {why}."
-        for why, own in notes.items()
-        if own
+        f"The marks of {count(len(slides), 'slide')} ({listing(slides)}) are left out, as {why}."
+        for why, slides in notes.items()
+        if slides
     ]
     if not by_slide:
         raise InputError(" ".join(["No marked region can be learned from.", *said]))
@@ -111,24 +112,22 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
     patches = {name: int(np.sum(every == k)) for k, name in enumerate(task.outputs)}
     counted = listing((f"{n:,} {name}" for name, n in patches.items() if n), 20)
     log.info("Marked patches in %s: %s.", count(len(by_slide), "slide"), counted)
-    return PatchMarks(by_slide, {"slides": len(by_slide), "patches": patches, "notes": said})
+    return PatchMarks(by_slide, MarkCounts(slides=len(by_slide), patches=patches, notes=said))
 
 
 def patch_classes(regions: list[Region], classes: list[int], layout: Layout) -> NDArray[np.int64]:
     """The class that covers half of each patch. Where two readers differ, it is unknown."""
     coords, side = layout.coords, layout.footprint_px
-    tree, numbers = (
-        shapely.STRtree(shapely.box(*(coords + 1).T, *(coords + side - 1).T)),
-        sorted(set(classes)),
-    )
+    tree = shapely.STRtree(shapely.box(*(coords + 1).T, *(coords + side - 1).T))
+    numbers = sorted(set(classes))
     # For each class, the area of its smallest region on the patch. Two more rows stay empty.
     areas = np.full((len(numbers) + 2, len(coords)), np.inf)
     for row, number in zip(areas, numbers, strict=False):
-        own = [region for region, k in zip(regions, classes, strict=True) if k == number]
-        shapes = np.array([region.shape for region in own])
+        of_class = [region for region, k in zip(regions, classes, strict=True) if k == number]
+        shapes = np.array([region.shape for region in of_class])
         region, patch = tree.query(shapes, predicate="intersects")
         np.minimum.at(row, patch, shapely.area(shapes)[region])
-        row[~is_annotated(own, coords, side)] = np.inf
+        row[~is_annotated(of_class, coords, side)] = np.inf
     smallest, second = np.sort(areas, axis=0)[:2]
     chosen = np.array([*numbers, UNKNOWN, UNKNOWN])[areas.argmin(axis=0)]
     return np.where(smallest < DETAIL_SHARE * second, chosen, UNKNOWN)
@@ -149,7 +148,7 @@ def _regions(slides: Collection[str], settings: Settings) -> dict[str, list[Regi
     """The regions of each slide that has any, not yet moved to its bounds."""
     files = _files(slides, settings).items()
     regions = {slide: read_annotations(path, (0, 0)) for slide, path in files}
-    return {slide: own for slide, own in regions.items() if own}
+    return {slide: drawn for slide, drawn in regions.items() if drawn}
 
 
 def _classes(task: Task, names: set[str], settings: Settings) -> dict[str, int]:

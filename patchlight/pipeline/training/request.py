@@ -1,36 +1,36 @@
 """What a user asks of `train`, set against the result that the folder holds."""
 
-import logging
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.splits import Split, make_splits
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
-from patchlight.models.catalog import WEIGHTED_MODELS, import_model
+from patchlight.models.catalog import MODELS, choose_kind, describe_kind, find_record, network_class
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
 from patchlight.pipeline.training.marks import check_marks, outlines
+from patchlight.pipeline.training.version_1 import as_first_asked, first_folds
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.records import digest
 from patchlight.store.result import check_result, read_result, refuse_replacing
-from patchlight.store.settings import SINCE_VERSION_2, Settings, TrainingSettings
+from patchlight.store.settings import Settings, TrainingSettings
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task
-from patchlight.tasks.class_names import NO_BACKGROUND
 from patchlight.text import count, listing
 
-log = logging.getLogger(__name__)
-
+# An option that is newer than a stored result must not make that look like another.
+_ASKED_IF_GIVEN = {"task", "event", "where", "classes", "learning_rate", "width", "annotations"}
 # Patients keep their folds for as long as these stay the same.
 _DEAL_FOLDS = ("target", "task", "event", "folds", "seed", "folds_by_site", "fold_column", "splits")
 
@@ -47,60 +47,47 @@ class Request:
     def check(self) -> None:
         """Refuse what can be refused before any features exist."""
         settings = self.settings
-        if settings.needs_positions and settings.model not in WEIGHTED_MODELS:
-            raise InputError(
-                f"--position and --neighbours need a --model of {listing(WEIGHTED_MODELS)}."
-            )
-        self._check_model()
+        check_model(settings)
+        self._refuse_unnamed_model()
         self.refuse_losing(self.labels.labelled(self.labels.rows), "are not among those given")
-        self.splits(self.read(self.labels.rows)[1], quiet=True)
+        task, cohort = self.read(self.labels.rows)
+        self.splits(cohort, quiet=True)
+        self.describe(task, cohort)
         subgroups_of(self.labels)
-        check_marks(self._task(self.labels.rows, settings.positive), self.labels.rows, settings)
+        check_marks(task, self.labels.rows, settings)
         check_result(self.folder, "train", self.asked, settings.overwrite)
 
     @cached_property
     def asked(self) -> dict[str, Any]:
         """All that decides the result, besides the features."""
-        settings, task = self.settings, self._task(self.labels.rows, self.settings.positive)
+        settings, task = self.settings, read_task(self.labels, self.labels.rows, self.settings)
         rows = [*self.labels.rows.values(), *self.labels.unmatched]
         table = ([r.slide, r.patient, r.label, r.exclude, r.site, r.fold] for r in rows)
-        later = SINCE_VERSION_2 & TrainingSettings.model_fields.keys()
         asked = {
             "target": task.target,
             "label table": digest(sorted(table)),
             "positive": task.positive,
-            **settings.model_dump(include=TrainingSettings.model_fields.keys() - later),
-            **settings.model_dump(
-                mode="json", include={*later, "where", "classes", "event"}, exclude_defaults=True
-            ),
+            **settings.model_dump(include=TrainingSettings.model_fields.keys() - _ASKED_IF_GIVEN),
+            **settings.model_dump(mode="json", include=_ASKED_IF_GIVEN, exclude_defaults=True),
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
+            "background": task.background or NO_BACKGROUND,
         }
         if settings.annotations:
             asked["annotations"] = digest(self._outlines, settings.annotation_class)
-        return asked if self.version_1 else asked | {"background": task.background or NO_BACKGROUND}
-
-    @cached_property
-    def version_1(self) -> dict[str, Any] | None:
-        """What was asked of a training of format version 1, which stays that until replaced."""
-        held = read_result(self.folder)
-        is_old = held is not None and held.kind == "train" and "background" not in held.asked
-        if (
-            not (held and is_old)
-            or self.settings.overwrite
-            or self.settings.background is not None
-            or self.settings.annotations
-        ):
-            return None
-        log.warning(
-            "This training was begun by an earlier patchlight, whose default model can make normal "
-            "tissue look hot. --overwrite trains today's model on the same features."
-        )
-        return held.asked
+        return as_first_asked(asked, read_result(self.folder), settings)
 
     def read(self, slides: Collection[str]) -> tuple[Task, Cohort]:
         """The task and the cohort, if only these slides can be used."""
-        task = self._task(slides, self.asked["positive"])
+        settings = self.settings.model_copy(update={"positive": self.asked["positive"]})
+        task = read_task(self.labels, slides, settings)
         return task, task.cohort(self.labels, slides, self.settings.folds)
+
+    def describe(self, task: Task, cohort: Cohort) -> list[str]:
+        """How the table was understood, and which model that makes."""
+        kind = choose_kind(
+            self.settings.model, self.settings.model_options(), bool(task.background)
+        )
+        return [cohort.describe(), *task.notes, describe_kind(kind, bool(task.background))]
 
     def inputs_digest(self, features: FeatureSet, cohort: Cohort) -> str:
         contents = features.content_ids(cohort.rows, self.settings.needs_positions)
@@ -108,24 +95,24 @@ class Request:
 
     def splits(self, cohort: Cohort, quiet: bool = False) -> list[Split]:
         """The folds, in which patients stay where this folder, or the features' own, had them."""
-        earlier = None if self.version_1 else self._earlier_folds
+        earlier = first_folds(self.asked, read_result(self.folder), cohort, self.settings)
+        earlier = self._earlier_folds if earlier is None else earlier
         return make_splits(cohort, self.settings, earlier, quiet, self._outlines)
 
     def reviewed(self) -> list[OutputFolder]:
         """The folders whose reviews may have led to this request's labels."""
         marks = self.settings.annotations
-        return list(
-            filter(None, (self.folder, self.source, OutputFolder(marks.parent) if marks else None))
-        )
+        folders = (self.folder, self.source, OutputFolder(marks.parent) if marks else None)
+        return list(filter(None, folders))
 
     def refuse_losing(self, slides: Collection[str], why: str) -> None:
         """Refuse to replace a model, unasked, with one of fewer slides."""
-        held = read_result(self.folder)
-        if self.settings.overwrite or not (held and held.model and held.kind == "train"):
+        result = read_result(self.folder)
+        if self.settings.overwrite or not (result and result.model and result.kind == "train"):
             return
         rows = (*self.labels.rows.values(), *self.labels.unmatched)
         wanted = {row.slide for row in rows if row.label and not row.exclude}
-        trained = held.slides or tuple(_predictions(self.folder))
+        trained = result.slides or tuple(_predictions(self.folder))
         if lost := [slide for slide in trained if slide in wanted and slide not in slides]:
             refuse_replacing(
                 self.folder,
@@ -134,18 +121,12 @@ class Request:
                 "features",
             )
 
-    def _check_model(self) -> None:
-        held, model = read_result(self.folder), self.settings.model
-        if is_own_code(model):
-            import_model(model)
-        elif (
-            held
-            and "model" not in self.settings.model_fields_set
-            and is_own_code(own := held.asked.get("model", ""))
-        ):
+    def _refuse_unnamed_model(self) -> None:
+        model = result.asked.get("model", "") if (result := read_result(self.folder)) else ""
+        if is_own_code(model) and "model" not in self.settings.model_fields_set:
             raise InputError(
-                f"{self.folder.root} was trained with --model {own}. A folder never imports code, "
-                "so give --model again if you trust it, or name another."
+                f"{self.folder.root} was trained with --model {model}. A folder never imports "
+                "code, so give --model again if you trust it, or name another."
             )
 
     @cached_property
@@ -155,23 +136,25 @@ class Request:
     @cached_property
     def _earlier_folds(self) -> dict[str, str]:
         for folder in filter(None, (self.folder, self.source)):
-            held = read_result(folder)
-            asked = held.asked if held else self.asked
+            result = read_result(folder)
+            asked = result.asked if result else self.asked
             if all(asked.get(name) == self.asked.get(name) for name in _DEAL_FOLDS):
-                folds = held.folds if held else {}
-                if folds := folds or {
-                    m.patient: m.fold for m in _predictions(folder).values() if m.fold
-                }:
+                folds = result.folds if result else {}
+                folds = folds or {
+                    p.patient: p.fold for p in _predictions(folder).values() if p.fold
+                }
+                if folds:
                     return folds
         return {}
 
-    def _task(self, slides: Collection[str], positive: str | None) -> Task:
-        if self.version_1:
-            positive = positive or self.version_1["positive"]
-        task = read_task(
-            self.labels, slides, self.settings.model_copy(update={"positive": positive})
-        )
-        return replace(task, background=None) if self.version_1 else task
+
+def check_model(settings: Settings) -> None:
+    """Refuse a model that cannot be imported, or that cannot take the other options."""
+    if settings.needs_positions and not find_record(settings.model).has_weights:
+        weighted = listing(name for name, record in MODELS.items() if record.has_weights)
+        raise InputError(f"--position and --neighbours need a --model of {weighted}.")
+    if is_own_code(settings.model):
+        network_class(settings.model)
 
 
 def _predictions(folder: OutputFolder) -> dict[str, SlidePrediction]:

@@ -1,8 +1,11 @@
 """All that a cross-validation works from."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
+import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
@@ -10,21 +13,20 @@ from patchlight.cohort.splits import Split
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.bags import Bag
+from patchlight.models.catalog import ModelSpec, in_study
+from patchlight.models.objective import Objective
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
 from patchlight.pipeline.training.marks import PatchMarks
+from patchlight.release import VERSION
+from patchlight.store.model_info import Calibration
 from patchlight.store.records import digest
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import Task
+from patchlight.tasks.base import HeldOut, Task
 
 
 @dataclass(frozen=True)
 class Study:
-    """A task, and the cohort's features and folds.
-
-    Attributes:
-        inputs_digest: Identifies the features, and all that was asked.
-        model_version: 1 to finish a training as the release that began it would have.
-    """
+    """A task, and the cohort's features and folds. `inputs_digest` identifies all but the folds."""
 
     task: Task
     cohort: Cohort
@@ -33,7 +35,6 @@ class Study:
     bags: BagStore
     settings: Settings
     inputs_digest: str
-    model_version: int
     marks: PatchMarks
 
     @property
@@ -42,13 +43,19 @@ class Study:
 
     @property
     def stage_name(self) -> str:
-        """What its unfinished work is called.
+        """What its unfinished work is called. Another version's folds are not mixed with ours."""
+        return digest(self.inputs_digest, self.splits_digest, VERSION)
 
-        Version 1 had one way to deal folds, and left them out.
-        """
-        if self.model_version == 1:
-            return self.inputs_digest
-        return digest(self.inputs_digest, self.splits_digest)
+    @property
+    def background(self) -> int | None:
+        return self.task.outputs.index(self.task.background) if self.task.background else None
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """The network that --model means here, with the options that start it."""
+        shape, options = (self.features.origin().dimensions,), self.settings.model_options()
+        named = ModelSpec(self.settings.model, shape, len(self.task.outputs), options)
+        return in_study(named, self.background)
 
     def labelled(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags, and the bags' targets."""
@@ -56,11 +63,31 @@ class Study:
 
     def marked(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The same, with these slides' marks and no others."""
-        bags = [self.bags.bag(own, self.marks.by_slide) for own in self.cohort.bags(slides)]
+        bags = [self.bags.bag(group, self.marks.by_slide) for group in self.cohort.bags(slides)]
         return bags, self.targets(slides)
 
     def targets(self, slides: Sequence[str]) -> NDArray:
         return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))
+
+    def objective(self, split: Split) -> Objective:
+        return self.task.objective(self.targets(split.seen))
+
+    def calibrate(
+        self,
+        held_out: Sequence[tuple[Sequence[str], NDArray]],
+        trained: Sequence[str],
+        outputs_of: Callable[[list[Bag]], NDArray],
+        doubt: float = math.inf,
+    ) -> Calibration:
+        """For a model of the slides `trained`, from groups of other slides with their outputs."""
+        evidence = HeldOut(
+            outputs=np.concatenate([outputs for _, outputs in held_out], dtype=np.float64),
+            targets=np.concatenate([self.targets(slides) for slides, _ in held_out]),
+            patients=len(self.cohort.patients({s for slides, _ in held_out for s in slides})),
+            doubt=doubt,
+            of_trained=lambda: outputs_of(self.labelled(trained)[0]),
+        )
+        return self.task.calibrate(evidence, self.targets(trained), self.settings.coverage)
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:
         means = self.bags.means([slide] for slide in slides)

@@ -31,12 +31,12 @@ function showReviews() {
   for (const entry of standing) bySlide.get(entry.slide)?.push(entry);
   for (const row of rows) {
     const all = bySlide.get(row.dataset.slide);
-    const own = all.filter((entry) => entry.reader === reader.name);
+    const ofReader = all.filter((entry) => entry.reader === reader.name);
     const said = ["verdict", "diagnosis"].flatMap((kind) =>
-      own.filter((entry) => entry.kind === kind),
+      ofReader.filter((entry) => entry.kind === kind),
     );
     reviewCell(row).textContent =
-      said.map(({ text }) => text).join(": ") || (own.length ? "begun" : "");
+      said.map(({ text }) => text).join(": ") || (ofReader.length ? "begun" : "");
     row.dataset.isMarked = all.some(({ polygons }) => polygons?.length) ? "yes" : "";
   }
 }

@@ -35,7 +35,7 @@ export function merge(more) {
   for (const entry of more) entries.set(entry.id, entry);
   const ordered = [...entries.values()].sort((a, b) => a.time - b.time || (a.id < b.id ? -1 : 1));
   const names = new Map(
-    ordered.filter(({ kind }) => kind === "name").map((own) => [own.reader, own.text]),
+    ordered.filter(({ kind }) => kind === "name").map((entry) => [entry.reader, entry.text]),
   );
   history = ordered.map((entry) => ({ ...entry, reader: names.get(entry.reader) ?? entry.reader }));
   const latest = new Map(history.map((entry) => [subject(entry), entry]));

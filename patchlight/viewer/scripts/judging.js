@@ -10,13 +10,13 @@ import {
 import { data } from "../../heatmaps/scripts/slide.js";
 import { changes } from "./journal.js";
 import { site } from "./site.js";
-import { own, record, shifted } from "./slide_review.js";
+import { readersEntry, record, shifted } from "./slide_review.js";
 
 const CHOICES = { accepted: ["a", "Accept", "✓"], rejected: ["r", "Reject", "✗"] };
 let offered = -1;
 const keyOf = (index) =>
   `${data.modelId} ${data.lesions[index].peak.join(" ")} ${data.lesions[index].name}`;
-const judgement = (index) => own("finding", keyOf(index))?.text;
+const judgement = (index) => readersEntry("finding", keyOf(index))?.text;
 const nextOpen = (after) =>
   data.lesions.findIndex((_, index) => index > after && !judgement(index));
 

@@ -13,7 +13,7 @@ export const hasSeenCall = () =>
 export const visible = (kind) =>
   standing.filter((e) => isHere(e, kind) && (isOwn(e) || !site.pseudonyms));
 
-export const own = (kind, key = "") =>
+export const readersEntry = (kind, key = "") =>
   visible(kind).find((entry) => isOwn(entry) && entry.key === key);
 
 export function record(kind, fields, draft) {

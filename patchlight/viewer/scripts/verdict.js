@@ -3,16 +3,17 @@ import { byId, element, onKey } from "../../heatmaps/scripts/dom.js";
 import { data } from "../../heatmaps/scripts/slide.js";
 import { changes, reader, uuid } from "./journal.js";
 import { site } from "./site.js";
-import { hasSeenCall, own, record, visible } from "./slide_review.js";
+import { hasSeenCall, readersEntry, record, visible } from "./slide_review.js";
 
-const verdict = () => (own("verdict")?.model_id === data.modelId ? own("verdict").text : "");
+const verdict = () =>
+  readersEntry("verdict")?.model_id === data.modelId ? readersEntry("verdict").text : "";
 let draft;
 
 function setVerdict(text) {
   if (!hasSeenCall()) return;
   record("verdict", { text });
   if (!site.diagnoses.length) return;
-  const isTheCall = own("diagnosis")?.text === data.call;
+  const isTheCall = readersEntry("diagnosis")?.text === data.call;
   if (text === "agree" && !isTheCall) record("diagnosis", { text: data.call });
   if (text === "disagree" && isTheCall) record("diagnosis", { text: "" });
 }
@@ -43,7 +44,7 @@ function show() {
     byId(text).setAttribute("aria-pressed", verdict() === text);
   byId("reveal").hidden = hasSeenCall();
   const isTyping = byId("diagnosis").matches("input:focus");
-  if (hasSeenCall() && !isTyping) byId("diagnosis").value = own("diagnosis")?.text ?? "";
+  if (hasSeenCall() && !isTyping) byId("diagnosis").value = readersEntry("diagnosis")?.text ?? "";
   byId("comments").replaceChildren(
     ...visible("comment")
       .filter(({ key }) => key !== draft?.key)

@@ -97,7 +97,7 @@ def test_compare_pairs_the_patients_that_results_share(tmp_path, capsys):
     assert execute(["compare", str(first), str(second), "--out", str(tmp_path / "c")]) == 0
     assert "a/<b> minus b/<b>: AUROC +" in capsys.readouterr().out
     comparison = json.loads((tmp_path / "c" / "compare.json").read_text())
-    areas = [own["auroc"] for own in comparison["results"].values()]
+    areas = [performance["auroc"] for performance in comparison["results"].values()]
     assert (comparison["patients"], len(comparison["left_out"]["a/<b>"])) == (36, 4)
     assert areas[1] == pytest.approx(patchlight.status(second).metrics["patient"]["auroc"])
     assert comparison["differences"][0]["measures"]["auroc"]["difference"] == pytest.approx(

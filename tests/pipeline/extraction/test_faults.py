@@ -283,7 +283,7 @@ def test_an_encoders_error_stops_the_job_and_counts_against_no_slide(
     with pytest.raises(StoppedError, match="uncorrectable ECC error"):
         patchlight.extract(new_cohort / "slides", out=tmp_path / "out", **tiny)
     outcomes = [load_record(Outcome, path) for path in tmp_path.glob("out/outcomes/*.json")]
-    assert not any(own.crashes or own.status == "failed" for own in outcomes)
+    assert not any(outcome.crashes or outcome.status == "failed" for outcome in outcomes)
     assert (tmp_path / "out" / "slides.csv").exists() == bool(after_batches)
 
 

@@ -66,12 +66,12 @@ def test_views_lie_beside_unchanged_features(tmp_path, tiny, cohort, trained, fo
     patchlight.extract(cohort / "slides" / "s01.tiff", out=tmp_path, views=2, format=format, **tiny)
     assert stored_features(tmp_path)["s01"] == stored_features(trained)["s01"]
     features, rows = find_features(tmp_path), np.array([30, 40])
-    held = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
+    in_memory = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
     monkeypatch.setattr(bag_store, "MEMORY_SHARE", 0)
     streamed = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
-    assert len({own[rows].tobytes() for own in (held.instances, *held.views)}) == 3
-    for own, other in zip(held.views, streamed.views, strict=True):
-        np.testing.assert_array_equal(own[rows], other[rows])
+    assert len({view[rows].tobytes() for view in (in_memory.instances, *in_memory.views)}) == 3
+    for view, other in zip(in_memory.views, streamed.views, strict=True):
+        np.testing.assert_array_equal(view[rows], other[rows])
 
 
 def test_asking_for_views_encodes_again_and_the_model_says_that_it_had_them(
@@ -101,5 +101,5 @@ def test_training_on_views_unlearns_what_a_stain_changes():
             ModelSpec("instance-mean", (4,), 2), bags, labels, schedule=Schedule(epochs=10)
         ).model
         scores = score_bags(model, [Bag(instances(y, 0.8 - 0.6 * y)) for y in labels])
-        right.append(np.mean([own.bag_logits.argmax() for own in scores] == labels))
+        right.append(np.mean([scored.bag_logits.argmax() for scored in scores] == labels))
     assert right[0] < 0.3 < 0.7 < right[1]

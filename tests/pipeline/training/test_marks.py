@@ -7,7 +7,7 @@ import shapely
 
 from patchlight import InputError
 from patchlight.features.stored import Layout
-from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
+from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags, train_fold
 from patchlight.pipeline.training import crossval
 from patchlight.pipeline.training.marks import patch_classes
 from patchlight.tiling.annotations import Region
@@ -36,11 +36,14 @@ def test_two_marked_bags_tell_a_lesion_from_what_always_comes_with_it(options):
     hot = []
     for count in (0, 4):
         bags = [
-            Bag(own, marks=marks if i < count and i % 2 else None) for i, own in enumerate(arrays)
+            Bag(array, marks=marks if i < count and i % 2 else None)
+            for i, array in enumerate(arrays)
         ]
         spec = ModelSpec("conjunctive", (8,), 2, options)
         model = fit(spec, bags, labels, schedule=Schedule(epochs=8, learning_rate=0.005)).model
-        is_hot = np.array([own.instance_logits[:, 1] > 0 for own in score_bags(model, bags[5::2])])
+        is_hot = np.array(
+            [scores.instance_logits[:, 1] > 0 for scores in score_bags(model, bags[5::2])]
+        )
         hot.append((is_hot[:, :5].mean(), is_hot[:, 5:15].mean()))
     assert hot[0][1] > 0.8
     assert hot[1][0] > 0.8
@@ -62,9 +65,9 @@ def test_a_fold_sees_only_its_training_patients_marks(study, monkeypatch):
 
     def watched(spec, bags, *others, **named):
         seen.append([bag for bag in bags if bag.marks is not None])
-        return fit(spec, bags, *others, **named)
+        return train_fold(spec, bags, *others, **named)
 
-    monkeypatch.setattr(crossval, "fit", watched)
+    monkeypatch.setattr(crossval, "train_fold", watched)
     result = marked(study)
     assert result.metrics["marks"]["patches"] == {"normal": 1, "tumor": 4}
     assert not seen[int(by_slide(result.folder / "predictions.csv")["s002"]["fold"])]

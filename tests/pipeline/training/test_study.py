@@ -81,9 +81,9 @@ def test_a_class_with_the_separator_in_its_name_keeps_its_coverage(tmp_path):
 def test_subgroups_need_no_training_and_every_figure_has_its_data(tmp_path, monkeypatch):
     write_bags(tmp_path, 40, sex=lambda i: ("F", "M", "f ", "")[i // 10], age=lambda i: 40 + i)
     train(tmp_path, epochs=2)
-    monkeypatch.setattr("patchlight.pipeline.training.crossval.fit", None)
+    monkeypatch.setattr("patchlight.pipeline.training.crossval.train_fold", None)
     subgroups = train(tmp_path, epochs=2, by=["sex", "age"]).metrics["subgroups"]
-    assert {name: own["n"] for name, own in subgroups["sex"]["groups"].items()} == {
+    assert {name: group["n"] for name, group in subgroups["sex"]["groups"].items()} == {
         "F": 20,
         "M": 10,
         "(not given)": 10,

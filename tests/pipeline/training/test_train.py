@@ -40,7 +40,7 @@ def test_a_second_run_encodes_and_trains_nothing_and_mends_what_is_missing(
     trained_copy, cohort, monkeypatch
 ):
     monkeypatch.setattr("patchlight.pipeline.extraction.batch.NodeWorkers", None)
-    monkeypatch.setattr(crossval, "fit", None)
+    monkeypatch.setattr(crossval, "train_fold", None)
     before = snapshot(trained_copy)
     patchlight.run(
         cohort / "slides", labels=cohort / "labels.csv", out=trained_copy, workers=1, device="cpu"
@@ -251,8 +251,8 @@ def test_interrupted_training_goes_on_from_its_finished_folds(tmp_path, monkeypa
     train(tmp_path, "clean")
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, progress=interrupt)
-    fits, fit = [], crossval.fit
-    monkeypatch.setattr(crossval, "fit", lambda *a, **k: fits.append(1) or fit(*a, **k))
+    fits, fit = [], crossval.train_fold
+    monkeypatch.setattr(crossval, "train_fold", lambda *a, **k: fits.append(1) or fit(*a, **k))
     train(tmp_path)
     assert len(fits) == 1
     assert read_csv(tmp_path / "out" / "predictions.csv") == read_csv(

@@ -2,17 +2,17 @@
 
 import io
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from patchlight.atomic import write_text
+from patchlight.heatmaps.html import data_url
 from patchlight.store.tables import write_rows
-from patchlight.tasks.base import Plot
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -29,8 +29,21 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+class Plot(NamedTuple):
+    """A figure, and its data as the rows of a table. With no axes, it is a table alone."""
+
+    axes: Axes | None
+    rows: list[dict[str, Any]]
+
+
+def table(columns: Mapping[str, Iterable[Any]], **constant: Any) -> list[dict[str, Any]]:
+    """Rows from columns, each after the cells that all of them share."""
+    rows = zip(*columns.values(), strict=True)
+    return [constant | dict(zip(columns, row, strict=True)) for row in rows]
+
+
 def write_plots(folder: Path, draw: Callable[[], Mapping[str, Plot]]) -> dict[str, str]:
-    """Write what `draw` makes as NAME.svg and NAME.csv. Gives each SVG's text by its name."""
+    """Write what `draw` makes as NAME.svg and NAME.csv. Gives each SVG as a URL, by its name."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # Text stays text, and a browser has the fonts.
         plots = draw()
@@ -39,7 +52,7 @@ def write_plots(folder: Path, draw: Callable[[], Mapping[str, Plot]]) -> dict[st
         write_text(folder / f"{name}.svg", svg)
     for name, plot in plots.items():
         write_rows(folder / f"{name}.csv", plot.rows)
-    return pictures
+    return {name: data_url(svg.encode(), "image/svg+xml") for name, svg in pictures.items()}
 
 
 def new_axes(title: str, x: str, y: str, size: tuple[float, float] = (4.6, 4.0)) -> Axes:

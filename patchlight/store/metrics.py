@@ -1,0 +1,302 @@
+"""A result's metrics, of which metrics.json and compare.json are the serialised form.
+
+docs/metrics.md says what each field means. A field that was never set is left out of the file.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_serializer, model_validator
+
+from patchlight.atomic import write_text
+from patchlight.store.folder import OutputFolder
+from patchlight.store.records import Record, load_record
+
+Level = Literal["patient", "slide"]
+MetricsKind = Literal["cross-validation", "prediction", "evaluation", "comparison"]
+Interval = tuple[float, float]
+Columns = list[list[float]]
+"""A curve as its x values, followed by one or more lists of y values."""
+
+
+class Section(Record):
+    """A part of the metrics. `a | b` has the fields that either has set, as with dicts."""
+
+    def __or__(self, other: Self) -> Self:
+        return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
+
+    def without(self, *keys: str) -> Self:
+        return type(self)(**{key: getattr(self, key) for key in self.model_fields_set - {*keys}})
+
+    def document(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
+
+    def save(self, path: Path) -> None:
+        write_text(path, json.dumps(self.document(), indent=1, allow_nan=False) + "\n")
+
+
+class _Measured(Section):
+    """Measures by name, which in the file lie beside the other fields. None is not defined."""
+
+    n: int
+    measures: dict[str, float | None]
+    intervals: dict[str, Interval] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gathered(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"measures": {k: v for k, v in values.items() if k not in cls.model_fields}} | values
+
+    @model_serializer(mode="wrap")
+    def _spread(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        values = dump(self)
+        return {"n": self.n} | values.pop("measures", {}) | values
+
+
+class _OfMainMeasure(Section):
+    """Some of its keys in the file hold the name of the main measure, as `fold_auroc` does."""
+
+    KEYS: ClassVar[dict[str, str]]
+    measure: str = Field(default="", exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_field(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for field, pattern in cls.KEYS.items():
+            for match in filter(None, map(re.compile(pattern.format("(.+)")).fullmatch, values)):
+                values = values | {field: values[match[0]], "measure": match[1]}
+        return values
+
+    @model_serializer(mode="wrap")
+    def _by_key(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {self.KEYS.get(k, k).format(self.measure): v for k, v in dump(self).items()}
+
+
+class SurvivalCurve(Section):
+    time: list[float]
+    survival: list[float]
+    lower: list[float]
+    upper: list[float]
+    at_risk: list[int]
+
+
+class Curves(Section):
+    """What the report draws. Each task has some, and the dicts are by class or group."""
+
+    roc: dict[str, Columns] = {}
+    roc_band: dict[str, Columns] = {}
+    auroc: dict[str, float] = {}
+    precision_recall: dict[str, Columns] = {}
+    reliability: tuple[list[float], list[float], list[int]] | None = None
+    kaplan_meier: dict[str, SurvivalCurve] = {}
+    at_risk_times: list[float] = []
+    time_dependent_auroc: Columns = []
+    predicted_against_true: Columns = []
+    score_by_grade: dict[str, list[float]] = {}
+
+
+class Performance(_Measured):
+    """How well some patients or slides were predicted."""
+
+    events: int | None = None
+    labels: dict[str, int] = {}
+    prevalence: dict[str, float] = {}
+    mean_probability: dict[str, float] = {}
+    confusion: dict[str, dict[str, int]] = {}
+    targets: dict[str, "Performance"] = {}
+    curves: Curves = Curves()
+
+
+class Adjusted(_Measured):
+    """Whether a risk adds to some columns of the table."""
+
+    columns: list[str]
+    events: int
+    why_not: str = ""
+
+
+class Difference(Section):
+    difference: float
+    interval: Interval
+    p_value: float
+
+
+class Subgroups(Section):
+    level: Level
+    groups: dict[str, Performance]
+
+
+class Sites(_OfMainMeasure):
+    """The main measure of the site alone, and of mean pooling with sites mixed and kept apart."""
+
+    KEYS: ClassVar[dict[str, str]] = {
+        "alone": "site_alone_{}",
+        "mixed": "linear_{}_sites_mixed",
+        "apart": "linear_{}_sites_apart",
+    }
+    column: str
+    folds_keep_sites_whole: bool = False
+    alone: float | None = None
+    mixed: float | None = None
+    apart: float | None = None
+    per_site: dict[str, Performance] = {}
+    why_not_apart: str = ""
+
+
+class FalsePatches(Section):
+    median: float
+    mean: float
+    most: int
+    by_slide: dict[str, int]
+
+
+class LesionCounts(Section):
+    annotated: int
+    found: int
+    false: int
+    false_per_slide: list[int | float]
+    sensitivity: list[float] | None
+
+
+class PatchMetrics(Section):
+    """How well the patches explain the model and, if `ranked_by` is set, match annotations."""
+
+    aopcr: float | None = None
+    aopcr_slides: int = 0
+    n: int = 0
+    positives: int = 0
+    slides: int = 0
+    unannotated_positive_slides: list[str] = []
+    unreadable_annotations: list[str] = []
+    notes: list[str] = []
+    of_class: str = Field(default="", validation_alias="class", serialization_alias="class")
+    ranked_by: str = ""
+    average_precision: float | None = None
+    auroc: float | None = None
+    dice: float | None = None
+    false_patches: FalsePatches | None = None
+    froc: float | None = None
+    lesions: LesionCounts | None = None
+
+
+class MarkCounts(Section):
+    slides: int
+    patches: dict[str, int]
+    notes: list[str]
+
+
+class LeftOut(Section):
+    slide: str
+    row: int | None
+    status: str
+    reason: str
+
+
+class Flow(Section):
+    counts: dict[str, int]
+    reasons: list[LeftOut]
+
+
+class _OfTask(Section):
+    format_version: int = 1
+    kind: MetricsKind = "prediction"
+    task: str = "classification"
+    classes: tuple[str, ...] = ()
+    positive: str | None = None
+    cautions: list[str] = []
+
+
+class Metrics(_OfMainMeasure, _OfTask):
+    """metrics.json. Predictions that have no labels have no `slide`, and so no figures."""
+
+    KEYS: ClassVar[dict[str, str]] = {"by_fold": "fold_{}"}
+    model_id: str = ""
+    predictions_id: str = ""
+    network_share: float = 1.0
+    main_level: Level = "slide"
+    why_by_slide: str = ""
+    patients: int = 0
+    has_patients: bool = True
+    patient: Performance | None = None
+    slide: Performance | None = None
+    patch: PatchMetrics = PatchMetrics()
+    by_fold: dict[str, float | None] = {}
+    mean_pooling_baseline: dict[Level, Performance] = {}
+    against_baseline: dict[str, Difference] = {}
+    unlike_training_share: float | None = None
+    ink_alone_auroc: float | None = None
+    marks: MarkCounts | None = None
+    sites: Sites | None = None
+    flow: Flow | None = None
+    subgroups: dict[str, Subgroups] = {}
+    adjusted: Adjusted | None = None
+    labels_changed_after_call: list[str] = []
+    changed_labels: list[str] = []
+    evaluation: "Metrics | None" = None
+
+    @property
+    def levels(self) -> dict[Level, Performance]:
+        levels: dict[Level, Performance | None] = {"patient": self.patient, "slide": self.slide}
+        return {level: performance for level, performance in levels.items() if performance}
+
+    @property
+    def main(self) -> Performance:
+        return self.levels[self.main_level]
+
+    @property
+    def baseline(self) -> Performance | None:
+        return self.mean_pooling_baseline.get(self.main_level)
+
+
+class Pair(Section):
+    first: str
+    second: str
+    measures: dict[str, Difference]
+
+
+class Comparison(_OfTask):
+    """compare.json."""
+
+    patchlight_version: str
+    models: dict[str, str]
+    level: Level
+    slides: int
+    patients: int
+    left_out: dict[str, list[str]]
+    results: dict[str, Performance]
+    differences: list[Pair]
+
+
+class Share(Section):
+    yes: int
+    n: int
+    interval: Interval
+
+
+class Agreement(Section):
+    """One reader's work, and how far it agrees with the model."""
+
+    slides: int
+    agrees: Share | None
+    agrees_blind: Share | None
+    kappa: float | None
+    changed_after_call: int
+    accepted: int
+    rejected: int
+    regions: int
+
+
+def read_metrics(folder: OutputFolder) -> Metrics:
+    """The folder's metrics, with no field set if they are missing or damaged."""
+    return load_record(Metrics, folder.metrics) or Metrics()
+
+
+def write_metrics(folder: OutputFolder, metrics: Metrics) -> bool:
+    """Write the metrics unless the folder has the same. Says whether it did."""
+    metrics |= Metrics(format_version=metrics.format_version)
+    if is_new := metrics.document() != read_metrics(folder).document():
+        metrics.save(folder.metrics)
+    return is_new

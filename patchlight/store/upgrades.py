@@ -1,0 +1,43 @@
+"""model.json and result.json of format versions 1 and 2, as today's. This runs as they are opened.
+
+What those releases decided on loading is written out here, so that it stays as it was.
+"""
+
+from typing import Any
+
+from patchlight.class_names import likely_background
+
+RECORD_VERSION = 3
+_RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": "0.1.0"}
+_POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
+
+
+def upgraded_result(result: dict[str, Any]) -> dict[str, Any]:
+    if result.get("format_version") not in (1, 2):
+        return result
+    return {"has_prediction_files": False} | result | _RELEASED
+
+
+def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
+    if (version := model.get("format_version")) not in (1, 2):
+        return model
+    classes, background = model["classes"], model.get("background")
+    if version == 1:
+        background = likely_background(classes, model["target"])
+    is_detector = model["model"] == "conjunctive" and "background" in model["options"]
+    kind = "lesion-detector" if is_detector else model["model"]
+    suits_max = kind in _POOLED_BY_MAX and background in classes[: 1 if len(classes) == 2 else None]
+    has_probabilities = model["independent_patches"] and (version == 1 or background is not None)
+    return (
+        model
+        | _RELEASED
+        | {
+            "background": background,
+            "folds": [
+                f | {"kind": "burden" if f.get("is_burden") else kind} for f in model["folds"]
+            ],
+            "gives_patch_probability": has_probabilities,
+            "calibrates_patch_probability": version == 1,
+            "runs_hot": has_probabilities and not (is_detector or suits_max),
+        }
+    )
