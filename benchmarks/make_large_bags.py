@@ -60,32 +60,27 @@ def tissue(pool: np.ndarray, coords: np.ndarray, rng: np.random.Generator) -> np
     return first + rng.uniform(0, 0.5, (len(coords), 1)).astype("f4") * (second - first)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("extracted", type=Path, help="output folder of a mosaic cohort")
-    parser.add_argument("truth", type=Path, help="that cohort's truth folder")
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--slides", type=int, default=100)
-    parser.add_argument("--side", type=int, default=64, help="patches along a slide's edge")
-    parser.add_argument("--width", type=int, help="project the features to this many, for speed")
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-
-    normal, tumour = read_pools(args.extracted, args.truth)
-    if args.width:
+def write_bags(
+    normal: list[np.ndarray],
+    tumour: list[np.ndarray],
+    out: Path,
+    slides: int,
+    side: int,
+    width: int | None,
+    seed: int,
+) -> None:
+    if width:
         # The same projection for every cohort, so that a model trained on one fits the others.
-        basis = np.linalg.qr(
-            np.random.default_rng(0).normal(size=(normal[0].shape[1], args.width))
-        )[0]
+        basis = np.linalg.qr(np.random.default_rng(0).normal(size=(normal[0].shape[1], width)))[0]
         normal, tumour = ([one @ basis.astype("f4") for one in pool] for pool in (normal, tumour))
-    rng = np.random.default_rng(args.seed)
-    coords = np.argwhere(np.ones((args.side, args.side)))[:, ::-1] * FOOTPRINT_PX
-    edge_px = args.side * FOOTPRINT_PX
+    rng = np.random.default_rng(seed)
+    coords = np.argwhere(np.ones((side, side)))[:, ::-1] * FOOTPRINT_PX
+    edge_px = side * FOOTPRINT_PX
     for folder in ("features", "truth"):
-        (args.out / folder).mkdir(parents=True, exist_ok=True)
+        (out / folder).mkdir(parents=True, exist_ok=True)
     rows = [["slide", "patient", "label", "lesion_share"]]
-    for index in range(args.slides):
-        name = f"{args.out.name}-{index:03d}"
+    for index in range(slides):
+        name = f"{out.name}-{index:03d}"
         sources = rng.choice(len(normal), 3, replace=False)
         features = tissue(np.concatenate([normal[one] for one in sources]), coords, rng)
         share, marked = np.zeros(len(coords), "f4"), []
@@ -97,13 +92,27 @@ def main() -> None:
             features += share[:, None] * (cancer - features)
             properties = {"objectType": "annotation", "classification": {"name": "tumor"}}
             marked = [{"type": "Feature", "geometry": mapping(lesion), "properties": properties}]
-        with h5py.File(args.out / "features" / f"{name}.h5", "w") as file:
+        with h5py.File(out / "features" / f"{name}.h5", "w") as file:
             file["features"], file["coords"], file["share"] = features, coords, share
         collection = {"type": "FeatureCollection", "features": marked}
-        (args.out / "truth" / f"{name}.geojson").write_text(json.dumps(collection))
+        (out / "truth" / f"{name}.geojson").write_text(json.dumps(collection))
         rows.append([name, f"case-{name}", "tumor" if marked else "normal", f"{share.mean():.5f}"])
-    with (args.out / "labels.csv").open("w", newline="") as file:
+    with (out / "labels.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("extracted", type=Path, help="output folder of a mosaic cohort")
+    parser.add_argument("truth", type=Path, help="that cohort's truth folder")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--slides", type=int, default=100)
+    parser.add_argument("--side", type=int, default=64, help="patches along a slide's edge")
+    parser.add_argument("--width", type=int, help="project the features to this many, for speed")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    pools = read_pools(args.extracted, args.truth)
+    write_bags(*pools, args.out, args.slides, args.side, args.width, args.seed)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+from .commands.calibrate import calibrate as calibrate
 from .commands.check import CheckReport as CheckReport, check as check
 from .commands.collect import collect as collect
 from .commands.compare import compare as compare

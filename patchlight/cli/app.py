@@ -16,6 +16,7 @@ from patchlight.cli.flags import with_flags
 from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
 from patchlight.cli.terminal import reporting, say
 from patchlight.commands.keywords import (
+    CalibrateKeywords,
     CompareKeywords,
     EncodeKeywords,
     EvaluateKeywords,
@@ -48,6 +49,10 @@ AnyLabels = Annotated[
 ]
 Config = Annotated[Path | None, Parameter(help="A YAML file of settings. A flag beats it.")]
 SlideFolder = Annotated[Path | None, Parameter(help="Where the slides are, if they have moved.")]
+Model = Annotated[
+    Path, Parameter(help="The output folder of train, run or calibrate, or its model/.")
+]
+NewSlides = Annotated[Path, Parameter(help="Slides as for run, or features as for train.")]
 
 
 def _call(command: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -125,9 +130,8 @@ def train(
 @app.command(sort_key=6)
 @with_flags(PredictKeywords)
 def predict(
-    model: Annotated[Path, Parameter(help="The output folder of train or run, or its model/.")],
-    slides: Annotated[Path, Parameter(help="Slides as for run, or features as for train.")],
-    /, *, out: Out, labels: AnyLabels = None, config: Config = None,
+    model: Model, slides: NewSlides, /, *, out: Out, labels: AnyLabels = None,
+    config: Config = None,
     **settings: Any,
 ) -> int:  # fmt: skip
     """Give labels and heatmaps for new slides.
@@ -139,11 +143,22 @@ def predict(
     return print_result(result, "predictions.csv", "report.html", "heatmaps")
 
 
+@app.command(sort_key=6.5)
+@with_flags(CalibrateKeywords)
+def calibrate(
+    model: Model, slides: NewSlides, /, *, labels: Labels, out: Out, config: Config = None,
+    **settings: Any,
+) -> int:  # fmt: skip
+    """Fit a model's calls, false-alarm rates and novelty to a few of another lab's slides."""
+    named = {"labels": labels, "out": out, "config": config}
+    return print_result(_call(patchlight.calibrate, model, slides, **settings, **named), "model")
+
+
 @app.command(sort_key=7)
 @with_flags(EvaluateKeywords)
 def evaluate(
     folder: Folder, /, *, labels: Labels,
-    annotations: Annotated[Path | None, Parameter(help="QuPath or ASAP files, by slide.")] = None,
+    annotations: Annotated[Path | None, Parameter(help="Outlines or masks, by slide.")] = None,
     config: Config = None, **settings: Any,
 ) -> int:  # fmt: skip
     """Score a folder's predictions against labels and annotations."""

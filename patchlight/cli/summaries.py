@@ -127,6 +127,14 @@ def _print_metrics(metrics: Metrics) -> None:
         false = patch.false_patches
         normal = f"; false patches on the median normal slide: {false.median:g}" if false else ""
         say(f"Over a probability of 0.5: Dice {patch.dice:.3f}{froc}{normal}.")
+    if area := patch.area:
+        size = "" if area.mean_error_mm2 is None else f", or {area.mean_error_mm2:.3g} mm²"
+        say(f"Mean error of a slide's positive share: {area.mean_error_of_share:.3f}{size}.")
+    if check := metrics.map_check:
+        normal, others = (f"{maps.with_findings:.0%}" for maps in (check.background, check.others))
+        say(f"The maps show a lesion on {normal} of background slides, and {others} of the others.")
+    if metrics.doubted_labels:
+        say(f"Labels that the model doubts most: {listing(metrics.doubted_labels)}.")
     _print_cautions(metrics.cautions)
 
 

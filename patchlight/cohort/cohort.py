@@ -1,7 +1,7 @@
 """The labelled slides that a model is trained on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from patchlight.cohort.labels import LabelRow
@@ -17,7 +17,7 @@ class Cohort:
     stratum_of: dict[str, str]
     stratum_noun: str = "class"
 
-    def labels(self, bags: Iterable[list[str]]) -> list[str]:
+    def labels(self, bags: Iterable[Sequence[str]]) -> list[str]:
         """Each bag's label, which all of its slides share."""
         return [str(self.rows[bag[0]].label) for bag in bags]
 

@@ -52,6 +52,7 @@ FEATURE_SUFFIXES = (".h5", ".hdf5", ".zarr", ".pt", ".npy")
 PATH_COLUMNS = ("path", "slide_path", "wsi", "filename", "file", "slide")
 _LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 _ANNOTATION_NAME = re.compile(r"(.+)\.(?:xml|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE)
+_MASK_NAME = re.compile(r"(.+?)(?:[_-]mask)?(?:\.ome)?\.(?:png|tiff?)", re.IGNORECASE)
 _SAMPLES, _SAMPLE_BYTES = 32, 32_768
 
 
@@ -125,14 +126,25 @@ def annotated_slide(path: Path) -> str:
     return slide_name(match[1]) if match else ""
 
 
-def find_annotations(source: Path) -> dict[str, Path]:
-    """Annotation files by the name of their slide, which may keep its extension."""
+def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
+    """Annotation files by the name of their slide, which may keep its extension.
+
+    Pictures are taken for masks if that is asked, or if there are no outlines.
+    """
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a folder of annotation files.")
-    paths = walk(source) if source.is_dir() else [source]
+    paths = list(walk(source)) if source.is_dir() else [source]
     named = [(slide, path) for path in paths if (slide := annotated_slide(path))]
+    if with_masks or not named:
+        outlined, masks = dict(named), ((_MASK_NAME.fullmatch(path.name), path) for path in paths)
+        named += [
+            (slide, path) for m, path in masks if m and (slide := slide_name(m[1])) not in outlined
+        ]
     if not named:
-        raise InputError(f"{source} has no annotations. Files must end in .geojson, .json or .xml.")
+        raise InputError(
+            f"{source} has no annotations. Files must end in .geojson, .json or .xml, or be masks "
+            "that end in .png or .tif."
+        )
     if clashes := name_clashes(named):
         raise InputError("\n".join(clashes))
     return dict(named)

@@ -9,11 +9,12 @@ from itertools import chain, compress
 from pathlib import Path
 
 from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.folds import assign_folds, stable_folds, validation_mask
+from patchlight.cohort.folds import stable_folds, validation_mask
 from patchlight.cohort.labels import LabelRow
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
+from patchlight.models.dealing import assign_folds
 from patchlight.store.records import digest
 from patchlight.store.settings import Settings
 from patchlight.text import count, listing, same_id

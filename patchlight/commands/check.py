@@ -32,7 +32,7 @@ from patchlight.pipeline.extraction.slide_notes import (
 )
 from patchlight.pipeline.extraction.supervisor import Setup
 from patchlight.pipeline.training.marks import check_marks
-from patchlight.pipeline.training.request import Request, check_model
+from patchlight.pipeline.training.request import Request, check_model, describe_model
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -179,7 +179,9 @@ def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, O
     try:
         task, cohort = request.read(headers)
         request.splits(cohort)
-        report.notes.extend(request.describe(task, cohort))
+        report.notes.extend(
+            [cohort.describe(), *task.notes, describe_model(task, request.settings)]
+        )
         report.notes.extend(check_marks(task, cohort.rows, request.settings))
         report.notes.extend(site_warnings(task, cohort, request.settings))
     except InputError as error:

@@ -19,6 +19,7 @@ from patchlight.errors import InputError
 from patchlight.pipeline.cautions import metrics_of, predictions_id, with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
+from patchlight.pipeline.evaluation.map_check import check_predicted
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
 from patchlight.pipeline.evaluation.subgroups import metrics_by_column
 from patchlight.pipeline.prediction.tables import write_prediction_tables
@@ -58,6 +59,8 @@ def evaluate(
 
     figures = metrics_by_level(task, predictions) | Metrics(flow=flow(accounts))
     figures |= metrics_by_column(task, predictions, table)
+    if map_check := check_predicted(predictions, task.background):
+        figures |= Metrics(map_check=map_check)
     if swayed := labels_changed_after_call([output], predictions):
         figures |= Metrics(labels_changed_after_call=swayed)
     if kind == "train":
@@ -68,9 +71,7 @@ def evaluate(
         about = Metrics(predictions_id=predictions_id(predictions), has_patients=table.has_patients)
         metrics = metrics_of(info, task, "evaluation") | about | figures
     if annotations is not None:
-        patch = patch_metrics(
-            output, as_path(annotations), truth, task, resolved.annotation_class, progress
-        )
+        patch = patch_metrics(output, as_path(annotations), truth, task, resolved, progress)
         metrics |= Metrics(patch=metrics.patch | patch)
     if kind == "predict":
         migrate_predictions(output)

@@ -31,6 +31,7 @@ class _Tissue(_Table, total=False):
     keep_ink: bool
     roi: AnyPath | None
     roi_class: Several | None
+    annotation_value: Several
     masks: AnyPath | None
     retile: bool
     slide_timeout: float
@@ -82,6 +83,7 @@ class _Training(_Result, total=False):
     background: str | None
     annotations: AnyPath | None
     annotation_class: Several | None
+    annotation_value: Several
     position: Literal["none", "weights", "predictor", "both"]
     neighbours: bool
     folds: int
@@ -105,10 +107,13 @@ class RunKeywords(_Training, _Recipe, total=False):
     pass
 
 
-class PredictKeywords(_Result, _Import, _Tissue, EncodeKeywords, total=False):
-    shard: str | None
+class CalibrateKeywords(_Result, _Import, _Tissue, EncodeKeywords, total=False):
     only_listed: bool
     model_class: str | None
+
+
+class PredictKeywords(CalibrateKeywords, total=False):
+    shard: str | None
 
 
 class CompareKeywords(_Table, total=False):
@@ -117,6 +122,7 @@ class CompareKeywords(_Table, total=False):
 
 class EvaluateKeywords(CompareKeywords, total=False):
     annotation_class: Several | None
+    annotation_value: Several
     by: Several
 
 

@@ -1,6 +1,7 @@
 """The strip under a picture of a slide: a caption, a key and a scale bar."""
 
 import math
+from collections.abc import Sequence
 
 from PIL import Image, ImageDraw
 
@@ -16,12 +17,19 @@ class Footer:
     """A picture, unscaled at the top left of a canvas, with room to write below it."""
 
     def __init__(
-        self, picture: Image.Image, mpp: float, caption: str, note: str = "", caution: str = ""
+        self,
+        picture: Image.Image,
+        mpp: float,
+        caption: str,
+        notes: Sequence[str] = (),
+        cautions: Sequence[str] = (),
     ) -> None:
         width = max(picture.width, NARROWEST_PX)
         self._line = width // 60 + 3
         self._top = picture.height + self._line // 2
-        remarks = [(text, fill) for text, fill in ((note, _TEXT), (caution, _CAUTION)) if text]
+        remarks = [(text, _TEXT) for text in notes if text] + [
+            (text, _CAUTION) for text in cautions
+        ]
         self.canvas = Image.new("RGB", (width, self._y(5.9 + 1.5 * len(remarks))), "white")
         self.canvas.paste(picture)
         self._draw = ImageDraw.Draw(self.canvas)

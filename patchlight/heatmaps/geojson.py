@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from patchlight.heatmaps.false_alarms import in_words
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.scores import PatchScores
 
@@ -39,7 +40,9 @@ def write_geojson(scores: PatchScores, path: Path, *, whole: bool = True) -> Non
         rows = np.sort(np.argsort(-strength, kind="stable")[:MOST_TILES])
     about: dict[str, object] = {"type": "FeatureCollection", "model_id": scores.model_id}
     if findings := scores.findings:
-        about |= {"lesions": findings.count, "positive_share": round(findings.positive_share, 8)}
+        about |= {"lesions": findings.count, "candidates": findings.candidate_count}
+        about |= {"positive_share": round(findings.positive_share, 8)}
+        about |= {"positive_mm2": findings.positive_mm2, "cautions": scores.summary.cautions}
     about |= {"is_whole": False} if is_cut else {}
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{json.dumps(about, separators=(",", ":"))[:-1]},"features":[')
@@ -67,16 +70,28 @@ def _tiles(
 
 
 def _lesions(scores: PatchScores) -> Iterator[str]:
+    """A class is never the bare one, so that a model's lesion cannot pass for a reader's."""
+    if (findings := scores.findings) is None:
+        return
     origin = scores.overview.qupath_corner
-    for number, lesion in enumerate(scores.findings.lesions if scores.findings else [], 1):
-        shifted = shapely.transform(lesion.outline, lambda points: (points - origin).round(2))
-        properties = {
+    for number, lesion in enumerate(findings.lesions + findings.candidates, 1):
+        name, description, measurements = f"Lesion {number}", "", lesion.measurements()
+        of_class = {"name": f"Predicted {lesion.of_class}", "color": _LESION_COLOUR}
+        if number > len(findings.lesions):
+            name = f"Faint candidate {number}"
+            measurements = {
+                key: measurements[key] for key in ("peak_probability", "false_alarm_rate")
+            }
+            of_class = {"name": f"Predicted {lesion.of_class}, faint", "color": [_COLD_COLOUR] * 3}
+        if rate := lesion.false_alarm_rate:
+            description = f"Of normal slides, {in_words(rate)} would show one as strong."
+        properties: dict[str, object] = {
             "objectType": "annotation",
-            "name": f"Lesion {number}",
+            "name": name,
+            "description": description,
             "isLocked": True,
-            # Not the bare class, so that a model's lesion never passes for a pathologist's.
-            "classification": {"name": f"Predicted {lesion.of_class}", "color": _LESION_COLOUR},
-            "measurements": lesion.measurements(),
         }
+        properties |= {"classification": of_class, "measurements": measurements}
+        shifted = shapely.transform(lesion.outline, lambda points: (points - origin).round(2))
         geometry = shapely.geometry.mapping(shifted)
         yield json.dumps({"type": "Feature", "geometry": geometry, "properties": properties})

@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.heatmaps.paint import paint
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.smoothing import SAMPLES, between_centres
+from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 
 # Weight and evidence shrink as bags grow, so both are shown times the number of patches.
@@ -62,6 +65,15 @@ class Layer:
         colours = self.palette.take(levels, axis=0)
         colours[np.isnan(values)] = 0
         return colours
+
+    def painted(
+        self, coords: NDArray, footprint_px: int, window: Window, rows: NDArray | slice = np.s_[:]
+    ) -> Pixels:
+        """The window's RGBA colours, from some rows' patches. A probability runs smoothly."""
+        patches = (self.values[rows], coords[rows], footprint_px, window)
+        if self.kind == "probability" and footprint_px >= SAMPLES * window.downsample:
+            return self.colours(between_centres(*patches))
+        return paint(*patches, self.colours)
 
 
 def layers(scores: PatchScores, of_class: str) -> list[Layer]:

@@ -1,6 +1,6 @@
 """A slide's findings: its hot patches joined into lesions, and measured."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,18 +9,23 @@ from numpy.typing import NDArray
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import pdist
+from scipy.special import logit
 
+from patchlight.heatmaps.false_alarms import MOST_FALSE_ALARMS, FalseAlarms, in_words
 from patchlight.heatmaps.scored_tissue import ScoredTissue
+from patchlight.heatmaps.smoothing import smooth_outline
+from patchlight.text import count
 
 HOT_PROBABILITY = 0.5
 MOST_LESIONS = 100
+SUREST = 1 - 1e-6
 # Rounding can leave a pixel between neighbours, which growing and shrinking closes.
 GROWTH_PX = 0.75
 
 
 @dataclass(frozen=True)
 class Lesion:
-    """Hot patches that touch. `outline` is in level-0 pixels, clipped to the tissue.
+    """Hot patches that touch. `outline` is smooth, in level-0 pixels and clipped to the tissue.
 
     `peak_px` is the centre of the likeliest patch. A slide with no known scale has no sizes.
     """
@@ -32,72 +37,115 @@ class Lesion:
     peak_probability: float
     area_mm2: float | None
     diameter_mm: float | None
+    false_alarm_rate: float | None = None
 
     def measurements(self) -> dict[str, float]:
         """What is known of it, under the exported names."""
-        names = ("area_mm2", "diameter_mm", "peak_probability", "patches")
+        names = ("area_mm2", "diameter_mm", "peak_probability", "patches", "false_alarm_rate")
         values = {name: getattr(self, name) for name in names}
         return {name: round(value, 6) for name, value in values.items() if value is not None}
 
 
 @dataclass(frozen=True)
 class Findings:
-    """A slide's number of lesions, their share of its tissue, and the largest of them in order.
+    """What a slide's map shows.
 
-    `unsure_patches` counts those whose probability is near a half.
+    Attributes:
+        lesions: The largest of the `count` lesions that background slides seldom show the like of.
+        candidates: The strongest of the `candidate_count` others.
+        positive_share: The share of the scored tissue that is hot, be it lesion or candidate.
+        positive_mm2: That tissue's area.
+        unsure_patches: How many have a probability near a half.
     """
 
     lesions: list[Lesion]
     count: int
+    candidates: list[Lesion]
+    candidate_count: int
     positive_share: float
-    unsure_patches: int = 0
+    positive_mm2: float | None
+    unsure_patches: int
 
     def describe(self) -> str:
-        if not self.count:
+        if not self.count + self.candidate_count:
             return f"No lesion: no patch has a probability over {HOT_PROBABILITY:.0%}."
         share = "under 0.01" if self.positive_share < 1e-4 else f"{100 * self.positive_share:.3g}"
-        text = f"{self.count:,} lesion{'s' * (self.count > 1)}, in {share}% of the tissue."
-        if longest := max(lesion.diameter_mm or 0 for lesion in self.lesions):
-            text += f" Longest diameter {longest:.2f} mm."
-        return text
+        others = count(self.candidate_count, "candidate")
+        if not self.count:
+            return f"{others}, in {share}% of the tissue, but none stands out as a lesion."
+        found = count(self.count, "lesion") + (f" and {others}" if self.candidate_count else "")
+        longest = max(lesion.diameter_mm or 0 for lesion in self.lesions)
+        size = f" Longest diameter {longest:.2f} mm." if longest else ""
+        return f"{found}, in {share}% of the tissue.{size}"
+
+    def describe_risk(self) -> str:
+        """How often the clearest finding's like is a false alarm."""
+        if not (rates := [found.false_alarm_rate for found in self.lesions or self.candidates]):
+            return ""
+        if None in rates:
+            return "How often normal slides show the like has not been measured."
+        how_many = in_words(min(filter(None, rates)))
+        doubt = "" if self.lesions else " That does not clear this slide."
+        return f"Of normal slides, {how_many} would show one as strong as the clearest.{doubt}"
+
+
+def strongest_lesion(probabilities: Iterable[NDArray], coords: NDArray, footprint_px: int) -> float:
+    """The greatest strength of any class's lesion, or 0."""
+    groups = (p[rows] for p in probabilities for rows in hot_groups(p, coords, footprint_px))
+    return max(map(_strength, groups), default=0.0)
 
 
 def find_lesions(
-    probabilities: Mapping[str, NDArray], coords: NDArray, footprint_px: int, tissue: ScoredTissue
+    probabilities: Mapping[str, NDArray],
+    coords: NDArray,
+    footprint_px: int,
+    tissue: ScoredTissue,
+    false_alarms: FalseAlarms | None,
 ) -> Findings:
     """A slide's lesions, from each patch's probability of every class that a lesion can be of."""
-    shares = tissue.shares(coords, footprint_px)
     groups = [
         (name, patches)
         for name, likely in probabilities.items()
         for patches in hot_groups(likely, coords, footprint_px)
     ]
-    sizes = np.array([shares[patches].sum() for _, patches in groups])
+    strengths = np.array([_strength(probabilities[name][patches]) for name, patches in groups])
+    rates = false_alarms.rates(strengths, len(coords)) if false_alarms else None
+    is_faint = np.zeros(len(groups), bool) if rates is None else rates > MOST_FALSE_ALARMS + 1e-9
+    areas = tissue.areas(coords, footprint_px)
+    sizes = np.array([areas[patches].sum() for _, patches in groups])
     mm = (tissue.overview.slide_mpp or 0) / 1000
 
-    def measure(name: str, patches: NDArray) -> Lesion:
-        outline = _outline(coords[patches], footprint_px)
-        if shares[patches].min() < 1:
-            outline = tissue.clip(outline)
+    def measure(index: int) -> Lesion:
+        (name, patches), likely = groups[index], probabilities[groups[index][0]]
+        squares = tissue.clip(_squares(coords[patches], footprint_px))
         x, y = (coords[patches[0]] + footprint_px // 2).tolist()
+        diameter_px = float(pdist(shapely.get_coordinates(squares.convex_hull)).max())
         return Lesion(
             of_class=name,
-            outline=outline,
+            outline=tissue.clip(smooth_outline(likely, patches, coords, footprint_px)),
             patches=len(patches),
             peak_px=(x, y),
-            peak_probability=float(probabilities[name][patches[0]]),
-            area_mm2=outline.area * mm**2 or None,
-            diameter_mm=float(pdist(shapely.get_coordinates(outline.convex_hull)).max()) * mm
-            or None,
+            peak_probability=float(likely[patches[0]]),
+            area_mm2=float(sizes[index]) * mm**2 if mm else None,
+            diameter_mm=diameter_px * mm or None,
+            false_alarm_rate=None if rates is None else float(rates[index]),
         )
 
-    largest = [measure(*groups[i]) for i in np.argsort(-sizes, kind="stable")[:MOST_LESIONS]]
-    largest.sort(key=lambda lesion: (-round(lesion.outline.area), -lesion.peak_probability))
-    share = float(sizes.sum() / shares.sum()) if sizes.any() else 0.0
-    unsure = sum(
-        np.sum(np.abs(likely - HOT_PROBABILITY) < 0.3) for likely in probabilities.values()
+    listed = np.lexsort((-strengths, -sizes.round() * ~is_faint, is_faint))[:MOST_LESIONS]
+    unsure = sum(np.sum(np.abs(p - HOT_PROBABILITY) < 0.3) for p in probabilities.values())
+    return Findings(
+        lesions=[measure(index) for index in listed if not is_faint[index]],
+        count=int(np.sum(~is_faint)),
+        candidates=[measure(index) for index in listed if is_faint[index]],
+        candidate_count=int(is_faint.sum()),
+        positive_share=float(sizes.sum() / areas.sum()) if sizes.any() else 0.0,
+        positive_mm2=float(sizes.sum()) * mm**2 if mm else None,
+        unsure_patches=int(unsure),
     )
-    return Findings(largest, len(groups), share, int(unsure))
+
+
+def _strength(probabilities: NDArray) -> float:
+    return float(logit(probabilities.clip(max=SUREST)).sum())
 
 
 def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: int) -> list[NDArray]:
@@ -113,7 +161,7 @@ def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: int) -> li
     return np.split(hot[order], np.flatnonzero(np.diff(group_of[order])) + 1)
 
 
-def _outline(coords: NDArray, footprint_px: int) -> shapely.Geometry:
+def _squares(coords: NDArray, footprint_px: int) -> shapely.Geometry:
     merged = shapely.union_all(_runs(coords, footprint_px)[0])
     shrunk = merged.buffer(-GROWTH_PX, join_style="mitre").simplify(0, preserve_topology=False)
     return shapely.set_precision(shrunk, 1)

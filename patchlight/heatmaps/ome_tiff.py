@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +31,9 @@ def write_blended(
         windows = tile_windows(level)
         stored = (resampled(overview.pixels, overview, window) for window in windows)
         bare = read_tiles(slide, windows) if slide else stored
-        painted = _painted(layer.values, scores, windows)
-        for window, pixels, values in zip(windows, bare, painted, strict=True):
-            yield tint(pixels, layer.colours(values), scores.tissue.within(window), opacity)
+        for window, pixels, rows in zip(windows, bare, _near(scores, windows), strict=True):
+            colours = layer.painted(scores.coords, scores.footprint_px, window, rows)
+            yield tint(pixels, colours, scores.tissue.within(window), opacity)
 
     downsample = mpp / slide.mpp if slide else overview.downsample
     options = {"dtype": np.uint8, "photometric": "rgb", "compression": "jpeg"}
@@ -47,8 +46,11 @@ def write_raw(scores: PatchScores, path: Path) -> None:
 
     def tiles(level: Window) -> Iterator[NDArray]:
         windows = tile_windows(level)
-        planes = (_painted(values, scores, windows) for values in channels.values())
-        return (tile.astype(np.float32) for tile in chain.from_iterable(planes))
+        for values in channels.values():
+            for window, rows in zip(windows, _near(scores, windows), strict=True):
+                yield paint(values[rows], scores.coords[rows], scores.footprint_px, window).astype(
+                    "f4"
+                )
 
     metadata = {"axes": "CYX", "Channel": {"Name": list(channels)}}
     options = {"dtype": np.float32, "photometric": "minisblack", "compression": "zlib"}
@@ -95,13 +97,13 @@ def _levels(overview: Overview, downsample: float) -> list[Window]:
     return levels
 
 
-def _painted(values: NDArray, scores: PatchScores, windows: list[Window]) -> Iterator[NDArray]:
-    """Each window's painted values. A tile looks only through the patches of its own row."""
+def _near(scores: PatchScores, windows: list[Window]) -> Iterator[NDArray]:
+    """The patches within a patch of each window. A tile looks only through those of its own row."""
     row_top, in_row = math.nan, np.arange(0)
+    grown, side_px = scores.coords - scores.footprint_px, 3 * scores.footprint_px
     for window in windows:
         if window.origin_px[1] != row_top:
             row_top = window.origin_px[1]
             row = Window(window.origin_px, window.downsample, (2**31, TILE_PX))
-            in_row = np.flatnonzero(row.touches(scores.coords, scores.footprint_px))
-        inside = in_row[window.touches(scores.coords[in_row], scores.footprint_px)]
-        yield paint(values[inside], scores.coords[inside], scores.footprint_px, window)
+            in_row = np.flatnonzero(row.touches(grown, side_px))
+        yield in_row[window.touches(grown[in_row], side_px)]

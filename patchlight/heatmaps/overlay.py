@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
@@ -15,7 +16,7 @@ from patchlight.heatmaps.fonts import font
 from patchlight.heatmaps.footer import Footer
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import OPACITY, paint, tint
+from patchlight.heatmaps.paint import OPACITY, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
@@ -48,10 +49,10 @@ class OverlayStyle:
 def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: OverlayStyle) -> None:
     layer = main_layer(scores)
     bare, window = backdrop
-    painted = paint(layer.values, scores.coords, scores.footprint_px, window, layer.colours)
+    painted = layer.painted(scores.coords, scores.footprint_px, window)
     picture = Image.fromarray(tint(bare, painted, scores.tissue.within(window), style.opacity))
-    if scores.findings:
-        _mark_lesions(picture, scores.findings.lesions, window)
+    if findings := scores.findings:
+        _mark_lesions(picture, findings.lesions, window)
     if style.side_by_side:
         gap = np.full((len(bare), max(4, picture.width // 100), 3), 255, np.uint8)
         picture = Image.fromarray(np.hstack([bare, gap, np.asarray(picture)]))
@@ -65,10 +66,8 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         picture,
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
         caption=f"{scores.slide}: {caption}",
-        note=scores.findings.describe() if scores.findings else "",
-        caution=" ".join(
-            f"{line.partition('. ')[0].rstrip('.')}." for line in scores.summary.cautions
-        ),
+        notes=[findings.describe(), findings.describe_risk()] if findings else [],
+        cautions=[f"{text.partition('. ')[0].rstrip('.')}." for text in scores.summary.cautions],
     )
     footer.colour_bar(layer.title, _legend(layer, style.opacity), layer.ticks)
 
@@ -93,22 +92,21 @@ def _mark_lesions(picture: Image.Image, lesions: list[Lesion], window: Window) -
         [lesion.outline for lesion in lesions],
         lambda points: (points - window.origin_px) / window.downsample - 0.5,
     )
-    for ring in shapely.get_rings(shapely.get_parts(outlines)):
-        draw.line(np.rint(ring.coords).ravel().tolist(), _OUTLINE, unit, joint="curve")
+    rings = [
+        np.rint(ring.coords).ravel().tolist()
+        for ring in shapely.get_rings(shapely.get_parts(outlines))
+    ]
+    # A dark line alone is lost on dense tissue, and a light one on pale tissue.
+    for colour, width in (("white", 2 + 2 * unit), (_OUTLINE, 2 * unit)):
+        for ring in rings:
+            draw.line(ring, colour, width, joint="curve")
     size = 8 + 10 * unit
     for number, outline in enumerate(outlines[:MOST_NUMBERED], 1):
         corners = shapely.get_coordinates(outline)
         above = corners[corners[:, 1].argmin()] - (0, 0.8 * size)
         x, y = np.maximum(np.minimum(above, np.subtract(picture.size, size)), 0.7 * size).tolist()
-        draw.text(
-            (x, y),
-            str(number),
-            _OUTLINE,
-            font(size),
-            "mm",
-            stroke_width=unit + 1,
-            stroke_fill="white",
-        )
+        halo: dict[str, Any] = {"stroke_width": unit + 1, "stroke_fill": "white"}
+        draw.text((x, y), str(number), _OUTLINE, font(size), "mm", **halo)
 
 
 def _legend(layer: Layer, opacity: float) -> Image.Image:

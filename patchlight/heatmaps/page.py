@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from patchlight.heatmaps.backdrop import Backdrop
+from patchlight.heatmaps.false_alarms import in_words
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
 from patchlight.heatmaps.paint import OPACITY
@@ -85,6 +86,7 @@ def page_values(
             }
             for lesion in (findings.lesions if findings else [])
         ],
+        "candidates": [polygons_of(c.outline) for c in (findings.candidates if findings else [])],
         "pictures": {p: picture_url(p) for p in pictured}
         if picture_url
         else _pictures(scores, slide, pictured),
@@ -93,6 +95,7 @@ def page_values(
         "title": scores.slide,
         "scores": scores,
         "support": support(scores),
+        "in_words": in_words,
         "overview_url": data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))),
         "opacity": OPACITY,
         "data": data | more_data,

@@ -11,8 +11,9 @@ from patchlight.tiling.planes import Mask
 from patchlight.tiling.reader import Pixels
 
 OPACITY = 0.5
+SHARING_SAMPLES, MOST_SHARING_PX = 20, 3000
 # Dense tissue is nearly black in grey, and would hide the colours.
-_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.6).astype(np.uint8)
+_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.65).astype(np.uint8)
 
 
 def paint(
@@ -26,7 +27,11 @@ def paint(
 
     The work, with `shown_as`, is done once for each cell between the patches' edges.
     """
-    boxes, (width, height) = window.boxes(coords, footprint_px), window.size_px
+    # A patch far smaller than a pixel touches no window, and must still show in its own.
+    margin = window.downsample / 2 if footprint_px < window.downsample else 0
+    inside = window.touches(coords - margin, footprint_px + 2 * margin)
+    values, (width, height) = values[inside], window.size_px
+    boxes = window.boxes(coords[inside], footprint_px)
     across, down = np.union1d(boxes[:, ::2], (0, width)), np.union1d(boxes[:, 1::2], (0, height))
     boxes[:, ::2], boxes[:, 1::2] = (
         across.searchsorted(boxes[:, ::2]),
@@ -37,6 +42,18 @@ def paint(
     totals = _sum_over_boxes(values, boxes, shape)
     cells = shown_as(np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0.5))
     return cells.repeat(np.diff(across), axis=1).repeat(np.diff(down), axis=0)
+
+
+def unshared(coords: NDArray[np.int64], footprint_px: int) -> NDArray[np.float64]:
+    """How much of its square is each patch's own, if patches share what they have in common."""
+    corner, step = coords.min(axis=0), footprint_px / SHARING_SAMPLES
+    step = max(step, np.ptp(coords, axis=0).max() / MOST_SHARING_PX)
+    width, height = np.ceil((np.ptp(coords, axis=0) + footprint_px) / step).astype(int)
+    boxes = Window(tuple(corner), step, (width, height)).boxes(coords, footprint_px)
+    sums = cv2.integral(1 / _sum_over_boxes(np.ones(len(boxes)), boxes, (height, width)).clip(1))
+    left, top, right, bottom = boxes.T
+    inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return inside / ((right - left) * (bottom - top))
 
 
 def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY) -> Pixels:
@@ -52,7 +69,10 @@ def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY
         cv2.LUT(cv2.cvtColor(bare, cv2.COLOR_RGB2GRAY), _LIGHTENED), cv2.COLOR_GRAY2RGB
     )
     under = cv2.addWeighted(bare, max(0, 1 - 2 * opacity), grey, min(1, 2 * opacity), 0)
-    hues = cv2.cvtColor(colours[warm], cv2.COLOR_RGBA2RGB)
+    # Up to half opacity the colour is a filter and not a sheet, so that nuclei stay dark.
+    solid = max(0, 2 * opacity - 1)
+    light = cv2.convertScaleAbs(grey, alpha=1 - solid, beta=255 * solid)
+    hues = cv2.multiply(cv2.cvtColor(colours[warm], cv2.COLOR_RGBA2RGB), light, scale=1 / 255)
     heat = cv2.addWeighted(under, 1 - opacity, hues, opacity, 0)
     share = strength[warm] / np.float32(255)
     tinted[warm] = cv2.blendLinear(heat, bare, share, 1 - share)

@@ -12,12 +12,13 @@ from numpy.typing import NDArray
 from scipy.special import softmax
 
 from patchlight.errors import InputError
+from patchlight.heatmaps.false_alarms import FalseAlarms
 from patchlight.heatmaps.lesions import Findings, find_lesions
 from patchlight.heatmaps.scored_tissue import ScoredTissue
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.planes import Mask
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _OPTIONAL = ("logits", "score", "weight", "evidence")
 
 
@@ -69,6 +70,8 @@ class PatchScores:
         background: The class that holds no lesion, if it is known.
         scale: What the outputs mean, unless they are the logits of classes.
         tissue_mask: The tissue as it was found before, so that every export measures alike.
+        counted_mask: The part of that which has an area, unless all of it has.
+        false_alarms: What the model finds in background slides, if that was measured.
     """
 
     slide: str
@@ -88,12 +91,14 @@ class PatchScores:
     background: str | None = None
     tissue_mask: Mask | None = None
     scale: Scale | None = None
+    counted_mask: Mask | None = None
+    false_alarms: FalseAlarms | None = None
 
     @cached_property
     def tissue(self) -> ScoredTissue:
         if self.tissue_mask is None:
             return ScoredTissue.find(self.overview, self.coords, self.footprint_px)
-        return ScoredTissue(self.tissue_mask, self.overview)
+        return ScoredTissue(self.tissue_mask, self.overview, self.counted_mask)
 
     @cached_property
     def findings(self) -> Findings | None:
@@ -105,7 +110,9 @@ class PatchScores:
             name: probabilities[:, self.classes.index(name)]
             for name in (names if self.background else [self.drawn_class])
         }
-        return find_lesions(by_class, self.coords, self.footprint_px, self.tissue)
+        return find_lesions(
+            by_class, self.coords, self.footprint_px, self.tissue, self.false_alarms
+        )
 
     def probabilities(self) -> NDArray[np.float64] | None:
         """Each patch's own probability of each class."""
@@ -155,8 +162,7 @@ class PatchScores:
         jpeg, placement = self.overview.pack()
         with h5py.File(path, "w", locking=False) as file:
             file.attrs.update(
-                # A reader of version 1 would pass over `score`, and draw something else.
-                format_version=1 if self.score is None and self.scale is None else FORMAT_VERSION,
+                format_version=2 if self.logits is None else FORMAT_VERSION,
                 slide=self.slide,
                 model_id=self.model_id,
                 basis=self.inputs_digest,
@@ -167,8 +173,11 @@ class PatchScores:
                 slide_logits=self.slide_logits,
                 footprint_px=self.footprint_px,
             )
-            if self.scale:
-                file.attrs["scale"] = json.dumps(asdict(self.scale))
+            for name in ("scale", "false_alarms"):
+                if record := getattr(self, name):
+                    file.attrs[name] = json.dumps(asdict(record))
+            if self.tissue.counted is not None:
+                file.create_dataset("counted", data=self.tissue.counted, compression=1)
             file["coords"] = self.coords
             file["overview"] = jpeg
             file["overview"].attrs["placement"] = json.dumps(placement)
@@ -198,6 +207,10 @@ class PatchScores:
                     background=attrs.get("background") or None,
                     tissue_mask=file["tissue"][:] if "tissue" in file else None,
                     scale=Scale(**json.loads(attrs["scale"])) if "scale" in attrs else None,
+                    counted_mask=file["counted"][:] if "counted" in file else None,
+                    false_alarms=FalseAlarms(**json.loads(attrs["false_alarms"]))
+                    if "false_alarms" in attrs
+                    else None,
                     **{name: file[name][:] for name in _OPTIONAL if name in file},
                 )
         except (OSError, KeyError) as error:

@@ -76,15 +76,24 @@ def fit_mean_pooling(
 
 
 def mean_pooling_share(
-    objective: Objective, network: NDArray, pooled: NDArray, labels: NDArray
+    objective: Objective, network: NDArray, pooled: NDArray, labels: NDArray, refit: bool = False
 ) -> float:
-    """Each has a say by the square of how far it brings held-out bags' loss under chance."""
+    """Each has a say by the square of how far it brings held-out bags' loss under chance.
+
+    With `refit` the network is judged as calibration would leave it. A detector's logits are those
+    of its hottest patches, far too sure for a slide even when they rank slides well.
+    """
+    from sklearn.linear_model import LogisticRegression
+
     if len(labels) < 2:
         return 0.5
-    targets = objective.encode(labels, network.shape[1])
+    targets, judged = objective.encode(labels, network.shape[1]), network
+    if refit and len(set(labels)) == network.shape[1]:
+        line = LogisticRegression(class_weight="balanced").fit(network, labels)
+        judged = line.predict_log_proba(network)
     chance, *losses = (
         float(objective.losses(torch.tensor(logits).float(), targets) @ objective.weights(targets))
-        for logits in (0 * network, network, pooled)
+        for logits in (0 * network, judged, pooled)
     )
     gains = np.square(np.subtract(chance, losses).clip(min=0) / len(labels) + LEAST_GAIN)
     # In quarters, so that a few bags' luck does not give each fold another scale.

@@ -47,7 +47,8 @@ class ModelRecord:
         needs_background: Whether it trains every patch of a background slide as background.
         with_background: The kind that takes its place in a study with a background.
         start: How it starts in such a study.
-        stops_early: Whether the validation part chooses its epoch.
+        members: How many networks a fold has. One network stops early, as the validation part
+            says. Of several, each leaves out another part of all the bags, and runs to the end.
         blended: When it is averaged with mean pooling.
     """
 
@@ -60,7 +61,7 @@ class ModelRecord:
     needs_background: bool = False
     with_background: str | None = None
     start: Start = at_random
-    stops_early: bool = True
+    members: int = 1
     blended: Literal["never", "always", "with no background"] = "never"
 
     def is_blended(self, has_background: bool) -> bool:
@@ -83,7 +84,7 @@ MODELS = {
         ".detector:LesionDetector",
         needs_background=True,
         start=from_each_lesion,
-        stops_early=False,
+        members=3,
         blended="always",
     ),
     "conjunctive-sigmoid": _summing(".poolings:Conjunctive", {"gate": "sigmoid"}),
@@ -117,19 +118,22 @@ def choose_kind(name: str, options: dict[str, Any], has_background: bool) -> str
     has_background &= options.get("position") not in ("predictor", "both")
     if record.needs_background and not has_background:
         raise InputError(
-            f"The model {name} needs a class whose slides hold no lesion, and a --position of none "
-            "or weights. Name the class with --background, or leave out --model."
+            f"The model {name} is for a classification with a background class (--background, or "
+            "background= in Python), and a --position of none or weights. Give those, or take the "
+            "default model."
         )
     return record.with_background if has_background and record.with_background else name
 
 
-def describe_kind(kind: str, has_background: bool) -> str:
-    record = find_record(kind)
+def describe_kind(name: str, options: dict[str, Any], has_background: bool) -> str:
+    record = find_record(kind := choose_kind(name, options, has_background))
     blend = ", blended with mean pooling" if record.is_blended(has_background) else ""
     evidence = (
         " Its patches' evidence adds up to the slide's output." if record.has_evidence else ""
     )
-    return f"The model is '{kind}'{blend}.{evidence}"
+    is_mixing = not record.scores_patches_alone or options.get("position") in ("predictor", "both")
+    maps = " It scores no patch alone, so its maps show attention." if is_mixing else ""
+    return f"The model is '{kind}'{blend}.{evidence}{maps}"
 
 
 def network_class(kind: str) -> type:
@@ -190,7 +194,12 @@ class ModelSpec:
 
 def in_study(spec: ModelSpec, background: int | None) -> ModelSpec:
     """The spec under the name of its kind, with the options that start it in this study."""
-    background = spec.options.get("background") if background is None else background
+    if background is not None and (
+        isinstance(background, bool | float) or background not in range(spec.classes)
+    ):
+        raise InputError(f"background is {background!r}. Give a class number under {spec.classes}.")
+    if spec.options.get("background", background) != background:
+        raise InputError("Give the background as background=, and not among the model's options.")
     kind = choose_kind(spec.name, spec.options, background is not None)
     start = {} if background is None else find_record(kind).start(spec.classes, background)
     return replace(spec, name=kind, options=start | spec.options)

@@ -1,7 +1,7 @@
 """Scoring whole bags, of any size, with one model or an ensemble."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError
 from patchlight.models.bags import Bag, Batch, collate, similar_sizes
 from patchlight.models.base import MILModel, Output
+from patchlight.models.committee import mean_output
 
 VALUES_PER_PASS = 8_000_000
 
@@ -57,8 +58,7 @@ def _each_scored(
     budget = instances_per_pass(bags[0]) if bags else 1
     for group in similar_sizes([len(bag) for bag in bags], budget):
         outputs = _outputs(ensemble, [bags[index] for index in group], budget)
-        given = [part.name for part in fields(Output) if getattr(outputs[0], part.name) is not None]
-        means = {n: torch.stack([getattr(o, n) for o in outputs]).mean(0).cpu() for n in given}
+        means = {k: v.cpu() for k, v in vars(mean_output(outputs)).items() if v is not None}
         logits = means.pop("bag_logits").numpy()
         for row, index in enumerate(group):
             of_instances = {

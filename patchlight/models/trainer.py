@@ -56,10 +56,10 @@ def fit(
     """
     schedule, objective = schedule or Schedule(), objective or CrossEntropy()
     shape, outputs = _sizes(spec, bags)
-    targets = _targets(shape, outputs, objective, bags, labels)
+    targets = checked_targets(shape, outputs, objective, bags, labels)
     stopping = None
     if validation is not None:
-        stopping = _Stopping(validation[0], _targets(shape, outputs, objective, *validation))
+        stopping = _Stopping(validation[0], checked_targets(shape, outputs, objective, *validation))
     rng = np.random.default_rng(seed)
     if device != "cpu":
         bags = kept_on(device, bags, int(DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]))
@@ -190,7 +190,7 @@ def _sizes(spec: ModelSpec | MILModel, bags: Sequence[Bag]) -> tuple[tuple[int, 
     return tuple(bags[0].instances.shape[1:]), bag_logits(copy.deepcopy(spec), bags[:1]).shape[1]
 
 
-def _targets(
+def checked_targets(
     shape: tuple[int, ...],
     outputs: int,
     objective: Objective,
@@ -201,6 +201,8 @@ def _targets(
     if not bags or len(values) != len(bags):
         raise InputError(f"Got {len(bags)} bags and {len(values)} labels. Give one label per bag.")
     for index, bag in enumerate(bags):
+        if not isinstance(bag, Bag):
+            raise InputError(f"Bag {index} is a {type(bag).__name__}. Give Bag(array).")
         if len(bag) == 0 or tuple(bag.instances.shape[1:]) != shape:
             raise InputError(
                 f"Bag {index} has shape {bag.instances.shape}. The model needs at least one "

@@ -19,6 +19,10 @@ from patchlight.text import count, listing
 CAUTIONS_LOGGER = "patchlight.cautions"
 NOTABLE_FALL = 0.05
 RUNS_HOT = "This model can make normal tissue look hot. Check coloured tissue under the overlay."
+BAD_MAP = (
+    "This model's map does not tell normal slides from the others. Do not rely on its colours or "
+    "lesions. A pathology encoder, more patients or marked regions can mend that."
+)
 _NO_MAPS = "There are no heatmaps, as this model scores no single patch."
 _STALE = "The figures are from before some slides were predicted. Run 'patchlight evaluate' again."
 _NO_PATIENTS = (
@@ -30,6 +34,7 @@ _NO_PATIENTS = (
 def metrics_of(info: ModelInfo, task: Task, kind: MetricsKind) -> Metrics:
     """What metrics say of their model and task, before any figure."""
     about = Metrics(kind=kind, task=task.name, classes=task.outputs, positive=task.positive)
+    about |= Metrics(map_check=info.map_check) if info.map_check else Metrics()
     return about | Metrics(model_id=info.model_id, network_share=info.network_share())
 
 
@@ -44,6 +49,7 @@ def with_cautions(
     sentences = [
         *[_STALE] * (metrics.predictions_id not in ("", predictions_id(predictions))),
         *_outvoted(metrics, info),
+        *map_cautions(metrics, info),
         *leakage(predictions),
         *[_NO_PATIENTS] * (not metrics.has_patients),
         *_calibration(task, info, is_training),
@@ -71,8 +77,34 @@ def _outvoted(metrics: Metrics, info: ModelInfo) -> Iterator[str]:
         maps = " The maps are the network's alone, so they may not show why a slide was called."
         yield (
             f"The network's share of the predictions is {metrics.network_share:.0%}. The rest is "
-            "mean pooling, the linear baseline, which the network did not beat on validation "
-            f"patients.{maps if info.gives_patch_probability else ''}"
+            f"mean pooling, the linear baseline.{maps if info.gives_patch_probability else ''}"
+        )
+
+
+def map_cautions(metrics: Metrics, info: ModelInfo) -> Iterator[str]:
+    checks = (info.map_check, metrics.map_check)
+    if check := next((check for check in checks if check and not check.tells_apart), None):
+        normal, others = check.background, check.others
+        where = "In the model's own check" if check is info.map_check else "With these labels"
+        yield (
+            f"{BAD_MAP} {where}, {normal.hot_share:.1%} of a {info.background} slide "
+            f"is hot, against {others.hot_share:.1%} of another, and {normal.with_findings:.0%} "
+            f"have a lesion, against {others.with_findings:.0%}."
+        )
+    folds = info.folds if metrics.kind == "cross-validation" else ()
+    references = [
+        calibration.false_alarms
+        for calibration in (info.calibration, *(f.calibration for f in folds))
+    ]
+    if reasons := [
+        reference.why_no_rates for reference in references if reference and reference.why_no_rates
+    ]:
+        which = (
+            "Lesions" if references[0] and references[0].why_no_rates else "In some folds, lesions"
+        )
+        yield (
+            f"{which} have no false-alarm rate, because {reasons[0]}. Every hot spot is "
+            "then listed as a lesion."
         )
 
 
@@ -107,17 +139,20 @@ def leakage(predictions: Collection[SlidePrediction]) -> Iterator[str]:
 
 def _calibration(task: Task, info: ModelInfo, is_training: bool) -> Iterator[str]:
     skipped = [fold.calibration.why_not for fold in info.folds if fold.calibration.why_not]
-    if why_not := info.calibration.why_not:
+    why_not = info.calibration.why_not
+    if why_not and info.lab and "calls" in info.lab.fitted:
+        yield f"Only the calls' offsets were fitted to this lab, because {why_not}."
+    elif why_not:
         yield f"The model is not calibrated, because {why_not}. {task.display.uncalibrated}"
     elif is_training and skipped:
         yield (
             f"In {len(skipped)} of {count(len(info.folds), 'fold')} the predictions below are not "
-            f"calibrated, because {skipped[0]}. The saved model is."
+            f"calibrated; in the first, {skipped[0]}. The saved model is calibrated."
         )
     if not info.calibration.offset:
         yield (
             "This model is from an earlier patchlight, and its probabilities take all classes to "
-            "be equally common. They overstate a rare class; train it again to mend that."
+            "be equally common. They overstate a rare class; 'train OLD --out NEW' mends that."
         )
 
 

@@ -122,6 +122,22 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
             "class. Patches were weighted by rank, and a lesion is a set of touching patches with "
             "a probability over 0.5."
         )
+    if (members := info.folds[0].members) > 1:
+        sentences.append(
+            f"Each fold's network was the mean of {members}, each trained without another part "
+            "of the fold's patients, who then served as its validation part."
+        )
+    if (reference := info.calibration.false_alarms) and not reference.why_no_rates:
+        sentences.append(
+            "A lesion's false-alarm rate is the conformal rank of its summed log-odds among the "
+            f"strongest lesions of held-out {info.background} slides, allowing for the slide's "
+            "size. Those with a rate over 0.1 were not counted as lesions."
+        )
+    if info.lab:
+        sentences.append(
+            f"With the weights unchanged, the model's {listing(info.lab.fitted)} were fitted "
+            f"again on {count(info.lab.slides, 'slide')} of the lab at which it was used."
+        )
     if info.views:
         sentences.append(
             f"Training drew on {count(info.views, 'randomly restained view')} of each slide too."

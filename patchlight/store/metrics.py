@@ -161,6 +161,12 @@ class LesionCounts(Section):
     sensitivity: list[float] | None
 
 
+class AreaError(Section):
+    slides: int
+    mean_error_mm2: float | None
+    mean_error_of_share: float
+
+
 class PatchMetrics(Section):
     """How well the patches explain the model and, if `ranked_by` is set, match annotations."""
 
@@ -180,6 +186,23 @@ class PatchMetrics(Section):
     false_patches: FalsePatches | None = None
     froc: float | None = None
     lesions: LesionCounts | None = None
+    area: AreaError | None = None
+
+
+class MapsOf(Section):
+    """Some slides' maps: their mean share of hot patches, and the share that have a lesion."""
+
+    slides: int
+    hot_share: float
+    with_findings: float
+
+
+class MapCheck(Section):
+    """Held-out background slides' maps against the other slides'."""
+
+    background: MapsOf
+    others: MapsOf
+    tells_apart: bool
 
 
 class MarkCounts(Section):
@@ -228,6 +251,8 @@ class Metrics(_OfMainMeasure, _OfTask):
     against_baseline: dict[str, Difference] = {}
     unlike_training_share: float | None = None
     ink_alone_auroc: float | None = None
+    map_check: MapCheck | None = None
+    doubted_labels: list[str] = []
     marks: MarkCounts | None = None
     sites: Sites | None = None
     flow: Flow | None = None

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from patchlight.errors import InputError
+from patchlight.heatmaps.false_alarms import FalseAlarms
 from patchlight.models.catalog import BURDEN, MODELS
 from patchlight.models.own_code import is_own_code
 from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import MapCheck
 from patchlight.store.recipe import Origin, TissueChoice
 from patchlight.store.records import Record, digest, load_record
 from patchlight.store.replacement import finish_replacement
@@ -33,6 +35,7 @@ class Calibration(Record):
         least_probability: A class this likely is in the prediction set. None gives no set.
         parameters: What else a task has fitted, by name.
         why_not: Why nothing could be fitted, if so.
+        false_alarms: What the model finds in background slides that it has not seen.
     """
 
     temperature: float | tuple[float, ...] = 1.0
@@ -41,6 +44,7 @@ class Calibration(Record):
     least_probability: float | None = None
     parameters: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     why_not: str = ""
+    false_alarms: FalseAlarms | None = None
 
     def apply(self, outputs: NDArray) -> NDArray[np.float64]:
         return np.asarray(outputs, np.float64) / self.temperature + (self.offset or 0)
@@ -49,7 +53,7 @@ class Calibration(Record):
 class FoldInfo(Record):
     """One fold's model. Its calibration was fitted inside the fold's training part.
 
-    `kind` names its network, which is averaged with mean pooling if that has a share.
+    `kind` names its `members` networks, which are averaged with mean pooling if that has a share.
     """
 
     name: str
@@ -57,6 +61,22 @@ class FoldInfo(Record):
     epoch: int
     calibration: Calibration
     mean_pooling_share: float = 0.0
+    members: int = 1
+
+
+class Lab(Record):
+    """What `calibrate` has fitted to another lab's slides.
+
+    Attributes:
+        fitted: Which of "calls", "false-alarm rates" and "novelty".
+        centre: The lab's mean feature, from which novelty is measured.
+        limit: The distance from there that counts as a novelty of 1.
+    """
+
+    slides: int
+    fitted: tuple[str, ...]
+    centre: tuple[float, ...] = ()
+    limit: float = 1.0
 
 
 class ModelInfo(Record):
@@ -107,6 +127,8 @@ class ModelInfo(Record):
     weights_sha256: str
     splits_digest: str = ""
     calibrated_on: Literal["test", "validation"] = "test"
+    map_check: MapCheck | None = None
+    lab: Lab | None = None
     # Hashes of the slides' contents and the patients' ids. A model is shared, so it holds no names.
     training_slides: tuple[str, ...]
     training_patients: tuple[str, ...] = ()

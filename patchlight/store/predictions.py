@@ -14,7 +14,7 @@ from patchlight.store.records import Record, load_record
 FEWEST_SHIFTED = 5
 LEAST_STANDING_OUT = 1.25
 _GREATEST = {"largest_area_mm2": "area_mm2", "longest_diameter_mm": "diameter_mm"}
-FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST)
+FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST, "positive_mm2", "candidates")
 
 
 class BagPrediction(Record):
@@ -47,21 +47,24 @@ class LesionRow(Record):
     patches: int
     x: int
     y: int
+    false_alarm_rate: float | None = None
 
 
 class SlideFindings(Record):
-    """A slide's number of lesions, their share of its tissue, and the largest of them."""
+    """A slide's numbers of lesions and of faint candidates, its hot tissue, and the listed ones."""
 
     lesions: int
     positive_share: float
     largest: tuple[LesionRow, ...]
     unsure_patches: int = 0
+    candidates: int = 0
+    positive_mm2: float | None = None
 
     def cells(self) -> dict[str, object]:
         """The slide's cells in predictions.csv. With no lesion, each is 0."""
-        cells: dict[str, object] = {"lesions": self.lesions, "positive_share": self.positive_share}
+        cells = self.model_dump(include=set(FINDINGS_COLUMNS))
         for column, field in _GREATEST.items():
-            values = [getattr(lesion, field) for lesion in self.largest]
+            values = [getattr(lesion, field) for lesion in self.largest[: self.lesions]]
             cells[column] = None if None in values else max(values, default=0)
         return cells
 

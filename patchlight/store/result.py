@@ -100,7 +100,7 @@ def clear_tables(folder: OutputFolder) -> None:
 
 def require_result(root: Path) -> tuple[Kind, ModelInfo]:
     finish_replacement(folder := OutputFolder(root))
-    if has_unrecorded_result(folder):
+    if has_unrecorded_result(folder) and folder.table("predictions").exists():
         raise InputError(f"{folder.result} is damaged or lost. Run the command that made it again.")
     result = read_result(folder)
     if result is None or result.model is None:

@@ -88,13 +88,27 @@ class TilingSettings(_Group):
     keep_ink: bool = False
     """Do not drop what looks like marker pen."""
     roi: Path | None = None
-    """A folder of QuPath or ASAP annotations, named like the slides. Only they are tiled."""
+    """A folder of annotations or label masks, named like the slides. Only they are tiled."""
     roi_class: Several = ()
     """Tile only the annotations of this class. It can be repeated."""
+    annotation_value: Several = ()
+    """NUMBER=CLASS says what a value means, if --annotations or --roi are PNG or TIFF masks. The
+    class 'ignore' counts for nothing. It can be repeated."""
     masks: Path | None = None
     """A folder of annotations that correct some slides' masks: 'tissue' adds, 'ignore' removes."""
     retile: bool = False
     """Find the tissue again, and encode again, in slides that an earlier release has tiled."""
+
+    @field_validator("annotation_value")
+    @classmethod
+    def _are_values(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
+        matches = [re.fullmatch(r"\s*(\d{1,9})\s*=\s*([^=,]*[^=,\s])\s*", pair) for pair in pairs]
+        named = {int(match[1]): match[2] for match in matches if match}
+        if len(named) < len(pairs):
+            raise ValueError("name each number once, each in an option of its own, as in 2=cancer")
+        return tuple(
+            f"{n}={'ignore' if name.lower() == 'ignore' else name}" for n, name in named.items()
+        )
 
 
 class EncodingSettings(_Group):

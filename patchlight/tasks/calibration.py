@@ -15,7 +15,9 @@ THRESHOLDS = (0.05, 0.95)
 BIAS_DOUBT = 3.0
 FEWEST_PATIENTS = 30
 # With fewer, a fitted threshold is further from the best than the prevalence is.
-FEWEST_PER_CLASS = FEWEST_ERRORS = 10
+FEWEST_PER_CLASS = 10
+# The threshold allows for this share of labels being wrong, so that a few cannot drag it.
+WRONG_LABELS = 0.05
 
 
 def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
@@ -93,15 +95,25 @@ def _scaling(
 
 def _threshold(logits: NDArray, labels: NDArray, prevalence: NDArray, is_fitted: bool) -> float:
     """The probability from which both classes' errors count alike: the prevalence, or a fit."""
-    from sklearn.linear_model import LogisticRegression
-
     if len(prevalence) > 2:
         return 0.5
-    even, cut = logits - np.log(prevalence), 0.5
-    rarest, errors = np.bincount(labels, minlength=2).min(), np.sum(even.argmax(axis=1) != labels)
-    if is_fitted and rarest >= FEWEST_PER_CLASS and errors >= FEWEST_ERRORS:
-        # A class-balanced logistic fit is steadier than a sample's best cut.
-        line = LogisticRegression(class_weight="balanced").fit(np.diff(even), labels)
-        if (slope := line.coef_.item()) > 0:
-            cut = softmax([0, -line.intercept_.item() / slope])[1].clip(*THRESHOLDS)
+    cut = 0.5
+    if is_fitted and np.bincount(labels, minlength=2).min() >= FEWEST_PER_CLASS:
+        cut = _even_cut(np.diff(logits - np.log(prevalence))[:, 0], labels)
     return round(float(softmax(np.log(prevalence * [1 - cut, cut]))[1]), 4)
+
+
+def _even_cut(log_odds: NDArray, labels: NDArray) -> float:
+    """Where a class-balanced logistic curve crosses a half. It is steadier than the best cut."""
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    weights, signs = len(labels) / 2 / np.bincount(labels)[labels], 2 * labels - 1
+
+    def loss(values: NDArray) -> float:
+        of_label = expit(signs * math.exp(values[0]) * (log_odds - values[1]))
+        fit = weights @ np.log(WRONG_LABELS + (1 - 2 * WRONG_LABELS) * of_label)
+        return values @ values / 2 - fit
+
+    _, cut = minimize(loss, np.zeros(2), bounds=[(-2, 2), (None, None)]).x
+    return float(expit(cut).clip(*THRESHOLDS))

@@ -22,6 +22,8 @@ from patchlight.text import decode
 LARGEST_ANNOTATION_BYTES = 100_000_000
 DEEPEST_NESTING = 32
 ANNOTATED_SHARE = 0.5
+# The class of areas that count neither for nor against.
+IGNORED = "ignore"
 Corner = Sequence[int]
 """The level-0 point from which QuPath counts."""
 _ASAP_AREAS = ("polygon", "spline", "rectangle")
@@ -67,9 +69,24 @@ def read_annotations(path: Path, corner: Corner) -> list[Region]:
 
 
 def is_annotated(
-    regions: list[Region], coords: NDArray[np.int64], footprint_px: float
+    regions: list[Region],
+    coords: NDArray[np.int64],
+    footprint_px: float,
+    known: NDArray | float = 1,
 ) -> NDArray[np.bool_]:
-    """Whether at least half of each patch lies in the regions."""
+    """Whether at least half of each patch, or of its `known` share, lies in the regions."""
+    shares = covered(regions, coords, footprint_px)
+    return (np.asarray(known) > 0) & (shares >= ANNOTATED_SHARE * known - 1e-9)
+
+
+def known_shares(regions: list[Region], coords: NDArray[np.int64], footprint_px: float) -> NDArray:
+    """How much of each patch is not to be ignored. A sliver along an outline is nothing."""
+    ignored = [region for region in regions if region.name == IGNORED]
+    return (1 - covered(ignored, coords, footprint_px)).round(2)
+
+
+def covered(regions: list[Region], coords: NDArray[np.int64], footprint_px: float) -> NDArray:
+    """How much of each patch lies in the regions."""
     patches = shapely.box(*coords.T, *(coords + footprint_px).T)
     areas = shapely.get_parts(shapely.union_all([region.shape for region in regions]))
     shapely.prepare(areas)
@@ -78,7 +95,7 @@ def is_annotated(
     on_edge = ~shapely.contains(areas[area], patches[patch])
     overlaps = shapely.intersection(areas[area[on_edge]], patches[patch[on_edge]])
     shares[on_edge] = shapely.area(overlaps) / footprint_px**2
-    return np.bincount(patch, shares, minlength=len(coords)) >= ANNOTATED_SHARE - 1e-9
+    return np.bincount(patch, shares, minlength=len(coords))
 
 
 def _unpacked(path: Path) -> bytes:

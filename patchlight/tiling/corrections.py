@@ -10,6 +10,7 @@ import shapely
 from patchlight.errors import InputError
 from patchlight.text import listing, same_text
 from patchlight.tiling.annotations import Corner, read_annotations
+from patchlight.tiling.label_masks import is_mask
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.planes import Mask
 from patchlight.tiling.tissue import TissueMask
@@ -34,6 +35,11 @@ class Corrections(NamedTuple):
 
 
 def read_corrections(path: Path, corner: Corner) -> Corrections:
+    if is_mask(path):
+        raise InputError(
+            f"{path} is a picture, and --masks takes outlines in GeoJSON or XML. Label masks go "
+            "with --annotations, or with --roi to choose what is tiled."
+        )
     # QuPath ends the names of its classes for such things with a star.
     named = [(same_text(r.name or "").rstrip("*"), r.shape) for r in read_annotations(path, corner)]
     if unknown := sorted({name for name, _ in named} - {*_ADDING, *_REMOVING}):

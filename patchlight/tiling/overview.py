@@ -63,6 +63,11 @@ class Overview:
         return self.own_corner or self.bounds[:2]
 
     @property
+    def is_blank(self) -> bool:
+        """Whether it is grey, as is the stand-in for a slide that is not at hand."""
+        return np.array_equal(self.pixels[..., 0], self.pixels[..., 1])
+
+    @property
     def mpp(self) -> float:
         """NaN if the slide's scale is not known, as with some other tools' features."""
         return (self.slide_mpp or math.nan) * self.downsample

@@ -61,7 +61,8 @@ def blob_centres(mask):
 
 def is_warm(pixels):
     _, green, blue = np.moveaxis(pixels[..., :3].astype(int), 2, 0)
-    return ndimage.binary_opening(green - blue > 35, iterations=2)
+    across_outlines = ndimage.binary_closing(green - blue > 35, np.ones((3, 3)), iterations=6)
+    return ndimage.binary_opening(ndimage.binary_fill_holes(across_outlines), iterations=2)
 
 
 @pytest.mark.parametrize("has_slide", [True, False])
@@ -99,13 +100,16 @@ def test_in_the_geojson_as_qupath_counts(marked, tmp_path):
     hot = [feature for feature in tiles if feature["properties"]["measurements"]["p_tumor"] > 0.5]
     regions = features[len(tiles) :]
     assert len(tiles) == len(scores.coords)
-    for chosen in (hot, regions):
+    # A smooth outline leans a little towards a side that has no cold patch.
+    for chosen, within_px in ((hot, 1), (regions, scores.footprint_px / 20)):
         found = [
             shapely.geometry.shape(feature["geometry"]).centroid.coords[0] for feature in chosen
         ]
-        assert np.array(sorted(found)) == pytest.approx(np.array(sorted(centres.tolist())), abs=1)
+        assert len(found) == len(centres)
+        assert all(np.abs(found - centre).max(axis=1).min() <= within_px for centre in centres)
     properties = regions[0]["properties"]
-    assert properties["measurements"]["area_mm2"] == pytest.approx(0.112**2, rel=0.01)
+    # Four patches lie over each point, and only one of them is hot.
+    assert properties["measurements"]["area_mm2"] == pytest.approx(0.112**2 / 4, rel=0.01)
     assert set(properties["classification"]) == {"name", "color"}
 
 

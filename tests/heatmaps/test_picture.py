@@ -48,8 +48,9 @@ def test_only_hot_tissue_is_painted_and_the_rest_is_the_slides_own_pixels(sectio
     # The mask's edge is good to 5 µm, and the lesion's number stands above it.
     assert not is_changed[:, :52].any()
     assert not is_changed[:15].any()
-    assert not is_changed[230:].any()
-    assert not is_changed[:, 240:].any()
+    # The colour fades out before the next patch's centre.
+    assert not is_changed[300:].any()
+    assert not is_changed[:, 300:].any()
 
 
 def test_a_hot_patch_in_which_no_tissue_is_found_is_still_shown(section, tmp_path):

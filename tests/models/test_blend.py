@@ -41,6 +41,17 @@ def test_it_gets_no_share_where_it_is_blind_and_all_where_the_network_is_loudly_
     assert share(3 * right, right) == 0.75
 
 
+def test_a_detector_that_ranks_well_keeps_its_say_though_it_calls_every_slide_tumour():
+    rng, labels = np.random.default_rng(0), np.arange(100) % 2
+    network, pooled = (
+        np.outer(2 * labels - 1 + rng.normal(0, noise, 100), [-1, 1]) for noise in (0.6, 1.2)
+    )
+    eager = network + np.array([-3, 3])
+    shares = [mean_pooling_share(CrossEntropy(), eager, pooled / 2, labels, r) for r in (0, 1)]
+    assert shares[0] == 1
+    assert shares[1] < 0.5
+
+
 @pytest.mark.parametrize("task", [*TASK_SETTINGS, "classification"])
 def test_with_no_network_the_model_is_its_baseline_and_says_so_first(task, tmp_path, monkeypatch):
     monkeypatch.setattr("patchlight.models.fold.mean_pooling_share", lambda *_: 1.0)

@@ -43,7 +43,7 @@ class StartsFromTheMeans(InstanceMax):
 
 def test_a_model_with_a_start_of_its_own_is_one_class_and_one_record(tmp_path, monkeypatch):
     network = f"{__name__}:StartsFromTheMeans"
-    record = ModelRecord(network, start=from_each_lesion, stops_early=False)
+    record = ModelRecord(network, start=from_each_lesion)
     monkeypatch.setitem(MODELS, "from-means", record)
     write_bags(tmp_path)
     result = train(tmp_path, model="from-means", epochs=1)
@@ -78,6 +78,7 @@ def test_python_gets_the_very_model_that_train_gives(tmp_path, model, background
         labels,
         background=background,
         validation=(bags[10:20], labels),
+        groups=[row["patient"] for row in rows[:20]],
         schedule=Schedule(epochs=3),
     )
     (stated,) = model_json(out)["folds"]
@@ -104,7 +105,7 @@ def test_a_folds_network_is_what_fit_gives():
 
 def test_the_detector_is_refused_without_a_background(tmp_path):
     write_bags(tmp_path, classes=("ductal", "lobular"))
-    with pytest.raises(InputError, match=r"lesion-detector needs a class.*--background"):
+    with pytest.raises(InputError, match=r"lesion-detector is for a class.*--background"):
         train(tmp_path, model="lesion-detector")
     assert not (tmp_path / "out").exists()
 

@@ -22,7 +22,7 @@ def unpacked(name, folder):
     return folder
 
 
-@pytest.fixture(params=["v1", "v2", "v2-subtypes"])
+@pytest.fixture(params=["v1", "v2", "v2-subtypes", "v3"])
 def study(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
@@ -123,6 +123,15 @@ def test_stored_metrics_are_read_whole_and_can_be_added_to(study):
     assert metrics["fold_auroc"] == stored["fold_auroc"]
 
 
+def test_a_calibrated_model_opens_with_its_labs_calls(tmp_path):
+    study = unpacked("v3", tmp_path)
+    patchlight.predict(study / "calibrated", study / "predicted", out=study / "again")
+    now = by_slide(study / "again" / "predictions.csv")
+    for slide, row in by_slide(study / "calibrated" / "expected.csv").items():
+        for column in ("p_tumor", "positive_mm2"):
+            assert float(now[slide][column]) == pytest.approx(float(row[column]), abs=1e-4)
+
+
 def test_a_model_of_version_1_says_that_its_maps_run_hot(tmp_path, caplog):
     study = unpacked("v1", tmp_path)
     patchlight.predict(study / "trained", study / "predicted", out=study / "again")
@@ -134,7 +143,8 @@ def test_a_model_of_version_1_says_that_its_maps_run_hot(tmp_path, caplog):
 def test_a_prediction_folder_goes_on_with_its_slides_and_changes_no_table(study):
     before = by_slide(study / "predicted" / "predictions.csv")
     patchlight.predict(study / "trained", study / "predicted", out=study / "predicted")
-    assert by_slide(study / "predicted" / "predictions.csv") == before
+    after = by_slide(study / "predicted" / "predictions.csv")
+    assert all(row.items() <= after[slide].items() for slide, row in before.items())
     assert patchlight.status(study / "predicted").counts["done"] == 2
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from patchlight.cohort.folds import assign_folds
+from patchlight.models.dealing import assign_folds
 from patchlight.pipeline.prediction.novelty import fit_novelty
 from patchlight.store.model_info import Calibration
 from patchlight.tasks.calibration import TEMPERATURES, softmax
@@ -69,6 +69,16 @@ def test_the_offset_undoes_a_shifted_score():
     logits, labels = sample(2000)
     fitted = calibrated(logits + np.array([0, 1.5]), labels)
     assert (np.diff(fitted.offset).item(), fitted.threshold) == pytest.approx((-1.5, 0.5), abs=0.1)
+
+
+def test_three_wrong_labels_do_not_drag_the_threshold_past_small_lesions():
+    rng, truth = np.random.default_rng(0), np.arange(2100) % 2
+    odds = np.where(truth, rng.uniform(-1.5, 5, 2100), rng.normal(-3.5, 0.4, 2100))
+    logits, labels = np.column_stack([-odds, odds]) / 2, truth[:100].copy()
+    labels[np.argsort(odds[:100])[-3:]] = 0
+    fitted = calibrated(logits[:100], labels)
+    is_called = softmax(fitted.apply(logits[100:]))[:, 1] >= fitted.threshold
+    assert np.mean(is_called != truth[100:]) < 0.02
 
 
 def test_too_few_patients_or_no_errors_give_no_temperature_and_no_set():

@@ -1,17 +1,15 @@
 // The lesions' outlines, and stepping through them.
-import { onKey } from "./dom.js";
+import { byId, onKey } from "./dom.js";
 import { at, data, map, patchZoom } from "./slide.js";
 
 const MOST_NUMBERED = 10;
 const STYLE = { pane: "lesions", color: "#0a1e0f", weight: 1.5, interactive: false };
+// A dark line alone is lost on dense tissue.
+const HALO = { ...STYLE, color: "#fff", weight: 4 };
 
 export const findingRows = [...document.querySelectorAll("#findings tbody tr")];
-export const outlines = data.lesions.map(({ polygons }) =>
-  L.polyline(
-    polygons.flat().map((ring) => ring.map(([x, y]) => at(x, y))),
-    STYLE,
-  ),
-);
+const ringsOf = (polygons) => polygons.flat().map((ring) => ring.map(([x, y]) => at(x, y)));
+export const outlines = data.lesions.map(({ polygons }) => L.polyline(ringsOf(polygons), STYLE));
 export let current = -1;
 
 export function chooseFinding(index) {
@@ -24,7 +22,24 @@ export function chooseFinding(index) {
 export function goToFinding(index) {
   chooseFinding(index);
   findingRows[index].scrollIntoView({ block: "nearest" });
-  map.fitBounds(outlines[index].getBounds().pad(0.3), { maxZoom: patchZoom, animate: false });
+  goTo(outlines[index]);
+}
+
+function goTo(outline) {
+  map.fitBounds(outline.getBounds().pad(0.3), { maxZoom: patchZoom, animate: false });
+}
+
+// They are outlined only while their list is open.
+function addCandidates(list) {
+  const dashed = { ...STYLE, dashArray: "4 6" };
+  const group = L.layerGroup();
+  list.querySelectorAll("button").forEach((button, index) => {
+    const rings = ringsOf(data.candidates[index]);
+    const outline = L.polyline(rings, dashed);
+    group.addLayer(L.polyline(rings, { ...HALO, dashArray: "4 6" })).addLayer(outline);
+    button.onclick = () => goTo(outline);
+  });
+  list.ontoggle = () => (list.open ? group.addTo(map) : group.remove());
 }
 
 function addNumber(outline, number) {
@@ -43,9 +58,11 @@ function addNumber(outline, number) {
 
 export function addFindings() {
   outlines.forEach((outline, index) => {
+    L.polyline(outline.getLatLngs(), HALO).addTo(map);
     outline.addTo(map);
     findingRows[index].querySelector("button").onclick = () => goToFinding(index);
     if (index < MOST_NUMBERED) addNumber(outline, index + 1);
   });
+  if (data.candidates.length) addCandidates(byId("candidates"));
   if (outlines.length) onKey("f", () => goToFinding((current + 1) % outlines.length));
 }

@@ -6,41 +6,55 @@ const TILE_PX = 256;
 const mask = element("img", { src: data.tissue.url });
 const tissue = await mask.decode().then(() => createImageBitmap(mask));
 
-// The sum and the number of the patches over each pixel of a tile, so that overlaps are averaged.
-function accumulate(tile, values) {
-  const [sums, counts] = [new Float32Array(TILE_PX ** 2), new Uint16Array(TILE_PX ** 2)];
+const SMOOTH_FROM_PX = 7;
+
+// The weighted sum of the patches at each pixel of a tile, so that overlaps are averaged. Where it
+// is to run smoothly, a patch's weight falls from its centre to its neighbours' centres.
+function accumulate(tile, values, isSmooth) {
+  const [sums, weights] = [new Float32Array(TILE_PX ** 2), new Float32Array(TILE_PX ** 2)];
+  const covered = new Uint8Array(TILE_PX ** 2);
   const scale = 2 ** tile.z;
   const side = data.footprint * scale;
-  const span = (start) => {
-    const first = Math.round(start);
-    return [Math.max(first, 0), Math.min(Math.max(Math.round(start + side), first + 1), TILE_PX)];
+  const reach = isSmooth && side >= SMOOTH_FROM_PX ? side / 2 : 0;
+  const span = (start, margin) => {
+    const first = Math.round(start - margin);
+    const end = Math.max(Math.round(start + side + margin), first + 1);
+    return [Math.max(first, 0), Math.min(end, TILE_PX)];
   };
+  const weight = (start, place) =>
+    reach ? Math.max(1 - Math.abs(place + 0.5 - start - reach) / side, 0) : 1;
   for (let patch = 0; patch < values.length; patch++) {
     const x = xs[patch] * scale - tile.x * TILE_PX;
     const y = ys[patch] * scale - tile.y * TILE_PX;
-    if (x > TILE_PX || y > TILE_PX || x + side < -1 || y + side < -1) continue;
-    const [[left, right], [top, bottom]] = [span(x), span(y)];
+    if (Math.max(x, y) - reach > TILE_PX || Math.min(x, y) + side + reach < -1) continue;
+    const [[left, right], [top, bottom]] = [span(x, reach), span(y, reach)];
     for (let row = top; row < bottom; row++) {
-      for (let pixel = row * TILE_PX + left; pixel < row * TILE_PX + right; pixel++) {
-        sums[pixel] += values[patch];
-        counts[pixel] += 1;
+      const ofRow = weight(y, row);
+      for (let column = left; column < right; column++) {
+        const share = ofRow * weight(x, column);
+        sums[row * TILE_PX + column] += share * values[patch];
+        weights[row * TILE_PX + column] += share;
       }
     }
+    const [[from, to], [first, last]] = [span(x, 0), span(y, 0)];
+    for (let row = first; row < last && from < to; row++)
+      covered.fill(1, row * TILE_PX + from, row * TILE_PX + to);
   }
-  return { sums, counts };
+  return { sums, weights, covered };
 }
 
 // The tile's picture, or null if all of it is cold, as most are.
 function paint(tile, layer, least) {
-  const { sums, counts } = accumulate(tile, arrays[layer.values]);
+  const isSmooth = layer.kind === "probability";
+  const { sums, weights, covered } = accumulate(tile, arrays[layer.values], isSmooth);
   const [pixels, colours] = [
     new Uint32Array(TILE_PX ** 2),
     new Uint32Array(arrays[layer.colours].buffer),
   ];
   let isPainted = false;
-  for (let pixel = 0; pixel < counts.length; pixel++) {
-    if (!counts[pixel]) continue;
-    const value = Math.round(sums[pixel] / counts[pixel]);
+  for (let pixel = 0; pixel < covered.length; pixel++) {
+    if (!covered[pixel]) continue;
+    const value = Math.round(sums[pixel] / weights[pixel]);
     const strength = layer.isSigned ? Math.abs(2 * value - 255) : value;
     if (strength < least || !(colours[value] >>> 24)) continue;
     pixels[pixel] = colours[value];

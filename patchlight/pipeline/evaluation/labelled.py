@@ -17,6 +17,7 @@ from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
 
+MOST_DOUBTED = 10
 Levels = dict[Level, LabelledPredictions]
 
 
@@ -61,9 +62,17 @@ def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> Me
     metrics |= Metrics(main_level=main_level(levels), patients=len(set(levels["slide"].patients)))
     if metrics.main_level == "slide":
         metrics |= Metrics(why_by_slide=_why_by_slide([p for p in predictions if p.label]))
+    if task.display.tissue_classes():
+        metrics |= Metrics(doubted_labels=_doubted(task, predictions))
     if "patient" in levels:
         metrics |= Metrics(patient=task.scoring.performance(levels["patient"]))
     return metrics | Metrics(slide=task.scoring.performance(levels["slide"]))
+
+
+def _doubted(task: Task, predictions: Iterable[SlidePrediction]) -> list[str]:
+    """The wrongly called slides whose labels the model finds least likely."""
+    errors = {p.slide: task.display.error(p.of_slide, p.label) or 0 for p in predictions if p.label}
+    return sorted(filter(errors.get, errors), key=errors.__getitem__, reverse=True)[:MOST_DOUBTED]
 
 
 def _why_by_slide(slides: list[SlidePrediction]) -> str:

@@ -1,6 +1,7 @@
 """Scoring patches against annotations."""
 
 import logging
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,25 +20,40 @@ from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.evaluation.froc import Detections, froc, match_lesions
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
-from patchlight.store.metrics import FalsePatches, PatchMetrics
+from patchlight.store.metrics import AreaError, FalsePatches, PatchMetrics
+from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.class_metrics import average_precision, binary_auroc
 from patchlight.tasks.intervals import json_number
 from patchlight.text import count, listing, same_text
-from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
+from patchlight.tiling.annotations import (
+    IGNORED,
+    Region,
+    covered,
+    is_annotated,
+    is_predicted,
+    known_shares,
+)
+from patchlight.tiling.label_masks import regions_on
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Slide:
-    """A slide's patches and annotations. For a probability, `values` are log-odds."""
+    """A slide's patches and annotations. For a probability, `values` are log-odds.
+
+    `known` is the share of each patch that is not to be ignored, and `areas_px` its tissue.
+    """
 
     values: NDArray[np.float64]
     ranked_by: str
     coords: NDArray[np.int64]
     footprint_px: int
     marked: dict[str, list[Region]]
+    known: NDArray[np.float64]
+    areas_px: NDArray[np.float64]
+    mpp: float | None
 
     def merged(self, classes: Sequence[str]) -> "_Slide":
         """The slide with the annotations of all these classes under the first."""
@@ -47,10 +63,21 @@ class _Slide:
         return replace(self, marked=marked)
 
     def is_positive(self, marking: str) -> NDArray[np.bool_]:
-        return is_annotated(self.marked.get(marking, []), self.coords, self.footprint_px)
+        return is_annotated(
+            self.marked.get(marking, []), self.coords, self.footprint_px, self.known
+        )
 
     def is_hot(self) -> NDArray[np.bool_]:
         return expit(self.values) > HOT_PROBABILITY
+
+    def area_errors(self, marking: str) -> tuple[float, float]:
+        """How far the hot tissue is from the annotated, as a share of the tissue and in mm²."""
+        annotated = covered(self.marked.get(marking, []), self.coords, self.footprint_px)
+        known_px = self.areas_px * self.known
+        # Outlines take in lumina and tears, which no more count here than they do as lesion.
+        true_px = self.areas_px @ annotated
+        error_px = abs(known_px[self.is_hot()].sum() - true_px)
+        return error_px / max(known_px.sum(), 1), error_px * (self.mpp or math.nan) ** 2 / 1e6
 
     def detections(self, marking: str) -> Detections:
         truth = shapely.MultiPolygon()
@@ -64,24 +91,25 @@ def patch_metrics(
     annotations: Path,
     labels: Mapping[str, str],
     task: Task,
-    annotation_classes: Sequence[str],
+    settings: Settings,
     progress: Progress,
 ) -> PatchMetrics:
     """Metrics of the patches of all labelled slides together, the negative slides' too."""
     if (positive := task.positive) is None:
         raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
-    files = find_annotations(annotations)
+    annotation_classes, mask_values = settings.annotation_class, settings.annotation_value
+    files = find_annotations(annotations, bool(mask_values))
     names = sorted(labels.keys() & folder.scored_slides())
     if files.keys().isdisjoint(names):
         raise InputError(
             f"No file in {annotations} is named after a slide that has a label and a heatmap. "
-            "Call each SLIDE.geojson or SLIDE.xml."
+            "Call each SLIDE.geojson, SLIDE.xml or SLIDE.png."
         )
     slides, unreadable = {}, {}
     for done, name in enumerate(names, 1):
         scores = PatchScores.load(folder.scores(name))
         try:
-            slides[name] = _read(scores, files.get(name), positive)
+            slides[name] = _read(scores, files.get(name), mask_values, positive)
         except InputError as error:
             unreadable[name] = str(error)
         progress("Scoring patches", done, len(names))
@@ -95,10 +123,16 @@ def patch_metrics(
     if unmarked:
         named = f"{count(len(unmarked), f'{positive!r} slide')} ({listing(unmarked)})"
         notes.append(f"Left out of the patch figures, as nothing in them is annotated: {named}.")
+    if marked := [
+        n for n, s in slides.items() if labels[n] == task.background and marking in s.marked
+    ]:
+        named = f"{count(len(marked), f'{task.background!r} slide')} ({listing(marked)})"
+        notes.append(f"'{positive}' is annotated in {named}. Check the labels, and the classes.")
     for name, reason in list(unreadable.items())[:1]:
         notes.append(
             f"Left out of the patch figures: {count(len(unreadable), 'slide')} "
-            f"({listing(unreadable)}). {reason.replace(str(files[name]), files[name].name)}"
+            f"({listing(unreadable)}). For one, "
+            + reason.replace(str(files[name]), files[name].name)
         )
     used = {name: slide for name, slide in slides.items() if name not in unmarked}
     values = np.concatenate([slide.values for slide in used.values()])
@@ -126,6 +160,9 @@ def patch_metrics(
     }
     dice = _dice(truth, np.concatenate(list(is_hot.values())))
     figures |= PatchMetrics(dice=dice, false_patches=_false_patches(normal))
+    share, size = np.mean([slide.area_errors(marking) for slide in used.values()], axis=0)
+    area = AreaError(slides=len(used), mean_error_of_share=share, mean_error_mm2=json_number(size))
+    figures |= PatchMetrics(area=area)
     return figures | froc([slide.detections(marking) for slide in used.values()])
 
 
@@ -141,9 +178,13 @@ def _false_patches(by_slide: dict[str, int]) -> FalsePatches | None:
     return FalsePatches(median=median, mean=mean, most=max(counts), by_slide=by_slide)
 
 
-def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
+def _read(
+    scores: PatchScores, path: Path | None, mask_values: Sequence[str], positive: str
+) -> _Slide:
+    """The slide without its patches that are wholly to be ignored."""
+    regions = regions_on(scores.overview, path, mask_values) if path else []
     marked: dict[str, list[Region]] = {}
-    for region in read_annotations(path, scores.overview.qupath_corner) if path else []:
+    for region in (region for region in regions if region.name != IGNORED):
         marked.setdefault(same_text(region.name or ""), []).append(region)
     if scores.logits is None:
         values = main_layer(scores, positive).raw
@@ -153,7 +194,12 @@ def _read(scores: PatchScores, path: Path | None, positive: str) -> _Slide:
         logits, index = scores.logits.astype(np.float64), scores.classes.index(positive)
         values = logits[:, index] - logsumexp(np.delete(logits, index, 1), axis=1)
         ranked_by = "probability"
-    return _Slide(values, ranked_by, scores.coords, scores.footprint_px, marked)
+    coords, side, mpp = scores.coords, scores.footprint_px, scores.overview.slide_mpp
+    known, areas = known_shares(regions, coords, side), scores.tissue.areas(coords, side)
+    kept = known > 0
+    return _Slide(
+        values[kept], ranked_by, coords[kept], side, marked, known[kept], areas[kept], mpp
+    )
 
 
 def _marking_class(
@@ -172,6 +218,8 @@ def _marking_class(
             f"The annotations of {listing(set(names.values()) - set(drawn.values()))} are a "
             "model's own findings, and no truth. Give a pathologist's annotations."
         )
+    if not names:
+        raise InputError("Nothing is marked in these files. Of masks, check --annotation-value.")
     if chosen is None and len(drawn) == 1:
         ((key, name),) = drawn.items()
         if not name or (names_a_lesion(name) and key not in map(same_text, outputs)):

@@ -16,6 +16,7 @@ from patchlight.store.outcomes import DETECTOR_VERSION, Outcome, printable
 from patchlight.store.recipe import SlideInputs, TissueChoice
 from patchlight.store.records import load_record
 from patchlight.store.settings import Settings
+from patchlight.tiling.label_masks import is_mask
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,10 @@ def plan_slides(
     folder: OutputFolder, slides: Mapping[str, Path], labels: Labels | None, settings: Settings
 ) -> list[Outcome]:
     """Each slide's outcome as things stand. Those that are pending need a worker."""
-    regions, masks = (find_annotations(f) if f else {} for f in (settings.roi, settings.masks))
+    regions = (
+        find_annotations(settings.roi, bool(settings.annotation_value)) if settings.roi else {}
+    )
+    masks = find_annotations(settings.masks) if settings.masks else {}
     if masks and masks.keys().isdisjoint(slides) and not settings.shard:
         log.warning("No file in --masks is named after one of these slides.")
 
@@ -69,7 +73,7 @@ def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: S
         return job.with_status("excluded", "The label table excludes it.", inputs=earlier.inputs)
     if settings.roi and not job.roi_path:
         return job.with_status(
-            "failed", f"--roi has no {job.slide}.geojson or .xml. Annotate or exclude it."
+            "failed", f"--roi has no {job.slide}.geojson, .xml or mask. Annotate or exclude it."
         )
     try:
         inputs = _inputs(job, given_mpp, settings)
@@ -118,9 +122,10 @@ def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
 
 
 def _inputs(job: Outcome, given_mpp: float | None, settings: Settings) -> SlideInputs:
+    values = settings.annotation_value if is_mask(Path(job.roi_path)) else ()
     return SlideInputs(
         fingerprint=fingerprint(Path(job.path)),
-        roi_sha256=_sha256(job.roi_path, settings.roi_class),
+        roi_sha256=_sha256(job.roi_path, (*settings.roi_class, *values)),
         mask_sha256=_sha256(job.mask_path),
         given_mpp=given_mpp,
         fallback_mpp=settings.slide_mpp,

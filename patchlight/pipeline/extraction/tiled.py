@@ -1,7 +1,6 @@
 """From a slide file to the patches worth encoding, and a picture of that choice."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,10 +21,11 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
 from patchlight.store.settings import Settings
 from patchlight.text import listing, same_text
-from patchlight.tiling.annotations import is_annotated, read_annotations
+from patchlight.tiling.annotations import IGNORED, Region, is_annotated
 from patchlight.tiling.corrections import corrected, read_corrections
 from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
+from patchlight.tiling.label_masks import is_mask, read_regions
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.quality import Sample
 from patchlight.tiling.slide import Slide
@@ -52,7 +52,7 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
             check_whole(slide.path)
             check_enlargement(slide.mpp, settings.mpp)
             if job.roi_path:
-                read_annotations(Path(job.roi_path), slide.qupath_corner)
+                _regions(Path(job.roi_path), slide, settings)
             if job.mask_path:
                 read_corrections(Path(job.mask_path), slide.qupath_corner)
             facts = {"mpp": slide.mpp, "has_icc_profile": slide.has_icc_profile}
@@ -95,7 +95,7 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
         mask = corrected(mask, overview, read_corrections(Path(job.mask_path), slide.qupath_corner))
     grid = grid.select(tissue_share(grid, mask.tissue, overview) >= settings.min_tissue)
     if job.roi_path:
-        grid = _inside_roi(grid, Path(job.roi_path), slide, settings.roi_class)
+        grid = _inside_roi(grid, Path(job.roi_path), slide, settings)
     with atomic(folder.tissue(job.slide)) as private:
         write_tissue_picture(job.slide, overview, mask, grid, private)
 
@@ -135,8 +135,14 @@ def _stains(sample: Sample, settings: Settings, fingerprint: str) -> Stains:
     return [standard, *(standard.then(view) if standard else view for view in views)]
 
 
-def _inside_roi(grid: Grid, path: Path, slide: Slide, names: Sequence[str]) -> Grid:
-    regions, wanted = read_annotations(path, slide.qupath_corner), set(map(same_text, names))
+def _regions(path: Path, slide: Slide, settings: Settings) -> list[Region]:
+    regions = read_regions(path, settings.annotation_value, slide.qupath_corner, slide.bounds)
+    return [region for region in regions if not (is_mask(path) and region.name == IGNORED)]
+
+
+def _inside_roi(grid: Grid, path: Path, slide: Slide, settings: Settings) -> Grid:
+    regions, names = _regions(path, slide, settings), settings.roi_class
+    wanted = set(map(same_text, names))
     chosen = [region for region in regions if not wanted or same_text(region.name or "") in wanted]
     if regions and not chosen:
         classes = listing(sorted({region.name or "unclassified" for region in regions}))

@@ -45,11 +45,13 @@ def _with_findings(prediction: SlidePrediction, findings: Findings | None) -> Sl
     rows = [
         {"of_class": lesion.of_class, "x": lesion.peak_px[0], "y": lesion.peak_px[1]}
         | lesion.measurements()
-        for lesion in findings.lesions
+        for lesion in findings.lesions + findings.candidates
     ]
     recorded = SlideFindings(
         lesions=findings.count,
         positive_share=findings.positive_share,
+        candidates=findings.candidate_count,
+        positive_mm2=findings.positive_mm2,
         unsure_patches=findings.unsure_patches,
         largest=tuple(map(LesionRow.model_validate, rows)),
     )

@@ -77,6 +77,7 @@ class Predictor:
             logits=logits if info.gives_patch_probability else None,
             score=None if info.gives_patch_probability else logits,
             background=self.task.background,
+            false_alarms=calibration.false_alarms,
             weight=_weights(scores, info),
             evidence=_evidence(scores, calibration),
         )

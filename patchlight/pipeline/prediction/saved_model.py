@@ -14,6 +14,7 @@ from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
 from patchlight.models.burden import Burden
 from patchlight.models.catalog import BURDEN, ModelSpec
+from patchlight.models.committee import Committee
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, FoldInfo, ModelInfo
 from patchlight.tasks.base import Task
@@ -36,6 +37,8 @@ class SavedModel:
             for index, fold in enumerate(info.folds)
         ]
         meter = {name: array.numpy() for name, array in _under("novelty.", tensors).items()}
+        if meter and info.lab and info.lab.centre:
+            meter |= {"mean": np.array(info.lab.centre), "limit": np.array([info.lab.limit])}
         return cls(info, folds, NoveltyMeter(**meter) if meter else None)
 
 
@@ -65,7 +68,9 @@ def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
 def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tensor]) -> MILModel:
     """A fold's model, of the kind that `fold` states."""
     features, network = spec.instance_shape[0], replace(spec, name=fold.kind)
-    model = Burden(features) if fold.kind == BURDEN else network.build(task.objective(None))
+    model: MILModel = Burden(features)
+    if fold.kind != BURDEN:
+        model = Committee.of([network.build(task.objective(None)) for _ in range(fold.members)])
     if fold.mean_pooling_share:
         model = Blend(model, features, spec.classes)
     model.load_state_dict(tensors)

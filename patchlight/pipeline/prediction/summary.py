@@ -1,7 +1,7 @@
 """What a slide's page says of its prediction, in a pathologist's words."""
 
 from patchlight.heatmaps.scores import Summary
-from patchlight.pipeline.cautions import RUNS_HOT
+from patchlight.pipeline.cautions import BAD_MAP, RUNS_HOT
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
@@ -30,6 +30,7 @@ def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> S
     if prediction.fold is not None:
         summary.facts["Fair test"] = "The model had not seen this patient."
     holds = {
+        BAD_MAP: info.map_check and not info.map_check.tells_apart,
         UNLIKE: prediction.is_unlike,
         TRAINED_ON_SLIDE: prediction.in_training,
         TRAINED_ON_PATIENT: prediction.patient_in_training and not prediction.in_training,

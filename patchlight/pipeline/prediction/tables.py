@@ -42,8 +42,15 @@ def write_prediction_tables(
     columns = ["slide", "patient", *shared, *(FINDINGS_COLUMNS if findings else ())]
     write_table(folder.table("predictions"), columns, slide_rows)
     patients = by_patient(slides).values()
-    rows = (_row(display, group) | display.cells(group[0].of_patient) for group in patients)
-    write_table(folder.table("patients"), ["patient", "slides", *shared], rows)
+    rows = (_row(display, ps) | display.cells(ps[0].of_patient) | _area(ps) for ps in patients)
+    columns = ["patient", "slides", *shared, *["positive_mm2"] * bool(findings)]
+    write_table(folder.table("patients"), columns, rows)
+
+
+def _area(slides: list[SlidePrediction]) -> dict[str, object]:
+    """The slides' hot area together, unless some slide's is not known."""
+    areas = [slide.findings.positive_mm2 if slide.findings else None for slide in slides]
+    return {"positive_mm2": None if None in areas else sum(filter(None, areas))}
 
 
 def _place(column: str) -> int:

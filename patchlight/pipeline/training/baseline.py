@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.splits import Split, splits_by_group, splits_by_site, with_validation
 from patchlight.errors import InputError
-from patchlight.models.blend import fit_mean_pooling
+from patchlight.models.catalog import find_record
+from patchlight.models.fold import FoldBags
 from patchlight.pipeline.evaluation.confounders import site_alone, site_of
 from patchlight.pipeline.training.study import Study
 from patchlight.store.metrics import Level, Performance, Sites
@@ -51,17 +52,13 @@ class Baseline:
         return sites.model_copy(update=found)
 
     def _predict(self, split: Split) -> Iterable[tuple[str, BagPrediction]]:
-        study, objective = self.study, self.study.objective(split)
-        bags, targets = study.labelled(split.training)
-        checking, answers = study.labelled(split.validation)
-        twin, pooling = (
-            fit_mean_pooling(objective, study.spec.classes, *part)
-            for part in ((bags, targets), (bags + checking, np.concatenate([targets, answers])))
-        )
-        assert twin
-        assert pooling
-        held_out = [(split.validation, twin.of_bags(checking))]
-        calibration = study.calibrate(held_out, split.seen, pooling.of_bags, FOLD_DOUBT)
+        study = self.study
+        data = FoldBags.of(find_record(study.spec.name).members, *study.parts(split))
+        fitted = data.mean_pooling(study.objective(split), study.spec.classes)
+        assert fitted
+        (pooling, logits), rows = fitted, study.rows(split)
+        held_out = [rows[row] for row in np.concatenate(data.parts)]
+        calibration = study.calibrate(held_out, logits, split.seen, pooling.of_bags, FOLD_DOUBT)
         units = self._units(split.test)
         outputs = pooling.of_bags([study.bags.bag(slides) for slides in units.values()])
         return zip(units, (study.task.predict(row, calibration) for row in outputs), strict=True)

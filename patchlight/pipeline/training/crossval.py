@@ -1,19 +1,20 @@
 """Training a model in each fold, and making one saved model of them."""
 
 import hashlib
-import json
 import logging
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
-from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
+from patchlight.cohort.splits import Split
 from patchlight.errors import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.models.base import MILModel
@@ -21,6 +22,8 @@ from patchlight.models.catalog import find_record
 from patchlight.models.fold import train_fold
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.schedule import Schedule
+from patchlight.pipeline.evaluation.map_check import check_maps
+from patchlight.pipeline.prediction.glances import Glance, false_alarms_of
 from patchlight.pipeline.prediction.saved_model import (
     SavedModel,
     pack_weights,
@@ -33,18 +36,24 @@ from patchlight.pipeline.training.study import Study
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model, patient_digest
-from patchlight.store.records import digest
+from patchlight.store.records import Record, digest
 from patchlight.tasks.base import FOLD_DOUBT
 
 log = logging.getLogger(__name__)
 
 
-class _Fold(NamedTuple):
-    """A trained fold, with its raw outputs for the validation part."""
+class _Tried(Record):
+    """A model on bags that it has not seen: their slides, its raw outputs, and its maps."""
 
+    bags: list[list[str]]
+    logits: list[list[float]]
+    glances: list[Glance]
+
+
+class _Fold(NamedTuple):
     model: MILModel
     info: FoldInfo
-    validation_logits: NDArray
+    held_out: _Tried
 
 
 def stored_model(folder: OutputFolder, study: Study, device: str) -> SavedModel | None:
@@ -68,6 +77,7 @@ class CrossValidation:
 
     def model(self, devices: Sequence[str]) -> SavedModel:
         """Train the folds that are not finished, and save them as one model."""
+        # An earlier job may have saved it in this stage, and stopped while drawing.
         if saved := stored_model(self.folder, self.study, self.device):
             return saved
         finished = [self._resumed(index) for index in range(len(self.study.splits))]
@@ -76,7 +86,7 @@ class CrossValidation:
         missing = [index for index, fold in enumerate(finished) if fold is None]
         if min(len(devices), len(missing)) > 1:
             self._train_apart(missing, devices[: len(missing)])
-        folds = [fold or self._resumed(i) or self._train(i) for i, fold in enumerate(finished)]
+        folds = [fold or self._resumed(i) or self._train_fold(i) for i, fold in enumerate(finished)]
         self.progress("Training folds", len(folds), len(folds))
         return self._save(folds)
 
@@ -88,44 +98,50 @@ class CrossValidation:
 
     def _train_on(self, index: int, device: str) -> None:
         """In another process. The fold comes back through its checkpoint."""
-        replace(self, device=device)._train(index)
+        replace(self, device=device)._train_fold(index)
 
     @property
     def _schedule(self) -> Schedule:
         settings = self.study.settings
         return Schedule(epochs=settings.epochs, learning_rate=settings.learning_rate)
 
-    def _train(self, index: int) -> _Fold:
+    def _train_fold(self, index: int) -> _Fold:
+        """Train and calibrate a fold, and keep it in its checkpoint."""
         study, split, total = self.study, self.study.splits[index], len(self.study.splits)
-        steps = self._schedule.epochs + 1
+        (training, validation, patients), steps = study.parts(split), self._schedule.epochs + 2
         trained = train_fold(
             study.spec,
-            *study.marked(split.training),
+            *training,
             background=study.background,
             objective=study.objective(split),
-            validation=study.labelled(split.validation),
+            validation=validation,
+            groups=patients,
             schedule=self._schedule,
             seed=study.settings.seed * total + index,
             device=self.device,
             on_epoch=lambda epoch: self.progress("Training folds", index + epoch / steps, total),
         )
+        rows, held_out = (
+            study.rows(split),
+            _Tried(bags=[], logits=trained.held_out_logits.tolist(), glances=[]),
+        )
+        for member, unseen in trained.members:
+            held_out.bags.extend(bags := [rows[row] for row in unseen])
+            held_out.glances.extend(study.glances(member, chain(*bags)))
         is_blended = find_record(trained.kind).is_blended(study.background is not None)
         doubt = FOLD_DOUBT if is_blended else study.task.fold_doubt
-        held_out = [(split.validation, trained.validation_logits)]
         info = FoldInfo(
             name=split.name,
             kind=trained.kind,
+            members=len(trained.members),
             epoch=trained.epoch,
-            calibration=study.calibrate(
-                held_out, split.seen, partial(bag_logits, trained.model), doubt
-            ),
+            calibration=self._calibration([trained.model], [held_out], split.seen, doubt),
             mean_pooling_share=trained.mean_pooling_share,
         )
-        logits = json.dumps(trained.validation_logits.tolist())
-        about = {"fold": info.model_dump_json(), "validation": logits}
+        about = {"fold": info.model_dump_json(), "held_out": held_out.model_dump_json()}
         with atomic(self.folder.checkpoint(study.stage_name, index)) as private:
             private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), about))
-        return _Fold(trained.model, info, trained.validation_logits)
+        return _Fold(trained.model, info, held_out)
 
     def _resumed(self, index: int) -> _Fold | None:
         study, path = self.study, self.folder.checkpoint(self.study.stage_name, index)
@@ -136,26 +152,42 @@ class CrossValidation:
         except (OSError, safetensors.SafetensorError):
             return None
         info = FoldInfo.model_validate_json(about["fold"])
-        logits = np.reshape(json.loads(about["validation"]), (-1, study.spec.classes))
-        return _Fold(restore(study.spec, study.task, info, tensors).to(self.device), info, logits)
+        model = restore(study.spec, study.task, info, tensors).to(self.device)
+        return _Fold(model, info, _Tried.model_validate_json(about["held_out"]))
 
-    def _final_calibration(
-        self, folds: list[_Fold], trained: list[str]
-    ) -> tuple[Calibration, Literal["test", "validation"]]:
-        """The saved model's calibration: out of fold, but never from a test set kept apart."""
-        study, pairs = self.study, list(zip(self.study.splits, folds, strict=True))
-        outputs_of = partial(bag_logits, [fold.model for fold in folds])
-        if {slide for split in study.splits for slide in split.test} <= set(trained):
-            tested = [
-                (split.test, bag_logits(fold.model, study.labelled(split.test)[0]))
-                for split, fold in pairs
-                if split.test
-            ]
-            return study.calibrate(tested, trained, outputs_of), "test"
-        if len(folds) == 1:
-            return folds[0].info.calibration, "validation"
-        validated = [(split.validation, fold.validation_logits) for split, fold in pairs]
-        return study.calibrate(validated, trained, outputs_of), "validation"
+    def _tested(self, fold: _Fold, split: Split) -> _Tried:
+        logits = bag_logits(fold.model, self.study.labelled(split.test)[0]).tolist()
+        glances = self.study.glances(fold.model, split.test)
+        return _Tried(bags=self.study.cohort.bags(split.test), logits=logits, glances=glances)
+
+    def _calibration(
+        self, models: list[MILModel], tried: list[_Tried], trained: Sequence[str], doubt: float
+    ) -> Calibration:
+        bags = [slides for part in tried for slides in part.bags]
+        logits = np.reshape(
+            [row for part in tried for row in part.logits], (-1, self.study.spec.classes)
+        )
+        calibration = self.study.calibrate(
+            bags, logits, trained, partial(bag_logits, models), doubt
+        )
+        false_alarms = false_alarms_of([glance for part in tried for glance in part.glances])
+        return calibration.model_copy(update={"false_alarms": false_alarms})
+
+    def _saved_calibration(self, folds: list[_Fold], trained: list[str]) -> dict[str, Any]:
+        """What the saved model knows of itself: out of fold, but not from a test set kept apart."""
+        splits, models = self.study.splits, [fold.model for fold in folds]
+        is_tested = {slide for split in splits for slide in split.test} <= set(trained)
+        tried = list(map(self._tested, folds, splits)) if is_tested else [f.held_out for f in folds]
+        calibration = folds[0].info.calibration
+        if is_tested or len(folds) > 1:
+            calibration = self._calibration(models, tried, trained, math.inf)
+        maps = [
+            (g.is_background, g.hot_share, g.has_finding(fold.info.calibration.false_alarms))
+            for fold, part in zip(folds, tried, strict=True)
+            for g in part.glances
+        ]
+        source = "test" if is_tested else "validation"
+        return {"calibration": calibration, "calibrated_on": source, "map_check": check_maps(maps)}
 
     def _save(self, folds: list[_Fold]) -> SavedModel:
         study, models = self.study, [fold.model for fold in folds]
@@ -166,7 +198,6 @@ class CrossValidation:
         weights_sha256 = hashlib.sha256(weights).hexdigest()
         example = study.features.files[slides[0]]
         inputs = example.info.inputs if isinstance(example, FeatureFile) else None
-        calibration, calibrated_on = self._final_calibration(folds, slides)
         is_independent = all(model.independent_instances for model in models)
         # Only a background says what a normal patch is, and so gives a patch a probability.
         has_probability = is_independent and study.background is not None
@@ -195,8 +226,7 @@ class CrossValidation:
             marked_slides=len(study.marks.by_slide.keys() & slides),
             folds=tuple(fold.info for fold in folds),
             splits_digest=study.splits_digest,
-            calibration=calibration,
-            calibrated_on=calibrated_on,
+            **self._saved_calibration(folds, slides),
             coverage=study.settings.coverage,
             weights_sha256=weights_sha256,
             training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),

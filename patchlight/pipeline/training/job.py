@@ -19,7 +19,7 @@ from patchlight.pipeline.evaluation.subgroups import metrics_by_column
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.marks import read_marks
-from patchlight.pipeline.training.request import Request
+from patchlight.pipeline.training.request import Request, describe_model
 from patchlight.pipeline.training.wholeness import is_finished
 from patchlight.progress import Progress
 from patchlight.release import VERSION
@@ -71,10 +71,10 @@ class TrainingJob:
         devices = resolve_devices(request.settings.local_device)
         study = self._study(features, cohort, devices)
         try:
-            self._train(study, devices)
+            self._train_or_mend(study, devices)
         except (FileNotFoundError, StoppedError):
             # Another job may have finished here first, and cleared this one's work away.
-            request.check()
+            request.check_folder()
             if not is_finished(folder, study.features, study.inputs_digest):
                 raise
         return study.features
@@ -114,12 +114,12 @@ class TrainingJob:
         marks = read_marks(task, cohort, features, settings)
         return Study(task, cohort, splits, features, bags, settings, inputs, marks)
 
-    def _train(self, study: "Study", devices: list[str]) -> None:
+    def _train_or_mend(self, study: "Study", devices: list[str]) -> None:
         """Mend the folder's result if it has this model. Otherwise build another beside it."""
         from patchlight.pipeline.training import crossval, out_of_fold
 
         request, folder = self.request, self.request.folder
-        for sentence in request.describe(study.task, study.cohort):
+        for sentence in (study.cohort.describe(), *study.task.notes):
             log.info("%s", sentence)
         rows = study.cohort.rows
         folds = {rows[slide].patient: split.name for split in study.splits for slide in split.test}
@@ -127,6 +127,7 @@ class TrainingJob:
         with use_cpus(request.settings.workers):
             saved = crossval.stored_model(folder, study, devices[0])
             if saved is None:
+                log.info("%s", describe_model(study.task, request.settings))
                 folder = self._begin(study, record)
                 saved = crossval.CrossValidation(folder, study, devices[0], self.progress).model(
                     devices
@@ -134,7 +135,7 @@ class TrainingJob:
             remove_stale_heatmaps(folder, saved.info.model_id, spare=())
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
             metrics = out_of_fold.cross_validation_metrics(study, saved, predictions)
-        request.check()
+        request.check_folder()
         write_predictions(folder, predictions)
         write_config(folder.config, request.settings)
         record.model_copy(update={"model": saved.info, "is_complete": True}).save(folder.result)
@@ -147,7 +148,7 @@ class TrainingJob:
     def _begin(self, study: "Study", record: ResultRecord) -> OutputFolder:
         """The stage for a new result. Until that is whole, an earlier result is not touched."""
         request, folder = self.request, self.request.folder
-        request.check()
+        request.check_folder()
         result = read_result(folder)
         if has_unrecorded_result(folder) and not request.settings.overwrite:
             refuse_replacing(folder, UNRECORDED)
@@ -168,7 +169,7 @@ class TrainingJob:
         return staged
 
     def _check_staged(self, study: "Study", staged: OutputFolder) -> None:
-        self.request.check()
+        self.request.check_folder()
         if not is_finished(staged, study.features, study.inputs_digest):
             raise StoppedError(
                 f"Another job has written {staged.root} meanwhile. Run the command again."

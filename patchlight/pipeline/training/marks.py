@@ -21,7 +21,8 @@ from patchlight.store.metrics import MarkCounts
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing, same_text
-from patchlight.tiling.annotations import Region, is_annotated, is_predicted, read_annotations
+from patchlight.tiling.annotations import IGNORED, Region, is_annotated, is_predicted, known_shares
+from patchlight.tiling.label_masks import read_regions, regions_on
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
     regions = _regions(slides, settings)
     names = {region.name or "" for drawn in regions.values() for region in drawn}
     classes = _classes(task, names, settings)
+    if not names and settings.annotation_value:
+        raise InputError(f"No mask in {settings.annotations} has a value of --annotation-value.")
     if not classes:
         raise InputError(
             f"No region in {settings.annotations} has one of the classes "
@@ -61,7 +64,7 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
             "as in --classes Stroma=normal."
         )
     read = listing((f"{_shown(n)} as '{task.outputs[k]}'" for n, k in sorted(classes.items())), 20)
-    unused = listing(map(_shown, sorted(names - classes.keys())))
+    unused = listing(map(_shown, sorted(names - classes.keys() - {IGNORED})))
     return [f"Regions are read: {read}." + (f" Not used are {unused}." if unused else "")]
 
 
@@ -83,12 +86,10 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
     for slide, path in _files(regions, settings).items():
         if why := (file := features.files[slide]).why_no_layout:
             raise InputError(f"--annotations needs the patches' places, but {why}.")
-        usable = [
-            r
-            for r in read_annotations(path, file.overview().qupath_corner)
-            if (r.name or "") in classes
-        ]
-        marks = patch_classes(usable, [classes[r.name or ""] for r in usable], file.layout())
+        drawn, layout = regions_on(file.overview(), path, settings.annotation_value), file.layout()
+        usable = [region for region in drawn if (region.name or "") in classes]
+        known = known_shares(drawn, layout.coords, layout.footprint_px)
+        marks = patch_classes(usable, [classes[r.name or ""] for r in usable], layout, known)
         marked = {task.outputs[k] for k in marks[marks != UNKNOWN]}
         if cohort.rows[slide].label == task.background and marked - {task.background}:
             contradicting.append(slide)
@@ -115,7 +116,9 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
     return PatchMarks(by_slide, MarkCounts(slides=len(by_slide), patches=patches, notes=said))
 
 
-def patch_classes(regions: list[Region], classes: list[int], layout: Layout) -> NDArray[np.int64]:
+def patch_classes(
+    regions: list[Region], classes: list[int], layout: Layout, known: NDArray | float = 1
+) -> NDArray[np.int64]:
     """The class that covers half of each patch. Where two readers differ, it is unknown."""
     coords, side = layout.coords, layout.footprint_px
     tree = shapely.STRtree(shapely.box(*(coords + 1).T, *(coords + side - 1).T))
@@ -127,7 +130,7 @@ def patch_classes(regions: list[Region], classes: list[int], layout: Layout) -> 
         shapes = np.array([region.shape for region in of_class])
         region, patch = tree.query(shapes, predicate="intersects")
         np.minimum.at(row, patch, shapely.area(shapes)[region])
-        row[~is_annotated(of_class, coords, side)] = np.inf
+        row[~is_annotated(of_class, coords, side, known)] = np.inf
     smallest, second = np.sort(areas, axis=0)[:2]
     chosen = np.array([*numbers, UNKNOWN, UNKNOWN])[areas.argmin(axis=0)]
     return np.where(smallest < DETAIL_SHARE * second, chosen, UNKNOWN)
@@ -135,11 +138,12 @@ def patch_classes(regions: list[Region], classes: list[int], layout: Layout) -> 
 
 def _files(slides: Collection[str], settings: Settings) -> dict[str, Path]:
     assert settings.annotations is not None
-    files = {s: path for s, path in find_annotations(settings.annotations).items() if s in slides}
+    found = find_annotations(settings.annotations, bool(settings.annotation_value))
+    files = {slide: path for slide, path in found.items() if slide in slides}
     if not files:
         raise InputError(
             f"No file in {settings.annotations} is named after a labelled slide. Call each "
-            "SLIDE.geojson or SLIDE.xml."
+            "SLIDE.geojson, SLIDE.xml or SLIDE.png."
         )
     return dict(sorted(files.items()))
 
@@ -147,7 +151,7 @@ def _files(slides: Collection[str], settings: Settings) -> dict[str, Path]:
 def _regions(slides: Collection[str], settings: Settings) -> dict[str, list[Region]]:
     """The regions of each slide that has any, not yet moved to its bounds."""
     files = _files(slides, settings).items()
-    regions = {slide: read_annotations(path, (0, 0)) for slide, path in files}
+    regions = {slide: read_regions(path, settings.annotation_value) for slide, path in files}
     return {slide: drawn for slide, drawn in regions.items() if drawn}
 
 

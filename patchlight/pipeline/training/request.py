@@ -52,10 +52,14 @@ class Request:
         self.refuse_losing(self.labels.labelled(self.labels.rows), "are not among those given")
         task, cohort = self.read(self.labels.rows)
         self.splits(cohort, quiet=True)
-        self.describe(task, cohort)
+        choose_kind(settings.model, settings.model_options(), bool(task.background))
         subgroups_of(self.labels)
         check_marks(task, self.labels.rows, settings)
-        check_result(self.folder, "train", self.asked, settings.overwrite)
+        self.check_folder()
+
+    def check_folder(self) -> None:
+        """Refuse a folder that holds another result, as it may whenever another job ends."""
+        check_result(self.folder, "train", self.asked, self.settings.overwrite)
 
     @cached_property
     def asked(self) -> dict[str, Any]:
@@ -81,13 +85,6 @@ class Request:
         settings = self.settings.model_copy(update={"positive": self.asked["positive"]})
         task = read_task(self.labels, slides, settings)
         return task, task.cohort(self.labels, slides, self.settings.folds)
-
-    def describe(self, task: Task, cohort: Cohort) -> list[str]:
-        """How the table was understood, and which model that makes."""
-        kind = choose_kind(
-            self.settings.model, self.settings.model_options(), bool(task.background)
-        )
-        return [cohort.describe(), *task.notes, describe_kind(kind, bool(task.background))]
 
     def inputs_digest(self, features: FeatureSet, cohort: Cohort) -> str:
         contents = features.content_ids(cohort.rows, self.settings.needs_positions)
@@ -146,6 +143,10 @@ class Request:
                 if folds:
                     return folds
         return {}
+
+
+def describe_model(task: Task, settings: Settings) -> str:
+    return describe_kind(settings.model, settings.model_options(), bool(task.background))
 
 
 def check_model(settings: Settings) -> None:

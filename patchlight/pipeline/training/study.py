@@ -1,7 +1,7 @@
 """All that a cross-validation works from."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
 from functools import cached_property
 
@@ -13,8 +13,10 @@ from patchlight.cohort.splits import Split
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.bags import Bag
+from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec, in_study
 from patchlight.models.objective import Objective
+from patchlight.pipeline.prediction.glances import Glance, glances
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
 from patchlight.pipeline.training.marks import PatchMarks
 from patchlight.release import VERSION
@@ -69,21 +71,39 @@ class Study:
     def targets(self, slides: Sequence[str]) -> NDArray:
         return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))
 
+    def parts(
+        self, split: Split
+    ) -> tuple[tuple[list[Bag], NDArray], tuple[list[Bag], NDArray], list[str]]:
+        """A fold's training bags, its validation bags, and the patient of each."""
+        patients = [self.cohort.rows[slides[0]].patient for slides in self.rows(split)]
+        return self.marked(split.training), self.marked(split.validation), patients
+
+    def rows(self, split: Split) -> list[list[str]]:
+        """The slides of each of those bags."""
+        return self.cohort.bags(split.training) + self.cohort.bags(split.validation)
+
+    def glances(self, model: MILModel, slides: Iterable[str]) -> list[Glance]:
+        if self.background is None:
+            return []
+        is_background = {s: self.cohort.rows[s].label == self.task.background for s in slides}
+        return list(glances([model], self.features, self.bags, is_background, self.background))
+
     def objective(self, split: Split) -> Objective:
         return self.task.objective(self.targets(split.seen))
 
     def calibrate(
         self,
-        held_out: Sequence[tuple[Sequence[str], NDArray]],
+        bags: Sequence[Sequence[str]],
+        outputs: NDArray,
         trained: Sequence[str],
         outputs_of: Callable[[list[Bag]], NDArray],
         doubt: float = math.inf,
     ) -> Calibration:
-        """For a model of the slides `trained`, from groups of other slides with their outputs."""
+        """For a model of the slides `trained`, from its outputs for other bags of slides."""
         evidence = HeldOut(
-            outputs=np.concatenate([outputs for _, outputs in held_out], dtype=np.float64),
-            targets=np.concatenate([self.targets(slides) for slides, _ in held_out]),
-            patients=len(self.cohort.patients({s for slides, _ in held_out for s in slides})),
+            outputs=outputs.astype(np.float64),
+            targets=self.task.targets(self.cohort.labels(bags)),
+            patients=len({self.cohort.rows[slides[0]].patient for slides in bags}),
             doubt=doubt,
             of_trained=lambda: outputs_of(self.labelled(trained)[0]),
         )

@@ -30,7 +30,7 @@ def as_first_asked(
         return asked
     if result.model and result.model.patchlight_version != VERSION:
         log.warning(
-            "This folder's model is from an earlier patchlight, and is kept while it is whole. "
+            "This folder is from an earlier patchlight. If its model is whole, that is kept, and "
             "--overwrite trains today's model on the same features."
         )
     asked = asked | {

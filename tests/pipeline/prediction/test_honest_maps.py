@@ -1,0 +1,121 @@
+"""The check of the map, doubted labels, and `calibrate` for another lab."""
+
+import json
+
+import h5py
+import numpy as np
+import pytest
+
+import patchlight
+from patchlight import InputError
+from tests.cohorts import GEOMETRY, by_slide, read_csv, train, write_csv
+
+QUICK = GEOMETRY | {"workers": 1, "device": "cpu"}
+
+
+def write_lab(folder, indices, lesion=3.0, shift=0.0):
+    """Bags of 6 x 6 patches. The odd ones have a lesion, and `shift` makes all look like it."""
+    (folder / "bags").mkdir(parents=True)
+    for index in indices:
+        features = np.random.default_rng(index).normal(size=(36, 12)).astype(np.float32)
+        features[:8, :3] += lesion * (index % 2)
+        features += shift
+        with h5py.File(folder / "bags" / f"s{index:03d}.h5", "w") as file:
+            file["features"], file["coords"] = features, 32 * np.indices((6, 6)).reshape(2, -1).T
+    labels = ("normal", "tumor")
+    rows = [{"slide": f"s{i:03d}", "patient": f"p{i}", "label": labels[i % 2]} for i in indices]
+    write_csv(folder / "labels.csv", rows)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = write_lab(tmp_path_factory.mktemp("home"), range(36))
+    train(folder, epochs=12, learning_rate=0.01, **GEOMETRY)
+    return folder
+
+
+def model_json(folder):
+    return json.loads((folder / "model" / "model.json").read_text())
+
+
+def test_a_good_map_passes_and_each_folds_reference_is_from_its_training_part(home):
+    metrics, model = patchlight.status(home / "out").metrics, model_json(home / "out")
+    assert metrics["map_check"]["tells_apart"]
+    assert not any("map does not" in caution for caution in metrics["cautions"])
+    parts = [model, *model["folds"]]
+    seen = [len(part["calibration"]["false_alarms"]["strengths"]) for part in parts]
+    assert seen == [18, 12, 12, 12]
+    findings = read_csv(home / "out" / "lesions.csv")
+    area = sum(float(row["area_mm2"]) for row in findings if row["slide"] == "s001")
+    slide = by_slide(home / "out" / "predictions.csv")["s001"]
+    patient = next(row for row in read_csv(home / "out" / "patients.csv") if row["patient"] == "p1")
+    assert [float(row["positive_mm2"]) for row in (slide, patient)] == pytest.approx(
+        [area] * 2, rel=1e-3
+    )
+
+
+def test_a_map_that_tells_nothing_says_so_wherever_the_model_goes(tmp_path):
+    blind, new = write_lab(tmp_path / "a", range(30), 0), write_lab(tmp_path / "b", [100], 0)
+    assert not train(blind, epochs=2, **GEOMETRY).metrics["map_check"]["tells_apart"]
+    patchlight.predict(blind / "out" / "model", new / "bags", out=new / "out", **QUICK)
+    for folder, slide in ((blind, "s000"), (new, "s100")):
+        for page in ("report.html", f"heatmaps/{slide}.html", f"heatmaps/{slide}.geojson"):
+            assert "map does not tell" in (folder / "out" / page).read_text()
+
+
+def test_a_wrong_label_is_doubted(home):
+    rows = read_csv(home / "labels.csv")
+    rows[7]["label"] = "normal"
+    write_csv(home / "slip.csv", rows)
+    result = train(home, "slip", "slip.csv", epochs=12, learning_rate=0.01, **GEOMETRY)
+    assert result.metrics["doubted_labels"] == ["s007"]
+
+
+def test_calibrating_mends_another_labs_calls_lesions_and_novelty_with_the_same_weights(
+    home, tmp_path
+):
+    given = write_lab(tmp_path / "given", range(100, 120), shift=2)
+    later = write_lab(tmp_path / "later", range(200, 220, 2), shift=2)
+    labels, mended = given / "labels.csv", tmp_path / "mended"
+    patchlight.calibrate(home / "out", given / "bags", labels=labels, out=mended, **QUICK)
+    patchlight.calibrate(home / "out", given / "bags", labels=labels, out=mended, **QUICK)
+    assert model_json(mended)["weights_sha256"] == model_json(home / "out")["weights_sha256"]
+
+    def alarms(model, out):
+        patchlight.predict(model, later / "bags", out=out, **QUICK)
+        rows = read_csv(out / "predictions.csv")
+        raised = [
+            (r["prediction"] == "tumor", r["lesions"] != "0", float(r["novelty"]) > 1) for r in rows
+        ]
+        return np.sum(raised, axis=0)
+
+    assert (alarms(home / "out", tmp_path / "before") >= 7).all()
+    assert (alarms(mended, tmp_path / "after") <= 3).all()
+    before, after = (patchlight.read_scores(tmp_path / out, "s200") for out in ("before", "after"))
+    np.testing.assert_array_equal(before["p_tumor"], after["p_tumor"])
+
+
+def test_background_slides_alone_leave_the_calls_and_say_so(home, tmp_path, caplog):
+    given = write_lab(tmp_path, range(100, 120, 2), shift=2)
+    options = {"labels": given / "labels.csv", "out": tmp_path / "out"}
+    patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
+    old, new = model_json(home / "out"), model_json(tmp_path / "out")
+    assert new["lab"]["fitted"] == ["false-alarm rates", "novelty"]
+    assert new["calibration"]["offset"] == old["calibration"]["offset"]
+    assert "The calls stay" in caplog.text
+
+
+def test_calibrate_refuses_what_would_give_a_wrong_model(home, tmp_path):
+    few = write_lab(tmp_path / "few", range(100, 103))
+    swapped = write_lab(tmp_path / "swapped", range(100, 110), lesion=-3, shift=1)
+    for lab, out, said in (
+        (swapped, tmp_path / "out", "wrong way round"),
+        (home, tmp_path / "out", "slides that it has not seen"),
+        (few, tmp_path / "out", "cannot calibrate anything"),
+        (few, home / "out", "Choose another folder"),
+    ):
+        with pytest.raises(InputError, match=said):
+            patchlight.calibrate(
+                home / "out", lab / "bags", labels=lab / "labels.csv", out=out, **QUICK
+            )
