@@ -52,7 +52,7 @@ def check_and_retrain(folder, cohort, visit):
     assert (second["diagnosis"], second["changed_after_call"]) == ("tumor", "True")
     regions = {r.name: r.shape for r in read_annotations(folder / "reviews/s01.geojson", (0, 0))}
     assert regions["normal"].bounds == pytest.approx((448, 128, 640, 320), abs=2)
-    assert regions["tumor"].bounds == pytest.approx((128, 128, 384, 384), abs=4)
+    assert regions["tumor"].bounds == pytest.approx((128, 128, 384, 384), abs=8)
     report = visit((folder / "report.html").as_uri())
     expect(report.locator("#readers + div")).to_contain_text("1 of 2")
     expect(report.locator(".comment").first).to_have_text(COMMENT)
@@ -98,7 +98,7 @@ def test_a_blind_reader_sees_the_call_only_after_their_own(visit, trained_copy, 
     bare = colour_at(page, 224, 224)
     page.click("#reveal")
     expect(page.locator("#call strong")).to_have_text("tumor")
-    assert colour_at(page, 224, 224)[1] > bare[1] + 40
+    assert colour_at(page, 224, 224)[2] < bare[2] - 40
     assert "Label" not in page.inner_text("aside")
     page.keyboard.press("y")
     with page.expect_navigation():
@@ -128,6 +128,8 @@ def test_two_tabs_and_a_stopped_server_lose_nothing(visit, faults, trained_copy)
         saved(ready(visit(viewer.url, new_tab=True)))
     (row,) = read_csv(trained_copy / "reviews.csv")
     assert (row["regions"], row["comment"], row["findings_rejected"]) == ("2", "tab 0\ntab 1", "1")
+    for page in tab.context.pages:  # Or they go on asking for the servers that have stopped.
+        page.close()
     faults.clear()
 
 

@@ -23,10 +23,14 @@ function showLayer() {
       : `${layer.isSigned ? "±" : ""}${layer.cutoffs[step]}`;
   byId("cutoff").textContent = step ? `Coloured from ${cutoff}` : "";
   overlay.show(layer, step);
+  showOverlay();
 }
 
 function showOverlay() {
   overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
+  // Up to half opacity a probability leaves the tissue its lightness, so that nuclei can be read.
+  const isTint = overlay.layer.kind === "probability" && byId("opacity").value <= 50;
+  map.getPane("heat").style.mixBlendMode = isTint ? "color" : "";
   map.getPane("lesions").hidden = !byId("shown").checked;
 }
 
@@ -60,5 +64,4 @@ export function addControls() {
   onKey("h", () => byId("shown").click());
   byId("class").onchange();
   overlay.addTo(map);
-  showOverlay();
 }
