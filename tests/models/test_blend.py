@@ -54,7 +54,7 @@ def test_a_detector_that_ranks_well_keeps_its_say_though_it_calls_every_slide_tu
 
 @pytest.mark.parametrize("task", [*TASK_SETTINGS, "classification"])
 def test_with_no_network_the_model_is_its_baseline_and_says_so_first(task, tmp_path, monkeypatch):
-    monkeypatch.setattr("patchlight.models.fold.mean_pooling_share", lambda *_: 1.0)
+    monkeypatch.setattr("patchlight.models.fold.mean_pooling_share", lambda *_, refit: 1.0)
     write_outcome_bags(tmp_path, 48)
     settings = TASK_SETTINGS.get(task, {"target": "ER", "background": "0"})
     result = train(tmp_path, folds=2, epochs=1, **settings, **GEOMETRY)

@@ -108,7 +108,10 @@ def test_background_slides_alone_leave_the_calls_and_say_so(home, tmp_path, capl
 
 def test_calibrate_refuses_what_would_give_a_wrong_model(home, tmp_path):
     few = write_lab(tmp_path / "few", range(100, 103))
-    swapped = write_lab(tmp_path / "swapped", range(100, 110), lesion=-3, shift=1)
+    swapped = write_lab(tmp_path / "swapped", range(100, 110))
+    rows = read_csv(swapped / "labels.csv")
+    flipped = [row | {"label": rows[i ^ 1]["label"]} for i, row in enumerate(rows)]
+    write_csv(swapped / "labels.csv", flipped)
     for lab, out, said in (
         (swapped, tmp_path / "out", "wrong way round"),
         (home, tmp_path / "out", "slides that it has not seen"),
