@@ -70,7 +70,7 @@ def calibrate(
         require_named_encoder(resolved, settings, config)
         features = _extracted(source, labels, info, extracted, resolved, progress)
     table = read_truth(labels, features.outcomes, resolved, info)
-    features = with_geometry(features.only(_usable(features, table, info)), table, resolved)
+    features = with_geometry(_usable(features, table, info), table, resolved)
 
     # Imported only now, so that a refusal does not wait for torch.
     from patchlight.features.bag_store import BagStore
@@ -85,7 +85,7 @@ def calibrate(
         saved = SavedModel.load(model_folder, info, resolve_devices(resolved.local_device)[0])
         fitted, seen = for_lab(saved, task, cohort, features, bags)
     rates = fitted.calibration.false_alarms
-    check = check_maps([(g.is_background, g.hot_share, g.has_finding(rates)) for g in seen])
+    check = check_maps([glance.judged(rates) for glance in seen])
     # So few slides can raise the caution about the map, but cannot clear it.
     if check and not check.tells_apart and rates != info.calibration.false_alarms:
         fitted = fitted.model_copy(update={"map_check": check})
@@ -126,18 +126,18 @@ def _extracted(
     return folder_features(folder, only=outcomes)
 
 
-def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> list[str]:
+def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
     """The labelled slides. The model's own would say nothing of how it does on new ones."""
-    slides = list(table.labelled(features.outcomes))
-    if not (files := features.only(slides).files):
-        raise InputError(f"No labelled slide can be used.\n{features.only(slides).why_unusable()}")
-    _check_origin(info, features.only(slides).origin())
+    labelled = features.only(list(table.labelled(features.outcomes)))
+    if not (files := labelled.files):
+        raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
+    _check_origin(info, labelled.origin())
     if seen := [slide for slide in files if digest(files[slide].slide_id) in info.training_slides]:
         raise InputError(
             f"The model was fitted on {listing(seen)}, so it would seem better than it is. Give "
             "slides that it has not seen."
         )
-    return slides
+    return labelled
 
 
 def _check_origin(info: ModelInfo, origin: Origin) -> None:

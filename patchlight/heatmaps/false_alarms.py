@@ -42,5 +42,10 @@ class FalseAlarms:
         return np.maximum((as_strong + 1) / (len(seen) + 1), in_larger)
 
 
+def are_faint(rates: NDArray) -> NDArray[np.bool_]:
+    """Which findings are only candidates. A rate of just the limit must survive rounding."""
+    return rates > MOST_FALSE_ALARMS + 1e-9
+
+
 def in_words(rate: float) -> str:
     return f"about 1 in {round(1 / rate):,}" if rate < 0.4 else "most" if rate > 0.6 else "half"

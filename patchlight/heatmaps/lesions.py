@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import pdist
 from scipy.special import logit
 
-from patchlight.heatmaps.false_alarms import MOST_FALSE_ALARMS, FalseAlarms, in_words
+from patchlight.heatmaps.false_alarms import FalseAlarms, are_faint, in_words
 from patchlight.heatmaps.scored_tissue import ScoredTissue
 from patchlight.heatmaps.smoothing import smooth_outline
 from patchlight.text import count
@@ -110,7 +110,7 @@ def find_lesions(
     ]
     strengths = np.array([_strength(probabilities[name][patches]) for name, patches in groups])
     rates = false_alarms.rates(strengths, len(coords)) if false_alarms else None
-    is_faint = np.zeros(len(groups), bool) if rates is None else rates > MOST_FALSE_ALARMS + 1e-9
+    is_faint = np.zeros(len(groups), bool) if rates is None else are_faint(rates)
     areas = tissue.areas(coords, footprint_px)
     sizes = np.array([areas[patches].sum() for _, patches in groups])
     mm = (tissue.overview.slide_mpp or 0) / 1000

@@ -8,7 +8,7 @@ import numpy as np
 
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
-from patchlight.heatmaps.false_alarms import MOST_FALSE_ALARMS, FalseAlarms
+from patchlight.heatmaps.false_alarms import FalseAlarms, are_faint
 from patchlight.heatmaps.lesions import HOT_PROBABILITY, strongest_lesion
 from patchlight.models.base import MILModel
 from patchlight.models.inference import score_bags
@@ -23,10 +23,12 @@ class Glance(NamedTuple):
     hot_share: float
     strongest: float
 
-    def has_finding(self, false_alarms: FalseAlarms | None) -> bool:
+    def judged(self, false_alarms: FalseAlarms | None) -> tuple[bool, float, bool]:
+        """Whether it is background, its hot share, and whether it has a lesion."""
         strength = np.array([self.strongest])
         rates = false_alarms.rates(strength, self.patches) if false_alarms else None
-        return self.strongest > 0 and (rates is None or bool(rates[0] <= MOST_FALSE_ALARMS + 1e-9))
+        has_lesion = self.strongest > 0 and (rates is None or not are_faint(rates)[0])
+        return self.is_background, self.hot_share, has_lesion
 
 
 def glances(

@@ -182,9 +182,9 @@ class CrossValidation:
         if is_tested or len(folds) > 1:
             calibration = self._calibration(models, tried, trained, math.inf)
         maps = [
-            (g.is_background, g.hot_share, g.has_finding(fold.info.calibration.false_alarms))
+            glance.judged(fold.info.calibration.false_alarms)
             for fold, part in zip(folds, tried, strict=True)
-            for g in part.glances
+            for glance in part.glances
         ]
         source = "test" if is_tested else "validation"
         return {"calibration": calibration, "calibrated_on": source, "map_check": check_maps(maps)}
