@@ -1,56 +1,39 @@
-"""What the classes' names tell: which is the positive one, and which the background."""
+"""Which names of classes and regions say that there is a lesion, and which that there is none.
+
+A name counts only if each of its words is known here.
+"""
 
 import re
-from collections import Counter
 from collections.abc import Collection
 
 from patchlight.errors import InputError
-from patchlight.text import listing, same_text
+from patchlight.text import listing, same_text, words
 
 NO_BACKGROUND = "none"
 
 _LESION = (
-    r"tumou?r(s|al|ous)?|cancer(ous)?|(adeno)?carcinoma|malignan(t|cy)|metasta(sis|ses|tic)|mets?|"
-    r"neopla(sia|sm|stic)|dyspla(sia|stic)|lesion(s|al)?|(micro|macro)(metastasis)?"
+    r"(tumou?r(s|al|ous)?|cancer(ous)?|(adeno)?carcinoma|malignan(t|cy)|metasta(sis|ses|tic)|mets?|"
+    r"neopla(sia|sm|stic)|dyspla(sia|stic)|lesion(s|al)?|(micro|macro)(metastasis)?)"
 )
-_SITE = r"((solid|tissue|adjacent|lymph|node|mucosa|slide|sample) ?)*"
-# These say by themselves that there is no lesion. "Normal-like" and "non-small cell" are cancers.
+# These say where the tissue is from, or what kind of column it is, and change no meaning.
+_ASIDE = re.compile(
+    r"solid|tissues?|adjacent|lymph|nodes?|mucosa|epithelium|parenchyma|glands?|slides?|sample|"
+    r"region|biopsy|control|breast|colon(ic)?|colorectal|lung|prostat(e|ic)|skin|liver|kidney|"
+    r"renal|gastric|stomach|brain|bladder|thyroid|pancreas|cervix|squamous|has|is|invasive|primary"
+)
 _NO_LESION = re.compile(
-    rf"{_SITE}(normal|benign|healthy)(?! like)( [a-z]+){{0,2}}|none|"
-    rf"(no|non|not|without|negative for|no evidence of) ?({_LESION})|"
-    rf"({_LESION}) (free|absent|negative)"
+    rf"benign( (hyperplasia|{_LESION}))?|{_LESION} (free|absent|negative)|"
+    rf"(no|non|not|without|negative for|no evidence of) ?{_LESION}"
 )
-# These say no to whatever was asked, which may be a mutation or a receptor.
-_NO = re.compile(r"negative|neg|no|absent|false|control|0")
-_NEGATIVE = re.compile(
-    r"(none|no|non|not|absent|false|0|-)($|[\s_-].*)|non.+|.+-|"
-    r"(.*[\W_])?(normal|benign|neg(ative)?|healthy|control|wt|wild.?type|un(mutated|methylated)|"
-    r"low|mss|pmmr|proficient|stable|intact|retained|free|not .+|non.?\w+)([\W_].*)?",
-    re.IGNORECASE,
+_DIAGNOSIS = re.compile(
+    r"labels?|class|category|target|y|gt|ground|truth|true|final|binary|diagnosis|dx|pathology|"
+    r"histology|finding|type|group|condition|disease"
 )
-_POSITIVE = re.compile(
-    r"yes|true|1|.*\+|(.*[\W_])?(tumou?r|cancer|malignant|pos(itive)?|mut(ant|ated|ation)?|"
-    r"amplified|methylated|deficient|msi.?h?|high)([\W_].*)?",
-    re.IGNORECASE,
-)
-_UNDECIDED = re.compile(r"equivocal|indeterminate|inconclusive|uncertain|unclear|pending|tbd")
-
-
-def says_yes(name: str) -> bool | None:
-    """Whether a biomarker's value says that it is there, or None if its name does not tell."""
-    if _NEGATIVE.fullmatch(name) or name.casefold() == "n":
-        return False
-    return True if _POSITIVE.fullmatch(name) or name.casefold() in ("y", "present") else None
-
-
-def is_undecided(name: str) -> bool:
-    return bool(_UNDECIDED.fullmatch(_words(name)))
+_DEGREE = re.compile(r"(partial|complete|minimal|mild|moderate|severe|weak|strong)( response)?")
 
 
 def names_a_lesion(name: str) -> bool:
-    return bool(
-        re.fullmatch(rf"((has|is|invasive|primary) )?({_LESION})( (tissue|region))?", _words(name))
-    )
+    return bool(re.fullmatch(_LESION, _core(name)))
 
 
 def find_class(name: str, classes: Collection[str], option: str = "--positive") -> str:
@@ -61,13 +44,13 @@ def find_class(name: str, classes: Collection[str], option: str = "--positive") 
 
 
 def choose_background(given: str | None, classes: list[str], target: str | None) -> str | None:
-    """The class that --background names or, without it, that the names suggest."""
+    """The class that --background names or, without it, that the names tell."""
     if given is None:
-        return likely_background(classes, target)
+        return named_background(classes, target)
     if given == NO_BACKGROUND and given in classes:
         raise InputError(
             f"--background {given} could mean the class '{given}', or no background. For the "
-            "class, write --background None. For no background, rename the class in the table."
+            "class, write --background None. For no background, rename the class with --classes."
         )
     names_a_class = given != NO_BACKGROUND and same_text(given) in map(same_text, classes)
     if same_text(given) == NO_BACKGROUND and not names_a_class:
@@ -75,20 +58,28 @@ def choose_background(given: str | None, classes: list[str], target: str | None)
     return find_class(given, classes, "--background")
 
 
-def likely_positive(sizes: Counter[str], background: str | None) -> str:
-    """The positive one of two classes: by their names if those tell, or else the rarer."""
-    negative = [background] if background else list(filter(_NEGATIVE.fullmatch, sizes))
-    return max(sizes, key=lambda c: ([c] != negative, bool(_POSITIVE.fullmatch(c)), -sizes[c], c))
+def named_background(classes: Collection[str], target: str | None = None) -> str | None:
+    """The one class whose name says that there is no lesion.
+
+    "Normal", "none" and "no" answer whatever was asked, such as a response, a subtype or a
+    receptor. So they count only if the column asks for a diagnosis, or a lesion is named.
+    """
+    cores = {name: _core(name) for name in classes}
+    has_lesion = any(map(names_a_lesion, [target or "", *classes]))
+    is_diagnosis = all(map(_DIAGNOSIS.fullmatch, _core(target or "").split()))
+    is_diagnosis = is_diagnosis and not any(map(_DEGREE.fullmatch, cores.values()))
+    found = [
+        name
+        for name, core in cores.items()
+        if _NO_LESION.fullmatch(core)
+        or (core in ("normal", "healthy", "none") and (has_lesion or is_diagnosis))
+        or (core in ("normal", "healthy") and len(words(name)) > 1)
+    ]
+    if has_lesion and not found:
+        no = ("negative", "neg", "no", "absent", "false", "control", "0")
+        found = [name for name in classes if same_text(name) in no]
+    return found[0] if len(found) == 1 else None
 
 
-def likely_background(classes: Collection[str], target: str | None) -> str | None:
-    """The one class whose name says that there is no lesion, or says no to one that is named."""
-    words = {name: _words(name) for name in classes}
-    candidates = [name for name in classes if _NO_LESION.fullmatch(words[name])]
-    if not candidates and any(map(names_a_lesion, [target or "", *classes])):
-        candidates = [name for name in classes if _NO.fullmatch(words[name])]
-    return candidates[0] if len(candidates) == 1 else None
-
-
-def _words(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
+def _core(name: str) -> str:
+    return " ".join(word for word in words(name) if not _ASIDE.fullmatch(word))

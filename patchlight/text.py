@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,6 +61,12 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return ", ".join(names[:most]) + more
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each row as a line, with its cells in even columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
 
@@ -79,3 +85,9 @@ def same_id(text: str) -> str:
     """The form in which ids are equal also if a spreadsheet has made 00500 into 500 or 500.0."""
     number = re.fullmatch(r"0*(\d+)([.,]0+)?", plain := same_text(text))
     return number[1] if number else plain
+
+
+def words(text: str) -> list[str]:
+    """A value's words in lower case. A hyphen parts words, but a sign is kept: ER- is er and -."""
+    plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
+    return list(filter(None, re.split(r"[\s_]+|(?<=\w)-(?=\w)|(?=[+-]$)", plain)))

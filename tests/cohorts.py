@@ -5,9 +5,10 @@ import hashlib
 
 import h5py
 import numpy as np
+import pandas
 
 import patchlight
-from patchlight.cohort.labels import LabelRow, Labels
+from patchlight.cohort.labels import read_labels
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import HeldOut
 from patchlight.tasks.catalog import read_task
@@ -101,10 +102,21 @@ def snapshot(folder):
     }
 
 
+def posed(columns, **settings):
+    """The task and the truth of a table with these columns, and a slide for each row."""
+    table, settings = (
+        pandas.DataFrame({k: list(v) for k, v in columns.items()}),
+        Settings(**{"folds": 2} | settings),
+    )
+    table["slide"] = slides = [f"s{index:03d}" for index in range(len(table))]
+    labels = read_labels(table, slides, settings, need_labels=True)
+    task = read_task(labels, slides, settings)
+    return task, task.truth(labels, slides)
+
+
 def task_for(classes, target="label", **settings):
     """The task of a table with a slide of each of these labels."""
-    rows = {str(i): LabelRow(str(i), str(i), label) for i, label in enumerate(classes)}
-    return read_task(Labels("t", target, rows, [], [], True, []), rows, Settings(**settings))
+    return posed({target: classes}, target=target, **settings)[0]
 
 
 def calibrated(logits, labels, doubt=np.inf):

@@ -8,7 +8,7 @@ from patchlight.store.metrics import Agreement, Comparison, Difference, Metrics
 from patchlight.tasks.catalog import TASKS
 from patchlight.tasks.estimates import estimate, p_text, paired_estimate
 from patchlight.tasks.scoring import Scoring
-from patchlight.text import count, listing
+from patchlight.text import aligned, count, listing
 
 if TYPE_CHECKING:
     from patchlight import CheckReport, Finding, Preset, Result
@@ -82,9 +82,7 @@ def print_presets(presets: Sequence["Preset"]) -> int:
         rows.append(
             (preset.name, subject, str(preset.dimensions), preset.licence, access, tried, is_here)
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+    say("\n".join(aligned(rows)))
     say("\nTried: run with its real weights. Here: downloaded (see --download).")
     say("--encoder also takes any pretrained timm model, hf-hub:REPO, a folder, NAME=FILE,")
     say("or MODULE:FUNCTION.")

@@ -16,7 +16,7 @@ COLUMNS = ("slide", "row", "patient", "label", "status", "reason")
 REASONS = {
     "not_tested": "No fold tests it.",
     "not_predicted": "It has no prediction.",
-    "no_label": "Its label is empty or NA.",
+    "no_label": "Its label is empty or unknown.",
     "no_row": "The label table has no row for it.",
     "no_slide": "No slide has this name.",
     "no_name": "The row names no slide.",
@@ -42,6 +42,7 @@ _PATH = re.compile(r"(?:(?<![\w.])/|[A-Z]:\\)(?:[^/\\]*[/\\])+")
 def account(
     outcomes: Mapping[str, Outcome],
     labels: Labels,
+    labelled: Collection[str],
     tested: Collection[str],
     untested: str = "not_tested",
 ) -> list[Account]:
@@ -54,7 +55,7 @@ def account(
             status, reason = "excluded", f"{row.unselected_by or 'The label table'} excludes it."
         elif outcome is None or outcome.status != "done":
             status = outcome.status if outcome else "no_slide"
-        elif row is None or row.label is None:
+        elif row is None or slide not in labelled:
             status = "no_row" if row is None else "no_label"
         else:
             status = "tested" if slide in tested else untested

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from patchlight.cohort.labels import LabelRow
-from patchlight.text import count, listing
+from patchlight.cohort.rows import LabelRow
+from patchlight.text import count
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,5 @@ class Cohort:
         return Counter(stratum for _, stratum in sorted(pairs))
 
     def describe(self) -> str:
-        patients = self.patient_counts()
-        strata = listing((f"{patients[name]:,} {name}" for name in self.strata), 20)
-        return (
-            f"{count(len(self.rows), 'labelled slide')} of "
-            f"{count(len(self.patients(self.rows)), 'patient')} ({strata})."
-        )
+        patients = count(len(self.patients(self.rows)), "patient")
+        return f"{count(len(self.rows), 'labelled slide')} of {patients}."

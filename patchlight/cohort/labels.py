@@ -2,15 +2,17 @@
 
 import difflib
 import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 
-from patchlight.cohort.cells import is_excluded, is_rounded, present, scale, whole_number
+from patchlight.cohort import vocabulary
+from patchlight.cohort.columns import Column, Reading, require_read
 from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.joining import barcode_patient
-from patchlight.cohort.selection import renamings, unselected_rows
+from patchlight.cohort.rows import LabelRow
+from patchlight.cohort.selection import dropped_rows, recodings, same_value, unselected_rows
 from patchlight.cohort.table_layout import Columns, find_columns, read_by_slide
 from patchlight.cohort.tables import Table, TableSource
 from patchlight.errors import InputError
@@ -20,44 +22,59 @@ from patchlight.text import count, listing, same_id, same_text
 log = logging.getLogger(__name__)
 
 MOST_PROBLEMS = 30
-
-
-@dataclass(frozen=True)
-class LabelRow:
-    """One slide's row. A slide with no patient is taken to be a patient of its own.
-
-    Attributes:
-        unselected_by: The option, --where or --classes, that excludes the row, if one does.
-        label: Its cells in the target columns as one text, if they hold enough to learn from.
-        cells: Those cells apart: one for each target, and then the event's.
-        subgroups: Its cells in the columns of --by.
-    """
-
-    slide: str
-    patient: str
-    label: str | None = None
-    mpp: float | None = None
-    exclude: bool = False
-    site: str | None = None
-    fold: str | None = None
-    number: int = field(default=0, compare=False)
-    unselected_by: str = ""
-    subgroups: dict[str, str | None] = field(default_factory=dict)
-    cells: tuple[str | None, ...] = field(default=(), compare=False)
+# What Excel leaves of a long number.
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
+Recoded = dict[str, dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Labels:
-    """A label table, joined to the slides that were found. `columns` names each row's `cells`."""
+    """A label table, joined to the slides that were found. `recoded` is by column and cell."""
 
     source: str
-    target: str | None
+    columns: Columns
     rows: dict[str, LabelRow]
     unmatched: list[LabelRow]
     nameless: list[int]
     has_patients: bool
     notes: list[str]
-    columns: tuple[str, ...] = ()
+    recoded: Recoded
+
+    @property
+    def target(self) -> str | None:
+        return ", ".join(self.columns.targets) or None
+
+    def column(self, name: str, slides: Collection[str]) -> Column:
+        rows = (row for slide, row in sorted(self.rows.items()) if slide in slides)
+        counted = [row for row in rows if not row.exclude or row.unselected_by == "--classes"]
+        return Column(name, counted, self.recoded[name])
+
+    def subgroups(self, slides: Collection[str]) -> dict[str, Reading]:
+        """The columns of --by, each as numbers or as groups."""
+        labelled = self.labelled(slides)
+        columns = {asked: self.column(name, labelled) for asked, name in self.columns.by.items()}
+        return {
+            asked: column.numbers("a number, for subgroups by quartile")
+            if column.is_measurement and column.name != self.columns.site
+            else column.groups("a subgroup").with_codes_questioned()
+            for asked, column in columns.items()
+        }
+
+    def read(self, slides: Collection[str], *of_task: Reading) -> list[Reading]:
+        """The task's columns and the others. What has no meaning is refused at once."""
+        if not self.labelled(slides):
+            raise InputError(
+                f"No usable slide has a value in {listing(self.columns.of_label)}. Check --target."
+            )
+        groups = {self.columns.site: "a site", self.columns.fold: "a fold or part"}
+        readings = [*of_task, *self.subgroups(slides).values()]
+        readings += [
+            self.column(name, self.labelled(slides)).groups(use)
+            for name, use in groups.items()
+            if name
+        ]
+        require_read(self.source, readings)
+        return readings
 
     def labelled(self, slides: Collection[str]) -> dict[str, LabelRow]:
         """The rows of those of the slides that have a label and are not excluded."""
@@ -81,7 +98,8 @@ def read_labels(
     notes: list[str] = []
     table = read_by_slide(path, slides, settings, notes)
     columns = find_columns(table, settings, need_labels)
-    rows = _parse_rows(table, columns, slides, settings, notes)
+    recoded = recodings(table, columns, settings, notes)
+    rows = _parse_rows(table, columns, recoded, slides, settings, notes)
     has_patients = columns.patient is not None or all(barcode_patient(row.slide) for row in rows)
     if columns.patient is None and need_labels:
         notes.append(
@@ -93,9 +111,6 @@ def read_labels(
     if nameless := [row.number for row in rows if not row.slide]:
         notes.append(f"{table.source}: rows {listing(nameless)} name no slide and are left out.")
     rows = _with_patients([row for row in rows if row.slide], columns, table.source, notes)
-    rows = _merge_spellings(rows, "site", notes)
-    if len(columns.renamed) == 1:
-        rows = _merge_spellings(rows, "label", notes)
     rows = _without_repeats(rows, table.source)
     matched = {row.slide: row for row in rows if row.slide in slides}
     unmatched = [row for row in rows if row.slide not in slides]
@@ -104,64 +119,87 @@ def read_labels(
         raise InputError("\n".join([f"No row of {table.source} names one of the slides.", *notes]))
     if need_labels:
         notes += _unlabelled_note(matched.values())
-    names = [table.columns[place] for place in columns.targets]
-    event = [] if columns.event is None else [table.columns[columns.event]]
-    target = ", ".join(names) or None
-    return Labels(
-        table.source, target, matched, unmatched, nameless, has_patients, notes, (*names, *event)
-    )
+    return Labels(table.source, columns, matched, unmatched, nameless, has_patients, notes, recoded)
 
 
 def _parse_rows(
-    table: Table, columns: Columns, slides: Collection[str], settings: Settings, notes: list[str]
+    table: Table,
+    columns: Columns,
+    recoded: Recoded,
+    slides: Collection[str],
+    settings: Settings,
+    notes: list[str],
 ) -> list[LabelRow]:
-    unselected = unselected_rows(table, settings.where)
-    new_names = _new_names(table, columns, settings, notes)
-    rows, passed_over, problems = [], [], []
-    for index, (number, cells) in enumerate(table.rows):
-        slide = slide_named(cells[columns.slide], slides)
-        option = "--where" if index in unselected else ""
-        renamed = {p: new_names[cells[p]] for p in columns.renamed if cells[p] in new_names}
-        cells = [renamed.get(place, cell) for place, cell in enumerate(cells)] if renamed else cells
-        if renamed and not any(cells[place] for place in columns.targets):
-            option = option or "--classes"
-        if option:
-            patient = "" if columns.patient is None else cells[columns.patient]
-            passed_over.append(
-                LabelRow(slide, patient, exclude=True, number=number, unselected_by=option)
-            )
-            continue
+    unselected, dropped = (
+        unselected_rows(table, settings.where),
+        dropped_rows(table, columns, settings),
+    )
+    written = {name: table.cells(name) for name in (columns.slide, *columns.used)}
+    options = [
+        "--where" if index in unselected else "--classes" if index in dropped else ""
+        for index in range(len(table.rows))
+    ]
+    values = {
+        name: _values(name, written[name], options, columns, recoded[name], settings)
+        for name in columns.used
+    }
+    rows, problems = [], []
+    for index, (number, _) in enumerate(table.rows):
+        row = LabelRow(
+            slide=slide_named(written[columns.slide][index], slides),
+            patient=values[columns.patient][index] or "" if columns.patient else "",
+            number=number,
+            exclude=bool(options[index]),
+            unselected_by=options[index],
+            cells={name: cells[index] for name, cells in values.items()},
+            written={name: written[name][index] for name in values},
+        )
         try:
-            rows.append(_parse_row(f"{table.source}, row {number}", slide, number, cells, columns))
-        except InputError as error:
-            problems.append(str(error))
+            rows.append(row if row.exclude else _with_fields(row, columns))
+        except ValueError as error:
+            problems.append(f"{table.source}, row {number}: {error}")
     _refuse(problems)
     # A slide may have several rows, of which the options choose one.
-    kept = {row.slide for row in rows}
-    others = {row.slide: row for row in passed_over if row.slide and row.slide not in kept}
+    kept = [row for row in rows if not row.unselected_by]
+    chosen = {row.slide for row in kept}
+    others = {row.slide: row for row in rows if row.slide and row.slide not in chosen}
     if others:
-        options = " and ".join(sorted({row.unselected_by for row in others.values()}))
-        notes.append(f"Left out by {options}: {count(len(others), 'row')} of {table.source}.")
-    return rows + list(others.values())
+        options = sorted({row.unselected_by for row in others.values()})
+        notes.append(
+            f"Left out by {' and '.join(options)}: {count(len(others), 'row')} of {table.source}."
+        )
+    return kept + list(others.values())
 
 
-def _new_names(
-    table: Table, columns: Columns, settings: Settings, notes: list[str]
-) -> dict[str, str]:
-    if not columns.targets:
-        return {}
-    labels = sorted({cell for place in columns.renamed for cell in table.column(place)} - {""})
-    new_names, unused = renamings(settings.classes, labels)
-    if unused and not settings.annotations:  # They may rename the classes of regions.
-        notes.append(
-            f"--classes {listing(unused)} changes nothing. The labels are {listing(labels, 20)}."
-        )
-    if words := [label for label in labels if label not in new_names and present(label) is None]:
-        notes.append(
-            f"{listing(map(repr, words))} in "
-            f"{listing(repr(table.columns[p]) for p in columns.renamed)} count as no label."
-        )
-    return new_names
+def _values(
+    name: str,
+    cells: list[str],
+    options: list[str],
+    columns: Columns,
+    recoded: dict[str, str],
+    settings: Settings,
+) -> list[str | None]:
+    """A column's cells after recoding, with None for unknown. Each has its commonest spelling."""
+    missing = set(map(same_value, settings.missing)) if name in columns.of_values else set()
+
+    def value(cell: str) -> str | None:
+        text = recoded.get(cell, "" if same_value(cell) in missing else cell)
+        # pandas adds .0 to whole numbers once a cell of their column is empty.
+        is_padded = re.fullmatch(r"\d+[.,]0", text) and name not in (columns.patient, columns.site)
+        return vocabulary.present(text[:-2] if is_padded else text)
+
+    values = [*map({cell: value(cell) for cell in set(cells)}.__getitem__, cells)]
+    if name in (columns.patient, columns.fold):
+        return values
+    chosen = (text for text, option in zip(values, options, strict=True) if text and not option)
+    usual = _usual_spellings(chosen, same_text if name in columns.of_label else same_id)
+    return [usual.get(text, text) if text else None for text in values]
+
+
+def _usual_spellings(values: Iterable[str], same: Callable[[str], str]) -> dict[str, str]:
+    sizes = Counter(values)
+    usual = {same(value): value for value in sorted(sizes, key=lambda value: (sizes[value], value))}
+    return {value: usual[same(value)] for value in sizes}
 
 
 def _refuse(problems: list[str]) -> None:
@@ -171,63 +209,56 @@ def _refuse(problems: list[str]) -> None:
         raise InputError("\n".join(problems[:MOST_PROBLEMS] + rest))
 
 
-def _parse_row(where: str, slide: str, number: int, cells: list[str], columns: Columns) -> LabelRow:
-    def cell(place: int | None) -> str | None:
-        return None if place is None else present(cells[place])
+def _with_fields(row: LabelRow, columns: Columns) -> LabelRow:
+    def cell(name: str | None) -> str | None:
+        return row.cells[name] if name else None
 
-    targets = [whole_number(cell(place)) for place in columns.targets]
-    event = [] if columns.event is None else [whole_number(cell(columns.event))]
-    label = (
-        " / ".join(part or "" for part in targets + event) if any(targets) and all(event) else None
-    )
-    return LabelRow(
-        slide=slide,
-        cells=(*targets, *event),
-        patient=cell(columns.patient) or "",
-        label=label,
-        mpp=scale(cell(columns.mpp), where),
-        exclude=is_excluded(cell(columns.exclude), where),
+    mpp, exclude = cell(columns.mpp), cell(columns.exclude) or "no"
+    if mpp and (vocabulary.number(mpp) or 0) <= 0:
+        raise ValueError(f"mpp is '{mpp}'. Give microns per pixel, such as 0.25.")
+    if (is_excluded := vocabulary.exclusions([exclude]).get(exclude)) is None:
+        raise ValueError(f"exclude is '{exclude}'. Write yes or no, or leave it empty.")
+    is_known = any(map(cell, (*columns.targets, columns.follow_up)))
+    is_known = is_known and all(map(cell, filter(None, (columns.start, columns.status))))
+    return replace(
+        row,
+        label=" / ".join(cell(name) or "" for name in columns.of_label) if is_known else None,
+        mpp=vocabulary.number(mpp) if mpp else None,
+        exclude=is_excluded,
         site=cell(columns.site),
-        fold=whole_number(cell(columns.fold)),
-        number=number,
-        subgroups={name: whole_number(cell(place)) for name, place in columns.subgroups.items()},
+        fold=cell(columns.fold),
+        cells={name: row.cells[name] for name in filter(None, (*columns.of_values, columns.fold))},
     )
 
 
 def _with_patients(
     rows: list[LabelRow], columns: Columns, source: str, notes: list[str]
 ) -> list[LabelRow]:
-    if columns.patient is not None:
-        if empty := [r.number for r in rows if not r.patient and r.label and not r.exclude]:
-            raise InputError(
-                f"{source}: rows {listing(empty)} have a label but no patient, so one patient "
-                "could be both trained and tested on. Fill them in; merged cells count as empty."
-            )
-        rows = _merge_spellings(rows, "patient", notes)
-    if rounded := sorted({row.patient for row in rows if is_rounded(row.patient)}):
+    empty = [r.number for r in rows if not r.patient and r.label and not r.exclude]
+    if empty and columns.patient:
+        raise InputError(
+            f"{source}: rows {listing(empty)} have a label but no patient, so one patient "
+            "could be both trained and tested on. Fill them in; merged cells count as empty."
+        )
+    usual, spellings = (
+        _usual_spellings((r.patient for r in rows if r.patient), same_id),
+        defaultdict(list),
+    )
+    for spelling, patient in usual.items():
+        spellings[patient].append(spelling)
+    notes += [
+        f"{listing(map(repr, group))} are read as one patient, '{patient}'."
+        for patient, group in spellings.items()
+        if len(group) > 1
+    ]
+    if rounded := sorted(filter(_ROUNDED.fullmatch, spellings)):
         notes.append(
             f"The patients {listing(rounded)} look like long numbers that a spreadsheet has "
             "rounded, so several patients may count as one. Save the column as text."
         )
     return [
-        replace(row, patient=row.patient or barcode_patient(row.slide) or row.slide) for row in rows
-    ]
-
-
-def _merge_spellings(rows: list[LabelRow], name: str, notes: list[str]) -> list[LabelRow]:
-    """Give each group of spellings its most common one."""
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in rows:
-        if (value := getattr(row, name)) is not None:
-            spellings[same_text(value) if name == "label" else same_id(value)][value] += 1
-    usual: dict[str, Any] = {}
-    for group in spellings.values():
-        chosen = max(sorted(group, reverse=True), key=group.__getitem__)
-        usual |= dict.fromkeys(group, chosen)
-        if len(group) > 1:
-            notes.append(f"{listing(map(repr, group))} are read as one {name}, '{chosen}'.")
-    return [
-        replace(row, **{name: usual.get(getattr(row, name), getattr(row, name))}) for row in rows
+        replace(row, patient=usual.get(row.patient) or barcode_patient(row.slide) or row.slide)
+        for row in rows
     ]
 
 
@@ -272,4 +303,4 @@ def _unlabelled_note(rows: Iterable[LabelRow]) -> list[str]:
     names = [row.slide for row in rows if row.label is None and not row.exclude]
     if not names:
         return []
-    return [f"The label is empty or NA for {count(len(names), 'slide')}: {listing(names)}."]
+    return [f"The label is empty or unknown for {count(len(names), 'slide')}: {listing(names)}."]

@@ -1,12 +1,18 @@
-"""--where and --classes: which rows of a table count, and what their labels are called."""
+"""--where, --recode and --classes: which rows of a table count, and what their cells become."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from patchlight.cohort.table_layout import Columns
 from patchlight.cohort.tables import Table
+from patchlight.cohort.vocabulary import number, numbers
 from patchlight.errors import InputError
+from patchlight.store.settings import Settings
 from patchlight.text import listing, same_id
+
+# --classes leaves a survival time alone, unless it is as large as this code for a missing one.
+_LEAST_CODE = 999
 
 
 def unselected_rows(table: Table, conditions: Sequence[str]) -> set[int]:
@@ -30,18 +36,83 @@ def unselected_rows(table: Table, conditions: Sequence[str]) -> set[int]:
     return left_out
 
 
-def renamings(pairs: Sequence[str], labels: Collection[str]) -> tuple[dict[str, str], list[str]]:
+def dropped_rows(table: Table, columns: Columns, settings: Settings) -> set[int]:
+    """The places of the rows that --classes leaves with no target. In survival it drops none."""
+    targets = [] if columns.status else list(map(table.cells, columns.targets))
+    new = renamings(settings.classes, set().union(*targets))[0]
+    rows = enumerate(zip(*targets, strict=True))
+    return {i for i, cells in rows if any(cells) and not any(new.get(c, c) for c in cells)}
+
+
+def recodings(
+    table: Table, columns: Columns, settings: Settings, notes: list[str]
+) -> dict[str, dict[str, str]]:
+    """For each column that is used, the cells that the user recodes, with their new values."""
+    held = {name: set(table.cells(name)) - {""} for name in columns.used}
+    new_values: dict[str, dict[str, str]] = {name: {} for name in held}
+    unused = set(settings.classes) if columns.targets and not settings.annotations else set()
+    for name in columns.of_label:
+        is_time = columns.status is not None and name != columns.status
+        times = {
+            cell for cell, n in numbers(held[name]).items() if is_time and 0 <= n < _LEAST_CODE
+        }
+        new_values[name], idle = renamings(settings.classes, held[name] - times)
+        unused &= set(idle)
+    if unused:
+        labels = sorted(set().union(*map(held.__getitem__, columns.of_label)))
+        notes.append(
+            f"--classes {listing(sorted(unused))} changes nothing. The labels are "
+            f"{listing(labels, 20)}."
+        )
+    if len(changed := [name for name in held if new_values[name]]) > 1:
+        notes.append(
+            f"--classes changes {listing(map(repr, changed))}. --recode would change one column."
+        )
+    for name, pairs in _by_column(table, settings.recode, columns.are_needed).items():
+        recoded, idle = renamings(pairs, set(table.cells(name)), "--recode")
+        new_values[name] = new_values.get(name, {}) | recoded
+        notes += [
+            f"--recode {name}:{pair} changes nothing: no cell has that value." for pair in idle
+        ]
+    return new_values
+
+
+def renamings(
+    pairs: Sequence[str], labels: Collection[str], option: str = "--classes"
+) -> tuple[dict[str, str], list[str]]:
     """Each label's new name, which is empty if it is dropped; and the pairs that name no label."""
-    known, unused = set(map(same_id, labels)), []
-    new_names: dict[str, str] = {}
+    known, unused = set(map(same_value, labels)), []
+    new_names: dict[object, str] = {}
     for pair in pairs:
-        # A label may hold an equals sign itself, as ">=3" does.
-        cuts = [(pair[: sign.start()], pair[sign.end() :]) for sign in re.finditer("=", pair)]
-        old, new = next((cut for cut in cuts if same_id(cut[0]) in known), ("", ""))
-        if not old:
+        # A label may hold an equals sign itself, as ">=3" and "3+4=7" do.
+        cuts = [(old, new) for old, new in _cuts(pair, "=") if same_value(old) in known]
+        if not cuts:
             unused.append(pair)
-        elif new_names.setdefault(same_id(old), new.strip()) != new.strip():
-            raise InputError(f"--classes gives '{old}' two new names. Keep one.")
-    return {
-        label: new_names[same_id(label)] for label in labels if same_id(label) in new_names
-    }, unused
+        elif new_names.setdefault(same_value(cuts[-1][0]), cuts[-1][1]) != cuts[-1][1]:
+            raise InputError(f"{option} gives '{cuts[-1][0]}' two new values. Keep one.")
+    renamed = (label for label in labels if same_value(label) in new_names)
+    return {label: new_names[same_value(label)] for label in renamed}, unused
+
+
+def same_value(cell: str) -> object:
+    """What is equal for -999 and -999.0, or for words that differ in case or spaces."""
+    return same_id(cell) if (value := number(cell)) is None else value
+
+
+def _by_column(table: Table, recodes: Iterable[str], are_needed: bool) -> dict[str, list[str]]:
+    pairs = defaultdict(list)
+    for recode in recodes:
+        cuts = ((table.named(name), pair) for name, pair in _cuts(recode, ":"))
+        if name_and_pair := next((cut for cut in cuts if cut[0]), None):
+            pairs[str(name_and_pair[0])].append(name_and_pair[1])
+        elif are_needed:
+            table.require(
+                [recode.partition(":")[0]], "--recode COLUMN:OLD=NEW, or undo that with --recode ''"
+            )
+    return pairs
+
+
+def _cuts(text: str, sign: str) -> Iterator[tuple[str, str]]:
+    return (
+        (text[: at.start()].strip(), text[at.end() :].strip()) for at in re.finditer(sign, text)
+    )

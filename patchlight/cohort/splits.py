@@ -10,7 +10,7 @@ from pathlib import Path
 
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.folds import stable_folds, validation_mask
-from patchlight.cohort.labels import LabelRow
+from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError

@@ -1,7 +1,7 @@
 """Finding a label table's columns, and bringing it to one row for each slide."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.joining import (
@@ -10,33 +10,65 @@ from patchlight.cohort.joining import (
     join_by_barcode,
     join_by_patient,
 )
+from patchlight.cohort.redcap import flattened, record_column
 from patchlight.cohort.tables import Table, TableSource, read_table
 from patchlight.errors import InputError
-from patchlight.store.settings import Settings
+from patchlight.store.config import flag
+from patchlight.store.settings import TIME_SETTINGS, Settings
+from patchlight.text import words
 
 SLIDE_COLUMNS = ("slide", "slide_id", "filename", "slide_name")
 PATIENT_COLUMNS = ("patient", "patient_id", "case_id", "case")
 LABEL_COLUMNS = ("label",)
 
 
+# Registries call the two times alike but for these words, as days_to_death and
+# days_to_last_contact.
+_OF_DEATH, _OF_FOLLOW_UP = {"death"}, {"last", "follow", "up", "followup", "contact", "fu"}
+
+
 @dataclass(frozen=True)
 class Columns:
-    """The place of each column that is read."""
+    """The columns that are read, as the table spells them.
 
-    slide: int
-    patient: int | None
-    targets: list[int]
-    event: int | None
-    mpp: int | None
-    exclude: int | None
-    site: int | None
-    fold: int | None
-    subgroups: dict[str, int]
+    Attributes:
+        status: That of --event or of --censored.
+        other_time: One that the table seems to keep beside the target, as --follow-up would be.
+        by: Those of --by, by the names that the user gave.
+        are_needed: Whether the labels are to be used. If not, only the first six are read.
+    """
+
+    slide: str
+    patient: str | None = None
+    targets: tuple[str, ...] = ()
+    mpp: str | None = None
+    exclude: str | None = None
+    are_needed: bool = False
+    status: str | None = None
+    is_status_censoring: bool = False
+    follow_up: str | None = None
+    start: str | None = None
+    other_time: str | None = None
+    site: str | None = None
+    fold: str | None = None
+    by: dict[str, str] = field(default_factory=dict)
 
     @property
-    def renamed(self) -> list[int]:
-        """The columns that --classes applies to."""
-        return self.targets if self.event is None else [*self.targets, self.event]
+    def of_label(self) -> list[str]:
+        return list(filter(None, (*self.targets, self.follow_up, self.start, self.status)))
+
+    @property
+    def of_values(self) -> list[str]:
+        """Those that hold values, and no ids."""
+        return list(
+            filter(None, (*self.of_label, self.other_time, self.site, *self.by.values(), self.mpp))
+        )
+
+    @property
+    def used(self) -> list[str]:
+        return list(
+            dict.fromkeys(filter(None, (*self.of_values, self.patient, self.exclude, self.fold)))
+        )
 
 
 def read_by_slide(
@@ -49,6 +81,7 @@ def read_by_slide(
         # The two tables may call the patient differently.
         patient_names = tuple(dict.fromkeys((*patient_names, *PATIENT_COLUMNS)))
         patients = read_table(path, patient_names, wanted=wanted, sheet=settings.sheet)
+        patients = flattened(patients, None, _asked_for(settings), notes)
         by_slide = read_table(settings.slide_table, slide_names)
         return join_by_patient(by_slide, patients, patient_names, notes)
     table = read_table(path, slide_names, wanted=wanted, sheet=settings.sheet)
@@ -60,7 +93,20 @@ def read_by_slide(
         return join_by_barcode(table, barcodes, slides, notes)
     if place is None and table.find(patient_names) is not None:
         table.require(slide_names, "--slide-column, or give the slides with --slide-table")
-    return table
+    return table if place is None else flattened(table, place, _asked_for(settings), notes)
+
+
+def _asked_for(settings: Settings) -> list[str]:
+    """The columns whose values count for something."""
+    single = (*TIME_SETTINGS, "site", "fold_column", "patient_column")
+    chosen = [condition.partition("=")[0] for condition in settings.where]
+    named = (
+        *(settings.target or LABEL_COLUMNS),
+        *settings.by,
+        *chosen,
+        *(getattr(settings, name) for name in single),
+    )
+    return [*filter(None, named), *PATIENT_COLUMNS, "mpp", "exclude"]
 
 
 def _refuse_headless(table: Table, slides: Collection[str]) -> None:
@@ -73,22 +119,50 @@ def _refuse_headless(table: Table, slides: Collection[str]) -> None:
 
 
 def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns:
-    def named(name: str | None, option: str, usual: tuple[str, ...] = ()) -> int | None:
-        return table.require([name], option) if name else table.find(usual)
+    def required(name: str, setting: str) -> str:
+        return table.columns[table.require([name], flag(setting))]
+
+    def given(setting: str) -> str | None:
+        return (name := getattr(settings, setting)) and required(name, setting)
 
     names = settings.target or LABEL_COLUMNS
-    targets = [table.require([n], "--target") if need_labels else table.find([n]) for n in names]
-    return Columns(
-        slide=table.require(_names(settings.slide_column, SLIDE_COLUMNS), "--slide-column"),
-        patient=named(settings.patient_column, "--patient-column", PATIENT_COLUMNS),
-        targets=[place for place in dict.fromkeys(targets) if place is not None],
-        event=named(settings.event, "--event") if need_labels else None,
-        mpp=table.find(["mpp"]),
-        exclude=table.find(["exclude"]),
-        site=named(settings.site, "--site") if need_labels else None,
-        fold=named(settings.fold_column, "--fold-column") if need_labels else None,
-        subgroups={name: table.require([name], "--by") for name in settings.by if need_labels},
+    targets = (required(name, "target") if need_labels else table.named(name) for name in names)
+    slide = table.require(_names(settings.slide_column, SLIDE_COLUMNS), "--slide-column")
+    columns = Columns(
+        slide=table.columns[slide],
+        patient=given("patient_column") or table.named(*PATIENT_COLUMNS) or record_column(table),
+        targets=tuple(filter(None, dict.fromkeys(targets))),
+        mpp=table.named("mpp"),
+        exclude=table.named("exclude"),
     )
+    if not need_labels:
+        return columns
+    if settings.event and settings.censored:
+        raise InputError("Give --event or --censored, and not both.")
+    return replace(
+        columns,
+        are_needed=True,
+        status=given("event") or given("censored"),
+        is_status_censoring=bool(settings.censored),
+        follow_up=given("follow_up"),
+        start=given("start"),
+        other_time=_other_time(table, columns.targets[0]),
+        site=given("site"),
+        fold=given("fold_column"),
+        by={name: required(name, "by") for name in settings.by},
+    )
+
+
+def is_time_of_death(name: str) -> bool:
+    return set(words(name)) >= _OF_DEATH
+
+
+def _other_time(table: Table, target: str) -> str | None:
+    def rest(name: str) -> set[str]:
+        return set(words(name)) - _OF_DEATH - _OF_FOLLOW_UP
+
+    alike = (name for name in table.columns if rest(name) == rest(target) != set(words(name)))
+    return next((n for n in alike if is_time_of_death(n) != is_time_of_death(target)), None)
 
 
 def _names(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:

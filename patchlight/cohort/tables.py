@@ -62,8 +62,15 @@ class Table:
                 return places[0]
         return None
 
+    def named(self, *names: str) -> str | None:
+        """The same column's name, as the table spells it."""
+        return None if (place := self.find(names)) is None else self.columns[place]
+
     def column(self, place: int) -> list[str]:
         return [cells[place] for _, cells in self.rows]
+
+    def cells(self, name: str) -> list[str]:
+        return self.column(self.columns.index(name))
 
     def require(self, names: Sequence[str], option: str) -> int:
         column = self.find(names)

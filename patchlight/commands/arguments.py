@@ -77,10 +77,10 @@ def require_named_encoder(
 
 def require_table(labels: AnyTable | None, given: Mapping[str, Any]) -> None:
     """Refuse options that choose among a table's rows if there is no table."""
-    if labels is None and (named := [flag(n) for n in ("where", "classes") if given.get(n)]):
-        raise InputError(
-            f"{' and '.join(named)} choose among a table's rows. Give it with --labels."
-        )
+    if labels is None and (
+        named := [flag(n) for n in ("where", "classes", "recode", "missing") if given.get(n)]
+    ):
+        raise InputError(f"{named[0]} is about a table's rows. Give the table with --labels.")
 
 
 def labels_for(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.columns import columns_text
 from patchlight.cohort.discovery import find_slides
 from patchlight.cohort.labels import Labels
 from patchlight.commands.arguments import (
@@ -37,7 +38,6 @@ from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import digest
 from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import task_of
-from patchlight.tasks.columns import with_labels
 from patchlight.text import listing
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,8 @@ def calibrate(
 
     bags = BagStore(features, features.files, info.needs_positions, progress)
     features = features.with_failures(bags.damaged)
-    rows = with_labels(table, task.truth(table), features.files)
+    rows, columns = task.truth(table, features.files)
+    log.info("%s", columns_text(columns))
     cohort = Cohort(rows, task.outputs, {slide: str(row.label) for slide, row in rows.items()})
     with use_cpus(resolved.workers):
         saved = SavedModel.load(model_folder, info, resolve_devices(resolved.local_device)[0])
@@ -95,7 +96,11 @@ def calibrate(
             "replace it with --overwrite."
         )
     save_model(folder.model, fitted, weights)
-    metrics = Metrics(model_id=fitted.model_id, cautions=list(map_cautions(Metrics(), fitted)))
+    cautions = [
+        *(c for column in columns for c in column.cautions),
+        *map_cautions(Metrics(), fitted),
+    ]
+    metrics = Metrics(model_id=fitted.model_id, cautions=cautions)
     log.info("Fitted to this lab: %s.", listing(fitted.lab.fitted if fitted.lab else ()))
     return summarise(folder.root, features.outcomes.values(), metrics)
 
@@ -120,7 +125,8 @@ def _extracted(
 ) -> FeatureSet:
     """The features of the slides that the table lists, made as the model's own were."""
     recipe, listed = require_recipe_of(info), settings.model_copy(update={"only_listed": True})
-    task_of(info).truth(read_truth(labels, find_slides(source), settings, info))
+    table = read_truth(labels, find_slides(source), settings, info)
+    task_of(info).truth(table, table.rows)
     batch = slide_batch(source, labels, writable_folder(folder.root), listed, progress)
     outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
     return folder_features(folder, only=outcomes)

@@ -1,5 +1,6 @@
 """`check`: every problem that `run` would meet, from headers alone."""
 
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -11,7 +12,8 @@ from patchlight.cohort.discovery import (
     name_clashes,
     named_slides,
 )
-from patchlight.cohort.labels import LabelRow, Labels, read_labels
+from patchlight.cohort.labels import Labels, read_labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.tables import TableSource
 from patchlight.commands.arguments import (
     as_path,
@@ -132,7 +134,8 @@ def _attempt(report: CheckReport, step: Callable[[], Value]) -> Value | None:
     try:
         return step()
     except InputError as error:
-        report.refusals.extend([s for s in str(error).splitlines() if s not in report.refusals])
+        problems = re.split(r"\n(?! )", str(error))  # An indented line goes on with a problem.
+        report.refusals.extend([s for s in problems if s not in report.refusals])
         return None
 
 
@@ -179,9 +182,8 @@ def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, O
     try:
         task, cohort = request.read(headers)
         request.splits(cohort)
-        report.notes.extend(
-            [cohort.describe(), *task.notes, describe_model(task, request.settings)]
-        )
+        report.notes.extend(request.describe(task, cohort, headers))
+        report.notes.append(describe_model(task, request.settings))
         report.notes.extend(check_marks(task, cohort.rows, request.settings))
         report.notes.extend(site_warnings(task, cohort, request.settings))
     except InputError as error:

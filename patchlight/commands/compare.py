@@ -60,7 +60,8 @@ def compare(
         results[name] = list(stored.values())
         if labels is not None:
             table = read_truth(labels, stored, resolved, info)
-            results[name] = relabelled(stored, task, table, info if kind == "predict" else None)
+            truth = task.truth(table, table.rows)
+            results[name] = relabelled(stored, truth, table, info if kind == "predict" else None)
         elif not any(prediction.label for prediction in results[name]):
             raise InputError(
                 f"{root} has no labels. Give a table with --labels, or run 'patchlight evaluate' "

@@ -1,10 +1,12 @@
 """`evaluate`: a folder's predictions against labels and annotations."""
 
+import logging
 from collections.abc import Collection
 from contextlib import suppress
 from typing import Unpack
 
 from patchlight.cohort.accounting import account, flow, write_accounts
+from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import Labels
 from patchlight.commands.arguments import (
     as_path,
@@ -35,6 +37,8 @@ from patchlight.store.result import require_result
 from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import task_of
 
+log = logging.getLogger(__name__)
+
 
 @stopping_on_disk_errors()
 def evaluate(
@@ -53,11 +57,15 @@ def evaluate(
     task, stored = task_of(info).showing(resolved.positive), stored_predictions(output)
     outcomes = read_outcomes(output)
     table = read_truth(labels, outcomes, resolved, info)
-    predictions = relabelled(stored, task, table, info if kind == "predict" else None)
+    read = task.truth(table, table.rows)
+    log.info("%s", columns_text(read.columns))
+    predictions = relabelled(stored, read, table, info if kind == "predict" else None)
     truth = {p.slide: p.label for p in predictions if p.label is not None}
-    accounts = account(outcomes, table, truth, untested="not_predicted")
+    accounts = account(outcomes, table, read.rows, truth, untested="not_predicted")
 
-    figures = metrics_by_level(task, predictions) | Metrics(flow=flow(accounts))
+    figures = metrics_by_level(task, predictions) | Metrics(
+        flow=flow(accounts), columns=read.columns
+    )
     figures |= metrics_by_column(task, predictions, table)
     if map_check := check_predicted(predictions, task.background):
         figures |= Metrics(map_check=map_check)
@@ -87,10 +95,14 @@ def read_truth(
     path: AnyTable, slides: Collection[str], settings: Settings, info: ModelInfo
 ) -> Labels:
     """The table. Without --target, the model's own column is preferred to one called 'label'."""
-    event = settings.event or next(iter(info.details.get("event", ())), None)
-    settings = settings.model_copy(update={"site": None, "fold_column": None, "event": event})
+    trained = task_of(info).columns()
+    # Another target has its own start and follow-up, but its status may have the same name.
+    inherited = [] if settings.event or settings.censored else ["event", "censored"]
+    inherited += [] if settings.target else ["follow_up", "start"]
+    update = {name: getattr(settings, name) or trained.get(name) for name in inherited}
+    settings = settings.model_copy(update={"site": None, "fold_column": None, **update})
     if not settings.target:
-        as_trained = settings.model_copy(update={"target": task_of(info).columns()})
+        as_trained = settings.model_copy(update={"target": trained["target"]})
         try:
             return labels_for(path, slides, as_trained, need_labels=True)
         except InputError as error:

@@ -16,12 +16,17 @@ Several = str | Sequence[str]
 class _Table(TypedDict, total=False):
     target: Several | None
     event: str | None
+    censored: str | None
+    follow_up: str | None
+    start: str | None
     slide_column: str | None
     patient_column: str | None
     sheet: str | None
     slide_table: AnyPath | None
     where: Several
     classes: Several
+    recode: Several
+    missing: Several
 
 
 class _Tissue(_Table, total=False):

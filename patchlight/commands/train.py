@@ -68,7 +68,10 @@ def run(
     assert batch.labels is not None
     request = Request(folder, batch.labels, resolved)
     request.check()
-    for caution in site_warnings(*request.read(batch.labels.rows), resolved):
+    task, cohort = request.read(batch.labels.rows)
+    for paragraph in request.describe(task, cohort, batch.labels.rows):
+        log.info("%s", paragraph)
+    for caution in site_warnings(task, cohort, resolved):
         log.warning("%s", caution)
     stored = folder_features(folder, only=batch.extract())
     try:

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from patchlight.cohort.discovery import find_again, slides_by_name
-from patchlight.cohort.labels import LabelRow, Labels
+from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.errors import SlideError
 from patchlight.features.cache import FeatureFile, finished
 from patchlight.features.feature_set import FeatureSet

@@ -48,6 +48,7 @@ def with_cautions(
     task, is_training = task_of(info), metrics.kind == "cross-validation"
     sentences = [
         *[_STALE] * (metrics.predictions_id not in ("", predictions_id(predictions))),
+        *_of_columns(metrics),
         *_outvoted(metrics, info),
         *map_cautions(metrics, info),
         *leakage(predictions),
@@ -70,6 +71,11 @@ def with_cautions(
 
 def predictions_id(predictions: Iterable[SlidePrediction]) -> str:
     return digest(sorted((p.slide, p.inputs_digest) for p in predictions))
+
+
+def _of_columns(metrics: Metrics) -> Iterable[str]:
+    columns = [*metrics.columns, *(metrics.evaluation.columns if metrics.evaluation else ())]
+    return dict.fromkeys(caution for column in columns for caution in column.cautions)
 
 
 def _outvoted(metrics: Metrics, info: ModelInfo) -> Iterator[str]:

@@ -40,6 +40,8 @@ NOT_INHERITED = (
     "retile",
     "sbatch",
 )
+# Giving one of these undoes the other.
+_STATUS = ("event", "censored")
 _PATHS = ("roi", "masks", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 
@@ -56,10 +58,11 @@ def resolve_settings(
     values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
     if is_own_code(str(values.get("model"))):
         del values["model"]  # Whoever shares a folder must not choose what its next user imports.
-    if config is not None:
-        values |= read_config(config)
-    chosen = _without_undone(values | _absolute_paths(flags, Path()))
-    return _validated(dict(defaults or {}) | chosen, source=None)
+    for given in (read_config(config) if config else {}, _absolute_paths(flags, Path())):
+        if any(map(given.get, _STATUS)):
+            values |= dict.fromkeys(_STATUS)
+        values |= given
+    return _validated(dict(defaults or {}) | _without_undone(values), source=None)
 
 
 def read_config(path: Path) -> dict[str, Any]:

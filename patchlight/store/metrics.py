@@ -211,6 +211,21 @@ class MarkCounts(Section):
     notes: list[str]
 
 
+class ValueRead(Section):
+    """A value as the label table has it, or a range of values, and what it was taken for."""
+
+    value: str
+    slides: int
+    patients: int
+    taken_for: str
+
+
+class ColumnRead(Section):
+    column: str
+    values: list[ValueRead]
+    cautions: tuple[str, ...] = ()
+
+
 class LeftOut(Section):
     slide: str
     row: int | None
@@ -256,6 +271,7 @@ class Metrics(_OfMainMeasure, _OfTask):
     marks: MarkCounts | None = None
     sites: Sites | None = None
     flow: Flow | None = None
+    columns: list[ColumnRead] = []
     subgroups: dict[str, Subgroups] = {}
     adjusted: Adjusted | None = None
     labels_changed_after_call: list[str] = []

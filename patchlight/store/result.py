@@ -11,11 +11,12 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.records import Record, load_record
 from patchlight.store.replacement import finish_replacement
+from patchlight.store.settings import TableSettings
 from patchlight.store.upgrades import RECORD_VERSION, upgraded_result
 
 Kind = Literal["train", "predict"]
 UNRECORDED = "holds a result whose result.json is damaged or lost, and this is another"
-_CHOOSE_CELLS = {"target", "site", "fold_column", "where", "classes", "event", "task"}
+_CHOOSE_CELLS = {"site", "fold_column", "task", *TableSettings.model_fields}
 _IDS = ("label table", "model id", "splits")
 
 

@@ -26,6 +26,7 @@ def _as_list(given: object) -> object:
 
 # An option that can be repeated. One value need not be in a list, and an empty one is none.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+TIME_SETTINGS = ("event", "censored", "follow_up", "start")
 TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
 
 
@@ -49,6 +50,12 @@ class TableSettings(_Group):
     multilabel, repeat it."""
     event: str | None = None
     """In survival, the table's column that says whether the event happened."""
+    censored: str | None = None
+    """In place of --event, a column in which 1 or yes means that there was no event."""
+    follow_up: str | None = None
+    """In survival, the column with the time of those who had no event, if --target lacks it."""
+    start: str | None = None
+    """In survival, the column of the date from which the dates in --target count, in days."""
     slide_column: str | None = None
     """The table's slide column, if it is not called slide, slide_id or filename."""
     patient_column: str | None = None
@@ -61,6 +68,11 @@ class TableSettings(_Group):
     """COLUMN=VALUE keeps only such rows. Repeat it for other values, or further columns."""
     classes: Several = ()
     """OLD=NEW renames or merges a label, and OLD= leaves its slides out. It can be repeated."""
+    recode: Several = ()
+    """COLUMN:OLD=NEW changes a value in one column, and COLUMN:OLD= makes it unknown. It can be
+    repeated."""
+    missing: Several = ()
+    """A value that means unknown in any column, such as -999. It can be repeated."""
     only_listed: bool = False
     """Pass over slides that have no row in the table."""
 
@@ -70,6 +82,13 @@ class TableSettings(_Group):
         if not all("=" in pair.strip()[1:] for pair in pairs):
             raise ValueError("each needs an equals sign, as in cohort=training or IDC=ductal")
         return pairs
+
+    @field_validator("recode")
+    @classmethod
+    def _are_recodings(cls, recodings: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r".+:.*=.*", recoding) for recoding in recodings):
+            raise ValueError("write COLUMN:OLD=NEW, as in HER2:1+=negative")
+        return recodings
 
 
 class TilingSettings(_Group):

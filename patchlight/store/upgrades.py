@@ -5,7 +5,7 @@ What those releases decided on loading is written out here, so that it stays as 
 
 from typing import Any
 
-from patchlight.class_names import likely_background
+from patchlight.class_names import named_background
 
 RECORD_VERSION = 3
 _RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": "0.1.0"}
@@ -23,7 +23,7 @@ def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
         return model
     classes, background = model["classes"], model.get("background")
     if version == 1:
-        background = likely_background(classes, model["target"])
+        background = named_background(classes, model["target"])
     is_detector = model["model"] == "conjunctive" and "background" in model["options"]
     kind = "lesion-detector" if is_detector else model["model"]
     suits_max = kind in _POOLED_BY_MAX and background in classes[: 1 if len(classes) == 2 else None]

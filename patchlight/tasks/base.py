@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from patchlight.class_names import find_class
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.columns import Reading
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
+from patchlight.store.metrics import ColumnRead
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
@@ -39,6 +42,18 @@ class HeldOut(NamedTuple):
     of_trained: Callable[[], NDArray] | None = None
 
 
+class Truth(NamedTuple):
+    """The labelled slides' rows, and how each column of the table was read."""
+
+    rows: dict[str, LabelRow]
+    columns: list[ColumnRead]
+
+    @classmethod
+    def of(cls, table: Labels, labels: Mapping[str, str], readings: Iterable[Reading]) -> "Truth":
+        rows = {slide: replace(table.rows[slide], label=label) for slide, label in labels.items()}
+        return cls(dict(sorted(rows.items())), [reading.summary() for reading in readings])
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """What is predicted. A label is a slide's truth as text, and a target the same as numbers.
@@ -51,7 +66,6 @@ class Task(ABC):
         positive: The output that heatmaps show, unless each slide has its own.
         background: The output whose slides hold no positive patch, if there is one.
         details: What else was read from the table that a saved model needs.
-        notes: Sentences on how the table was understood.
         fold_doubt: The `doubt` of a fold's calibration, where no mean pooling sets its scale.
     """
 
@@ -64,7 +78,6 @@ class Task(ABC):
     positive: str | None = None
     background: str | None = None
     details: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     @abstractmethod
@@ -88,17 +101,17 @@ class Task(ABC):
     def scoring(self) -> Scoring:
         return self.scoring_type(self)
 
-    def columns(self) -> tuple[str, ...]:
-        """The table's columns as --target named them."""
-        return (str(self.target),)
+    def columns(self) -> dict[str, object]:
+        """The settings that named the table's columns."""
+        return {"target": (str(self.target),)}
 
     @abstractmethod
-    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
-        """Those of the slides that have a label, in strata that so many folds can share."""
+    def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
+        """Those of the slides that have a label, which is spelt as the model spells it."""
 
     @abstractmethod
-    def truth(self, labels: Labels) -> dict[str, str]:
-        """Each slide's label in another table, spelt as the model spells it."""
+    def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
+        """The rows of a `Truth`, in strata that so many folds can share."""
 
     @abstractmethod
     def targets(self, labels: Sequence[str]) -> NDArray: ...

@@ -5,8 +5,9 @@ from collections.abc import Collection
 from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
+from patchlight.store.config import flag
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.settings import Settings
+from patchlight.store.settings import TIME_SETTINGS, Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.classification import Classification
 from patchlight.tasks.multilabel import Multilabel
@@ -22,10 +23,16 @@ TASKS: dict[str, type[Task]] = {
 def read_task(labels: Labels, slides: Collection[str], settings: Settings) -> Task:
     """The task that the settings name. Options that belong to another are refused."""
     task = TASKS[settings.task]
-    if settings.event and task is not Survival:
-        raise InputError("--event is for survival. Add --task survival, or leave it out.")
+    given = [name for name in TIME_SETTINGS if getattr(settings, name)]
+    if given and task is not Survival:
+        raise InputError(f"{flag(given[0])} is for survival. Add --task survival, or leave it out.")
     if len(settings.target) > 1 and task is not Multilabel:
-        raise InputError("--target is given more than once. Add --task multilabel, or keep one.")
+        remedy = (
+            "Give the time of those with no event as --follow-up"
+            if task is Survival
+            else "Add --task multilabel"
+        )
+        raise InputError(f"--target is given more than once. {remedy}, or keep one.")
     if settings.background not in (None, NO_BACKGROUND) and task is not Classification:
         raise InputError(f"--background is for classification, and not for --task {task.name}.")
     return task.read(labels, slides, settings)

@@ -2,25 +2,18 @@
 
 import math
 import operator
-import re
-from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.class_names import (
-    NO_BACKGROUND,
-    choose_background,
-    find_class,
-    is_undecided,
-    likely_positive,
-)
-from patchlight.cohort.cells import MOST_GROUP_NUMBERS, number
+from patchlight.class_names import choose_background, find_class, named_background
+from patchlight.cohort import vocabulary
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.columns import Column, Reading
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import Summary
 from patchlight.store.metrics import Performance
@@ -28,7 +21,7 @@ from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks import class_metrics
-from patchlight.tasks.base import HeldOut, Task
+from patchlight.tasks.base import HeldOut, Task, Truth
 from patchlight.tasks.calibration import calibrate_classes, softmax
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
@@ -40,9 +33,6 @@ if TYPE_CHECKING:
     from patchlight.models.objective import Objective
 
 MOST_CLASSES = 100
-_TIME = re.compile(
-    r"time|days?|months?|years?|weeks?|surviv|follow|^(os|dss|pfi|pfs|dfs|rfs)\b", re.I
-)
 UNDECIDED_DOUBT = 0.5
 
 
@@ -51,6 +41,17 @@ class ClassDisplay(Display):
 
     def title(self) -> str:
         return ", ".join(self.task.outputs)
+
+    def choices(self) -> str:
+        if self.task.background:
+            return (
+                "--positive and --background choose other classes, and --background none takes "
+                "none."
+            )
+        return (
+            "No class is taken for background, so heatmaps show scores, and no probabilities or "
+            "lesions. If one class's slides hold no lesion, name it with --background."
+        )
 
     def cells(self, prediction: BagPrediction) -> dict[str, object]:
         logits = zip(self.task.outputs, prediction.logits, strict=True)
@@ -180,8 +181,9 @@ class Classification(Task):
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
-        sizes = Counter(str(row.label) for row in labels.labelled(slides).values())
-        _refuse_numbers(sizes, str(labels.target))
+        column = labels.column(str(labels.target), slides)
+        _refuse_numbers(column)
+        sizes = column.values
         if not 2 <= len(sizes) <= MOST_CLASSES:
             raise InputError(
                 f"The usable slides have {count(len(sizes), 'class')} in the column "
@@ -192,25 +194,29 @@ class Classification(Task):
         positive = find_class(settings.positive, classes) if settings.positive else None
         background = choose_background(settings.background, classes, labels.target)
         if len(classes) == 2:
-            positive = positive or likely_positive(sizes, background)
+            positive = positive or _positive(column, background or named_background(classes))
             classes.sort(key=lambda name: name == positive)
-        task = cls(labels.target, tuple(classes), positive, background)
-        return replace(task, notes=tuple(task._notes()))
+        return cls(labels.target, tuple(classes), positive, background)
 
-    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
-        rows = labels.labelled(slides)
+    def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
+        column, known = (
+            labels.column(str(labels.target), slides),
+            {same_text(c): c for c in self.outputs},
+        )
+        meanings = {v: known[same_text(v)] for v in column.values if same_text(v) in known}
+        expected = f"the model's classes ({listing(self.outputs, 20)})"
+        reading = Reading(column, meanings, expected, self._role).with_codes_questioned()
+        reading = reading.with_cautions(
+            f"'{name}' counts as a class. If it means that the label is not known, give "
+            f"--missing={name}."
+            for name in meanings
+            if vocabulary.is_undecided(name) and name not in column.settled and "+" not in meanings
+        )
+        readings = labels.read(slides, reading)
+        return Truth.of(labels, reading.of_slide, readings)
+
+    def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
         return Cohort(rows, self.outputs, {slide: str(row.label) for slide, row in rows.items()})
-
-    def truth(self, labels: Labels) -> dict[str, str]:
-        known = {same_text(name): name for name in self.outputs}
-        given = {slide: str(row.label) for slide, row in labels.labelled(labels.rows).items()}
-        if unknown := sorted({label for label in given.values() if same_text(label) not in known}):
-            raise InputError(
-                f"{labels.source} has labels that the model does not know: {listing(unknown)}. Its "
-                f"classes are {listing(self.outputs)}. Rename or drop them with --classes, or "
-                "check --target."
-            )
-        return {slide: known[same_text(label)] for slide, label in given.items()}
 
     def targets(self, labels: Sequence[str]) -> NDArray:
         return np.array([self.outputs.index(label) for label in labels], np.int64)
@@ -240,39 +246,25 @@ class Classification(Task):
             prediction_set=in_set,
         )
 
-    def _notes(self) -> list[str]:
-        drawn = f"The positive class is '{self.positive}'"
-        if self.positive is None:
-            other = f" other than '{self.background}'" if self.background else ""
-            drawn = f"Each heatmap shows its slide's likeliest class{other}"
-        background = (
-            f"The background is '{self.background}': its slides are taken to hold no positive "
-            f"patch. If they do, give --background {NO_BACKGROUND}."
-            if self.background
-            else "No class is taken for background, so heatmaps show scores, and no probabilities "
-            "or lesions. If one class's slides hold no lesion, name it with --background."
-        )
-        doubts = [
-            f"'{name}' is trained as a class. If it means that the label is not known, give "
-            f"--classes '{name}='."
-            for name in self.outputs
-            if is_undecided(name)
-        ]
-        return [f"{drawn}; --positive chooses another.", background, *doubts]
+    def _role(self, name: str) -> str:
+        roles = [f"class '{name}'", *["the positive one"] * (name == self.positive)]
+        return ", ".join(roles + ["the background, with no lesion"] * (name == self.background))
 
 
-def _refuse_numbers(sizes: Counter[str], column: str) -> None:
+def _positive(column: Column, background: str | None) -> str:
+    """Of two classes: the one that is no background, the higher, the positive, or the rarer."""
+    sizes, sides = column.values, vocabulary.markers(column.values, column.name)
+    if len(ranks := vocabulary.ranks(sizes)) < 2:
+        ranks = dict.fromkeys(sizes, (0, ""))
+    return max(sizes, key=lambda c: (c != background, ranks[c], sides.get(c, 0.5), -sizes[c], c))
+
+
+def _refuse_numbers(column: Column) -> None:
     """Refuse a column of measurements, most of whose values are too rare to be classes."""
-    numbers = [size for label, size in sizes.items() if number(label) is not None]
-    if len(numbers) > max(MOST_GROUP_NUMBERS, 0.8 * len(sizes)) and (
-        min(numbers) < 3 or len(sizes) > MOST_CLASSES
-    ):
-        tasks = [
-            "--task regression to predict the number",
-            "--task survival with --event COLUMN if it is a time to an event",
-        ]
-        first, second = tasks[::-1] if _TIME.search(column.replace("_", " ")) else tasks
+    sizes = column.values
+    if column.is_measurement and (min(sizes.values()) < 3 or len(sizes) > MOST_CLASSES):
         raise InputError(
-            f"The column '{column}' holds {len(numbers):,} different numbers, which are no "
-            f"classes. Give {first}, or {second}."
+            f"The column '{column.name}' holds {len(sizes):,} different values, mostly numbers, "
+            "which are no classes. Give --task regression to predict the number, or --task "
+            "survival with --event COLUMN if it is a time to an event."
         )

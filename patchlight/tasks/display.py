@@ -43,6 +43,10 @@ class Display(ABC):
     def title(self) -> str:
         return f"{self.task.target} ({self.task.name})"
 
+    def choices(self) -> str:
+        """What else the user could make of the table's columns."""
+        return ""
+
     @abstractmethod
     def cells(self, prediction: BagPrediction) -> dict[str, object]:
         """A prediction's columns in the tables."""

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.class_names import says_yes
+from patchlight.cohort import vocabulary
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.columns import Column, Reading
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import Scale, Summary
@@ -19,7 +21,7 @@ from patchlight.store.metrics import Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, Task
+from patchlight.tasks.base import HeldOut, Task, Truth
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.class_metrics import (
     INTERVALS_IN_WORDS,
@@ -31,7 +33,6 @@ from patchlight.tasks.class_metrics import (
     mean_of_known,
 )
 from patchlight.tasks.classification import Classification
-from patchlight.tasks.columns import cells_by_slide, pooled_strata, refuse_cells, with_labels
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import (
@@ -40,6 +41,7 @@ from patchlight.tasks.intervals import (
     widen,
 )
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
+from patchlight.tasks.strata import pooled_strata
 from patchlight.text import count, listing, percent
 
 if TYPE_CHECKING:
@@ -171,55 +173,44 @@ class Multilabel(Task):
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
-        if not 2 <= len(labels.columns) <= MOST_TARGETS:
+        targets = labels.columns.targets
+        if not 2 <= len(targets) <= MOST_TARGETS:
             raise InputError(
                 f"--task multilabel takes --target 2 to {MOST_TARGETS} times. For one target, "
                 "leave --task out."
             )
-        notes, details = [], {}
-        for place, target in enumerate(labels.columns):
-            values, words = _read_target(labels, slides, place), []
-            for value in (False, True):
-                rows = [labels.rows[slide] for slide in values if values[slide] == value]
-                if (patients := len({row.patient for row in rows})) < settings.folds:
-                    raise InputError(
-                        f"The target '{target}' is {_ONE.outputs[value]} in "
-                        f"{count(patients, 'patient')}: too few for {settings.folds} folds. Leave "
-                        "it out, or lower --folds."
-                    )
-                words.append(Counter(str(row.cells[place]) for row in rows))
-            details[f"words of {target}"] = tuple(side.most_common(1)[0][0] for side in words)
-            no, yes = (f"{listing(map(repr, side))} ({side.total():,})" for side in words)
-            notes.append(f"In '{target}', {yes} is positive and {no} is negative.")
-        task = cls(
-            labels.target, labels.columns, labels.columns[0], details=details, notes=tuple(notes)
-        )
-        return task.showing(settings.positive)
+        readings = [_read_marker(labels.column(name, slides)) for name in targets]
+        labels.read(slides, *readings)
+        details = {
+            f"words of {r.column.name}": _usual_words(r, labels, settings.folds) for r in readings
+        }
+        return cls(labels.target, targets, targets[0], details=details).showing(settings.positive)
 
-    def columns(self) -> tuple[str, ...]:
-        return self.outputs
+    def columns(self) -> dict[str, object]:
+        return {"target": self.outputs}
 
-    def truth(self, labels: Labels) -> dict[str, str]:
-        places = {key(name): place for place, name in enumerate(labels.columns)}
-        if unknown := places.keys() - map(key, self.outputs):
+    def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
+        readings = {
+            key(name): _read_marker(labels.column(name, slides)) for name in labels.columns.targets
+        }
+        if unknown := readings.keys() - map(key, self.outputs):
             raise InputError(
                 f"The model's targets are {listing(self.outputs, 20)}, and not {listing(unknown)}. "
                 "Check --target."
             )
+        read, signs = labels.read(slides, *readings.values()), {None: "?", False: "-", True: "+"}
         values = {
-            name: _read_target(labels, labels.rows, places[key(name)])
+            name: readings[key(name)].of_slide if key(name) in readings else {}
             for name in self.outputs
-            if key(name) in places
         }
-        signs = {None: "?", False: "-", True: "+"}
-        return {
-            slide: ", ".join(name + signs[values.get(name, {}).get(slide)] for name in self.outputs)
-            for slide in labels.labelled(labels.rows)
+        texts = {
+            slide: ", ".join(name + signs[values[name].get(slide)] for name in self.outputs)
+            for slide in labels.labelled(slides)
         }
+        return Truth.of(labels, texts, read)
 
-    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
+    def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
         """Each slide is in the stratum of its rarest value, which folds most need to share."""
-        rows = with_labels(labels, self.truth(labels), slides)
         values = {
             slide: [name + sign for name, sign in self._signs(str(row.label)) if sign != "?"]
             for slide, row in rows.items()
@@ -268,14 +259,23 @@ class Multilabel(Task):
         return [(name, label[end - 3]) for name, end in zip(self.outputs, ends, strict=True)]
 
 
-def _read_target(labels: Labels, slides: Collection[str], place: int) -> dict[str, bool]:
-    cells = cells_by_slide(labels, slides, place)
-    refuse_cells(
-        labels, place, (slide for slide, cell in cells.items() if says_yes(cell) is None),
-        "That is neither positive nor negative. Map it, as in --classes gain=1, or drop it, as in "
-        "--classes Equivocal=.",
-    )  # fmt: skip
-    return {slide: bool(says_yes(cell)) for slide, cell in cells.items()}
+def _read_marker(column: Column) -> Reading[bool]:
+    meanings = vocabulary.markers(column.values, column.name)
+    return Reading(column, meanings, "positive or negative", _ONE.outputs.__getitem__)
+
+
+def _usual_words(reading: Reading[bool], labels: Labels, folds: int) -> tuple[str, ...]:
+    """How a target's negative and positive are mostly written. Too few of either are refused."""
+    words, values = [], reading.of_slide
+    for side, name in enumerate(_ONE.outputs):
+        slides = [slide for slide in values if values[slide] == side]
+        if (patients := len({labels.rows[slide].patient for slide in slides})) < folds:
+            raise InputError(
+                f"The target '{reading.column.name}' is {name} in {count(patients, 'patient')}: "
+                f"too few for {folds} folds. Leave it out, or lower --folds."
+            )
+        words.append(Counter(map(reading.column.cells.__getitem__, slides)).most_common(1)[0][0])
+    return tuple(words)
 
 
 def _known(targets: NDArray) -> list[tuple[NDArray[np.bool_], NDArray[np.int64]]]:

@@ -1,27 +1,26 @@
 """Ordinal targets: each slide has one of several grades or stages, which have an order."""
 
 import math
-import re
-from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.cohort.cells import number
+from patchlight.cohort import vocabulary
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.columns import Reading
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import Summary
 from patchlight.store.metrics import Curves, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut
+from patchlight.tasks.base import HeldOut, Truth
 from patchlight.tasks.calibration import softmax, too_few
 from patchlight.tasks.class_metrics import confusion
-from patchlight.tasks.columns import cells_by_slide, pooled_strata, refuse_cells, with_labels
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import (
@@ -32,22 +31,11 @@ from patchlight.tasks.intervals import (
 )
 from patchlight.tasks.numeric import NumericScoring, NumericTask, scale_around_mean, spearman
 from patchlight.tasks.scoring import LabelledPredictions
+from patchlight.tasks.strata import pooled_strata
 from patchlight.text import count, listing, percent
 
 MOST_GRADES = 30
-_ROMAN = {
-    name: value
-    for value, name in enumerate(["i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix"], 1)
-}
-_NUMBERED = re.compile(
-    r"(?:grade|stage|group|score|isup|who|figo|gleason|[cp]?[gtnmf]|[\s._-])*"
-    r"(?P<rank>-?\d+(?:[.,]\d+)?|viii|vii|vi|v|iv|iii|ii|ix|i)\s*(?P<part>[a-d]\d?|\+)?"
-)
-_WORDED = (
-    ("low", "intermediate|medium|moderate", "high"),
-    ("none|absent|negative|normal", "minimal", "mild|weak", "moderate", "severe|strong|marked"),
-    ("well", "moderate(ly)?", "poor(ly)?", "undifferentiated"),
-)
+_EXPECTED = "grades of one scale, such as 2, G2, Stage IIB, 3+4 or moderate"
 
 
 class GradeDisplay(Display):
@@ -161,14 +149,10 @@ class Ordinal(NumericTask):
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
-        cells = cells_by_slide(labels, slides)
-        ranks = _ranks(set(cells.values()))
-        refuse_cells(
-            labels, 0, (slide for slide, cell in cells.items() if cell not in ranks),
-            "Their order is not clear. Number them, as in --classes mild=1, or drop one, as in "
-            "--classes GX=.",
-        )  # fmt: skip
-        usual = {ranks[cell]: cell for cell, _ in reversed(Counter(cells.values()).most_common())}
+        column = labels.column(str(labels.target), slides)
+        ranks = vocabulary.ranks(column.values)
+        labels.read(slides, Reading(column, ranks, _EXPECTED, "a grade").with_codes_questioned())
+        usual = {ranks[cell]: cell for cell, _ in reversed(column.values.most_common())}
         grades = tuple(usual[rank] for rank in sorted(usual))
         if not 2 <= len(grades) <= MOST_GRADES:
             raise InputError(
@@ -176,28 +160,23 @@ class Ordinal(NumericTask):
                 f"({listing(grades)}), and --task ordinal takes 2 to {MOST_GRADES}. For a "
                 "measurement, give --task regression."
             )
-        merged = "".join(
-            f" '{c}' is '{usual[r]}'." for c, r in sorted(ranks.items()) if usual[r] != c
+        task = cls(labels.target, ("grade",), "grade", details={"grades": grades})
+        return task.showing(settings.positive)
+
+    def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
+        column = labels.column(str(labels.target), slides)
+        ranks = vocabulary.ranks({*self.grades, *column.values})
+        known = {ranks[grade]: grade for grade in self.grades if grade in ranks}
+        meanings = {v: known[ranks[v]] for v in column.values if ranks.get(v) in known}
+        expected = f"the model's grades ({listing(self.grades, MOST_GRADES)})"
+        reading = Reading(column, meanings, expected, self._place).with_codes_questioned()
+        readings = labels.read(slides, reading)
+        return Truth.of(labels, reading.of_slide, readings)
+
+    def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
+        return pooled_strata(
+            rows, {s: str(row.label) for s, row in rows.items()}, self.grades, folds
         )
-        note = f"The grades in '{labels.target}' are read as {' < '.join(grades)}.{merged}"
-        return cls(
-            labels.target, ("grade",), "grade", details={"grades": grades}, notes=(note,)
-        ).showing(settings.positive)
-
-    def truth(self, labels: Labels, slides: Collection[str] | None = None) -> dict[str, str]:
-        cells = cells_by_slide(labels, labels.rows if slides is None else slides)
-        ranks = _ranks({*self.grades, *cells.values()})
-        known = {ranks.get(grade): grade for grade in self.grades if grade in ranks}
-        refuse_cells(
-            labels, 0, (slide for slide, cell in cells.items() if ranks.get(cell) not in known),
-            f"The model's grades are {listing(self.grades, MOST_GRADES)}. Map or drop the others "
-            "with --classes.",
-        )  # fmt: skip
-        return {slide: known[ranks[cell]] for slide, cell in cells.items()}
-
-    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
-        truth = self.truth(labels, slides)
-        return pooled_strata(with_labels(labels, truth, slides), truth, self.grades, folds)
 
     def targets(self, labels: Sequence[str]) -> NDArray:
         return np.array([self.grades.index(label) for label in labels], np.int64)
@@ -230,26 +209,8 @@ class Ordinal(NumericTask):
         grade = self.grades[np.searchsorted(fitted.get("cuts", ranks[1:] - 0.5), score)]
         return BagPrediction(logits=(score,), prediction=grade, values=tuple(likely.tolist()))
 
-
-def _ranks(names: Collection[str]) -> dict[str, tuple[float, str]]:
-    """A sort key for each name that has one, by the numbers or scale of words that most fit."""
-    numbered = {
-        name: (
-            _ROMAN.get(match["rank"]) or number(match["rank"]) or 0,
-            (match["part"] or "").strip("+"),
+    def _place(self, grade: str) -> str:
+        return (
+            f"grade {self.grades.index(grade) + 1:>{len(str(len(self.grades)))}} of "
+            f"{len(self.grades)}"
         )
-        for name in names
-        if (match := _NUMBERED.fullmatch(name.casefold()))
-    }
-    worded = [
-        {
-            name: (float(rank), "")
-            for name in names
-            for rank, word in enumerate(scale)
-            if re.fullmatch(
-                rf"({word})([ -](grade|risk|differentiated|dysplasia))?", name.casefold()
-            )
-        }
-        for scale in _WORDED
-    ]
-    return max([numbered, *worded], key=len)

@@ -9,15 +9,15 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import Summary
 from patchlight.store.metrics import Curves, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut
+from patchlight.tasks.base import HeldOut, Truth
 from patchlight.tasks.calibration import conformal_limit, fewest_for
-from patchlight.tasks.columns import numbers_by_slide, pooled_strata, with_labels
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import (
@@ -34,6 +34,7 @@ from patchlight.tasks.numeric import (
     spearman,
 )
 from patchlight.tasks.scoring import LabelledPredictions
+from patchlight.tasks.strata import pooled_strata
 
 MOST_STRATA = 5
 MOST_POINTS = 2000
@@ -138,22 +139,19 @@ class Regression(NumericTask):
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
-        values, target = np.array([*numbers_by_slide(labels, slides).values()]), str(labels.target)
-        if np.ptp(values) == 0:
-            raise InputError(f"Every slide has {values[0]:g} in '{target}'. Check --target.")
-        note = (
-            f"'{target}' is read as numbers from {values.min():g} to {values.max():g}, with a "
-            f"median of {np.median(values):g}."
-        )
-        return cls(target, (target,), target, notes=(note,)).showing(settings.positive)
+        task = cls(labels.target, (str(labels.target),), labels.target)
+        if len(values := {row.label for row in task.truth(labels, slides).rows.values()}) == 1:
+            raise InputError(
+                f"Every slide has {values.pop()} in '{labels.target}'. Check --target."
+            )
+        return task.showing(settings.positive)
 
-    def truth(self, labels: Labels) -> dict[str, str]:
-        return {
-            slide: f"{value:.12g}" for slide, value in numbers_by_slide(labels, labels.rows).items()
-        }
+    def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
+        reading = labels.column(str(labels.target), slides).numbers("the number to predict")
+        readings = labels.read(slides, reading)
+        return Truth.of(labels, {s: f"{n:.12g}" for s, n in reading.of_slide.items()}, readings)
 
-    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
-        rows = with_labels(labels, self.truth(labels), slides)
+    def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
         values = self.targets([str(row.label) for row in rows.values()])
         quantile = np.searchsorted(
             np.quantile(values, np.arange(1, MOST_STRATA) / MOST_STRATA), values

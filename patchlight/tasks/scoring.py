@@ -84,7 +84,7 @@ class Scoring(ABC):
         """The outputs for a bag of which it is only known that it is like some of all targets."""
 
     def adjusted(
-        self, labelled: LabelledPredictions, columns: list[dict[str, str | None]]
+        self, labelled: LabelledPredictions, columns: list[dict[str, str | float | None]]
     ) -> Adjusted | None:
         """Whether the predictions add to each row's other columns, if the task can tell."""
         return None

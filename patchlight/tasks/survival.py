@@ -1,7 +1,6 @@
 """Survival: each patient has a time, at which an event happened or their follow-up ended."""
 
 import math
-import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -10,23 +9,17 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import Scale, Summary
 from patchlight.models.mean_pooling import partial_likelihood
 from patchlight.store.metrics import Adjusted, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
-from patchlight.store.settings import Settings
+from patchlight.store.settings import TIME_SETTINGS, Settings
 from patchlight.tasks import survival_metrics
-from patchlight.tasks.base import HeldOut, Task
+from patchlight.tasks.base import HeldOut, Task, Truth
 from patchlight.tasks.calibration import TEMPERATURES, too_few
-from patchlight.tasks.columns import (
-    cells_by_slide,
-    numbers_by_slide,
-    pooled_strata,
-    refuse_cells,
-    with_labels,
-)
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import (
@@ -37,19 +30,13 @@ from patchlight.tasks.intervals import (
     widen,
 )
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
+from patchlight.tasks.strata import pooled_strata
 from patchlight.tasks.survival_metrics import GROUPS, hazard_ratio
-from patchlight.text import count, listing, same_text
+from patchlight.tasks.survival_times import read_times
+from patchlight.text import count, listing
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
-
-_EVENT = re.compile(
-    r"1|true|yes|y|event|dead|deceased|died|death|dod|expired|(recurred|progressed|relapsed)(/\w+)?|"
-    r"recurrence|progression|relapse|1:.+"
-)
-_CENSORED = re.compile(
-    r"0|false|no|n|censored|alive|living|ned|noevent|lost.*|(disease|progression|event)-?free|0:.+"
-)
 
 
 class SurvivalDisplay(Display):
@@ -77,7 +64,8 @@ class SurvivalDisplay(Display):
         return Legend("risk", Summary(f"{group} risk", {"Hazard": hazard}), scale)
 
     def methods(self, info: ModelInfo) -> Methods:
-        event = self.task.details["event"][0]
+        status = self.task.columns()
+        event = status.get("event") or f"that {status['censored']} denies"
         slope = "" if info.calibration.why_not else "a slope from a Cox regression, and "
         return Methods(
             objective=f"with the event {event}, by Cox's partial likelihood",
@@ -154,7 +142,7 @@ class SurvivalScoring(Scoring):
         return np.log([(events + 1) / (time + usual_time + 1e-9)])
 
     def adjusted(
-        self, labelled: LabelledPredictions, columns: list[dict[str, str | None]]
+        self, labelled: LabelledPredictions, columns: list[dict[str, str | float | None]]
     ) -> Adjusted:
         once = np.unique(labelled.patients, return_index=True)[1]
         return survival_metrics.added_value(
@@ -170,37 +158,35 @@ class Survival(Task):
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
-        if not settings.event:
-            raise InputError("--task survival needs --event COLUMN, beside the time in --target.")
-        times, events = _times(labels, slides), _events(labels, slides)
-        words = [
-            listing(sorted({repr(labels.rows[s].cells[1]) for s in events if events[s] == kind}))
-            or "nothing"
-            for kind in (True, False)
-        ]
-        if not any(events.values()):
+        columns = labels.columns
+        named = {"censored" if columns.is_status_censoring else "event": columns.status}
+        named |= {"follow_up": columns.follow_up, "start": columns.start}
+        details: dict[str, tuple[str, ...]] = {
+            setting: (name,) for setting, name in named.items() if name
+        }
+        task = cls(labels.target, ("risk",), "risk", details=details)
+        if not any(had_event for _, had_event in read_times(labels, slides)[0].values()):
+            held = listing(map(repr, labels.column(str(columns.status), slides).values))
             raise InputError(
-                f"No slide has an event: '{labels.columns[1]}' holds only {words[1]}, which is "
-                "read as censored. Check --event."
+                f"No slide has an event: '{columns.status}' holds only {held}, which is read as "
+                "censored. Check --event, or --censored."
             )
-        note = (
-            f"Times in '{labels.target}' run from {min(times.values()):g} to "
-            f"{max(times.values()):g}. In '{labels.columns[1]}', {words[0]} is an event and "
-            f"{words[1]} is censored."
-        )
-        task = cls(
-            labels.target, ("risk",), "risk", details={"event": labels.columns[1:]}, notes=(note,)
-        )
         return task.showing(settings.positive)
 
-    def truth(self, labels: Labels) -> dict[str, str]:
-        times, events = _times(labels, labels.rows), _events(labels, labels.rows)
-        return {
-            s: f"{'event' if events[s] else 'censored'} at {time:.12g}" for s, time in times.items()
+    def columns(self) -> dict[str, object]:
+        return super().columns() | {
+            name: self.details[name][0] for name in TIME_SETTINGS if name in self.details
         }
 
-    def cohort(self, labels: Labels, slides: Collection[str], folds: int) -> Cohort:
-        rows = with_labels(labels, self.truth(labels), slides)
+    def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
+        times, readings = read_times(labels, slides)
+        texts = {
+            s: f"{'event' if had_event else 'censored'} at {time:.12g}"
+            for s, (time, had_event) in times.items()
+        }
+        return Truth.of(labels, texts, readings)
+
+    def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
         kinds = {
             s: "with an event" if str(row.label).startswith("event") else "censored"
             for s, row in rows.items()
@@ -241,18 +227,3 @@ class Survival(Task):
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
         risk = calibration.apply(outputs).item()
         return BagPrediction(logits=(risk,), prediction=GROUPS[risk > 0])
-
-
-def _times(labels: Labels, slides: Collection[str]) -> dict[str, float]:
-    times = numbers_by_slide(labels, slides)
-    negative = (slide for slide, time in times.items() if time < 0)
-    refuse_cells(labels, 0, negative, "A time cannot be negative. Correct or empty those cells.")
-    return times
-
-
-def _events(labels: Labels, slides: Collection[str]) -> dict[str, bool]:
-    cells = {slide: same_text(cell) for slide, cell in cells_by_slide(labels, slides, 1).items()}
-    unclear = (s for s, c in cells.items() if not (_EVENT.fullmatch(c) or _CENSORED.fullmatch(c)))
-    problem = "That is neither an event nor censored. Write 1 for an event and 0 for none."
-    refuse_cells(labels, 1, unclear, problem)
-    return {slide: bool(_EVENT.fullmatch(cell)) for slide, cell in cells.items()}

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.cohort.cells import measurements
 from patchlight.store.metrics import Adjusted, Curves, Interval, SurvivalCurve
 from patchlight.tasks.intervals import json_number
-from patchlight.text import same_id
 
 GROUPS = ("low", "high")
 HORIZONS = np.arange(1, 10) / 10
@@ -137,12 +135,14 @@ def hazard_ratio(fitted: Any) -> tuple[float, Interval]:
     return float(np.exp(fitted.params[-1])), tuple(np.exp(fitted.conf_int()[-1]))
 
 
-def added_value(targets: NDArray, risks: NDArray, rows: list[dict[str, str | None]]) -> Adjusted:
+def added_value(
+    targets: NDArray, risks: NDArray, rows: list[dict[str, str | float | None]]
+) -> Adjusted:
     """Cox regressions on some columns with and without the risk, for patients who have them all."""
     from scipy.stats import chi2
 
     is_whole = np.array([None not in row.values() for row in rows])
-    cells = [[str(row[name]) for row in rows if None not in row.values()] for name in rows[0]]
+    cells = [[row[name] for row in rows if None not in row.values()] for name in rows[0]]
     parts = [part for column in cells for part in _design(column)]
     targets, risks = targets[is_whole], risks[is_whole]
     events, once = int(targets[:, 1].sum()), np.ones(len(risks))
@@ -164,10 +164,10 @@ def added_value(targets: NDArray, risks: NDArray, rows: list[dict[str, str | Non
     return adjusted(measures={**measures}, intervals={"hazard_ratio_per_sd": interval})
 
 
-def _design(cells: list[str]) -> list[NDArray]:
+def _design(cells: list[Any]) -> list[NDArray]:
     """A measurement as it is, or a column for each value but the commonest and the very rare."""
-    if (numbers := measurements(cells)) is not None:
-        return [(numbers - numbers.mean()) / (numbers.std() or 1)]
-    values = np.array([same_id(cell) for cell in cells])
-    others = Counter(values.tolist()).most_common()[1:]
+    values = np.array(cells)
+    if values.dtype.kind == "f":
+        return [(values - values.mean()) / (values.std() or 1)] if cells else []
+    others = Counter(cells).most_common()[1:]
     return [(values == value).astype(float) for value, size in others if size >= FEWEST_IN_A_GROUP]

@@ -9,7 +9,7 @@ from patchlight.cohort.labels import read_labels
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.tables import LARGEST_TABLE_BYTES
 from patchlight.store.settings import Settings
-from tests.cohorts import task_for
+from tests.cohorts import posed, task_for
 
 
 def read(folder, text, slides="abcdef", **settings):
@@ -42,11 +42,9 @@ def test_words_for_unknown_are_no_class_unless_they_are_made_one(tmp_path):
     text = "slide,label\na,Yes\nb,No\nc,Not Reported\nd,Unknown\ne,[Discrepancy]\nf,None"
     table = read(tmp_path, text)
     assert [row.label for row in table.rows.values()] == ["Yes", "No", None, None, None, "None"]
-    assert "'Not Reported', 'Unknown', '[Discrepancy]' in 'label' count as no label" in " ".join(
-        table.notes
-    )
     assert read(tmp_path, text, classes="unknown=CUP").rows["d"].label == "CUP"
-    assert "--classes 'Equivocal='" in task_for(["Equivocal", "Negative", "Positive"]).notes[-1]
+    (column,) = posed({"label": ["Equivocal", "Negative", "Positive"]})[1].columns
+    assert "give --missing=Equivocal" in column.cautions[0]
 
 
 @pytest.mark.parametrize(
@@ -59,6 +57,10 @@ def test_words_for_unknown_are_no_class_unless_they_are_made_one(tmp_path):
         ("not amplified", "amplified"),
         ("MSI-L/MSS", "MSI-H"),
         ("low grade", "high grade"),
+        ("1+", "3+"),
+        ("nonMSIH", "MSIH"),
+        ("WT", "Nonsense_Mutation"),
+        ("Negative", "Low positive"),
     ],
 )
 def test_the_rarer_class_is_not_positive_if_its_name_says_otherwise(negative, positive):
@@ -119,3 +121,41 @@ def test_thousands_of_trailing_commas_take_no_memory(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (table.rows["s1"].label, peak < LARGEST_TABLE_BYTES + 20_000_000) == ("x", True)
+
+
+REDCAP = """record_id,redcap_event_name,redcap_repeat_instrument,instance,label,weight,slide
+1,first,,,benign,,
+1,first,slides,1,,,a
+1,first,slides,2,,,b
+1,first,visits,1,,70,
+1,first,visits,2,,72,
+1,second,slides,1,,,c
+2,first,slides,1,,,d
+2,outcome,,,tumor,,
+3,first,,,tumor,,
+"""
+
+
+def test_redcaps_slides_get_their_records_values_but_not_another_biopsys(tmp_path):
+    table = read(tmp_path, REDCAP)
+    found = {slide: (row.patient, row.label) for slide, row in table.rows.items()}
+    assert found == {
+        "a": ("1", "benign"),
+        "b": ("1", "benign"),
+        "c": ("1", None),
+        "d": ("2", "tumor"),
+    }
+    assert table.nameless == [10]
+    with pytest.raises(
+        InputError, match="rows 5, 6 are of one record, and give 'weight' as '70', '72'"
+    ):
+        read(tmp_path, REDCAP, by="weight")
+
+
+def test_redcaps_records_join_a_table_of_slides(tmp_path):
+    (tmp_path / "slides.csv").write_text("record_id,slide\n2,e\n")
+    patients = REDCAP.replace(",slide\n", ",note\n")
+    table = read(
+        tmp_path, patients, slide_table=tmp_path / "slides.csv", patient_column="record_id"
+    )
+    assert table.rows["e"].label == "tumor"

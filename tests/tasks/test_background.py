@@ -31,7 +31,6 @@ from tests.cohorts import calibrated, read_csv, task_for, write_csv
 def test_a_name_that_says_no_lesion_is_the_background_and_never_the_positive_class(classes):
     task = task_for(classes)
     assert task.background == classes[0] != task.positive
-    assert f"The background is '{classes[0]}'" in task.notes[1]
 
 
 @pytest.mark.parametrize(
@@ -52,12 +51,43 @@ def test_a_name_that_says_no_lesion_is_the_background_and_never_the_positive_cla
 )
 def test_subtypes_biomarkers_and_unclear_names_have_no_background(classes):
     assert task_for(classes).background is None
-    assert "No class is taken for background" in task_for(classes).notes[1]
+    assert "No class is taken for background" in task_for(classes).display.choices()
 
 
 def test_a_no_is_the_background_when_the_column_asks_for_a_lesion():
     assert task_for(("0", "1"), target="has_tumor").background == "0"
     assert task_for(("0", "1"), target="tumor_grade").background is None
+
+
+@pytest.mark.parametrize(
+    ("column", "classes"),
+    [
+        ("response", ("none", "partial", "complete")),
+        ("response", ("none", "some")),
+        ("label", ("none", "partial", "complete")),
+        ("pam50", ("Normal", "LumA", "Basal")),
+        ("ploidy", ("normal", "aneuploid")),
+        ("label", ("normal weight", "obese")),
+        ("label", ("benign course", "aggressive course")),
+    ],
+    ids=str,
+)
+def test_normal_and_none_answer_what_the_column_asks(column, classes):
+    assert task_for(classes, target=column).background is None
+
+
+@pytest.mark.parametrize(
+    ("column", "classes"),
+    [
+        ("Final diagnosis", ("normal", "LUAD", "LUSC")),
+        ("anything", ("Normal", "Carcinoma")),
+        ("anything", ("normal colon mucosa", "adenoma")),
+        ("anything", ("benign prostatic hyperplasia", "G3")),
+    ],
+    ids=str,
+)
+def test_normal_is_the_background_of_a_diagnosis(column, classes):
+    assert task_for(classes, target=column).background == classes[0]
 
 
 def test_the_option_beats_the_names():

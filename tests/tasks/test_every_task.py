@@ -132,7 +132,7 @@ def test_slides_are_checked_run_and_submitted(task, cohort, tiny, trained_copy, 
     named = TASK_SETTINGS[task] | tiny | {"labels": write_csv(tmp_path / "t.csv", rows), "folds": 2}
     report = patchlight.check(cohort / "slides", **named)
     assert not report.refusals
-    assert f"'{np.ravel(named['target'])[0]}'" in " ".join(report.notes)
+    assert f"\n  {np.ravel(named['target'])[0]}  " in " ".join(report.notes)
     result = patchlight.run(cohort / "slides", out=trained_copy, overwrite=True, epochs=2, **named)
     assert result.metrics["task"] == task
     assert patchlight.export(trained_copy, to="patches", slides="s01").counts["done"] == 1

@@ -11,7 +11,7 @@ from patchlight.errors import InputError
 from patchlight.store.metrics import Level, Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction, by_patient
-from patchlight.tasks.base import Task
+from patchlight.tasks.base import Task, Truth
 from patchlight.tasks.scoring import LabelledPredictions
 from patchlight.text import count, listing
 
@@ -88,22 +88,22 @@ def _why_by_slide(slides: list[SlidePrediction]) -> str:
 
 
 def relabelled(
-    predictions: Mapping[str, SlidePrediction], task: Task, table: Labels, model: ModelInfo | None
+    predictions: Mapping[str, SlidePrediction], truth: Truth, table: Labels, model: ModelInfo | None
 ) -> list[SlidePrediction]:
     """The predictions with this table's labels and patients, which are looked up in a `model`'s."""
-    truth = task.truth(table)
-    if missing := [slide for slide in truth if slide not in predictions]:
+    labels = {slide: row.label for slide, row in truth.rows.items()}
+    if missing := [slide for slide in labels if slide not in predictions]:
         log.warning(
             "Not predicted, so left out: %s (%s).", count(len(missing), "slide"), listing(missing)
         )
-    if truth.keys().isdisjoint(predictions):
+    if labels.keys().isdisjoint(predictions):
         raise InputError(f"No slide has both a prediction and a label in {table.source}.")
     listed = []
     for slide, prediction in predictions.items():
-        patient = table.rows[slide].patient if table.has_patients and slide in truth else None
+        patient = table.rows[slide].patient if table.has_patients and slide in labels else None
         is_seen = prediction.patient_in_training or bool(
             model and patient and model.was_trained_on(patient)
         )
-        facts = {"label": truth.get(slide), "listed_patient": patient}
+        facts = {"label": labels.get(slide), "listed_patient": patient}
         listed.append(prediction.model_copy(update=facts | {"patient_in_training": is_seen}))
     return listed

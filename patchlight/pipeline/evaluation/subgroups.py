@@ -1,19 +1,17 @@
 """Results within each value of a column, from the predictions that are there."""
 
-from collections import Counter, defaultdict
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from patchlight.cohort.cells import measurements, number
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.vocabulary import number
 from patchlight.errors import InputError
 from patchlight.pipeline.evaluation.labelled import Levels, labelled_levels, main_level
 from patchlight.store.metrics import Metrics, Subgroups
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
-from patchlight.text import same_id
 
 NOT_GIVEN = "(not given)"
 MOST_SUBGROUPS = 100
@@ -28,21 +26,17 @@ class Grouping(NamedTuple):
 
 def subgroups_of(labels: Labels) -> dict[str, Grouping]:
     """For each column of --by. Many different numbers make quartiles."""
-    columns: dict[str, dict[str, str | None]] = defaultdict(dict)
-    for slide, row in labels.labelled(labels.rows).items():
-        for column, cell in row.subgroups.items():
-            columns[column][slide] = cell
     groupings = {}
-    for column, cells in columns.items():
-        values = [cell for cell in cells.values() if cell is not None]
-        name_of = _quartiles(values) or _spellings(values)
-        ordered = sorted(name_of, key=lambda value: (number(value) or 0, name_of[value]))
+    for column, reading in labels.subgroups(labels.rows).items():
+        values = reading.of_slide
+        name_of = _quartiles(list(values.values())) or {value: value for value in values.values()}
+        ordered = sorted(name_of, key=lambda value: (number(str(value)) or 0, name_of[value]))
         if len(names := dict.fromkeys(map(name_of.__getitem__, ordered))) > MOST_SUBGROUPS:
             raise InputError(
                 f"--by {column} has {len(names):,} values; the limit is {MOST_SUBGROUPS}. Add a "
                 "column that groups them."
             )
-        of_slide = {s: NOT_GIVEN if cell is None else name_of[cell] for s, cell in cells.items()}
+        of_slide = {s: name_of.get(values.get(s), NOT_GIVEN) for s in labels.rows}
         groupings[column] = Grouping([*names, NOT_GIVEN], of_slide)
     return groupings
 
@@ -58,7 +52,9 @@ def metrics_by_column(
     labelled, slides = levels[main_level(levels)], levels["slide"]
     first_slide = dict(zip(slides.patients[::-1], slides.names[::-1], strict=True))
     rows = labelled.names if labelled is slides else map(first_slide.__getitem__, labelled.names)
-    adjusted = task.scoring.adjusted(labelled, [labels.rows[slide].subgroups for slide in rows])
+    values = {column: reading.of_slide for column, reading in labels.subgroups(labels.rows).items()}
+    cells = [{column: values[column].get(slide) for column in values} for slide in rows]
+    adjusted = task.scoring.adjusted(labelled, cells)
     return metrics | Metrics(adjusted=adjusted) if adjusted else metrics
 
 
@@ -75,13 +71,8 @@ def _subgroups(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
     return Subgroups(level=level, groups={name: groups[name].without("curves") for name in groups})
 
 
-def _spellings(values: list[str]) -> dict[str, str]:
-    usual = {same_id(value): value for value, _ in reversed(Counter(values).most_common())}
-    return {value: usual[same_id(value)] for value in values}
-
-
-def _quartiles(values: list[str]) -> dict[str, str] | None:
-    if (numbers := measurements(values)) is None:
+def _quartiles(values: list[Any]) -> dict[Any, str] | None:
+    if not values or (numbers := np.array(values)).dtype.kind != "f":
         return None
     quartile = np.searchsorted(np.quantile(numbers, [0.25, 0.5, 0.75]), numbers)
     spans = {

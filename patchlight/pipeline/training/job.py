@@ -119,7 +119,7 @@ class TrainingJob:
         from patchlight.pipeline.training import crossval, out_of_fold
 
         request, folder = self.request, self.request.folder
-        for sentence in (study.cohort.describe(), *study.task.notes):
+        for sentence in request.describe(study.task, study.cohort, study.features.files):
             log.info("%s", sentence)
         rows = study.cohort.rows
         folds = {rows[slide].patient: split.name for split in study.splits for slide in split.test}
@@ -190,9 +190,12 @@ class TrainingJob:
     ) -> None:
         """Write the tables, metrics and report of the folder's predictions, where they differ."""
         labels, predictions = self.request.labels, stored_predictions(folder)
-        accounts = account(features.outcomes, labels, predictions)
+        truth = task.truth(labels, features.files)
+        accounts = account(features.outcomes, labels, truth.rows, predictions)
         metrics = metrics.without("subgroups", "adjusted")
-        metrics |= Metrics(has_patients=labels.has_patients, flow=flow(accounts))
+        metrics |= Metrics(
+            has_patients=labels.has_patients, flow=flow(accounts), columns=truth.columns
+        )
         metrics |= metrics_by_column(task, predictions.values(), labels)
         if swayed := labels_changed_after_call(self.request.reviewed(), predictions.values()):
             metrics |= Metrics(labels_changed_after_call=swayed)

@@ -9,7 +9,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from patchlight.class_names import likely_background, names_a_lesion
+from patchlight.class_names import named_background, names_a_lesion
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.discovery import find_annotations
 from patchlight.cohort.selection import renamings
@@ -163,7 +163,7 @@ def _classes(task: Task, names: set[str], settings: Settings) -> dict[str, int]:
     for name in (name for name in meant if same_text(name) not in known):
         if same_text(name) in map(same_text, settings.annotation_class):
             meant[name] = str(task.positive)
-        elif task.background and likely_background([name], None):
+        elif task.background and named_background([name]):
             meant[name] = task.background
         elif has_one_lesion and (names_a_lesion(name) or names == {""}):
             meant[name] = next(other for other in task.outputs if other != task.background)

@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.splits import Split, make_splits
@@ -24,13 +25,21 @@ from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.records import digest
 from patchlight.store.result import check_result, read_result, refuse_replacing
-from patchlight.store.settings import Settings, TrainingSettings
+from patchlight.store.settings import TIME_SETTINGS, Settings, TrainingSettings
 from patchlight.tasks.base import Task
-from patchlight.tasks.catalog import read_task
+from patchlight.tasks.catalog import read_task, task_of
 from patchlight.text import count, listing
 
 # An option that is newer than a stored result must not make that look like another.
-_ASKED_IF_GIVEN = {"task", "event", "where", "classes", "learning_rate", "width", "annotations"}
+_ASKED_IF_GIVEN = {
+    "task",
+    *TIME_SETTINGS,
+    "where",
+    "classes",
+    "learning_rate",
+    "width",
+    "annotations",
+}
 # Patients keep their folds for as long as these stay the same.
 _DEAL_FOLDS = ("target", "task", "event", "folds", "seed", "folds_by_site", "fold_column", "splits")
 
@@ -64,7 +73,7 @@ class Request:
     @cached_property
     def asked(self) -> dict[str, Any]:
         """All that decides the result, besides the features."""
-        settings, task = self.settings, read_task(self.labels, self.labels.rows, self.settings)
+        settings, task = self.settings, self._task(self.labels.rows, self.settings)
         rows = [*self.labels.rows.values(), *self.labels.unmatched]
         table = ([r.slide, r.patient, r.label, r.exclude, r.site, r.fold] for r in rows)
         asked = {
@@ -83,8 +92,14 @@ class Request:
     def read(self, slides: Collection[str]) -> tuple[Task, Cohort]:
         """The task and the cohort, if only these slides can be used."""
         settings = self.settings.model_copy(update={"positive": self.asked["positive"]})
-        task = read_task(self.labels, slides, settings)
-        return task, task.cohort(self.labels, slides, self.settings.folds)
+        task = self._task(slides, settings)
+        return task, task.cohort(task.truth(self.labels, slides).rows, self.settings.folds)
+
+    def describe(self, task: Task, cohort: Cohort, slides: Collection[str]) -> list[str]:
+        """How the table was read for these slides, as paragraphs for the terminal."""
+        columns = task.truth(self.labels, slides).columns
+        said = [f"{cohort.describe()} {columns_text(columns)}", task.display.choices()]
+        return list(filter(None, [*said, *(caution for c in columns for caution in c.cautions)]))
 
     def inputs_digest(self, features: FeatureSet, cohort: Cohort) -> str:
         contents = features.content_ids(cohort.rows, self.settings.needs_positions)
@@ -125,6 +140,22 @@ class Request:
                 f"{self.folder.root} was trained with --model {model}. A folder never imports "
                 "code, so give --model again if you trust it, or name another."
             )
+
+    def _task(self, slides: Collection[str], settings: Settings) -> Task:
+        """The task. Unless the user names others, the folder's model keeps its classes' roles."""
+        task, result = read_task(self.labels, slides, settings), read_result(self.folder)
+        if settings.overwrite or not (result and result.model and "background" in result.asked):
+            return task
+        before = task_of(result.model)
+        if (before.name, before.target, {*before.outputs}) != (
+            task.name,
+            task.target,
+            {*task.outputs},
+        ):
+            return task
+        if not settings.positive:
+            task = replace(task, outputs=before.outputs, positive=before.positive)
+        return task if settings.background else replace(task, background=before.background)
 
     @cached_property
     def _outlines(self) -> dict[str, list[list[str]]]:

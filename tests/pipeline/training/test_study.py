@@ -84,7 +84,7 @@ def test_subgroups_need_no_training_and_every_figure_has_its_data(tmp_path, monk
     monkeypatch.setattr("patchlight.pipeline.training.crossval.train_fold", None)
     subgroups = train(tmp_path, epochs=2, by=["sex", "age"]).metrics["subgroups"]
     assert {name: group["n"] for name, group in subgroups["sex"]["groups"].items()} == {
-        "F": 20,
+        "f": 20,
         "M": 10,
         "(not given)": 10,
     }

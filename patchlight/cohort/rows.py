@@ -1,0 +1,27 @@
+"""A slide's row of the label table."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class LabelRow:
+    """One slide's row. A slide with no patient is taken to be a patient of its own.
+
+    Attributes:
+        label: Its cells in the target's columns as one text, if they hold enough to learn from.
+        unselected_by: The option, --where or --classes, that excludes the row, if one does.
+        cells: Its values in the columns that are used, after any recoding. None is unknown.
+        written: The same cells as the table has them.
+    """
+
+    slide: str
+    patient: str
+    label: str | None = None
+    mpp: float | None = None
+    exclude: bool = False
+    site: str | None = None
+    fold: str | None = None
+    number: int = field(default=0, compare=False)
+    unselected_by: str = ""
+    cells: dict[str, str | None] = field(default_factory=dict)
+    written: dict[str, str] = field(default_factory=dict, compare=False)

@@ -1,0 +1,262 @@
+"""The closed vocabulary of label tables. A value is matched whole, or it has no meaning.
+
+A function that takes a column's distinct values gives the meaning of those that it knows.
+docs/tables.md lists what is known.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from itertools import pairwise
+from typing import TypeVar
+
+from patchlight.text import words
+
+Meaning = TypeVar("Meaning")
+Rank = tuple[float, str]
+
+
+def _listed(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _joined(starts: Iterable[str], ends: Collection[str]) -> frozenset[str]:
+    return frozenset(start + end for start in starts for end in ends)
+
+
+def _two_sides(no: Iterable[str], yes: Iterable[str]) -> dict[str, bool]:
+    return dict.fromkeys(no, False) | dict.fromkeys(yes, True)
+
+
+# The lists are of values without their spaces. "None" is not missing: it is a common class.
+_NOT = _joined(
+    ["not"],
+    _listed(
+        "reported available applicable evaluated evaluable known done performed tested assessed "
+        "determined specified recorded allowedtocollect"
+    ),
+)
+_MISSING = (
+    _listed("na n/a n.a. n.a nan nat null <na> ? -- '-- --- . .. unknown unk missing")
+    | _listed("#n/a #value! #ref! #null! #div/0! #name? #num! #nv .a .b .c .d .m .n .r .u")
+    | {
+        "",
+        *_NOT,
+        *(f"[{word}]" for word in (*_NOT, "unknown", "discrepancy", "completed", "pending")),
+    }
+)
+_UNDECIDED = _listed("equivocal indeterminate inconclusive uncertain unclear pending tbd nd n.d. -")
+_FLAGS = _two_sides(_listed("0 false no n"), _listed("1 true yes y"))
+_EXCLUSIONS = _FLAGS | _two_sides((), _listed("x exclude excluded"))
+_FOUND = _listed(
+    "positive present detected expressed overexpressed tumor tumour cancer malignant mut mutant "
+    "mutated mutation amplified amplification methylated deficient dmmr msi msih msihigh"
+)
+_VARIANTS = _listed("missense nonsense nonstop nonsynonymous frameshift truncating splicesite")
+_MARKERS = _FLAGS | _two_sides(
+    _listed(
+        "- (-) -ve neg negative absent none normal benign healthy control free wt wild wildtype "
+        "mss msil msilow msil/mss mss/msil stable microsatellitestable pmmr proficient"
+    )
+    | _joined(_listed("no non not un"), _FOUND),
+    _listed("+ (+) +ve ++ +++ 3+ pos high frameshiftdel frameshiftins inframedel inframeins")
+    | _FOUND
+    | _joined(_VARIANTS, ["", "mutation", "variant"])
+    | _joined(_listed("low weak weakly focal focally strong strongly high"), ["positive"]),
+)
+# "Low" and "retained" are negative only beside their opposites: low ER is positive.
+_OPPOSITES = (
+    _two_sides(["low"], ["high"]),
+    _two_sides(_listed("retained intact preserved"), _listed("loss lost deficient")),
+)
+_HAPPENED = _listed(
+    "event dead deceased died death dod expired deadofdisease diedofdisease deadwithtumor recurred "
+    "progressed relapsed recurrence progression relapse recurred/progressed"
+)
+_CENSORED = _listed(
+    "censored alive living ned noevent lost losttofollowup ltfu diseasefree progressionfree "
+    "eventfree recurrencefree norecurrence noprogression norelapse aliveordeadtumorfree"
+)
+# cBioPortal writes 1:DECEASED and 0:LIVING.
+_EVENTS = _two_sides(_joined(["", "0:"], _CENSORED), _joined(["", "1:"], _HAPPENED))
+_NAMES_CENSORING = _listed("cens censor censored censoring censorship cnsr alive living survived")
+
+_UNIT = re.compile(r"(.*?) ?(%|years?|yrs?|y|months?|days?|mm|cm)?", re.IGNORECASE)
+_CODE = re.compile(r"-[1789]|-?(7{2,}|8{2,}|9+[789])(\.9+)?|[89]")
+_ROMAN = ("i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
+_GRADE = r"(?:grade|group|score|isup|who|figo|gleason|gs|gg|g|[ .:])*"
+_STAGE = r"(?:stage|figo|ajcc|uicc|[ .:])*"
+_NUMBERED = [
+    re.compile(rf"{lead}(?P<rank>-?\d+(?:[.,]\d+)?|{'|'.join(_ROMAN)}) ?(?:(?P<part>[a-d]\d?)|\+)?")
+    for lead in (_GRADE, _STAGE, *(rf"{_STAGE}y?[cp]?{letter} ?" for letter in "tnmf"))
+]
+_GLEASON = re.compile(
+    rf"{_GRADE}(?:(?P<before>\d+) ?[=(] ?)?([0-5]) ?\+ ?([0-5])\)?(?: ?[=(] ?(?P<after>\d+)\)?)?"
+)
+_WORDED = [
+    [re.compile(rf"({step})( (grade|risk|differentiated))?( dysplasia)?") for step in scale]
+    for scale in (
+        ("low", "intermediate|medium|moderate", "high"),
+        ("none|absent|negative|normal", "minimal", "mild|weak", "moderate", "severe|strong|marked"),
+        ("well", "moderate(ly)?", "poor(ly)?", "undifferentiated"),
+    )
+]
+
+
+def present(cell: str) -> str | None:
+    """The cell with single spaces, or None if it is empty or says that the value is not known."""
+    return None if _plain(cell) in _MISSING else " ".join(cell.split())
+
+
+def is_undecided(value: str) -> bool:
+    return _plain(value) in _UNDECIDED
+
+
+def number(cell: str) -> float | None:
+    """A finite number, with a decimal point or comma, or None if the cell is none."""
+    with suppress(ValueError):
+        value = float(cell.replace(",", ".").replace("\u2212", "-"))
+        if "_" not in cell and math.isfinite(value):
+            return value
+    return None
+
+
+def numbers(values: Collection[str]) -> dict[str, float]:
+    """Numbers, which may have the column's one unit. Those with two readings are left out."""
+    parts = {value: match for value in values if (match := _UNIT.fullmatch(value))}
+    found = {value: n for value in parts if (n := number(parts[value][1])) is not None}
+    units = {value: (parts[value][2] or "").lower().removesuffix("s") for value in found}
+    unit = max(sorted(filter(None, units.values())), key=[*units.values()].count, default="")
+    # Beside percentages, 0.5 may be a half, as a spreadsheet keeps it.
+    unclear = {
+        v
+        for v in found
+        if units[v] not in (unit, "") or ((units[v], unit) == ("", "%") and 0 < found[v] <= 1)
+    }
+    for mark, other in (",.", ".,"):
+        marked, rest = ({v for v in found if (mark in v) == has} for has in (True, False))
+        may_be_thousands = all(re.fullmatch(r"-?[1-9]\d{0,2}.\d{3}", parts[v][1]) for v in marked)
+        is_near = 100 <= max((abs(found[v]) for v in rest), default=0) < 1000
+        unclear |= (
+            marked if may_be_thousands and (is_near or any(other in v for v in rest)) else set()
+        )
+    return {value: found[value] for value in found if value not in unclear}
+
+
+def codes(sizes: Counter[float]) -> tuple[set[float], set[float]]:
+    """The numbers that are surely codes for a missing value, and those that may be.
+
+    A code such as 9, 99 or -999 is sure if it is further from the others than they spread.
+    """
+    sure: set[float] = set()
+    possible: set[float] = set()
+    alike = {value for value in sizes if _CODE.fullmatch(f"{value:.12g}")}
+    for code in alike:
+        # A second code, as 98 beside 99, must not make the first look like a value.
+        others = sorted(v for v in sizes if v not in alike or abs(v) < abs(code) / 2)
+        if len(others) < 2:
+            continue
+        gap = max(others[0] - code, code - others[-1])
+        is_alone_below = code < 0 <= others[0]
+        step = max(high - low for low, high in pairwise(others))
+        is_commonest = abs(code) > 700 and sizes[code] > max(2, *map(sizes.__getitem__, others))
+        if gap >= max(others[-1] - others[0], 4) or (is_alone_below and code < -1):
+            sure.add(code)
+        elif gap > max(3 * step, 3) or is_alone_below or is_commonest:
+            possible.add(code)
+    return sure, possible
+
+
+def exclusions(values: Collection[str]) -> dict[str, bool]:
+    return _matched(values, _EXCLUSIONS)
+
+
+def flags(values: Collection[str]) -> dict[str, bool]:
+    """Yes and no, which mean nothing without their column's name."""
+    return _matched(values, _FLAGS)
+
+
+def events(values: Collection[str]) -> dict[str, bool]:
+    """Whether the event happened, of the words that say so by themselves."""
+    return _matched(values, _EVENTS)
+
+
+def asks_for_event(column: str) -> bool | None:
+    """Whether by this column's name a yes is an event, or censored. None if it does not tell."""
+    name = words(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", column))
+    says_censored = bool(_NAMES_CENSORING.intersection(name)) or name[-1:] == ["free"]
+    says_event = bool(_HAPPENED.intersection(name)) and name[-1:] != ["free"]
+    return None if says_censored == says_event else says_event
+
+
+def markers(values: Collection[str], column: str) -> dict[str, bool]:
+    """Whether a biomarker is there. A value may name it, as the column or every value does."""
+    shared = set.intersection(*(set(words(v)) for v in values)) if len(values) > 1 else set()
+    subject = {
+        w
+        for w in (*shared, *words(column))
+        if w[0].isalpha() and w not in (*_MARKERS, "non", "not")
+    }
+
+    def side(value: str, scale: Mapping[str, bool]) -> bool | None:
+        # A score in brackets, as in "Positive (3+)", changes nothing.
+        bare = re.sub(r"(?<=[a-z]{3}) ?\([\d\W]*\d[\d\W]*\)$", "", value, flags=re.IGNORECASE)
+        rest = "".join(word for word in words(bare) if word not in subject)
+        # "HER2 1" is a score, and no yes.
+        return scale.get(_plain(bare), None if rest.isdigit() else scale.get(rest))
+
+    return _widest(
+        {value: side(value, scale) for value in values} for scale in (_MARKERS, *_OPPOSITES)
+    )
+
+
+def ranks(values: Collection[str]) -> dict[str, Rank]:
+    """A sort key for each grade or stage, on the one scale that most of the values are from."""
+    texts = {value: " ".join(words(value)) for value in values}
+    scales = [{v: _gleason(text) for v, text in texts.items()}]
+    scales += [
+        {v: _numbered(form.fullmatch(text)) for v, text in texts.items()} for form in _NUMBERED
+    ]
+    scales += [
+        {
+            v: (rank, "")
+            for v, text in texts.items()
+            for rank, step in enumerate(scale)
+            if step.fullmatch(text)
+        }
+        for scale in _WORDED
+    ]
+    return _widest(scales)
+
+
+def _numbered(match: re.Match[str] | None) -> Rank | None:
+    if match is None:
+        return None
+    rank = _ROMAN.index(match["rank"]) + 1 if match["rank"] in _ROMAN else number(match["rank"])
+    return rank or 0, match["part"] or ""
+
+
+def _gleason(text: str) -> Rank | None:
+    """By the sum, and then by the commonest pattern: 3+4 is below 4+3."""
+    match = _GLEASON.fullmatch(text)
+    if match is None:
+        return None
+    total = int(match[2]) + int(match[3])
+    return (total, match[2]) if {match["before"], match["after"]} <= {None, str(total)} else None
+
+
+def _widest(scales: Iterable[Mapping[str, Meaning | None]]) -> dict[str, Meaning]:
+    known = (
+        {v: meaning for v, meaning in scale.items() if meaning is not None} for scale in scales
+    )
+    return max(known, key=len)
+
+
+def _matched(values: Collection[str], known: Mapping[str, Meaning]) -> dict[str, Meaning]:
+    return {value: known[_plain(value)] for value in values if _plain(value) in known}
+
+
+def _plain(value: str) -> str:
+    return "".join(words(value))

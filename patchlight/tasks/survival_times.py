@@ -1,0 +1,158 @@
+"""Each slide's time and event, from the columns in which registries keep them."""
+
+import shlex
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+from patchlight.cohort import vocabulary
+from patchlight.cohort.columns import Column, Reading
+from patchlight.cohort.dates import date_readings
+from patchlight.cohort.labels import Labels
+from patchlight.cohort.table_layout import is_time_of_death
+from patchlight.errors import InputError
+from patchlight.text import count, listing
+
+Times = dict[str, tuple[float, bool]]
+_STATES = ("censored", "an event")
+_ENDS = ("the time of the event, or of censoring", "the time of the event", "the end of follow-up")
+
+
+def read_times(labels: Labels, slides: Collection[str]) -> tuple[Times, list[Reading]]:
+    """Each slide's time and whether it ended in an event, and how the columns were read."""
+    columns = labels.columns
+    if columns.status is None:
+        raise InputError(
+            "--task survival needs --event COLUMN, or --censored COLUMN, beside the time in "
+            "--target."
+        )
+    status = _read_status(labels.column(columns.status, slides), columns.is_status_censoring)
+    uses = {
+        str(labels.target): _ENDS[bool(columns.follow_up)],
+        columns.follow_up: _ENDS[2],
+        columns.start: "the start",
+    }
+    named = {use: labels.column(name, slides) for name, use in uses.items() if name}
+    clocks = (
+        _read_dates(named)
+        if columns.start
+        else [_read_time(column, use) for use, column in named.items()]
+    )
+    labels.read(slides, *clocks, status)
+    times = _times(status.of_slide, clocks, has_start=bool(columns.start))
+    if early := [labels.rows[slide].number for slide, (time, _) in times.items() if time < 0]:
+        raise InputError(
+            f"{labels.source}: rows {listing(sorted(early), 30)} end before their "
+            f"'{columns.start}'. Correct or empty those dates."
+        )
+    if len({time for time, _ in times.values()}) == 1 < len(times):
+        raise InputError(
+            f"Every slide has the same time in '{labels.target}', so none outlives another. Check "
+            "--target."
+        )
+    if not columns.follow_up:
+        _refuse_other_time(labels, status)
+    status = status.with_cautions(_lopsided(status, times))
+    return times, labels.read(slides, *clocks, status)
+
+
+def _read_status(column: Column, is_censoring: bool) -> Reading[bool]:
+    # Those with no time count too, as their states show whether times are missing at random.
+    values = set(filter(None, (row.cells[column.name] for row in column.rows)))
+    flags = vocabulary.flags(values)
+    if flags and vocabulary.asks_for_event(column.name) == is_censoring:
+        option, other = ("--censored", "--event") if is_censoring else ("--event", "--censored")
+        meant = {
+            value: "event" if is_yes != is_censoring else "censored"
+            for value, is_yes in flags.items()
+        }
+        recodings = (
+            shlex.quote(f"{column.name}:{value}={meant[value]}") for value in sorted(meant)
+        )
+        raise InputError(
+            f"{option} takes 1 or yes for {_STATES[not is_censoring]}, but the name "
+            f"'{column.name}' suggests the opposite. If it is the opposite, give {other} "
+            f"{shlex.quote(column.name)} in its place. If not, add --recode "
+            f"{' --recode '.join(recodings)}."
+        )
+    meanings = {value: is_yes != is_censoring for value, is_yes in flags.items()}
+    meanings |= vocabulary.events(values)
+    return Reading(column, meanings, "'event' or 'censored', or the like", _STATES.__getitem__)
+
+
+def _read_time(column: Column, use: str) -> Reading:
+    reading = column.numbers(use, least=0)
+    if reading.unread and not reading.meanings and date_readings([column.values])[0][0]:
+        raise InputError(
+            f"'{column.name}' holds dates. Name the date from which they count with --start COLUMN."
+        )
+    return reading
+
+
+def _read_dates(columns: Mapping[str, Column]) -> list[Reading]:
+    """Each date as its number of days."""
+    readings: list[Reading] = []
+    each = date_readings([column.values for column in columns.values()])
+    for (use, column), (dates, *others) in zip(columns.items(), each, strict=True):
+        if twofold := [v for other in others for v in dates if other.get(v, dates[v]) != dates[v]]:
+            raise InputError(
+                f"In '{column.name}', no date shows which number is the day and which the month: "
+                f"'{twofold[0]}' can be read in two ways. Save the dates as 2020-12-31, or in a "
+                "workbook's date cells."
+            )
+        days = {value: day.toordinal() for value, day in dates.items()}
+        readings.append(Reading(column, days, "dates in one form, such as 2020-12-31", use))
+    return readings
+
+
+def _times(events: Mapping[str, bool], clocks: list[Reading], has_start: bool) -> Times:
+    """An event needs its own time. Someone with none was last seen at the latest time."""
+    ends = [clock.of_slide for clock in clocks]
+    starts = ends.pop() if has_start else {}
+    times = {}
+    for slide, had_event in events.items():
+        if known := [end[slide] for end in (ends[:1] if had_event else ends) if slide in end]:
+            times[slide] = (max(known) - starts.get(slide, 0), had_event)
+    return times
+
+
+def _refuse_other_time(labels: Labels, status: Reading[bool]) -> None:
+    """Refuse one of a registry's two times, if the other would give some slide another."""
+    target, other, column = str(labels.target), labels.columns.other_time, status.column
+    if other is None:
+        return
+    death, contact = (target, other) if is_time_of_death(target) else (other, target)
+    states = _states(status)
+    rows = [row for row in column.rows if states.get(row.slide) == (other == death)]
+    if lost := [row for row in rows if row.cells[other] not in (None, row.cells[target])]:
+        raise InputError(
+            f"For {count(len(lost), 'slide')} with {'an' if other == death else 'no'} event, the "
+            f"time is in '{other}', and not in '{target}'. Give --target {shlex.quote(death)} "
+            f"--follow-up {shlex.quote(contact)}."
+        )
+
+
+def _lopsided(status: Reading[bool], times: Times) -> Iterator[str]:
+    """Times that are missing mostly for one of the two states bias every figure."""
+    states = _states(status)
+    totals, lacking = Counter(states.values()), Counter(states[s] for s in states if s not in times)
+    shares = [lacking[state] / max(totals[state], 1) for state in (False, True)]
+    for state in (False, True):
+        problem = (
+            f"Of {count(totals[state], 'slide')} read as {_STATES[state]}, {lacking[state]:,} have "
+            "no time and are left out, which biases the result. If the table has two columns of "
+            "times, give that of the event as --target, and the other as --follow-up."
+        )
+        if lacking[state] > 2 and shares[state] == 1:
+            raise InputError(problem)
+        if lacking[state] > 2 and shares[state] > shares[not state] + 0.2:
+            yield problem
+    if not totals[False]:
+        yield f"Nobody is censored: every value of '{status.column.name}' is read as an event."
+
+
+def _states(status: Reading[bool]) -> dict[str, bool]:
+    """Each slide's state, also where its time is missing."""
+    cells = {row.slide: row.cells[status.column.name] or "" for row in status.column.rows}
+    return {
+        slide: status.meanings[cell] for slide, cell in cells.items() if cell in status.meanings
+    }
