@@ -97,8 +97,8 @@ def mosaic_bags(name: str, views: int = 0) -> BagSet:
     for slide in table.slide:
         file = FeatureFile.open(features / f"{slide}.h5")
         regions = read_annotations(
-            cohort / "truth" / f"{slide}.geojson", file.overview().qupath_corner
-        )
+            cohort / "truth" / f"{slide}.geojson", file.overview().canvas
+        ).regions
         bags.append(Bag(file[:], views=np.split(file.views[:], views) if views else ()))
         truth.append(is_annotated(regions, file.layout().coords, file.info.footprint_px))
     return BagSet(bags, (table.label == "tumor").to_numpy(np.int64), truth)

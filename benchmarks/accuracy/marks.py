@@ -25,7 +25,6 @@ from patchlight.tiling.annotations import is_annotated, read_annotations
 SEEDS = 2
 # How many positive slides are marked, and whether their other tissue is marked as normal.
 RUNS = ((0, True), (5, True), (20, True), (5, False))
-CORNER = (0, 0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Cohort:
 
     def outlines(self, slide: str) -> list:
         path = self.folder / "truth" / f"{slide}.geojson"
-        return read_annotations(path, CORNER) if path.exists() else []
+        return read_annotations(path, None).regions if path.exists() else []
 
     def patches(self, slides: list[str]) -> tuple[np.ndarray, np.ndarray]:
         read = {

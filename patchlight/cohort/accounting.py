@@ -84,6 +84,11 @@ def flow(accounts: Sequence[Account]) -> Flow:
     reasons = [
         LeftOut(slide=a["slide"], row=a.get("row") or None, status=a["status"], reason=reason)
         for a in accounts
-        if (reason := _PATH.sub("", a["reason"]))
+        if (reason := without_paths(a["reason"]))
     ]
     return Flow(counts=Counter(row["status"] for row in accounts), reasons=reasons)
+
+
+def without_paths(reason: str) -> str:
+    """A reason as a page may show it."""
+    return _PATH.sub("", reason)

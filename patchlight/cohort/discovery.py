@@ -8,14 +8,16 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
-from patchlight.cohort.other_files import companion_pictures, passed_over_notes
+from patchlight.cohort.other_files import companion_pictures, is_no_slide, passed_over_notes
 from patchlight.cohort.tables import TABLE_SUFFIXES, read_table
+from patchlight.concurrency import map_files
 from patchlight.errors import InputError
 from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
 from patchlight.text import listing, read_text
-from patchlight.tiling.dicom import dicom_slides
+from patchlight.tiling.dicom import dicom_slides, is_dicom
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,9 @@ SLIDE_SUFFIXES = _TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".zarr", ".pt", ".npy")
 PATH_COLUMNS = ("path", "slide_path", "wsi", "filename", "file", "slide")
 _LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-_ANNOTATION_NAME = re.compile(r"(.+)\.(?:xml|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE)
+_ANNOTATION_NAME = re.compile(
+    r"(.+)\.(?:xml|annotations|ndpa|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE
+)
 _MASK_NAME = re.compile(r"(.+?)(?:[_-]mask)?(?:\.ome)?\.(?:png|tiff?)", re.IGNORECASE)
 _SAMPLES, _SAMPLE_BYTES = 32, 32_768
 
@@ -103,21 +107,32 @@ def find_again(name: str, candidates: list[Path], known_fingerprint: str | None)
 def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
     """Each slide's name and file, and notes on the files in a folder that are passed over."""
     files = list(walk(source)) if source.is_dir() else []
-    paths = _without_parts(_slide_paths(source, files))
+    objects = _dicom_files(files)
+    paths = _without_parts(_slide_paths(source, files, objects))
+    objects = objects if files else _dicom_files(paths)
     companions = (
         companion_pictures({path: slide_name(path.name) for path in paths}) if files else set()
     )
     paths = [path for path in paths if path not in companions]
-    dicom = [path for path in paths if path.suffix.lower() == ".dcm"]
-    others = [(slide_name(path.name), path) for path in paths if path.suffix.lower() != ".dcm"]
-    unknown = [path for path in files if not path.name.lower().endswith(SLIDE_SUFFIXES)]
+    dicom = [path for path in paths if path in objects]
+    others = [(slide_name(path.name), path) for path in paths if path not in objects]
+    unknown = [
+        p for p in files if not (p.name.lower().endswith(SLIDE_SUFFIXES) or p.absolute() in objects)
+    ]
     named = others + [(slide_name(name), path) for name, path in dicom_slides(dicom)]
     return named, passed_over_notes(companions, unknown)
 
 
+def _dicom_files(paths: Iterable[Path]) -> set[Path]:
+    possible = [path.absolute() for path in paths if not is_no_slide(path)]
+    return set(compress(possible, map_files(is_dicom, possible)))
+
+
 def holds_scans(source: Path) -> bool:
-    names = (path.name.lower() for path in (walk(source) if source.is_dir() else [source]))
-    return any(n.endswith(SLIDE_SUFFIXES) and not n.endswith(PICTURE_SUFFIXES) for n in names)
+    paths = list(walk(source)) if source.is_dir() else [source]
+    names = (path.name.lower() for path in paths)
+    is_named = any(n.endswith(SLIDE_SUFFIXES) and not n.endswith(PICTURE_SUFFIXES) for n in names)
+    return is_named or bool(_dicom_files(paths))
 
 
 def annotated_slide(path: Path) -> str:
@@ -142,8 +157,8 @@ def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
         ]
     if not named:
         raise InputError(
-            f"{source} has no annotations. Files must end in .geojson, .json or .xml, or be masks "
-            "that end in .png or .tif."
+            f"{source} has no annotations. Files must end in .geojson, .json, .xml, .annotations "
+            "or .ndpa, or be masks that end in .png or .tif."
         )
     if clashes := name_clashes(named):
         raise InputError("\n".join(clashes))
@@ -160,9 +175,11 @@ def _without_parts(paths: list[Path]) -> list[Path]:
     return [path for path in paths if path not in parts]
 
 
-def _slide_paths(source: Path, files: list[Path]) -> list[Path]:
+def _slide_paths(source: Path, files: list[Path], dicom: Collection[Path]) -> list[Path]:
     if source.is_dir():
-        paths = [path for path in files if path.name.lower().endswith(SLIDE_SUFFIXES)]
+        paths = [
+            p for p in files if p.name.lower().endswith(SLIDE_SUFFIXES) or p.absolute() in dicom
+        ]
     elif not source.exists():
         raise InputError(f"{source} does not exist. Give a slide, a folder or a table of paths.")
     elif source.suffix.lower() in TABLE_SUFFIXES:

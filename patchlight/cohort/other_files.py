@@ -29,7 +29,7 @@ _OTHER_PICTURES = (
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Tables, annotations, checksums, and the parts of slides that have an index file.
 _KNOWN = re.compile(
-    r"\.(csv|tsv|txt|xlsx?|(geo)?json|xml|md5|ini|dat|ets|opt|h5|pt|npy|log|md|ya?ml)"
+    r"\.(csv|tsv|txt|xlsx?|(geo)?json|xml|annotations|ndpa|md5|ini|dat|ets|opt|h5|hdf5|zarr|pt|npy|log|md|ya?ml)"
 )
 
 
@@ -65,11 +65,16 @@ def passed_over_notes(companions: Collection[Path], unknown: Collection[Path]) -
     ]
 
 
+def is_no_slide(path: Path) -> bool:
+    """Whether its extension says that it is something else, or not yet a whole slide."""
+    return bool(_KNOWN.fullmatch(suffix := path.suffix.lower())) or suffix in _UNFINISHED
+
+
 def _may_be_a_slide(path: Path) -> bool:
-    if (suffix := path.suffix.lower()) in _OTHER_PICTURES:
+    if path.suffix.lower() in _OTHER_PICTURES:
         return True
     with suppress(OSError):
-        if not _KNOWN.fullmatch(suffix) and path.is_file():
+        if not is_no_slide(path) and path.is_file():
             with path.open("rb") as file:
                 return file.read(4) in _TIFF_STARTS or path.stat().st_size > 20_000_000
     return False

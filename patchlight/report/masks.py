@@ -9,6 +9,7 @@ from statistics import median
 from PIL import Image
 
 from patchlight.atomic import write_text
+from patchlight.cohort.accounting import without_paths
 from patchlight.heatmaps.html import data_url, jpeg_bytes, templates
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, read_outcomes
@@ -38,20 +39,29 @@ def contact_sheet(
     folder: OutputFolder, outcomes: Collection[Outcome], most: int = MOST_MASKS
 ) -> tuple[list[Mask], int]:
     """The masks to show, and how many there are in all."""
-    tiled = [outcome for outcome in outcomes if _picture(folder, outcome).is_file()]
+    tiled = [
+        o for o in outcomes if (o.status == "failed" and o.path) or _picture(folder, o).is_file()
+    ]
     usual = median([slide.patches for slide in tiled if slide.patches] or [1])
     said = doubts(outcomes)
     ranked = {slide.slide: _doubt(slide, usual, said.get(slide.slide, [])) for slide in tiled}
     masks = []
     for outcome in sorted(tiled, key=lambda outcome: ranked[outcome.slide])[:most]:
-        with Image.open(_picture(folder, outcome)) as picture:
-            picture.draft("RGB", (THUMBNAIL_PX, THUMBNAIL_PX))
-            picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
-            url = data_url(jpeg_bytes(picture, quality=75))
+        url = _thumbnail(_picture(folder, outcome))
         masks.append(
             Mask(outcome.slide, ranked[outcome.slide][1], url, is_local=not outcome.features_from)
         )
     return masks, len(tiled)
+
+
+def _thumbnail(path: Path) -> str:
+    """Nothing, for a slide that failed before it could be drawn."""
+    if not path.is_file():
+        return ""
+    with Image.open(path) as picture:
+        picture.draft("RGB", (THUMBNAIL_PX, THUMBNAIL_PX))
+        picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
+        return data_url(jpeg_bytes(picture, quality=75))
 
 
 def _picture(folder: OutputFolder, outcome: Outcome) -> Path:
@@ -62,7 +72,12 @@ def _picture(folder: OutputFolder, outcome: Outcome) -> Path:
 def _doubt(outcome: Outcome, usual_patches: float, sentences: list[str]) -> tuple[float, str]:
     """A rank, lowest for the most doubtful, and the reasons."""
     if outcome.status in ("failed", "no_tissue"):
-        return -math.inf, "It failed." if outcome.status == "failed" else "No tissue is found."
+        what = (
+            f"It failed. {without_paths(outcome.reason)}"
+            if outcome.status == "failed"
+            else "No tissue is found."
+        )
+        return -math.inf, " ".join([what, *sentences])
     reasons, ratio = list(sentences), (outcome.patches or 0) / usual_patches
     if outcome.damaged_patches:
         reasons.append(f"It has {outcome.damaged_patches:,} damaged patches.")

@@ -16,7 +16,8 @@ Status = Literal["done", "no_tissue", "failed", "excluded", "pending"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 # Slides that an earlier tissue detector has tiled keep their patches, unless --retile is given.
-DETECTOR_VERSION = 2
+# Version 2 found tissue in another way, and version 3 reads more of --roi.
+DETECTOR_VERSION = 3
 
 
 class Outcome(Record):

@@ -5,11 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from statistics import median
 
-from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
+from patchlight.store.outcomes import Outcome
 from patchlight.text import count, listing
 
 MUCH_BLUR, MUCH_INK = 0.25, 0.1
 FEWEST_COMPARED = 8
+# Of notes that differ only after a colon, so many are said.
+MOST_ALIKE = 3
 # An outlier is so many robust standard deviations from the median, and this far in its logarithm.
 OUTLYING_DEVIATIONS, LEAST_GAP = 3.5, math.log(1.4)
 _STAIN_WORDS = {
@@ -20,7 +22,7 @@ _STAIN_WORDS = {
 
 def doubts(outcomes: Collection[Outcome]) -> dict[str, list[str]]:
     """The sentences about each slide that has any. Stain is judged against the other slides'."""
-    used = [outcome for outcome in outcomes if outcome.status in ("done", "pending")]
+    used = [outcome for outcome in outcomes if outcome.status in ("done", "pending", "no_tissue")]
     said = {outcome.slide: [*outcome.notes, *_own_faults(outcome)] for outcome in used}
     for name, words in _STAIN_WORDS.items():
         values = {
@@ -39,18 +41,24 @@ def doubts(outcomes: Collection[Outcome]) -> dict[str, list[str]]:
 
 def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
     """The doubts, each said once with its slides."""
-    slides_of = defaultdict(list)
+    alike: dict[str, dict[str, str]] = defaultdict(dict)
     for slide, sentences in doubts(outcomes).items():
         for sentence in sentences:
-            slides_of[sentence].append(slide)
-    notes = [
-        f"{count(len(slides), 'slide')} ({listing(slides)}): {text}"
-        for text, slides in slides_of.items()
-    ]
+            alike[sentence.partition(": ")[0]][slide] = sentence
+    notes = []
+    for said in alike.values():
+        texts = list(dict.fromkeys(said.values()))
+        shown = {text: [s for s in said if said[s] == text] for text in texts[:MOST_ALIKE]}
+        notes += [
+            f"{count(len(slides), 'slide')} ({listing(slides)}): {text}"
+            for text, slides in shown.items()
+        ]
+        if more := len(said) - sum(map(len, shown.values())):
+            notes[-1] += f" slides.csv has the like for {more:,} more."
     versions = [
         outcome.detector for outcome in outcomes if outcome.status == "done" and outcome.inputs
     ]
-    if 0 < (older := sum(version < DETECTOR_VERSION for version in versions)) < len(versions):
+    if 0 < (older := sum(version < 2 for version in versions)) < len(versions):
         notes.append(
             "The features are mixed: an earlier release found the tissue of "
             f"{count(older, 'slide')}, and this one that of {len(versions) - older:,}. 'patchlight "
@@ -61,6 +69,11 @@ def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
 
 def _own_faults(outcome: Outcome) -> Iterator[str]:
     ink, tissue = outcome.ink_mm2 or 0, outcome.tissue_mm2 or 0
+    if outcome.roi_path and outcome.detector < 3 and outcome.status != "pending":
+        yield (
+            "An earlier release read its --roi, without closed lines, derived classes or HALO's "
+            "regions. --retile does it again."
+        )
     if (outcome.blurred_share or 0) > MUCH_BLUR:
         yield f"Over {MUCH_BLUR:.0%} of the tissue is out of focus."
     if ink > MUCH_INK * (ink + tissue):

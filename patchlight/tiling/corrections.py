@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import shapely
 
 from patchlight.errors import InputError
 from patchlight.text import listing, same_text
-from patchlight.tiling.annotations import Corner, read_annotations
+from patchlight.tiling.annotations import Annotations, read_annotations
 from patchlight.tiling.label_masks import is_mask
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.planes import Mask
+from patchlight.tiling.reader import Canvas
 from patchlight.tiling.tissue import TissueMask
 
 _ADDING = ("", "tissue", "region")
@@ -29,31 +29,35 @@ _REMOVING = (
 )
 
 
-class Corrections(NamedTuple):
-    added: shapely.Geometry
-    removed: shapely.Geometry
-
-
-def read_corrections(path: Path, corner: Corner) -> Corrections:
+def read_corrections(path: Path, canvas: Canvas) -> Annotations:
     if is_mask(path):
         raise InputError(
             f"{path} is a picture, and --masks takes outlines in GeoJSON or XML. Label masks go "
             "with --annotations, or with --roi to choose what is tiled."
         )
-    # QuPath ends the names of its classes for such things with a star.
-    named = [(same_text(r.name or "").rstrip("*"), r.shape) for r in read_annotations(path, corner)]
-    if unknown := sorted({name for name, _ in named} - {*_ADDING, *_REMOVING}):
+    drawn = read_annotations(path, canvas).as_classes(
+        lambda name: _kind(name) in _ADDING + _REMOVING
+    )
+    if unknown := sorted({_kind(region.name) for region in drawn.regions} - {*_ADDING, *_REMOVING}):
         raise InputError(
             f"{path} has regions of {listing(unknown)}. For --masks, call each 'tissue' to add it, "
             "or 'ignore' to remove it."
         )
-    groups = ([shape for name, shape in named if name in names] for names in (_ADDING, _REMOVING))
-    return Corrections(*map(shapely.union_all, groups))
+    return drawn
 
 
-def corrected(mask: TissueMask, overview: Overview, corrections: Corrections) -> TissueMask:
+def _kind(name: str | None) -> str:
+    """QuPath ends the names of its classes for such things with a star."""
+    return same_text(name or "").rstrip("*")
+
+
+def corrected(mask: TissueMask, overview: Overview, corrections: Annotations) -> TissueMask:
     """Where the two kinds of region overlap, the tissue is removed."""
-    added, removed = (_covered(shape, overview) for shape in corrections)
+    groups = (
+        [r.shape for r in corrections.regions if _kind(r.name) in kinds]
+        for kinds in (_ADDING, _REMOVING)
+    )
+    added, removed = (_covered(shapely.union_all(shapes), overview) for shapes in groups)
     doubtful = mask.doubtful & ~(added | removed)
     tissue = (mask.tissue | added) & ~removed
     return replace(mask, tissue=tissue, ink=mask.ink & ~tissue, doubtful=doubtful)

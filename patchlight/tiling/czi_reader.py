@@ -5,13 +5,18 @@ import threading
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from patchlight.errors import SlideError
 from patchlight.tiling.reader import Box, Header, Level, Pixels, Reader, StatedScale, Tiles
+from patchlight.tiling.scale import written_number
 
 TILE_PX, LEVEL_STEP = 512, 4
+SCENES_IN_QUPATH = (
+    "Its scenes are read as one slide. QuPath, through Bio-Formats, opens each scene alone and "
+    "counts from its corner, so regions that go to or from QuPath are off by the scene's offset. "
+    "They match if QuPath opens it with OpenSlide 4.0.1."
+)
 
 
 class CziReader(Reader):
@@ -24,9 +29,18 @@ class CziReader(Reader):
         from pylibCZIrw import czi
 
         self._file, self._lock = czi.CziReader(str(path)), threading.Lock()
-        if list(self._file.pixel_types.values()) != ["Bgr24"]:
+        metadata, kinds = (
+            self._file.metadata["ImageDocument"]["Metadata"],
+            [*self._file.pixel_types.values()],
+        )
+        if kinds not in (["Bgr24"], ["Bgr48"]):
             self.close()
-            raise SlideError("The image is not 8-bit RGB. Export it as a brightfield image.")
+            raise SlideError(
+                f"Its pixels are {', '.join(kinds)}, and not RGB. Export it as a brightfield image."
+            )
+        stated = metadata.get("Information", {}).get("Image", {}).get("ComponentBitCount")
+        self._bits = 8 if kinds == ["Bgr24"] else int(stated or 16)
+        scenes = list(self._file.scenes_bounding_rectangle.values())
         self._left, self._top, width, height = self._file.total_bounding_rectangle
         first, end = self._file.total_bounding_box["Z"]
         self._plane = (first + end) // 2
@@ -37,9 +51,12 @@ class CziReader(Reader):
             format="zeiss",
             levels=tuple(Level(width // step, height // step, step) for step in steps),
             bounds=Box(0, 0, width, height),
-            scales=_scales(self._file.metadata["ImageDocument"]["Metadata"]),
-            notes=(note,) if end - first > 1 else (),
+            scales=_scales(metadata),
+            notes=(note,) * (end - first > 1) + (SCENES_IN_QUPATH,) * (len(scenes) > 1),
         )
+        # The library opens a file whose compression it lacks, and fails only on its pixels.
+        x, y, across, down = scenes[0] if scenes else self._file.total_bounding_rectangle
+        self._file.read((x + across // 2, y + down // 2, 1, 1), plane={"Z": self._plane})
 
     def tiles(self, level: int, reduction: int) -> Tiles:
         chosen, side = self.header.levels[level], TILE_PX * LEVEL_STEP**level
@@ -49,7 +66,9 @@ class CziReader(Reader):
             box = (self._left + column * side, self._top + row * side, side, side)
             with self._lock:
                 pixels = self._file.read(box, background_pixel=(1.0, 1.0, 1.0), **options)
-            return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB), np.uint8)
+            return np.minimum(pixels[..., ::-1] >> (self._bits - 8), 255).astype(
+                np.uint8, order="C"
+            )
 
         return Tiles(chosen, TILE_PX, TILE_PX, read)
 
@@ -59,5 +78,5 @@ class CziReader(Reader):
 
 def _scales(metadata: dict[str, Any]) -> tuple[StatedScale, ...]:
     distances = ((metadata.get("Scaling") or {}).get("Items") or {}).get("Distance", [])
-    microns = {distance["@Id"]: 1e6 * float(distance["Value"]) for distance in distances}
+    microns = {distance["@Id"]: 1e6 * written_number(distance["Value"]) for distance in distances}
     return (StatedScale(microns["X"], microns["Y"], "zeiss header"),) if microns.get("X") else ()

@@ -1,5 +1,6 @@
 """Which files are slides, and which reader opens each."""
 
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,21 +17,17 @@ from patchlight.errors import SlideError
 from patchlight.tiling.czi_reader import CziReader
 from patchlight.tiling.image_reader import ImageReader
 from patchlight.tiling.openslide_reader import OpenSlideReader
-from patchlight.tiling.reader import Reader, UnsupportedError
+from patchlight.tiling.reader import BIO_FORMATS, UNKNOWN_CAUSE, Reader, UnsupportedError
 from patchlight.tiling.tiff_images import is_plain
 from patchlight.tiling.tiff_reader import open_tiff
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_BIO_FORMATS = (
-    "to OME-TIFF with Bio-Formats: bfconvert -noflat -pyramid-resolutions 6 -pyramid-scale 2 IN "
-    "OUT.ome.tif"
-)
 _EXPORT = "to SVS or tiled TIFF with the scanner's own software"
 _NOT_READ = {
-    ".vsi": ("Olympus VSI", _BIO_FORMATS),
-    ".nd2": ("Nikon ND2", _BIO_FORMATS),
-    ".lif": ("Leica LIF", _BIO_FORMATS),
-    ".jp2": ("bare JPEG 2000", _BIO_FORMATS),
+    ".vsi": ("Olympus VSI", BIO_FORMATS),
+    ".nd2": ("Nikon ND2", BIO_FORMATS),
+    ".lif": ("Leica LIF", BIO_FORMATS),
+    ".jp2": ("bare JPEG 2000", BIO_FORMATS),
     ".isyntax": ("Philips iSyntax", _EXPORT),
     ".i2syntax": ("Philips iSyntax", _EXPORT),
     ".kfb": ("KFBio", _EXPORT),
@@ -61,17 +58,33 @@ def _open_generic_tiff(path: Path) -> Reader:
         is_ordinary = is_ordinary and page.resolutionunit <= tifffile.RESUNIT.CENTIMETER
         is_ordinary = is_ordinary and is_plain(tiff)
     if is_ordinary:
-        with suppress(
-            openslide.OpenSlideError, UnsupportedError
-        ):  # A codec that only tifffile has.
+        with suppress(UnsupportedError):  # A codec that only tifffile has.
             return OpenSlideReader(path)
     return open_tiff(path)
+
+
+def _open_czi(path: Path) -> Reader:
+    try:
+        return OpenSlideReader(path)
+    except UnsupportedError as error:
+        problem = f"OpenSlide does not read this Zeiss file ({error})"
+    try:
+        return CziReader(path)
+    except ImportError:
+        raise SlideError(
+            f"{problem}. Install patchlight[czi] to read it, or convert it {BIO_FORMATS}."
+        ) from None
+    except RuntimeError as error:
+        raise SlideError(
+            f"{problem}, nor does Zeiss's library ({error}). {UNKNOWN_CAUSE}"
+        ) from error
 
 
 # The first that matches opens the file, and no other is tried: where OpenSlide rejects a vendor's
 # TIFF, its stored tiles are not the image.
 READERS = (
     Format(lambda file: file.vendor == "generic-tiff", _open_generic_tiff),
+    Format(lambda file: file.start == b"ZISR", _open_czi),
     Format(lambda file: file.vendor is not None, OpenSlideReader),
     Format(lambda file: file.start in _TIFF_STARTS, open_tiff),
     Format(lambda file: file.start[:2] == b"\x89P", partial(ImageReader, PngImageFile)),
@@ -90,31 +103,37 @@ def open_reader(path: Path) -> Reader:
         if format.matches(signature):
             try:
                 return format.open(path)
-            except UnsupportedError as error:
-                return _by_other_means(path, error)
+            except Exception:
+                check_whole(path)  # Damage is named only where it can be shown.
+                raise
     if path.suffix.lower() == ".mrxs":
         raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
-    raise SlideError(
-        "The file is empty, damaged or not a slide: it starts like no format that patchlight "
-        f"reads. Copy it again, or if it is whole, convert it {_BIO_FORMATS}."
-    )
-
-
-def _by_other_means(path: Path, error: UnsupportedError) -> Reader:
-    remedy = f"Convert it {_BIO_FORMATS}."
-    if path.suffix.lower() == ".czi":
-        with suppress(ImportError):
-            return CziReader(path)
-        remedy = f"Install patchlight[czi] to read it, or convert it {_BIO_FORMATS}."
-    problem = f"OpenSlide does not read this kind of file ({error})"
-    raise SlideError(f"{problem}, which does not mean that it is damaged. {remedy}")
+    if not start:
+        raise SlideError("The file is empty. Copy it again.")
+    raise SlideError(f"The file starts like no slide that patchlight reads. {UNKNOWN_CAUSE}")
 
 
 def check_whole(path: Path) -> None:
-    """From the header alone, refuse a TIFF whose tiles lie past the end of the file."""
-    with suppress(tifffile.TiffFileError, ValueError), tifffile.TiffFile(path) as tiff:
+    """From the header alone, refuse a TIFF whose tiles or pages lie past the end of the file."""
+    with path.open("rb") as file:
         # NDPI keeps the high bits of its offsets elsewhere.
-        pages = [] if tiff.is_ndpi else [page.aspage() for page in tiff.pages]
-        ends = (np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages)
-        if max(ends, default=0) > tiff.filehandle.size:
-            raise SlideError("The file ends in the middle of its pixels. Copy it again.")
+        is_told = path.suffix.lower() != ".ndpi" or path.stat().st_size < 2**32
+        if file.read(4) in _TIFF_STARTS and is_told and _is_cut(path):
+            raise SlideError("The file is damaged: it ends before its pixels do. Copy it again.")
+
+
+def _is_cut(path: Path) -> bool:
+    try:
+        with tifffile.TiffFile(path) as tiff:
+            pages = [] if tiff.is_ndpi else [page.aspage() for page in tiff.pages]
+            ends = [np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages]
+            if len(tiff.pages) and not tiff.is_ndpi:
+                tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+                ends += struct.unpack(
+                    tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize)
+                )
+            return not len(tiff.pages) or max(ends, default=0) > tiff.filehandle.size
+    except (tifffile.TiffFileError, struct.error):
+        return True
+    except ValueError:
+        return False

@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
@@ -15,10 +14,10 @@ from PIL import Image
 
 from patchlight.errors import InputError
 from patchlight.text import listing
-from patchlight.tiling.annotations import Region, read_annotations
+from patchlight.tiling.annotations import Annotations, read_annotations
 from patchlight.tiling.contours import area_of
-from patchlight.tiling.overview import Overview
-from patchlight.tiling.reader import Box
+from patchlight.tiling.drawings import Region
+from patchlight.tiling.reader import Canvas
 
 MASK_SUFFIXES = (".png", ".tif", ".tiff")
 MOST_PIXELS = 170_000_000
@@ -31,24 +30,20 @@ def is_mask(path: Path) -> bool:
     return path.suffix.lower() in MASK_SUFFIXES
 
 
-def regions_on(overview: Overview, path: Path, values: Sequence[str]) -> list[Region]:
-    """A file's regions, be it outlines or a mask, on the slide of this overview."""
-    if is_mask(path) and overview.is_blank:
+def read_regions(path: Path, values: Sequence[str], canvas: Canvas | None = None) -> Annotations:
+    """A file's regions, be it outlines or a mask. `values` are pairs such as 2=cancer.
+
+    A mask covers the canvas's bounds, at any scale. With no canvas, regions are not moved.
+    """
+    if not is_mask(path):
+        return read_annotations(path, canvas)
+    if canvas and not canvas.bounds:
         raise InputError(
             f"{path} is a mask, which can be placed only if the slide's size is known. Give the "
             "slides with --slide-folder when training or predicting."
         )
-    return read_regions(path, values, overview.qupath_corner, overview.bounds)
-
-
-def read_regions(
-    path: Path, values: Sequence[str], corner: Sequence[int] = (0, 0), bounds: Box | None = None
-) -> list[Region]:
-    """`values` are pairs such as 2=cancer. A mask covers the slide's `bounds`, at any scale."""
-    if not is_mask(path):
-        return read_annotations(path, corner)
     regions, (height, width) = _areas(path, path.stat().st_mtime_ns, tuple(values))
-    x, y, slide_width, slide_height = bounds or (0, 0, width, height)
+    x, y, slide_width, slide_height = (canvas and canvas.bounds) or (0, 0, width, height)
     scale = np.array([slide_width / width, slide_height / height])
     # A coarser level's sides were rounded, each by up to a pixel.
     if abs(scale[0] / scale[1] - 1) > 0.002 + 1 / width + 1 / height:
@@ -57,10 +52,8 @@ def read_regions(
             f"{slide_width:,} × {slide_height:,}. Give a mask of the whole slide."
         )
     corner_px = np.array([x, y])
-    return [
-        replace(r, shape=shapely.transform(r.shape, lambda xy: xy * scale + corner_px))
-        for r in regions
-    ]
+    moved = shapely.transform([r.shape for r in regions], lambda xy: xy * scale + corner_px)
+    return Annotations([Region(shape, r.name) for shape, r in zip(moved, regions, strict=True)])
 
 
 @lru_cache(maxsize=512)

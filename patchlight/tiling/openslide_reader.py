@@ -1,6 +1,5 @@
 """Slides that OpenSlide reads. Its pixels are the reference for the faster direct decoding."""
 
-import re
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -9,10 +8,12 @@ from pathlib import Path
 import openslide
 import tifffile
 
+from patchlight.tiling.czi_reader import SCENES_IN_QUPATH
 from patchlight.tiling.reader import (
     WHITE,
     Box,
     Colour,
+    Glass,
     Header,
     Level,
     Pixels,
@@ -29,11 +30,15 @@ SMALLEST_BLOCK_PX = 200
 LARGEST_BLOCK_PX = 4096
 # Other vendors overlap, pad or stitch their tiles, so that the stored grid is not the image.
 DIRECT_VENDORS = ("aperio", "generic-tiff")
-# The formats for which QuPath's OpenSlide, 4.0.0, has bounds. Ours gives sparse TIFFs some too.
-CROPPED_IN_QUPATH = ("leica", "mirax", "zeiss")
+# QuPath crops a slide to the bounds that its OpenSlide gives. Version 4.0.0 has them for the first
+# two, and cannot open the others. Version 4.0.1 gives a sparse TIFF some too.
+CROPPED_IN_QUPATH = ("leica", "mirax", "zeiss", "argos")
+_SPARSE = (
+    "QuPath counts from the corner of the whole canvas if its OpenSlide is 4.0.0, and so do the "
+    "regions that go to and from it here. With 4.0.1 it crops this slide to its scanned part, "
+    "which shifts them, unless the slide is added with the argument --no-crop."
+)
 _NDPI_FOCAL_OFFSET = 65424
-# How OpenSlide says that a healthy file has something that it cannot read.
-_UNSUPPORTED = re.compile(r"unsupported|not supported|bad direction attribute", re.IGNORECASE)
 _TIFF_UNITS = {"inch": 2, "centimeter": 3}
 
 
@@ -43,9 +48,8 @@ class OpenSlideReader(Reader):
         try:
             self._slide = openslide.OpenSlide(path)
         except openslide.OpenSlideError as error:
-            if _UNSUPPORTED.search(str(error)):
-                raise UnsupportedError(str(error)) from error
-            raise
+            raise UnsupportedError(str(error)) from error
+        _refuse_deep_colour(self._slide)
         self._reopening = threading.Lock()
         self._file: SharedFile | None = None
         self.header = _read_header(self._slide)
@@ -107,17 +111,40 @@ def _read_header(slide: openslide.OpenSlide) -> Header:
     properties = dict(slide.properties)
     sizes = zip(slide.level_dimensions, slide.level_downsamples, strict=True)
     whole = Box(0, 0, *slide.dimensions)
-    bounds = (properties.get(f"openslide.bounds-{k}", str(v)) for k, v in whole._asdict().items())
+    bounds = Box(
+        *(int(properties.get(f"openslide.bounds-{k}") or v) for k, v in whole._asdict().items())
+    )
+    is_cropped = properties["openslide.vendor"] in CROPPED_IN_QUPATH
+    has_scenes = properties["openslide.vendor"] == "zeiss" and "openslide.region[1].x" in properties
     return Header(
         format=properties["openslide.vendor"],
         levels=tuple(Level(width, height, downsample) for (width, height), downsample in sizes),
-        bounds=Box(*map(int, bounds)),
+        bounds=bounds,
         scales=_stated_scales(properties),
         objective_power=float(properties.get("openslide.objective-power", 0)) or None,
         background=_background(properties),
         icc_profile=slide.color_profile.tobytes() if slide.color_profile else None,
-        qupath_corner=None if properties["openslide.vendor"] in CROPPED_IN_QUPATH else (0, 0),
+        qupath_corner=None if is_cropped else (0, 0),
+        glass=_glass(properties, whole),
+        notes=(SCENES_IN_QUPATH,) * has_scenes + (_SPARSE,) * (any(bounds[:2]) and not is_cropped),
     )
+
+
+def _refuse_deep_colour(slide: openslide.OpenSlide) -> None:
+    """OpenSlide takes the high byte of Zeiss's 16, however few of the bits are used."""
+    bits = slide.properties.get("zeiss.Information.Image.ComponentBitCount", "16")
+    if bits != "16" and slide.properties.get("zeiss.Information.Image.PixelType") == "Bgr48":
+        slide.close()
+        raise UnsupportedError(f"its colours have {bits} bits")
+
+
+def _glass(properties: dict[str, str], whole: Box) -> Glass | None:
+    """Hamamatsu states how many nanometres the picture's middle lies from that of the glass."""
+    with suppress(KeyError):
+        across, down = (1000 * float(properties[f"openslide.mpp-{axis}"]) for axis in "xy")
+        x, y = (float(properties[f"hamamatsu.{axis}OffsetFromSlideCentre"]) for axis in "XY")
+        return whole.width / 2 - x / across, whole.height / 2 - y / down, across, down
+    return None
 
 
 def _stated_scales(properties: dict[str, str]) -> tuple[StatedScale, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from patchlight.tiling.reader import Box, Pixels
+from patchlight.tiling.reader import Box, Canvas, Glass, Pixels
 
 BLANK_SIDE_PX = 1500
 
@@ -56,6 +56,11 @@ class Overview:
     bounds: Box
     unreadable: NDArray[np.bool_] | None = None
     own_corner: tuple[int, int] | None = None
+    glass: Glass | None = None
+
+    @property
+    def canvas(self) -> Canvas:
+        return Canvas(self.qupath_corner, None if self.is_blank else self.bounds, self.glass)
 
     @property
     def qupath_corner(self) -> tuple[int, int]:
@@ -88,7 +93,7 @@ class Overview:
             "slide_mpp": self.slide_mpp,
             "bounds": list(self.bounds),
             "qupath_corner": list(self.qupath_corner),
-        }
+        } | ({"glass": list(self.glass)} if self.glass else {})
         return np.frombuffer(file.getvalue(), np.uint8), placement
 
     @classmethod
@@ -106,6 +111,7 @@ class Overview:
             bounds,
             None,
             (left, top),
+            tuple(placement["glass"]) if "glass" in placement else None,
         )
 
 

@@ -34,7 +34,14 @@ def build_overview(source: SquareReader, header: Header, slide_mpp: float) -> Ov
         unreadable = is_lost.repeat(side, 0).repeat(side, 1)[:height, :width]
     origin = (left * sampling.downsample, top * sampling.downsample)
     return Overview(
-        pixels, origin, sampling.downsample, slide_mpp, bounds, unreadable, header.qupath_corner
+        pixels,
+        origin,
+        sampling.downsample,
+        slide_mpp,
+        bounds,
+        unreadable,
+        header.qupath_corner,
+        header.glass,
     )
 
 

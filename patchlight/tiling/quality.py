@@ -21,10 +21,14 @@ STAINED_DENSITY = 0.15
 
 @dataclass(frozen=True)
 class Sample:
-    """Small squares from all over a slide's patches, and the colour of its glass."""
+    """Small squares from all over a slide's patches, and the colour of its glass.
+
+    `lost` more of them lay on tiles that cannot be decoded.
+    """
 
     squares: Pixels
     glass: Colour
+    lost: int = 0
 
     @classmethod
     def of(cls, slide: Slide, grid: Grid, glass: Colour) -> "Sample":
@@ -34,7 +38,8 @@ class Sample:
         corners = grid.coords[rows] + max(0, grid.footprint_px - side_px) // 2
         squares = replace(grid, coords=corners, footprint_px=side_px, size_px=SAMPLE_PX, mpp=mpp)
         nothing = np.empty((0, SAMPLE_PX, SAMPLE_PX, 3), np.uint8)
-        return cls(np.concatenate([nothing, *slide.patches(squares, damaged=[])]), glass)
+        pixels = np.concatenate([nothing, *slide.patches(squares, damaged=[])])
+        return cls(pixels, glass, len(rows) - len(pixels))
 
     def blurred_share(self) -> float | None:
         """Of the squares that show anything, the share that are out of focus."""
@@ -47,6 +52,9 @@ class Sample:
         pixels = self.squares[:, ::4, ::4].reshape(-1, 3).astype(np.float32)
         densities = np.log(np.array(self.glass, np.float32) / np.maximum(pixels, 1))
         return densities[densities.mean(axis=1) > STAINED_DENSITY]
+
+    def densities_by_square(self) -> list[NDArray[np.float32]]:
+        return [replace(self, squares=square[None]).densities() for square in self.squares]
 
     def stain(self) -> tuple[float | None, float | None]:
         """How dark the stain is, and its hue, from 0.1 for eosin to 0.9 for haematoxylin."""

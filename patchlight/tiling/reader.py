@@ -11,7 +11,16 @@ from PIL import Image
 
 Pixels = NDArray[np.uint8]
 Colour = tuple[int, int, int]
+Glass = tuple[float, float, float, float]
 WHITE: Colour = (255, 255, 255)
+BIO_FORMATS = (
+    "to OME-TIFF with Bio-Formats: bfconvert -noflat -pyramid-resolutions 6 -pyramid-scale 2 IN "
+    "OUT.ome.tif"
+)
+# A reader's words seldom tell a file that is cut from one of a kind that it does not know.
+UNKNOWN_CAUSE = (
+    f"If the scanner's own viewer fails on it too, copy it again. If not, convert it {BIO_FORMATS}."
+)
 
 
 class UnsupportedError(Exception):
@@ -25,6 +34,19 @@ class Box(NamedTuple):
     y: int
     width: int
     height: int
+
+
+class Canvas(NamedTuple):
+    """Where the programs that annotate a slide count from, in its level-0 pixels.
+
+    Attributes:
+        bounds: The scanned area, if it is known.
+        glass: NDP.view's origin, which is the middle of the glass, and its nanometres per pixel.
+    """
+
+    qupath_corner: tuple[int, int] = (0, 0)
+    bounds: Box | None = None
+    glass: Glass | None = None
 
 
 class Level(NamedTuple):
@@ -50,6 +72,7 @@ class Header:
     Attributes:
         scales: Every scale that it states, the most telling first.
         qupath_corner: Where QuPath's coordinates start, if not at the corner of the bounds.
+        glass: As in a `Canvas`, if the slide is Hamamatsu's.
         notes: What was chosen or left out in reading it.
     """
 
@@ -61,6 +84,7 @@ class Header:
     background: Colour = WHITE
     icc_profile: bytes | None = None
     qupath_corner: tuple[int, int] | None = None
+    glass: Glass | None = None
     notes: tuple[str, ...] = ()
 
 

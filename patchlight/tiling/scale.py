@@ -53,9 +53,8 @@ def tiff_scales(
 ) -> tuple[StatedScale, ...]:
     """Every scale in a TIFF's description and tags."""
     scales = []
-    # Some locales write a decimal comma.
     if match := _WRITTEN_MPP.search(description):
-        mpp = float(match[1].replace(",", "."))
+        mpp = written_number(match[1])
         scales.append(StatedScale(mpp, mpp, f"MPP = {match[1]}"))
     # ImageJ counts pixels per a unit that only its description names.
     match = re.search(r"^unit=(.+)$", description, re.MULTILINE)
@@ -63,6 +62,14 @@ def tiff_scales(
         x, y = (microns_in(match[1]) / per_unit for per_unit in resolution)
         scales += [StatedScale(x, y, f"ImageJ's unit {match[1][:20]}")] if math.isfinite(x) else []
     return (*scales, *tiff_scale(*resolution, unit))
+
+
+def written_number(text: str) -> float:
+    """A header's number, with the decimal mark of any language. NaN if it is none."""
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def microns_in(unit: str) -> float:

@@ -12,7 +12,7 @@ from patchlight.tiling.formats import open_reader
 from patchlight.tiling.grid import Grid, lay_grid
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.overview_reading import build_overview
-from patchlight.tiling.reader import Box, Header, Pixels
+from patchlight.tiling.reader import UNKNOWN_CAUSE, Box, Canvas, Header, Pixels
 from patchlight.tiling.sampling import choose_sampling
 from patchlight.tiling.scale import resolve_mpp, scale_notes
 from patchlight.tiling.squares import SquareReader, Squares
@@ -44,7 +44,7 @@ class Slide:
         direct: bool = True,
     ) -> None:
         self.path = Path(path)
-        with _as_slide_error("The file cannot be opened"):
+        with _as_slide_error("The file cannot be opened", UNKNOWN_CAUSE):
             self._reader = open_reader(self.path)
         self._header = self._reader.header
         try:
@@ -114,6 +114,10 @@ class Slide:
         self.close()
 
 
+def canvas_of(slide: Slide) -> Canvas:
+    return Canvas(slide.qupath_corner, slide.bounds, slide._header.glass)
+
+
 def stored_pixels(slide: Slide, downsample: float) -> float:
     """How many pixels of its file are decoded to see the whole slide at this downsample."""
     levels = slide._header.levels
@@ -138,7 +142,9 @@ def _check_size(header: Header) -> None:
 
 
 @contextmanager
-def _as_slide_error(what: str) -> Iterator[None]:
+def _as_slide_error(
+    what: str, remedy: str = "It may be damaged or copied in part; copy it again."
+) -> Iterator[None]:
     """Turn the decoders' many types of error into the one that a caller knows."""
     try:
         yield
@@ -149,6 +155,4 @@ def _as_slide_error(what: str) -> Iterator[None]:
     except PermissionError as error:
         raise SlideError(f"{what}: permission denied. Check who may read it.") from error
     except Exception as error:
-        raise SlideError(
-            f"{what} ({error}). It may be damaged or copied in part; copy it again."
-        ) from error
+        raise SlideError(f"{what} ({error}). {remedy}") from error

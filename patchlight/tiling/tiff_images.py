@@ -12,7 +12,7 @@ import tifffile
 from patchlight.errors import SlideError
 from patchlight.text import count
 from patchlight.tiling.reader import StatedScale
-from patchlight.tiling.scale import microns_in, tiff_scales
+from patchlight.tiling.scale import microns_in, tiff_scales, written_number
 from patchlight.tiling.stored_tiles import JPEG
 
 _PHOTOGRAPH = re.compile(r"\b(label|macro|overview|thumbnail|preview)", re.IGNORECASE)
@@ -128,8 +128,8 @@ def _scales(series: tifffile.TiffPageSeries, ome: Any) -> tuple[StatedScale, ...
     if pixels is None or not (stated := pixels.get("PhysicalSizeX")):
         return scales
     unit = pixels.get("PhysicalSizeXUnit", "µm")
-    x = float(stated) * microns_in(unit)
-    y = float(pixels.get("PhysicalSizeY", stated)) * microns_in(
+    x = written_number(stated) * microns_in(unit)
+    y = written_number(pixels.get("PhysicalSizeY", stated)) * microns_in(
         pixels.get("PhysicalSizeYUnit", unit)
     )
     return StatedScale(x, y, f"PhysicalSizeX {stated} {unit}"), *scales

@@ -15,7 +15,7 @@ from patchlight.store.records import digest
 from patchlight.store.review_log import Entry
 from patchlight.store.reviews import Review, marked_areas
 from patchlight.store.tables import write_rows
-from patchlight.tiling.annotations import valid_area
+from patchlight.tiling.drawings import valid_area
 
 _COLOURS = ([213, 0, 0], [0, 51, 204])
 

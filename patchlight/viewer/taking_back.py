@@ -23,6 +23,7 @@ from patchlight.tiling.annotations import (
     Region,
     is_predicted,
     read_annotations,
+    unused_notes,
 )
 from patchlight.viewer.pseudonyms import ShareKey
 from patchlight.viewer.result import ShownResult
@@ -92,8 +93,11 @@ def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
 
 def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> list[Entry]:
     """The entries that make a slide's marks those of a QuPath or ASAP file."""
-    corner = result.scores(slide).overview.qupath_corner
-    regions = read_annotations(path, corner)
+    canvas = result.scores(slide).overview.canvas
+    annotations = read_annotations(path, canvas)
+    regions, corner = annotations.regions, canvas.qupath_corner
+    for note in unused_notes([annotations]):
+        log.warning("%s: %s", path.name, note)
     if untouched := sum(is_predicted(region.name) for region in regions):
         log.warning(
             "%s: not taken are %s with the model's class. To accept one, give it a class of your "

@@ -50,7 +50,9 @@ def check_and_retrain(folder, cohort, visit):
     )
     assert (first["comment"], first["changed_after_call"]) == ("'" + COMMENT, "False")
     assert (second["diagnosis"], second["changed_after_call"]) == ("tumor", "True")
-    regions = {r.name: r.shape for r in read_annotations(folder / "reviews/s01.geojson", (0, 0))}
+    regions = {
+        r.name: r.shape for r in read_annotations(folder / "reviews/s01.geojson", None).regions
+    }
     assert regions["normal"].bounds == pytest.approx((448, 128, 640, 320), abs=2)
     assert regions["tumor"].bounds == pytest.approx((128, 128, 384, 384), abs=8)
     report = visit((folder / "report.html").as_uri())
@@ -142,11 +144,11 @@ def test_corners_by_click_make_a_region_that_can_be_removed(visit, trained_copy)
         page.keyboard.press("Enter")
         expect(page.locator("#regions li")).to_have_count(1)
         saved(page)
-        (region,) = read_annotations(trained_copy / "reviews/s00.geojson", (0, 0))
+        (region,) = read_annotations(trained_copy / "reviews/s00.geojson", None).regions
         assert region.shape.area == pytest.approx(20_000, rel=0.03)
         page.click("#regions .remove")
         saved(page)
-    assert not read_annotations(trained_copy / "reviews/s00.geojson", (0, 0))
+    assert not read_annotations(trained_copy / "reviews/s00.geojson", None).regions
 
 
 def test_a_large_slide_is_sharp_at_its_finding_and_says_where_that_ends(visit, large_result):

@@ -137,7 +137,7 @@ def test_the_demo_runs_the_real_pipeline(capsys, tmp_path, monkeypatch):
         for text in (
             "synthetic",
             "ImageNet",
-            "The positive class is 'tumor'",
+            "class 'tumor', the positive one",
             "By patch",
             "report.html",
         )

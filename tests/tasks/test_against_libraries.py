@@ -94,7 +94,7 @@ def test_a_risk_that_only_repeats_the_stage_adds_nothing_to_it():
     noise = np.random.default_rng(1).normal(size=len(risks))
 
     def p_value(column, risk):
-        rows = [{"stage": str(value)} for value in column]
+        rows = [{"stage": value} for value in column]
         return survival_metrics.added_value(targets, risk, rows).measures["likelihood_ratio_p"]
 
     assert p_value(risks, risks + noise) > 0.05

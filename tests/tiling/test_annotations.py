@@ -9,7 +9,7 @@ from hypothesis import given, strategies as st
 from patchlight import InputError
 from patchlight.tiling import annotations
 from patchlight.tiling.annotations import is_annotated, read_annotations
-from patchlight.tiling.reader import Box
+from patchlight.tiling.reader import Box, Canvas
 from tests.slides import square
 
 BOUNDS = Box(0, 0, 10_000, 10_000)
@@ -31,7 +31,7 @@ def asap(points, decimal="."):
 
 def read(folder, data, bounds=BOUNDS):
     (folder / "a").write_bytes(data if isinstance(data, bytes) else data.encode())
-    return read_annotations(folder / "a", bounds)
+    return read_annotations(folder / "a", Canvas(bounds[:2])).regions
 
 
 RING = FEATURE["geometry"]["coordinates"][0][:-1]
@@ -64,7 +64,7 @@ def test_every_way_of_saving_gives_the_same_region(tmp_path, name):
 def test_a_zipped_export(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.geojson.zip", "w") as archive:
         archive.writestr("a.geojson", TEXT)
-    assert len(read_annotations(tmp_path / "a.geojson.zip", BOUNDS)) == 1
+    assert len(read_annotations(tmp_path / "a.geojson.zip", None).regions) == 1
 
 
 def test_qupath_counts_from_the_bounds_and_asap_from_the_canvas(tmp_path):
@@ -112,7 +112,7 @@ def test_a_mangled_file_is_read_or_refused_and_never_crashes(
         ("[" * 100_000, "nested"),
         (gzip.compress(b" " * 2_000_000), "limit"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><ASAP_Annotations>&b;</ASAP_Annotations>', "Entities"),
-        ("<svg/>", "neither ASAP's"),
+        ("<svg/>", "not ASAP's"),
         (json.dumps(FEATURE | {"properties": {"objectType": "tile"}}), "no annotation"),
     ],
     ids=range(6),
@@ -124,7 +124,9 @@ def test_refusals(tmp_path, monkeypatch, data, said):
 
 
 def test_real_files(data):
-    found = {path.name: read_annotations(path, BOUNDS) for path in (data / "annotations").iterdir()}
+    found = {
+        path.name: read_annotations(path, None).regions for path in (data / "annotations").iterdir()
+    }
     assert all(found.values())
     assert {region.name for region in found["asap.xml"]} == {"malignant", "benign"}
     parts = (

@@ -9,6 +9,7 @@ import patchlight
 from patchlight import InputError
 from patchlight.tiling.annotations import is_annotated, known_shares
 from patchlight.tiling.label_masks import read_regions
+from patchlight.tiling.reader import Canvas
 from tests.cohorts import by_slide
 from tests.slides import scene
 
@@ -35,7 +36,7 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_mask_lies_on_the_slides_bounds_however_it_was_saved(name, tmp_path):
     SAVED[name](tmp_path / name)
-    regions = read_regions(tmp_path / name, VALUES, bounds=BOUNDS)
+    regions = read_regions(tmp_path / name, VALUES, Canvas(bounds=BOUNDS)).regions
     tumour = [region for region in regions if region.name == "tumor"]
     coords = np.array([[1000 + x, 2000] for x in range(0, 400, 100)])
     known = known_shares(regions, coords, 100)
@@ -55,7 +56,7 @@ def test_a_mask_lies_on_the_slides_bounds_however_it_was_saved(name, tmp_path):
 def test_a_mask_that_cannot_be_understood_is_refused(pixels, values, said, tmp_path):
     Image.fromarray(pixels).save(tmp_path / "a.png")
     with pytest.raises(InputError, match=said):
-        read_regions(tmp_path / "a.png", values, bounds=BOUNDS)
+        read_regions(tmp_path / "a.png", values, Canvas(bounds=BOUNDS))
 
 
 @pytest.fixture

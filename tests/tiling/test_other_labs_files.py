@@ -4,7 +4,6 @@ import sys
 
 import cv2
 import numpy as np
-import openslide
 import pytest
 import tifffile
 
@@ -157,6 +156,7 @@ def test_a_sparse_tiff_has_qupaths_coordinates_unshifted(tmp_path):
         drop_tile(path, tile)
     with Slide(path) as slide:
         assert (slide.bounds.x, slide.qupath_corner) == (256, (0, 0))
+        assert "With 4.0.1 it crops" in slide.notes[0]
         overview = slide.overview()
     assert overview.unpack(*overview.pack()).qupath_corner == (0, 0)
 
@@ -171,18 +171,15 @@ def write_czi(path):
     return path
 
 
-def test_what_openslide_does_not_support_is_not_called_damaged(tmp_path, monkeypatch):
-    def refuse(self, path):
-        raise openslide.OpenSlideError("JPEG XR compression is not supported")
-
-    monkeypatch.setattr(openslide.OpenSlide, "__init__", refuse)
+def test_what_openslide_refuses_goes_to_zeisss_library(tmp_path, monkeypatch):
     with Slide(path := write_czi(tmp_path / "a.czi")) as slide:
         assert slide.mpp == pytest.approx(0.5)
         assert mean_error(whole(slide), PIXELS[:256, :256]) == 0
         assert mean_error(square_at(slide, 5120, 128), PIXELS[128:256, :128]) == 0
         assert slide.overview().pixels[64, 64].tolist() == pytest.approx(PURPLE, abs=40)
+        assert "off by the scene's offset" in slide.notes[0]
     monkeypatch.setitem(sys.modules, "pylibCZIrw", None)
-    with pytest.raises(SlideError, match=r"JPEG XR.*not mean that it is damaged.*\[czi\].*-noflat"):
+    with pytest.raises(SlideError, match=r"Unrecognized subblock.*\[czi\].*-noflat"):
         Slide(path)
 
 
@@ -204,7 +201,7 @@ def test_asaps_cut_outs_are_subtracted_and_an_island_in_one_stays(tmp_path, grou
     (tmp_path / "a.xml").write_text(
         f"<ASAP_Annotations><Annotations>{parts}</Annotations></ASAP_Annotations>"
     )
-    regions = read_annotations(tmp_path / "a.xml", (0, 0))
+    regions = read_annotations(tmp_path / "a.xml", None).regions
     assert [(region.name, region.shape.area) for region in regions] == [
         (groups[0], 6400),
         (groups[0], 100),
@@ -226,5 +223,5 @@ def test_imagescopes_outlines_ellipses_and_negative_pen(tmp_path):
     (tmp_path / "a.xml").write_text(
         f'<Annotations><Annotation Name="t"><Regions>{parts}</Regions></Annotation></Annotations>'
     )
-    areas = [region.shape.area for region in read_annotations(tmp_path / "a.xml", (0, 0))]
+    areas = [region.shape.area for region in read_annotations(tmp_path / "a.xml", None).regions]
     assert areas == pytest.approx([9600, np.pi * 100 * 50], rel=0.01)

@@ -30,6 +30,14 @@ def test_a_fallback_yields_to_the_header_and_a_given_scale_does_not(tmp_path):
     assert (mpp_of(path, fallback_mpp=0.25), mpp_of(path, mpp=0.25)) == (0.5, 0.25)
 
 
+@pytest.mark.parametrize(("stated", "mpp"), [("0,499", 0.499), ("n/a", 0.25)])
+def test_an_ome_scale_with_a_comma_or_with_no_number(tmp_path, stated, mpp):
+    path = tmp_path / "a.ome.tif"
+    tifffile.imwrite(path, PIXELS, metadata={"PhysicalSizeX": 0.125, "PhysicalSizeY": 0.125})
+    tifffile.tiffcomment(path, tifffile.tiffcomment(path).replace("0.125", stated).encode())
+    assert mpp_of(path, fallback_mpp=0.25) == mpp
+
+
 def test_an_unreadable_slide_is_not_called_unscaled(tmp_path):
     path = write_svs(tmp_path / "a.svs", PIXELS, header="")
     path.write_bytes(path.read_bytes()[:100])

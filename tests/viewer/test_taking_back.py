@@ -49,7 +49,7 @@ def post(url, body, **headers):
 
 
 def marks(folder):
-    regions = read_annotations(folder / "reviews" / "s01.geojson", (0, 0))
+    regions = read_annotations(folder / "reviews" / "s01.geojson", None).regions
     return sorted((region.shape.bounds[0], region.name) for region in regions)
 
 

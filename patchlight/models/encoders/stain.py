@@ -5,6 +5,7 @@ library is used: those fit every patch anew, and need torch where the CPU's enco
 """
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import cv2
@@ -22,6 +23,10 @@ FEWEST_PIXELS = 200
 # In radians. Two dyes that are closer cannot be told apart, as in a section with almost no nuclei.
 LEAST_ANGLE = 0.1
 MOST_GAIN = 4.0
+FEWEST_IN_A_SQUARE, FEWEST_SQUARES = 50, 8
+# A square is odd if its extreme hues are so many median gaps from the usual, and at least this far.
+ODD_GAPS, LEAST_HUE_GAP = 6, 0.03
+NOTABLE_GREY_LEVELS = 8
 # Of a random stain: the spread of each dye's colour, and of the logarithm of its strength.
 COLOUR_SPREAD, STRENGTH_SPREAD = 0.06, 0.35
 
@@ -75,6 +80,30 @@ def macenko(densities: NDArray, glass: tuple[int, int, int]) -> Restain | None:
     strengths = np.percentile(densities @ unmixing[:, :2], 99, axis=0)
     gains = (STRENGTHS / strengths).clip(1 / MOST_GAIN, MOST_GAIN)
     return Restain(unmixing[:, :2] @ (DYES * gains[:, None]), glass, STANDARD_GLASS)
+
+
+def steady_macenko(
+    squares: list[NDArray], glass: tuple[int, int, int]
+) -> tuple[Restain | None, bool]:
+    """The fit to some squares' stained pixels, and whether squares of another colour are left out.
+
+    The method takes the most extreme colours for the dyes, so one square of blood can lead it.
+    Such squares are left out only if they do, so that any other slide has the plain fit.
+    """
+    plain = macenko(np.concatenate([np.empty((0, 3), np.float32), *squares]), glass)
+    filled = [pixels for pixels in squares if len(pixels) >= FEWEST_IN_A_SQUARE]
+    if plain is None or len(filled) < FEWEST_SQUARES:
+        return plain, False
+    hues = (pixels[:, ::2] / pixels.sum(axis=1, keepdims=True) for pixels in filled)
+    ends = np.array([np.percentile(hue, (2, 98), axis=0).ravel() for hue in hues])
+    gaps = np.abs(ends - np.median(ends, axis=0))
+    is_usual = (gaps <= np.maximum(ODD_GAPS * np.median(gaps, axis=0), LEAST_HUE_GAP)).all(axis=1)
+    usual = np.concatenate([np.empty((0, 3), np.float32), *compress(filled, is_usual)])
+    if (steady := macenko(usual, glass)) is None:
+        return plain, False
+    first, second = (STANDARD_GLASS * np.exp(-usual @ fit.matrix) for fit in (plain, steady))
+    is_led = bool(np.abs(first - second).mean() > NOTABLE_GREY_LEVELS)
+    return steady if is_led else plain, is_led
 
 
 def random_stain(rng: np.random.Generator, glass: tuple[int, int, int]) -> Restain:

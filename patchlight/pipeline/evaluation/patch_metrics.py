@@ -28,13 +28,15 @@ from patchlight.tasks.intervals import json_number
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import (
     IGNORED,
+    Annotations,
     Region,
     covered,
     is_annotated,
     is_predicted,
     known_shares,
+    unused_notes,
 )
-from patchlight.tiling.label_masks import regions_on
+from patchlight.tiling.label_masks import read_regions
 
 log = logging.getLogger(__name__)
 
@@ -105,11 +107,20 @@ def patch_metrics(
             f"No file in {annotations} is named after a slide that has a label and a heatmap. "
             "Call each SLIDE.geojson, SLIDE.xml or SLIDE.png."
         )
-    slides, unreadable = {}, {}
+    wanted = set(map(same_text, annotation_classes or task.outputs))
+    slides, unreadable, drawn = {}, {}, []
     for done, name in enumerate(names, 1):
         scores = PatchScores.load(folder.scores(name))
         try:
-            slides[name] = _read(scores, files.get(name), mask_values, positive)
+            drawn.append(
+                read_regions(files[name], mask_values, scores.overview.canvas)
+                if name in files
+                else Annotations([])
+            )
+            known = drawn[-1].as_classes(
+                lambda n: same_text(n) in wanted or (not annotation_classes and names_a_lesion(n))
+            )
+            slides[name] = _read(scores, known.regions, positive)
         except InputError as error:
             unreadable[name] = str(error)
         progress("Scoring patches", done, len(names))
@@ -119,7 +130,7 @@ def patch_metrics(
     marking = _marking_class(slides, next(iter(annotation_classes), None), positive, task.outputs)
     # In a positive slide with nothing marked, no patch is known to be negative.
     unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
-    notes = []
+    notes = unused_notes(drawn)
     if unmarked:
         named = f"{count(len(unmarked), f'{positive!r} slide')} ({listing(unmarked)})"
         notes.append(f"Left out of the patch figures, as nothing in them is annotated: {named}.")
@@ -178,11 +189,8 @@ def _false_patches(by_slide: dict[str, int]) -> FalsePatches | None:
     return FalsePatches(median=median, mean=mean, most=max(counts), by_slide=by_slide)
 
 
-def _read(
-    scores: PatchScores, path: Path | None, mask_values: Sequence[str], positive: str
-) -> _Slide:
+def _read(scores: PatchScores, regions: list[Region], positive: str) -> _Slide:
     """The slide without its patches that are wholly to be ignored."""
-    regions = regions_on(scores.overview, path, mask_values) if path else []
     marked: dict[str, list[Region]] = {}
     for region in (region for region in regions if region.name != IGNORED):
         marked.setdefault(same_text(region.name or ""), []).append(region)
@@ -219,7 +227,10 @@ def _marking_class(
             "model's own findings, and no truth. Give a pathologist's annotations."
         )
     if not names:
-        raise InputError("Nothing is marked in these files. Of masks, check --annotation-value.")
+        raise InputError(
+            "No area is marked in these files, and lines and points have none. Of masks, check "
+            "--annotation-value."
+        )
     if chosen is None and len(drawn) == 1:
         ((key, name),) = drawn.items()
         if not name or (names_a_lesion(name) and key not in map(same_text, outputs)):

@@ -3,12 +3,18 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from patchlight.errors import ScaleError
+import numpy as np
+
+from patchlight.errors import ScaleError, SlideError
 from patchlight.store.outcomes import Outcome
 from patchlight.text import count, listing
+from patchlight.tiling.reader import UNKNOWN_CAUSE
 
 if TYPE_CHECKING:
+    from patchlight.tiling.grid import Grid
     from patchlight.tiling.overview import Overview
+    from patchlight.tiling.quality import Sample
+    from patchlight.tiling.slide import Slide
     from patchlight.tiling.tissue import TissueMask
 
 NOTABLE_ENLARGEMENT = 1.15
@@ -19,6 +25,36 @@ DARK_FIELD = (
     "it out, or give --min-tissue 0 to encode all of it as it is."
 )
 NOT_NORMALISED = "Two dyes could not be told apart, so the stain is not normalised."
+REFITTED = (
+    "Blood, pigment or the like would have led the fit of the stain, so its squares are left out "
+    "of it."
+)
+MOST_DAMAGED_SHARE = 0.05
+# One bad tile costs up to nine patches, which should not fail a small slide.
+ALWAYS_TOLERATED_PATCHES = 9
+
+
+def check_damage(damaged: int, total: int, noun: str = "patches") -> None:
+    if damaged > max(MOST_DAMAGED_SHARE * total, min(ALWAYS_TOLERATED_PATCHES, total // 2)):
+        raise SlideError(
+            f"At least {damaged:,} of its {total:,} {noun} lie on tiles that cannot be decoded; "
+            f"the limit is {MOST_DAMAGED_SHARE:.0%}. Copy the file again, or scan it again."
+        )
+
+
+def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[str]:
+    """Refuse a slide whose sample shows too much damage. A cut file lacks its last patch."""
+    if len(grid) and not len(sample.squares):
+        try:
+            next(slide.patches(grid))
+        except SlideError as error:
+            raise SlideError(
+                f"None of its tiles can be decoded ({error.__cause__}). {UNKNOWN_CAUSE}"
+            ) from error
+    check_damage(sample.lost, sample.lost + len(sample.squares), "sampled patches")
+    lost: list[int] = []
+    list(slide.patches(grid.select(np.arange(len(grid))[-1:]), lost))
+    return ["Some of its tiles cannot be decoded."] if lost or sample.lost else []
 
 
 def tissue_notes(mask: "TissueMask", overview: "Overview") -> list[str]:

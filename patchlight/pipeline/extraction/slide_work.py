@@ -26,6 +26,7 @@ from patchlight.features.cache import (
 )
 from patchlight.models.encoders.encoder import Encoder
 from patchlight.pipeline.extraction.plan import current_features
+from patchlight.pipeline.extraction.slide_notes import check_damage
 from patchlight.pipeline.extraction.tiled import Tiled, tile_slide
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -35,9 +36,6 @@ from patchlight.tiling.cutter import SQUARES_PER_TASK
 from patchlight.tiling.reader import Pixels
 
 READ_AHEAD_BYTES = 150_000_000
-MOST_DAMAGED_SHARE = 0.05
-# One bad tile costs up to nine patches, which should not fail a small slide.
-ALWAYS_TOLERATED_PATCHES = 9
 
 
 class Listener(Protocol):
@@ -117,9 +115,9 @@ class SlideWork:
             try:
                 with tiled.slide:
                     for batch in tiled.slide.patches(tiled.grid, damaged=reading.damaged):
-                        _check_damage(reading)
+                        check_damage(len(reading.damaged), len(tiled.grid))
                         yield batch
-                _check_damage(reading)
+                check_damage(len(reading.damaged), len(tiled.grid))
             except SlideError as error:
                 reading.error = error
             yield None
@@ -202,12 +200,3 @@ class SlideWork:
         path = self._folder.feature_file(tiled.outcome.slide, self._settings.format)
         write_features(path, arrays, info)
         return FeatureFile(path, info)
-
-
-def _check_damage(reading: _Reading) -> None:
-    damaged, total = len(reading.damaged), len(reading.tiled.grid)
-    if damaged > max(MOST_DAMAGED_SHARE * total, min(ALWAYS_TOLERATED_PATCHES, total // 2)):
-        raise SlideError(
-            f"At least {damaged:,} of its {total:,} patches lie on tiles that cannot be decoded; "
-            f"the limit is {MOST_DAMAGED_SHARE:.0%}. Copy the file again, or scan it again."
-        )

@@ -1,6 +1,5 @@
 """From a slide file to the patches worth encoding, and a picture of that choice."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,28 +9,28 @@ from patchlight.atomic import atomic
 from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
 from patchlight.models.encoders.encoder import Stains
-from patchlight.models.encoders.stain import macenko, random_stain
+from patchlight.models.encoders.stain import Restain, random_stain, steady_macenko
 from patchlight.pipeline.extraction.slide_notes import (
     DARK_FIELD,
     NOT_NORMALISED,
+    REFITTED,
+    check_decoding,
     check_enlargement,
     tissue_notes,
 )
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
 from patchlight.store.settings import Settings
-from patchlight.text import listing, same_text
-from patchlight.tiling.annotations import IGNORED, Region, is_annotated
+from patchlight.text import same_text
+from patchlight.tiling.annotations import IGNORED, Annotations, is_annotated, unused_notes
 from patchlight.tiling.corrections import corrected, read_corrections
 from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.label_masks import is_mask, read_regions
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.quality import Sample
-from patchlight.tiling.slide import Slide
+from patchlight.tiling.slide import Slide, canvas_of
 from patchlight.tiling.tissue import find_tissue, is_dark_field
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -51,12 +50,9 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
         with _open(job, settings, threads=1) as slide:
             check_whole(slide.path)
             check_enlargement(slide.mpp, settings.mpp)
-            if job.roi_path:
-                _regions(Path(job.roi_path), slide, settings)
-            if job.mask_path:
-                read_corrections(Path(job.mask_path), slide.qupath_corner)
+            notes = (*slide.notes, *unused_notes(filter(None, _drawn(job, slide, settings))))
             facts = {"mpp": slide.mpp, "has_icc_profile": slide.has_icc_profile}
-            return job.with_status("pending", "", notes=slide.notes, **facts)
+            return job.with_status("pending", "", notes=notes, **facts)
     except PatchlightError as error:
         return job.with_status("failed", str(error))
 
@@ -64,6 +60,7 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
 def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: int) -> Tiled:
     slide = _open(job, settings, threads)
     try:
+        check_whole(slide.path)
         check_enlargement(slide.mpp, settings.mpp)
         return _tile(folder, job, slide, settings)
     except BaseException as error:
@@ -91,18 +88,23 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
     if settings.min_tissue and is_dark_field(overview):
         raise SlideError(DARK_FIELD)
     mask = find_tissue(overview, settings.keep_ink)
-    if job.mask_path:
-        mask = corrected(mask, overview, read_corrections(Path(job.mask_path), slide.qupath_corner))
+    roi, corrections = _drawn(job, slide, settings)
+    if corrections:
+        mask = corrected(mask, overview, corrections)
     grid = grid.select(tissue_share(grid, mask.tissue, overview) >= settings.min_tissue)
-    if job.roi_path:
-        grid = _inside_roi(grid, Path(job.roi_path), slide, settings)
+    if roi:
+        grid = grid.select(is_annotated(roi.regions, grid.coords, grid.footprint_px))
     with atomic(folder.tissue(job.slide)) as private:
         write_tissue_picture(job.slide, overview, mask, grid, private)
 
     inputs, sample = job.inputs, Sample.of(slide, grid, mask.glass)
-    stains, (density, hue) = _stains(sample, settings, inputs.fingerprint), sample.stain()
-    notes = [*slide.notes, *tissue_notes(mask, overview)]
-    notes += [NOT_NORMALISED] if settings.stain != "none" and len(grid) and not stains[0] else []
+    notes = [*slide.notes, *check_decoding(slide, grid, sample), *tissue_notes(mask, overview)]
+    notes += unused_notes(filter(None, (roi, corrections)))
+    standard, (density, hue) = None, sample.stain()
+    if settings.stain == "macenko" and len(grid):
+        standard, is_refitted = steady_macenko(sample.densities_by_square(), sample.glass)
+        notes += [REFITTED] * is_refitted + [NOT_NORMALISED] * (standard is None)
+    stains = _stains(standard, sample, settings.views, inputs.fingerprint)
     if slide.mpp_source != "fallback":
         inputs = inputs.model_copy(update={"fallback_mpp": None})
     where = " and half inside --roi" if job.roi_path else ""
@@ -124,29 +126,31 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
     return Tiled(outcome, slide, overview, grid, stains)
 
 
-def _stains(sample: Sample, settings: Settings, fingerprint: str) -> Stains:
+def _stains(standard: Restain | None, sample: Sample, views: int, fingerprint: str) -> Stains:
     """How the slide's patches are restained: for its features, and then for each view."""
-    standard = macenko(sample.densities(), sample.glass) if settings.stain == "macenko" else None
     rng = np.random.default_rng(int(fingerprint[:16], 16))
-    views = [
-        random_stain(rng, standard.new_glass if standard else sample.glass)
-        for _ in range(settings.views)
+    drawn = [
+        random_stain(rng, standard.new_glass if standard else sample.glass) for _ in range(views)
     ]
-    return [standard, *(standard.then(view) if standard else view for view in views)]
+    return [standard, *(standard.then(view) if standard else view for view in drawn)]
 
 
-def _regions(path: Path, slide: Slide, settings: Settings) -> list[Region]:
-    regions = read_regions(path, settings.annotation_value, slide.qupath_corner, slide.bounds)
-    return [region for region in regions if not (is_mask(path) and region.name == IGNORED)]
+def _drawn(
+    job: Outcome, slide: Slide, settings: Settings
+) -> tuple[Annotations | None, Annotations | None]:
+    """The slide's regions of --roi that are to be tiled, and its corrections of --masks."""
+    canvas, path, wanted = (
+        canvas_of(slide),
+        Path(job.roi_path),
+        set(map(same_text, settings.roi_class)),
+    )
 
+    def is_tiled(name: str) -> bool:
+        return same_text(name) in wanted if wanted else not (is_mask(path) and name == IGNORED)
 
-def _inside_roi(grid: Grid, path: Path, slide: Slide, settings: Settings) -> Grid:
-    regions, names = _regions(path, slide, settings), settings.roi_class
-    wanted = set(map(same_text, names))
-    chosen = [region for region in regions if not wanted or same_text(region.name or "") in wanted]
-    if regions and not chosen:
-        classes = listing(sorted({region.name or "unclassified" for region in regions}))
-        log.warning(
-            "%s has no annotation of the class '%s', only of %s.", path, listing(names), classes
-        )
-    return grid.select(is_annotated(chosen, grid.coords, grid.footprint_px))
+    roi = (
+        read_regions(path, settings.annotation_value, canvas).only(is_tiled)
+        if job.roi_path
+        else None
+    )
+    return roi, read_corrections(Path(job.mask_path), canvas) if job.mask_path else None

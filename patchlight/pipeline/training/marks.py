@@ -1,7 +1,7 @@
 """Marked regions, as the class of each patch that lies in one. All other patches stay unknown."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,8 +21,16 @@ from patchlight.store.metrics import MarkCounts
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing, same_text
-from patchlight.tiling.annotations import IGNORED, Region, is_annotated, is_predicted, known_shares
-from patchlight.tiling.label_masks import read_regions, regions_on
+from patchlight.tiling.annotations import (
+    IGNORED,
+    Annotations,
+    Region,
+    is_annotated,
+    is_predicted,
+    known_shares,
+    unused_notes,
+)
+from patchlight.tiling.label_masks import read_regions
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +59,9 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
             "--annotations needs a model that scores each patch alone. Leave out --model and "
             "--position."
         )
-    regions = _regions(slides, settings)
-    names = {region.name or "" for drawn in regions.values() for region in drawn}
-    classes = _classes(task, names, settings)
+    files = _annotations(slides, settings).values()
+    classes = _classes(task, files, settings)
+    names = {region.name or "" for file in files for region in file.regions}
     if not names and settings.annotation_value:
         raise InputError(f"No mask in {settings.annotations} has a value of --annotation-value.")
     if not classes:
@@ -61,32 +69,34 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
             f"No region in {settings.annotations} has one of the classes "
             f"{listing(task.outputs, 20)}. They have "
             f"{listing(map(_shown, sorted(names))) or 'none'}. Give them such a class, or map one, "
-            "as in --classes Stroma=normal."
+            f"as in --classes Stroma=normal. {''.join(unused_notes(files))}"
         )
     read = listing((f"{_shown(n)} as '{task.outputs[k]}'" for n, k in sorted(classes.items())), 20)
-    unused = listing(map(_shown, sorted(names - classes.keys() - {IGNORED})))
-    return [f"Regions are read: {read}." + (f" Not used are {unused}." if unused else "")]
+    return [f"Regions are read: {read}.", *unused_notes(_usable(file, classes) for file in files)]
 
 
 def outlines(slides: Collection[str], settings: Settings) -> dict[str, list[list[str]]]:
     """Each marked slide's classes and outlines as text, and nothing else of its file."""
     return {
-        slide: sorted([region.name or "", region.shape.wkb_hex] for region in drawn)
-        for slide, drawn in _regions(slides, settings).items()
+        slide: sorted([region.name or "", region.shape.wkb_hex] for region in file.regions)
+        for slide, file in _annotations(slides, settings).items()
+        if file.regions
     }
 
 
 def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Settings) -> PatchMarks:
     if settings.annotations is None:
         return PatchMarks()
-    log.info("%s", *check_marks(task, cohort.rows, settings))
-    regions = _regions(cohort.rows, settings)
-    classes = _classes(task, {r.name or "" for drawn in regions.values() for r in drawn}, settings)
-    by_slide, contradicting, unused = {}, [], []
-    for slide, path in _files(regions, settings).items():
+    log.info("%s", check_marks(task, cohort.rows, settings)[0])
+    classes = _classes(task, _annotations(cohort.rows, settings).values(), settings)
+    by_slide, contradicting, unused, files = {}, [], [], []
+    for slide, path in _files(cohort.rows, settings).items():
         if why := (file := features.files[slide]).why_no_layout:
             raise InputError(f"--annotations needs the patches' places, but {why}.")
-        drawn, layout = regions_on(file.overview(), path, settings.annotation_value), file.layout()
+        files.append(
+            _usable(read_regions(path, settings.annotation_value, file.overview().canvas), classes)
+        )
+        drawn, layout = files[-1].regions, file.layout()
         usable = [region for region in drawn if (region.name or "") in classes]
         known = known_shares(drawn, layout.coords, layout.footprint_px)
         marks = patch_classes(usable, [classes[r.name or ""] for r in usable], layout, known)
@@ -106,7 +116,7 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
         f"The marks of {count(len(slides), 'slide')} ({listing(slides)}) are left out, as {why}."
         for why, slides in notes.items()
         if slides
-    ]
+    ] + unused_notes(files)
     if not by_slide:
         raise InputError(" ".join(["No marked region can be learned from.", *said]))
     every = np.concatenate(list(by_slide.values()))
@@ -148,15 +158,19 @@ def _files(slides: Collection[str], settings: Settings) -> dict[str, Path]:
     return dict(sorted(files.items()))
 
 
-def _regions(slides: Collection[str], settings: Settings) -> dict[str, list[Region]]:
-    """The regions of each slide that has any, not yet moved to its bounds."""
+def _annotations(slides: Collection[str], settings: Settings) -> dict[str, Annotations]:
+    """Each file's regions, not yet moved to their slide's canvas."""
     files = _files(slides, settings).items()
-    regions = {slide: read_regions(path, settings.annotation_value) for slide, path in files}
-    return {slide: drawn for slide, drawn in regions.items() if drawn}
+    return {slide: read_regions(path, settings.annotation_value) for slide, path in files}
 
 
-def _classes(task: Task, names: set[str], settings: Settings) -> dict[str, int]:
-    """The class number of each of the regions' names that has one."""
+def _usable(file: Annotations, classes: Collection[str]) -> Annotations:
+    return file.only({*classes, IGNORED}.__contains__)
+
+
+def _classes(task: Task, files: Iterable[Annotations], settings: Settings) -> dict[str, int]:
+    """The class number of each of the regions' names, and of their parents', that has one."""
+    names = {name or "" for f in files for r in f.regions for name in (r.name, *r.parents)}
     known = {same_text(name): number for number, name in enumerate(task.outputs)}
     meant = {name: name for name in names if not is_predicted(name)}
     has_one_lesion = task.background and len(task.outputs) == 2

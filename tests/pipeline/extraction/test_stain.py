@@ -6,13 +6,14 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import patchlight
 from patchlight import InputError
 from patchlight.features import bag_store
 from patchlight.features.feature_set import find_features
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
-from patchlight.models.encoders.stain import DYES, macenko, random_stain
+from patchlight.models.encoders.stain import DYES, macenko, random_stain, steady_macenko
 from patchlight.tiling.quality import Sample
 from tests.cohorts import by_slide, stored_features
 from tests.slides import GLASS, mean_error, write_tiff
@@ -103,3 +104,29 @@ def test_training_on_views_unlearns_what_a_stain_changes():
         scores = score_bags(model, [Bag(instances(y, 0.8 - 0.6 * y)) for y in labels])
         right.append(np.mean([scored.bag_logits.argmax() for scored in scores] == labels))
     assert right[0] < 0.3 < 0.7 < right[1]
+
+
+@pytest.mark.parametrize("kind", ["blood", "pigment"])
+def test_a_few_squares_of_another_colour_do_not_lead_the_fit(data, kind):
+    def tiles(tissue, pattern):
+        paths = sorted((data / "tiles" / "train" / tissue).glob(pattern))
+        return [np.asarray(Image.open(path))[:128, :128] for path in paths]
+
+    clean = np.array(tiles("stroma", "p05_*")[:15] + tiles("tumor", "p05_*")[:15])
+    blood = [tile for tile in tiles("debris", "*") if tile[..., 0].mean() > 3 * tile[..., 2].mean()]
+    odd = blood[:3] if kind == "blood" else np.full_like(clean[:2], (70, 45, 25))
+    soiled = np.concatenate([clean, odd])
+    plain = [macenko(Sample(squares, GLASS).densities(), GLASS) for squares in (clean, soiled)]
+    (of_clean, is_clean_led), (of_soiled, is_led) = (
+        steady_macenko(Sample(squares, GLASS).densities_by_square(), GLASS)
+        for squares in (clean, soiled)
+    )
+    assert (is_clean_led, is_led) == (False, True)
+    assert np.array_equal(of_clean.matrix, plain[0].matrix)
+    right = of_clean.on_cpu(clean)
+    assert (
+        mean_error(of_soiled.on_cpu(clean), right)
+        < 1
+        < 8
+        < mean_error(plain[1].on_cpu(clean), right)
+    )
