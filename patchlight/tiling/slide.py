@@ -13,6 +13,7 @@ from patchlight.tiling.grid import Grid, lay_grid
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.overview_reading import build_overview
 from patchlight.tiling.reader import UNKNOWN_CAUSE, Box, Canvas, Header, Pixels
+from patchlight.tiling.region import Region
 from patchlight.tiling.sampling import choose_sampling
 from patchlight.tiling.scale import resolve_mpp, scale_notes
 from patchlight.tiling.squares import SquareReader, Squares
@@ -98,6 +99,17 @@ class Slide:
         squares = Squares(sampling, sampling.from_level0(grid.coords), side_px, grid.size_px)
         with _as_slide_error("The slide's pixels cannot be read"):
             yield from self._pixels.read(squares, damaged)
+
+    def read_region(
+        self, x: int, y: int, width: int, height: int, *, mpp: float | None = None
+    ) -> Pixels:
+        """A box of level-0 pixels as uint8 (rows, columns, 3) RGB, at `mpp` or as it was scanned.
+
+        What overhangs the slide is background. A tile that cannot be decoded raises `SlideError`.
+        """
+        region = Region.of(self._header, (x, y, width, height), self.mpp, mpp)
+        with _as_slide_error("The slide's pixels cannot be read"):
+            return region.read(self._pixels)
 
     def overview(self) -> Overview:
         """The bounds as a picture of at most about 2,048 px."""
