@@ -98,6 +98,14 @@ def read_labels(
     notes: list[str] = []
     table = read_by_slide(path, slides, settings, notes)
     columns = find_columns(table, settings, need_labels)
+    return labels_of(table, columns, slides, settings, notes)
+
+
+def labels_of(
+    table: Table, columns: Columns, slides: Collection[str], settings: Settings, notes: list[str]
+) -> Labels:
+    """These columns of a table that has a row for each slide. It adds to the `notes`."""
+    need_labels = columns.are_needed
     recoded = recodings(table, columns, settings, notes)
     rows = _parse_rows(table, columns, recoded, slides, settings, notes)
     has_patients = columns.patient is not None or all(barcode_patient(row.slide) for row in rows)

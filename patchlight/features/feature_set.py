@@ -150,16 +150,20 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
 
 def reopened_features(folder: OutputFolder, outcomes: Iterable[Outcome]) -> FeatureSet:
     """The features of slides that an earlier command was given, from where it found them."""
-    parts = []
-    for outcome in outcomes:
-        place, slide = Path(outcome.features_from or folder.features), outcome.slide
+    by_slide, files = {outcome.slide: outcome for outcome in outcomes}, dict[str, StoredFeatures]()
+    in_output: dict[Path, dict[str, Outcome]] = defaultdict(dict)
+    loose: dict[Path, dict[str, Path]] = defaultdict(dict)
+    for slide, outcome in by_slide.items():
+        place = Path(outcome.features_from or folder.features)
         if place.name == "features" and place.is_dir():
-            home = OutputFolder(place.parent)
-            part = folder_features(home, {slide: outcome.model_copy(update={"features_from": ""})})
+            in_output[place.parent][slide] = outcome.model_copy(update={"features_from": ""})
         else:
-            part = _loose_features({slide: place}, find_patch_files(place.parent))
-        parts.append((outcome, part.files.get(slide)))
-    return FeatureSet.of(parts)
+            loose[place.parent][slide] = place
+    for home, of_home in in_output.items():
+        files |= folder_features(OutputFolder(home), of_home).files
+    for home, paths in loose.items():
+        files |= _loose_features(paths, find_patch_files(home)).files
+    return FeatureSet.of((outcome, files.get(slide)) for slide, outcome in by_slide.items())
 
 
 def _from_elsewhere(features: FeatureSet, folder: OutputFolder) -> FeatureSet:

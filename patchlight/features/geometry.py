@@ -22,6 +22,13 @@ log = logging.getLogger(__name__)
 
 
 def with_geometry(features: FeatureSet, labels: Labels | None, settings: Settings) -> FeatureSet:
+    """The same as `located_features`, with notes on what their heatmaps will lack."""
+    located = located_features(features, labels, settings)
+    _note_limits(located)
+    return located
+
+
+def located_features(features: FeatureSet, labels: Labels | None, settings: Settings) -> FeatureSet:
     """The features with their slides' files and scales, and without those that a table excludes."""
     slides = moved_slides(features.outcomes, settings.slide_folder) if settings.slide_folder else {}
     rows = labels.rows if labels else {}
@@ -44,7 +51,6 @@ def with_geometry(features: FeatureSet, labels: Labels | None, settings: Setting
     located = FeatureSet.of(map(locate, features.outcomes))
     if settings.slide_folder and (absent := [name for name in located.files if name not in slides]):
         log.warning("--slide-folder lacks %s: %s.", count(len(absent), "slide"), listing(absent))
-    _note_limits(located)
     return located
 
 

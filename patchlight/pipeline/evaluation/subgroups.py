@@ -29,7 +29,7 @@ def subgroups_of(labels: Labels) -> dict[str, Grouping]:
     groupings = {}
     for column, reading in labels.subgroups(labels.rows).items():
         values = reading.of_slide
-        name_of = _quartiles(list(values.values())) or {value: value for value in values.values()}
+        name_of = quartiles(list(values.values())) or {value: value for value in values.values()}
         ordered = sorted(name_of, key=lambda value: (number(str(value)) or 0, name_of[value]))
         if len(names := dict.fromkeys(map(name_of.__getitem__, ordered))) > MOST_SUBGROUPS:
             raise InputError(
@@ -71,7 +71,7 @@ def _subgroups(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
     return Subgroups(level=level, groups={name: groups[name].without("curves") for name in groups})
 
 
-def _quartiles(values: list[Any]) -> dict[Any, str] | None:
+def quartiles(values: list[Any]) -> dict[Any, str] | None:
     if not values or (numbers := np.array(values)).dtype.kind != "f":
         return None
     quartile = np.searchsorted(np.quantile(numbers, [0.25, 0.5, 0.75]), numbers)

@@ -79,11 +79,11 @@ class Predictor:
             background=self.task.background,
             false_alarms=calibration.false_alarms,
             weight=_weights(scores, info),
-            evidence=_evidence(scores, calibration),
+            evidence=calibrated_evidence(scores, calibration),
         )
 
 
-def _evidence(scores: BagScores, calibration: Calibration) -> NDArray[np.float32] | None:
+def calibrated_evidence(scores: BagScores, calibration: Calibration) -> NDArray[np.float32] | None:
     """The calibrated evidence. Each patch has its share of the offset, so that it adds up."""
     if scores.evidence is None:
         return None
