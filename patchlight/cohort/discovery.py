@@ -237,7 +237,7 @@ def walk(root: Path) -> Iterator[Path]:
 def size_bytes(path: Path) -> int:
     """0 for a file that cannot be read, which fails when its turn comes."""
     try:
-        return sum(part.stat().st_size for part in _files_of(path))
+        return sum(part.stat().st_size for part in files_of(path))
     except OSError:
         return 0
 
@@ -245,7 +245,7 @@ def size_bytes(path: Path) -> int:
 def fingerprint(path: Path) -> str:
     """Identifies a slide by its size and a megabyte sampled across it, never by path or time."""
     digest = hashlib.sha256()
-    for part in _files_of(path):
+    for part in files_of(path):
         size = part.stat().st_size
         digest.update(str(size).encode())
         with part.open("rb") as file:
@@ -255,6 +255,6 @@ def fingerprint(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _files_of(path: Path) -> list[Path]:
+def files_of(path: Path) -> list[Path]:
     is_mirax = path.suffix.lower() == ".mrxs"
     return [path, *(sorted(path.with_suffix("").glob("*.dat")) if is_mirax else [])]

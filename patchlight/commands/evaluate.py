@@ -78,6 +78,7 @@ def evaluate(
     else:
         about = Metrics(predictions_id=predictions_id(predictions), has_patients=table.has_patients)
         metrics = metrics_of(info, task, "evaluation") | about | figures
+        metrics |= Metrics(drift=read_metrics(output).drift)
     if annotations is not None:
         patch = patch_metrics(output, as_path(annotations), truth, task, resolved, progress)
         metrics |= Metrics(patch=metrics.patch | patch)

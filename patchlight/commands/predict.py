@@ -23,6 +23,8 @@ from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, folder_features, holds_features
 from patchlight.features.geometry import with_geometry
+from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.prediction.arrivals import extract_arrived
 from patchlight.pipeline.prediction.job import PredictionJob
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
@@ -30,7 +32,7 @@ from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics, read_metrics
 from patchlight.store.model_info import ModelInfo, find_model
-from patchlight.store.outcomes import add_to_manifest
+from patchlight.store.outcomes import Outcome, add_to_manifest
 from patchlight.store.recipe import Origin, Recipe
 from patchlight.store.result import read_result
 from patchlight.store.settings import Settings
@@ -49,11 +51,12 @@ def predict(
 ) -> Result:
     """Give labels and heatmaps for new slides, or for their stored features."""
     model_folder, info = find_model(as_path(model))
-    folder, source, recipe = writable_folder(out), as_path(slides), info.origin.recipe
+    folder, source = writable_folder(out), as_path(slides)
     require_table(labels, settings)
     resolved = settings_of_model(info, PredictKeywords, settings, config, folder)
     job = partial(PredictionJob, folder, model_folder, info, settings=resolved, progress=progress)
 
+    waiting: dict[str, Outcome] = {}
     if holds_features(source):
         features = stored_features(source, folder)
         table = None
@@ -67,11 +70,11 @@ def predict(
         batch = slide_batch(source, labels, folder, resolved, progress)
         predicting, cohort = job(batch.labels), list(batch.slides)
         predicting.check()
-        outcomes = batch.extract(lambda loaded: predicting.check_origin(Origin.of(loaded)), recipe)
+        outcomes, waiting = extract_arrived(batch, partial(_extract, predicting))
         features = folder_features(folder, only=outcomes)
     features = predicting.run(features, cohort, write_report)
     cautions = Metrics(cautions=read_metrics(folder).cautions)
-    return summarise(folder.root, features.outcomes.values(), cautions)
+    return summarise(folder.root, {**features.outcomes, **waiting}.values(), cautions)
 
 
 def settings_of_model(
@@ -99,6 +102,10 @@ def require_recipe_of(info: ModelInfo) -> Recipe:
             "from slides. Extract them with that tool, and give their folder to 'predict'."
         )
     return info.origin.recipe
+
+
+def _extract(job: PredictionJob, batch: SlideBatch) -> dict[str, Outcome]:
+    return batch.extract(lambda loaded: job.check_origin(Origin.of(loaded)), job.info.origin.recipe)
 
 
 def _share_of_features(job: PredictionJob, features: FeatureSet) -> tuple[FeatureSet, list[str]]:

@@ -45,8 +45,21 @@ def with_cautions(
     outcomes: Collection[Outcome],
 ) -> Metrics:
     """The metrics with their cautions, each of which is also logged."""
+    sentences = cautions_of(metrics, info, predictions, outcomes)
+    for sentence in sentences:
+        logging.getLogger(CAUTIONS_LOGGER).warning("%s", sentence)
+    return metrics | Metrics(cautions=sentences)
+
+
+def cautions_of(
+    metrics: Metrics,
+    info: ModelInfo,
+    predictions: Collection[SlidePrediction],
+    outcomes: Collection[Outcome],
+) -> list[str]:
+    """Those that hold with no predictions and outcomes go into the record of every slide."""
     task, is_training = task_of(info), metrics.kind == "cross-validation"
-    sentences = [
+    return [
         *[_STALE] * (metrics.predictions_id not in ("", predictions_id(predictions))),
         *_of_columns(metrics),
         *_outvoted(metrics, info),
@@ -58,15 +71,13 @@ def with_cautions(
         *_ink(metrics),
         *_hindsight(metrics),
         *(metrics.marks.notes if metrics.marks else ()),
-        *([] if is_training else [*_shift(predictions), *_tiling(info, outcomes)]),
+        *([] if is_training else [*_shift(predictions), *tiling_cautions(info, outcomes)]),
+        *(metrics.drift.cautions() if metrics.drift else ()),
         *metrics.patch.notes,
         *[RUNS_HOT] * info.runs_hot,
         *quality_notes(outcomes),
         *[_NO_MAPS] * (not info.has_maps),
     ]
-    for sentence in sentences:
-        logging.getLogger(CAUTIONS_LOGGER).warning("%s", sentence)
-    return metrics | Metrics(cautions=sentences)
 
 
 def predictions_id(predictions: Iterable[SlidePrediction]) -> str:
@@ -195,7 +206,7 @@ def _shift(predictions: Collection[SlidePrediction]) -> Iterator[str]:
         yield f"Unlike {others}: {count(len(names), 'slide')} ({listing(names)})."
 
 
-def _tiling(info: ModelInfo, outcomes: Iterable[Outcome]) -> Iterator[str]:
+def tiling_cautions(info: ModelInfo, outcomes: Iterable[Outcome]) -> Iterator[str]:
     choices = dict.fromkeys(o.inputs.tissue for o in outcomes if o.inputs and o.status == "done")
     for tissue in choices if info.tissue else ():
         if changed := differences(dict(info.tissue or {}), dict(tissue)):

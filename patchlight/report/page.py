@@ -8,6 +8,7 @@ from patchlight.cohort.accounting import STATUS_WORDS, flow, read_accounts
 from patchlight.heatmaps.html import page_address, templates
 from patchlight.pipeline.evaluation.agreement import agreement
 from patchlight.pipeline.prediction.cases import Case, list_cases
+from patchlight.report.drift import drift_figure
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
 from patchlight.report.tables import further_tables
@@ -39,6 +40,7 @@ def write_report(folder: OutputFolder) -> None:
         info=result.model,
         metrics=metrics,
         figures=_figures(folder, task, metrics, errors) if metrics.slide else {},
+        drift_figure=drift_figure(folder.figures, metrics.drift),
         cases=cases,
         pages={case.slide: page_address(case.slide) for case in cases if case.has_page},
         errors=errors[:MOST_ERRORS],

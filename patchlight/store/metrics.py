@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_serializer, model_validator
 
 from patchlight.atomic import write_text
+from patchlight.store.drift import Drift
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import Record, load_record
 
@@ -277,6 +278,7 @@ class Metrics(_OfMainMeasure, _OfTask):
     labels_changed_after_call: list[str] = []
     changed_labels: list[str] = []
     evaluation: "Metrics | None" = None
+    drift: Drift | None = None
 
     @property
     def levels(self) -> dict[Level, Performance]:

@@ -13,6 +13,7 @@ from patchlight.heatmaps.false_alarms import FalseAlarms
 from patchlight.models.catalog import BURDEN, MODELS
 from patchlight.models.own_code import is_own_code
 from patchlight.release import VERSION
+from patchlight.store.drift import TrainingCohort
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import MapCheck
 from patchlight.store.recipe import Origin, TissueChoice
@@ -129,6 +130,7 @@ class ModelInfo(Record):
     calibrated_on: Literal["test", "validation"] = "test"
     map_check: MapCheck | None = None
     lab: Lab | None = None
+    training_cohort: TrainingCohort | None = None
     # Hashes of the slides' contents and the patients' ids. A model is shared, so it holds no names.
     training_slides: tuple[str, ...]
     training_patients: tuple[str, ...] = ()

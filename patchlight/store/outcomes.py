@@ -1,6 +1,6 @@
 """What became of each slide: a file per slide, from which slides.csv is derived."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
@@ -29,6 +29,7 @@ class Outcome(Record):
             encoder's errors as crashes.
         precision: What the encoder computed in.
         features_from: Where its features are, if not in this folder.
+        scanner: Its maker, model and serial number, as far as the header states them.
         detector: The version of the detector that found its tissue.
         notes: What was done with its file, and what is doubtful about its tissue.
     """
@@ -46,6 +47,7 @@ class Outcome(Record):
     blurred_share: float | None = None
     stain_density: float | None = None
     stain_hue: float | None = None
+    scanner: str = ""
     detector: int = 1
     notes: tuple[str, ...] = ()
     has_icc_profile: bool | None = None
@@ -82,6 +84,16 @@ def add_to_manifest(folder: OutputFolder, slides: Mapping[str, Path]) -> None:
     Manifest(slides=dict(sorted((kept | asked).items()))).save(folder.manifest)
 
 
+def forget_slides(folder: OutputFolder, slides: Collection[str]) -> None:
+    """Remove every trace of slides that have neither features nor a prediction."""
+    for slide in slides:
+        folder.outcome(slide).unlink(missing_ok=True)
+    if (asked := read_manifest(folder)).keys() & slides:
+        Manifest(slides={s: path for s, path in asked.items() if s not in slides}).save(
+            folder.manifest
+        )
+
+
 def printable(path: Path) -> str:
     return str(path).encode("utf-8", "replace").decode()
 
@@ -108,4 +120,4 @@ def write_slides_table(folder: OutputFolder) -> None:
     quality = ("tissue_mm2", "ink_mm2", "blurred_share", "stain_density", "stain_hue", "notes")
     for outcomes in until_settled(lambda: read_outcomes(folder)):
         rows = (dict(outcome) | {"notes": " ".join(outcome.notes)} for outcome in outcomes.values())
-        write_table(folder.slides, (*columns, *quality, "precision"), rows)
+        write_table(folder.slides, (*columns, *quality, "precision", "scanner"), rows)

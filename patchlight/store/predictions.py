@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from datetime import datetime
 from functools import partial
 
 import numpy as np
@@ -92,6 +93,7 @@ class SlidePrediction(Record):
     fold: str | None = None
     listed_patient: str | None = None
     findings: SlideFindings | None = None
+    predicted_at: datetime | None = None
 
     @property
     def is_unlike(self) -> bool | None:

@@ -101,6 +101,9 @@ class ClassDisplay(Display):
     def diagnoses(self) -> tuple[str, ...]:
         return self.task.outputs
 
+    def thresholds(self, calibration: Calibration) -> dict[str, float]:
+        return {self.task.outputs[1]: calibration.threshold} if len(self.task.outputs) == 2 else {}
+
     def tissue_classes(self) -> tuple[str, ...]:
         return self.task.outputs
 

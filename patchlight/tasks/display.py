@@ -76,6 +76,17 @@ class Display(ABC):
         """The calls among which a reader can choose, if they are few."""
         return ()
 
+    def positives(self, prediction: BagPrediction) -> dict[str, bool]:
+        """The calls whose rates are worth watching, and whether this prediction makes each."""
+        calls = [call for call in self.diagnoses() if call != self.task.background]
+        if len(self.diagnoses()) == 2:
+            calls = [self.task.positive] if self.task.positive in calls else calls[-1:]
+        return {call: prediction.prediction == call for call in calls}
+
+    def thresholds(self, calibration: Calibration) -> dict[str, float]:
+        """The probability from which an output is called, for each that has one."""
+        return {}
+
     def tissue_classes(self) -> tuple[str, ...]:
         """The outputs, if a marked region can be of one of them."""
         return ()

@@ -77,6 +77,14 @@ class MultilabelDisplay(Display):
         misses = np.abs(true - _probabilities(prediction.logits))[np.abs(true - called) == 1]
         return float(misses.max()) if len(misses) else None
 
+    def positives(self, prediction: BagPrediction) -> dict[str, bool]:
+        calls = zip(self.task.outputs, self.task.targets([prediction.prediction])[0], strict=True)
+        return {f"{name}+": bool(call) for name, call in calls}
+
+    def thresholds(self, calibration: Calibration) -> dict[str, float]:
+        fitted = calibration.parameters.get("thresholds", [0.5] * len(self.task.outputs))
+        return dict(zip(self.task.outputs, fitted, strict=True))
+
     def doubt(self, prediction: BagPrediction) -> float:
         return math.exp(-min(map(abs, prediction.logits)))
 

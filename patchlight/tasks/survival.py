@@ -52,6 +52,9 @@ class SurvivalDisplay(Display):
     def listed(self, prediction: BagPrediction) -> tuple[str, float]:
         return "Risk", prediction.logits[0]
 
+    def positives(self, prediction: BagPrediction) -> dict[str, bool]:
+        return {f"{GROUPS[1]} risk": prediction.prediction == GROUPS[1]}
+
     def doubt(self, prediction: BagPrediction) -> float:
         return math.exp(-abs(prediction.logits[0]))
 

@@ -1,13 +1,16 @@
 """Grouping DICOM files: a slide is a series, with a file for each level."""
 
+import os
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from patchlight.concurrency import map_files
 
 _TAGS = ["SeriesInstanceUID", "TotalPixelMatrixColumns", "ImageType"]
+_END_OF_FRAMES = b"\xfe\xff\xdd\xe0" + bytes(4)
 
 
 def is_dicom(path: Path) -> bool:
@@ -40,6 +43,33 @@ def dicom_slides(paths: Sequence[Path]) -> list[tuple[str, Path]]:
             name = root.name if is_alone else "-".join((root.name, *parts))
         named.append((name, finest))
     return named
+
+
+def series_files(path: Path, others: Iterable[Path]) -> list[Path]:
+    """A file and those of the others that are of its series, the finest level first."""
+    paths = list({path, *others})
+    headers = dict(zip(paths, map_files(_series_and_width, paths), strict=True))
+    series = headers[path][0]
+    own = (other for other in paths if other == path or (series and headers[other][0] == series))
+    return sorted(own, key=lambda other: (-headers[other][1], other))
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether a DICOM file ends before its pixels do."""
+    import pydicom
+
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            pydicom.dcmread(file, stop_before_pixels=True, specific_tags=["Rows"])
+            pixels_at, pixels = file.tell(), file.read(12)
+            file.seek((size := file.seek(0, os.SEEK_END)) - len(_END_OF_FRAMES))
+            if pixels.endswith(b"\xff" * 4):
+                return file.read() != _END_OF_FRAMES
+            is_explicit = pixels[4:6].isalpha()
+            start = 12 if is_explicit else 8
+            return pixels_at + start + int.from_bytes(pixels[start - 4 : start], "little") > size
+    except Exception:  # noqa: BLE001  A header that is cut raises whatever its last element leads to.
+        return True
 
 
 def _series_and_width(path: Path) -> tuple[str | None, int]:

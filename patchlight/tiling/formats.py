@@ -127,7 +127,7 @@ def _is_cut(path: Path) -> bool:
         with tifffile.TiffFile(path) as tiff:
             pages = [] if tiff.is_ndpi else [page.aspage() for page in tiff.pages]
             ends = [np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages]
-            if len(tiff.pages) and not tiff.is_ndpi:
+            if len(tiff.pages):
                 tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
                 ends += struct.unpack(
                     tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize)

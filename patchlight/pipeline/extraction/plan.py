@@ -16,6 +16,7 @@ from patchlight.store.outcomes import DETECTOR_VERSION, Outcome, printable
 from patchlight.store.recipe import SlideInputs, TissueChoice
 from patchlight.store.records import load_record
 from patchlight.store.settings import Settings
+from patchlight.tiling.dicom import series_files
 from patchlight.tiling.label_masks import is_mask
 
 log = logging.getLogger(__name__)
@@ -139,6 +140,8 @@ def _refuse_namesake(earlier: Outcome, path: str, inputs: SlideInputs) -> None:
     """A changed file is done again, but another file of the same name must not replace it."""
     if earlier.status != "done" or earlier.inputs is None or earlier.path == path:
         return
+    if len(series_files(Path(path), [Path(earlier.path)])) > 1:
+        return  # A finer level of a DICOM slide has arrived.
     if earlier.inputs.fingerprint != inputs.fingerprint and Path(earlier.path).exists():
         raise InputError(
             f"The output folder already holds the slide '{earlier.slide}', from {earlier.path}, "

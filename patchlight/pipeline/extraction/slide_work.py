@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -34,6 +35,7 @@ from patchlight.store.recipe import Recipe
 from patchlight.store.settings import Settings
 from patchlight.tiling.cutter import SQUARES_PER_TASK
 from patchlight.tiling.reader import Pixels
+from patchlight.tiling.scanners import scanner_of
 
 READ_AHEAD_BYTES = 150_000_000
 
@@ -92,6 +94,7 @@ class SlideWork:
 
     def _tile(self, job: Outcome) -> Tiled | None:
         """The tiled slide, if it has patches to encode. Otherwise its outcome is reported."""
+        job = job.model_copy(update={"scanner": scanner_of(Path(job.path))})
         try:
             tiled = tile_slide(self._folder, job, self._settings, self._threads)
         except SlideError as error:

@@ -1,18 +1,23 @@
 """One prediction job: score the slides that a saved model has not scored yet."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+
+import numpy as np
 
 from patchlight.atomic import until_settled
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import threaded_map
-from patchlight.errors import StoppedError
+from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.cautions import metrics_of, with_cautions
+from patchlight.pipeline.prediction.drift import measure_drift, now, with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import (
     drawing_threads,
     remove_heatmaps,
@@ -24,7 +29,7 @@ from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.progress import Progress
 from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder, is_whole, name_problem
-from patchlight.store.metrics import read_metrics, write_metrics
+from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import migrate_predictions, stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes, write_outcomes, write_slides_table
@@ -129,10 +134,22 @@ class PredictionJob:
         if not metrics.model_id:
             metrics = metrics_of(self.info, self.task, "prediction")
         outcomes = read_outcomes(folder).values()
+        drift = measure_drift(self._with_cohort(), predictions, outcomes, metrics.drift)
+        metrics |= Metrics(drift=drift)
         metrics = with_cautions(metrics, self.info, predictions.values(), outcomes)
         if write_metrics(folder, metrics) or plan.patients or not is_whole(folder.report):
             report(folder)
         return features.with_failures({s: why for s, why in damaged.items() if s in features.files})
+
+    def _with_cohort(self) -> ModelInfo:
+        """An earlier release's model has no record of its cohort, but may still lie beside it."""
+        trained = OutputFolder(self.model_folder.parent)
+        if not self.info.training_cohort:
+            with suppress(InputError):
+                own = stored_predictions(trained).values()
+                if own and all(p.fold and p.model_id == self.info.model_id for p in own):
+                    return with_training_cohort(self.info, own, read_outcomes(trained))
+        return self.info
 
     def _predict(
         self, folder: OutputFolder, plan: Plan, stored: Mapping[str, SlidePrediction]
@@ -156,10 +173,11 @@ class PredictionJob:
             damaged.update(bags.damaged)
             slides = [slide for slide in plan.patients[patient] if slide not in bags.damaged]
             for prediction, scores in predictor.predict(bags, patient, slides) if slides else []:
-                prediction = prediction.model_copy(
-                    update=self._facts(plan, prediction, slides) | {"novelty_limit": limit}
-                )
                 earlier = stored.get(prediction.slide)
+                facts = {"novelty_limit": limit, "predicted_at": _date(prediction, earlier)}
+                prediction = prediction.model_copy(
+                    update=self._facts(plan, prediction, slides) | facts
+                )
                 if prediction.slide in plan.companions:
                     prediction = prediction.model_copy(
                         update={"findings": stored[prediction.slide].findings}
@@ -200,6 +218,13 @@ class PredictionJob:
             if meter and not (bags := BagStore(plan.features, [slide], False)).damaged:
                 novelties[slide] = meter.novelty(bags.means([[slide]])).item()
         return novelty_limit(novelties.values())
+
+
+def _date(prediction: SlidePrediction, earlier: SlidePrediction | None) -> datetime | None:
+    """A slide that is only scored again, for its patient or a lost heatmap, keeps its date."""
+    if earlier and np.allclose(earlier.of_slide.logits, prediction.of_slide.logits, 1e-4, 1e-4):
+        return earlier.predicted_at
+    return now()
 
 
 def _require_whole(staged: OutputFolder) -> None:

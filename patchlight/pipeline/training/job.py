@@ -16,6 +16,7 @@ from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.subgroups import metrics_by_column
+from patchlight.pipeline.prediction.drift import with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.marks import read_marks
@@ -27,7 +28,7 @@ from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder, is_whole
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import stored_predictions
-from patchlight.store.model_info import find_model
+from patchlight.store.model_info import INFO_FILE, find_model
 from patchlight.store.outcomes import write_outcomes, write_slides_table
 from patchlight.store.predictions import write_predictions
 from patchlight.store.replacement import replace_result
@@ -138,7 +139,11 @@ class TrainingJob:
         request.check_folder()
         write_predictions(folder, predictions)
         write_config(folder.config, request.settings)
-        record.model_copy(update={"model": saved.info, "is_complete": True}).save(folder.result)
+        info = saved.info
+        if folder.home != folder.root:  # A model that is only mended stays as it is.
+            info = with_training_cohort(info, predictions, study.features.outcomes)
+            info.save(folder.model / INFO_FILE)
+        record.model_copy(update={"model": info, "is_complete": True}).save(folder.result)
         if (earlier := read_metrics(folder)).model_id == metrics.model_id:
             metrics = _with_evaluation(metrics, earlier)
         self._sum_up(folder, study.features, study.task, metrics)

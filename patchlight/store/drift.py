@@ -1,0 +1,114 @@
+"""How a prediction folder's slides change from week to week, as `drift` in metrics.json."""
+
+from datetime import date
+from typing import Literal
+
+from patchlight.store.records import Record
+from patchlight.text import listing
+
+UNKNOWN_SCANNER = "not stated"
+
+
+class Measure(Record):
+    """Something that each slide has. `is_share` if slides are summed up by its mean.
+
+    Attributes:
+        subject: What a caution calls it.
+        directions: A caution's words for less of it, and for more.
+    """
+
+    heading: str
+    subject: str
+    is_share: bool = False
+    directions: tuple[str, str] = ("lower", "higher")
+
+    def text(self, value: float | None) -> str:
+        return "" if value is None else f"{value:.0%}" if self.is_share else f"{value:.3g}"
+
+
+class Group(Record):
+    """Some slides: their number, and each measure's share or median. Some have one scanner."""
+
+    week: date | None = None
+    scanner: str | None = None
+    slides: int
+    failed: int = 0
+    values: dict[str, float]
+
+
+class TrainingCohort(Record):
+    """The slides that a model was trained on, with their out-of-fold calls and novelty.
+
+    Attributes:
+        model_id: The model whose calls and novelty these are. `calibrate` makes another.
+        quartiles: The lower and upper one of each measure that is no share.
+    """
+
+    model_id: str
+    slides: int
+    values: dict[str, float]
+    quartiles: dict[str, tuple[float, float]]
+
+
+class Change(Record):
+    """A sustained change of a measure, in the weeks that begin on `first_week` to `last_week`."""
+
+    measure: str
+    direction: Literal["down", "up"]
+    scanners: tuple[str, ...]
+    first_week: date
+    last_week: date
+    before: float
+    during: float
+
+    def concerns(self, week: date, scanner: str) -> bool:
+        return self.first_week <= week <= self.last_week and scanner in self.scanners
+
+
+class Drift(Record):
+    """A folder's slides by week and by scanner.
+
+    Attributes:
+        undated: How many slides an earlier release has predicted, which are in no week.
+        unpredicted: The week in which each slide that has no prediction was first tried.
+    """
+
+    measures: dict[str, Measure]
+    training: TrainingCohort | None
+    weeks: tuple[Group, ...]
+    scanners: tuple[Group, ...]
+    scanner_weeks: tuple[Group, ...]
+    changes: tuple[Change, ...]
+    undated: int
+    unpredicted: dict[str, date]
+
+    def statement(self, change: Change) -> str:
+        """A change in words that stay the same while it lasts, for the records of its slides."""
+        measure, scanners = self.measures[change.measure], change.scanners
+        where = f"scanner{'s' * (len(scanners) > 1)}: {listing(scanners)}"
+        return (
+            f"Drift: from the week of {change.first_week} on, {measure.subject} is "
+            f"{measure.directions[change.direction == 'up']} than before ({where})."
+        )
+
+    def has_changed(self, group: Group, measure: str) -> bool:
+        """Whether some of a week's or a scanner's slides are in a change of this measure."""
+        return any(
+            change.first_week <= group.week <= change.last_week
+            if group.week
+            else group.scanner in change.scanners
+            for change in self.changes
+            if change.measure == measure
+        )
+
+    def cautions(self) -> list[str]:
+        return [f"{self.statement(change)} {self._figures(change)}" for change in self.changes]
+
+    def _figures(self, change: Change) -> str:
+        text = self.measures[change.measure].text
+        trained = self.training.values.get(change.measure) if self.training else None
+        return (
+            f"Up to the week of {change.last_week} it is {text(change.during)}, against "
+            f"{text(change.before)}{'' if trained is None else f' ({text(trained)} in training)'}. "
+            "Find the cause, and have a pathologist check some of those calls."
+        )
