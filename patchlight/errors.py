@@ -25,6 +25,11 @@ class StoppedError(PatchlightError):
     """Work began and cannot go on. What was finished is kept."""
 
 
+def first_line(error: BaseException) -> str:
+    """A library's error in brief, to be quoted in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def disk_problem(error: BaseException) -> str | None:
     """A message for the user, if the error is the file system's rather than a fault in the code."""
     # HDF5 puts the system's error in its text, and raises one of several types.

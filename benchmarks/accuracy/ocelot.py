@@ -52,10 +52,14 @@ def mask_path(slide: str) -> Path:
 
 
 def cancer_shares(slide: str) -> NDArray[np.float64]:
+    bag = features(slide)
+    return shares_in(slide, bag.coords, bag.footprint_px)
+
+
+def shares_in(slide: str, coords: NDArray, side: int) -> NDArray[np.float64]:
     """The share of each patch's known pixels that is cancer, or NaN if none is known."""
-    mask, bag = np.asarray(Image.open(mask_path(slide))), features(slide)
-    side = bag.footprint_px
-    squares = [mask[max(y, 0) : y + side, max(x, 0) : x + side] for x, y in bag.coords]
+    mask = np.asarray(Image.open(mask_path(slide)))
+    squares = [mask[max(y, 0) : y + side, max(x, 0) : x + side] for x, y in coords]
     cancer, other = np.transpose([[np.sum(s == CANCER), np.sum(s == NO_CANCER)] for s in squares])
     return cancer / np.where(cancer + other, cancer + other, np.nan)
 

@@ -112,7 +112,7 @@ class RayWorkers:
                 for spare in (actor, *starting.values()):
                     ray.kill(spare)
                 starting.clear()
-        tally.log_speed(self.ready.backend, len(self._actors))
+        tally.log_speed(self.ready, len(self._actors))
 
     def close(self) -> None:
         for actor in self._actors:
@@ -157,7 +157,7 @@ def _connect() -> None:
 
 def _layout(setup: Setup) -> tuple[int, dict[str, int]]:
     """How many actors there is room for, and what each reserves."""
-    device = setup.settings.device
+    device = "cpu" if setup.settings.precision == "int8" else setup.settings.device
     nodes = [
         node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
     ]

@@ -14,7 +14,7 @@ from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, PatchlightError
 from patchlight.models.cuda import find_gpus
 from patchlight.models.devices import resolve_devices
-from patchlight.models.encoders.load import load_encoder
+from patchlight.models.encoders.load import encoding_devices, load_encoder
 from patchlight.store.folder import check_writable
 from patchlight.store.settings import Settings
 
@@ -94,7 +94,7 @@ def _codecs() -> str:
 
 
 def _encoder(settings: Settings) -> str:
-    device = resolve_devices(settings.device)[0]
+    device = encoding_devices(settings.device, settings.precision)[0]
     encoder = load_encoder(settings.encoder, settings.patch_size, device, 1, settings.precision)
     encoder.try_batch(settings.patch_size)
     identity = encoder.identity

@@ -50,7 +50,7 @@ class TileKeywords(_Tissue, total=False):
 
 class EncodeKeywords(TypedDict, total=False):
     encoder: AnyPath
-    precision: Literal["auto", "float32", "float16", "bfloat16"]
+    precision: Literal["auto", "float32", "float16", "bfloat16", "int8"]
     store: Literal["float32", "float16"]
     format: Literal["h5", "zarr"]
     device: str

@@ -136,6 +136,8 @@ def _check_slides(
 def _check_encoder(folder: OutputFolder, settings: Settings, trained_on: Recipe | None) -> None:
     """Fetch the weights, since nodes often have no internet, and refuse another recipe."""
     recipe, weights = stored_recipe(folder, settings) or trained_on, find_weights(settings.encoder)
+    if settings.precision == "int8" and settings.gpus:
+        raise InputError("int8 is encoded on CPUs. Add --gpus 0, or choose --precision auto.")
     if weights.path is None:  # A user's own code says what it is only when it runs.
         import_own_code("--encoder", settings.encoder)
         return

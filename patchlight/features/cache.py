@@ -30,7 +30,7 @@ class FeatureInfo(Record):
     `precision` is what the encoder computed in. Checksums are of the values as float32.
     """
 
-    format_version: int = 2
+    format_version: int = 3
     recipe: Recipe
     inputs: SlideInputs
     slide_mpp: float
@@ -141,6 +141,17 @@ def finished(job: Outcome, file: FeatureFile) -> Outcome:
         crashes=0,
         precision=info.precision,
     )
+
+
+def oldest_version(recipe: Recipe, store: str) -> int:
+    """The first format version whose readers take such features rightly.
+
+    Older ones would mix int8 with other features, would not know that new slides must be
+    normalised too, and would take float16 for damage.
+    """
+    if recipe.precision == "int8":
+        return 3
+    return 1 if (recipe.stain, store) == ("none", "float32") else 2
 
 
 def is_our_file(path: Path) -> bool:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
+from patchlight.models.devices import stopping_without_memory
 from patchlight.models.inference import BagScores, bag_logits, embed_bag, score_bags
 
 DELETIONS = 10
@@ -26,6 +27,7 @@ def explanation(scores: BagScores, of_class: int) -> NDArray[np.float32]:
     return scores.weights
 
 
+@stopping_without_memory()
 def aopcr(models: MILModel | Sequence[MILModel], bag: Bag, seed: int = 0) -> float:
     """How much more the predicted class's logit falls when its top instances go than random ones.
 

@@ -16,6 +16,7 @@ from patchlight.models.blend import Blend, fit_mean_pooling, mean_pooling_share
 from patchlight.models.catalog import ModelSpec, find_record, in_study
 from patchlight.models.committee import Committee
 from patchlight.models.dealing import assign_folds
+from patchlight.models.devices import stopping_without_memory
 from patchlight.models.inference import bag_logits
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import CrossEntropy, Objective
@@ -99,6 +100,7 @@ class FoldBags:
         return pooling, np.concatenate([twin.of_bags(self.only(rows)[0]) for twin, rows in pairs])
 
 
+@stopping_without_memory()
 def train_fold(
     spec: ModelSpec,
     bags: Sequence[Bag],

@@ -13,6 +13,7 @@ from patchlight.errors import InputError
 from patchlight.models.bags import Bag, Batch, collate, similar_sizes
 from patchlight.models.base import MILModel, Output
 from patchlight.models.committee import mean_output
+from patchlight.models.devices import stopping_without_memory
 
 VALUES_PER_PASS = 8_000_000
 
@@ -36,12 +37,14 @@ def instances_per_pass(bag: Bag) -> int:
     return max(1, VALUES_PER_PASS // max(int(np.prod(bag.instances.shape[1:])), 256))
 
 
+@stopping_without_memory()
 def score_bags(models: MILModel | Sequence[MILModel], bags: Sequence[Bag]) -> list[BagScores]:
     """Score every instance of every bag. An ensemble's outputs are averaged."""
     scores = dict(_each_scored(models, bags))
     return [scores[index] for index in range(len(bags))]
 
 
+@stopping_without_memory()
 def bag_logits(models: MILModel | Sequence[MILModel], bags: Sequence[Bag]) -> NDArray[np.float32]:
     """(bags, classes). Unlike `score_bags`, it keeps nothing that grows with the bags' size."""
     logits = {index: scores.bag_logits for index, scores in _each_scored(models, bags)}

@@ -1,6 +1,7 @@
 """The one trainer, for every model and every kind of bag."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,11 +15,14 @@ from patchlight.errors import InputError, StoppedError
 from patchlight.models.bags import Bag, Batch, collate, kept_on, sent
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec
+from patchlight.models.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
 from patchlight.models.inference import bag_logits
 from patchlight.models.marks import Marks
 from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.sampling import Pass, plan_epoch, sample_rows
 from patchlight.models.schedule import Schedule
+
+log = logging.getLogger(__name__)
 
 SCALING_VALUES = 16_000_000
 READING_THREADS = 2
@@ -35,6 +39,7 @@ class Fit:
     validation_losses: list[float]
 
 
+@stopping_without_memory()
 def fit(
     spec: ModelSpec | MILModel,
     bags: Sequence[Bag],
@@ -57,31 +62,46 @@ def fit(
     schedule, objective = schedule or Schedule(), objective or CrossEntropy()
     shape, outputs = _sizes(spec, bags)
     targets = checked_targets(shape, outputs, objective, bags, labels)
-    stopping = None
+    held_out = None
     if validation is not None:
-        stopping = _Stopping(validation[0], checked_targets(shape, outputs, objective, *validation))
-    rng = np.random.default_rng(seed)
-    if device != "cpu":
-        bags = kept_on(device, bags, int(DEVICE_SHARE * torch.cuda.mem_get_info(device)[0]))
-    with torch.random.fork_rng([device] if device != "cpu" else []):
-        torch.manual_seed(seed)
-        model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
-        model.objective = objective
-        first = [bag.drawn(rng) for bag in bags]
-        model.standardise.fit(_sample_for_scaling(first, rng))
-        model.to(device).prepare(first, targets, rng)
-        learner = _Learner(model, schedule, augment, Marks.of(bags, outputs, model, rng))
-        kept, kept_epoch = learner.averaged, 0
-        for epoch in range(1, schedule.epochs + 1):
-            learner.run_epoch(epoch, [bag.drawn(rng) for bag in bags], targets, rng)
-            if stopping is None:
-                kept_epoch = epoch
-            elif stopping.is_no_worse(learner.averaged):
-                kept, kept_epoch = copy.deepcopy(learner.averaged), epoch
-            on_epoch(epoch)
-            if epoch - kept_epoch >= schedule.patience:
-                break
-    return Fit(kept.eval(), kept_epoch, stopping.losses if stopping else [])
+        held_out = validation[0], checked_targets(shape, outputs, objective, *validation)
+
+    def train(bags: Sequence[Bag]) -> Fit:
+        rng, stopping = np.random.default_rng(seed), _Stopping(*held_out) if held_out else None
+        with torch.random.fork_rng([device] if device != "cpu" else []):
+            torch.manual_seed(seed)
+            model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
+            model.objective = objective
+            first = [bag.drawn(rng) for bag in bags]
+            model.standardise.fit(_sample_for_scaling(first, rng))
+            model.to(device).prepare(first, targets, rng)
+            learner = _Learner(model, schedule, augment, Marks.of(bags, outputs, model, rng))
+            kept, kept_epoch = learner.averaged, 0
+            for epoch in range(1, schedule.epochs + 1):
+                learner.run_epoch(epoch, [bag.drawn(rng) for bag in bags], targets, rng)
+                if stopping is None:
+                    kept_epoch = epoch
+                elif stopping.is_no_worse(learner.averaged):
+                    kept, kept_epoch = copy.deepcopy(learner.averaged), epoch
+                on_epoch(epoch)
+                if epoch - kept_epoch >= schedule.patience:
+                    break
+        return Fit(kept.eval(), kept_epoch, stopping.losses if stopping else [])
+
+    return train(bags) if device == "cpu" else _with_bags_on(device, bags, train)
+
+
+def _with_bags_on(device: str, bags: Sequence[Bag], train: Callable[[Sequence[Bag]], Fit]) -> Fit:
+    """Train with the bags that fit on the GPU. If that leaves too little, start again with none."""
+    try:
+        return train(kept_on(device, bags, int(DEVICE_SHARE * free_gpu_memory(device))))
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    # Out here, the traceback no longer holds the bags.
+    log.info("%s ran out of memory, so the bags are now sent to it for each step.", device)
+    torch.cuda.empty_cache()
+    return train(bags)
 
 
 class _Stopping:

@@ -95,7 +95,8 @@ def _features(info: ModelInfo) -> str:
         f"Colours were {'converted to sRGB' if recipe.colour == 'icc' else 'left as scanned'}"
         f"{normalised}. The "
         f"frozen encoder {encoder} (weights SHA-256 {recipe.weights_sha256[:12]}) gave "
-        f"{recipe.dimensions:,} features for each patch."
+        f"{recipe.dimensions:,} features for each patch"
+        f"{', computed in 8-bit integers' * (recipe.precision == 'int8')}."
     )
 
 

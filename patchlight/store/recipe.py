@@ -22,6 +22,8 @@ class Recipe(Record):
     patch_size: int
     colour: str
     stain: str = "none"
+    # The floating-point types agree so closely that they count as one.
+    precision: Literal["floating-point", "int8"] = "floating-point"
 
     @property
     def identity(self) -> EncoderIdentity:
@@ -31,7 +33,8 @@ class Recipe(Record):
 
     def settings(self) -> dict[str, Any]:
         """The settings that ask for this recipe."""
-        return self.model_dump(include={"encoder", "mpp", "patch_size", "colour", "stain"})
+        asked = self.model_dump(include={"encoder", "mpp", "patch_size", "colour", "stain"})
+        return asked | ({"precision": "int8"} if self.precision == "int8" else {})
 
 
 class Origin(Record):

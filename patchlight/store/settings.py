@@ -136,9 +136,9 @@ class EncodingSettings(_Group):
     encoder: str = DEFAULT_ENCODER
     """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, a path to weights, or
     MODULE:FUNCTION."""
-    precision: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     """What the encoder computes in. auto is float16 on a GPU and float32 on a CPU. On recent CPUs
-    bfloat16 is faster, and a little less exact."""
+    int8 is the fastest; its features cannot be mixed with others."""
     store: Literal["float32", "float16"] = "float32"
     """float16 halves the size of the features."""
     colour: Literal["as-scanned", "icc"] = "as-scanned"
@@ -311,7 +311,9 @@ class Settings(
 
     def pixels(self) -> dict[str, Any]:
         """The part of the recipe that is not the encoder's."""
-        return self.model_dump(include={"mpp", "patch_size", "colour", "stain"})
+        precision = "int8" if self.precision == "int8" else "floating-point"
+        pixels = self.model_dump(include={"mpp", "patch_size", "colour", "stain"})
+        return pixels | {"precision": precision}
 
     def model_options(self) -> dict[str, Any]:
         return self.model_dump(include={"position", "neighbours", "width"}, exclude_defaults=True)

@@ -1,4 +1,6 @@
-"""The GPU back end. Its logic also runs on a CPU; cases on a GPU skip where there is none."""
+"""The GPU back end, on the CPU and on a GPU, which is simulated where there is none."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,11 +11,9 @@ from patchlight.models.encoders import gpu
 from patchlight.models.encoders.encoder import are_alike
 from patchlight.models.encoders.gpu import GpuEncoder
 from patchlight.models.encoders.network import build_network
+from patchlight.models.encoders.stain import random_stain
 from patchlight.models.encoders.weights import find_weights
 from tests.slides import texture
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 
 
 class Toy(torch.nn.Module):
@@ -41,14 +41,12 @@ def encoded_by(encoder, count=700):
     return values, np.concatenate(list(encoder.encode(np.array_split(patches, 50))))[:, 0]
 
 
-@each_device
 def test_patches_that_overflow_half_precision_are_done_again_in_full(device):
     values, found = encoded(Toy(gain=512.0), device)
     assert found.max() > 65_504
     assert np.array_equal(found, values * 512)
 
 
-@each_device
 @pytest.mark.parametrize(
     "error",
     [
@@ -64,7 +62,6 @@ def test_the_batch_shrinks_until_it_fits(device, error):
         encoded(Toy(room=0, error=error), device)
 
 
-@each_device
 def test_a_halved_batch_grows_back(device, monkeypatch):
     monkeypatch.setattr(gpu, "PASSES_BEFORE_GROWING", 2)
     encoder = GpuEncoder(Toy(room=100), None, device, "auto")
@@ -75,31 +72,70 @@ def test_a_halved_batch_grows_back(device, monkeypatch):
     assert encoder.batch_size == gpu.BATCH_SIZE
 
 
-@each_device
 def test_any_other_error_stops_with_its_own_text(device):
     with pytest.raises(StoppedError, match="illegal memory access"):
         encoded(Toy(room=0, error=RuntimeError("CUDA error: an illegal memory access")), device)
 
 
-@pytest.mark.parametrize("compiled", ["right", "wrong", "fails"])
-def test_compiling_is_kept_only_if_it_works_and_gives_the_same(compiled, monkeypatch):
+@pytest.fixture
+def compile_with(monkeypatch, caplog):
+    """Has the real torch.compile use a back end, from the first batch on."""
+    caplog.set_level("INFO")
+    monkeypatch.setattr(gpu, "COMPILE_AFTER_S", 0)
+    monkeypatch.setattr(gpu, "COMPILED_MUST_WIN_BY", 0)
+    yield lambda name: monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=name))
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize(
+    ("compiled", "passes", "said"),
+    [("right", 6, "times as fast"), ("wrong", 3, "changes its features"), ("fails", 0, "not comp")],
+)
+def test_compiling_is_kept_only_if_it_works_and_gives_the_same(
+    compiled, passes, said, compile_with, caplog
+):
     calls = []
 
-    def stand_in(network, **_):
-        def forward(patches):
-            calls.append(1 / (compiled != "fails"))
-            return network(patches) * (-1 if compiled == "wrong" else 1)
+    def back_end(graph, examples):
+        if compiled == "fails":
+            raise FileNotFoundError("gcc")
+
+        def forward(*inputs):
+            calls.append(compiled)
+            return [-part if compiled == "wrong" else part for part in graph(*inputs)]
 
         return forward
 
-    monkeypatch.setattr(torch, "compile", stand_in)
-    monkeypatch.setattr(gpu, "COMPILE_AFTER_S", 0)
-    monkeypatch.setattr(gpu, "COMPILED_MUST_WIN_BY", 0)
+    compile_with(back_end)
     assert np.array_equal(*encoded(Toy(), "cpu", 4 * gpu.BATCH_SIZE))
-    assert len(calls) == {"right": 6, "wrong": 3, "fails": 0}[compiled]
+    assert len(calls) == passes
+    assert said in caplog.text
 
 
-@each_device
+needs_kernels = pytest.mark.skipif(not torch.cuda.is_available(), reason="Triton needs a real GPU")
+
+
+@pytest.mark.parametrize(
+    ("where", "back_end"),
+    [("cpu", "aot_eager"), pytest.param("cuda:0", "inductor", marks=needs_kernels)],
+)
+def test_a_real_encoder_compiles(where, back_end, make_encoder, compile_with, caplog):
+    compile_with(back_end)
+    patches = np.stack([texture(32, 32, seed=seed) for seed in range(4)] * 150)
+    network, identity = build_network(find_weights(make_encoder(0)), 32)
+    features = GpuEncoder(network, identity, where, "float32").encode([patches])
+    assert are_alike(np.vstack(list(features)), network(torch.from_numpy(patches)).numpy())
+    assert "times as fast" in caplog.text
+
+
+def test_restaining_on_the_device_gives_what_it_does_on_the_cpu(device):
+    patches = np.stack([texture(8, 8, seed=seed) for seed in range(5)])
+    stain = random_stain(np.random.default_rng(0), (240, 240, 240))
+    (features,) = GpuEncoder(Toy(), None, device, "auto").encode([patches], [None, stain])
+    expected = np.stack([copy[:, 0, 0, 0] for copy in (patches, stain.on_cpu(patches))], axis=1)
+    np.testing.assert_allclose(features, expected, atol=1)
+
+
 @pytest.mark.parametrize("precision", ["auto", "bfloat16", "float32"])
 def test_each_precision_gives_the_cpus_features(make_encoder, device, precision):
     patches = np.stack([texture(32, 32, seed=seed) for seed in range(8)])

@@ -18,18 +18,22 @@ Stains = Sequence[Restain | None]
 """How each copy of a patch is restained. None leaves it as it is."""
 
 
-Precision = Literal["auto", "float32", "float16", "bfloat16"]
+Precision = Literal["auto", "float32", "float16", "bfloat16", "int8"]
 # Another way to compute features is used only if each patch's stay this close.
 LEAST_COSINE = 0.999
 
 
 class Encoder(ABC):
-    """A frozen network on a device. `precision` is the type in which it computes."""
+    """A frozen network on a device. `precision` is the type in which it computes.
+
+    `faster` names the precisions that would be faster here, the fastest first.
+    """
 
     identity: EncoderIdentity
     backend: str
     precision: str
     batch_size: int
+    faster: tuple[str, ...] = ()
 
     def try_batch(self, size_px: int) -> None:
         """Encode a whole batch, so that a faulty device shows before any slide can be blamed."""
@@ -77,6 +81,12 @@ def trial_patches(count: int, size_px: int) -> Patches:
     return np.random.default_rng(0).integers(0, 256, (count, size_px, size_px, 3), dtype=np.uint8)
 
 
-def are_alike(features: Features, reference: Features) -> bool:
+def cosines(features: Features, reference: Features) -> Features:
+    """Of each patch's two rows. It is 1 if both are all zero."""
     lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(reference, axis=1)
-    return bool(((features * reference).sum(axis=1) >= LEAST_COSINE * lengths).all())
+    are_equal = (features == reference).all(axis=1).astype(np.float32)
+    return np.divide((features * reference).sum(axis=1), lengths, are_equal, where=lengths != 0)
+
+
+def are_alike(features: Features, reference: Features) -> bool:
+    return bool((cosines(features, reference) >= LEAST_COSINE).all())

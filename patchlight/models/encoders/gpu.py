@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +10,8 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from patchlight.errors import StoppedError
+from patchlight.errors import StoppedError, first_line
+from patchlight.models.devices import is_out_of_memory
 from patchlight.models.encoders.catalog import EncoderIdentity
 from patchlight.models.encoders.encoder import (
     Encoder,
@@ -32,11 +32,6 @@ PASSES_BEFORE_GROWING = 50
 # Compiling takes about a minute, so it is tried once the encoder has held the job back for two.
 COMPILE_AFTER_S = 120.0
 COMPILED_MUST_WIN_BY = 1.1
-# cuBLAS and cuDNN allocate for themselves, and have their own words for a failure.
-_NO_MEMORY = re.compile(
-    r"out of memory|ALLOC(ATION)?_FAILED|NOT_INITIALIZED|unable to find (an engine|a valid cuDNN)",
-    re.IGNORECASE,
-)
 
 
 @dataclass
@@ -64,7 +59,7 @@ class GpuEncoder(Encoder):
             if self._is_cuda:
                 self._start_cuda()
             self._network = _placed(network, self._device, self._type)
-        self._compiled: Network | None = None
+        self._for_whole_batches: Network = self._network
         self._stains: Stains = (None,)
         self._good_passes, self._passes_needed = 0, PASSES_BEFORE_GROWING
         self._seconds_before_compiling = COMPILE_AFTER_S
@@ -140,7 +135,7 @@ class GpuEncoder(Encoder):
         return features.numpy()
 
     def _usual(self, patches: Tensor) -> Tensor:
-        network = self._compiled if self._compiled and len(patches) == BATCH_SIZE else self._network
+        network = self._for_whole_batches if len(patches) == BATCH_SIZE else self._network
         with torch.autocast(self._device.type, self._type, enabled=self._type != torch.float32):
             return network(patches)
 
@@ -152,9 +147,9 @@ class GpuEncoder(Encoder):
                 self._grow_batch()
                 return torch.cat(parts)
             except RuntimeError as error:
-                if not (isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error))):
+                if not is_out_of_memory(error):
                     raise
-                cause = str(error).partition("\n")[0]
+                cause = first_line(error)
             # Out here, the traceback no longer holds the failed batch.
             self._halve_batch(len(patches), cause)
 
@@ -196,19 +191,21 @@ class GpuEncoder(Encoder):
     def try_compiling(self, patches: Tensor) -> None:
         """Compile the network for whole batches, and keep that if it is faster and no different."""
         self._seconds_before_compiling = float("inf")
+        is_kept = False
         try:
             patches = self._upload(patches)
             expected, eager_s = self._timed(patches)
-            self._compiled = torch.compile(self._network, dynamic=False)
+            self._for_whole_batches = torch.compile(self._network, dynamic=False)
             features, compiled_s = self._timed(patches)
-        except Exception as error:  # noqa: BLE001  It may lack a compiler, and eager still works.
-            self._compiled = None
-            log.info("The encoder is not compiled: %s", str(error).strip().partition("\n")[0])
-            return
-        if are_alike(features, expected) and eager_s > COMPILED_MUST_WIN_BY * compiled_s:
-            log.info("Compiling made the encoder %.1f times as fast.", eager_s / compiled_s)
-        else:
-            self._compiled = None
+            is_faster = eager_s > COMPILED_MUST_WIN_BY * compiled_s
+            if not are_alike(features, expected):
+                log.warning("The encoder is not compiled, since that changes its features.")
+            elif is_kept := is_faster:
+                log.info("Compiling made the encoder %.1f times as fast.", eager_s / compiled_s)
+        except (RuntimeError, OSError) as error:  # It lacks a compiler, a cache folder or memory.
+            log.warning("The encoder is not compiled, and may be slower: %s", first_line(error))
+        if not is_kept:
+            self._for_whole_batches = self._network
 
     def _timed(self, patches: Tensor) -> tuple[Features, float]:
         """The features, and the seconds of the best of three passes."""

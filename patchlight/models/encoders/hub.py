@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from patchlight.errors import InputError
+from patchlight.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,12 @@ def hub_file(
 
 
 def _failure(repository: str, error: Exception, is_gated: bool) -> str:
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
     access = (
         "The model is gated: ask for access on its page at the Hugging Face hub, then log in with "
         "'hf auth login' or set HF_TOKEN. "
     )
     return (
-        f"{repository} is not on this machine and could not be downloaded ({cause}). "
+        f"{repository} is not on this machine and could not be downloaded ({first_line(error)}). "
         f"{access if is_gated else ''}For a node with no internet, run 'patchlight encoders "
         "--download NAME' on one that has it, with HF_HOME set to a writable folder that both see."
     )

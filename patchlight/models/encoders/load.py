@@ -1,9 +1,23 @@
 """From an encoder's name to one that is ready on a device."""
 
+import logging
+
+from patchlight.models.devices import resolve_devices
 from patchlight.models.encoders.catalog import EncoderIdentity
 from patchlight.models.encoders.cpu import CpuEncoder
 from patchlight.models.encoders.encoder import Encoder, Precision
 from patchlight.models.encoders.weights import find_weights
+
+log = logging.getLogger(__name__)
+
+
+def encoding_devices(device: str, precision: Precision) -> list[str]:
+    """The devices that encode. int8 is part of the recipe, and only a CPU gives its features."""
+    devices = resolve_devices(device)
+    if precision == "int8" and devices != ["cpu"]:
+        log.warning("int8 is encoded on the CPUs. To use the GPU, choose --precision auto.")
+        return ["cpu"]
+    return devices
 
 
 def load_encoder(

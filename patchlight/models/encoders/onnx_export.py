@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import os
+import platform
 import sys
 import time
 import warnings
@@ -19,6 +20,8 @@ import platformdirs
 from numpy.typing import NDArray
 
 from patchlight.atomic import atomic, write_text
+from patchlight.errors import first_line
+from patchlight.models.devices import has_vnni
 from patchlight.models.encoders.catalog import EncoderIdentity
 from patchlight.models.encoders.encoder import trial_patches
 from patchlight.models.encoders.weights import Weights
@@ -39,11 +42,15 @@ TORCH_MUST_WIN_BY = 1.1
 
 @dataclass(frozen=True)
 class Verdict:
-    """The ONNX model to use for an encoder, or None and, if it is a fault, the reason."""
+    """The ONNX model to use for an encoder, or None and, if it is a fault, the reason.
+
+    `gain` is how many times as fast as float32 a quantised model is.
+    """
 
     identity: EncoderIdentity
     model: bytes | None
     fault: str = ""
+    gain: float = 1.0
 
 
 def onnx_forward(model: bytes) -> Forward:
@@ -55,6 +62,9 @@ def onnx_forward(model: bytes) -> Forward:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
+    # Without VNNI the usual int8 product saturates, and would give other features. The exact one
+    # takes twice as long.
+    options.add_session_config_entry("session.x64quantprecision", "0" if has_vnni() else "1")
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda patches: session.run(None, {"patches": patches})[0]
 
@@ -76,27 +86,27 @@ def try_export(
     network: "EncoderNetwork", reference: Forward, identity: EncoderIdentity, size_px: int
 ) -> Verdict:
     """Export the network, and keep the export if it gives torch's features and is no slower."""
-    if sum(weight.nbytes for weight in network.parameters()) > LARGEST_EXPORT_BYTES:
+    if is_too_large(network):
         return Verdict(identity, None)
     patches = trial_patches(3, size_px)
     try:
-        model = _export(network, patches[:2])
+        model = export(network, size_px)
         forward = onnx_forward(model)
         exported = forward(patches)
     except Exception as error:  # noqa: BLE001  Whatever the exporter's trouble, torch still works.
-        return Verdict(identity, None, f"the export failed: {str(error).splitlines()[:1]}")
+        return Verdict(identity, None, f"the export failed ({first_line(error)})")
     expected = reference(patches)
     if not np.abs(exported - expected).max() <= RELATIVE_TOLERANCE * np.abs(expected).max():
         return Verdict(identity, None, "the export's features differ from torch's")
-    is_slower = _seconds(forward, patches) > TORCH_MUST_WIN_BY * _seconds(reference, patches)
+    is_slower = seconds(forward, patches) > TORCH_MUST_WIN_BY * seconds(reference, patches)
     return Verdict(identity, None if is_slower else model)
 
 
-def load_verdict(weights: Weights, size_px: int) -> Verdict | None:
+def load_verdict(weights: Weights, size_px: int, is_int8: bool) -> Verdict | None:
     """What an earlier run found. A missing or damaged entry is simply made again."""
     if weights.path is None:  # A user's own code can change while its weights stay the same.
         return None
-    stem = _cache_stem(weights, size_px)
+    stem = _cache_stem(weights, size_px, is_int8)
     try:
         entry = json.loads(stem.with_suffix(".json").read_text())
         fields: dict[str, Any] = {
@@ -105,18 +115,19 @@ def load_verdict(weights: Weights, size_px: int) -> Verdict | None:
         model = stem.with_suffix(".onnx").read_bytes() if entry["sha256"] else None
         if model is not None and hashlib.sha256(model).hexdigest() != entry["sha256"]:
             return None
-        return Verdict(EncoderIdentity(**fields), model, entry["fault"])
+        return Verdict(EncoderIdentity(**fields), model, entry["fault"], entry["gain"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def save_verdict(verdict: Verdict, weights: Weights, size_px: int) -> None:
+def save_verdict(verdict: Verdict, weights: Weights, size_px: int, is_int8: bool) -> None:
     if weights.path is None:
         return
-    stem = _cache_stem(weights, size_px)
+    stem = _cache_stem(weights, size_px, is_int8)
     entry: dict[str, Any] = {
         "identity": asdict(verdict.identity),
         "fault": verdict.fault,
+        "gain": verdict.gain,
         "sha256": "",
     }
     try:
@@ -133,14 +144,20 @@ def save_verdict(verdict: Verdict, weights: Weights, size_px: int) -> None:
         )
 
 
-def _cache_stem(weights: Weights, size_px: int) -> Path:
+def _cache_stem(weights: Weights, size_px: int, is_int8: bool) -> Path:
     folder = Path(os.environ.get("PATCHLIGHT_CACHE") or platformdirs.user_cache_dir("patchlight"))
     libraries = [version(name) for name in ("torch", "timm", "onnxruntime")]
-    key = repr((EXPORT_VERSION, weights.sha256, weights.record, size_px, libraries))
+    # A cluster's nodes share the cache, and what is faster on one may not be on another.
+    kind = (is_int8, platform.machine(), has_vnni())
+    key = repr((EXPORT_VERSION, weights.sha256, weights.record, size_px, libraries, kind))
     return folder / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _export(network: "EncoderNetwork", example: NDArray[np.uint8]) -> bytes:
+def is_too_large(network: "EncoderNetwork") -> bool:
+    return sum(weight.nbytes for weight in network.parameters()) > LARGEST_EXPORT_BYTES
+
+
+def export(network: "EncoderNetwork", size_px: int) -> bytes:
     import torch
 
     file = io.BytesIO()
@@ -149,7 +166,7 @@ def _export(network: "EncoderNetwork", example: NDArray[np.uint8]) -> bytes:
         warnings.simplefilter("ignore")
         torch.onnx.export(
             network,
-            (torch.from_numpy(example),),
+            (torch.from_numpy(trial_patches(2, size_px)),),
             file,  # type: ignore[arg-type]
             input_names=["patches"],
             dynamic_axes={"patches": {0: "batch"}},
@@ -158,7 +175,7 @@ def _export(network: "EncoderNetwork", example: NDArray[np.uint8]) -> bytes:
     return file.getvalue()
 
 
-def _seconds(forward: Forward, patches: NDArray[np.uint8]) -> float:
+def seconds(forward: Forward, patches: NDArray[np.uint8]) -> float:
     """The best of three in CPU time, which other jobs on the node hardly disturb."""
     timings = []
     for _ in range(3):

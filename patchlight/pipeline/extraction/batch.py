@@ -77,7 +77,7 @@ class SlideBatch:
         is_renamed = encode and recipe is not None and recipe.encoder != self.settings.encoder
         with ExitStack() as stack:
             if jobs or is_renamed:
-                workers = stack.enter_context(closing(self._start_workers(step, recipe or like)))
+                workers = stack.enter_context(closing(self._start_workers(step, recipe, like)))
                 recipe = self._agreed(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
@@ -101,9 +101,13 @@ class SlideBatch:
             log.warning("%s", note)
         return outcomes
 
-    def _start_workers(self, step: Step, earlier: Recipe | None) -> Workers:
+    def _start_workers(self, step: Step, stored: Recipe | None, like: Recipe | None) -> Workers:
         setup = Setup(
-            folder=self.folder.root.absolute(), settings=self.settings, step=step, earlier=earlier
+            folder=self.folder.root.absolute(),
+            settings=self.settings,
+            step=step,
+            earlier=stored or like,
+            is_for_model=like is not None,
         )
         return self.encoders(setup) if step == "encode" else NodeWorkers(setup)
 

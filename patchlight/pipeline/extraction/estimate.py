@@ -14,7 +14,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.node import NodeWorkers
 from patchlight.pipeline.extraction.plan import plan_slides
-from patchlight.pipeline.extraction.supervisor import Setup
+from patchlight.pipeline.extraction.supervisor import Ready, Setup
 from patchlight.pipeline.extraction.tally import Tally
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
@@ -42,7 +42,7 @@ class _Stopwatch(Tally):
         if self.seconds > TIMED_S and self.patches:
             raise _TimeIsUpError
 
-    def log_speed(self, backend: str, workers: int) -> None:
+    def log_speed(self, ready: Ready, workers: int) -> None:
         """The estimate says it."""
 
 
@@ -71,6 +71,7 @@ def estimate_extraction(
         f"cohort has about {_rounded(patches)} patches. At {_rounded(rate)} a second "
         f"({ready.backend}), encoding takes about {_rounded(patches / rate / 3600)} hours here, "
         f"and the features {_rounded(values * np.dtype(settings.store).itemsize / 1e9)} GB."
+        f"{ready.advice}"
     )
 
 

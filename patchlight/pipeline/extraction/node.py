@@ -44,7 +44,7 @@ class NodeWorkers:
                 waiting.clear()
                 self.close()
                 raise
-        tally.log_speed(self.ready.backend, workers)
+        tally.log_speed(self.ready, workers)
 
     def close(self) -> None:
         for supervisor in self._supervisors:

@@ -23,6 +23,7 @@ from patchlight.features.cache import (
     as_stored,
     checksum,
     finished,
+    oldest_version,
     write_features,
 )
 from patchlight.models.encoders.encoder import Encoder
@@ -74,6 +75,7 @@ class SlideWork:
         self._threads = threads
         self._listener = listener
         self._waited_s = 0.0
+        self._given_at: dict[str, float] = {}
         self.recipe: Recipe | None = None
         if encoder is not None:
             self.recipe = Recipe(**asdict(encoder.identity), **settings.pixels())
@@ -95,6 +97,7 @@ class SlideWork:
     def _tile(self, job: Outcome) -> Tiled | None:
         """The tiled slide, if it has patches to encode. Otherwise its outcome is reported."""
         job = job.model_copy(update={"scanner": scanner_of(Path(job.path))})
+        given_at = time.perf_counter()
         try:
             tiled = tile_slide(self._folder, job, self._settings, self._threads)
         except SlideError as error:
@@ -105,6 +108,7 @@ class SlideWork:
             if file := current_features(self._folder, job, self._settings):
                 outcome = finished(outcome, file)
             elif self._encoder is not None:
+                self._given_at[job.slide] = given_at
                 self._listener.progress(job.slide, 0, 0, 0)
                 return tiled
         tiled.slide.close()
@@ -128,6 +132,8 @@ class SlideWork:
     def _timed(self, stream: Iterator[_Reading | Pixels | None]) -> Iterator[object]:
         start = time.perf_counter()
         for item in stream:
+            if isinstance(item, _Reading):  # To wait for a job is not to wait for its pixels.
+                start = max(start, self._given_at.pop(item.tiled.outcome.slide))
             self._waited_s += time.perf_counter() - start
             yield item
             start = time.perf_counter()
@@ -172,9 +178,7 @@ class SlideWork:
         features, *copies = np.hsplit(as_stored(features, store), len(tiled.stains))
         views = np.vstack([features[:0], *copies])
         info = FeatureInfo(
-            # A reader of version 1 would not know that new slides must be normalised too, and
-            # would take float16 for damage.
-            format_version=1 if (self.recipe.stain, store) == ("none", "float32") else 2,
+            format_version=oldest_version(self.recipe, store),
             precision=self._encoder.precision,
             recipe=self.recipe,
             inputs=tiled.outcome.inputs,

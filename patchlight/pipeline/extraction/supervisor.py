@@ -39,6 +39,7 @@ class Setup(Record):
     """What a worker is told at its start. `index` says which it is, and so which GPU it has.
 
     `earlier` is the recipe of the features or the model with which its own will be used.
+    `is_for_model` says that a model decides the recipe, so that no other can be advised.
     """
 
     folder: Path
@@ -46,14 +47,27 @@ class Setup(Record):
     step: Step
     index: int = 0
     earlier: Recipe | None = None
+    is_for_model: bool = False
 
 
 class Ready(Record):
-    """What a started worker answers. `workers` is how many this node has room for."""
+    """What a started worker answers. `workers` is how many this node has room for.
+
+    `faster` names the precisions that would be faster here, the fastest first.
+    """
 
     recipe: Recipe | None
     backend: str
     workers: int
+    faster: tuple[str, ...] = ()
+
+    @property
+    def advice(self) -> str:
+        """A sentence to go after one on speed, if another precision would be faster here."""
+        if not self.faster:
+            return ""
+        place = " with a new --out" if self.faster[0] == "int8" else ""
+        return f" For more speed on this machine, try --precision {self.faster[0]}{place}."
 
 
 class _WorkerLostError(Exception):

@@ -5,6 +5,7 @@ import threading
 import time
 from typing import Any
 
+from patchlight.pipeline.extraction.supervisor import Ready
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -43,16 +44,16 @@ class Tally:
             self._shares[message["slide"]] = min(message["share"], 0.99)
             self._report_progress()
 
-    def log_speed(self, backend: str, workers: int) -> None:
+    def log_speed(self, ready: Ready, workers: int) -> None:
         if self._patches == 0:
             return
         seconds = time.perf_counter() - self._started
         waiting = self._waited_s / (seconds * workers)
-        limit = "Reading" if waiting > STARVED_SHARE else "Encoding"
+        limit, advice = ("Reading", "") if waiting > STARVED_SHARE else ("Encoding", ready.advice)
         log.info(
             f"Encoded {count(self._patches, 'patch')} in {seconds:.1f} s, "
-            f"{self._patches / seconds:.0f} a second ({backend}). {limit} was the limit: the "
-            f"encoder waited for pixels {waiting:.0%} of the time."
+            f"{self._patches / seconds:.0f} a second ({ready.backend}). {limit} was the limit: "
+            f"the encoder waited for pixels {waiting:.0%} of the time.{advice}"
         )
 
     def _report_progress(self) -> None:

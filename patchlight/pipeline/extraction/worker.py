@@ -12,8 +12,7 @@ from typing import Any, NoReturn
 
 from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, PatchlightError, disk_problem
-from patchlight.models.devices import resolve_devices
-from patchlight.models.encoders.load import load_encoder
+from patchlight.models.encoders.load import encoding_devices, load_encoder
 from patchlight.pipeline.extraction.slide_work import SlideWork
 from patchlight.pipeline.extraction.supervisor import Ready, Setup
 from patchlight.pipeline.extraction.tiled import check_slide
@@ -103,7 +102,9 @@ def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
 def _prepare(setup: Setup, channel: Channel) -> SlideWork:
     settings = setup.settings
     cpus = settings.workers or available_cpus()
-    devices = resolve_devices(settings.device) if setup.step == "encode" else []
+    devices = (
+        encoding_devices(settings.device, settings.precision) if setup.step == "encode" else []
+    )
     workers = len(devices) or min(cpus, MOST_TILING_WORKERS)
     threads = max(1, cpus // workers)
     encoder = None
@@ -114,8 +115,9 @@ def _prepare(setup: Setup, channel: Channel) -> SlideWork:
             settings.encoder, size_px, device, threads, settings.precision, earlier
         )
     work = SlideWork(OutputFolder(setup.folder), settings, encoder, threads, channel)
-    backend = encoder.backend if encoder else ""
-    ready = Ready(recipe=work.recipe, backend=backend, workers=workers)
+    backend, faster = (encoder.backend, encoder.faster) if encoder else ("", ())
+    faster = tuple(name for name in faster if name != "int8" or not setup.is_for_model)
+    ready = Ready(recipe=work.recipe, backend=backend, workers=workers, faster=faster)
     channel.send("ready", ready=ready.model_dump())
     if encoder:
         encoder.try_batch(settings.patch_size)

@@ -15,6 +15,7 @@ from patchlight.models.blend import Blend
 from patchlight.models.burden import Burden
 from patchlight.models.catalog import BURDEN, ModelSpec
 from patchlight.models.committee import Committee
+from patchlight.models.devices import stopping_without_memory
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, FoldInfo, ModelInfo
 from patchlight.tasks.base import Task
@@ -28,6 +29,7 @@ class SavedModel:
     meter: NoveltyMeter | None
 
     @classmethod
+    @stopping_without_memory()
     def load(cls, folder: Path, info: ModelInfo, device: str) -> "SavedModel":
         """The model with its weights. For a user's own class, `require_named` must come first."""
         tensors = safetensors.torch.load(info.read_weights(folder))

@@ -19,6 +19,7 @@ from patchlight.errors import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import find_record
+from patchlight.models.devices import stopping_without_memory
 from patchlight.models.fold import train_fold
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.schedule import Schedule
@@ -143,6 +144,7 @@ class CrossValidation:
             private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), about))
         return _Fold(trained.model, info, held_out)
 
+    @stopping_without_memory()
     def _resumed(self, index: int) -> _Fold | None:
         study, path = self.study, self.folder.checkpoint(self.study.stage_name, index)
         try:
