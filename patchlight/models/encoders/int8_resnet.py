@@ -45,7 +45,7 @@ def quantised(model: ModelProto, patches: Patches) -> ModelProto:
         if node.op_type in ("Sub", "Div"):  # Broadcasting three values takes a tenth of the time.
             weights[node.input[1]] = np.tile(weights[node.input[1]], patches.shape[1:3])
     graph.initializer.extend(numpy_helper.from_array(v, name) for name, v in weights.items())
-    limits = {name: tuple(np.float32([r[0].min(), r[1].max()])) for name, r in ranges.items()}
+    limits = {name: (np.float32(r[0].min()), np.float32(r[1].max())) for name, r in ranges.items()}
     quantiser = QDQQuantizer(
         onnx.shape_inference.infer_shapes(model),
         per_channel=True,
@@ -90,8 +90,8 @@ def _ranges(graph: GraphProto, weights: Weights, patches: Patches) -> Ranges:
         fraction, exponent = np.frexp(HEADROOM * np.stack(torch.stack(extremes).aminmax(dim=0)))
         ranges[name] = np.ldexp(np.rint(256 * fraction) / 256, exponent)
     # The pixels' own range is known, and drawn ones do not reach its ends.
-    black_and_white = np.uint8([[[0] * 3, [255] * 3]])
-    name, values = next(_activations(graph, exact, black_and_white))  # type: ignore[arg-type]
+    black_and_white = np.array([[[0] * 3, [255] * 3]], np.uint8)
+    name, values = next(_activations(graph, exact, black_and_white))
     return ranges | {name: values[0, :, 0].T.numpy()}
 
 
@@ -111,17 +111,17 @@ def _activations(
 
 def _computed(node: NodeProto, values: Tensor, *others: Any) -> Tensor:
     given = _attributes(node)
-    window = (given.get("kernel_shape"), given.get("strides"), given.get("pads", [0, 0])[:2])
+    window: Any = (given.get("kernel_shape"), given.get("strides"), given.get("pads", [0, 0])[:2])
     is_ceiled = bool(given.get("ceil_mode"))
     match node.op_type:
         case "Conv":
-            weight, bias = (*others, None)[:2]
-            return functional.conv2d(values, weight, bias, *window[1:], given["dilations"])
+            shape = {"stride": window[1], "padding": window[2], "dilation": given["dilations"]}
+            return functional.conv2d(values, *others, **shape)
         case "MaxPool":
             return functional.max_pool2d(values, *window, ceil_mode=is_ceiled)
         case "AveragePool":
             counts_padding = bool(given.get("count_include_pad"))
-            return functional.avg_pool2d(values, *window, is_ceiled, counts_padding)
+            return functional.avg_pool2d(values, *(*window, is_ceiled, counts_padding))
         case "Transpose":
             return values.permute(given["perm"])
         case "Relu" | "Add" | "Sub" | "Div":
