@@ -111,17 +111,19 @@ def _activations(
 
 def _computed(node: NodeProto, values: Tensor, *others: Any) -> Tensor:
     given = _attributes(node)
-    window: Any = (given.get("kernel_shape"), given.get("strides"), given.get("pads", [0, 0])[:2])
-    is_ceiled = bool(given.get("ceil_mode"))
+    window: dict[str, Any] = {
+        "stride": given.get("strides"),
+        "padding": given.get("pads", [0, 0])[:2],
+    }
+    pooling = window | {"ceil_mode": bool(given.get("ceil_mode"))}
     match node.op_type:
         case "Conv":
-            shape = {"stride": window[1], "padding": window[2], "dilation": given["dilations"]}
-            return functional.conv2d(values, *others, **shape)
+            return functional.conv2d(values, *others, **window | {"dilation": given["dilations"]})
         case "MaxPool":
-            return functional.max_pool2d(values, *window, ceil_mode=is_ceiled)
+            return functional.max_pool2d(values, given["kernel_shape"], **pooling)
         case "AveragePool":
-            counts_padding = bool(given.get("count_include_pad"))
-            return functional.avg_pool2d(values, *(*window, is_ceiled, counts_padding))
+            pooling["count_include_pad"] = bool(given.get("count_include_pad"))
+            return functional.avg_pool2d(values, given["kernel_shape"], **pooling)
         case "Transpose":
             return values.permute(given["perm"])
         case "Relu" | "Add" | "Sub" | "Div":
