@@ -16,9 +16,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
+from patchlight.features.feature_set import vectors_label
 from patchlight.models.encoders.catalog import split_local
+from patchlight.models.encoders.slide_catalog import SlideEncoderName
 from patchlight.models.own_code import is_own_code
 from patchlight.store.config import write_config
+from patchlight.store.folder import OutputFolder
 from patchlight.store.settings import Settings
 
 SLIDES_A_TASK, MOST_TASKS = 50, 500
@@ -62,10 +65,13 @@ class SlurmPlan:
         words = ["extract", self.source, *shared]
         if self.model:
             words = ["predict", self.model, self.source, *shared, *overwrite]
+        words += ["--trust-remote-code"] if self.settings.trust_remote_code else []
         gpus, first = self.settings.gpus, f"{words[0]}.sbatch"
         self._render("job.sbatch", first, tasks=self.tasks, gpus=gpus, words=words)
         if self.trains:
-            words, gpus = ["train", self.out, *shared, *overwrite], min(gpus, self.settings.folds)
+            label = vectors_label(self.settings.slide_encoder)
+            features = OutputFolder(self.out).vectors / label if label else self.out
+            words, gpus = ["train", features, *shared, *overwrite], min(gpus, self.settings.folds)
             self._render("job.sbatch", "train.sbatch", tasks=0, gpus=gpus, words=words)
         return self._render("submit.sh", "submit.sh", first=first, trains=self.trains)
 
@@ -90,7 +96,8 @@ class SlurmPlan:
     @property
     def _imports_own_code(self) -> bool:
         settings = self.settings
-        return any(map(is_own_code, (settings.model, settings.encoder, settings.model_class or "")))
+        names = (settings.model, settings.encoder, settings.model_class, settings.slide_encoder)
+        return any(map(is_own_code, filter(None, names)))
 
     def _variables(self) -> dict[str, str]:
         """The environment in which tasks find the weights that were fetched ahead, offline."""
@@ -125,6 +132,8 @@ class SlurmPlan:
             settings.slide_table,
         ]
         named += [Path(_hub_cache()), split_local(settings.encoder)[1]]
+        if settings.slide_encoder:
+            named += [SlideEncoderName.parse(settings.slide_encoder).folder]
         named += [Path.cwd()] if self._imports_own_code else []
         paths = [path for path in (*named, *self.slides) if path and path.exists()]
         real = {Path(os.path.normpath(p)) for path in paths for p in (path, path.resolve())}

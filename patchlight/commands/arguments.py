@@ -13,7 +13,15 @@ from patchlight.cohort.tables import TableSource
 from patchlight.commands.keywords import AnyPath, AnyTable
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, StoppedError, disk_problem
-from patchlight.features.feature_set import FeatureSet, find_features, folder_features
+from patchlight.features.feature_set import (
+    FeatureSet,
+    find_features,
+    folder_features,
+    split_source,
+    with_vectors,
+)
+from patchlight.models.encoders.slide_catalog import SLIDE_PRESETS
+from patchlight.models.encoders.slide_source import require_trust
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
@@ -66,13 +74,20 @@ def require_named_encoder(
     settings: Settings, given: Mapping[str, Any], config: AnyPath | None
 ) -> None:
     """Whoever shares a folder or a model must not choose what its next user imports."""
-    if is_own_code(name := settings.encoder):
-        in_file = {} if config is None else read_config(as_path(config))
-        if name not in (given.get("encoder"), in_file.get("encoder")):
+    chooses_code = {
+        "encoder": is_own_code(settings.encoder),
+        "slide_encoder": settings.slide_encoder not in (None, *SLIDE_PRESETS),
+    }
+    in_file = {} if config is None else read_config(as_path(config))
+    for option in filter(chooses_code.get, chooses_code):
+        if not (given.get(option) or in_file.get(option)):
+            name = getattr(settings, option)
             raise InputError(
                 f"These features come from the code {name}, which a folder never imports by "
-                f"itself. If you trust it, add --encoder {name}."
+                f"itself. If you trust it, add {flag(option)} {name}."
             )
+    if settings.slide_encoder:
+        require_trust(settings.slide_encoder, settings.trust_remote_code)
 
 
 def require_table(labels: AnyTable | None, given: Mapping[str, Any]) -> None:
@@ -92,8 +107,9 @@ def labels_for(
 
 
 def stored_features(source: Path, folder: OutputFolder) -> FeatureSet:
-    if folder.is_ours() and source.resolve() in (folder.root.resolve(), folder.features.resolve()):
-        return folder_features(folder)
+    home, label = split_source(source)
+    if folder.is_ours() and home.resolve() in (folder.root.resolve(), folder.features.resolve()):
+        return with_vectors(folder_features(folder), folder, label)
     if folder.features.is_dir():
         raise InputError(
             f"{folder.root} has features of its own, and {source} is another place. Choose "

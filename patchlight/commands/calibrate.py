@@ -23,7 +23,6 @@ from patchlight.errors import InputError
 from patchlight.features.feature_set import (
     FeatureSet,
     find_features,
-    folder_features,
     holds_features,
 )
 from patchlight.features.geometry import with_geometry
@@ -129,7 +128,7 @@ def _extracted(
     task_of(info).truth(table, table.rows)
     batch = slide_batch(source, labels, writable_folder(folder.root), listed, progress)
     outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
-    return folder_features(folder, only=outcomes)
+    return batch.features(outcomes)
 
 
 def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:

@@ -82,7 +82,7 @@ def check(
     report = check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
     # Left alone, these work anywhere, and trying them would only cost a download.
     if resolved.model_dump(
-        include={"encoder", "precision", "device", "engine"}, exclude_defaults=True
+        include={"encoder", "slide_encoder", "precision", "device", "engine"}, exclude_defaults=True
     ):
         _attempt(report, lambda: _try_encoder(resolved))
     return report
@@ -91,7 +91,11 @@ def check(
 def _try_encoder(settings: Settings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(folder=Path(scratch), settings=settings, step="encode", earlier=None)
-        encoders_for(settings)(setup).close()
+        (workers := encoders_for(settings)(setup)).close()
+    if settings.slide_encoder and workers.ready.recipe:
+        from patchlight.pipeline.extraction.vectors import VectorJob
+
+        VectorJob(settings).recipe_after(workers.ready.recipe)
 
 
 def check_inputs(

@@ -98,7 +98,13 @@ def _encoder(settings: Settings) -> str:
     encoder = load_encoder(settings.encoder, settings.patch_size, device, 1, settings.precision)
     encoder.try_batch(settings.patch_size)
     identity = encoder.identity
-    return f"{identity.encoder} gives {identity.dimensions} features ({encoder.backend})."
+    found = f"{identity.encoder} gives {identity.dimensions} features ({encoder.backend})."
+    if settings.slide_encoder is None:
+        return found
+    from patchlight.models.encoders.slide_encoder import SlideEncoder
+
+    of_slides = SlideEncoder(settings.slide_encoder, settings.trust_remote_code)
+    return f"{found} From them {of_slides.name} gives {of_slides.dimensions(identity.dimensions)}."
 
 
 def _writing(out: AnyPath) -> str:

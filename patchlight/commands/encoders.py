@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from patchlight.models.encoders.catalog import PRESETS
-from patchlight.models.encoders.hub import WEIGHT_FILES, cached_file
+from patchlight.models.encoders.hub import cached_file
+from patchlight.models.encoders.slide_catalog import SLIDE_PRESETS, SlideEncoderName
+from patchlight.models.encoders.slide_source import find_makers_files
 from patchlight.models.encoders.weights import find_weights
 
 
@@ -21,7 +23,12 @@ class Preset:
 
 
 def encoders(*, download: str | None = None) -> list[Preset]:
-    """List the presets, after fetching the weights of any encoder named by `download`."""
+    """List the presets, after fetching the weights of any encoder named by `download`.
+
+    A slide encoder is fetched with its patch encoder, and none of its code is run.
+    """
+    if download is not None and download.lower().partition("@")[0] in SLIDE_PRESETS:
+        download = find_makers_files(SlideEncoderName.parse(download)).record.needs["encoder"]
     if download is not None:
         find_weights(download)
     return [
@@ -32,7 +39,7 @@ def encoders(*, download: str | None = None) -> list[Preset]:
             licence=preset.licence,
             gated=preset.gated,
             tried=preset.tried,
-            downloaded=cached_file(preset.repository, WEIGHT_FILES, preset.revision) is not None,
+            downloaded=cached_file(preset.repository, preset.files, preset.revision) is not None,
         )
         for preset in PRESETS.values()
     ]

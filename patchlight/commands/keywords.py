@@ -50,6 +50,8 @@ class TileKeywords(_Tissue, total=False):
 
 class EncodeKeywords(TypedDict, total=False):
     encoder: AnyPath
+    slide_encoder: str | None
+    trust_remote_code: bool
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"]
     store: Literal["float32", "float16"]
     format: Literal["h5", "zarr"]

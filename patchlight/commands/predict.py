@@ -21,7 +21,7 @@ from patchlight.commands.arguments import (
 from patchlight.commands.keywords import AnyPath, AnyTable, PredictKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
-from patchlight.features.feature_set import FeatureSet, folder_features, holds_features
+from patchlight.features.feature_set import FeatureSet, holds_features
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.prediction.arrivals import extract_arrived
@@ -71,7 +71,7 @@ def predict(
         predicting, cohort = job(batch.labels), list(batch.slides)
         predicting.check()
         outcomes, waiting = extract_arrived(batch, partial(_extract, predicting))
-        features = folder_features(folder, only=outcomes)
+        features = batch.features(outcomes)
     features = predicting.run(features, cohort, write_report)
     cautions = Metrics(cautions=read_metrics(folder).cautions)
     return summarise(folder.root, {**features.outcomes, **waiting}.values(), cautions)

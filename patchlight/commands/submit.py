@@ -25,6 +25,8 @@ from patchlight.commands.check import check_inputs
 from patchlight.commands.keywords import AnyPath, AnyTable, SubmitKeywords
 from patchlight.commands.predict import require_recipe_of, settings_of_model
 from patchlight.errors import InputError
+from patchlight.models.encoders.slide_catalog import SlideEncoderName
+from patchlight.models.encoders.slide_source import find_makers_files
 from patchlight.models.encoders.weights import find_weights
 from patchlight.models.own_code import import_own_code
 from patchlight.pipeline.extraction.batch import stored_recipe
@@ -95,6 +97,7 @@ def submit(
         job.check_origin(Origin.of(require_recipe_of(info).model_copy(update=resolved.pixels())))
     elif rows:
         log.warning("%s has no 'label' column, so nothing is trained. See --target.", rows.source)
+    _fetch_slide_encoder(resolved.slide_encoder)
     _check_encoder(folder, resolved, info.origin.recipe if info else None)
 
     write_stage_config(folder, resolved)
@@ -131,6 +134,13 @@ def _check_slides(
         raise InputError("\n".join([*report.refusals, *problems[:10], "Nothing is queued."]))
     for text in (*report.notes, *problems):
         log.warning("%s", text)
+
+
+def _fetch_slide_encoder(name: str | None) -> None:
+    if name and (parsed := SlideEncoderName.parse(name)).record:
+        find_makers_files(parsed)
+    elif name:
+        import_own_code("--slide-encoder", name)
 
 
 def _check_encoder(folder: OutputFolder, settings: Settings, trained_on: Recipe | None) -> None:

@@ -16,7 +16,7 @@ from patchlight.commands.arguments import (
 from patchlight.commands.keywords import AnyPath, AnyTable, RunKeywords, TrainKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError, StoppedError
-from patchlight.features.feature_set import FeatureSet, folder_features
+from patchlight.features.feature_set import FeatureSet, split_source
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.evaluation.confounders import site_warnings
 from patchlight.pipeline.training.job import TrainingJob
@@ -42,10 +42,14 @@ def train(
     """Cross-validate a model on stored features, save it, and draw out-of-fold heatmaps."""
     folder = writable_folder(out)
     stored = stored_features(as_path(features), folder)
-    resolved = settings_for(TrainKeywords, settings, config, folder, stored.recipe_settings())
+    recipe = stored.recipe_settings()
+    resolved = settings_for(TrainKeywords, settings, config, folder, recipe)
+    # A folder may hold patch features and vectors, and only `features` says which are meant.
+    resolved = resolved.model_copy(update={"slide_encoder": recipe.get("slide_encoder")})
     table = labels_for(labels, stored.outcomes, resolved, need_labels=True)
-    source = as_path(features)
-    source = source.parent if source.name == "features" else source
+    source, label = split_source(as_path(features))
+    if label is None and (vectors := OutputFolder(source).vectors).is_dir():
+        log.info("Training on patch features. For the slide vectors, give %s.", vectors)
     request = Request(folder, table, resolved, OutputFolder(source))
     return _train(request, with_geometry(stored, table, resolved), progress)
 
@@ -73,7 +77,7 @@ def run(
         log.info("%s", paragraph)
     for caution in site_warnings(task, cohort, resolved):
         log.warning("%s", caution)
-    stored = folder_features(folder, only=batch.extract())
+    stored = batch.features(batch.extract())
     try:
         return _train(request, stored, progress)
     except InputError as error:

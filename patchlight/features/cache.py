@@ -85,6 +85,10 @@ class FeatureFile(StoredFeatures):
         return self.info.inputs.fingerprint
 
     @property
+    def inputs(self) -> SlideInputs:
+        return self.info.inputs
+
+    @property
     def crc32(self) -> int:
         return self.info.crc32
 

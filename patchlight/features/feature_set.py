@@ -13,9 +13,12 @@ from patchlight.features.cache import FeatureFile, finished, is_our_file
 from patchlight.features.discovery import feature_paths, find_feature_files, find_patch_files
 from patchlight.features.foreign import ForeignFile
 from patchlight.features.stored import StoredFeatures
+from patchlight.features.vectors import VectorFile, current_vector, is_vector_file
+from patchlight.models.encoders.slide_catalog import SlideEncoderName
 from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin, require_origin
+from patchlight.store.records import load_record
 from patchlight.store.replacement import finish_replacement
 from patchlight.text import listing
 
@@ -83,17 +86,54 @@ def holds_features(source: Path) -> bool:
     return not holds_scans(source) and bool(feature_paths(source))
 
 
+def split_source(source: Path) -> tuple[Path, str | None]:
+    """Of a part of an output folder: that folder, and the slide encoder whose vectors it holds."""
+    path = source.absolute()
+    if path.name == "features" and OutputFolder(path.parent).is_ours():
+        return path.parent, None
+    if path.name == "vectors" and OutputFolder(path.parent).is_ours() and path.is_dir():
+        inside = [part for part in sorted(path.glob("[!.]*")) if part.is_dir()]
+        if len(inside) != 1:
+            raise InputError(f"Give the folder of one slide encoder: {listing(inside) or 'none'}.")
+        path = inside[0]
+    if path.parent.name == "vectors" and OutputFolder(path.parents[1]).is_ours() and path.is_dir():
+        return path.parents[1], path.name
+    return source, None
+
+
+def vectors_label(slide_encoder: str | None) -> str | None:
+    return slide_encoder and SlideEncoderName.parse(slide_encoder).label
+
+
+def with_vectors(features: FeatureSet, folder: OutputFolder, label: str | None) -> FeatureSet:
+    """A folder's slides, with a slide encoder's vectors in place of their patch features."""
+    if label is None:
+        return features
+    sources = {**features.set_aside, **features.files}
+
+    def vector_of(outcome: Outcome) -> tuple[Outcome, StoredFeatures | None]:
+        if (slide := outcome.slide) not in sources:
+            return outcome, None
+        file = current_vector(folder.vector(label, slide), sources[slide])
+        if file or outcome.status == "excluded":
+            return outcome, file
+        if failure := load_record(Outcome, folder.vector_failure(label, slide)):
+            return outcome.with_status("failed", failure.reason), None
+        return outcome.with_status("pending", "Its slide vector is missing or stale."), None
+
+    return FeatureSet.of(map_files(vector_of, features.outcomes.values()))
+
+
 def find_features(source: Path) -> FeatureSet:
-    """From an output folder, its features/, any folder of feature files, or one such file."""
-    if source.name == "features" and OutputFolder(source.parent).is_ours():
-        source = source.parent
+    """From an output folder, its features/ or vectors/, any folder of feature files, or a file."""
+    source, label = split_source(source)
     finish_replacement(folder := OutputFolder(source))
     if folder.is_ours() and (folder.features.is_dir() or not feature_paths(source)):
         features = folder_features(folder)
         if features.files or any(
             outcome.status == "pending" for outcome in features.outcomes.values()
         ):
-            return _from_elsewhere(features, folder)
+            return _from_elsewhere(with_vectors(features, folder, label), folder)
         raise InputError(f"{source} holds no features. Give the output folder of 'extract'.")
     return _loose_features(*find_feature_files(source))
 
@@ -136,6 +176,8 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
             if is_our_file(path):
                 ours = FeatureFile.open(path)
                 return finished(outcome, ours), ours
+            if is_vector_file(path):
+                return outcome, VectorFile.open(path)
             file = ForeignFile.open(path, patch_files.get(name))
         except SlideError as error:
             return outcome.with_status("failed", str(error)), None
@@ -148,7 +190,9 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
     return FeatureSet.of(map_files(open_one, paths))
 
 
-def reopened_features(folder: OutputFolder, outcomes: Iterable[Outcome]) -> FeatureSet:
+def reopened_features(
+    folder: OutputFolder, outcomes: Iterable[Outcome], slide_encoder: str | None = None
+) -> FeatureSet:
     """The features of slides that an earlier command was given, from where it found them."""
     by_slide, files = {outcome.slide: outcome for outcome in outcomes}, dict[str, StoredFeatures]()
     in_output: dict[Path, dict[str, Outcome]] = defaultdict(dict)
@@ -160,7 +204,8 @@ def reopened_features(folder: OutputFolder, outcomes: Iterable[Outcome]) -> Feat
         else:
             loose[place.parent][slide] = place
     for home, of_home in in_output.items():
-        files |= folder_features(OutputFolder(home), of_home).files
+        patches = folder_features(OutputFolder(home), of_home)
+        files |= with_vectors(patches, OutputFolder(home), vectors_label(slide_encoder)).files
     for home, paths in loose.items():
         files |= _loose_features(paths, find_patch_files(home)).files
     return FeatureSet.of((outcome, files.get(slide)) for slide, outcome in by_slide.items())

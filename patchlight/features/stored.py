@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.store.recipe import Origin
+from patchlight.store.recipe import Origin, SlideInputs
 from patchlight.tiling.overview import Overview
 
 Rows = slice | NDArray[np.integer]
@@ -46,6 +46,11 @@ class StoredFeatures(ABC):
     def slide_id(self) -> str:
         """Tells whether two files are of the same slide."""
         return self.content_id
+
+    @property
+    def inputs(self) -> SlideInputs | None:
+        """What decided the slide's patches, if patchlight chose them."""
+        return None
 
     @property
     def given_geometry(self) -> list[float | None]:

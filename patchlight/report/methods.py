@@ -10,6 +10,7 @@ from patchlight.release import VERSION
 from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
+from patchlight.store.recipe import SlideRecipe
 from patchlight.store.result import ResultRecord
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing
@@ -97,6 +98,15 @@ def _features(info: ModelInfo) -> str:
         f"frozen encoder {encoder} (weights SHA-256 {recipe.weights_sha256[:12]}) gave "
         f"{recipe.dimensions:,} features for each patch"
         f"{', computed in 8-bit integers' * (recipe.precision == 'int8')}."
+        f"{_slide_encoder(recipe.slide_encoder) if recipe.slide_encoder else ''}"
+    )
+
+
+def _slide_encoder(encoder: SlideRecipe) -> str:
+    unplaced = encoder.model_copy(update={"name": encoder.name.partition("=")[0]})
+    return (
+        f" From those, the frozen slide encoder {unplaced} gave {encoder.dimensions:,} features "
+        "for each slide."
     )
 
 

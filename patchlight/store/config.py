@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
-from patchlight.models.encoders.catalog import anchored
+from patchlight.models.encoders.catalog import anchored, preset_named_by
+from patchlight.models.encoders.slide_catalog import SlideEncoderName, anchored_slide_encoder
 from patchlight.models.own_code import is_own_code
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
@@ -39,6 +40,7 @@ NOT_INHERITED = (
     "model_class",
     "retile",
     "sbatch",
+    "trust_remote_code",
 )
 # Giving one of these undoes the other.
 _STATUS = ("event", "censored")
@@ -58,18 +60,39 @@ def resolve_settings(
     values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
     if is_own_code(str(values.get("model"))):
         del values["model"]  # Whoever shares a folder must not choose what its next user imports.
+    named: set[str] = set()
     for given in (read_config(config) if config else {}, _absolute_paths(flags, Path())):
         if any(map(given.get, _STATUS)):
             values |= dict.fromkeys(_STATUS)
         values |= given
-    return _validated(dict(defaults or {}) | _without_undone(values), source=None)
+        named |= given.keys()
+    settings = _validated(dict(defaults or {}) | _without_undone(values), source=None)
+    return _as_slide_encoder_needs(settings, named)
+
+
+def _as_slide_encoder_needs(settings: Settings, named: Collection[str]) -> Settings:
+    """A preset's patch encoder and patches. They beat what is inherited, not what is `named`."""
+    record = settings.slide_encoder and SlideEncoderName.parse(settings.slide_encoder).record
+    if not record:
+        return settings
+    preset = preset_named_by(settings.encoder)
+    values = settings.model_dump() | ({"encoder": preset.name} if preset else {})
+    changed = {name: needed for name, needed in record.needs.items() if values[name] != needed}
+    if refused := [name for name in changed if name in named]:
+        wrong = (f"{flag(name)} {changed[name]}, not {values[name]}" for name in refused)
+        raise InputError(
+            f"The slide encoder {record.name} needs {'; '.join(wrong)}. Leave that out, and it "
+            "chooses its own."
+        )
+    return settings.model_copy(update=changed)
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """A file's settings. One that is None undoes an inherited value."""
     values = _absolute_paths(_read_mapping(path), path.parent)
     check_version(path, values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    values.pop("versions", None)
+    if values.pop("versions", None) is not None:  # A stored file, which may be anyone's.
+        values.pop("trust_remote_code", None)
     return values | _validated(_without_undone(values), path).model_dump(exclude_unset=True)
 
 
@@ -100,7 +123,7 @@ def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
 
 
 def write_config(path: Path, settings: Settings) -> None:
-    values = settings.model_dump(mode="json", exclude={"overwrite", "shard"})
+    values = settings.model_dump(mode="json", exclude={"overwrite", "shard", "trust_remote_code"})
     versions = {name: version(name) for name in _RECORDED_LIBRARIES}
     document = {"format_version": FORMAT_VERSION, **values, "versions": versions}
     write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
@@ -118,6 +141,8 @@ def _absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
             values[key] = (base / Path(value).expanduser()).absolute() if value else None
     if isinstance(encoder := values.get("encoder"), str | PathLike):
         values["encoder"] = anchored(str(encoder), base)
+    if isinstance(encoder := values.get("slide_encoder"), str):
+        values["slide_encoder"] = anchored_slide_encoder(encoder, base)
     return values
 
 

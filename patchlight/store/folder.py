@@ -7,7 +7,15 @@ from pathlib import Path
 from patchlight.errors import InputError
 from patchlight.store.records import digest
 
-_WORK_FOLDERS = ("outcomes", "tissue", "features", "checkpoints", "reviews", "review-log")
+_WORK_FOLDERS = (
+    "outcomes",
+    "tissue",
+    "features",
+    "vectors",
+    "checkpoints",
+    "reviews",
+    "review-log",
+)
 _WORK_FILES = ("manifest.json", "slides.csv", "reviews.csv", "tissue.html")
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
@@ -32,6 +40,7 @@ class OutputFolder:
         self.contact_sheet = root / "tissue.html"
         self.outcomes = root / "outcomes"
         self.features = root / "features"
+        self.vectors = root / "vectors"
         self.checkpoints = root / "checkpoints"
         self.reviews = root / "reviews"
         self.reviews_table = root / "reviews.csv"
@@ -74,6 +83,12 @@ class OutputFolder:
 
     def feature_file(self, slide: str, format: str) -> Path:
         return self.features / f"{slide}.{format}"
+
+    def vector(self, encoder: str, slide: str) -> Path:
+        return self.vectors / encoder / f"{slide}.h5"
+
+    def vector_failure(self, encoder: str, slide: str) -> Path:
+        return self.vectors / encoder / f"{slide}.json"
 
     def review(self, slide: str) -> Path:
         return self.reviews / f"{slide}.geojson"

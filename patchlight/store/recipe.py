@@ -6,11 +6,26 @@ from typing import Any, Literal
 
 from patchlight.errors import InputError
 from patchlight.models.encoders.catalog import EncoderIdentity
+from patchlight.models.own_code import is_own_code
 from patchlight.store.records import Record
 
 
+class SlideRecipe(Record):
+    """A slide encoder. It is known by its hashes; `revision` is the commit that had them."""
+
+    name: str
+    revision: str
+    weights_sha256: str
+    code_sha256: str
+    dimensions: int
+
+    def __str__(self) -> str:
+        hashes = f"weights {self.weights_sha256[:12] or 'none'}, code {self.code_sha256[:12]}"
+        return f"{self.name} ({f'revision {self.revision}, ' if self.revision else ''}{hashes})"
+
+
 class Recipe(Record):
-    """Features are comparable only if all of this is the same."""
+    """Features are comparable only if all of this is the same. `dimensions` is a patch's."""
 
     encoder: str
     weights_sha256: str
@@ -24,6 +39,7 @@ class Recipe(Record):
     stain: str = "none"
     # The floating-point types agree so closely that they count as one.
     precision: Literal["floating-point", "int8"] = "floating-point"
+    slide_encoder: SlideRecipe | None = None
 
     @property
     def identity(self) -> EncoderIdentity:
@@ -34,6 +50,7 @@ class Recipe(Record):
     def settings(self) -> dict[str, Any]:
         """The settings that ask for this recipe."""
         asked = self.model_dump(include={"encoder", "mpp", "patch_size", "colour", "stain"})
+        asked["slide_encoder"] = self.slide_encoder and self.slide_encoder.name
         return asked | ({"precision": "int8"} if self.precision == "int8" else {})
 
 
@@ -53,7 +70,12 @@ class Origin(Record):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
-        return cls(dimensions=recipe.dimensions, recipe=recipe, encoder=recipe.encoder)
+        return cls(
+            dimensions=(recipe.slide_encoder or recipe).dimensions,
+            recipe=recipe,
+            encoder=recipe.encoder,
+            vectors="for each slide" if recipe.slide_encoder else "for each patch",
+        )
 
     def stated(self) -> dict[str, Any]:
         """What can be compared with another tool's features."""
@@ -108,8 +130,21 @@ def require_recipe(recipe: Recipe, asked: Recipe, holder: str, remedy: str) -> N
     elif recipe.encoder != asked.encoder:
         # The weights, statistics and width follow from the encoder, and would only bury it.
         new = asked.settings()
-    if changed := differences(old, new):
+    new.pop("slide_encoder")
+    changed = differences(old, new)
+    ours, theirs = recipe.slide_encoder, asked.slide_encoder
+    if _hashes(ours) != _hashes(theirs):
+        changed.append(f"slide encoder is {ours or 'none'}, not {theirs or 'none'}")
+    if changed:
         raise InputError(f"{holder} has another recipe: its {'; its '.join(changed)}. {remedy}")
+
+
+def _hashes(encoder: SlideRecipe | None) -> tuple[str, ...]:
+    """A user's module may hold several functions, so their names count too."""
+    if encoder is None:
+        return ()
+    function = encoder.name.partition(":")[2] if is_own_code(encoder.name) else ""
+    return encoder.weights_sha256, encoder.code_sha256, function
 
 
 def require_origin(origin: Origin, asked: Origin, holder: str, remedy: str) -> None:

@@ -15,6 +15,7 @@ from pydantic import (
 
 from patchlight.models.catalog import DEFAULT_MODEL, MODELS
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
+from patchlight.models.encoders.slide_catalog import SlideEncoderName
 from patchlight.models.own_code import is_own_code
 from patchlight.models.schedule import Schedule
 
@@ -136,6 +137,11 @@ class EncodingSettings(_Group):
     encoder: str = DEFAULT_ENCODER
     """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, a path to weights, or
     MODULE:FUNCTION."""
+    slide_encoder: str | None = None
+    """Also store one vector for each slide: titan, prism or MODULE:FUNCTION. A preset chooses the
+    encoder, --mpp and --patch-size."""
+    trust_remote_code: bool = False
+    """Let a slide encoder's preset run its makers' code. No folder remembers this."""
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     """What the encoder computes in. auto is float16 on a GPU and float32 on a CPU. On recent CPUs
     int8 is the fastest; its features cannot be mixed with others."""
@@ -149,6 +155,13 @@ class EncodingSettings(_Group):
     """Also store so many randomly restained copies of the features, from which training draws."""
     format: Literal["h5", "zarr"] = "h5"
     """How features are stored."""
+
+    @field_validator("slide_encoder")
+    @classmethod
+    def _is_a_slide_encoder(cls, name: str | None) -> str | None:
+        if name:
+            SlideEncoderName.parse(name)
+        return name or None
 
 
 class ImportSettings(_Group):

@@ -11,8 +11,10 @@ from patchlight.models.encoders import gpu
 from patchlight.models.encoders.encoder import are_alike
 from patchlight.models.encoders.gpu import GpuEncoder
 from patchlight.models.encoders.network import build_network
+from patchlight.models.encoders.slide_encoder import SlideEncoder
 from patchlight.models.encoders.stain import random_stain
 from patchlight.models.encoders.weights import find_weights
+from tests.pipeline.extraction.test_slide_encoders import WIDTH, write_repository
 from tests.slides import texture
 
 
@@ -147,3 +149,12 @@ def test_each_precision_gives_the_cpus_features(make_encoder, device, precision)
     weight = next(parameter for parameter in encoder._network.parameters() if parameter.ndim == 4)
     assert weight.dtype == getattr(torch, encoder.precision)
     assert weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_slide_encoder_runs_on_the_device(device, tmp_path):
+    write_repository(tmp_path / "titan", "titan")
+    encoder = SlideEncoder(f"titan={tmp_path / 'titan'}", is_trusted=True)
+    slide = np.ones((3, WIDTH), np.float32), 512 * np.array([(0, 0), (1, 0), (4, 2)]), 512
+    expected = encoder.encode(*slide)
+    encoder.move_to(device)
+    np.testing.assert_allclose(encoder.encode(*slide), expected, atol=1e-3)

@@ -7,8 +7,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
 import transformers
+from PIL import Image
 
 import patchlight
 from patchlight import InputError
@@ -19,6 +21,7 @@ from patchlight.models.encoders.network import build_network
 from patchlight.models.encoders.timm_backbone import timm_backbone
 from patchlight.models.encoders.weights import Weights, find_weights
 from tests.models.test_encoders import PATCHES, SIZES, normalised, with_torch
+from tests.slides import texture
 
 TINY = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 OF_TRANSFORMERS = [name for name, preset in PRESETS.items() if preset.library == "transformers"]
@@ -31,7 +34,8 @@ def _no_gradients():
 
 
 def test_every_preset_has_a_test():
-    tested = {*SIZES, *OF_TRANSFORMERS, catalog.DEFAULT_ENCODER, "ctranspath", "conch", "musk"}
+    of_makers = ("ctranspath", "conch", "conch-v1.5", "musk", "musk-multiscale")
+    tested = {*SIZES, *OF_TRANSFORMERS, catalog.DEFAULT_ENCODER, *of_makers}
     assert tested == PRESETS.keys()
 
 
@@ -91,11 +95,14 @@ class MakersModel(torch.nn.Module):
         return torch.stack([torch.tensor(images.shape[-1]), images.mean()])[None]
 
     def forward(self, image, with_head, out_norm, ms_aug):
-        return self.forward_no_head(image, with_head or out_norm or ms_aug), None
+        return self.forward_no_head(image, with_head or out_norm).tile(1 + ms_aug), None
 
 
-@pytest.mark.parametrize(("name", "side_px"), [("conch", 448), ("musk", 384)])
-def test_a_makers_package_is_called_as_they_describe(name, side_px, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "side_px", "scales"),
+    [("conch", 448, 1), ("musk", 384, 1), ("musk-multiscale", 384, 2)],
+)
+def test_a_makers_package_is_called_as_they_describe(name, side_px, scales, tmp_path, monkeypatch):
     torch.save({"head.bias": torch.ones(1)}, path := tmp_path / "weights.bin")
     white = np.full((1, 32, 32, 3), 255, np.uint8)
     with pytest.raises(InputError, match="from GitHub"):
@@ -106,7 +113,42 @@ def test_a_makers_package_is_called_as_they_describe(name, side_px, tmp_path, mo
         monkeypatch.setitem(sys.modules, module, package)
     monkeypatch.setattr("timm.create_model", lambda _: MakersModel())
     mean = normalised(white, PRESETS[name].statistics).mean().item()
-    assert with_torch(f"{name}={path}", white)[0].tolist() == pytest.approx([side_px, mean], 1e-4)
+    assert with_torch(f"{name}={path}", white)[0].tolist() == pytest.approx(
+        [side_px, mean] * scales, 1e-4
+    )
+
+
+def test_conch_v15_is_a_vit_whose_tokens_one_query_attends_to(tmp_path, monkeypatch):
+    sizes = {"embed_dim": 32, "depth": 1, "num_heads": 2, "init_values": 1.0}
+    record = replace(PRESETS["conch-v1.5"], arguments=sizes)
+    monkeypatch.setitem(PRESETS, record.name, record)
+    torch.manual_seed(0)
+    trunk = timm.create_model(record.architecture, num_classes=0, **sizes).eval()
+    trunk.pos_embed.copy_(torch.randn(32))  # The same at any place, and so at any size.
+    attention = torch.nn.MultiheadAttention(768, 8, bias=False, kdim=32, vdim=32, batch_first=True)
+    norms = {"attn_pool_contrast.ln_q": 768, "attn_pool_contrast.ln_k": 32, "ln_contrast": 768}
+    pooler = {
+        "query": (query := torch.randn(1, 768)),
+        "to_q.weight": attention.q_proj_weight,
+        "to_kv.weight": torch.cat([attention.k_proj_weight, attention.v_proj_weight]),
+        "to_out.weight": attention.out_proj.weight,
+    }
+    tensors = trunk.state_dict(prefix="trunk.")
+    tensors |= {f"attn_pool_contrast.{name}": tensor for name, tensor in pooler.items()}
+    for name, width in norms.items():
+        tensors |= torch.nn.LayerNorm(width).state_dict(prefix=f"{name}.")
+    torch.save(tensors, tmp_path / "pytorch_model_vision.bin")
+
+    def normed(values):
+        return torch.nn.functional.layer_norm(values, values.shape[-1:])
+
+    patch = texture(512, 512)
+    resized = np.array(Image.fromarray(patch).resize((448, 448), Image.Resampling.BILINEAR))
+    trunk.set_input_size(448)
+    tokens = normed(trunk.forward_features(normalised(resized[None], catalog.IMAGENET)))
+    expected = normed(attention(normed(query)[None], tokens, tokens)[0][0])
+    found = with_torch(f"conch-v1.5={tmp_path}", patch[None])
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
 
 
 OWN = """

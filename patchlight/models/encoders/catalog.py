@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from patchlight.models.encoders.hub import WEIGHT_FILES
 from patchlight.models.own_code import is_own_code
 
 # "timm" is a timm model's own pooling, as it feeds its classifier, and "own" any other model's.
-Pooling = Literal["timm", "own", "stage3-mean", "cls", "cls+mean"]
-Library = Literal["timm", "transformers", "conch", "musk", "own code"]
+Pooling = Literal["timm", "own", "stage3-mean", "cls", "cls+mean", "two scales"]
+Library = Literal["timm", "transformers", "conch", "conch-v1.5", "musk", "own code"]
 Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
 DEFAULT_ENCODER = "resnet50-stage3"
@@ -34,6 +35,8 @@ class EncoderRecord:
         arguments: For timm. `swiglu` stands for packed SwiGLU layers with SiLU, and `conv_stem`
             for CTransPath's first layers.
         input_px: The size to which patches are brought, if it takes only one.
+        resampling: How they are brought to it.
+        files: The names that its weights may have, if not the usual ones.
         tried: Whether patchlight has been run with the real weights.
     """
 
@@ -49,6 +52,8 @@ class EncoderRecord:
     revision: str | None = None
     library: Library = "timm"
     input_px: int | None = None
+    resampling: Literal["bicubic", "bilinear"] = "bicubic"
+    files: tuple[str, ...] = WEIGHT_FILES
     pathology: bool = True
     tried: bool = False
 
@@ -144,8 +149,13 @@ _RECORDS = (
                   arguments={"conv_stem": True}, dimensions=768, input_px=224),
     _gated("conch", "conch_ViT-B-16", "MahmoodLab/conch", _NC_ND,
            statistics=CLIP, pooling="own", dimensions=512, library="conch", input_px=448),
+    _gated("conch-v1.5", "vit_large_patch16_224", "MahmoodLab/conchv1_5", _NC_ND,
+           arguments=_SCALED, pooling="own", dimensions=768, library="conch-v1.5", input_px=448,
+           resampling="bilinear", files=("pytorch_model_vision.bin",)),
     _gated("musk", "musk_large_patch16_384", "xiangjx/musk", _NC_ND,
            statistics=HALF, dimensions=1024, library="musk", input_px=384),
+    _gated("musk-multiscale", "musk_large_patch16_384", "xiangjx/musk", _NC_ND,
+           statistics=HALF, pooling="two scales", dimensions=2048, library="musk", input_px=384),
 )
 # fmt: on
 PRESETS = {record.name: record for record in _RECORDS}
@@ -177,6 +187,14 @@ def split_local(name: str) -> tuple[str | None, Path | None]:
         return named[1], Path(named[2]).expanduser()
     is_path = re.search(r"[/\\]|^[.~]|\.(safetensors|bin|pth?)$", name)
     return (None, Path(name).expanduser()) if is_path else (name, None)
+
+
+def preset_named_by(name: str) -> EncoderRecord | None:
+    """The preset that any way of naming an encoder means, as far as the name tells."""
+    known, path = split_local(name)
+    if path is not None and known is None:
+        return preset_of_folder(path) or preset_of_folder(path.parent)
+    return find_preset(str(known).partition("@")[0])
 
 
 def anchored(name: str, base: Path) -> str:

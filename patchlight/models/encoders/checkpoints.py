@@ -1,5 +1,6 @@
 """Reading a file of weights, without running anything in it."""
 
+import hashlib
 import math
 import re
 import zipfile
@@ -9,7 +10,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from patchlight.text import listing
@@ -52,6 +53,15 @@ def read_checkpoint(path: Path) -> Tensors:
         for name, tensor in tensors.items()
         if isinstance(tensor, Tensor)
     }
+
+
+def state_sha256(module: nn.Module) -> str:
+    """For weights that come from code, and so have no file."""
+    digest = hashlib.sha256()
+    for name, tensor in module.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def require_fit(missing: Iterable[str], extra: Iterable[str]) -> None:

@@ -32,7 +32,7 @@ def hub_file(
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
 
-    if names[0] in WEIGHT_FILES:
+    if not names[0].endswith(".json"):
         log.info("Downloading the weights of %s; later runs reuse them.", repository)
     for name in names:
         try:
@@ -43,6 +43,21 @@ def hub_file(
                 is_gated = gated or isinstance(error, GatedRepoError)
                 raise InputError(_failure(repository, error, is_gated)) from error
     raise InputError(f"{repository} has no {' or '.join(names)}. Check the encoder's name.")
+
+
+def hub_folder(repository: str, names: Sequence[str], revision: str) -> Path:
+    """The folder with these files of a gated repository, and all of its Python modules."""
+    cached = [cached_file(repository, [name], revision) for name in names]
+    if all(cached) and cached[0]:
+        return cached[0].parent
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading the code and weights of %s; later runs reuse them.", repository)
+    try:
+        wanted = [*names, "*.py"]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+    except Exception as error:
+        raise InputError(_failure(repository, error, is_gated=True)) from error
 
 
 def _failure(repository: str, error: Exception, is_gated: bool) -> str:

@@ -115,7 +115,7 @@ def _computed(node: NodeProto, values: Tensor, *others: Any) -> Tensor:
         "stride": given.get("strides"),
         "padding": given.get("pads", [0, 0])[:2],
     }
-    pooling = window | {"ceil_mode": bool(given.get("ceil_mode"))}
+    pooling: dict[str, Any] = window | {"ceil_mode": bool(given.get("ceil_mode"))}
     match node.op_type:
         case "Conv":
             return functional.conv2d(values, *others, **window | {"dilation": given["dilations"]})

@@ -1,6 +1,5 @@
 """An encoder as a frozen torch module that takes uint8 patches."""
 
-import hashlib
 import logging
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.nn import functional
 
 from patchlight.errors import InputError
 from patchlight.models.encoders.catalog import EncoderIdentity, EncoderRecord, Statistics
-from patchlight.models.encoders.checkpoints import read_checkpoint
+from patchlight.models.encoders.checkpoints import read_checkpoint, state_sha256
 from patchlight.models.encoders.other_backbones import OTHER_BACKBONES
 from patchlight.models.encoders.timm_backbone import timm_backbone
 from patchlight.models.encoders.weights import Weights
@@ -32,7 +31,7 @@ class EncoderNetwork(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.pooling = record.pooling if record.library == "timm" else "own"
-        self.input_px = record.input_px
+        self.input_px, self.resampling = record.input_px, record.resampling
         for name, values in zip(("mean", "std"), statistics, strict=True):
             self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
         self.eval().requires_grad_(False)
@@ -40,7 +39,9 @@ class EncoderNetwork(nn.Module):
     def forward(self, patches: Tensor) -> Tensor:
         images = patches.permute(0, 3, 1, 2).float()
         if self.input_px not in (None, images.shape[-1]):
-            images = functional.interpolate(images, self.input_px, mode="bicubic", antialias=True)
+            images = functional.interpolate(
+                images, self.input_px, mode=self.resampling, antialias=True
+            )
             images = images.clamp(0, 255)
         images = (images - self.mean) / self.std
         if self.pooling in ("timm", "own"):
@@ -68,7 +69,7 @@ def build_network(weights: Weights, size_px: int) -> tuple[EncoderNetwork, Encod
         raise InputError(_failure(weights, size_px, error)) from error
     if record.input_px not in (None, size_px):
         log.info("%s takes %d px, so patches are resized to that.", record.name, record.input_px)
-    sha256 = weights.sha256 or _state_sha256(backbone)
+    sha256 = weights.sha256 or state_sha256(backbone)
     return network, EncoderIdentity(record.name, sha256, record.pooling, mean, std, shape[1])
 
 
@@ -99,14 +100,6 @@ def _own_backbone(name: str) -> tuple[nn.Module, Statistics]:
 
 def _timms_statistics(backbone: Any) -> Statistics:
     return tuple(backbone.pretrained_cfg["mean"]), tuple(backbone.pretrained_cfg["std"])
-
-
-def _state_sha256(backbone: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in backbone.state_dict().items():
-        digest.update(name.encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def _failure(weights: Weights, size_px: int, error: Exception) -> str:

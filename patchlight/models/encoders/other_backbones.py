@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from patchlight.errors import InputError
 from patchlight.models.encoders.catalog import EncoderRecord
 from patchlight.models.encoders.checkpoints import read_checkpoint, require_fit
+from patchlight.models.encoders.conch import ConchV15
 
 
 class FromTransformers(nn.Module):
@@ -63,21 +64,30 @@ class Conch(nn.Module):
 
 
 class Musk(nn.Module):
-    """MUSK's class token at one scale, with no head and no normalising."""
+    """MUSK's class token, with no head and no normalising, at one scale or at two."""
 
     def __init__(self, record: EncoderRecord, path: Path) -> None:
         super().__init__()
         # Importing it makes the architecture known to timm.
-        _package(record, "musk.modeling", "install lilab-stanford/MUSK from GitHub")
+        remedy = "install lilab-stanford/MUSK from GitHub, and fairscale and einops"
+        _package(record, "musk.modeling", remedy)
+        self._has_two_scales = record.pooling == "two scales"
         self.model = timm.create_model(record.architecture)
         loading = self.model.load_state_dict(read_checkpoint(path), strict=False, assign=True)
         require_fit(loading.missing_keys, ())
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(image=images, with_head=False, out_norm=False, ms_aug=False)[0]
+        return self.model(
+            image=images, with_head=False, out_norm=False, ms_aug=self._has_two_scales
+        )[0]
 
 
-OTHER_BACKBONES = {"transformers": FromTransformers, "conch": Conch, "musk": Musk}
+OTHER_BACKBONES = {
+    "transformers": FromTransformers,
+    "conch": Conch,
+    "conch-v1.5": ConchV15,
+    "musk": Musk,
+}
 
 
 def _package(record: EncoderRecord, module: str, remedy: str) -> Any:

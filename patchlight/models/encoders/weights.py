@@ -19,6 +19,7 @@ from patchlight.models.encoders.catalog import (
     EncoderIdentity,
     EncoderRecord,
     find_preset,
+    preset_named_by,
     preset_of_folder,
     split_local,
 )
@@ -74,7 +75,7 @@ def find_weights(name: str) -> Weights:
 def _download(record: EncoderRecord) -> Path:
     if record.library == "transformers":
         hub_file(record.repository, ["config.json"], record.revision, record.gated)
-    return hub_file(record.repository, WEIGHT_FILES, record.revision, record.gated)
+    return hub_file(record.repository, record.files, record.revision, record.gated)
 
 
 def _on_hub(name: str) -> EncoderRecord:
@@ -87,7 +88,8 @@ def _on_hub(name: str) -> EncoderRecord:
 
 
 def _local(name: str, known: str | None, path: Path) -> tuple[EncoderRecord, Path]:
-    files = [path / file for file in WEIGHT_FILES] if path.is_dir() else [path]
+    names = preset.files if (preset := preset_named_by(name)) else WEIGHT_FILES
+    files = [path / file for file in names] if path.is_dir() else [path]
     file = next((path for path in files if path.is_file()), None)
     if file is None:
         raise InputError(

@@ -10,6 +10,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile
+from patchlight.features.feature_set import FeatureSet, folder_features, vectors_label, with_vectors
 from patchlight.models.encoders.catalog import is_general_purpose
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.plan import plan_slides
@@ -57,9 +58,28 @@ class SlideBatch:
     ) -> dict[str, Outcome]:
         """Store each slide's features, perhaps for a model that was trained on ones `like` these.
 
-        `check` may refuse the recipe before anything is written.
+        `check` may refuse the recipe before anything is written. With a slide encoder, each
+        slide's vector is stored too.
         """
-        return self._process("encode", check, like)
+        if self.settings.slide_encoder is None:
+            return self._process("encode", check, like)
+        from patchlight.pipeline.extraction.vectors import VectorJob
+
+        vectors, recipes = VectorJob(self.settings), []
+
+        def check_both(of_patches: Recipe) -> None:
+            recipes.append(vectors.recipe_after(of_patches))
+            check(recipes[0])
+
+        outcomes = self._process("encode", check_both, like)
+        if recipes:
+            outcomes |= vectors.run(self.folder, recipes[0], outcomes, self.progress)
+        return outcomes
+
+    def features(self, outcomes: Mapping[str, Outcome]) -> FeatureSet:
+        """What `extract` has stored for a model: the vectors, if there is a slide encoder."""
+        patches = folder_features(self.folder, only=outcomes)
+        return with_vectors(patches, self.folder, vectors_label(self.settings.slide_encoder))
 
     def _process(
         self,

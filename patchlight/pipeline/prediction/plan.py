@@ -49,7 +49,9 @@ def plan_patients(
     others = [s for s in stored if s not in features.outcomes and patient_of[s] in touched]
     outcomes = read_outcomes(folder) if others else {}
     others = [slide for slide in others if slide in outcomes and outcomes[slide].status == "done"]
-    companions = reopened_features(folder, map(outcomes.__getitem__, others))
+    companions = reopened_features(
+        folder, map(outcomes.__getitem__, others), settings.slide_encoder
+    )
     if lost := [slide for slide in others if slide not in companions.files]:
         raise InputError(
             f"{folder.root} has other slides of the same patients, whose features are no longer "

@@ -16,7 +16,6 @@ import safetensors.torch
 from patchlight.atomic import atomic
 from patchlight.cohort.splits import Split
 from patchlight.errors import InputError
-from patchlight.features.cache import FeatureFile
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import find_record
 from patchlight.models.devices import stopping_without_memory
@@ -198,8 +197,7 @@ class CrossValidation:
         patients = {study.cohort.rows[slide].patient for slide in slides}
         weights = pack_weights(models, meter)
         weights_sha256 = hashlib.sha256(weights).hexdigest()
-        example = study.features.files[slides[0]]
-        inputs = example.info.inputs if isinstance(example, FeatureFile) else None
+        inputs = study.features.files[slides[0]].inputs
         is_independent = all(model.independent_instances for model in models)
         # Only a background says what a normal patch is, and so gives a patch a probability.
         has_probability = is_independent and study.background is not None

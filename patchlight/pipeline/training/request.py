@@ -39,6 +39,7 @@ _ASKED_IF_GIVEN = {
     "learning_rate",
     "width",
     "annotations",
+    "slide_encoder",
 }
 # Patients keep their folds for as long as these stay the same.
 _DEAL_FOLDS = ("target", "task", "event", "folds", "seed", "folds_by_site", "fold_column", "splits")

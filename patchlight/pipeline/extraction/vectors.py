@@ -1,0 +1,92 @@
+"""The step after patch features: a slide encoder's vector for each slide. No slide is read."""
+
+import logging
+from collections.abc import Mapping
+
+from patchlight.errors import SlideError
+from patchlight.features.cache import FeatureFile, checksum
+from patchlight.features.vectors import current_vector, write_vector
+from patchlight.models.devices import resolve_devices, use_cpus
+from patchlight.models.encoders.slide_catalog import SlideEncoderName
+from patchlight.models.encoders.slide_encoder import SlideEncoder
+from patchlight.progress import Progress
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.recipe import Recipe, SlideRecipe
+from patchlight.store.settings import Settings
+from patchlight.text import count
+
+log = logging.getLogger(__name__)
+
+
+class VectorJob:
+    """It loads the slide encoder at once, so that no hours of encoding come before a refusal."""
+
+    def __init__(self, settings: Settings) -> None:
+        assert settings.slide_encoder is not None
+        self._settings = settings
+        self._encoder = SlideEncoder(settings.slide_encoder, settings.trust_remote_code)
+        self._label = SlideEncoderName.parse(settings.slide_encoder).label
+
+    def recipe_after(self, patches: Recipe) -> Recipe:
+        encoder = self._encoder
+        slide_encoder = SlideRecipe(
+            name=encoder.name,
+            revision=encoder.revision,
+            weights_sha256=encoder.weights_sha256,
+            code_sha256=encoder.code_sha256,
+            dimensions=encoder.dimensions(patches.dimensions),
+        )
+        return patches.model_copy(update={"slide_encoder": slide_encoder})
+
+    def run(
+        self,
+        folder: OutputFolder,
+        recipe: Recipe,
+        outcomes: Mapping[str, Outcome],
+        progress: Progress,
+    ) -> dict[str, Outcome]:
+        """Store the vectors that are missing or stale. Gives the outcomes of slides that failed."""
+        done = [outcome for outcome in outcomes.values() if outcome.status == "done"]
+        self._encoder.move_to(resolve_devices(self._settings.local_device)[0])
+        failed, stored = {}, 0
+        with use_cpus(self._settings.workers):
+            for number, outcome in enumerate(done, 1):
+                slide = outcome.slide
+                try:
+                    stored += self._store(folder, recipe, slide)
+                    folder.vector_failure(self._label, slide).unlink(missing_ok=True)
+                except SlideError as error:
+                    failed[slide] = outcome.with_status("failed", str(error))
+                    failed[slide].save(folder.vector_failure(self._label, slide))
+                progress("Encoding slide vectors", number, len(done))
+        if there := len(done) - len(failed):
+            log.info(
+                "Vectors of %s, %d of them new, are in %s. Give that folder to train or explore.",
+                count(there, "slide"),
+                stored,
+                folder.vectors / self._label,
+            )
+        return failed
+
+    def _store(self, folder: OutputFolder, recipe: Recipe, slide: str) -> bool:
+        """Whether the vector had to be made."""
+        file = FeatureFile.open(folder.feature_file(slide, self._settings.format))
+        path, made = folder.vector(self._label, slide), recipe.slide_encoder
+        assert made is not None
+        if (earlier := current_vector(path, file)) and earlier.info.recipe.slide_encoder == made:
+            return False
+        path.unlink(missing_ok=True)
+        features, layout = file[:], file.layout()
+        if checksum(features) != file.crc32:
+            raise SlideError(
+                f"{file.path} has changed since it was written. Delete it, and extract."
+            )
+        vector = self._encoder.encode(features, layout.coords, layout.footprint_px)
+        if len(vector) != made.dimensions:
+            raise SlideError(
+                f"The slide encoder gave {len(vector):,} values, and {made.dimensions:,} in its "
+                "trial. It must give as many for every slide."
+            )
+        write_vector(path, vector, recipe, file)
+        return True
