@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST ?= .venv/lowest
 INSTALLED := .venv/.installed
 # The tests' models are tiny, so threads only get in the way of two test processes.
 # Those that training starts must not spin on the other process's core.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
 
-.PHONY: install demo test test-browser test-cluster test-image lint
+.PHONY: install demo test test-browser test-cluster test-image test-lowest lint
 
 install: $(INSTALLED)
 
@@ -28,6 +29,14 @@ test-cluster: install
 
 test-image: install
 	$(PYTEST) tests/cluster/test_image.py
+
+# The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
+test-lowest: install
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --only-binary :all: \
+		--requirement pyproject.toml --editable . "pytest>=8" "hypothesis>=6.100" "pandas>=2.2.2"
+	$(LOWEST)/bin/python -m patchlight demo --out $(LOWEST)/demo
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest tests/models/test_int8.py tests/models/test_own_backbones.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -26,13 +26,12 @@ RUN pip install --no-cache-dir --no-deps /tmp/source \
     && rm -rf /tmp/source \
     && mkdir /weights /data
 
-# Nothing here needs a home, a known user id or a writable root.
-# Apptainer brings in the user's home, whose own Python packages must not shadow these.
-ENV HF_HOME=/weights \
+# Nothing here needs a known user id or a writable root. No cache in /tmp has a fixed name:
+# Apptainer shares /tmp among a node's users. It replaces HOME with the user's own, whose Python
+# packages must not shadow these.
+ENV HOME=/tmp \
+    HF_HOME=/weights \
     PATCHLIGHT_CACHE=/weights/patchlight \
-    MPLCONFIGDIR=/tmp/patchlight-matplotlib \
-    TORCHINDUCTOR_CACHE_DIR=/tmp/patchlight-compiled \
-    TRITON_CACHE_DIR=/tmp/patchlight-compiled/triton \
     PYTHONNOUSERSITE=1 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000

@@ -88,8 +88,8 @@ def test_the_demo_runs_in_the_image_as_any_user_with_nothing_writable_but_its_ou
         f"--volume={tmp_path}/data:/data",
     ]
     inside = ["run", *options, "--env=HF_HUB_OFFLINE=1", buildah("from", "patchlight"), "--"]
-    buildah(*inside, "sh", "-c", 'test ! -w / -a ! -w "$HOME" -a ! -w /opt/patchlight')
-    buildah(*inside, "python", "-c", "import ray, transformers")
+    buildah(*inside, "sh", "-c", "test ! -w / -a ! -w /opt/patchlight")
+    buildah(*inside, "python", "-c", "import einops, environs, ray, transformers")
     assert "CUDA 1" in buildah(*inside, "patchlight", "doctor", "--encoder=resnet18.a1_in1k")
     assert "24 slides: 24 done" in buildah(*inside, "patchlight", "demo")
     assert (tmp_path / "data" / "patchlight-demo" / "report.html").stat().st_uid == USER
