@@ -31,10 +31,12 @@ test-image: install
 	$(PYTEST) tests/cluster/test_image.py
 
 # The oldest version of each dependency that pyproject.toml allows, in an environment of its own.
+# torchvision is named because its newest release would bring the newest torch.
 test-lowest: install
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
 	$(BIN)/uv pip install --python $(LOWEST) --resolution lowest-direct --only-binary :all: \
-		--requirement pyproject.toml --editable . "pytest>=8" "hypothesis>=6.100" "pandas>=2.2.2"
+		--requirement pyproject.toml --editable . "torchvision>=0.21" \
+		"pytest>=8" "hypothesis>=6.100" "pandas>=2.2.2"
 	$(LOWEST)/bin/python -m patchlight demo --out $(LOWEST)/demo
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest tests/models/test_int8.py tests/models/test_own_backbones.py
 

@@ -3,7 +3,17 @@
 import sys
 from importlib import import_module
 
-PARTS = ("reader", "feeding", "extraction", "epoch", "training", "heatmap", "viewer", "memory")
+PARTS = (
+    "reader",
+    "feeding",
+    "extraction",
+    "precisions",
+    "epoch",
+    "training",
+    "heatmap",
+    "viewer",
+    "memory",
+)
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or PARTS:

@@ -1,4 +1,4 @@
-"""Whole `train` against the first release, and drawing a sample from another tool's file."""
+"""Whole `train` against an earlier release, and drawing a sample from another tool's file."""
 
 import os
 import resource
@@ -11,12 +11,13 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from benchmarks.accuracy import ocelot
 from benchmarks.accuracy.data import large_bags
-from benchmarks.common import WORK, print_table
+from benchmarks.common import WORK, data_folder, print_table
 from benchmarks.make_large_bags import FOOTPRINT_PX
 from patchlight.features.foreign import ForeignFile
 
-PROJECT, RELEASE = Path(__file__).parents[2], "0a607b1"
+PROJECT, RELEASE = Path(__file__).parents[2], "ac81b6c"
 
 
 def released_source() -> Path:
@@ -28,14 +29,23 @@ def released_source() -> Path:
     return folder
 
 
-def train_cpu_s(source: Path) -> float:
+def studies() -> dict[str, list[object]]:
+    """The arguments of `train`."""
+    large = large_bags("train", 100, 64, 256)
+    geometry = [f"--footprint-px={FOOTPRINT_PX}", "--slide-mpp=0.5"]
+    return {
+        "OCELOT": [ocelot.extracted(), f"--labels={data_folder()}/ocelot/labels.csv"],
+        "Large bags": [large / "features", f"--labels={large}/labels.csv", "--folds=3", *geometry],
+    }
+
+
+def train_cpu_s(source: Path, arguments: list[object]) -> float:
     """From starting Python to the report, with every heatmap."""
-    cohort, before = large_bags("train", 100, 64, 256), _children_cpu_s()
-    flags = [f"--labels={cohort}/labels.csv", f"--footprint-px={FOOTPRINT_PX}", "--slide-mpp=0.5"]
+    before = _children_cpu_s()
     with tempfile.TemporaryDirectory() as out:
-        words = ["-m", "patchlight", "train", cohort / "features", "--out", out, *flags]
+        words = ["-m", "patchlight", "train", *map(str, arguments), "--out", out]
         subprocess.run(
-            [sys.executable, "-P", *words, "--folds=3", "--workers=1", "--device=cpu"],
+            [sys.executable, "-P", *words, "--workers=1", "--device=cpu"],
             env=os.environ | {"PYTHONPATH": str(source)},
             capture_output=True,
             check=True,
@@ -59,9 +69,11 @@ def sample_ms(chunks: tuple[int, int] | None) -> float:
 
 
 def main() -> None:
-    then, now = train_cpu_s(released_source()), train_cpu_s(PROJECT)
-    row = [f"{then:.0f}", f"{now:.0f}", f"{then / now:.1f}"]
-    print_table([f"{RELEASE}, CPU s", "Now, CPU s", "Ratio"], [row])
+    rows = []
+    for name, arguments in studies().items():
+        then, now = (train_cpu_s(source, arguments) for source in (released_source(), PROJECT))
+        rows.append([name, f"{then:.0f}", f"{now:.0f}", f"{now / then:.2f}"])
+    print_table(["", f"{RELEASE}, CPU s", "Now, CPU s", "Ratio"], rows)
     whole, by_row = sample_ms(None), sample_ms((1, 1024))
     row = [f"{whole:.1f}", f"{by_row:.1f}", f"{by_row / whole:.2f}"]
     print_table(["One block, ms", "One-row chunks, ms", "Ratio"], [row])
