@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -24,7 +24,7 @@ class ConchV15(nn.Module):
             self.trunk: Any = timm.create_model(
                 record.architecture, num_classes=0, img_size=record.input_px, **record.arguments
             )
-            self.attn_pool_contrast = _Pooler(self.trunk.embed_dim)
+            self.attn_pool_contrast = _Pooler(cast(int, self.trunk.embed_dim))
             self.ln_contrast = nn.LayerNorm(WIDTH)
         tensors = read_checkpoint(path)
         if (positions := tensors.get("trunk.pos_embed")) is not None:
