@@ -54,7 +54,7 @@ def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
             for text, slides in shown.items()
         ]
         if more := len(said) - sum(map(len, shown.values())):
-            notes[-1] += f" slides.csv has the like for {more:,} more."
+            notes[-1] += f" The like holds for {more:,} more."
     versions = [
         outcome.detector for outcome in outcomes if outcome.status == "done" and outcome.inputs
     ]

@@ -42,6 +42,15 @@ class Annotations:
         )
         return replace(self, regions=[replace(region, name=name or None) for region, name in names])
 
+    def without_ignored(self) -> "Annotations":
+        """The other regions, less the areas that are to be ignored."""
+        regions = self.as_classes(IGNORED.__eq__).regions
+        holes = shapely.union_all([r.shape for r in regions if r.name == IGNORED])
+        rest = [r for r in regions if r.name != IGNORED]
+        return replace(
+            self, regions=[replace(r, shape=r.shape - holes) for r in rest] if holes else rest
+        )
+
     def only(self, is_known: Callable[[str], object]) -> "Annotations":
         """The regions of the known classes. The others count as unused."""
         regions = self.as_classes(is_known).regions
@@ -93,9 +102,15 @@ def read_annotations(path: Path, canvas: Canvas | None) -> Annotations:
         for o in objects
     ]
     return Annotations(
-        [o for o in objects if isinstance(o, Region)],
+        [_if_ignored(o) for o in objects if isinstance(o, Region)],
         tuple(o for o in objects if isinstance(o, str)),
     )
+
+
+def _if_ignored(region: Region) -> Region:
+    """QuPath's own class for such areas is Ignore*."""
+    is_ignored = (region.name or "").casefold().rstrip("*") == IGNORED
+    return replace(region, parents=(*region.parents, IGNORED)) if is_ignored else region
 
 
 def is_annotated(

@@ -123,8 +123,10 @@ def check_whole(path: Path) -> None:
 
 
 def _is_cut(path: Path) -> bool:
+    # tifffile takes any file that is called .ndpi for one, whose offsets are wider.
+    is_other = openslide.OpenSlide.detect_format(path) not in (None, "hamamatsu")
     try:
-        with tifffile.TiffFile(path) as tiff:
+        with tifffile.TiffFile(path, is_ndpi=False if is_other else None) as tiff:
             pages = [] if tiff.is_ndpi else [page.aspage() for page in tiff.pages]
             ends = [np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages]
             if len(tiff.pages):
@@ -132,7 +134,9 @@ def _is_cut(path: Path) -> bool:
                 ends += struct.unpack(
                     tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize)
                 )
-            return not len(tiff.pages) or max(ends, default=0) > tiff.filehandle.size
+            # A copy that was given its whole size at once has zeros where its pages are to come.
+            is_blank = not (len(tiff.pages) and all(page.tags for page in pages))
+            return is_blank or max(ends, default=0) > tiff.filehandle.size
     except (tifffile.TiffFileError, struct.error):
         return True
     except ValueError:

@@ -49,7 +49,9 @@ def write_czi(path, bits=8):
     )
     # The library states no depth, so the header is pointed at a segment of metadata that does.
     segment = struct.pack("<16sqqi252x", b"ZISRAWMETADATA", *[256 + len(xml)] * 2, len(xml))
-    data = data[:92] + struct.pack("<q12x", len(data)) + data[112:] + segment + xml.encode()
+    attachments = struct.pack("<16sqq256x", b"ZISRAWATTDIR", 256, 256)
+    places = struct.pack("<q4xq", len(data) + len(attachments), len(data))
+    data = data[:92] + places + data[112:] + attachments + segment + xml.encode()
     for axis in (b"Z", b"T"):
         data = data.replace(axis + bytes(7) + b"\1", b"C" + bytes(7) + b"\1")
     path.write_bytes(data)
@@ -142,3 +144,15 @@ def test_dicom_is_known_by_its_content(tmp_path, data):
     )
     with Slide(slides["first"]) as slide:
         assert slide.mpp == pytest.approx(0.499)
+
+
+def test_a_misnamed_slide_is_not_damaged_and_one_that_ends_in_zeros_is(tmp_path, data):
+    content = (data / "slides" / "CMU-1-Small-Region.svs").read_bytes()
+    (tmp_path / "a.ndpi").write_bytes(content)
+    (tmp_path / "b.svs").write_bytes(content[:500_000].ljust(len(content), b"\0"))
+    failed = patchlight.check(tmp_path, workers=1).failed
+    assert list(failed) == ["b"]
+    assert (
+        patchlight.tile(tmp_path / "a.ndpi", out=tmp_path / "out", workers=1).counts["pending"] == 1
+    )
+    assert "damaged" in failed["b"]

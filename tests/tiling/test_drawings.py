@@ -190,3 +190,8 @@ def test_training_and_evaluation_take_derived_classes_and_count_the_rest(trained
     patch = patchlight.evaluate(tmp_path / "out", **named).metrics["patch"]
     assert patch["positives"] == result.metrics["marks"]["patches"]["tumor"]
     assert patch["notes"] == ["Not used of the annotations: 6 lines left open."]
+
+
+def test_qupaths_ignore_is_cut_out_of_the_other_regions(tmp_path):
+    drawn = read(tmp_path, [square(0, 0, 400), derived(0, 0, 100, "Ignore*")])
+    assert areas(drawn.without_ignored()) == [("tumor", 150_000)]

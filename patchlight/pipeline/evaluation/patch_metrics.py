@@ -118,7 +118,11 @@ def patch_metrics(
                 else Annotations([])
             )
             known = drawn[-1].as_classes(
-                lambda n: same_text(n) in wanted or (not annotation_classes and names_a_lesion(n))
+                lambda n: (
+                    n == IGNORED
+                    or same_text(n) in wanted
+                    or (not annotation_classes and names_a_lesion(n))
+                )
             )
             slides[name] = _read(scores, known.regions, positive)
         except InputError as error:

@@ -22,11 +22,11 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
 from patchlight.store.settings import Settings
 from patchlight.text import same_text
-from patchlight.tiling.annotations import IGNORED, Annotations, is_annotated, unused_notes
+from patchlight.tiling.annotations import Annotations, is_annotated, unused_notes
 from patchlight.tiling.corrections import corrected, read_corrections
 from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
-from patchlight.tiling.label_masks import is_mask, read_regions
+from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.quality import Sample
 from patchlight.tiling.slide import Slide, canvas_of
@@ -145,12 +145,8 @@ def _drawn(
         set(map(same_text, settings.roi_class)),
     )
 
-    def is_tiled(name: str) -> bool:
-        return same_text(name) in wanted if wanted else not (is_mask(path) and name == IGNORED)
-
-    roi = (
-        read_regions(path, settings.annotation_value, canvas).only(is_tiled)
-        if job.roi_path
-        else None
-    )
+    roi = None
+    if job.roi_path:
+        roi = read_regions(path, settings.annotation_value, canvas).without_ignored()
+        roi = roi.only(lambda name: not wanted or same_text(name) in wanted)
     return roi, read_corrections(Path(job.mask_path), canvas) if job.mask_path else None
