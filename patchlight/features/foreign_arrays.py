@@ -1,6 +1,7 @@
 """The features and coordinates in another tool's .h5, .npy or .pt file. Nothing in it is run."""
 
 import pickle
+import threading
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from patchlight.errors import SlideError
 from patchlight.text import listing
 
 _NAMES = ("features", "feats", "patch_embeddings")
+
+# NumPy reads its header with `ast`, which in Python 3.11 can fail if two threads do so at once.
+_PARSING = threading.Lock()
 
 
 @contextmanager
@@ -33,7 +37,9 @@ def arrays_in(path: Path) -> Iterator[tuple[Any, Any]]:
     """The features, and the coordinates or None."""
     with naming_errors(path):
         if path.suffix.lower() == ".npy":
-            yield np.load(path, mmap_mode="r", allow_pickle=False), None
+            with _PARSING:
+                array = np.load(path, mmap_mode="r", allow_pickle=False)
+            yield array, None
         elif path.suffix.lower() == ".pt":
             yield _chosen(_saved_by_torch(path), np.ndarray)
         else:
