@@ -19,7 +19,6 @@ settings.load_profile("seeded")
 def _quick_and_private(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATCHLIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr("patchlight.tasks.intervals.RESAMPLES", 50)
         patch.setattr("patchlight.pipeline.prediction.arrivals.QUIET_S", 0.0)
         yield
 

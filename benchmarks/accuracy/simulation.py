@@ -4,6 +4,7 @@ import tempfile
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,46 +12,57 @@ from scipy import stats
 
 import patchlight
 from benchmarks.common import print_table, remembered
-from patchlight.pipeline.evaluation.comparison import paired_differences
-from patchlight.store.model_info import Calibration
+from patchlight.store.predictions import BagPrediction
 from patchlight.tasks.classification import Classification
 from patchlight.tasks.scoring import LabelledPredictions
 
-STUDIES = 400
-# Patients, how many of them are positive, the true AUROC, and the positives' spread of scores.
-SETTINGS = ((30, 15, 0.98, 1), (30, 15, 0.8, 1), (30, 6, 0.98, 2), (200, 20, 0.98, 1))
-MEASURES = ("auroc", "average_precision", "balanced_accuracy", "sensitivity", "specificity", "ppv")
+STUDIES, TRUE_AUROC = 1000, 0.85
+# Patients, the fewest and most slides of one, their correlation, and whether they share a label.
+SETTINGS = (
+    *((patients, (1, 1), 0, True) for patients in (16, 50, 200)),
+    *product((16, 50), ((5, 5), (20, 20), (1, 20)), (0, 0.5, 1), [True]),
+    *product([16], [(1, 20)], (0, 0.5, 1), [False]),
+    (200, (1, 20), 0.5, True),
+)
+MEASURES = ("auroc", "sensitivity", "balanced_accuracy")
 TASK = Classification("label", ("no", "yes"), "yes")
 PREVALENCE, COHORTS = 0.1, 3
 
 
-def predicted(scores: np.ndarray, labels: np.ndarray) -> LabelledPredictions:
-    names = np.arange(len(labels)).astype(str)
-    predictions = (TASK.predict(np.array([0, score]), Calibration()) for score in scores)
-    return LabelledPredictions(names, names, labels, np.fromiter(predictions, object))
+def draw(
+    rng: np.random.Generator,
+    patients: int,
+    slides: tuple[int, int],
+    correlation: float,
+    is_shared: bool,
+) -> LabelledPredictions:
+    """Normal scores, of which a patient's slides share a part."""
+    patient = np.arange(patients).repeat(rng.integers(slides[0], slides[1] + 1, patients))
+    labels = patient % 2 if is_shared else rng.integers(2, size=len(patient))
+    scores = np.sqrt(correlation) * rng.normal(size=patients)[patient]
+    scores += np.sqrt(1 - correlation) * rng.normal(size=len(patient))
+    scores += np.sqrt(2) * stats.norm.ppf(TRUE_AUROC) * (labels - 0.5)
+    calls = (BagPrediction(logits=(0, s), prediction=TASK.outputs[s > 0]) for s in scores.tolist())
+    return LabelledPredictions(patient, patient, labels, np.fromiter(calls, object))
 
 
-def draw(rng: np.random.Generator, labels: np.ndarray, area: float, spread: float) -> list:
-    """Two equally good models' predictions, from normal scores with a correlation of 0.5."""
-    gap = stats.norm.ppf(area) * np.hypot(1, spread)
-    noise = (rng.normal(size=len(labels)) + rng.normal(size=(2, len(labels)))) / np.sqrt(2)
-    return [
-        predicted(np.where(labels, gap + spread * draw, draw) - gap / 2, labels) for draw in noise
+def coverage(*setting: Any) -> dict[str, list[float]]:
+    """How often each interval holds the truth, and its width over that of exact coverage.
+
+    That is the width of one interval for all studies, around their estimates, which holds the truth
+    in 95% of them.
+    """
+    rng, right = np.random.default_rng(0), stats.norm.cdf(stats.norm.ppf(TRUE_AUROC) / np.sqrt(2))
+    studies = [
+        TASK.scoring.estimates(draw(rng, *setting))
+        for _ in range(STUDIES // (1 + (setting[0] > 50)))
     ]
-
-
-def coverage(patients: int, positives: int, area: float, spread: float) -> dict[str, float]:
-    rng, labels = np.random.default_rng(0), (np.arange(patients) < positives).astype(int)
-    truth = TASK.scoring.measure(draw(rng, labels.repeat(200_000 // patients), area, spread)[0])
-    covered = []
-    for _ in range(STUDIES):
-        results = dict(zip("ab", draw(rng, labels, area, spread), strict=True))
-        metrics = {name: TASK.scoring.performance(result) for name, result in results.items()}
-        (pair,) = paired_differences(TASK.scoring, results, metrics)
-        intervals = metrics["a"].intervals | {"difference": pair.measures["auroc"].interval}
-        known = truth | {"difference": 0}
-        covered.append({key: low <= known[key] <= high for key, (low, high) in intervals.items()})
-    return pd.DataFrame(covered).astype(float).mean().to_dict()
+    found = {}
+    for key, truth in zip(MEASURES, (TRUE_AUROC, right, right), strict=True):
+        low, high = np.transpose([study.intervals[key] for study in studies])
+        needed = 2 * np.quantile([abs(study.measures[key] - truth) for study in studies], 0.95)
+        found[key] = [np.mean((low <= truth) & (truth <= high)), np.mean(high - low) / needed]
+    return found
 
 
 def mean_probability(
@@ -81,11 +93,13 @@ def mean_probability(
 
 
 def main() -> None:
+    found = {s: remembered(f"simulation/clustered {s}", partial(coverage, *s)) for s in SETTINGS}
     rows = []
-    for setting in SETTINGS:
-        shares = remembered(f"simulation/coverage {setting}", partial(coverage, *setting))
-        rows.append([*setting, *(f"{shares[key]:.3f}" for key in (*MEASURES, "difference"))])
-    print_table(["Patients", "Positive", "AUROC", "Spread", *MEASURES, "Paired difference"], rows)
+    for patients, key in product((16, 50, 200), MEASURES):
+        covered, widths = np.transpose([found[s][key] for s in SETTINGS if s[0] == patients])
+        spans = ("{:.3f} to {:.3f}".format(*np.sort(covered)[[0, -1]]), f"{widths.max():.2f}")
+        rows.append([patients, len(covered), key, *spans])
+    print_table(["Patients", "Settings", "Measure", "Coverage", "Width at most"], rows)
     rows = []
     for study in product((100, 400), (0.6, 1.5), (("normal", "tumor"), ("wild type", "mutant"))):
         runs = [

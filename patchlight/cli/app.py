@@ -146,10 +146,12 @@ def predict(
 @app.command(sort_key=6.5)
 @with_flags(CalibrateKeywords)
 def calibrate(
-    model: Model, slides: NewSlides, /, *, labels: Labels, out: Out, config: Config = None,
+    model: Model,
+    slides: Annotated[Path | None, Parameter(help="Another lab's slides or features.")] = None,
+    /, *, out: Out, labels: AnyLabels = None, config: Config = None,
     **settings: Any,
 ) -> int:  # fmt: skip
-    """Fit a model's calls, false-alarm rates and novelty to a few of another lab's slides."""
+    """Set a model's operating point, or fit its calls to a few of another lab's slides."""
     named = {"labels": labels, "out": out, "config": config}
     return print_result(_call(patchlight.calibrate, model, slides, **settings, **named), "model")
 

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from patchlight.cli.terminal import say
-from patchlight.store.metrics import Agreement, Comparison, Difference, Metrics
+from patchlight.store.metrics import Agreement, Comparison, Difference, Metrics, Performance
+from patchlight.tasks import horizons
 from patchlight.tasks.catalog import TASKS
+from patchlight.tasks.class_scoring import ClassScoring
 from patchlight.tasks.estimates import estimate, p_text, paired_estimate
 from patchlight.tasks.scoring import Scoring
 from patchlight.text import aligned, count, listing
@@ -109,15 +111,20 @@ def _print_failures(failed: Mapping[str, str], most: int) -> None:
 
 
 def _print_metrics(metrics: Metrics) -> None:
-    scoring, other = TASKS[metrics.task].scoring_type, metrics.evaluation
+    scoring = TASKS[metrics.task].scoring_type
     if metrics.slide:
         heading = "Out of fold, by" if metrics.kind == "cross-validation" else "By"
-        say(f"{heading} {metrics.main_level}: {scoring.headline(metrics.main)}.")
-        _print_difference("Model minus baseline", scoring, metrics.against_baseline)
-    if other and other.slide != metrics.slide:
-        say(f"Against the labels given to 'evaluate': {scoring.headline(other.main)}.")
-    for part in filter(None, (metrics, other)):
-        _print_columns(part, scoring)
+        of = f", for {metrics.target}" if metrics.other_endpoints else ""
+        say(f"{heading} {metrics.main_level}{of}: {scoring.headline(metrics.main)}.")
+        _print_further(metrics, scoring)
+    for other in metrics.evaluations:
+        if other.slide != metrics.slide or other.subgroups or other.sites or other.at_prevalence:
+            say(
+                f"Against {other.endpoint or 'the labels'}, as given to 'evaluate': "
+                f"{scoring.headline(other.main)}."
+            )
+            if other is metrics.evaluation:
+                _print_further(other, scoring)
     if (patch := metrics.patch).average_precision is not None:
         say(f"By patch: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
     if patch.dice is not None:
@@ -136,12 +143,37 @@ def _print_metrics(metrics: Metrics) -> None:
     _print_cautions(metrics.cautions)
 
 
-def _print_columns(metrics: Metrics, scoring: type[Scoring]) -> None:
-    """What --by gave."""
-    if (adjusted := metrics.adjusted) and not adjusted.why_not:
-        ratio, test = (estimate(adjusted, k) for k in ("hazard_ratio_per_sd", "likelihood_ratio_p"))
-        columns = listing(adjusted.columns)
-        say(f"Adjusted for {columns}: hazard ratio {ratio} per standard deviation, {test}.")
+def _print_further(metrics: Metrics, scoring: type[Scoring]) -> None:
+    """What stands beside the main measure."""
+
+    def said(performance: Performance, *keys: str) -> str:
+        names = scoring.measures | ClassScoring.measures | horizons.MEASURES
+        known = (key for key in keys if performance.measures.get(key) is not None)
+        return ", ".join(f"{names[key].lower()} {estimate(performance, key)}" for key in known)
+
+    if calls := said(metrics.main, "sensitivity", "specificity"):
+        say(f"The calls: {calls}.")
+    for name, test in metrics.at_prevalence.items():
+        say(f"If {100 * test.prevalence['positive']:g}% are {name}: {said(test, *test.measures)}.")
+    for horizon, at in metrics.main.horizons.items():
+        say(f"By {horizon}: {said(at, 'expected', 'observed', 'brier')}.")
+    _print_difference("Combined minus clinical model", scoring, metrics.added_value)
+    _print_difference(
+        f"{'Image' if metrics.image_model else 'Model'} minus baseline",
+        scoring,
+        metrics.against_baseline,
+    )
+    if metrics.sites and (within := metrics.sites.within):
+        key = scoring.main_measure()
+        say(f"Within each {metrics.sites.column}: {scoring.measures[key]} {estimate(within, key)}.")
+    for way, words in (("", ""), ("_within_sites", ", within sites")):
+        if (adjusted := metrics.adjusted) and f"hazard_ratio_per_sd{way}" in adjusted.measures:
+            ratio, p_value = (
+                estimate(adjusted, k)
+                for k in (f"hazard_ratio_per_sd{way}", f"likelihood_ratio{way}_p")
+            )
+            lead = f"Adjusted for {listing(adjusted.columns)}" if adjusted.columns else "Unadjusted"
+            say(f"{lead}{words}: hazard ratio {ratio} per standard deviation, {p_value}.")
     for column, subgroups in metrics.subgroups.items():
         for name, group in list(subgroups.groups.items())[:MOST_REASONS]:
             say(f"{column} {name}, {count(group.n, subgroups.level)}: {scoring.headline(group)}.")

@@ -48,9 +48,15 @@ class Column:
     def numbers(self, use: str, least: float = -float("inf")) -> "Reading[float]":
         known = {v: n for v, n in vocabulary.numbers(self.values).items() if n >= least}
         expected = (
-            f"plain numbers{f' from {least:g} up' * (least == 0)}, with no mark for thousands"
+            f"plain numbers{f' from {least:g} up' * (least == 0)}, all in one unit and with no "
+            "mark for thousands"
         )
-        return Reading(self, known, expected, use).with_codes_questioned()
+        caution = (
+            f"'{self.name}' has fractions under 1 among whole numbers up to 100. A spreadsheet "
+            "keeps a cell that shows 5% as 0.05; if that is so here, give all cells one form."
+        )
+        cautions = (caution,) * vocabulary.may_hold_fractions(known.values())
+        return Reading(self, known, expected, use, cautions=cautions).with_codes_questioned()
 
     def groups(self, use: str) -> "Reading[str]":
         return Reading(self, {value: value for value in self.values}, "groups", lambda _: use)
@@ -178,7 +184,12 @@ def require_read(source: str, readings: Iterable[Reading]) -> None:
         if strange and not isinstance(taken_for := reading.taken_for, str):
             read = (f"'{v}' as {taken_for(reading.meanings[v])}" for v in sorted(reading.meanings))
             lines[-1] += f" It reads {listing(read)}." if reading.meanings else ""
-        recodings += [f"{name}:{first[v].written[name]}=" for v in reading.unread[:MOST_REFUSED]]
+        recodings += [
+            f"{name}:{row.written[name]}="
+            for value in reading.unread[:MOST_REFUSED]
+            for row in column.rows
+            if row.cells[name] == value
+        ]
         codes += reading.codes
     if lines:
         recodings = list(dict.fromkeys(recodings))

@@ -60,6 +60,16 @@ class Labels:
             for asked, column in columns.items()
         }
 
+    def covariates(self, slides: Collection[str]) -> list[Reading]:
+        """The columns of --covariate, each as numbers or as groups."""
+        columns = (self.column(name, self.labelled(slides)) for name in self.columns.covariates)
+        return [
+            column.numbers("a covariate")
+            if column.is_measurement and column.name != self.columns.site
+            else column.groups("a covariate's group").with_codes_questioned()
+            for column in columns
+        ]
+
     def read(self, slides: Collection[str], *of_task: Reading) -> list[Reading]:
         """The task's columns and the others. What has no meaning is refused at once."""
         if not self.labelled(slides):
@@ -67,7 +77,12 @@ class Labels:
                 f"No usable slide has a value in {listing(self.columns.of_label)}. Check --target."
             )
         groups = {self.columns.site: "a site", self.columns.fold: "a fold or part"}
-        readings = [*of_task, *self.subgroups(slides).values()]
+        readings = [*of_task, *self.covariates(slides)]
+        readings += [
+            r
+            for r in self.subgroups(slides).values()
+            if r.column.name not in self.columns.covariates
+        ]
         readings += [
             self.column(name, self.labelled(slides)).groups(use)
             for name, use in groups.items()

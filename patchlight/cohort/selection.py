@@ -3,9 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
 
+from patchlight.cohort.redcap import is_of_visits
 from patchlight.cohort.table_layout import Columns
-from patchlight.cohort.tables import Table
+from patchlight.cohort.tables import Table, allowed_values
 from patchlight.cohort.vocabulary import number, numbers
 from patchlight.errors import InputError
 from patchlight.store.settings import Settings
@@ -17,15 +19,8 @@ _LEAST_CODE = 999
 
 def unselected_rows(table: Table, conditions: Sequence[str]) -> set[int]:
     """The places of the rows that --where leaves out. A column may match any of its values."""
-    allowed = defaultdict(set)
-    for column, _, value in (condition.partition("=") for condition in conditions):
-        place = table.require([column.strip()], "--where COLUMN=VALUE")
-        allowed[place].add(same_id(value))
-        if same_id(value) not in map(same_id, table.column(place)):
-            raise InputError(
-                f"No row of {table.source} has {column}={value}. Check --where; the column holds "
-                f"{listing(sorted(set(table.column(place)) - {''}), 20)}."
-            )
+    # A visit with no slide has no row any more, having been merged into the slides' rows.
+    allowed = allowed_values(table, conditions, may_lack=partial(is_of_visits, table))
     left_out = {
         index
         for index, (_, cells) in enumerate(table.rows)

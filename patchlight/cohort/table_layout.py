@@ -35,7 +35,7 @@ class Columns:
         status: That of --event or of --censored.
         other_time: One that the table seems to keep beside the target, as --follow-up would be.
         by: Those of --by, by the names that the user gave.
-        are_needed: Whether the labels are to be used. If not, only the first six are read.
+        are_needed: Whether the labels are to be used. If not, only those before it are read.
     """
 
     slide: str
@@ -43,6 +43,7 @@ class Columns:
     targets: tuple[str, ...] = ()
     mpp: str | None = None
     exclude: str | None = None
+    covariates: tuple[str, ...] = ()
     are_needed: bool = False
     status: str | None = None
     is_status_censoring: bool = False
@@ -61,7 +62,17 @@ class Columns:
     def of_values(self) -> list[str]:
         """Those that hold values, and no ids."""
         return list(
-            filter(None, (*self.of_label, self.other_time, self.site, *self.by.values(), self.mpp))
+            filter(
+                None,
+                (
+                    *self.of_label,
+                    self.other_time,
+                    self.site,
+                    *self.by.values(),
+                    *self.covariates,
+                    self.mpp,
+                ),
+            )
         )
 
     @property
@@ -81,7 +92,7 @@ def read_by_slide(
         # The two tables may call the patient differently.
         patient_names = tuple(dict.fromkeys((*patient_names, *PATIENT_COLUMNS)))
         patients = read_table(path, patient_names, wanted=wanted, sheet=settings.sheet)
-        patients = flattened(patients, None, _asked_for(settings), notes)
+        patients = flattened(patients, None, _asked_for(settings), settings.where, notes)
         by_slide = read_table(settings.slide_table, slide_names)
         return join_by_patient(by_slide, patients, patient_names, notes)
     table = read_table(path, slide_names, wanted=wanted, sheet=settings.sheet)
@@ -93,7 +104,11 @@ def read_by_slide(
         return join_by_barcode(table, barcodes, slides, notes)
     if place is None and table.find(patient_names) is not None:
         table.require(slide_names, "--slide-column, or give the slides with --slide-table")
-    return table if place is None else flattened(table, place, _asked_for(settings), notes)
+    return (
+        table
+        if place is None
+        else flattened(table, place, _asked_for(settings), settings.where, notes)
+    )
 
 
 def _asked_for(settings: Settings) -> list[str]:
@@ -103,6 +118,7 @@ def _asked_for(settings: Settings) -> list[str]:
     named = (
         *(settings.target or LABEL_COLUMNS),
         *settings.by,
+        *settings.covariate,
         *chosen,
         *(getattr(settings, name) for name in single),
     )
@@ -134,11 +150,14 @@ def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns
         targets=tuple(filter(None, dict.fromkeys(targets))),
         mpp=table.named("mpp"),
         exclude=table.named("exclude"),
+        covariates=tuple(filter(None, dict.fromkeys(map(table.named, settings.covariate)))),
     )
     if not need_labels:
         return columns
     if settings.event and settings.censored:
         raise InputError("Give --event or --censored, and not both.")
+    for name in settings.covariate:
+        required(name, "covariate")
     return replace(
         columns,
         are_needed=True,

@@ -5,7 +5,7 @@ import io
 import re
 import unicodedata
 import zipfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from patchlight.errors import InputError
 from patchlight.store.tables import unescaped
-from patchlight.text import decode, listing, read_bytes
+from patchlight.text import decode, listing, read_bytes, same_id
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods")
 LARGEST_TABLE_BYTES = 100_000_000
@@ -118,6 +118,22 @@ def read_table(
             "Choose one with --sheet."
         )
     return _rectangular(tables[0], ids)
+
+
+def allowed_values(
+    table: Table, conditions: Iterable[str], may_lack: Callable[[str], bool] = lambda _: False
+) -> dict[int, set[str]]:
+    """The values that --where allows, by their column's place. One that no row has is refused."""
+    allowed: dict[int, set[str]] = {}
+    for column, _, value in (condition.partition("=") for condition in conditions):
+        place = table.require([column.strip()], "--where COLUMN=VALUE")
+        allowed.setdefault(place, set()).add(same_id(value))
+        if same_id(value) not in map(same_id, table.column(place)) and not may_lack(column):
+            raise InputError(
+                f"No row of {table.source} has {column}={value}. Check --where; the column holds "
+                f"{listing(sorted(set(table.column(place)) - {''}), 20)}."
+            )
+    return allowed
 
 
 def frame_text(frame: DataFrame) -> str:

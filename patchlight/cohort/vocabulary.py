@@ -61,11 +61,13 @@ _MARKERS = _FLAGS | _two_sides(
         "mss msil msilow msil/mss mss/msil stable microsatellitestable pmmr proficient"
     )
     | _joined(_listed("no non not un"), _FOUND),
-    _listed("+ (+) +ve ++ +++ 3+ pos high frameshiftdel frameshiftins inframedel inframeins")
+    _listed("+ (+) +ve +++ 3+ pos high frameshiftdel frameshiftins inframedel inframeins")
     | _FOUND
     | _joined(_VARIANTS, ["", "mutation", "variant"])
     | _joined(_listed("low weak weakly focal focally strong strongly high"), ["positive"]),
 )
+# Beside one of these, 1 and + are the weakest score of a stain, and no yes.
+_SCORES, _WEAK = _listed("2 3 ++ +++"), _listed("1 +")
 # "Low" and "retained" are negative only beside their opposites: low ER is positive.
 _OPPOSITES = (
     _two_sides(["low"], ["high"]),
@@ -127,13 +129,20 @@ def numbers(values: Collection[str]) -> dict[str, float]:
     """Numbers, which may have the column's one unit. Those with two readings are left out."""
     parts = {value: match for value in values if (match := _UNIT.fullmatch(value))}
     found = {value: n for value in parts if (n := number(parts[value][1])) is not None}
-    units = {value: (parts[value][2] or "").lower().removesuffix("s") for value in found}
-    unit = max(sorted(filter(None, units.values())), key=[*units.values()].count, default="")
+    units = {value: _unit_name(parts[value][2]) for value in found}
+    usual = unit(values)
+    is_of_fractions = all(0 <= found[v] <= 1 for v in found if not units[v])
     # Beside percentages, 0.5 may be a half, as a spreadsheet keeps it.
     unclear = {
         v
         for v in found
-        if units[v] not in (unit, "") or ((units[v], unit) == ("", "%") and 0 < found[v] <= 1)
+        if (units[v] not in (usual, "") and (units[v], usual, is_of_fractions) != ("%", "", False))
+        or (
+            not units[v]
+            and 0 < found[v] <= 1
+            and "%" in units.values()
+            and (usual or not is_of_fractions)
+        )
     }
     for mark, other in (",.", ".,"):
         marked, rest = ({v for v in found if (mark in v) == has} for has in (True, False))
@@ -143,6 +152,24 @@ def numbers(values: Collection[str]) -> dict[str, float]:
             marked if may_be_thousands and (is_near or any(other in v for v in rest)) else set()
         )
     return {value: found[value] for value in found if value not in unclear}
+
+
+def unit(values: Collection[str]) -> str:
+    """The unit that most of these numbers have, such as "days", or nothing."""
+    matches = (m for value in values if (m := _UNIT.fullmatch(value)) and number(m[1]) is not None)
+    sizes = Counter(_unit_name(match[2]) for match in matches)
+    return max(sorted(sizes, reverse=True), key=sizes.__getitem__, default="")
+
+
+def _unit_name(written: str | None) -> str:
+    name = (written or "").lower()
+    return "years" if name.startswith("y") else name + "s" * (name in ("day", "month"))
+
+
+def may_hold_fractions(known: Collection[float]) -> bool:
+    """Whether some whole percentages seem to be kept as fractions, as Excel keeps 5%."""
+    small, rest = ({n for n in known if (0 < n < 1) == is_small} for is_small in (True, False))
+    return len(small) > 1 and 10 < max(rest, default=0) <= 100 and all(n % 1 == 0 for n in rest)
 
 
 def codes(sizes: Counter[float]) -> tuple[set[float], set[float]]:
@@ -185,10 +212,23 @@ def events(values: Collection[str]) -> dict[str, bool]:
 
 def asks_for_event(column: str) -> bool | None:
     """Whether by this column's name a yes is an event, or censored. None if it does not tell."""
+    for flag, word in re.findall(r"\b([01]) ?[=:] ?([a-z]+)", column.casefold()):
+        if word in _EVENTS:  # A legend, as in "Status (0=dead, 1=alive)".
+            return _EVENTS[word] == (flag == "1")
     name = words(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", column))
     says_censored = bool(_NAMES_CENSORING.intersection(name)) or name[-1:] == ["free"]
     says_event = bool(_HAPPENED.intersection(name)) and name[-1:] != ["free"]
-    return None if says_censored == says_event else says_event
+    is_denied = any(
+        a in ("no", "not", "non", "without") and b in _NAMES_CENSORING | _HAPPENED
+        for a, b in pairwise(name)
+    )
+    return None if says_censored == says_event else says_event != is_denied
+
+
+def weak_scores(cells: Collection[str]) -> set[str]:
+    """A biomarker's cells that would be a yes, if others did not show them to be scores."""
+    is_scored = any(_plain(cell).removesuffix(".0") in _SCORES for cell in cells)
+    return {cell for cell in cells if is_scored and _plain(cell).removesuffix(".0") in _WEAK}
 
 
 def markers(values: Collection[str], column: str) -> dict[str, bool]:

@@ -1,11 +1,13 @@
-"""`calibrate`: a saved model, fitted to another lab's slides."""
+"""`calibrate`: a saved model, at another operating point or fitted to another lab's slides."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import columns_text
+from patchlight.cohort.covariates import new_covariates
 from patchlight.cohort.discovery import find_slides
 from patchlight.cohort.labels import Labels
 from patchlight.commands.arguments import (
@@ -15,10 +17,10 @@ from patchlight.commands.arguments import (
     stopping_on_disk_errors,
     writable_folder,
 )
-from patchlight.commands.evaluate import read_truth
 from patchlight.commands.keywords import AnyPath, AnyTable, CalibrateKeywords
 from patchlight.commands.predict import require_recipe_of, settings_of_model
 from patchlight.commands.result import Result, summarise
+from patchlight.commands.truth import read_truth
 from patchlight.errors import InputError
 from patchlight.features.feature_set import (
     FeatureSet,
@@ -27,15 +29,20 @@ from patchlight.features.feature_set import (
 )
 from patchlight.features.geometry import with_geometry
 from patchlight.models.devices import resolve_devices, use_cpus
-from patchlight.pipeline.cautions import map_cautions
+from patchlight.pipeline.cautions import map_cautions, threshold_cautions
+from patchlight.pipeline.evaluation.labelled import relabelled
 from patchlight.pipeline.evaluation.map_check import check_maps
+from patchlight.pipeline.prediction.operating import at_operating_point
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.metrics import Metrics
-from patchlight.store.model_info import ModelInfo, find_model
+from patchlight.store.migration import stored_predictions
+from patchlight.store.model_info import ModelInfo, find_model, save_model
+from patchlight.store.predictions import SlidePrediction
 from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import digest
-from patchlight.store.settings import Settings
+from patchlight.store.settings import AIMS, Settings
+from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
@@ -45,68 +52,144 @@ log = logging.getLogger(__name__)
 @stopping_on_disk_errors()
 def calibrate(
     model: AnyPath,
-    slides: AnyPath,
+    slides: AnyPath | None = None,
     *,
-    labels: AnyTable,
+    labels: AnyTable | None = None,
     out: AnyPath,
     config: AnyPath | None = None,
     progress: Progress = silent,
     **settings: Unpack[CalibrateKeywords],
 ) -> Result:
-    """Fit a model's calls, false-alarm rates and novelty to a few of another lab's slides.
+    """Make a model with the same weights, for another operating point or another lab.
 
-    The new model, in `out`, has the same weights. Background slides alone do for the last two.
+    With `slides` and their `labels`, its calls, false-alarm rates and novelty are fitted to those.
+    Background slides alone do for the last two. Without, the training's held-out predictions set
+    the threshold.
     """
     (model_folder, info), folder = find_model(as_path(model)), OutputFolder(as_path(out))
-    extracted, task = OutputFolder(folder.root / "calibration"), task_of(info)
+    extracted = OutputFolder(folder.root / "calibration")
     resolved = settings_of_model(info, CalibrateKeywords, settings, config, extracted)
-    info.require_named(resolved.model_class)
-    weights = info.read_weights(model_folder)
+    task, weights = task_of(info).aiming(resolved), info.read_weights(model_folder)
     _check_out(folder, model_folder)
-    if holds_features(source := as_path(slides)):
-        features = find_features(source)
+    result = summarise(folder.root, ())
+    if slides is None:
+        held_out = _held_out(OutputFolder(model_folder.parent), info, task, labels, resolved)
+        fitted, cautions = at_operating_point(info, task, held_out), list[str]()
+    elif labels is None:
+        raise InputError("Give the slides' labels with --labels.")
     else:
-        require_named_encoder(resolved, settings, config)
-        features = _extracted(source, labels, info, extracted, resolved, progress)
-    table = read_truth(labels, features.outcomes, resolved, info)
-    features = with_geometry(_usable(features, table, info), table, resolved)
-
-    # Imported only now, so that a refusal does not wait for torch.
-    from patchlight.features.bag_store import BagStore
-    from patchlight.pipeline.prediction.new_lab import for_lab
-    from patchlight.pipeline.prediction.saved_model import SavedModel, save_model
-
-    bags = BagStore(features, features.files, info.needs_positions, progress)
-    features = features.with_failures(bags.damaged)
-    rows, columns = task.truth(table, features.files)
-    log.info("%s", columns_text(columns))
-    cohort = Cohort(rows, task.outputs, {slide: str(row.label) for slide, row in rows.items()})
-    with use_cpus(resolved.workers):
-        saved = SavedModel.load(model_folder, info, resolve_devices(resolved.local_device)[0])
-        fitted, seen = for_lab(saved, task, cohort, features, bags)
-    rates = fitted.calibration.false_alarms
-    check = check_maps([glance.judged(rates) for glance in seen])
-    # So few slides can raise the caution about the map, but cannot clear it.
-    if check and not check.tells_apart and rates != info.calibration.false_alarms:
-        fitted = fitted.model_copy(update={"map_check": check})
+        info.require_named(resolved.model_class)
+        if not holds_features(source := as_path(slides)):
+            require_named_encoder(resolved, settings, config)
+        features, table = _lab(source, labels, info, extracted, resolved, progress)
+        fitted, features, cautions = _for_lab(
+            model_folder, info, task, features, table, resolved, progress
+        )
+        result = summarise(folder.root, features.outcomes.values())
     if folder.model.exists() and not resolved.overwrite and find_model(folder.model)[1] != fitted:
         raise InputError(
             f"{folder.root} holds another calibration. Choose another folder with --out, or "
             "replace it with --overwrite."
         )
     save_model(folder.model, fitted, weights)
-    cautions = [
-        *(c for column in columns for c in column.cautions),
-        *map_cautions(Metrics(), fitted),
-    ]
-    metrics = Metrics(model_id=fitted.model_id, cautions=cautions)
+    if fitted.aim:
+        thresholds = fitted.deciding.parameters.get("thresholds", [fitted.deciding.threshold])
+        log.info(
+            "For %s, model %s calls from %s.",
+            fitted.aim,
+            fitted.model_id,
+            listing(f"{t:.3g}" for t in thresholds),
+        )
+    cautions += [*map_cautions(Metrics(), fitted), *threshold_cautions(fitted)]
+    return replace(result, metrics=Metrics(model_id=fitted.model_id, cautions=cautions).document())
+
+
+def _held_out(
+    training: OutputFolder, info: ModelInfo, task: Task, labels: AnyTable | None, settings: Settings
+) -> list[SlidePrediction]:
+    """The predictions on which the task's operating point may be set."""
+    if not any(getattr(settings, name) for name in AIMS):
+        raise InputError(
+            "Give --sensitivity, --specificity or --threshold; or another lab's slides, with "
+            "--labels."
+        )
+    if settings.threshold:
+        return []
+    stored = {
+        s: p
+        for s, p in stored_predictions(training).items()
+        if p.fold and p.model_id == info.model_id
+    }
+    if not stored:
+        raise InputError(
+            "This model has no held-out predictions beside it. Give the whole output folder of "
+            "'patchlight train', or some labelled slides."
+        )
+    if info.calibrated_on != "test":
+        raise InputError(
+            "This model was tested on a part that was kept apart, and a threshold must not be "
+            "chosen on that. Give the option to 'patchlight train', or give other labelled "
+            "slides here."
+        )
+    if labels is None:
+        return list(stored.values())
+    table = read_truth(labels, stored, settings, info)
+    return relabelled(stored, task.truth(table, table.rows), table, None)
+
+
+def _lab(
+    source: Path,
+    labels: AnyTable,
+    info: ModelInfo,
+    extracted: OutputFolder,
+    settings: Settings,
+    progress: Progress,
+) -> tuple[FeatureSet, Labels]:
+    """The features of the lab's labelled slides, and its table."""
+    if holds_features(source):
+        features = find_features(source)
+    else:
+        features = _extracted(source, labels, info, extracted, settings, progress)
+    table = read_truth(labels, features.outcomes, settings, info, with_covariates=True)
+    return with_geometry(_usable(features, table, info), table, settings), table
+
+
+def _for_lab(
+    model_folder: Path,
+    info: ModelInfo,
+    task: Task,
+    features: FeatureSet,
+    table: Labels,
+    settings: Settings,
+    progress: Progress,
+) -> tuple[ModelInfo, FeatureSet, list[str]]:
+    """The model for the lab, the features that could be read, and cautions about the table."""
+    # Imported only now, so that a refusal does not wait for torch.
+    from patchlight.features.bag_store import BagStore
+    from patchlight.pipeline.prediction.new_lab import for_lab
+    from patchlight.pipeline.prediction.saved_model import SavedModel
+
+    bags = BagStore(features, features.files, info.needs_positions, progress)
+    features = features.with_failures(bags.damaged)
+    rows, columns = task.truth(table, features.files)
+    log.info("%s", columns_text(columns))
+    cohort = Cohort(rows, task.outputs, {slide: str(row.label) for slide, row in rows.items()})
+    covariates = new_covariates(table, rows, info)[0]
+    with use_cpus(settings.workers):
+        saved = SavedModel.load(model_folder, info, resolve_devices(settings.local_device)[0])
+        fitted, seen = for_lab(saved, task, cohort, features, bags, covariates)
+    rates = fitted.calibration.false_alarms
+    check = check_maps([glance.judged(rates) for glance in seen])
+    # So few slides can raise the caution about the map, but cannot clear it.
+    if check and not check.tells_apart and rates != info.calibration.false_alarms:
+        fitted = fitted.model_copy(update={"map_check": check})
     log.info("Fitted to this lab: %s.", listing(fitted.lab.fitted if fitted.lab else ()))
-    return summarise(folder.root, features.outcomes.values(), metrics)
+    return fitted, features, [caution for column in columns for caution in column.cautions]
 
 
 def _check_out(folder: OutputFolder, model_folder: Path) -> None:
     is_source = model_folder.resolve() in (folder.model.resolve(), folder.root.resolve())
-    is_trained = folder.model.exists() and not find_model(folder.model)[1].lab
+    is_trained = folder.model.exists() and not find_model(folder.model)[1].parent_id
     if folder.is_ours() or is_source or is_trained:
         raise InputError(
             f"{folder.root} holds a result or a trained model. Choose another folder with --out."

@@ -1,6 +1,7 @@
 """`compare`: several results on the same patients."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -10,14 +11,15 @@ from patchlight.commands.arguments import (
     settings_for,
     stopping_on_disk_errors,
 )
-from patchlight.commands.evaluate import read_truth
 from patchlight.commands.keywords import AnyPath, AnyTable, CompareKeywords
 from patchlight.commands.result import Result
+from patchlight.commands.truth import read_truth
 from patchlight.errors import InputError
 from patchlight.pipeline.cautions import leakage
 from patchlight.pipeline.evaluation.comparison import compare_predictions
 from patchlight.pipeline.evaluation.labelled import relabelled
 from patchlight.progress import Progress, silent
+from patchlight.report.methods import describe_model
 from patchlight.report.page import write_comparison
 from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.metrics import read_metrics
@@ -44,7 +46,7 @@ def compare(
     Without `labels`, each has those that it was trained with, or last evaluated against.
     """
     require_table(labels, settings)
-    resolved = settings_for(CompareKeywords, settings, config)
+    resolved = settings_for(CompareKeywords, settings, config).model_copy(update={"site": None})
     roots = [as_path(folder).absolute() for folder in folders]
     if len({root.resolve() for root in roots}) < max(len(roots), 2):
         raise InputError("Give two or more different output folders to compare.")
@@ -52,7 +54,12 @@ def compare(
     sources = {
         name: (root, *require_result(root)) for name, root in zip(_names(roots), roots, strict=True)
     }
-    task = task_of(next(iter(sources.values()))[2]).showing(resolved.positive)
+    first, _, info = next(iter(sources.values()))
+    task = task_of(info).showing(resolved.positive)
+    metrics = read_metrics(OutputFolder(first))
+    # Only what every result has is compared, under the name that its labels have.
+    details = task.details | {"horizons": (), "time_unit": tuple(filter(None, [metrics.time_unit]))}
+    task = replace(task, target=metrics.target or task.target, details=details)
     results, cautions = {}, []
     for done, (name, (root, kind, info)) in enumerate(sources.items()):
         progress("Reading results", done, len(sources))
@@ -60,6 +67,7 @@ def compare(
         results[name] = list(stored.values())
         if labels is not None:
             table = read_truth(labels, stored, resolved, info)
+            task = task.against(table, resolved.model_copy(update={"horizon": ()}))
             truth = task.truth(table, table.rows)
             results[name] = relabelled(stored, truth, table, info if kind == "predict" else None)
         elif not any(prediction.label for prediction in results[name]):
@@ -69,7 +77,8 @@ def compare(
             )
         said = [*leakage(results[name]), *read_metrics(OutputFolder(root)).cautions]
         cautions += [f"{name}: {caution}" for caution in dict.fromkeys(said)]
-    comparison = compare_predictions(task, results, cautions)
+    described = {name: describe_model(info) for name, (*_, info) in sources.items()}
+    comparison = compare_predictions(task, results, cautions).having(descriptions=described)
     write_comparison(as_path(out), task, comparison)
     progress("Reading results", len(sources), len(sources))
     return Result(as_path(out), {"done": comparison.slides}, {}, comparison.document())
@@ -98,13 +107,17 @@ def _in_order_of(
             f"{task.name} of {listing(task.outputs)}. Only results of one task can be compared."
         )
 
+    theirs, places = task_of(info), [info.classes.index(output) for output in task.outputs]
+
     def ordered(bag: BagPrediction) -> BagPrediction:
-        logits = tuple(bag.logits[info.classes.index(output)] for output in task.outputs)
-        return bag.model_copy(update={"logits": logits})
+        logits = tuple(bag.logits[place] for place in places)
+        return bag.model_copy(
+            update={"logits": logits, "prediction": task.restated(bag.prediction, theirs)}
+        )
 
     return {
-        slide: p.model_copy(
-            update={part: ordered(getattr(p, part)) for part in ("of_slide", "of_patient")}
+        slide: p.with_bags(ordered).model_copy(
+            update={"label": p.label and task.restated(p.label, theirs)}
         )
         for slide, p in predictions.items()
     }

@@ -1,29 +1,26 @@
 """`evaluate`: a folder's predictions against labels and annotations."""
 
 import logging
-from collections.abc import Collection
-from contextlib import suppress
 from typing import Unpack
 
 from patchlight.cohort.accounting import account, flow, write_accounts
 from patchlight.cohort.columns import columns_text
-from patchlight.cohort.labels import Labels
 from patchlight.commands.arguments import (
     as_path,
-    labels_for,
     settings_for,
     stopping_on_disk_errors,
     writable_folder,
 )
 from patchlight.commands.keywords import AnyPath, AnyTable, EvaluateKeywords
 from patchlight.commands.result import Result, summarise
-from patchlight.errors import InputError
+from patchlight.commands.truth import names_own_target, read_truth
 from patchlight.pipeline.cautions import metrics_of, predictions_id, with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
 from patchlight.pipeline.evaluation.map_check import check_predicted
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
-from patchlight.pipeline.evaluation.subgroups import metrics_by_column
+from patchlight.pipeline.evaluation.with_table import with_table
+from patchlight.pipeline.prediction.calls import at_horizons
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.version_1 import remeasured
 from patchlight.progress import Progress, silent
@@ -34,7 +31,7 @@ from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import write_predictions
 from patchlight.store.result import require_result
-from patchlight.store.settings import Settings
+from patchlight.store.settings import TIME_SETTINGS, Settings
 from patchlight.tasks.catalog import task_of
 
 log = logging.getLogger(__name__)
@@ -53,10 +50,19 @@ def evaluate(
     """Score a folder's predictions against labels, and its patches against annotations."""
     kind, info = require_result(as_path(folder))
     output = writable_folder(folder)
-    resolved = settings_for(EvaluateKeywords, settings, config, output, not_inherited=["by"])
-    task, stored = task_of(info).showing(resolved.positive), stored_predictions(output)
-    outcomes = read_outcomes(output)
+    resolved = settings_for(
+        EvaluateKeywords,
+        settings,
+        config,
+        output,
+        not_inherited=_asked_anew(settings_for(EvaluateKeywords, settings, config), info),
+    )
+    outcomes, earlier = read_outcomes(output), read_metrics(output)
     table = read_truth(labels, outcomes, resolved, info)
+    task = task_of(info).showing(resolved.positive).against(table, resolved)
+    if resolved.prevalence:
+        task.require_threshold("--prevalence")
+    stored = {s: at_horizons(task, info, p) for s, p in stored_predictions(output).items()}
     read = task.truth(table, table.rows)
     log.info("%s", columns_text(read.columns))
     predictions = relabelled(stored, read, table, info if kind == "predict" else None)
@@ -66,19 +72,20 @@ def evaluate(
     figures = metrics_by_level(task, predictions) | Metrics(
         flow=flow(accounts), columns=read.columns
     )
-    figures |= metrics_by_column(task, predictions, table)
+    figures = with_table(figures, task, predictions, table, resolved)
     if map_check := check_predicted(predictions, task.background):
         figures |= Metrics(map_check=map_check)
     if swayed := labels_changed_after_call([output], predictions):
         figures |= Metrics(labels_changed_after_call=swayed)
     if kind == "train":
         figures |= Metrics(changed_labels=[s for s in truth if truth[s] != stored[s].label])
-        metrics = metrics_of(info, task_of(info), "cross-validation") | read_metrics(output)
+        metrics = metrics_of(info, task_of(info), "cross-validation") | earlier
         metrics = remeasured(metrics, task_of(info), stored.values()) | Metrics(evaluation=figures)
     else:
         about = Metrics(predictions_id=predictions_id(predictions), has_patients=table.has_patients)
         metrics = metrics_of(info, task, "evaluation") | about | figures
-        metrics |= Metrics(drift=read_metrics(output).drift)
+        metrics |= Metrics(drift=earlier.drift)
+    metrics = _with_other_endpoints(metrics, earlier, figures.endpoint)
     if annotations is not None:
         patch = patch_metrics(output, as_path(annotations), truth, task, resolved, progress)
         metrics |= Metrics(patch=metrics.patch | patch)
@@ -92,22 +99,18 @@ def evaluate(
     return summarise(output.root, outcomes.values(), read_metrics(output))
 
 
-def read_truth(
-    path: AnyTable, slides: Collection[str], settings: Settings, info: ModelInfo
-) -> Labels:
-    """The table. Without --target, the model's own column is preferred to one called 'label'."""
-    trained = task_of(info).columns()
-    # Another target has its own start and follow-up, but its status may have the same name.
-    inherited = [] if settings.event or settings.censored else ["event", "censored"]
-    inherited += [] if settings.target else ["follow_up", "start"]
-    update = {name: getattr(settings, name) or trained.get(name) for name in inherited}
-    settings = settings.model_copy(update={"site": None, "fold_column": None, **update})
-    if not settings.target:
-        as_trained = settings.model_copy(update={"target": trained["target"]})
-        try:
-            return labels_for(path, slides, as_trained, need_labels=True)
-        except InputError as error:
-            with suppress(InputError):
-                return labels_for(path, slides, settings, need_labels=True)
-            raise error from None
-    return labels_for(path, slides, settings, need_labels=True)
+def _asked_anew(given: Settings, info: ModelInfo) -> list[str]:
+    """The training's settings that say nothing of this table."""
+    is_own = names_own_target(given, info)
+    return ["by", "site", "time_unit", *(() if is_own else TIME_SETTINGS)]
+
+
+def _with_other_endpoints(metrics: Metrics, earlier: Metrics, endpoint: str) -> Metrics:
+    """The metrics, with the latest evaluation of each endpoint but this one."""
+    was_evaluated = earlier.kind == "evaluation"
+    parts = [
+        *[earlier.without("other_endpoints", "cautions", "drift")] * was_evaluated,
+        *earlier.evaluations,
+    ]
+    others = {part.endpoint: part for part in parts if part.endpoint not in ("", endpoint)}
+    return metrics.having(other_endpoints=others) if others else metrics.without("other_endpoints")

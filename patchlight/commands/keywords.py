@@ -5,7 +5,7 @@ from os import PathLike
 from typing import Literal, TypedDict
 
 from patchlight.cohort.tables import DataFrame
-from patchlight.store.settings import TaskName
+from patchlight.store.settings import TaskName, TimeUnit
 
 AnyPath = str | PathLike[str]
 AnyTable = AnyPath | DataFrame
@@ -19,6 +19,7 @@ class _Table(TypedDict, total=False):
     censored: str | None
     follow_up: str | None
     start: str | None
+    time_unit: TimeUnit | None
     slide_column: str | None
     patient_column: str | None
     sheet: str | None
@@ -84,8 +85,22 @@ class _Result(_Table, total=False):
     workers: int | None
 
 
-class _Training(_Result, total=False):
+class _Aim(TypedDict, total=False):
+    sensitivity: float | None
+    specificity: float | None
+    threshold: float | None
+
+
+class _Figures(TypedDict, total=False):
+    site: str | None
+    by: Several
+    horizon: Several
+    prevalence: float | None
+
+
+class _Training(_Result, _Aim, _Figures, total=False):
     task: TaskName
+    covariate: Several
     model: str
     background: str | None
     annotations: AnyPath | None
@@ -96,14 +111,12 @@ class _Training(_Result, total=False):
     folds: int
     fold_column: str | None
     splits: AnyPath | None
-    site: str | None
     folds_by_site: bool
     seed: int
     epochs: int
     learning_rate: float
     width: int | None
     coverage: float
-    by: Several
 
 
 class TrainKeywords(_Training, _Import, total=False):
@@ -114,12 +127,17 @@ class RunKeywords(_Training, _Recipe, total=False):
     pass
 
 
-class CalibrateKeywords(_Result, _Import, _Tissue, EncodeKeywords, total=False):
+class _NewSlides(_Result, _Import, _Tissue, EncodeKeywords, total=False):
     only_listed: bool
     model_class: str | None
 
 
-class PredictKeywords(CalibrateKeywords, total=False):
+class CalibrateKeywords(_NewSlides, _Aim, total=False):
+    pass
+
+
+class PredictKeywords(_NewSlides, total=False):
+    horizon: Several
     shard: str | None
 
 
@@ -127,10 +145,9 @@ class CompareKeywords(_Table, total=False):
     positive: str | None
 
 
-class EvaluateKeywords(CompareKeywords, total=False):
+class EvaluateKeywords(CompareKeywords, _Figures, total=False):
     annotation_class: Several | None
     annotation_value: Several
-    by: Several
 
 
 class SubmitKeywords(RunKeywords, total=False):

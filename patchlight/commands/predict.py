@@ -90,9 +90,10 @@ def settings_of_model(
     # What `tile` or `extract` left in the folder must not beat the model's own settings.
     result = read_result(folder)
     is_continued = result and result.model and result.model.model_id == info.model_id
-    return settings_for(
+    settings = settings_for(
         accepted, given, config, folder, as_trained, () if is_continued else as_trained
     )
+    return settings.model_copy(update={"covariate": info.covariates, "site": None})
 
 
 def require_recipe_of(info: ModelInfo) -> Recipe:

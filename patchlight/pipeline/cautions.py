@@ -11,8 +11,10 @@ from patchlight.store.quality import quality_notes
 from patchlight.store.recipe import differences
 from patchlight.store.records import digest
 from patchlight.tasks.base import Task
+from patchlight.tasks.calibration import fewest_for
 from patchlight.tasks.catalog import task_of
 from patchlight.tasks.class_metrics import NOTABLE_AUROC
+from patchlight.tasks.estimates import estimate
 from patchlight.tasks.scoring import Scoring
 from patchlight.text import count, listing
 
@@ -22,6 +24,10 @@ RUNS_HOT = "This model can make normal tissue look hot. Check coloured tissue un
 BAD_MAP = (
     "This model's map does not tell normal slides from the others. Do not rely on its colours or "
     "lesions. A pathology encoder, more patients or marked regions can mend that."
+)
+EDITED = (
+    "This model's threshold or calibration was edited after it was saved, so it has another id, "
+    "and no held-out figure is of it. 'patchlight calibrate' changes a threshold on record."
 )
 _NO_MAPS = "There are no heatmaps, as this model scores no single patch."
 _STALE = "The figures are from before some slides were predicted. Run 'patchlight evaluate' again."
@@ -59,15 +65,20 @@ def cautions_of(
 ) -> list[str]:
     """Those that hold with no predictions and outcomes go into the record of every slide."""
     task, is_training = task_of(info), metrics.kind == "cross-validation"
+    parts = [metrics, *metrics.evaluations]
     return [
-        *[_STALE] * (metrics.predictions_id not in ("", predictions_id(predictions))),
+        *[_STALE]
+        * bool({part.predictions_id for part in parts} - {"", predictions_id(predictions)}),
+        *[EDITED] * info.is_edited,
         *_of_columns(metrics),
         *_outvoted(metrics, info),
         *map_cautions(metrics, info),
         *leakage(predictions),
         *[_NO_PATIENTS] * (not metrics.has_patients),
         *_calibration(task, info, is_training),
-        *(site_cautions(task.scoring, metrics.sites) if metrics.sites else ()),
+        *threshold_cautions(info),
+        *_covariates(info, predictions),
+        *dict.fromkeys(c for part in parts for c in _of_figures(task.scoring, info, part)),
         *_ink(metrics),
         *_hindsight(metrics),
         *(metrics.marks.notes if metrics.marks else ()),
@@ -85,7 +96,7 @@ def predictions_id(predictions: Iterable[SlidePrediction]) -> str:
 
 
 def _of_columns(metrics: Metrics) -> Iterable[str]:
-    columns = [*metrics.columns, *(metrics.evaluation.columns if metrics.evaluation else ())]
+    columns = [column for part in (metrics, *metrics.evaluations) for column in part.columns]
     return dict.fromkeys(caution for column in columns for caution in column.cautions)
 
 
@@ -125,19 +136,81 @@ def map_cautions(metrics: Metrics, info: ModelInfo) -> Iterator[str]:
         )
 
 
-def site_cautions(scoring: Scoring, sites: Sites) -> Iterator[str]:
-    name, mixed, apart = scoring.measures[sites.measure], sites.mixed, sites.apart
-    if mixed is not None and apart is not None and mixed - apart >= NOTABLE_FALL:
-        advice = "" if sites.folds_keep_sites_whole else " Train again with --folds-by-site."
+def site_cautions(scoring: Scoring, whole: Sites) -> Iterator[str]:
+    name = scoring.measures[whole.measure].removeprefix("Mean ")
+    advice = "" if whole.folds_keep_sites_whole else " Train again with --folds-by-site."
+    for target, sites in (whole.targets or {"": whole}).items():
+        mixed, apart = sites.mixed, sites.apart
+        if mixed is not None and apart is not None and mixed - apart >= NOTABLE_FALL:
+            yield (
+                f"The baseline{target and f' of {target}'} falls from {name} {mixed:.2f} to "
+                f"{apart:.2f} when each '{sites.column}' is kept apart, so expect less at a new "
+                f"site.{advice}"
+            )
+        if (sites.alone or 0) >= scoring.notable:
+            yield (
+                f"'{sites.column}' alone predicts {target or 'the label'} with {name} "
+                f"{sites.alone:.2f}: a model can score well by recognising the site."
+            )
+
+
+def _of_figures(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
+    """Where one set of figures falls short of what the model claims."""
+    if metrics.sites:
+        yield from site_cautions(scoring, metrics.sites)
+    if not metrics.slide:
+        return
+    if metrics.pooled is not None:
         yield (
-            f"The baseline falls from {name} {mixed:.2f} to {apart:.2f} when each "
-            f"'{sites.column}' is kept apart, so expect less at a new site.{advice}"
+            "The folds differ in their outcomes, so patients are ranked only within their fold. "
+            f"Pooled, as the curves are, the {scoring.measures[metrics.measure]} of "
+            f"{metrics.target} would read {metrics.pooled:.3f}."
         )
-    if (sites.alone or 0) >= scoring.notable:
+    for target, test in (metrics.main.targets or {metrics.target: metrics.main}).items():
+        if (aim := info.aim) and test.intervals.get(aim.measure, (1, 1))[1] < aim.value:
+            yield (
+                f"The threshold was set for {aim}, but for {target} it gives "
+                f"{estimate(test, aim.measure)}."
+            )
+    for horizon, at in metrics.main.horizons.items():
+        expected, observed = at.measures["expected"] or 0, at.measures["observed"]
+        low, high = at.intervals.get("observed", (0, 1))
+        if observed is not None and not low <= expected <= high:
+            yield (
+                f"The model expects {expected:.0%} to have had the event by {horizon}, where in "
+                f"{metrics.target} {observed:.0%} had ({low:.0%} to {high:.0%}). Do not quote its "
+                "absolute risks for such patients."
+            )
+    low, high = metrics.main.intervals.get("calibration_slope", (1, 1))
+    if not (low <= 1.25 and high >= 0.8):
         yield (
-            f"'{sites.column}' alone predicts the label with {name} {sites.alone:.2f}: a model can "
-            "score well by recognising the site."
+            f"The calibration slope on {metrics.target} is "
+            f"{estimate(metrics.main, 'calibration_slope')}, and not 1: the risks differ "
+            f"{'less' if low > 1 else 'more'} than the hazards do."
         )
+
+
+def threshold_cautions(info: ModelInfo) -> Iterator[str]:
+    aim, patients = info.aim, info.deciding.threshold_set_on
+    if aim and aim.measure != "threshold" and patients < fewest_for(aim.value):
+        yield (
+            f"The threshold for {aim} rests on {count(patients, 'held-out case')} of its class, "
+            f"and {fewest_for(aim.value)} are needed. Expect a lower {aim.measure}."
+        )
+
+
+def _covariates(info: ModelInfo, predictions: Collection[SlidePrediction]) -> Iterator[str]:
+    for column in info.covariates:
+        if slides := [p.slide for p in predictions if column in p.missing_covariates]:
+            yield (
+                f"'{column}' is not known for {len(slides):,} of the "
+                f"{count(len(predictions), 'slide')}, which get the training patients' average: "
+                f"{listing(slides, 3)}."
+            )
+        if slides := [p.slide for p in predictions if column in info.far_covariates(p.covariates)]:
+            yield (
+                f"'{column}' lies far outside the training patients' values for {listing(slides)}."
+            )
 
 
 def leakage(predictions: Collection[SlidePrediction]) -> Iterator[str]:
@@ -155,8 +228,13 @@ def leakage(predictions: Collection[SlidePrediction]) -> Iterator[str]:
 
 
 def _calibration(task: Task, info: ModelInfo, is_training: bool) -> Iterator[str]:
-    skipped = [fold.calibration.why_not for fold in info.folds if fold.calibration.why_not]
-    why_not = info.calibration.why_not
+    skipped = [fold.deciding.why_not for fold in info.folds if fold.deciding.why_not]
+    why_not = info.deciding.why_not
+    if info.deciding.is_at_limit:
+        yield (
+            "The model's calibration stopped at the limit of its slope, so its outputs are only "
+            "partly calibrated. That happens when they tell little, or nearly everything."
+        )
     if why_not and info.lab and "calls" in info.lab.fitted:
         yield f"Only the calls' offsets were fitted to this lab, because {why_not}."
     elif why_not:
@@ -174,7 +252,7 @@ def _calibration(task: Task, info: ModelInfo, is_training: bool) -> Iterator[str
 
 
 def _hindsight(metrics: Metrics) -> Iterator[str]:
-    parts = (metrics, metrics.evaluation or metrics)
+    parts = (metrics, *metrics.evaluations)
     if slides := sorted({s for part in parts for s in part.labels_changed_after_call}):
         yield (
             f"The labels of {count(len(slides), 'slide')} were changed by a reader who had seen "
@@ -200,7 +278,7 @@ def _shift(predictions: Collection[SlidePrediction]) -> Iterator[str]:
             "Check it against labels from this cohort before relying on its probabilities and "
             "threshold."
         )
-    if names := [p.slide for p in predictions if p.is_unlike]:
+    if names := [p.slide for p in predictions if p.is_outlier]:
         rest = " and the rest of this one" if has_shifted else ""
         others = f"{'both ' * has_shifted}the training cohort{rest}"
         yield f"Unlike {others}: {count(len(names), 'slide')} ({listing(names)})."

@@ -17,6 +17,15 @@ _STYLES = ("-", ":", "--", "-.")
 def curves(results: Mapping[str, Performance]) -> dict[str, Plot]:
     roc = new_axes("ROC", "1 - specificity", "Sensitivity")
     roc.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
+    first = next(iter(results.values())).measures
+    if (
+        first.get("sensitivity") is not None
+        and (specificity := first.get("specificity")) is not None
+    ):
+        roc.plot(
+            1 - specificity, first["sensitivity"] or 0, "o", color="C0", mec="black", zorder=10
+        )
+        roc.set_title("ROC, with a dot at the calls")
     precision = new_axes("Precision and recall", "Recall", "Precision")
     return {
         "roc": _overlaid(roc, results, is_roc=True),
@@ -41,7 +50,9 @@ def _overlaid(axes: Axes, results: Mapping[str, Performance], is_roc: bool) -> P
                 caption += "" if area is None else f": {area:.3f}"
             (line,) = axes.plot(x, y, color=f"C{colour}", ls=style, ds=steps, zorder=9 - number)
             legend.append((line, caption))
-            rows += table({x_name: x, y_name: y}, result=result, **{"class": name})
+            thresholds = performance.curves.roc_thresholds.get(name) if is_roc else None
+            columns = {x_name: x, y_name: y} | ({"threshold": thresholds} if thresholds else {})
+            rows += table(columns, result=result, **{"class": name})
     if len(legend) <= MOST_LABELLED_CLASSES:
         axes.legend(*zip(*legend, strict=True), loc="lower right" if is_roc else "lower left")
     axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
@@ -55,6 +66,27 @@ def _bands(axes: Axes, results: Mapping[str, Performance]) -> Iterator[dict[str,
         axes.fill_between(x, lower, upper, color=f"C{k}", alpha=0.15, linewidth=0)
         band = {"false_positive_rate": x, "lower": lower, "upper": upper}
         yield from table(band, result=result, **{"class": name})
+
+
+def decision_curve(results: Mapping[str, Performance]) -> Plot:
+    axes, rows = (
+        new_axes("Decision curve", "Probability from which one would act", "Net benefit"),
+        [],
+    )
+    for result, performance in results.items():
+        if performance.curves.net_benefit:  # The baseline of a release has none.
+            thresholds, benefit, of_all = performance.curves.net_benefit
+            axes.plot(thresholds, benefit, label=f" {shortened(result)}")
+            columns = {"threshold": thresholds, "net_benefit": benefit, "acting_on_all": of_all}
+            rows += table(columns, result=result)
+    axes.plot(
+        thresholds, of_all, color="#555555", linestyle="--", linewidth=1, label="Acting on all"
+    )
+    axes.axhline(0, color=GREY, linewidth=1, label="Acting on none")
+    top = max(row["net_benefit"] for row in rows) * 1.1 + 0.01
+    axes.set(xlim=(0, 1), ylim=(-0.15 * top, top))
+    axes.legend(loc="best")
+    return Plot(axes, rows)
 
 
 def confusion(matrix: Mapping[str, Mapping[str, int]]) -> Plot:

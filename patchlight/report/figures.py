@@ -1,12 +1,13 @@
 """The report's figures and the data of its tables, from whatever the metrics hold."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from patchlight.cohort.accounting import STATUS_WORDS
-from patchlight.report import class_figures, number_figures, survival_figures
+from patchlight.report import class_figures, forests, number_figures, survival_figures
 from patchlight.report.plotting import COLOURS, Plot, new_axes, shortened
-from patchlight.report.tables import further_tables
+from patchlight.report.tables import further_tables, prefixed
 from patchlight.store.metrics import (
     Comparison,
     Difference,
@@ -28,14 +29,12 @@ _STEPS = {
 
 
 def report_plots(task: Task, metrics: Metrics) -> dict[str, Plot]:
-    """Every figure and table by its file's name. Those of a training's evaluation have a prefix."""
-    plots = _of_result(task, metrics)
-    if metrics.evaluation:
-        plots |= {f"evaluation_{n}": p for n, p in _of_result(task, metrics.evaluation).items()}
-    if metrics.sites:
-        by_site = metrics.sites.per_site.items()
-        plots["sites"] = _sites(metrics.sites, task.scoring.measures[metrics.sites.measure])
-        plots["per_site"] = Plot(None, [{"site": name, **_numbers(site)} for name, site in by_site])
+    """Every figure and table by its file's name. Those of further evaluations have a prefix."""
+    plots = {
+        prefix + name: plot
+        for prefix, part in prefixed(metrics).items()
+        for name, plot in _of_result(replace(task, target=part.target or task.target), part).items()
+    }
     if by_fold := metrics.by_fold.items():
         plots["folds"] = Plot(None, [{"fold": f, metrics.measure: value} for f, value in by_fold])
     if of_patches := _numbers(metrics.patch):
@@ -53,25 +52,38 @@ def comparison_plots(task: Task, comparison: Comparison) -> dict[str, Plot]:
         differences.rows.extend(
             _difference_rows(pair.measures, first=pair.first, second=pair.second)
         )
-    return _overlaid(task, comparison.results) | {"results": results, "differences": differences}
+    plots = _overlaid(task, comparison.results)
+    for number, (name, performance) in enumerate(comparison.results.items(), 1):
+        if performance.curves.kaplan_meier:
+            curves = survival_figures.kaplan_meier(performance, str(task.target), shortened(name))
+            plots |= {f"{kind}_{number}": plot for kind, plot in curves.items()}
+    return plots | {"results": results, "differences": differences}
 
 
 def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
-    results, rows = {"Model": metrics.main}, []
+    rows: list[dict[str, Any]] = []
     for level, performance in metrics.levels.items():
         rows += _result_rows(task, performance, result="model", level=level)
-    if metrics.baseline:
-        results["Baseline"] = metrics.baseline
-        rows += _result_rows(task, metrics.baseline, result="baseline", level=metrics.main_level)
-    plots = _overlaid(task, results) | _alone(task, metrics.main) | {"results": Plot(None, rows)}
-    for number, table in enumerate(further_tables(metrics).values(), 1):
-        plots[f"table_{number}"] = Plot(
-            None, [{k: str(cell) for k, cell in row.items()} for row in table]
-        )
+    for name, performance in list(metrics.models.items())[1:]:
+        rows += _result_rows(task, performance, result=name.lower(), level=metrics.main_level)
+    plots = (
+        _overlaid(task, metrics.models) | _alone(task, metrics.main) | {"results": Plot(None, rows)}
+    )
+    for name, table in further_tables(task.scoring, metrics).items():
+        plots[name] = Plot(None, [{k: str(cell) for k, cell in row.items()} for row in table.rows])
+    if metrics.characteristics:
+        plots["characteristics"] = Plot(None, metrics.characteristics)
+    if metrics.adjusted and metrics.adjusted.effects:
+        plots["forest"] = forests.of_effects(task.scoring, metrics.adjusted)
     if metrics.flow:
         plots["flow"] = _flow(metrics.flow.counts, metrics.patients)
     if metrics.subgroups:
         plots["subgroups"] = _subgroups(task, metrics.subgroups)
+    if sites := metrics.sites:
+        plots["sites"] = _sites(sites, task.scoring.measures[sites.measure])
+        plots["per_site"] = Plot(
+            None, [{"site": name, **_numbers(site)} for name, site in sites.per_site.items()]
+        )
     return plots
 
 
@@ -80,6 +92,8 @@ def _overlaid(task: Task, results: Mapping[str, Performance]) -> dict[str, Plot]
     first, plots = next(iter(results.values())), {}
     if first.curves.roc:
         plots = class_figures.curves(results)
+    if first.curves.net_benefit:
+        plots["decision_curve"] = class_figures.decision_curve(results)
     if first.curves.time_dependent_auroc:
         plots["time_dependent_auroc"] = survival_figures.time_dependent_auroc(
             results, str(task.target)
@@ -92,7 +106,9 @@ def _overlaid(task: Task, results: Mapping[str, Performance]) -> dict[str, Plot]
         plots["score_by_grade"] = number_figures.score_by_grade(results)
     for target in first.targets:
         of_target = {result: whole.targets[target] for result, whole in results.items()}
-        plots |= _of_target(task, target, _overlaid(task, of_target), "roc", "roc_band")
+        plots |= _of_target(
+            task, target, _overlaid(task, of_target), "roc", "roc_band", "decision_curve"
+        )
     return plots
 
 
@@ -103,7 +119,10 @@ def _alone(task: Task, performance: Performance) -> dict[str, Plot]:
     if performance.curves.reliability:
         plots["reliability"] = class_figures.reliability(performance)
     if performance.curves.kaplan_meier:
-        plots |= survival_figures.kaplan_meier(performance, str(task.target))
+        plots |= survival_figures.kaplan_meier(performance, str(task.target), "Kaplan-Meier")
+    for horizon, at in performance.horizons.items():
+        if at.curves.risk_calibration:
+            plots[f"calibration_{horizon}"] = survival_figures.calibration(at, horizon)
     if performance.curves.predicted_against_true:
         plots["residuals"] = number_figures.residuals(performance)
     for target, of_target in performance.targets.items():
@@ -172,23 +191,12 @@ def _flow(counts: Mapping[str, int], patients: int) -> Plot:
 
 def _subgroups(task: Task, subgroups: Mapping[str, Subgroups]) -> Plot:
     """A forest plot of the main measure. The rows hold every measure."""
-    key, rows, shown = task.scoring.main_measure(), [], []
+    rows, groups = [], {}
     for column, of_column in subgroups.items():
         for name, group in of_column.groups.items():
             rows += _result_rows(task, group, column=column, subgroup=name)
-            if (value := group.measures.get(key)) is not None:
-                caption = f"{shortened(column)}: {shortened(name)} ({group.n:,})"
-                shown.append((caption, value, group.intervals.get(key, (value, value))))
-    if not shown:
-        return Plot(None, rows)
-    measure = f"{task.scoring.measures[key]}, with its 95% interval"
-    axes = new_axes("", measure, "", size=(7.5, 0.9 + 0.3 * len(shown)))
-    for place, (_, value, interval) in enumerate(shown):
-        axes.plot(interval, [place] * 2, color="C0")
-        axes.plot(value, place, "s", color="C0")
-    axes.set_yticks(range(len(shown)), [caption for caption, *_ in shown])
-    axes.set(ylim=(len(shown) - 0.5, -0.5))
-    return Plot(axes, rows)
+            groups[f"{shortened(column)}: {shortened(name, 40)}"] = group
+    return Plot(forests.of_groups(task.scoring, groups), rows)
 
 
 def _numbers(section: Section) -> dict[str, Any]:
@@ -198,6 +206,7 @@ def _numbers(section: Section) -> dict[str, Any]:
 def _sites(sites: Sites, measure: str) -> Plot:
     axes = new_axes("Does the site explain the result?", measure, "", size=(7.5, 2.2))
     named = {
+        "The model, within sites": sites.within.measures[sites.measure] if sites.within else None,
         "Baseline, sites mixed": sites.mixed,
         "Baseline, sites kept apart": sites.apart,
         "The site alone, with no image": sites.alone,

@@ -6,18 +6,24 @@ from typing import Any
 
 from patchlight.cohort.accounting import STATUS_WORDS
 from patchlight.models.catalog import BURDEN, DETECTOR
+from patchlight.pipeline.prediction.cases import Case
 from patchlight.release import VERSION
 from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import SlideRecipe
 from patchlight.store.result import ResultRecord
+from patchlight.tasks import clinical, intervals, paired
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing
 
 
 def methods_paragraph(
-    result: ResultRecord, task: Task, metrics: Metrics, outcomes: Collection[Outcome]
+    result: ResultRecord,
+    task: Task,
+    metrics: Metrics,
+    outcomes: Collection[Outcome],
+    cases: Collection[Case],
 ) -> str:
     info = result.model
     assert info is not None
@@ -29,29 +35,52 @@ def methods_paragraph(
     ]
     if result.kind == "train":
         sentences += [_folds(result.asked, info, words.strata), _fold_calibration(info)]
-    sentences.append(_calibration(info, words.calibration))
+    if info.clinical:
+        sentences.append(clinical.IN_WORDS.format(columns=listing(info.covariates, 50)))
+    sentences += [_calibration(info, words.calibration), _operating_point(info)]
     if result.kind == "predict":
-        sentences.append(_new_cohort(info, outcomes))
+        sentences.append(_new_cohort(info, outcomes, sum(case.was_seen for case in cases)))
     if metrics.slide:
-        sentences += [_evaluated(metrics), words.intervals]
-    if metrics.against_baseline:
+        sentences += [_evaluated(metrics), words.measures, intervals.IN_WORDS]
+    if metrics.pooled is not None:
         sentences.append(
-            f"The baseline was a {words.mean_pooling} on each bag's mean feature, in the same "
-            "folds. Differences from it are paired, with intervals and two-sided p-values by "
-            "Zou's method."
+            "As the folds' outcomes differed, measures of ranking were averaged over the folds, "
+            "and any Cox regression was stratified by fold."
         )
+    if metrics.against_baseline:
+        baseline = (
+            f"The baseline was a {words.mean_pooling} on each bag's mean feature, fitted in the "
+            "same folds."
+        )
+        sentences += [baseline, paired.IN_WORDS]
     versions = " and ".join(dict.fromkeys([info.patchlight_version, VERSION]))
-    return " ".join([*sentences, f"The software was patchlight {versions}."])
+    return " ".join([*filter(None, sentences), f"The software was patchlight {versions}."])
 
 
-def _new_cohort(info: ModelInfo, outcomes: Collection[Outcome]) -> str:
+def describe_model(info: ModelInfo) -> str:
+    """A model in a phrase, which tells it from others that are compared with it."""
+    parts = [
+        f"{listing(info.kinds)} of {info.target}",
+        f"on {_encoder(info)}" * bool(info.origin.encoder),
+    ]
+    parts += [
+        f"with {listing(info.covariates)}" * bool(info.clinical),
+        f"at {info.aim}" * bool(info.aim),
+    ]
+    return f"{' '.join(filter(None, parts))}, trained on {count(info.slides, 'slide')}"
+
+
+def _new_cohort(info: ModelInfo, outcomes: Collection[Outcome], seen: int) -> str:
     done = [outcome for outcome in outcomes if outcome.status == "done"]
     scales = sorted({f"{outcome.mpp:.3g}" for outcome in done if outcome.mpp}, key=float)
     span = " to ".join(dict.fromkeys(scales[:1] + scales[-1:]))
     scanned = f", scanned at {span} µm per pixel" if scales else ""
+    cohort = f"an external cohort of {count(len(done), 'slide')}"
+    if seen:
+        cohort = f"{count(len(done), 'slide')}, of which {seen:,} were of its own training patients"
     return (
         f"The model, which averages the outputs of {count(len(info.folds), 'fold')}, was applied "
-        f"with no further fitting to an external cohort of {count(len(done), 'slide')}{scanned}."
+        f"with no further fitting to {cohort}{scanned}."
     )
 
 
@@ -70,16 +99,29 @@ def _evaluated(metrics: Metrics) -> str:
 def _calibration(info: ModelInfo, fitted: str) -> str:
     source = "out-of-fold outputs" if info.calibrated_on == "test" else "the validation part"
     sentence = f"The saved model has {fitted}, from {source}. " if fitted else ""
-    why_not = info.calibration.why_not
+    if why_not := info.deciding.why_not:
+        sentence += f"It is not calibrated beyond that, because {why_not}."
+    elif info.deciding.is_at_limit:
+        sentence += "That fit stopped at its limit, so the model is only partly calibrated."
+    return sentence.strip() + " Its calibration was then edited by its user." * info.is_edited
+
+
+def _operating_point(info: ModelInfo) -> str:
+    if not info.aim or info.aim.measure == "threshold":
+        return "The threshold was given by the user." * bool(info.aim)
+    cases = count(info.deciding.threshold_set_on, "held-out case")
     return (
-        sentence + (f"It is not calibrated beyond that, because {why_not}." if why_not else "")
-    ).strip()
+        f"The threshold was set for {info.aim}, as the conformal quantile of {cases} of that class."
+    )
+
+
+def _encoder(info: ModelInfo) -> str:
+    """It may be named by a path, which is not for a page that is shared."""
+    return re.sub(r"[^=]*[/\\]", "", str(info.origin.encoder))
 
 
 def _features(info: ModelInfo) -> str:
-    recipe, tissue = info.origin.recipe, info.tissue
-    # An encoder may be named by a path, which is not for a page that is shared.
-    encoder = re.sub(r"[^=]*[/\\]", "", str(info.origin.encoder))
+    recipe, tissue, encoder = info.origin.recipe, info.tissue, _encoder(info)
     if recipe is None or tissue is None:
         source = f" ({encoder})" if info.origin.encoder else ""
         return (
@@ -190,7 +232,7 @@ def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str) -> str:
 
 
 def _fold_calibration(info: ModelInfo) -> str:
-    skipped = [fold.calibration.why_not for fold in info.folds if fold.calibration.why_not]
+    skipped = [fold.deciding.why_not for fold in info.folds if fold.deciding.why_not]
     if not skipped:
         return "Each fold's predictions were calibrated on its validation part."
     return (

@@ -11,17 +11,30 @@ from patchlight.pipeline.prediction.cases import Case, list_cases
 from patchlight.report.drift import drift_figure
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
-from patchlight.report.tables import further_tables
+from patchlight.report.tables import further_tables, prefixed
+from patchlight.report.verdict import of_errors, of_folds, verdict
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Comparison, Metrics, read_metrics
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.result import read_result
 from patchlight.store.reviews import read_reviews
+from patchlight.tasks import paired
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.tasks.estimates import estimate, p_text, paired_estimate
 
 MOST_ERRORS, MOST_ROWS = 15, 1000
+_OPTIONAL_FIGURES = (
+    "evaluation*_*",
+    "subgroups.*",
+    "table_*",
+    "forest.*",
+    "sites.*",
+    "per_site.*",
+    "at_prevalence.*",
+    "calibration_*",
+    "horizons.*",
+)
 
 
 def write_report(folder: OutputFolder) -> None:
@@ -49,7 +62,7 @@ def write_report(folder: OutputFolder) -> None:
         status_words=STATUS_WORDS,
         masks=masks,
         mask_count=mask_count,
-        methods=methods_paragraph(result, task, metrics, outcomes.values()),
+        methods=methods_paragraph(result, task, metrics, outcomes.values(), cases),
         most_rows=MOST_ROWS,
         readers=agreement(task, result.model.model_id, calls, reviews := read_reviews(folder)),
         remarked=[review for review in reviews if review.verdict == "disagree" or review.comments],
@@ -64,12 +77,23 @@ def write_comparison(out: Path, task: Task, comparison: Comparison) -> None:
 
     figures = write_plots(out / "compare-figures", lambda: comparison_plots(task, comparison))
     comparison.save(out / "compare.json")
-    page = _render("compare.html", task, comparison=comparison, figures=figures)
+    page = _render(
+        "compare.html", task, comparison=comparison, figures=figures, tests=paired.IN_WORDS
+    )
     write_text(out / "compare.html", page)
 
 
 def _render(template: str, task: Task, **values: Any) -> str:
-    functions = (estimate, paired_estimate, p_text, further_tables)
+    functions = (
+        estimate,
+        paired_estimate,
+        p_text,
+        further_tables,
+        prefixed,
+        verdict,
+        of_folds,
+        of_errors,
+    )
     values |= {function.__name__: function for function in functions}
     page = templates(__package__).get_template(template)
     return page.render(display=task.display, scoring=task.scoring, **values)
@@ -77,7 +101,8 @@ def _render(template: str, task: Task, **values: Any) -> str:
 
 def _figures(
     folder: OutputFolder, task: Task, metrics: Metrics, errors: list[Case]
-) -> dict[str, str]:
+) -> dict[str, dict[str, str]]:
+    """The figures' URLs, by the prefix of their part of the metrics and then by name."""
     from patchlight.report.figures import report_plots
     from patchlight.report.plotting import Plot, write_plots
 
@@ -87,8 +112,14 @@ def _figures(
         for c in errors
     ]
     # What an earlier --by or `evaluate` drew must not pass for this report's.
-    for pattern in ("evaluation_*", "subgroups.*", "table_*"):
+    for pattern in _OPTIONAL_FIGURES:
         for path in list(folder.figures.glob(pattern)):
             path.unlink()
     tables = {"errors": Plot(None, rows)}
-    return write_plots(folder.figures, lambda: report_plots(task, metrics) | tables)
+    urls: dict[str, dict[str, str]] = {prefix: {} for prefix in prefixed(metrics)}
+    for name, url in write_plots(
+        folder.figures, lambda: report_plots(task, metrics) | tables
+    ).items():
+        prefix = max(filter(name.startswith, urls), key=len)
+        urls[prefix][name.removeprefix(prefix)] = url
+    return urls

@@ -61,9 +61,9 @@ def new_axes(title: str, x: str, y: str, size: tuple[float, float] = (4.6, 4.0))
     return axes
 
 
-def shortened(name: str) -> str:
+def shortened(name: str, most: int = 24) -> str:
     printable = "".join(letter if letter.isprintable() else " " for letter in name)
-    return printable if len(name) <= 24 else f"{printable[:23]}…"
+    return printable if len(name) <= most else f"{printable[: most - 1]}…"
 
 
 def _svg(axes: Axes) -> str:

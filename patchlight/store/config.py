@@ -19,6 +19,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
 from patchlight.store.result import read_result
 from patchlight.store.settings import (
+    AIMS,
     ResultSettings,
     Settings,
     TableSettings,
@@ -42,8 +43,8 @@ NOT_INHERITED = (
     "sbatch",
     "trust_remote_code",
 )
-# Giving one of these undoes the other.
-_STATUS = ("event", "censored")
+# Giving one setting of such a group undoes the others.
+_ALTERNATIVES = (("event", "censored"), AIMS)
 _PATHS = ("roi", "masks", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 
@@ -62,8 +63,8 @@ def resolve_settings(
         del values["model"]  # Whoever shares a folder must not choose what its next user imports.
     named: set[str] = set()
     for given in (read_config(config) if config else {}, _absolute_paths(flags, Path())):
-        if any(map(given.get, _STATUS)):
-            values |= dict.fromkeys(_STATUS)
+        for group in _ALTERNATIVES:
+            values |= dict.fromkeys(group) if any(map(given.get, group)) else {}
         values |= given
         named |= given.keys()
     settings = _validated(dict(defaults or {}) | _without_undone(values), source=None)

@@ -29,6 +29,9 @@ class Section(Record):
     def __or__(self, other: Self) -> Self:
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
+    def having(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
     def without(self, *keys: str) -> Self:
         return type(self)(**{key: getattr(self, key) for key in self.model_fields_set - {*keys}})
 
@@ -82,16 +85,21 @@ class SurvivalCurve(Section):
     lower: list[float]
     upper: list[float]
     at_risk: list[int]
+    censored: list[float] = []
 
 
 class Curves(Section):
     """What the report draws. Each task has some, and the dicts are by class or group."""
 
     roc: dict[str, Columns] = {}
+    roc_thresholds: dict[str, list[float]] = {}
     roc_band: dict[str, Columns] = {}
     auroc: dict[str, float] = {}
     precision_recall: dict[str, Columns] = {}
     reliability: tuple[list[float], list[float], list[int]] | None = None
+    net_benefit: Columns = []
+    risk_calibration: Columns = []
+    times_in_a_year: float | None = None
     kaplan_meier: dict[str, SurvivalCurve] = {}
     at_risk_times: list[float] = []
     time_dependent_auroc: Columns = []
@@ -108,14 +116,26 @@ class Performance(_Measured):
     mean_probability: dict[str, float] = {}
     confusion: dict[str, dict[str, int]] = {}
     targets: dict[str, "Performance"] = {}
+    horizons: dict[str, "Performance"] = {}
     curves: Curves = Curves()
 
 
+class Effect(Section):
+    """One line of a regression on `outcome`."""
+
+    outcome: str
+    term: str
+    estimate: float
+    interval: Interval
+    p_value: float
+
+
 class Adjusted(_Measured):
-    """Whether a risk adds to some columns of the table."""
+    """A regression on some columns of the table and the image's score, in the scored patients."""
 
     columns: list[str]
-    events: int
+    events: int | None = None
+    effects: list[Effect] = []
     why_not: str = ""
 
 
@@ -131,7 +151,10 @@ class Subgroups(Section):
 
 
 class Sites(_OfMainMeasure):
-    """The main measure of the site alone, and of mean pooling with sites mixed and kept apart."""
+    """The main measure of the site alone, and of mean pooling with sites mixed and kept apart.
+
+    `within` has the model's measures when only patients of one site are compared.
+    """
 
     KEYS: ClassVar[dict[str, str]] = {
         "alone": "site_alone_{}",
@@ -143,7 +166,9 @@ class Sites(_OfMainMeasure):
     alone: float | None = None
     mixed: float | None = None
     apart: float | None = None
+    within: Performance | None = None
     per_site: dict[str, Performance] = {}
+    targets: dict[str, "Sites"] = {}
     why_not_apart: str = ""
 
 
@@ -251,9 +276,12 @@ class _OfTask(Section):
 class Metrics(_OfMainMeasure, _OfTask):
     """metrics.json. Predictions that have no labels have no `slide`, and so no figures."""
 
-    KEYS: ClassVar[dict[str, str]] = {"by_fold": "fold_{}"}
+    KEYS: ClassVar[dict[str, str]] = {"by_fold": "fold_{}", "pooled": "pooled_{}"}
     model_id: str = ""
     predictions_id: str = ""
+    target: str = ""
+    endpoint: str = ""
+    time_unit: str | None = None
     network_share: float = 1.0
     main_level: Level = "slide"
     why_by_slide: str = ""
@@ -263,8 +291,14 @@ class Metrics(_OfMainMeasure, _OfTask):
     slide: Performance | None = None
     patch: PatchMetrics = PatchMetrics()
     by_fold: dict[str, float | None] = {}
+    pooled: float | None = None
     mean_pooling_baseline: dict[Level, Performance] = {}
     against_baseline: dict[str, Difference] = {}
+    image_model: Performance | None = None
+    clinical_model: Performance | None = None
+    added_value: dict[str, Difference] = {}
+    at_prevalence: dict[str, Performance] = {}
+    characteristics: list[dict[str, str]] = []
     unlike_training_share: float | None = None
     ink_alone_auroc: float | None = None
     map_check: MapCheck | None = None
@@ -279,6 +313,12 @@ class Metrics(_OfMainMeasure, _OfTask):
     changed_labels: list[str] = []
     evaluation: "Metrics | None" = None
     drift: Drift | None = None
+    other_endpoints: dict[str, "Metrics"] = {}
+
+    @property
+    def evaluations(self) -> list["Metrics"]:
+        """The figures of `evaluate` that lie beneath these, with the latest first."""
+        return [*filter(None, [self.evaluation]), *self.other_endpoints.values()]
 
     @property
     def levels(self) -> dict[Level, Performance]:
@@ -293,6 +333,17 @@ class Metrics(_OfMainMeasure, _OfTask):
     def baseline(self) -> Performance | None:
         return self.mean_pooling_baseline.get(self.main_level)
 
+    @property
+    def models(self) -> dict[str, Performance]:
+        """Each model's figures at the main level, by its name in the report."""
+        others = {
+            "Clinical": self.clinical_model,
+            "Image": self.image_model,
+            "Baseline": self.baseline,
+        }
+        own = {"Combined" if self.clinical_model else "Model": self.main}
+        return own | {name: performance for name, performance in others.items() if performance}
+
 
 class Pair(Section):
     first: str
@@ -305,6 +356,7 @@ class Comparison(_OfTask):
 
     patchlight_version: str
     models: dict[str, str]
+    descriptions: dict[str, str] = {}
     level: Level
     slides: int
     patients: int

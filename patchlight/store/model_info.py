@@ -1,6 +1,7 @@
 """model.json: all that there is to know of a saved model without loading its weights."""
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -8,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
+from patchlight.atomic import atomic
 from patchlight.errors import InputError
 from patchlight.heatmaps.false_alarms import FalseAlarms
 from patchlight.models.catalog import BURDEN, MODELS
@@ -19,11 +21,12 @@ from patchlight.store.metrics import MapCheck
 from patchlight.store.recipe import Origin, TissueChoice
 from patchlight.store.records import Record, digest, load_record
 from patchlight.store.replacement import finish_replacement
-from patchlight.store.upgrades import RECORD_VERSION, upgraded_model
+from patchlight.store.upgrades import FIRST_VERSION, RECORD_VERSION, upgraded_model
 from patchlight.text import same_id
 
 INFO_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
+IMAGE, BASELINE, CLINICAL, COMBINED = "image", "baseline", "clinical", "combined"
 
 
 class Calibration(Record):
@@ -36,6 +39,8 @@ class Calibration(Record):
         least_probability: A class this likely is in the prediction set. None gives no set.
         parameters: What else a task has fitted, by name.
         why_not: Why nothing could be fitted, if so.
+        is_at_limit: Whether the temperature or slope would have gone further than it may.
+        threshold_set_on: How many cases of the class that an operating point is about had a say.
         false_alarms: What the model finds in background slides that it has not seen.
     """
 
@@ -45,13 +50,90 @@ class Calibration(Record):
     least_probability: float | None = None
     parameters: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     why_not: str = ""
+    is_at_limit: bool = False
+    threshold_set_on: int = 0
     false_alarms: FalseAlarms | None = None
 
     def apply(self, outputs: NDArray) -> NDArray[np.float64]:
         return np.asarray(outputs, np.float64) / self.temperature + (self.offset or 0)
 
+    def undo(self, logits: tuple[float, ...]) -> NDArray[np.float64]:
+        return (np.array(logits) - (self.offset or 0)) * self.temperature
 
-class FoldInfo(Record):
+
+class OperatingPoint(Record):
+    """The sensitivity or specificity that a threshold is to give, or that threshold itself."""
+
+    measure: Literal["sensitivity", "specificity", "threshold"]
+    value: float
+
+    def __str__(self) -> str:
+        value = f"{self.value:g}" if self.measure == "threshold" else f"{100 * self.value:g}%"
+        return f"a {self.measure} of {value}"
+
+
+class Term(Record):
+    """A covariate's number, which lay within `span` in training; or whether it is of `group`."""
+
+    column: str
+    group: str | None = None
+    centre: float
+    scale: float = 1.0
+    span: tuple[float, float] | None = None
+
+    def is_far(self, value: object) -> bool:
+        """Whether a value lies well outside the training patients'."""
+        if not (self.span and isinstance(value, float)):
+            return False
+        return abs(value - sum(self.span) / 2) > 0.75 * (self.span[1] - self.span[0])
+
+
+class Clinical(Record):
+    """The weights of the clinical and combined models, as (terms and a bias, outputs).
+
+    `image` is the weight of each of the image model's outputs in the combined model.
+    """
+
+    terms: list[Term]
+    alone: list[list[float]]
+    combined: list[list[float]]
+    image: list[float]
+
+
+class Fitted(Record):
+    """What turns a network's outputs into predictions, in one fold or in the whole model.
+
+    `calibration` is the image model's, and `other_calibrations` are by the other models' names.
+    """
+
+    calibration: Calibration
+    clinical: Clinical | None = None
+    other_calibrations: dict[str, Calibration] = Field(default_factory=dict)
+
+    @property
+    def calibrations(self) -> dict[str, Calibration]:
+        return {IMAGE: self.calibration, **self.other_calibrations}
+
+    @property
+    def deciding(self) -> Calibration:
+        """The calibration of the model whose calls are given."""
+        return self.calibrations[COMBINED if self.clinical else IMAGE]
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(t.column for t in self.clinical.terms)) if self.clinical else ()
+
+    def far_covariates(self, values: Mapping[str, object]) -> list[str]:
+        terms = self.clinical.terms if self.clinical else ()
+        return [term.column for term in terms if term.is_far(values.get(term.column))]
+
+    def recalibrated(self, changed: dict[str, Calibration]) -> Self:
+        others = self.calibrations | changed
+        update = {"calibration": others.pop(IMAGE), "other_calibrations": others}
+        return self.model_copy(update=update)
+
+
+class FoldInfo(Fitted):
     """One fold's model. Its calibration was fitted inside the fold's training part.
 
     `kind` names its `members` networks, which are averaged with mean pooling if that has a share.
@@ -60,7 +142,6 @@ class FoldInfo(Record):
     name: str
     kind: str
     epoch: int
-    calibration: Calibration
     mean_pooling_share: float = 0.0
     members: int = 1
 
@@ -80,11 +161,13 @@ class Lab(Record):
     limit: float = 1.0
 
 
-class ModelInfo(Record):
+class ModelInfo(Fitted):
     """A saved model's description.
 
     Attributes:
-        model_id: Identifies the weights.
+        model_id: Identifies the weights, and all that turns their outputs into calls.
+        is_edited: Whether someone has changed that since the model was saved.
+        parent_id: The model from which `calibrate` made this one.
         inputs_digest: Identifies what was trained on, and how.
         model: What --model was. Each fold says which kind of model that meant.
         independent_patches: Whether a patch's logits are the same in any slide.
@@ -123,7 +206,9 @@ class ModelInfo(Record):
     marked_slides: int = 0
     views: int = 0
     folds: tuple[FoldInfo, ...]
-    calibration: Calibration
+    aim: OperatingPoint | None = None
+    is_edited: bool = False
+    parent_id: str = ""
     coverage: float
     weights_sha256: str
     splits_digest: str = ""
@@ -146,6 +231,16 @@ class ModelInfo(Record):
     @property
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(fold.kind for fold in self.folds))
+
+    def identified(self) -> Self:
+        """The description with the id that follows from it."""
+        fitted = self.model_dump(include={*Fitted.model_fields, "lab"}, exclude_defaults=True)
+        model_id = digest(self.inputs_digest, self.weights_sha256, fitted)
+        return self.model_copy(update={"model_id": model_id})
+
+    def fitted_for(self, fold: str | None) -> Fitted:
+        """What made a fold's predictions, or a new slide's."""
+        return next((each for each in self.folds if each.name == fold), self)
 
     def network_share(self, fold: str | None = None) -> float:
         """The network's part in a fold's outputs, or in all folds' together."""
@@ -184,15 +279,39 @@ def patient_digest(salt: str, patient: str) -> str:
     return digest(salt, same_id(patient))
 
 
+def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
+    with atomic(folder) as private:
+        private.mkdir()
+        (private / WEIGHTS_FILE).write_bytes(weights)
+        info.save(private / INFO_FILE)
+
+
 def find_model(path: Path) -> tuple[Path, ModelInfo]:
     """A model's folder and description, from a training's output folder or its model/."""
     finish_replacement(OutputFolder(path.parent if path.name == "model" else path))
     for folder in (OutputFolder(path).model, path):
         if (folder / INFO_FILE).is_file():
             if info := load_record(ModelInfo, folder / INFO_FILE):
-                return folder, info
+                return folder, _as_it_stands(info, folder)
             raise InputError(f"{folder / INFO_FILE} is damaged. Copy the model again.")
     raise InputError(
         f"{path} holds no model. Give the output folder of 'patchlight train' or 'run', or the "
         "model/ in it."
     )
+
+
+class _Copy(Record):
+    """The part of result.json that repeats model.json."""
+
+    format_version: int = RECORD_VERSION
+    model: ModelInfo
+
+
+def _as_it_stands(info: ModelInfo, folder: Path) -> ModelInfo:
+    """A model whose threshold or calibration was changed by hand is another model."""
+    is_edited = info.identified() != info
+    if info.patchlight_version == FIRST_VERSION:  # Its id is of the weights alone.
+        copy = load_record(_Copy, OutputFolder(folder.parent).result)
+        is_same = copy and copy.model.model_id == info.model_id
+        is_edited = bool(copy and is_same and copy.model.calibration != info.calibration)
+    return info.identified().model_copy(update={"is_edited": True}) if is_edited else info

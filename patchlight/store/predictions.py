@@ -1,30 +1,36 @@
 """Predictions for slides and patients, as they are stored."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import partial
+from typing import Self
 
 import numpy as np
 from pydantic import Field
 
 from patchlight.concurrency import map_files
 from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import IMAGE
 from patchlight.store.records import Record, load_record
 
 FEWEST_SHIFTED = 5
 LEAST_STANDING_OUT = 1.25
 _GREATEST = {"largest_area_mm2": "area_mm2", "longest_diameter_mm": "diameter_mm"}
 FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST, "positive_mm2", "candidates")
+Covariates = dict[str, float | str | None]
+"""A slide's number or group in each column of --covariate. None is unknown."""
 
 
 class BagPrediction(Record):
     """A slide's or patient's calibrated outputs, and what the task makes of them.
 
     Attributes:
-        logits: The outputs, to which the patches' evidence adds up.
+        logits: The outputs. The patches' evidence adds up to those `of_image`.
         prediction: The call in words.
         values: Further numbers of the task's, such as an interval's ends.
+        risks: The chance of the event by each horizon.
+        others: What the baseline says and, with covariates, the image and clinical models alone.
     """
 
     logits: tuple[float, ...]
@@ -32,6 +38,12 @@ class BagPrediction(Record):
     threshold: float | None = None
     prediction_set: tuple[str, ...] | None = None
     values: tuple[float, ...] = ()
+    risks: dict[str, float] = Field(default_factory=dict)
+    others: dict[str, "BagPrediction"] = Field(default_factory=dict)
+
+    @property
+    def of_image(self) -> "BagPrediction":
+        return self.others.get(IMAGE, self)
 
     @property
     def set_text(self) -> str:
@@ -76,6 +88,7 @@ class SlidePrediction(Record):
     `inputs_digest` identifies the model and the features of all the patient's slides.
     `in_training` is about this very file, and `patient_in_training` about the patient's id.
     For a new slide, `label` and `listed_patient` are from the table last given to `evaluate`.
+    With `is_ranked_in_fold`, it is scored against the slides of its own fold alone.
     """
 
     format_version: int = 1
@@ -94,15 +107,30 @@ class SlidePrediction(Record):
     listed_patient: str | None = None
     findings: SlideFindings | None = None
     predicted_at: datetime | None = None
+    covariates: Covariates = Field(default_factory=dict)
+    is_ranked_in_fold: bool = False
+
+    def with_bags(self, change: Callable[[BagPrediction], BagPrediction]) -> Self:
+        bags = {"of_slide": change(self.of_slide), "of_patient": change(self.of_patient)}
+        return self.model_copy(update=bags)
 
     @property
     def is_unlike(self) -> bool | None:
-        """Whether the slide is flagged as unlike the training cohort, if that was measured."""
+        """Whether the slide is unlike the training cohort, if that was measured."""
+        return None if self.novelty is None else self.novelty > 1
+
+    @property
+    def is_outlier(self) -> bool | None:
+        """Whether it is, and also stands out from the slides that were predicted with it."""
         return None if self.novelty is None else self.novelty > self.novelty_limit
+
+    @property
+    def missing_covariates(self) -> list[str]:
+        return [column for column, value in self.covariates.items() if value is None]
 
 
 def novelty_limit(novelties: Iterable[float | None]) -> float:
-    """The novelty from which one of these new slides is flagged.
+    """The novelty from which one of these new slides is an outlier.
 
     If most are unlike the training cohort, it is their cohort that has shifted, and only a slide
     that stands out from it is worth a look.
@@ -121,7 +149,11 @@ def by_patient(predictions: Iterable[SlidePrediction]) -> dict[str, list[SlidePr
         predictions, key=lambda prediction: (prediction.patient, prediction.slide)
     ):
         patients[prediction.patient].append(prediction)
-    return {name: ps for name, ps in patients.items() if len({p.of_patient for p in ps}) == 1}
+    return {
+        name: ps
+        for name, ps in patients.items()
+        if all(p.of_patient == ps[0].of_patient for p in ps)
+    }
 
 
 def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePrediction]) -> None:

@@ -13,10 +13,11 @@ from patchlight.store.records import Record, load_record
 from patchlight.store.replacement import finish_replacement
 from patchlight.store.settings import TableSettings
 from patchlight.store.upgrades import RECORD_VERSION, upgraded_result
+from patchlight.text import listing
 
 Kind = Literal["train", "predict"]
 UNRECORDED = "holds a result whose result.json is damaged or lost, and this is another"
-_CHOOSE_CELLS = {"site", "fold_column", "task", *TableSettings.model_fields}
+_CHOOSE_CELLS = {"site", "fold_column", "task", "covariate", *TableSettings.model_fields}
 _IDS = ("label table", "model id", "splits")
 
 
@@ -73,6 +74,7 @@ def _change(name: str, old: object, new: object) -> str:
         return "marked regions are others"
     if name in _IDS:
         return f"{name} is another"
+    old, new = (listing(value) if isinstance(value, list) else value for value in (old, new))
     if old is None or new is None:
         return f"{name} is {'not set' if old is None else old}, and now {new or 'it is not'}"
     return f"{name} is {old}, not {new}"

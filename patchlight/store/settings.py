@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
     BaseModel,
@@ -28,6 +28,9 @@ def _as_list(given: object) -> object:
 # An option that can be repeated. One value need not be in a list, and an empty one is none.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 TIME_SETTINGS = ("event", "censored", "follow_up", "start")
+AIMS: Final = ("sensitivity", "specificity", "threshold")
+Probability = Annotated[float, Field(gt=0, lt=1)]
+TimeUnit = Literal["days", "months", "years"]
 TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
 
 
@@ -57,6 +60,8 @@ class TableSettings(_Group):
     """In survival, the column with the time of those who had no event, if --target lacks it."""
     start: str | None = None
     """In survival, the column of the date from which the dates in --target count, in days."""
+    time_unit: TimeUnit | None = None
+    """In survival, the unit of the times, if the name of their column does not say it."""
     slide_column: str | None = None
     """The table's slide column, if it is not called slide, slide_id or filename."""
     patient_column: str | None = None
@@ -181,6 +186,14 @@ class TrainingSettings(_Group):
     model: str = Field(
         DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}; or your own, as MODULE:CLASS."
     )
+    covariate: Several = ()
+    """A clinical column, such as age, to combine with the image. It can be repeated."""
+    sensitivity: Probability | None = None
+    """Set the threshold so that this share of held-out positives is found, such as 0.95."""
+    specificity: Probability | None = None
+    """Set the threshold so that this share of held-out negatives is called negative."""
+    threshold: Probability | None = None
+    """Call a case positive from this probability."""
     background: str | None = None
     """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
     default it is told from the classes' names."""
@@ -226,12 +239,26 @@ class ResultSettings(_Group):
     """The class that is drawn and scored."""
     by: Several = ()
     """A column of the table, for results by subgroup. It can be repeated, and needs no training."""
+    horizon: Several = ()
+    """In survival, a time such as 3y, 18m or 90d at which to give absolute risks. It can be
+    repeated."""
+    prevalence: Probability | None = None
+    """Also give predictive values and tests saved where this share of cases is positive."""
     model_class: str | None = None
     """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
     annotation_class: Several = ()
     """The annotations' class that marks positive tissue, if not the label. It can be repeated."""
     overwrite: bool = False
     """Replace the different result that the output folder holds. Features are kept."""
+
+    @field_validator("horizon")
+    @classmethod
+    def _are_horizons(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        pattern = r"(\d{1,6}(?:\.\d+)?) ?(d|m|y|days?|months?|years?)"
+        matches = [re.fullmatch(pattern, horizon.strip().lower()) for horizon in given]
+        if not all(match and float(match[1]) for match in matches):
+            raise ValueError("write one number with its unit each time, as in 3y, 18m or 90d")
+        return tuple(dict.fromkeys(f"{float(m[1]):g}{m[2][0]}" for m in matches if m))
 
 
 class MachineSettings(_Group):

@@ -8,7 +8,8 @@ from typing import Any
 from patchlight.class_names import named_background
 
 RECORD_VERSION = 3
-_RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": "0.1.0"}
+FIRST_VERSION = "0.1.0"
+_RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
 _POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
 
 

@@ -13,10 +13,11 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import Reading
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
+from patchlight.errors import InputError
 from patchlight.store.metrics import ColumnRead
-from patchlight.store.model_info import Calibration, ModelInfo
+from patchlight.store.model_info import Calibration, ModelInfo, OperatingPoint
 from patchlight.store.predictions import BagPrediction
-from patchlight.store.settings import Settings
+from patchlight.store.settings import AIMS, Settings
 from patchlight.tasks.display import Display
 from patchlight.tasks.scoring import Scoring
 
@@ -33,6 +34,7 @@ class HeldOut(NamedTuple):
 
     `doubt` is how far the logarithm of the temperature is expected to lie from 0.
     `of_trained` gives the outputs for the bags that it was trained on, which takes a pass.
+    `folds` says which fold's model gave each output, if they are from several.
     """
 
     outputs: NDArray
@@ -40,6 +42,11 @@ class HeldOut(NamedTuple):
     patients: int
     doubt: float = math.inf
     of_trained: Callable[[], NDArray] | None = None
+    folds: NDArray | None = None
+
+
+Loss = Callable[[NDArray], tuple[float, NDArray]]
+"""Gives the negative log likelihood of some bags' raw outputs, and its gradient in them."""
 
 
 class Truth(NamedTuple):
@@ -66,6 +73,7 @@ class Task(ABC):
         positive: The output that heatmaps show, unless each slide has its own.
         background: The output whose slides hold no positive patch, if there is one.
         details: What else was read from the table that a saved model needs.
+        aim: What its threshold is to achieve, if the user has said so.
         fold_doubt: The `doubt` of a fold's calibration, where no mean pooling sets its scale.
     """
 
@@ -78,6 +86,7 @@ class Task(ABC):
     positive: str | None = None
     background: str | None = None
     details: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    aim: OperatingPoint | None = None
 
     @classmethod
     @abstractmethod
@@ -87,11 +96,53 @@ class Task(ABC):
     @classmethod
     def of(cls, info: ModelInfo) -> Self:
         """The task of a saved model."""
-        return cls(info.target, info.classes, info.positive, info.background, info.details)
+        return cls(
+            info.target, info.classes, info.positive, info.background, info.details, info.aim
+        )
 
     def showing(self, output: str | None) -> Self:
         """The task with the output that --positive names, if it names one."""
         return replace(self, positive=find_class(output, self.outputs)) if output else self
+
+    def aiming(self, settings: Settings) -> Self:
+        """The task with the operating point that the settings give, if they give one."""
+        aims = [
+            OperatingPoint(measure=name, value=value)
+            for name in AIMS
+            if (value := getattr(settings, name))
+        ]
+        if len(aims) > 1:
+            raise InputError("Give only one of --sensitivity, --specificity and --threshold.")
+        for aim in aims:
+            self.require_threshold(f"--{aim.measure}")
+        return replace(self, aim=aims[0]) if aims else self
+
+    def at(self, horizons: Sequence[str]) -> Self:
+        """The task with absolute risks at the times that --horizon names, if it names any."""
+        if horizons:
+            raise InputError(f"--horizon is for survival, and this is a {self.name}.")
+        return self
+
+    def against(self, labels: Labels, settings: Settings) -> Self:
+        """The task for scoring a model's predictions against another table's column."""
+        return replace(self, target=labels.target).at(settings.horizon)
+
+    @property
+    def time_unit(self) -> str | None:
+        """That of the targets, if they are times."""
+        return next(iter(self.details.get("time_unit", ())), None)
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether its calls are positive or negative."""
+        return False
+
+    def require_threshold(self, option: str) -> None:
+        if not self.has_threshold:
+            raise InputError(
+                f"{option} is for a classification with two classes, or for --task multilabel. "
+                "Leave it out, or merge the labels into two with --classes."
+            )
 
     @property
     def display(self) -> Display:
@@ -126,3 +177,19 @@ class Task(ABC):
 
     @abstractmethod
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction: ...
+
+    @abstractmethod
+    def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
+        """For a linear model whose outputs are on the scale of a network's that saw `trained`."""
+
+    def aimed(self, calibration: Calibration, held_out: HeldOut) -> Calibration:
+        """The calibration with the thresholds that meet the `aim`."""
+        return calibration
+
+    def with_risks(self, prediction: BagPrediction, calibration: Calibration) -> BagPrediction:
+        """The prediction with its absolute risks at the task's horizons."""
+        return prediction
+
+    def restated(self, text: str, other: "Task") -> str:
+        """A label or call of a task that has the same outputs in another order, in this one's."""
+        return text

@@ -44,6 +44,7 @@ def calibrate_classes(held_out: HeldOut, prevalence: NDArray, coverage: float) -
         threshold=_threshold(scaled, labels, prevalence, is_fitted=not why_not),
         least_probability=None if why_not else -conformal_limit(-of_truth, coverage),
         why_not=why_not,
+        is_at_limit=is_at_limit(temperature, TEMPERATURES),
     )
 
 
@@ -61,8 +62,15 @@ def fewest_for(coverage: float) -> int:
 
 
 def conformal_limit(errors: NDArray, coverage: float) -> float:
-    """The error that a new patient like these stays within, as often as `coverage` says."""
-    return float(np.sort(errors)[math.ceil(round((len(errors) + 1) * coverage, 9)) - 1])
+    """The error that a new patient like these stays within, as often as `coverage` says.
+
+    If they are too few for that, it is their largest.
+    """
+    return float(np.sort(errors)[: math.ceil(round((len(errors) + 1) * coverage, 9))][-1])
+
+
+def is_at_limit(value: float, limits: tuple[float, float]) -> bool:
+    return not limits[0] * 1.005 < value < limits[1] / 1.005
 
 
 def _scaling(

@@ -23,7 +23,7 @@ TASKS: dict[str, type[Task]] = {
 def read_task(labels: Labels, slides: Collection[str], settings: Settings) -> Task:
     """The task that the settings name. Options that belong to another are refused."""
     task = TASKS[settings.task]
-    given = [name for name in TIME_SETTINGS if getattr(settings, name)]
+    given = [name for name in (*TIME_SETTINGS, "time_unit", "horizon") if getattr(settings, name)]
     if given and task is not Survival:
         raise InputError(f"{flag(given[0])} is for survival. Add --task survival, or leave it out.")
     if len(settings.target) > 1 and task is not Multilabel:
@@ -35,7 +35,7 @@ def read_task(labels: Labels, slides: Collection[str], settings: Settings) -> Ta
         raise InputError(f"--target is given more than once. {remedy}, or keep one.")
     if settings.background not in (None, NO_BACKGROUND) and task is not Classification:
         raise InputError(f"--background is for classification, and not for --task {task.name}.")
-    return task.read(labels, slides, settings)
+    return task.read(labels, slides, settings).aiming(settings)
 
 
 def task_of(info: ModelInfo) -> Task:

@@ -2,89 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.store.metrics import Curves, Interval, Performance
-from patchlight.tasks.intervals import (
-    RESAMPLES,
-    Z,
-    concordance_interval,
-    effective_size,
-    exact_interval,
-    json_numbers,
-    mean_interval,
-    percentile_intervals,
-    resampled,
-    widest,
-    wilson_interval,
-)
+from patchlight.store.metrics import Curves
+from patchlight.tasks.intervals import Share, Z, wilson_interval
+from patchlight.tasks.scoring import mean_of_known
 
 NOTABLE_AUROC = 0.7
 RELIABILITY_BINS = 10
 CURVE_POINTS = 200
-CLASS_MEASURES = {
-    "auroc": "AUROC",
-    "average_precision": "Average precision",
-    "balanced_accuracy": "Balanced accuracy",
-    "accuracy": "Accuracy",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "ppv": "Positive predictive value",
-    "npv": "Negative predictive value",
-    "calibration_error": "Calibration error",
-    "set_coverage": "Sets that hold the label",
-    "single_class_sets": "Sets of one class",
-}
-INTERVALS_IN_WORDS = (
-    "Intervals of proportions are Clopper and Pearson's. Those of AUROC and average precision span "
-    f"both a score interval (Newcombe's and Wilson's) and the percentiles of {RESAMPLES:,} "
-    "resamples of patients within each class."
-)
+DECISION_THRESHOLDS = np.arange(1, 100) / 100
 
 Numbers = NDArray[np.int64]
 Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Classified:
-    """Slides' or patients' true and predicted class numbers, and their probabilities."""
-
-    classes: tuple[str, ...]
-    positive: int
-    labels: Numbers
-    predictions: Numbers
-    probabilities: Floats
-    patients: NDArray[np.str_]
-
-    def select(self, rows: NDArray) -> "Classified":
-        arrays = {name: v[rows] for name, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(self, **arrays)
-
-    def statistic(self, rows: NDArray) -> dict[str, float]:
-        return measure(self.select(rows))
-
-    def drawn_classes(self) -> Sequence[int]:
-        """The classes that are each cases against the rest."""
-        return [self.positive] if len(self.classes) == 2 else range(len(self.classes))
-
-
-def class_performance(cases: Classified) -> Performance:
-    error = calibration_error(cases.labels, cases.probabilities)
-    shares = np.bincount(cases.labels, minlength=len(cases.classes)) / len(cases.labels)
-    return Performance(
-        n=len(cases.labels),
-        measures=json_numbers(measure(cases) | {"calibration_error": error}),
-        intervals=_intervals(cases),
-        prevalence=dict(zip(cases.classes, shares, strict=True)),
-        mean_probability=dict(zip(cases.classes, cases.probabilities.mean(0), strict=True)),
-        confusion=confusion(cases.classes, cases.labels, cases.predictions),
-        curves=_curves(cases),
-    )
 
 
 def confusion(
@@ -137,80 +71,49 @@ def calibration_error(labels: Numbers, probabilities: Floats) -> float:
     )
 
 
-def measure(cases: Classified) -> dict[str, float]:
-    labels, is_right = cases.labels, cases.labels == cases.predictions
-    recalls = [np.mean(is_right[labels == k]) for k in np.unique(labels)]
-    precisions = [
-        average_precision(labels == k, cases.probabilities[:, k]) for k in cases.drawn_classes()
-    ]
-    return {
-        "auroc": auroc(labels, cases.probabilities),
-        "average_precision": mean_of_known(precisions),
-        "balanced_accuracy": mean_of_known(recalls) if len(recalls) > 1 else math.nan,
-        **{name: mean_of_known(is_right[rows]) for name, rows in _proportions(cases).items()},
-    }
+def net_benefit(is_true: NDArray[np.bool_], is_treated: NDArray[np.bool_]) -> Floats:
+    """Vickers and Elkin's net benefit. `is_treated` has a column for each threshold."""
+    harm = DECISION_THRESHOLDS / (1 - DECISION_THRESHOLDS)
+    return (is_treated[is_true].sum(axis=0) - harm * is_treated[~is_true].sum(axis=0)) / len(
+        is_true
+    )
 
 
-def _proportions(cases: Classified) -> dict[str, NDArray[np.bool_]]:
-    """The measures that are a share of right predictions, each with the rows that it counts."""
-    rows = {"accuracy": np.ones(len(cases.labels), bool)}
-    if len(cases.classes) == 2:
-        is_true, is_called = cases.labels == cases.positive, cases.predictions == cases.positive
-        rows |= {"sensitivity": is_true, "specificity": ~is_true}
-        rows |= {"ppv": is_called, "npv": ~is_called}
-    return rows
-
-
-def _intervals(cases: Classified) -> dict[str, Interval]:
-    """Exact for proportions. For the rankings, the wider of resampling and a formula."""
-    labels, is_right = cases.labels, cases.labels == cases.predictions
-
-    def size(rows: NDArray[np.bool_]) -> float:
-        return effective_size(cases.patients[rows])
-
-    def exact(rows: NDArray[np.bool_]) -> Interval:
-        return exact_interval(is_right[rows].mean(), size(rows))
-
-    intervals = {name: exact(rows) for name, rows in _proportions(cases).items() if rows.any()}
-    if len(present := [labels == k for k in np.unique(labels)]) < 2:
-        return intervals
-    recalls = [is_right[rows].mean() for rows in present]
-    intervals["balanced_accuracy"] = mean_interval(recalls, list(map(exact, present)))
-
-    areas, precisions = [], []
-    for k in np.intersect1d(cases.drawn_classes(), labels):
-        rows, scores = labels == k, cases.probabilities[:, k]
-        area, precision = binary_auroc(rows, scores), average_precision(rows, scores)
-        areas.append((area, concordance_interval(area, size(rows), size(~rows))))
-        precisions.append((precision, wilson_interval(precision, size(rows))))
-    drawn = percentile_intervals(resampled(cases.patients, labels, cases.statistic))
-    for name, by_class in (("auroc", areas), ("average_precision", precisions)):
-        intervals[name] = widest(drawn[name], mean_interval(*zip(*by_class, strict=True)))
-    return intervals
-
-
-def _curves(cases: Classified) -> Curves:
+def class_curves(
+    classes: Mapping[str, int], labels: Numbers, probabilities: Floats, patients: NDArray
+) -> Curves:
+    """The curves of these classes, each against the rest."""
     from sklearn.metrics import precision_recall_curve, roc_curve
 
-    def thinned(*axes: NDArray) -> list[list[float]]:
-        kept = np.unique(np.linspace(0, len(axes[0]) - 1, CURVE_POINTS).round().astype(int))
-        return [axis[kept].round(4).tolist() for axis in axes]
+    curves: dict[str, Any] = {
+        kind: {} for kind in ("roc", "roc_thresholds", "roc_band", "auroc", "precision_recall")
+    }
+    for name, k in classes.items():
+        truth, scores = labels == k, probabilities[:, k]
+        if not 0 < truth.sum() < len(truth):
+            continue
+        precision, recall, _ = precision_recall_curve(truth, scores, drop_intermediate=True)
+        false_rates, true_rates, thresholds = roc_curve(truth, scores)
+        sizes = (
+            Share(scores > np.median(scores[rows]), rows).size(patients) for rows in (~truth, truth)
+        )
+        curves["roc"][name] = _thinned(false_rates, true_rates)
+        curves["roc_thresholds"][name] = _thinned(thresholds.clip(max=1), decimals=15)[0]
+        curves["roc_band"][name] = _thinned(*_band(false_rates, true_rates, *sizes))
+        curves["auroc"][name] = binary_auroc(truth, scores)
+        curves["precision_recall"][name] = _thinned(recall, precision)
+        if len(classes) == 1:
+            treated = scores[:, None] >= DECISION_THRESHOLDS
+            benefits = (net_benefit(truth, rule) for rule in (treated, np.ones_like(treated)))
+            curves["net_benefit"] = _thinned(DECISION_THRESHOLDS, *benefits)
+    drawn = list(classes.values())
+    pooled = reliability((labels[:, None] == drawn).ravel(), probabilities[:, drawn].ravel())
+    return Curves.model_validate(curves | {"reliability": _thinned(*pooled)})
 
-    curves: dict[str, Any] = {"roc": {}, "roc_band": {}, "auroc": {}, "precision_recall": {}}
-    drawn = list(cases.drawn_classes())
-    for k in drawn:
-        truth, scores, name = cases.labels == k, cases.probabilities[:, k], cases.classes[k]
-        if 0 < truth.sum() < len(truth):
-            precision, recall, _ = precision_recall_curve(truth, scores, drop_intermediate=True)
-            false_rates, true_rates, _ = roc_curve(truth, scores)
-            sizes = (effective_size(cases.patients[rows]) for rows in (~truth, truth))
-            curves["roc"][name] = thinned(false_rates, true_rates)
-            curves["roc_band"][name] = thinned(*_band(false_rates, true_rates, *sizes))
-            curves["auroc"][name] = binary_auroc(truth, scores)
-            curves["precision_recall"][name] = thinned(recall, precision)
-    is_true = cases.labels[:, None] == drawn
-    pooled = reliability(is_true.ravel(), cases.probabilities[:, drawn].ravel())
-    return Curves.model_validate(curves | {"reliability": thinned(*pooled)})
+
+def _thinned(*axes: NDArray, decimals: int = 4) -> list[list[float]]:
+    kept = np.unique(np.linspace(0, len(axes[0]) - 1, CURVE_POINTS).round().astype(int))
+    return [axis[kept].round(decimals).tolist() for axis in axes]
 
 
 def _band(
@@ -224,9 +127,3 @@ def _band(
     low, high = wilson_interval(true_rates, positives, Z / math.sqrt(2))
     x = np.linspace(0, 1, 101)
     return x, np.interp(x, right, low), np.interp(x, left, high)
-
-
-def mean_of_known(values: Sequence[float] | NDArray) -> float:
-    known = np.asarray(values, float)
-    known = known[~np.isnan(known)]
-    return float(known.mean()) if len(known) else math.nan

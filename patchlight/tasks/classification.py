@@ -1,9 +1,8 @@
 """Classification: each slide is of one of several classes."""
 
 import math
-import operator
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,17 +15,14 @@ from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import Summary
-from patchlight.store.metrics import Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks import class_metrics
-from patchlight.tasks.base import HeldOut, Task, Truth
+from patchlight.tasks.base import HeldOut, Loss, Task, Truth
 from patchlight.tasks.calibration import calibrate_classes, softmax
+from patchlight.tasks.class_scoring import ClassScoring
 from patchlight.tasks.display import Display, Legend, Methods
-from patchlight.tasks.estimates import estimate
-from patchlight.tasks.intervals import Statistic
-from patchlight.tasks.scoring import LabelledPredictions, Scoring
+from patchlight.tasks.operating_point import threshold_for
 from patchlight.text import count, listing, percent, same_text
 
 if TYPE_CHECKING:
@@ -40,7 +36,8 @@ class ClassDisplay(Display):
     uncalibrated = "Read its probabilities as a ranking; it gives no prediction sets."
 
     def title(self) -> str:
-        return ", ".join(self.task.outputs)
+        classes, target = ", ".join(self.task.outputs), self.task.target
+        return classes if same_text(target or "label") == "label" else f"{target} ({classes})"
 
     def choices(self) -> str:
         if self.task.background:
@@ -98,6 +95,9 @@ class ClassDisplay(Display):
         second, first = np.sort(logits)[-2:]
         return math.exp(second - first)
 
+    def group(self, label: str) -> str | None:
+        return label
+
     def diagnoses(self) -> tuple[str, ...]:
         return self.task.outputs
 
@@ -108,10 +108,10 @@ class ClassDisplay(Display):
         return self.task.outputs
 
     def methods(self, info: ModelInfo) -> Methods:
-        fitted = info.calibration
+        fitted = info.deciding
         parts = ["offsets for the classes' prevalence in training"] if fitted.offset else []
         if len(self.task.outputs) == 2:
-            parts.append(f"a threshold of {fitted.threshold:.2f}")
+            parts.append(f"a threshold of {fitted.threshold:.3g}")
         if not fitted.why_not:
             parts.append(f"a temperature of {fitted.temperature:.2f}")
             parts.append(f"conformal sets of approximately {info.coverage:.0%} coverage")
@@ -120,59 +120,10 @@ class ClassDisplay(Display):
             strata="class",
             mean_pooling="logistic regression",
             calibration=", ".join(parts),
-            intervals=class_metrics.INTERVALS_IN_WORDS,
         )
 
     def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
         return dict(zip(self.task.outputs, softmax(prediction.logits).tolist(), strict=True))
-
-
-class ClassScoring(Scoring):
-    notable = class_metrics.NOTABLE_AUROC
-    measures = class_metrics.CLASS_MEASURES
-    explanations: ClassVar[dict[str, str]] = {
-        "auroc": "AUROC is the area under the ROC curve: 0.5 is chance, and 1 is perfect.",
-        "ppv": "Predictive values hold only at this cohort's prevalence.",
-        "calibration_error": "Calibration error is the mean gap between a class's stated "
-        "probability and how often it was that class.",
-        "set_coverage": "A set is the classes that cannot be ruled out for a case.",
-    }
-
-    def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        return self._classified(labelled).statistic
-
-    def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        return targets
-
-    def performance(self, labelled: LabelledPredictions) -> Performance:
-        performance = class_metrics.class_performance(self._classified(labelled))
-        if all(sets := [prediction.prediction_set for prediction in labelled.predictions]):
-            labels = np.array(self.task.outputs)[labelled.targets]
-            performance.measures.update(
-                set_coverage=float(np.mean(list(map(operator.contains, sets, labels)))),
-                single_class_sets=float(np.mean([len(classes) == 1 for classes in sets])),
-            )
-        return performance
-
-    @staticmethod
-    def headline(performance: Performance) -> str:
-        measures = performance.measures
-        if measures["auroc"] is None:
-            return f"accuracy {measures['accuracy']:.3f}; one class gives no AUROC"
-        accuracy = f"balanced accuracy {measures['balanced_accuracy']:.3f}"
-        return f"AUROC {estimate(performance, 'auroc', '95% interval ')}, {accuracy}"
-
-    def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
-        counts = 1 + np.bincount(targets, minlength=len(self.task.outputs))
-        return np.log(counts / counts.sum())
-
-    def _classified(self, labelled: LabelledPredictions) -> class_metrics.Classified:
-        positive = self.task.outputs.index(self.task.positive or self.task.outputs[-1])
-        chosen = self.task.targets([prediction.prediction for prediction in labelled.predictions])
-        probabilities = softmax(labelled.outputs)
-        return class_metrics.Classified(
-            self.task.outputs, positive, labelled.targets, chosen, probabilities, labelled.patients
-        )
 
 
 class Classification(Task):
@@ -231,7 +182,31 @@ class Classification(Task):
 
     def calibrate(self, held_out: HeldOut, trained: NDArray, coverage: float) -> Calibration:
         counts = np.bincount(trained, minlength=len(self.outputs)).clip(min=0.5)
-        return calibrate_classes(held_out, counts / counts.sum(), coverage)
+        return self.aimed(calibrate_classes(held_out, counts / counts.sum(), coverage), held_out)
+
+    @property
+    def has_threshold(self) -> bool:
+        return len(self.outputs) == 2
+
+    def aimed(self, calibration: Calibration, held_out: HeldOut) -> Calibration:
+        if self.aim is None:
+            return calibration
+        k = self.outputs.index(self.positive or self.outputs[1])
+        likely = softmax(calibration.apply(held_out.outputs))[:, k]
+        threshold, set_on = threshold_for(self.aim, likely, held_out.targets == k)
+        fitted = {} if threshold is None else {"threshold": threshold if k else 1 - threshold}
+        return calibration.model_copy(update=fitted | {"threshold_set_on": set_on})
+
+    def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
+        from scipy.special import log_softmax
+
+        sizes = np.bincount(targets)
+        weights = (len(targets) / max(len(set(targets)), 1) / sizes[targets])[:, None]
+        wanted = weights * np.eye(len(self.outputs))[targets]
+        return lambda logits: (
+            -np.sum(wanted * log_softmax(logits, axis=1)),
+            weights * softmax(logits) - wanted,
+        )
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
         logits = calibration.apply(outputs)

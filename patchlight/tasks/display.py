@@ -27,7 +27,7 @@ class Methods(NamedTuple):
     strata: str
     mean_pooling: str
     calibration: str
-    intervals: str
+    measures: str = ""
 
 
 @dataclass(frozen=True)
@@ -71,6 +71,10 @@ class Display(ABC):
     def doubt(self, prediction: BagPrediction) -> float:
         """How near a prediction is to another call: 0 is far, and 1 is on the line."""
         return 0.0
+
+    def group(self, label: str) -> str | None:
+        """A label's column in the table of the patients' characteristics."""
+        return None
 
     def diagnoses(self) -> tuple[str, ...]:
         """The calls among which a reader can choose, if they are few."""

@@ -1,49 +1,130 @@
-"""95% intervals: from resampling patients, and by formula where resampling is too narrow.
+"""95% intervals that allow for a patient's slides being alike, by as much as they are.
 
-Resamples of a small or nearly perfect result are all alike, so their interval claims a certainty
-that the data do not have. The formulas hold there.
+A share has Wilson's interval at its effective size. Any other measure has a jackknife over
+patients, on a scale that keeps the interval within what the measure can be.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.store.metrics import Difference, Interval
+from patchlight.store.metrics import Interval
 
-RESAMPLES = 1000
-TAILS = (0.025, 0.975)
 Z = 1.959964
-Statistic = Callable[[NDArray], Mapping[str, float]]
-"""Gives the measures of some rows of a table. One that those rows cannot give is NaN."""
+# In a larger stratum, patients are left out several at a time.
+MOST_LEFT_OUT = 250
+UNIT, SIGNED = (0.0, 1.0), (-1.0, 1.0)
+IN_WORDS = (
+    "Intervals of proportions are Wilson's, at an effective size from the estimated correlation of "
+    "a patient's slides. Those of other measures are from a jackknife over patients, on the logit "
+    "or log scale with Student's t."
+)
+Statistic = Callable[[NDArray[np.bool_]], Mapping[str, float]]
+"""Gives the measures of the chosen rows of a table. One that those rows cannot give is NaN."""
 
 
-def resampled(patients: NDArray, strata: NDArray, statistic: Statistic) -> dict[str, NDArray]:
-    """Each measure in every resample. Patients are drawn whole, and within their stratum."""
-    names, patient_of = np.unique(patients, return_inverse=True)
-    stratum = np.zeros(len(names), int)
-    np.maximum.at(stratum, patient_of, strata)
-    groups = [np.flatnonzero(stratum == k) for k in np.unique(stratum)]
-    rng, rows, samples = np.random.default_rng(0), np.arange(len(patients)), []
-    for _ in range(RESAMPLES):
-        drawn = np.concatenate(
-            [group[rng.integers(len(group), size=len(group))] for group in groups]
-        )
-        samples.append(statistic(rows.repeat(np.bincount(drawn, minlength=len(names))[patient_of])))
-    return {name: np.array([sample[name] for sample in samples]) for name in samples[0]}
+class Share(NamedTuple):
+    """A measure that is a weighted share of rows. A row that it does not count has no weight."""
+
+    hits: NDArray[np.bool_]
+    weights: NDArray
+
+    def of(self, rows: NDArray[np.bool_] | slice = slice(None)) -> float:
+        total = self.weights[rows].sum()
+        return float(self.weights[rows][self.hits[rows]].sum() / total) if total else math.nan
+
+    def size(self, patients: NDArray) -> float:
+        """How many independent cases its rows are worth.
+
+        This is Kish's design effect, with Korn and Graubard's allowance for few patients.
+        """
+        counted = self.weights > 0
+        hits, weights = self.hits[counted], self.weights[counted].astype(float)
+        patient_of = np.unique(patients[counted], return_inverse=True)[1]
+        most, least = _kish(weights), _kish(np.bincount(patient_of, weights))
+        if patient_of.max() + 1 in (1, len(hits)) or hits.all() or not hits.any():
+            return least
+        effect = 1 + (most / least - 1) * _intraclass_correlation(hits, patient_of)
+        return max(most / effect * (_t(len(hits) - 1) / _t(patient_of.max())) ** 2, least)
+
+    def interval(self, patients: NDArray) -> Interval:
+        low, high = wilson_interval(self.of(), self.size(patients))
+        return float(low), float(high)
 
 
-def percentile_intervals(samples: Mapping[str, NDArray]) -> dict[str, Interval]:
-    known = {name: values[np.isfinite(values)] for name, values in samples.items()}
-    return {key: tuple(np.quantile(v, TAILS).tolist()) for key, v in known.items() if len(v)}
+@dataclass(frozen=True)
+class Jackknife:
+    """Some measures, and what they are when each patient is left out in turn.
+
+    Attributes:
+        strata: The stratum of each patient who was left out.
+        fewest: What the smallest stratum is worth if each patient's rows are all alike.
+    """
+
+    values: Mapping[str, float]
+    left_out: Mapping[str, NDArray]
+    strata: NDArray
+    fewest: float
+
+    @classmethod
+    def of(cls, statistic: Statistic, patients: NDArray, strata: NDArray) -> "Jackknife":
+        names, patient_of = np.unique(patients, return_inverse=True)
+        stratum, group = np.zeros((2, len(names)), int)
+        np.maximum.at(stratum, patient_of, strata)
+        for k in np.unique(stratum):
+            group[stratum == k] = k * MOST_LEFT_OUT + np.arange(sum(stratum == k)) % MOST_LEFT_OUT
+        groups = np.unique(group)
+        values = statistic(np.ones(len(patients), bool))
+        samples = [statistic(group[patient_of] != g) for g in groups if len(groups) > 1]
+        left_out = {key: np.array([sample[key] for sample in samples]) for key in values}
+        fewest = min(_kish(np.bincount(patient_of[strata == k])) for k in np.unique(strata))
+        return cls(values, left_out, groups[: len(samples)] // MOST_LEFT_OUT, fewest)
+
+    def deviations(self, key: str) -> NDArray:
+        """Each patient's part in the measure's standard error, which is their norm."""
+        values, deviations = self.left_out[key], self.left_out[key] - self.values[key]
+        for k in np.unique(self.strata):
+            if (size := np.sum(rows := self.strata == k)) > 1:
+                deviations[rows] = (values[rows] - values[rows].mean()) * math.sqrt(1 - 1 / size)
+        return deviations
+
+    def interval(self, key: str, ends: Interval = UNIT) -> Interval | None:
+        """The interval of a measure that lies between `ends`, of which one may be infinite."""
+        (low, high), value = ends, self.values[key]
+        reach = self._reach(key) if low + 1e-9 < value < high - 1e-9 else 0.0
+        if math.isinf(high - low):
+            end = low if math.isinf(high) else high
+            factor = math.exp(min(reach / abs(value - end), 20)) if reach else 0
+            far, near = end + (value - end) * factor, end + (value - end) / (factor or 1)
+            return (min(far, near), max(far, near)) if reach else None
+        share = min(max((value - low) / (high - low), 0), 1)
+        # A perfect result shows no variance, so it gets the most that its patients allow.
+        shares = wilson_interval(share, self.fewest)
+        if reach:
+            factor = math.exp(min(reach / (high - low) / (share * (1 - share)), 20))
+            shares = (1 / (1 + (1 / share - 1) * factor), 1 / (1 + (1 / share - 1) / factor))
+        return float(low + (high - low) * shares[0]), float(low + (high - low) * shares[1])
+
+    def _reach(self, key: str) -> float:
+        """The standard error times t, with Satterthwaite's degrees of freedom; or 0 if unknown."""
+        if len(self.strata) < 2:
+            return 0.0
+        variances = np.bincount(self.strata, np.square(self.deviations(key)))
+        if not (total := variances.sum()) > 1e-20:
+            return 0.0
+        freedom = total**2 / np.sum(variances**2 / (np.bincount(self.strata) - 1).clip(min=1))
+        return math.sqrt(total) * _t(freedom)
 
 
-def effective_size(patients: NDArray) -> float:
-    """How many independent cases these rows are worth at least, if a patient's rows all agree."""
-    sizes = np.unique(patients, return_counts=True)[1]
-    return float(sizes.sum() ** 2 / np.square(sizes).sum()) if len(sizes) else 0.0
+def wilson_interval(share: Any, size: float, z: float = Z) -> tuple[Any, Any]:
+    """The score interval of a proportion, or of an array of them."""
+    centre = (share * size + z**2 / 2) / (size + z**2)
+    half = z * np.sqrt(size * share * (1 - share) + z**2 / 4) / (size + z**2)
+    return np.clip(centre - half, 0, share), np.clip(centre + half + 1e-15, share, 1)
 
 
 def exact_interval(share: float, size: float) -> Interval:
@@ -51,55 +132,8 @@ def exact_interval(share: float, size: float) -> Interval:
     from scipy.special import betaincinv
 
     hits, misses = share * size, (1 - share) * size
-    low = betaincinv(hits, misses + 1, TAILS[0]) if hits > 0 else 0
-    return float(low), float(betaincinv(hits + 1, misses, TAILS[1]) if misses > 0 else 1)
-
-
-def wilson_interval(share: Any, size: float, z: float = Z) -> tuple[Any, Any]:
-    """The score interval of a proportion, or of an array of them."""
-    centre = (share * size + z**2 / 2) / (size + z**2)
-    half = z * np.sqrt(size * share * (1 - share) + z**2 / 4) / (size + z**2)
-    return np.clip(centre - half, 0, share), np.clip(centre + half, share, 1)
-
-
-def concordance_interval(area: float, positives: float, negatives: float) -> Interval:
-    """Newcombe's score interval of an AUROC, with Hanley and McNeil's variance."""
-    true = np.linspace(0, 1, 20_001)
-    each = (positives + negatives) / 2 - 1
-    spread = true * (1 - true) * (1 + each * ((1 - true) / (2 - true) + true / (1 + true)))
-    kept = np.append(true[np.square(true - area) <= Z**2 * spread / (positives * negatives)], area)
-    return float(kept.min()), float(kept.max())
-
-
-def mean_interval(values: Sequence[float], intervals: Sequence[Interval]) -> Interval:
-    """The interval of the mean of independent estimates, from each one's own."""
-    below, above = np.linalg.norm(np.transpose(intervals) - np.array(values), axis=1) / len(values)
-    return float(np.mean(values) - below), float(np.mean(values) + above)
-
-
-def widest(*intervals: Interval) -> Interval:
-    return min(low for low, _ in intervals), max(high for _, high in intervals)
-
-
-def difference(
-    values: Sequence[float], intervals: Sequence[Interval], samples: Sequence[NDArray]
-) -> Difference:
-    """The first value minus the second, on the same patients, with an interval and a p-value.
-
-    Zou's method joins the two intervals, given the correlation of the two in the same resamples.
-    """
-    pairs = np.array(samples)[:, np.isfinite(samples).all(axis=0)]
-    varies = pairs.shape[1] > 1 and np.ptp(pairs, axis=1).min() > 1e-12
-    correlation = np.corrcoef(pairs)[0, 1] if varies else 0.0
-    (down, up), (other_down, other_up) = np.abs(np.array(intervals) - np.c_[list(values)])
-    below, above = (
-        math.sqrt(max(a**2 + b**2 - 2 * correlation * a * b, 0))
-        for a, b in ((down, other_up), (up, other_down))
-    )
-    gap = values[0] - values[1]
-    error = max(below if gap > 0 else above, 1e-12) / Z
-    p_value = math.erfc(abs(gap) / error / math.sqrt(2))
-    return Difference(difference=gap, interval=(gap - below, gap + above), p_value=p_value)
+    low = betaincinv(hits, misses + 1, 0.025) if hits > 0 else 0
+    return float(low), float(betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1)
 
 
 def json_number(value: float) -> float | None:
@@ -110,15 +144,21 @@ def json_numbers(measures: Mapping[str, float]) -> dict[str, float | None]:
     return {key: json_number(value) for key, value in measures.items()}
 
 
-def widen(intervals: dict[str, Interval], key: str, interval: Interval) -> None:
-    """Let a measure's resampled interval span a formula's too."""
-    intervals[key] = widest(intervals.get(key, interval), interval)
+def _kish(weights: NDArray) -> float:
+    return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
-def fisher_interval(correlation: float, size: float, inflation: float = 1.0) -> Interval:
-    """A correlation's interval by Fisher's transformation."""
-    if size <= 3:
-        return -1.0, 1.0
-    centre = math.atanh(np.clip(correlation, -0.999, 0.999))
-    half = Z * inflation / math.sqrt(size - 3)
-    return min(math.tanh(centre - half), correlation), max(math.tanh(centre + half), correlation)
+def _intraclass_correlation(values: NDArray, groups: NDArray) -> float:
+    """By one-way analysis of variance."""
+    sizes = np.bincount(groups)
+    means = np.bincount(groups, values) / sizes
+    between = sizes @ np.square(means - values.mean()) / (len(sizes) - 1)
+    within = np.square(values - means[groups]).sum() / (len(values) - len(sizes))
+    usual_size = (len(values) - sizes @ sizes / len(values)) / (len(sizes) - 1)
+    return float(np.clip((between - within) / (between + (usual_size - 1) * within), 0, 1))
+
+
+def _t(freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, 0.975))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import accumulate, chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -21,26 +22,16 @@ from patchlight.store.metrics import Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, Task, Truth
+from patchlight.tasks.base import HeldOut, Loss, Task, Truth
 from patchlight.tasks.calibration import softmax
-from patchlight.tasks.class_metrics import (
-    INTERVALS_IN_WORDS,
-    NOTABLE_AUROC,
-    Classified,
-    average_precision,
-    binary_auroc,
-    class_performance,
-    mean_of_known,
-)
+from patchlight.tasks.class_metrics import NOTABLE_AUROC, average_precision, binary_auroc
+from patchlight.tasks.class_scoring import ClassScoring
 from patchlight.tasks.classification import Classification
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
-from patchlight.tasks.intervals import (
-    Statistic,
-    mean_interval,
-    widen,
-)
-from patchlight.tasks.scoring import LabelledPredictions, Scoring
+from patchlight.tasks.intervals import Statistic
+from patchlight.tasks.operating_point import threshold_for
+from patchlight.tasks.scoring import LabelledPredictions, Part, Scoring, mean_of_known
 from patchlight.tasks.strata import pooled_strata
 from patchlight.text import count, listing, percent
 
@@ -62,7 +53,8 @@ class MultilabelDisplay(Display):
         for (name, word), logit in zip(words.items(), prediction.logits, strict=True):
             probability = float(_probabilities(logit))
             cells |= {f"prediction_{name}": word, f"p_{name}": probability, f"logit_{name}": logit}
-        return cells
+        thresholds = zip(self.task.outputs, prediction.values, strict=False)
+        return cells | {f"threshold_{name}": threshold for name, threshold in thresholds}
 
     def label_cells(self, label: str | None) -> dict[str, object]:
         words = dict.fromkeys(self.task.outputs) if label is None else self._words(label)
@@ -86,7 +78,9 @@ class MultilabelDisplay(Display):
         return dict(zip(self.task.outputs, fitted, strict=True))
 
     def doubt(self, prediction: BagPrediction) -> float:
-        return math.exp(-min(map(abs, prediction.logits)))
+        """Of the target that is nearest to its threshold. Version 2 stored none."""
+        thresholds = np.array(prediction.values or 0.5)
+        return math.exp(-np.abs(prediction.logits - np.log(thresholds / (1 - thresholds))).min())
 
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
@@ -102,7 +96,6 @@ class MultilabelDisplay(Display):
 
     def methods(self, info: ModelInfo) -> Methods:
         return Methods(
-            intervals=INTERVALS_IN_WORDS,
             objective="together, each by a class-balanced loss on the patients who were "
             "tested for it",
             strata="each patient's rarest value",
@@ -121,7 +114,7 @@ class MultilabelDisplay(Display):
 
 
 class MultilabelScoring(Scoring):
-    notable = NOTABLE_AUROC
+    notable, effect = NOTABLE_AUROC, ClassScoring.effect
     measures: ClassVar[dict[str, str]] = {
         "auroc": "Mean AUROC",
         "average_precision": "Mean average precision",
@@ -145,23 +138,31 @@ class MultilabelScoring(Scoring):
         return measure
 
     def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        """By the rarest target that a patient has, so that no resample lacks its positives."""
+        """By the rarest target that a patient has, whose few positives limit a mean."""
         order = np.argsort(_shares(targets))
         return np.column_stack([targets[:, order] == 1, np.ones(len(targets), bool)]).argmax(axis=1)
 
-    def performance(self, labelled: LabelledPredictions) -> Performance:
-        (measures, intervals), targets = self.estimates(labelled), {}
-        calls = self.task.targets([p.prediction for p in labelled.predictions]).astype(np.int64)
+    def by_target(self, labelled: LabelledPredictions) -> dict[str, Part]:
+        calls = self.task.targets([p.prediction for p in labelled.predictions])
+        parts: dict[str, Part] = {}
         for k, (rows, values) in enumerate(_known(labelled.targets)):
-            likely, patients = softmax(_two(labelled.outputs[rows, k])), labelled.patients[rows]
-            if len(values):
-                cases = Classified(_ONE.outputs, 1, values, calls[rows, k], likely, patients)
-                targets[self.task.outputs[k]] = class_performance(cases)
-        for measure in self.measures:
-            if defined := [t for t in targets.values() if t.measures[measure] is not None]:
-                each = [(t.measures[measure], t.intervals[measure]) for t in defined]
-                widen(intervals, measure, mean_interval(*zip(*each, strict=True)))
-        return Performance(n=len(calls), measures=measures, intervals=intervals, targets=targets)
+            predictions = (
+                BagPrediction(logits=tuple(logits), prediction=_ONE.outputs[int(call)])
+                for logits, call in zip(
+                    _two(labelled.outputs[rows, k]), calls[rows, k], strict=True
+                )
+            )
+            of_target = replace(
+                labelled.select(rows), targets=values, predictions=np.fromiter(predictions, object)
+            )
+            parts |= {self.task.outputs[k]: (_ONE.scoring, of_target)} if len(values) else {}
+        return parts
+
+    def performance(self, labelled: LabelledPredictions) -> Performance:
+        parts = self.by_target(labelled).items()
+        return self.estimates(labelled).having(
+            targets={name: scoring.performance(rows) for name, (scoring, rows) in parts}
+        )
 
     @staticmethod
     def headline(performance: Performance) -> str:
@@ -172,9 +173,19 @@ class MultilabelScoring(Scoring):
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
         return np.log(_shares(targets) / (1 - _shares(targets)))
 
+    def contrasts(self, labelled: LabelledPredictions) -> dict[str, tuple[NDArray, NDArray]]:
+        pairs = zip(labelled.targets.T, labelled.outputs.T, strict=True)
+        return dict(zip(self.task.outputs, pairs, strict=True))
+
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
+        return _ONE.scoring.regress(rows, columns)
+
 
 class Multilabel(Task):
-    """The outputs are the targets' log-odds. A label reads "ER+, PR-, HER2?"."""
+    """The outputs are the targets' log-odds. A label reads "ER+, PR-, HER2?".
+
+    A prediction's `values` are the targets' thresholds.
+    """
 
     name = "multilabel"
     display_type, scoring_type = MultilabelDisplay, MultilabelScoring
@@ -246,20 +257,53 @@ class Multilabel(Task):
             of_target = HeldOut(logits, values, patients, held_out.doubt)
             each.append(_ONE.calibrate(of_target, _known(trained)[k][1], 0.9))
         skipped = {n: fit.why_not for n, fit in zip(self.outputs, each, strict=True) if fit.why_not}
-        return Calibration(
+        calibration = Calibration(
             temperature=tuple(float(np.mean(fit.temperature)) for fit in each),
             offset=tuple(fit.offset[1] - fit.offset[0] for fit in each),
             parameters={"thresholds": tuple(fit.threshold for fit in each)},
             why_not="".join(f"for {listing(skipped)}, {why}" for why in list(skipped.values())[:1]),
+            is_at_limit=any(fit.is_at_limit for fit in each),
         )
+        return self.aimed(calibration, held_out)
+
+    @property
+    def has_threshold(self) -> bool:
+        return True
+
+    def aimed(self, calibration: Calibration, held_out: HeldOut) -> Calibration:
+        if self.aim is None:
+            return calibration
+        likely = _probabilities(calibration.apply(held_out.outputs))
+        each = [
+            threshold_for(self.aim, likely[rows, k], values == 1)
+            for k, (rows, values) in enumerate(_known(held_out.targets))
+        ]
+        pairs = zip(each, calibration.parameters["thresholds"], strict=True)
+        parameters = {"thresholds": tuple(new or old for (new, _), old in pairs)}
+        set_on = min(patients for _, patients in each)
+        return calibration.model_copy(update={"parameters": parameters, "threshold_set_on": set_on})
+
+    def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
+        shares, wanted = _shares(targets), np.nan_to_num(targets)
+        weights = np.nan_to_num(targets / shares + (1 - targets) / (1 - shares)) / 2
+        return lambda logits: (
+            np.sum(weights * (np.logaddexp(0, logits) - wanted * logits)),
+            weights * (_probabilities(logits) - wanted),
+        )
+
+    def restated(self, text: str, other: Task) -> str:
+        assert isinstance(other, Multilabel)
+        signs = dict(other._signs(text))
+        return ", ".join(name + signs[name] for name in self.outputs)
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
         logits = calibration.apply(outputs)
-        calls = _probabilities(logits) >= calibration.parameters.get("thresholds", 0.5)
+        thresholds = calibration.parameters.get("thresholds", (0.5,) * len(logits))
+        calls = _probabilities(logits) >= thresholds
         text = ", ".join(
             name + "-+"[call] for name, call in zip(self.outputs, calls.tolist(), strict=True)
         )
-        return BagPrediction(logits=tuple(logits.tolist()), prediction=text)
+        return BagPrediction(logits=tuple(logits.tolist()), prediction=text, values=thresholds)
 
     def _signs(self, label: str) -> list[tuple[str, str]]:
         """Each target with its sign, which is found by its place: a name may hold any letters."""
@@ -268,7 +312,9 @@ class Multilabel(Task):
 
 
 def _read_marker(column: Column) -> Reading[bool]:
-    meanings = vocabulary.markers(column.values, column.name)
+    written = {row.written[column.name]: row.cells[column.name] for row in column.rows}
+    weak = {written[cell] for cell in vocabulary.weak_scores(written) if cell not in column.settled}
+    meanings = vocabulary.markers(column.values.keys() - weak, column.name)
     return Reading(column, meanings, "positive or negative", _ONE.outputs.__getitem__)
 
 

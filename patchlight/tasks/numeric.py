@@ -1,7 +1,7 @@
 """What regression and grades share: one output, trained by least squares on a standard scale."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from patchlight.heatmaps.scores import Scale
 from patchlight.store.metrics import Interval
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.base import HeldOut, Task
-from patchlight.tasks.calibration import FEWEST_PATIENTS
-from patchlight.tasks.intervals import effective_size, fisher_interval, widen
+from patchlight.tasks.base import HeldOut, Loss, Task
+from patchlight.tasks.calibration import FEWEST_PATIENTS, is_at_limit
+from patchlight.tasks.intervals import SIGNED
+from patchlight.tasks.regressions import linear
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
 if TYPE_CHECKING:
@@ -39,22 +40,35 @@ class NumericTask(Task):
             shift = float(np.mean(wanted - slope * raw))
         scale: dict[str, tuple[float, ...]] = {"neutral": (mean,), "unit": (spread,)}
         return Calibration(
-            temperature=1 / (slope * spread), offset=(mean + shift * spread,), parameters=scale
+            temperature=1 / (slope * spread),
+            offset=(mean + shift * spread,),
+            parameters=scale,
+            is_at_limit=is_at_limit(slope, SLOPES),
         )
+
+    def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
+        mean, spread = _scale(trained)
+        wanted = (targets[:, None] - mean) / spread
+
+        def of_errors(outputs: NDArray) -> tuple[float, NDArray]:
+            # The errors are normal, with their own variance. One bag's worth keeps that above 0.
+            errors, bags = outputs - wanted, len(wanted) + 1
+            variance = (1 + np.square(errors).sum()) / bags
+            return bags / 2 * math.log(variance), errors / variance
+
+        return of_errors
 
 
 class NumericScoring(Scoring):
-    notable = 0.3
+    chance, notable, effect = 0.0, 0.3, "Difference"
+    ranges: ClassVar[dict[str, Interval]] = {
+        **dict.fromkeys(("pearson", "spearman", "kappa"), SIGNED),
+        "mae": (0, math.inf),
+        "r2": (-math.inf, 1),
+    }
 
-    def estimates(
-        self, labelled: LabelledPredictions
-    ) -> tuple[dict[str, float | None], dict[str, Interval]]:
-        """With Fisher's intervals too, which hold for few patients."""
-        (measures, intervals), size = super().estimates(labelled), effective_size(labelled.patients)
-        for key, inflation in (("pearson", 1.0), ("spearman", 1.03), ("kappa", 1.0)):
-            if (correlation := measures.get(key)) is not None:
-                widen(intervals, key, fisher_interval(correlation, size, inflation))
-        return measures, intervals
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
+        return linear(rows.targets, columns, rows.patients, is_logistic=False)
 
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
         return np.array([np.mean([*targets, everywhere.mean()])])

@@ -23,12 +23,7 @@ from patchlight.tasks.calibration import softmax, too_few
 from patchlight.tasks.class_metrics import confusion
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
-from patchlight.tasks.intervals import (
-    RESAMPLES,
-    Statistic,
-    effective_size,
-    exact_interval,
-)
+from patchlight.tasks.intervals import Share, Statistic
 from patchlight.tasks.numeric import NumericScoring, NumericTask, scale_around_mean, spearman
 from patchlight.tasks.scoring import LabelledPredictions
 from patchlight.tasks.strata import pooled_strata
@@ -56,6 +51,9 @@ class GradeDisplay(Display):
     def doubt(self, prediction: BagPrediction) -> float:
         return 1 - self._probabilities(prediction)[prediction.prediction]
 
+    def group(self, label: str) -> str | None:
+        return label
+
     def diagnoses(self) -> tuple[str, ...]:
         return self.task.grades
 
@@ -76,9 +74,6 @@ class GradeDisplay(Display):
             if info.calibration.why_not
             else "cuts that give each grade its share in training, and probabilities from a normal "
             "model of the score within each grade",
-            intervals="Intervals of kappa and correlation span both Fisher's and the "
-            f"percentiles of {RESAMPLES:,} resamples of patients; those of proportions are Clopper "
-            "and Pearson's.",
         )
 
     def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
@@ -108,22 +103,25 @@ class GradeScoring(NumericScoring):
             return {
                 "kappa": 1 - np.mean((true - called) ** 2) / chance if np.ptp(true) else math.nan,
                 "spearman": spearman(true, scores[rows]),
-                "accuracy": float(np.mean(true == called)),
-                "within_one": float(np.mean(np.abs(true - called) <= 1)),
             }
 
         return measure
 
+    def shares(self, labelled: LabelledPredictions) -> dict[str, Share]:
+        misses, everyone = (
+            np.abs(labelled.targets - self._called(labelled)),
+            np.ones(len(labelled.names)),
+        )
+        return {
+            "accuracy": Share(misses == 0, everyone),
+            "within_one": Share(misses <= 1, everyone),
+        }
+
     def performance(self, labelled: LabelledPredictions) -> Performance:
-        (measures, intervals), true = self.estimates(labelled), labelled.targets
-        for key in ("accuracy", "within_one"):
-            intervals[key] = exact_interval(measures[key] or 0, effective_size(labelled.patients))
+        true = labelled.targets
         scores = {self.task.grades[k]: labelled.outputs[true == k, 0] for k in np.unique(true)}
         quartiles = {g: np.quantile(scores[g], [0.25, 0.5, 0.75]).tolist() for g in scores}
-        return Performance(
-            n=len(true),
-            measures=measures,
-            intervals=intervals,
+        return self.estimates(labelled).having(
             confusion=confusion(self.task.grades, true, self._called(labelled)),
             curves=Curves(score_by_grade=quartiles),
         )

@@ -20,12 +20,7 @@ from patchlight.tasks.base import HeldOut, Truth
 from patchlight.tasks.calibration import conformal_limit, fewest_for
 from patchlight.tasks.display import Display, Legend, Methods
 from patchlight.tasks.estimates import estimate
-from patchlight.tasks.intervals import (
-    RESAMPLES,
-    Statistic,
-    effective_size,
-    exact_interval,
-)
+from patchlight.tasks.intervals import Share, Statistic
 from patchlight.tasks.numeric import (
     NumericScoring,
     NumericTask,
@@ -77,8 +72,6 @@ class RegressionDisplay(Display):
             strata="quantile",
             mean_pooling="ridge regression",
             calibration=f"a line to the target's units{reach}",
-            intervals=f"Intervals are the percentiles of {RESAMPLES:,} resamples of patients; "
-            "those of correlations also span Fisher's.",
         )
 
 
@@ -112,16 +105,17 @@ class RegressionScoring(NumericScoring):
         return measure
 
     def performance(self, labelled: LabelledPredictions) -> Performance:
-        (measures, intervals), true = self.estimates(labelled), labelled.targets
+        performance, true = self.estimates(labelled), labelled.targets
         if all(ends := [prediction.values for prediction in labelled.predictions]):
             lower, upper = np.transpose(ends)
-            covered, width = np.mean((lower <= true) & (true <= upper)), np.mean(upper - lower)
-            measures |= {"interval_coverage": covered, "interval_width": width}
-            size = effective_size(labelled.patients)
-            intervals["interval_coverage"] = exact_interval(covered, size)
+            covered = Share((lower <= true) & (true <= upper), np.ones(len(true)))
+            performance.measures.update(
+                interval_coverage=covered.of(), interval_width=float(np.mean(upper - lower))
+            )
+            performance.intervals["interval_coverage"] = covered.interval(labelled.patients)
         shown = np.sort(np.random.default_rng(0).permutation(len(true))[:MOST_POINTS])
         curves = Curves(predicted_against_true=[[*true[shown]], [*labelled.outputs[shown, 0]]])
-        return Performance(n=len(true), measures=measures, intervals=intervals, curves=curves)
+        return performance.having(curves=curves)
 
     @staticmethod
     def headline(performance: Performance) -> str:

@@ -1,14 +1,15 @@
 """What every task supplies to measure predictions against the truth."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.store.metrics import Adjusted, Interval, Performance
-from patchlight.tasks.intervals import Statistic, json_numbers, percentile_intervals, resampled
+from patchlight.tasks.intervals import UNIT, Jackknife, Share, Statistic, json_numbers
 
 if TYPE_CHECKING:
     from patchlight.tasks.base import Task
@@ -16,19 +17,34 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LabelledPredictions:
-    """Slides' or patients' predictions beside the truth. Each array has a row for each name."""
+    """Slides' or patients' predictions beside the truth. Each array has a row for each name.
+
+    With `within`, a row is ranked only against the others of its fold or site.
+    """
 
     names: NDArray[np.str_]
     patients: NDArray[np.str_]
     targets: NDArray
     predictions: NDArray[np.object_]
+    within: NDArray[np.str_] | None = None
 
     @property
     def outputs(self) -> NDArray[np.float64]:
         return np.array([prediction.logits for prediction in self.predictions])
 
     def select(self, rows: NDArray) -> "LabelledPredictions":
-        return LabelledPredictions(*(array[rows] for array in vars(self).values()))
+        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+
+    def once(self) -> "LabelledPredictions":
+        """Each patient's first row, for the tests that take rows to be independent."""
+        return self.select(np.unique(self.patients, return_index=True)[1])
+
+    def of_model(self, name: str) -> "LabelledPredictions | None":
+        """The same rows as one of the `others` predicts them, such as the baseline."""
+        if not all(name in prediction.others for prediction in self.predictions):
+            return None
+        others = np.fromiter((prediction.others[name] for prediction in self.predictions), object)
+        return replace(self, predictions=others)
 
 
 @dataclass(frozen=True)
@@ -38,12 +54,18 @@ class Scoring(ABC):
     Attributes:
         measures: Their keys in the metrics, with their names. The first is the main one.
         explanations: What those measures mean that a co-author may not know.
+        ranges: The ends of those of the `statistic` that do not lie between 0 and 1.
+        chance: The main measure of a model that knows nothing.
         notable: The main measure from which a confounder is worth a caution.
+        effect: What a coefficient of `regress` is called. A ratio is its exponential.
     """
 
     measures: ClassVar[dict[str, str]]
     explanations: ClassVar[dict[str, str]]
+    ranges: ClassVar[dict[str, Interval]] = {}
+    chance: ClassVar[float] = 0.5
     notable: ClassVar[float]
+    effect: ClassVar[str]
     task: "Task"
 
     @classmethod
@@ -52,27 +74,51 @@ class Scoring(ABC):
 
     @abstractmethod
     def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        """A quick way to the `measures` of any rows, for resampling."""
+        """A quick way to those `measures` of any rows that are no `shares`."""
+
+    def shares(self, labelled: LabelledPredictions) -> dict[str, Share]:
+        return {}
 
     def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        """A number for each target. Every resample has as many patients of each as the data."""
+        """A number for each target. Intervals take the number of patients of each as given."""
         return np.zeros(len(targets), np.int64)
 
+    def pairs(self, targets: NDArray) -> float:
+        """What some rows count for, when measures within folds or sites are averaged."""
+        return len(targets)
+
+    def by_target(self, labelled: LabelledPredictions) -> "dict[str, Part]":
+        """Each target's own scoring and rows, if the task has several."""
+        return {}
+
+    def main(self, labelled: LabelledPredictions) -> float | None:
+        return self.measure(labelled)[self.main_measure()]
+
     def measure(self, labelled: LabelledPredictions) -> dict[str, float | None]:
-        return json_numbers(self.statistic(labelled)(np.arange(len(labelled.names))))
+        return json_numbers(self._all(labelled)(np.ones(len(labelled.names), bool)))
 
-    def resamples(self, labelled: LabelledPredictions) -> dict[str, NDArray]:
-        return resampled(labelled.patients, self.strata(labelled.targets), self.statistic(labelled))
+    def jackknife(self, labelled: LabelledPredictions) -> Jackknife:
+        return Jackknife.of(self._all(labelled), labelled.patients, self.strata(labelled.targets))
 
-    def estimates(
-        self, labelled: LabelledPredictions
-    ) -> tuple[dict[str, float | None], dict[str, Interval]]:
-        """The measures, and the resamples' intervals of those that are defined."""
-        measures, drawn = self.measure(labelled), percentile_intervals(self.resamples(labelled))
-        return measures, {key: drawn[key] for key in drawn if measures[key] is not None}
+    def estimates(self, labelled: LabelledPredictions) -> Performance:
+        """The measures, and the intervals of those that are defined."""
+        jackknife, shares = self.jackknife(labelled), self.shares(labelled)
+        intervals = {
+            key: shares[key].interval(labelled.patients)
+            if key in shares
+            else jackknife.interval(key, self.ranges.get(key, UNIT))
+            for key, value in jackknife.values.items()
+            if math.isfinite(value)
+        }
+        return Performance(
+            n=len(labelled.names),
+            measures=json_numbers(jackknife.values),
+            intervals={key: interval for key, interval in intervals.items() if interval},
+        )
 
     @abstractmethod
-    def performance(self, labelled: LabelledPredictions) -> Performance: ...
+    def performance(self, labelled: LabelledPredictions) -> Performance:
+        """The `estimates`, with the task's further figures and its curves."""
 
     @staticmethod
     @abstractmethod
@@ -83,8 +129,47 @@ class Scoring(ABC):
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
         """The outputs for a bag of which it is only known that it is like some of all targets."""
 
+    def contrasts(self, labelled: LabelledPredictions) -> dict[str, tuple[NDArray, NDArray]]:
+        """What `regress` is to explain, by name: the outcomes, and the model's scores of them."""
+        return {"": (labelled.targets, labelled.outputs[:, 0])}
+
+    @abstractmethod
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
+        """The task's usual regression of the rows' targets. Any intercept comes first."""
+
     def adjusted(
-        self, labelled: LabelledPredictions, columns: list[dict[str, str | float | None]]
+        self, rows: LabelledPredictions, columns: NDArray, sites: NDArray | None
     ) -> Adjusted | None:
-        """Whether the predictions add to each row's other columns, if the task can tell."""
+        """Whether the last column adds to the others, if the task has measures for that."""
         return None
+
+    def _all(self, labelled: LabelledPredictions) -> Statistic:
+        ranking = self.statistic(labelled) if labelled.within is None else self._within(labelled)
+        shares = self.shares(labelled)
+        return lambda rows: {**ranking(rows), **{key: shares[key].of(rows) for key in shares}}
+
+    def _within(self, labelled: LabelledPredictions) -> Statistic:
+        """The mean of the statistic over the groups of `within`."""
+        assert labelled.within is not None
+        groups = [labelled.within == name for name in np.unique(labelled.within)]
+        statistics = [self.statistic(labelled.select(group)) for group in groups]
+        whole = [f(group[group]) for f, group in zip(statistics, groups, strict=True)]
+        weights = np.array([self.pairs(labelled.targets[group]) for group in groups], float)
+
+        def measure(rows: NDArray[np.bool_]) -> dict[str, float]:
+            each, weight = list(whole), weights.copy()
+            for k, group in enumerate(groups):
+                if not (kept := rows[group]).all():
+                    weight[k] = self.pairs(labelled.targets[group][kept]) if kept.any() else 0
+                    each[k] = statistics[k](kept) if kept.any() else each[k]
+            return {key: mean_of_known([part[key] for part in each], weight) for key in each[0]}
+
+        return measure
+
+
+Part = tuple[Scoring, LabelledPredictions]
+
+
+def mean_of_known(values: Any, weights: Any = 1.0) -> float:
+    weights = np.where(np.isnan(values), 0, weights)
+    return float(weights @ np.nan_to_num(values) / weights.sum()) if weights.sum() else math.nan

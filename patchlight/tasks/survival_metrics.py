@@ -1,33 +1,26 @@
-"""Metrics and fits for times to an event. A target is a time, and an event of 1 or 0."""
+"""Metrics of times to an event. A target is a time, and an event of 1 or 0."""
 
 import math
 import warnings
-from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.store.metrics import Adjusted, Curves, Interval, SurvivalCurve
+from patchlight.store.metrics import Curves, Interval, SurvivalCurve
 from patchlight.tasks.intervals import json_number
+from patchlight.tasks.regressions import FEWEST_EVENTS, LARGEST_ERROR
 
 GROUPS = ("low", "high")
-HORIZONS = np.arange(1, 10) / 10
-FEWEST_EVENTS = 5
-FEWEST_IN_A_GROUP = 5
-_TOO_FEW_EVENTS = "The columns do not vary, or have too many values for so few events."
-_NOT_CONVERGED = (
-    "The Cox regression did not converge. Leave out a column, or merge its rare values."
-)
+DECILES = np.arange(1, 10) / 10
+MOST_CENSORING_MARKS = 400
 
 
 def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
-    """Harrell's c-index, as a function of how often each patient is drawn.
+    """Harrell's c-index, as a function of which patients are kept.
 
-    The pairs are worked out once, since a library's index would take a minute over all resamples.
+    The pairs are worked out once, since a library's index would take a minute in a jackknife.
     """
     times, events = targets[:, 0], targets[:, 1] > 0
     event_times, event_risks = times[events, None], risks[events, None]
@@ -35,8 +28,8 @@ def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
     comparable = ((event_times < times) | ((event_times == times) & ~events)).astype(np.float32)
     right = comparable * ((event_risks > risks) + np.float32(0.5) * (event_risks == risks))
 
-    def index(drawn: NDArray) -> float:
-        weights = drawn.astype(np.float32)
+    def index(kept: NDArray) -> float:
+        weights = kept.astype(np.float32)
         pairs, ordered = (
             weights[events].astype(float) @ (table @ weights) for table in (comparable, right)
         )
@@ -45,129 +38,121 @@ def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
     return index
 
 
-def survival_curves(targets: NDArray, risks: NDArray) -> Curves:
+def comparable_pairs(targets: NDArray) -> int:
+    order = np.where(targets[:, 1] > 0, targets[:, 0], np.nextafter(targets[:, 0], math.inf))
+    later = len(order) - np.searchsorted(np.sort(order), order[targets[:, 1] > 0], "right")
+    return int(later.sum())
+
+
+def survival(targets: NDArray) -> Any:
+    """SciPy's Kaplan-Meier estimate."""
+    from scipy.stats import CensoredData, ecdf
+
+    return ecdf(CensoredData.right_censored(targets[:, 0], targets[:, 1] == 0)).sf
+
+
+def survival_at(targets: NDArray, times: Any) -> tuple[NDArray, NDArray, NDArray]:
+    """The share with no event by these times, and the ends of its 95% interval."""
+    curve = survival(targets)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # The band is undefined at 0 and 1.
+        band = curve.confidence_interval(method="log-log")
+    shares, lower, upper = (each.evaluate(times) for each in (curve, band.low, band.high))
+    return shares, *(np.where(np.isnan(end), shares, end) for end in (lower, upper))
+
+
+def following(targets: NDArray) -> Any:
+    """The reverse Kaplan-Meier estimate: the share who are still followed."""
+    return survival(np.column_stack([targets[:, 0], 1 - targets[:, 1]]))
+
+
+def median_follow_up(targets: NDArray) -> float | None:
+    curve = following(targets)
+    return next(iter(curve.quantiles[curve.probabilities <= 0.5].tolist()), None)
+
+
+def outcomes_at(targets: NDArray, horizon: float) -> tuple[NDArray[np.bool_], NDArray]:
+    """Who has had the event by then, and each one's inverse chance of that being known."""
+    times, is_case = targets[:, 0], (targets[:, 1] > 0) & (targets[:, 0] <= horizon)
+    followed = following(targets).evaluate(np.where(is_case, np.nextafter(times, -1), horizon))
+    return is_case, (is_case | (times > horizon)) / followed.clip(min=1e-12)
+
+
+def weighted_auroc(is_case: NDArray[np.bool_], risks: NDArray, weights: NDArray) -> float:
+    _, rank = np.unique(risks, return_inverse=True)
+    cases, others = (np.bincount(rank, weights * side) for side in (is_case, ~is_case))
+    pairs = cases.sum() * others.sum()
+    return float(cases @ (np.cumsum(others) - others / 2) / pairs) if pairs else math.nan
+
+
+def survival_curves(targets: NDArray, risks: NDArray, per_year: float | None) -> Curves:
     from matplotlib.ticker import MaxNLocator
 
-    longest = targets[:, 0].max()
-    ticks = [tick for tick in MaxNLocator(5).tick_values(0, longest or 1) if tick <= longest]
+    unit = per_year or 1
+    longest = targets[:, 0].max() / unit
+    ticks = MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(0, longest or 1)
+    ticks = [tick * unit for tick in ticks if tick <= longest]
     groups = {GROUPS[int(high)]: targets[(risks > 0) == high] for high in np.unique(risks > 0)}
     return Curves(
         kaplan_meier={name: kaplan_meier(group, ticks) for name, group in groups.items()},
         at_risk_times=ticks,
         time_dependent_auroc=time_dependent_auroc(targets, risks),
+        times_in_a_year=per_year,
     )
 
 
 def time_dependent_auroc(targets: NDArray, risks: NDArray) -> list[list[float]]:
-    """How well risk tells who has had the event, at the deciles of the event times.
-
-    Events are weighted by the inverse chance of being still in the study, as Uno et al. do.
-    """
-    from scipy.stats import CensoredData, ecdf
-    from sklearn.metrics import roc_auc_score
-
+    """How well risk tells who has had the event, at the deciles of the event times, after Uno."""
     times, events = targets[:, 0], targets[:, 1] > 0
     if events.sum() < FEWEST_EVENTS:
         return [[], []]
-    staying = ecdf(CensoredData.right_censored(times, events)).sf.evaluate(np.nextafter(times, -1))
-    horizons = np.unique(np.quantile(times[events], HORIZONS, method="lower"))
-    horizons, areas = horizons[horizons < times.max()], []
-    for horizon in horizons:
-        is_case = events & (times <= horizon)
-        weights = np.where(is_case, 1 / staying, times > horizon)
-        areas.append(float(roc_auc_score(is_case, risks, sample_weight=weights)))
-    return [horizons.tolist(), areas]
+    horizons = np.unique(np.quantile(times[events], DECILES, method="lower"))
+    horizons = horizons[horizons < times.max()]
+    each = (outcomes_at(targets, horizon) for horizon in horizons)
+    return [horizons.tolist(), [weighted_auroc(cases, risks, weights) for cases, weights in each]]
 
 
 def kaplan_meier(targets: NDArray, ticks: list[float]) -> SurvivalCurve:
-    """A survival curve with its 95% band, and how many are at risk at the ticks."""
-    from scipy.stats import CensoredData, ecdf
-
+    """A survival curve with its 95% band, who is censored, and how many are at risk."""
     times, events = targets[:, 0], targets[:, 1] > 0
-    curve = ecdf(CensoredData.right_censored(times, ~events)).sf
-    steps = np.unique([*times[events], times.max()])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", RuntimeWarning)  # The band is undefined at 0 and 1.
-        band = curve.confidence_interval(method="log-log")
-    survival = curve.evaluate(steps)
-    lower, upper = (end.evaluate(steps) for end in (band.low, band.high))
-
-    def from_one(values: NDArray) -> list[float]:
-        return [1.0, *np.where(np.isnan(values), survival, values).round(4)]
-
+    steps, censored = np.unique([*times[events], times.max()]), np.unique(times[~events])
+    shares, lower, upper = ([1.0, *values.round(4)] for values in survival_at(targets, steps))
     return SurvivalCurve(
         time=[0.0, *steps],
-        survival=from_one(survival),
-        lower=from_one(lower),
-        upper=from_one(upper),
+        survival=shares,
+        lower=lower,
+        upper=upper,
         at_risk=[int(np.sum(times >= tick)) for tick in ticks],
+        censored=censored[:: 1 + len(censored) // MOST_CENSORING_MARKS].tolist(),
     )
 
 
-def log_rank(targets: NDArray, is_high: NDArray[np.bool_]) -> float | None:
-    from scipy.stats import CensoredData, logrank
+def log_rank(targets: NDArray, is_high: NDArray[np.bool_], strata: NDArray | None) -> float | None:
+    from statsmodels.duration.survfunc import survdiff
 
     if not (targets[:, 1].any() and 0 < is_high.sum() < len(is_high)):
         return None
-    groups = (
-        CensoredData.right_censored(group[:, 0], group[:, 1] == 0)
-        for group in (targets[is_high], targets[~is_high])
-    )
-    with np.errstate(all="ignore"):
-        return json_number(float(logrank(*groups).pvalue))
-
-
-def cox(targets: NDArray, columns: NDArray, checked: bool = True) -> Any:
-    """statsmodels' Cox regression, or None if the data do not determine its last column."""
-    from statsmodels.duration.hazard_regression import PHReg
-
-    if targets[:, 1].sum() < FEWEST_EVENTS or np.ptp(columns, axis=0).min() == 0:
+    try:
+        with np.errstate(all="ignore"):
+            return json_number(float(survdiff(*targets.T, is_high, strata=strata)[1]))
+    except np.linalg.LinAlgError:  # The groups are never at risk together.
         return None
-    with warnings.catch_warnings(), suppress(np.linalg.LinAlgError):
-        warnings.simplefilter("ignore")  # Whether it converged shows in its standard errors.
-        fitted = PHReg(targets[:, 0], columns, targets[:, 1], ties="efron").fit()
-        return fitted if np.isfinite(fitted.llf) and (fitted.bse[-1] < 10 or not checked) else None
-    return None
 
 
-def hazard_ratio(fitted: Any) -> tuple[float, Interval]:
-    """The hazard ratio of a fit's last column, with its 95% interval."""
+def hazard_ratio(fitted: Any) -> tuple[float, Interval] | None:
+    """That of a Cox regression's last column, with its interval, if the data determine it."""
+    if fitted is None or not fitted.bse[-1] < LARGEST_ERROR:
+        return None
     return float(np.exp(fitted.params[-1])), tuple(np.exp(fitted.conf_int()[-1]))
 
 
-def added_value(
-    targets: NDArray, risks: NDArray, rows: list[dict[str, str | float | None]]
-) -> Adjusted:
-    """Cox regressions on some columns with and without the risk, for patients who have them all."""
-    from scipy.stats import chi2
+def proportional_hazards(targets: NDArray, fitted: Any) -> float | None:
+    """The p-value of Grambsch and Therneau's test of a lone column, against the rank of time."""
+    from scipy.stats import chi2, rankdata
 
-    is_whole = np.array([None not in row.values() for row in rows])
-    cells = [[row[name] for row in rows if None not in row.values()] for name in rows[0]]
-    parts = [part for column in cells for part in _design(column)]
-    targets, risks = targets[is_whole], risks[is_whole]
-    events, once = int(targets[:, 1].sum()), np.ones(len(risks))
-    adjusted = partial(Adjusted, columns=list(rows[0]), n=len(risks), events=events, measures={})
-    if not parts or events < FEWEST_EVENTS + len(parts):
-        return adjusted(why_not=_TOO_FEW_EVENTS)
-    alone = np.column_stack(parts)
-    both = np.column_stack([alone, risks / (risks.std() or 1)])
-    without, with_risk = cox(targets, alone, checked=False), cox(targets, both)
-    if without is None or with_risk is None:
-        return adjusted(why_not=_NOT_CONVERGED)
-    ratio, interval = hazard_ratio(with_risk)
-    measures = {
-        "hazard_ratio_per_sd": ratio,
-        "likelihood_ratio_p": float(chi2.sf(2 * (with_risk.llf - without.llf), 1)),
-        "c_index_of_columns": concordance(targets, alone @ without.params)(once),
-        "c_index_with_risk": concordance(targets, both @ with_risk.params)(once),
-    }
-    return adjusted(measures={**measures}, intervals={"hazard_ratio_per_sd": interval})
-
-
-def _design(cells: list[Any]) -> list[NDArray]:
-    """A measurement as it is, or a column for each value but the commonest and the very rare."""
-    values = np.array(cells)
-    if values.dtype.kind == "f":
-        return [(values - values.mean()) / (values.std() or 1)] if cells else []
-    others = Counter(cells).most_common()[1:]
-    return [(values == value).astype(float) for value, size in others if size >= FEWEST_IN_A_GROUP]
+    events = targets[:, 1] > 0
+    residuals, ranks = fitted.schoenfeld_residuals[events, 0], rankdata(targets[events, 0])
+    if not (spread := np.square(ranks := ranks - ranks.mean()).sum()):
+        return None
+    statistic = (ranks @ residuals * fitted.bse[0]) ** 2 * len(ranks) / spread
+    return json_number(float(chi2.sf(statistic, 1)))

@@ -1,5 +1,6 @@
 """Each slide's time and event, from the columns in which registries keep them."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -10,10 +11,13 @@ from patchlight.cohort.dates import date_readings
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.table_layout import is_time_of_death
 from patchlight.errors import InputError
+from patchlight.tasks.horizons import IN_A_YEAR
 from patchlight.text import count, listing
 
 Times = dict[str, tuple[float, bool]]
 _STATES = ("censored", "an event")
+# The years 1960 to 2060, as Excel counts them.
+_SERIALS = (21_900, 58_800)
 _ENDS = ("the time of the event, or of censoring", "the time of the event", "the end of follow-up")
 
 
@@ -55,6 +59,25 @@ def read_times(labels: Labels, slides: Collection[str]) -> tuple[Times, list[Rea
     return times, labels.read(slides, *clocks, status)
 
 
+def time_unit(labels: Labels, slides: Collection[str], given: str | None) -> str | None:
+    """The unit that --time-unit, the times' cells and a word in their columns' names agree on."""
+    columns = labels.columns
+    stated = {given: "--time-unit"} if given else {}
+    for name in () if columns.start else filter(None, (labels.target, columns.follow_up)):
+        named = [unit for unit in IN_A_YEAR if unit in re.findall(r"[a-z]+", name.casefold())]
+        stated |= {named[0]: f"the name '{name}'"} if len(named) == 1 else {}
+        if (unit := vocabulary.unit(labels.column(name, slides).values)) in IN_A_YEAR:
+            stated[unit] = f"the cells of '{name}'"
+    stated |= {"days": "counting from --start"} if columns.start else {}
+    if len(stated) > 1:
+        raise InputError(
+            "The times are in "
+            f"{' and in '.join(f'{unit} by {how}' for unit, how in stated.items())}. Give them "
+            "all in one unit, and call them by it."
+        )
+    return next(iter(stated), None)
+
+
 def _read_status(column: Column, is_censoring: bool) -> Reading[bool]:
     # Those with no time count too, as their states show whether times are missing at random.
     values = set(filter(None, (row.cells[column.name] for row in column.rows)))
@@ -81,7 +104,8 @@ def _read_status(column: Column, is_censoring: bool) -> Reading[bool]:
 
 def _read_time(column: Column, use: str) -> Reading:
     reading = column.numbers(use, least=0)
-    if reading.unread and not reading.meanings and date_readings([column.values])[0][0]:
+    _refuse_serial_dates(column)
+    if 2 * len(date_readings([column.values])[0][0]) > len(column.values):
         raise InputError(
             f"'{column.name}' holds dates. Name the date from which they count with --start COLUMN."
         )
@@ -91,6 +115,8 @@ def _read_time(column: Column, use: str) -> Reading:
 def _read_dates(columns: Mapping[str, Column]) -> list[Reading]:
     """Each date as its number of days."""
     readings: list[Reading] = []
+    for column in columns.values():
+        _refuse_serial_dates(column)
     each = date_readings([column.values for column in columns.values()])
     for (use, column), (dates, *others) in zip(columns.items(), each, strict=True):
         if twofold := [v for other in others for v in dates if other.get(v, dates[v]) != dates[v]]:
@@ -102,6 +128,15 @@ def _read_dates(columns: Mapping[str, Column]) -> list[Reading]:
         days = {value: day.toordinal() for value, day in dates.items()}
         readings.append(Reading(column, days, "dates in one form, such as 2020-12-31", use))
     return readings
+
+
+def _refuse_serial_dates(column: Column) -> None:
+    numbers = vocabulary.numbers(column.values).values()
+    if numbers and all(_SERIALS[0] < number < _SERIALS[1] for number in numbers):
+        raise InputError(
+            f"'{column.name}' holds numbers such as {min(numbers):g}, as which Excel counts dates. "
+            "Format them as dates there and save again, and name the first date with --start."
+        )
 
 
 def _times(events: Mapping[str, bool], clocks: list[Reading], has_start: bool) -> Times:

@@ -159,3 +159,19 @@ def test_redcaps_records_join_a_table_of_slides(tmp_path):
         tmp_path, patients, slide_table=tmp_path / "slides.csv", patient_column="record_id"
     )
     assert table.rows["e"].label == "tumor"
+
+
+VISITS = """record_id,redcap_event_name,slide,label,days
+1,start,a,alive,
+1,first,,alive,100
+1,last,,dead,409
+"""
+
+
+def test_redcap_takes_no_time_from_a_visit_whose_state_is_another(tmp_path):
+    where = ["redcap_event_name=start", "redcap_event_name=last"]
+    with pytest.raises(InputError, match="rows 2, 4 are of one record, and give 'label'"):
+        read(tmp_path, VISITS, by="days", where=where)
+    table = read(tmp_path, VISITS.replace("a,alive", "a,"), by="days", where=where)
+    assert table.rows["a"].cells == {"label": "dead", "days": "409"}
+    assert "another value than its slide's own row" in " ".join(read(tmp_path, VISITS).notes)

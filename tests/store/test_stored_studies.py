@@ -162,7 +162,7 @@ def test_a_model_and_the_predictions_of_each_task_open(task, tmp_path):
         np.testing.assert_allclose(now[name], then[name], atol=1e-4, rtol=1e-4)
     then, now = (json.loads((f / "scores" / "s100.json").read_text())["of_slide"] for f in folders)
     assert now["prediction"] == then["prediction"]
-    assert now["values"] == pytest.approx(then["values"], abs=1e-3)
+    assert now["values"][: len(then["values"])] == pytest.approx(then["values"], abs=1e-3)
     assert patchlight.export(folders[0], to="png").counts["done"] == 1
 
 
@@ -185,3 +185,12 @@ def test_features_of_version_2_open_whole(format, tmp_path):
         assert part[:].dtype == np.float32
         assert checksum(part[:]) == part.crc32
     assert len(file.layout().coords) == len(file[:])
+
+
+def test_a_model_with_covariates_and_a_horizon_keeps_its_id_and_risks(tmp_path):
+    home = unpacked("v3", tmp_path) / "prognostic"
+    result = patchlight.predict(home, home / "bags", labels=home / "labels.csv", out=home / "out")
+    assert not any("edited" in caution for caution in result.metrics["cautions"])
+    then, now = (by_slide(home / name)["s100"] for name in ("expected.csv", "out/predictions.csv"))
+    for column in ("risk_1y", "clinical_risk", "image_risk"):
+        assert float(now[column]) == pytest.approx(float(then[column]), abs=1e-4)

@@ -1,5 +1,6 @@
 """Times, numbers, grades and biomarkers as clinics write them."""
 
+import re
 import shlex
 import string
 from contextlib import suppress
@@ -392,3 +393,61 @@ def test_a_patient_who_lacks_one_target_trains_the_others(tmp_path):
     assert (by_target["ER"]["n"], by_target["TP53"]["n"]) == (30, 24)
     assert by_target["ER"]["auroc"] > 0.85
     assert all(row["p_ER"] for row in read_csv(result.folder / "patients.csv"))
+
+
+STATES = ["1", "0", "1", "0"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "names", "settings", "said"),
+    [
+        (
+            [["100 days", "", "90 days", ""], STATES, ["", "4 months", "", "5 months"]],
+            "abc",
+            {"follow_up": "c"},
+            "one unit",
+        ),
+        (
+            [["9", "", "8", ""], STATES, ["", "4", "", "5"]],
+            ["a_days", "b", "c (months)"],
+            {"follow_up": "c (months)"},
+            "one unit",
+        ),
+        ([["100", "3 months", "90", "80"], STATES], "ab", {}, "has '3 months'"),
+        ([["20100411", "20180809", "20120101", "20130101"], STATES], "ab", {}, "--start COLUMN"),
+        ([["43831", "44100", "44200", "44300"], STATES], "ab", {}, "Excel"),
+        ([STATES[::-1], STATES], ["a", "no_event"], {"event": "no_event"}, "opposite"),
+        (
+            [STATES[::-1], STATES],
+            ["a", "Status (0=dead, 1=alive)"],
+            {"event": "Status (0=dead, 1=alive)"},
+            "opposite",
+        ),
+    ],
+)
+def test_times_and_states_that_would_be_misread_are_refused(columns, names, settings, said):
+    with pytest.raises(InputError, match=said):
+        read("survival", *columns, names=names, **settings)
+
+
+def test_not_censored_is_an_event():
+    values = read("survival", "5678", STATES, names=["a", "not_censored"], event="not_censored")[0]
+    assert [event for _, event in values] == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("scores", "recode"), [(["-", "+", "++", "+++"], ["a:++="]), ("0123", ["a:2=", "a:3=positive"])]
+)
+def test_the_weakest_score_of_a_stain_is_no_yes(scores, recode):
+    with pytest.raises(InputError, match=re.escape(f"has '{scores[1]}'")):
+        read("multilabel", scores, STATES, repeat=3, recode=recode)
+    values = read(
+        "multilabel", scores, STATES, repeat=3, recode=[*recode, f"a:{scores[1]}=negative"]
+    )[0]
+    assert [values[1][0], values[3][0]] == [0, 1]
+
+
+def test_of_fractions_and_percentages_the_fewer_are_questioned():
+    with pytest.raises(InputError, match=r"has '40%' \(1 slide, from row \d\)\."):
+        read("regression", ["0.05", "0.2", "0.3", "40%"])
+    assert "5% as 0.05" in read("regression", ["0.05", "0.2", "30", "45"])[2]

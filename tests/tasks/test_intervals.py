@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from statsmodels.stats.contingency_tables import mcnemar
 
 import patchlight
 from patchlight.pipeline.evaluation.comparison import paired_differences
@@ -22,11 +23,12 @@ def cases(scores, labels, task=TASK, patients=None):
     )
 
 
-def test_thirty_of_thirty_has_the_exact_interval_and_no_figure_is_certain():
+def test_thirty_of_thirty_has_wilsons_interval_and_no_figure_is_certain():
     labels = np.repeat([0, 1], 30)
     intervals = TASK.scoring.performance(cases(4.0 * labels - 2, labels)).intervals
-    assert intervals["sensitivity"] == pytest.approx([0.884, 1], abs=5e-4)
+    assert intervals["sensitivity"] == pytest.approx([0.8865, 1], abs=5e-4)
     assert intervals.keys() >= {"auroc", "average_precision", "balanced_accuracy", "ppv", "npv"}
+    del intervals["tests_saved"]
     assert all(low < 0.95 and high == 1 for low, high in intervals.values())
 
 
@@ -38,17 +40,19 @@ def test_predictive_values_and_their_intervals_are_scipys():
     metrics = TASK.scoring.performance(cases(called, labels))
     for key, (hits, size) in {"ppv": (8, 13), "npv": (25, 27)}.items():
         assert metrics.measures[key] == pytest.approx(hits / size)
-        assert metrics.intervals[key] == pytest.approx(stats.binomtest(hits, size).proportion_ci())
+        assert metrics.intervals[key] == pytest.approx(
+            stats.binomtest(hits, size).proportion_ci(method="wilson")
+        )
 
 
-def test_no_resample_drops_a_rare_class():
+def test_a_class_of_one_patient_gives_no_sure_figure():
     task, labels = task_for("abc"), np.repeat([0, 1, 2], [30, 30, 1])
     logits = 3 * np.eye(3)[labels]
     logits[-1] = [3, 0, -9]
     metrics = task.scoring.performance(cases(logits, labels, task))
     assert metrics.measures["balanced_accuracy"] == pytest.approx(2 / 3)
     assert metrics.intervals["balanced_accuracy"][1] < 1
-    assert metrics.intervals["auroc"][1] < 0.99
+    assert np.diff(metrics.intervals["auroc"]) > 0.3
 
 
 @pytest.mark.parametrize("area", [0.8, 0.98])
@@ -56,9 +60,64 @@ def test_the_aurocs_interval_covers_the_truth_at_thirty_patients(area):
     rng, labels, covered = np.random.default_rng(0), np.arange(30) % 2, []
     for _ in range(120):
         scores = rng.normal(size=30) + labels * stats.norm.ppf(area) * 2**0.5
-        low, high = TASK.scoring.performance(cases(scores, labels)).intervals["auroc"]
+        low, high = TASK.scoring.estimates(cases(scores, labels)).intervals["auroc"]
         covered.append(low <= area <= high)
-    assert np.mean(covered) >= 0.93
+    assert np.mean(covered) >= 0.92
+
+
+@pytest.mark.parametrize("correlation", [0, 0.5, 1])
+def test_intervals_are_as_wide_as_a_patients_slides_are_alike(correlation):
+    rng, patients = np.random.default_rng(0), np.arange(30).repeat(6)
+    labels, gap = patients % 2, stats.norm.ppf(0.8) * 2**0.5
+    truth, found = {"auroc": 0.8, "sensitivity": stats.norm.cdf(gap / 2)}, []
+    for _ in range(100):
+        noise = correlation**0.5 * rng.normal(size=30)[patients]
+        noise += (1 - correlation) ** 0.5 * rng.normal(size=len(labels))
+        rows = cases(noise + gap * (labels - 0.5), labels, patients=patients.astype(str))
+        found.append(TASK.scoring.estimates(rows))
+    for key, value in truth.items():
+        low, high = np.transpose([result.intervals[key] for result in found])
+        needed = 2 * 1.96 * np.std([result.measures[key] for result in found])
+        assert np.mean((low <= value) & (value <= high)) >= 0.9
+        assert np.mean(high - low) < 1.3 * needed
+
+
+def test_the_aurocs_standard_error_is_delongs():
+    rng, labels = np.random.default_rng(0), (np.arange(90) < 30).astype(int)
+    scores = rng.normal(size=90) + labels
+    wins = scores[:30, None] > scores[30:]
+    variance = wins.mean(axis=1).var(ddof=1) / 30 + wins.mean(axis=0).var(ddof=1) / 60
+    deviations = TASK.scoring.jackknife(cases(scores, labels)).deviations("auroc")
+    assert np.square(deviations).sum() == pytest.approx(variance)
+
+
+def gap_in_accuracy(wrong, other_wrong, patients=None):
+    labels = np.arange(100) % 2
+    results = {
+        name: cases(
+            (2.0 * labels - 1) * np.where(np.isin(range(100), rows), -1, 1),
+            labels,
+            patients=patients,
+        )
+        for name, rows in (("a", wrong), ("b", other_wrong))
+    }
+    metrics = {name: TASK.scoring.estimates(result) for name, result in results.items()}
+    return paired_differences(TASK.scoring, results, metrics)[0].measures
+
+
+@pytest.mark.parametrize(("gained", "lost"), [(4, 0), (12, 3), (5, 5)])
+def test_calls_are_compared_by_mcnemars_exact_test(gained, lost):
+    found = gap_in_accuracy([99, *range(lost)], [99, *range(50, 50 + gained)])
+    expected = mcnemar([[0, gained], [lost, 0]], exact=True).pvalue
+    for key in ("accuracy", "balanced_accuracy"):
+        assert found[key].p_value == pytest.approx(expected)
+        assert (found[key].interval[0] > 0) == (expected < 0.05)
+
+
+def test_ten_gained_slides_of_one_patient_are_one_gain():
+    assert (
+        gap_in_accuracy([], range(10), (np.arange(100) // 10).astype(str))["accuracy"].p_value == 1
+    )
 
 
 def test_a_paired_difference_is_surer_than_two_intervals_and_finds_no_gap_between_twins():

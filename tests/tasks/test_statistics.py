@@ -63,6 +63,7 @@ def test_a_temperature_undoes_overconfidence_and_sets_reach_their_coverage():
         ["abc"[label] in call.prediction_set for call, label in zip(calls, truth, strict=True)]
     ) == pytest.approx(0.9, abs=0.025)
     assert calibrated(100 * logits, labels).temperature == pytest.approx(TEMPERATURES[1], rel=0.01)
+    assert (calibrated(100 * logits, labels).is_at_limit, fitted.is_at_limit) == (True, False)
 
 
 def test_the_offset_undoes_a_shifted_score():

@@ -12,7 +12,7 @@ from patchlight.release import VERSION
 from patchlight.store.metrics import Comparison, Level, Pair, Performance
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
-from patchlight.tasks.intervals import difference
+from patchlight.tasks.paired import differences
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 from patchlight.text import count, listing
 
@@ -23,20 +23,13 @@ def paired_differences(
     performances: Mapping[str, Performance],
 ) -> list[Pair]:
     """Each result minus each later one, in every measure that has an interval in both."""
-    samples, pairs = {name: scoring.resamples(result) for name, result in results.items()}, []
-    for first, second in combinations(results, 2):
-        both = performances[first], performances[second]
-        differences = {
-            key: difference(
-                [performance.measures[key] or 0 for performance in both],
-                [performance.intervals[key] for performance in both],
-                [samples[first][key], samples[second][key]],
-            )
-            for key in scoring.measures
-            if key in samples[first] and all(key in performance.intervals for performance in both)
-        }
-        pairs.append(Pair(first=first, second=second, measures=differences))
-    return pairs
+    scored = {name: (results[name], performances[name]) for name in results}
+    return [
+        Pair(
+            first=first, second=second, measures=differences(scoring, scored[first], scored[second])
+        )
+        for first, second in combinations(results, 2)
+    ]
 
 
 def compare_predictions(

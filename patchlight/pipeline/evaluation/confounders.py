@@ -1,49 +1,106 @@
-"""What predicts the label with no look at the tissue: the site, and pen ink."""
+"""What predicts the label with no look at the tissue: the site, the fold, and pen ink."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.splits import splits_by_group
+from patchlight.cohort.splits import Split
+from patchlight.models.dealing import assign_folds
 from patchlight.pipeline.cautions import site_cautions
 from patchlight.pipeline.evaluation.subgroups import NOT_GIVEN
 from patchlight.store.metrics import Sites
 from patchlight.store.model_info import Calibration
 from patchlight.store.outcomes import Outcome
+from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.class_metrics import binary_auroc
 from patchlight.tasks.scoring import LabelledPredictions
 
-
-def site_of(cohort: Cohort, slide: str) -> str:
-    return cohort.rows[slide].site or NOT_GIVEN
+SITE_FOLDS, FEWEST_TO_RANK = 5, 10
 
 
-def site_alone(task: Task, cohort: Cohort, settings: Settings) -> Sites:
-    """The main measure of predicting, for each bag, what is usual at its site in other folds."""
-    bags, predictions, key = [], [], task.scoring.main_measure()
-    for split in splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed):
-        by_site, trained = defaultdict(list), cohort.bags(split.training)
-        for bag, label in zip(trained, cohort.labels(trained), strict=True):
-            by_site[site_of(cohort, bag[0])].append(label)
-        everywhere = task.targets(cohort.labels(trained))
-        for bag in cohort.bags(split.test):
-            outputs = task.scoring.prior(task.targets(by_site[site_of(cohort, bag[0])]), everywhere)
-            bags.append(bag)
-            predictions.append(task.predict(outputs, Calibration()))
-    names, targets = np.array([bag[0] for bag in bags]), task.targets(cohort.labels(bags))
-    labelled = LabelledPredictions(names, names, targets, np.fromiter(predictions, object))
-    return Sites(column=str(settings.site), measure=key, alone=task.scoring.measure(labelled)[key])
+def cohort_rows(task: Task, cohort: Cohort, splits: Sequence[Split]) -> LabelledPredictions:
+    """The bags that the folds test, each under its first slide's name, with no predictions yet."""
+    tested = [(split.name, bag) for split in splits for bag in cohort.bags(split.test)]
+    folds, bags = zip(*tested, strict=True)
+    return LabelledPredictions(
+        names=np.array([bag[0] for bag in bags]),
+        patients=np.array([cohort.rows[bag[0]].patient for bag in bags]),
+        targets=task.targets(cohort.labels(bags)),
+        predictions=np.empty(len(bags), object),
+        within=np.array(folds),
+    )
+
+
+def pooling_misleads(task: Task, rows: LabelledPredictions) -> bool:
+    """Whether the folds' outcomes differ so much that a model which knows nothing seems to err.
+
+    Such a model predicts what is usual in the other folds, which is low where the truth is high.
+    """
+    scoring, folds = task.scoring, rows.within
+    assert folds is not None
+    each = [rows.select(folds == fold) for fold in np.unique(folds)]
+    rankable = [
+        len(fold.names)
+        for fold in each
+        if scoring.pairs(fold.targets) and len(set(fold.patients)) >= FEWEST_TO_RANK
+    ]
+    if len(each) < 2 or 2 * sum(rankable) < len(folds):
+        return False
+    blind = scoring.main(_usual(task, rows, folds, np.zeros(len(folds))))
+    return abs((blind or 0) - scoring.chance) > (scoring.notable - scoring.chance) / 4
+
+
+def site_alone(task: Task, rows: LabelledPredictions, sites: NDArray, earlier: Sites) -> Sites:
+    """`earlier`, with the measure of predicting what is usual at a site among other patients."""
+    scoring, strata = task.scoring, task.scoring.strata(rows.targets).tolist()
+    folds = assign_folds(
+        rows.patients.tolist(), strata, min(SITE_FOLDS, len(set(rows.patients))), 0
+    )
+    usual, blank = (
+        _usual(task, rows, folds, sites),
+        Sites(column=earlier.column, measure=earlier.measure),
+    )
+    found = earlier.having(alone=scoring.main(usual))
+    targets = {
+        name: earlier.targets.get(name, blank).having(alone=of_target.main(part))
+        for name, (of_target, part) in scoring.by_target(usual).items()
+    }
+    return found.having(targets=targets) if targets else found
 
 
 def site_warnings(task: Task, cohort: Cohort, settings: Settings) -> list[str]:
     """What the label table alone says of the sites, before any slide is encoded."""
     if not settings.site:
         return []
-    return list(site_cautions(task.scoring, site_alone(task, cohort, settings)))
+    rows = cohort_rows(task, cohort, [Split("", (), (), tuple(cohort.rows))])
+    sites = np.array([cohort.rows[slide].site or NOT_GIVEN for slide in rows.names])
+    blank = Sites(column=settings.site, measure=task.scoring.main_measure())
+    return list(site_cautions(task.scoring, site_alone(task, rows, sites, blank)))
+
+
+def _usual(
+    task: Task, rows: LabelledPredictions, folds: NDArray, groups: NDArray
+) -> LabelledPredictions:
+    """The rows, each predicted to be as is usual in its group in the other folds."""
+
+    @cache
+    def predicted(fold: object, group: object) -> BagPrediction:
+        others = folds != fold
+        usual = task.scoring.prior(
+            rows.targets[others & (groups == group)],
+            rows.targets[others] if others.any() else rows.targets,
+        )
+        return task.predict(usual, Calibration())
+
+    return replace(
+        rows, predictions=np.fromiter(map(predicted, folds, groups), object), within=None
+    )
 
 
 def ink_auroc(cohort: Cohort, outcomes: Mapping[str, Outcome]) -> float | None:

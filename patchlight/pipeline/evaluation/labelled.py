@@ -3,16 +3,18 @@
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
 from patchlight.store.metrics import Level, Metrics
-from patchlight.store.model_info import ModelInfo
+from patchlight.store.model_info import BASELINE, CLINICAL, IMAGE, ModelInfo
 from patchlight.store.predictions import SlidePrediction, by_patient
 from patchlight.tasks.base import Task, Truth
-from patchlight.tasks.scoring import LabelledPredictions
+from patchlight.tasks.paired import differences
+from patchlight.tasks.scoring import LabelledPredictions, Scoring
 from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,9 @@ def labelled_levels(task: Task, predictions: Iterable[SlidePrediction]) -> Level
             patients=np.array(patients),
             targets=task.targets([str(p.label) for p in rows]),
             predictions=np.fromiter((getattr(p, f"of_{name}") for p in rows), object),
+            within=np.array([p.fold for p in rows])
+            if any(p.is_ranked_in_fold for p in rows)
+            else None,
         )
 
     by_slide = level("slide", slides)
@@ -56,17 +61,54 @@ def main_level(levels: Levels) -> Level:
     return "patient" if patients == len(set(levels["slide"].patients)) else "slide"
 
 
+def main_rows(levels: Levels) -> tuple[LabelledPredictions, list[str]]:
+    """The predictions at that level, and a slide of each, by which a table has its row."""
+    labelled, slides = levels[main_level(levels)], levels["slide"]
+    first = dict(zip(slides.patients[::-1], slides.names[::-1], strict=True))
+    return labelled, [str(name if labelled is slides else first[name]) for name in labelled.names]
+
+
 def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
     levels = labelled_levels(task, predictions)
     metrics = Metrics(task=task.name, classes=task.outputs, positive=task.positive)
+    metrics |= Metrics(target=str(task.target))
+    metrics |= Metrics(time_unit=task.time_unit) if task.time_unit else Metrics()
     metrics |= Metrics(main_level=main_level(levels), patients=len(set(levels["slide"].patients)))
     if metrics.main_level == "slide":
         metrics |= Metrics(why_by_slide=_why_by_slide([p for p in predictions if p.label]))
     if task.display.tissue_classes():
         metrics |= Metrics(doubted_labels=_doubted(task, predictions))
-    if "patient" in levels:
-        metrics |= Metrics(patient=task.scoring.performance(levels["patient"]))
-    return metrics | Metrics(slide=task.scoring.performance(levels["slide"]))
+    slide = task.scoring.performance(levels["slide"])
+    if patients := levels.get("patient"):
+        is_same = len(patients.names) == slide.n == len(predictions)
+        metrics |= Metrics(patient=slide if is_same else task.scoring.performance(patients))
+    metrics |= Metrics(slide=slide)
+    return metrics | _beside(task.scoring, levels[metrics.main_level], metrics)
+
+
+def _beside(scoring: Scoring, labelled: LabelledPredictions, metrics: Metrics) -> Metrics:
+    """The figures of the other models, and the model's differences from them."""
+    others = {
+        name: (rows, scoring.performance(rows))
+        for name in (BASELINE, IMAGE, CLINICAL)
+        if (rows := labelled.of_model(name))
+    }
+    model, found = (labelled, metrics.main), Metrics()
+    if BASELINE in others:  # It has no covariates, so it is set against the image's part.
+        found |= Metrics(
+            mean_pooling_baseline={metrics.main_level: others[BASELINE][1]},
+            against_baseline=differences(scoring, others.get(IMAGE, model), others[BASELINE]),
+        )
+    if CLINICAL in others:
+        found |= Metrics(
+            image_model=others[IMAGE][1],
+            clinical_model=others[CLINICAL][1],
+            added_value=differences(scoring, model, others[CLINICAL]),
+        )
+    if labelled.within is not None:
+        pooled = scoring.main(replace(labelled, within=None))
+        found |= Metrics(measure=scoring.main_measure(), pooled=pooled)
+    return found
 
 
 def _doubted(task: Task, predictions: Iterable[SlidePrediction]) -> list[str]:

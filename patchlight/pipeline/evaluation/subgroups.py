@@ -1,6 +1,5 @@
 """Results within each value of a column, from the predictions that are there."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,9 +7,8 @@ import numpy as np
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.vocabulary import number
 from patchlight.errors import InputError
-from patchlight.pipeline.evaluation.labelled import Levels, labelled_levels, main_level
-from patchlight.store.metrics import Metrics, Subgroups
-from patchlight.store.predictions import SlidePrediction
+from patchlight.pipeline.evaluation.labelled import Levels, main_level
+from patchlight.store.metrics import Subgroups
 from patchlight.tasks.base import Task
 
 NOT_GIVEN = "(not given)"
@@ -41,24 +39,7 @@ def subgroups_of(labels: Labels) -> dict[str, Grouping]:
     return groupings
 
 
-def metrics_by_column(
-    task: Task, predictions: Collection[SlidePrediction], labels: Labels
-) -> Metrics:
-    """What --by adds to the metrics: subgroups, and whether the model adds to those columns."""
-    if not (groupings := subgroups_of(labels)):
-        return Metrics()
-    levels = labelled_levels(task, predictions)
-    metrics = Metrics(subgroups={c: _subgroups(task, levels, g) for c, g in groupings.items()})
-    labelled, slides = levels[main_level(levels)], levels["slide"]
-    first_slide = dict(zip(slides.patients[::-1], slides.names[::-1], strict=True))
-    rows = labelled.names if labelled is slides else map(first_slide.__getitem__, labelled.names)
-    values = {column: reading.of_slide for column, reading in labels.subgroups(labels.rows).items()}
-    cells = [{column: values[column].get(slide) for column in values} for slide in rows]
-    adjusted = task.scoring.adjusted(labelled, cells)
-    return metrics | Metrics(adjusted=adjusted) if adjusted else metrics
-
-
-def _subgroups(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
+def by_subgroup(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
     """The metrics of each subgroup: by patient, unless a patient's slides differ."""
     slides = levels["slide"]
     of_slides = [grouping.of_slide[slide] for slide in slides.names]

@@ -29,6 +29,7 @@ class Case:
     findings: dict[str, object]
     doubt: float
     need_of_marks: float
+    was_seen: bool
 
 
 def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
@@ -39,6 +40,7 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
         is_known_patient = prediction.patient_in_training and not prediction.in_training
         flags = {
             "looks different from the training slides": prediction.is_unlike,
+            "stands out in this cohort": prediction.novelty_limit > 1 and prediction.is_outlier,
             "the model was trained on it": prediction.in_training,
             "the model was trained on this patient id": is_known_patient,
             "undecided": display.legend(call, info, info.calibration).summary.cautions,
@@ -58,6 +60,7 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             findings=findings.cells() if findings else {},
             doubt=doubt,
             need_of_marks=(error is not None) + doubt + math.log10(1 + unsure),
+            was_seen=bool(prediction.in_training) or prediction.patient_in_training,
         )
 
     return [case(prediction) for prediction in stored_predictions(folder).values()]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from patchlight.atomic import until_settled
+from patchlight.cohort.covariates import new_covariates
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, StoppedError
@@ -23,8 +24,7 @@ from patchlight.pipeline.prediction.heatmap_files import (
     remove_heatmaps,
     remove_stale_heatmaps,
 )
-from patchlight.pipeline.prediction.novelty import NoveltyMeter
-from patchlight.pipeline.prediction.plan import Plan, patient_inputs, plan_patients
+from patchlight.pipeline.prediction.plan import Plan, plan_patients
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.progress import Progress
 from patchlight.store.config import write_config
@@ -33,7 +33,7 @@ from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import migrate_predictions, stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes, write_outcomes, write_slides_table
-from patchlight.store.predictions import SlidePrediction, novelty_limit, read_predictions
+from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import digest
 from patchlight.store.replacement import replace_result
@@ -50,9 +50,6 @@ from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
-# The pages' limit comes from so many slides at most, each of which is read once more.
-NOVELTY_SAMPLE = 200
-
 
 @dataclass(frozen=True)
 class PredictionJob:
@@ -67,7 +64,7 @@ class PredictionJob:
 
     @cached_property
     def task(self) -> Task:
-        return task_of(self.info).showing(self.settings.positive)
+        return task_of(self.info).showing(self.settings.positive).at(self.settings.horizon)
 
     def check(self) -> ResultRecord:
         asked = {"model id": self.info.model_id, "positive": self.task.positive}
@@ -79,6 +76,7 @@ class PredictionJob:
         named = self.settings.model if is_own_code(self.settings.model) else None
         self.info.require_named(self.settings.model_class or named)
         self.info.read_weights(self.model_folder)
+        new_covariates(self.labels, self.labels.rows if self.labels else (), self.info)
         model = self.info.model_copy(update={"training_slides": ()})
         return ResultRecord(kind="predict", asked=asked, model=model)
 
@@ -165,16 +163,17 @@ class PredictionJob:
         saved = SavedModel.load(
             self.model_folder, info, resolve_devices(self.settings.local_device)[0]
         )
-        predictor = Predictor(info, self.task, saved.folds, info.calibration, saved.meter)
-        limit = self._novelty_limit(saved.meter, plan, stored)
+        predictor = Predictor(info, self.task, saved.folds, info, saved.meter, saved.baseline)
 
         def process(patient: str) -> int:
             bags = BagStore(features, plan.patients[patient], info.needs_positions)
             damaged.update(bags.damaged)
             slides = [slide for slide in plan.patients[patient] if slide not in bags.damaged]
-            for prediction, scores in predictor.predict(bags, patient, slides) if slides else []:
+            for prediction, scores in (
+                predictor.predict(bags, patient, slides, plan.covariates) if slides else []
+            ):
                 earlier = stored.get(prediction.slide)
-                facts = {"novelty_limit": limit, "predicted_at": _date(prediction, earlier)}
+                facts = {"predicted_at": _date(prediction, earlier)}
                 prediction = prediction.model_copy(
                     update=self._facts(plan, prediction, slides) | facts
                 )
@@ -183,8 +182,8 @@ class PredictionJob:
                         update={"findings": stored[prediction.slide].findings}
                     )
                 else:
-                    if earlier and earlier.patient_in_training != prediction.patient_in_training:
-                        remove_heatmaps(folder, prediction.slide)  # They carry the caution.
+                    if earlier and _said_on_maps(earlier) != _said_on_maps(prediction):
+                        remove_heatmaps(folder, prediction.slide)
                     prediction = draw_slide(folder, features, predictor, prediction, scores)
                 prediction.save(folder.prediction(prediction.slide))
             return len(plan.patients[patient])
@@ -201,23 +200,15 @@ class PredictionJob:
     ) -> dict[str, object]:
         slide_digest = digest(plan.features.files[prediction.slide].slide_id)
         return {
-            "inputs_digest": patient_inputs(self.info, plan.features, prediction.patient, slides),
+            "inputs_digest": plan.inputs(self.info, self.task, prediction.patient, slides),
             "in_training": slide_digest in self.info.training_slides,
             "patient_in_training": self.info.was_trained_on(prediction.patient),
         }
 
-    def _novelty_limit(
-        self, meter: NoveltyMeter | None, plan: Plan, stored: Mapping[str, SlidePrediction]
-    ) -> float:
-        """The cohort's limit, which a slide's page needs before the others are predicted."""
-        from patchlight.features.bag_store import BagStore
 
-        novelties = {slide: prediction.novelty for slide, prediction in stored.items()}
-        waiting = sorted((s for slides in plan.patients.values() for s in slides), key=digest)
-        for slide in waiting[:NOVELTY_SAMPLE]:
-            if meter and not (bags := BagStore(plan.features, [slide], False)).damaged:
-                novelties[slide] = meter.novelty(bags.means([[slide]])).item()
-        return novelty_limit(novelties.values())
+def _said_on_maps(prediction: SlidePrediction) -> object:
+    """What a slide's heatmaps tell that depends on more than its features and the model."""
+    return prediction.patient_in_training, prediction.covariates, list(prediction.of_slide.risks)
 
 
 def _date(prediction: SlidePrediction, earlier: SlidePrediction | None) -> datetime | None:

@@ -1,6 +1,7 @@
 """Fitting a saved model to a few of another lab's slides, with its weights as they are."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +13,13 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.heatmaps.false_alarms import FEWEST_SLIDES
 from patchlight.models.inference import bag_logits
+from patchlight.pipeline.prediction.calls import raw_outputs
 from patchlight.pipeline.prediction.glances import Glance, false_alarms_of, glances
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
+from patchlight.pipeline.prediction.operating import derived
 from patchlight.pipeline.prediction.saved_model import SavedModel
-from patchlight.release import VERSION
-from patchlight.store.model_info import Calibration, Lab, ModelInfo, patient_digest
+from patchlight.store.model_info import IMAGE, Calibration, Lab, ModelInfo, patient_digest
+from patchlight.store.predictions import Covariates
 from patchlight.store.records import digest
 from patchlight.tasks.base import FOLD_DOUBT, HeldOut, Task
 from patchlight.tasks.calibration import softmax
@@ -30,14 +33,19 @@ BACKWARDS_AUROC = 0.35
 
 
 def for_lab(
-    saved: SavedModel, task: Task, cohort: Cohort, features: FeatureSet, bags: BagStore
+    saved: SavedModel,
+    task: Task,
+    cohort: Cohort,
+    features: FeatureSet,
+    bags: BagStore,
+    covariates: Mapping[str, Covariates],
 ) -> tuple[ModelInfo, list[Glance]]:
     """The model's description with all that these slides are enough for, and their maps."""
     info, fitted, lab = saved.info, [], {}
-    calibration = info.calibration
-    if calls := _calls(saved, task, cohort, bags):
-        calibration = calls.model_copy(update={"false_alarms": calibration.false_alarms})
+    if calls := _calls(saved, task, cohort, bags, covariates):
+        info = info.recalibrated(calls)
         fitted.append("calls")
+    calibration = info.calibration
     seen = _glances(saved, task, cohort, features, bags)
     if (reference := false_alarms_of(seen)) and not reference.why_no_rates:
         calibration = calibration.model_copy(update={"false_alarms": reference})
@@ -67,40 +75,58 @@ def for_lab(
             count(len(known), "patient"),
         )
     changes = {
-        "patchlight_version": VERSION,
-        "model_id": digest(info.model_id, calibration.model_dump(), lab),
         "calibration": calibration,
         "lab": Lab(slides=len(cohort.rows), fitted=tuple(fitted), **lab),
         "training_slides": tuple(sorted(slides.union(info.training_slides))),
         "training_patients": tuple(sorted(patients.union(info.training_patients))),
     }
-    return info.model_copy(update=changes), seen
+    return derived(info.model_copy(update=changes), task), seen
 
 
-def _calls(saved: SavedModel, task: Task, cohort: Cohort, bags: BagStore) -> Calibration | None:
-    """New offsets and a threshold. The temperature stays near the model's own."""
-    if not task.display.tissue_classes():
+def _calls(
+    saved: SavedModel,
+    task: Task,
+    cohort: Cohort,
+    bags: BagStore,
+    covariates: Mapping[str, Covariates],
+) -> dict[str, Calibration]:
+    """Each model's new offsets and threshold. Of a multilabel model, only the thresholds."""
+    info, groups = saved.info, cohort.bags(cohort.rows)
+    is_classes, is_aimed = bool(task.display.tissue_classes()), task.aim != info.aim
+    if not (is_classes or task.aim):
         log.warning("The calls stay the model's own. Only those of a classification are fitted.")
-        return None
-    if min(cohort.patient_counts()[name] for name in task.outputs) < FEWEST_OF_A_CLASS:
-        log.warning(
-            "The calls stay the model's own. They take %d patients of each class.",
-            FEWEST_OF_A_CLASS,
-        )
-        return None
-    groups, earlier = cohort.bags(cohort.rows), float(np.mean(saved.info.calibration.temperature))
-    logits, targets = (
-        bag_logits(saved.folds, list(map(bags.bag, groups))),
-        task.targets(cohort.labels(groups)),
+        return {}
+    if is_classes and min(cohort.patient_counts()[c] for c in task.outputs) < FEWEST_OF_A_CLASS:
+        needed = f"They take {FEWEST_OF_A_CLASS} patients of each class."
+        if is_aimed:
+            raise InputError(f"The calls cannot be set to {task.aim} on these slides. {needed}")
+        log.warning("The calls stay the model's own. %s", needed)
+        return {}
+    each, targets = list(map(bags.bag, groups)), task.targets(cohort.labels(groups))
+    outputs = raw_outputs(
+        info,
+        bag_logits(saved.folds, each),
+        saved.baseline.of_bags(each) if saved.baseline else None,
+        [[covariates.get(slide, {}) for slide in group] for group in groups],
     )
-    if auroc(targets, softmax(logits)) < BACKWARDS_AUROC:
+    if is_classes and auroc(targets, softmax(outputs[IMAGE])) < BACKWARDS_AUROC:
         raise InputError(
             "The model ranks these slides the wrong way round, which no calibration can mend. "
             "Check that the table's classes are not swapped."
         )
-    held_out = HeldOut(logits / earlier, targets, len(cohort.patients(cohort.rows)), FOLD_DOUBT)
-    calls = task.calibrate(held_out, targets, saved.info.coverage)
-    return calls.model_copy(update={"temperature": earlier * float(np.mean(calls.temperature))})
+    tried = HeldOut(outputs[IMAGE], targets, len(cohort.patients(cohort.rows)), FOLD_DOUBT)
+
+    def refitted(earlier: Calibration, logits: NDArray) -> Calibration:
+        if not is_classes:
+            return task.aimed(earlier, tried._replace(outputs=logits))
+        scale = float(np.mean(earlier.temperature))  # The temperature stays near the model's own.
+        calls = task.calibrate(tried._replace(outputs=logits / scale), targets, info.coverage)
+        temperature = scale * float(np.mean(calls.temperature))
+        return calls.model_copy(
+            update={"temperature": temperature, "false_alarms": earlier.false_alarms}
+        )
+
+    return {name: refitted(info.calibrations[name], outputs[name]) for name in outputs}
 
 
 def _glances(

@@ -1,9 +1,12 @@
 """Which patients `predict` has to score, with all of their slides that the folder knows of."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from patchlight.cohort.columns import columns_text
+from patchlight.cohort.covariates import new_covariates
 from patchlight.cohort.joining import barcode_patient
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
@@ -13,11 +16,13 @@ from patchlight.pipeline.prediction.heatmap_files import needs_drawing
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
-from patchlight.store.predictions import SlidePrediction
+from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.store.records import digest
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.text import listing, same_id
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,16 @@ class Plan:
     patients: dict[str, list[str]]
     features: FeatureSet
     companions: frozenset[str]
+    covariates: dict[str, Covariates]
+
+    def inputs(self, info: ModelInfo, task: Task, patient: str, slides: list[str]) -> str:
+        """Identifies all that a patient's predictions depend on."""
+        contents = self.features.content_ids(slides, info.needs_positions)
+        further = (
+            [self.covariates[s] for s in slides if info.clinical],
+            task.details.get("horizons"),
+        )
+        return digest(info.model_id, patient, contents, *filter(None, further))
 
 
 def plan_patients(
@@ -66,8 +81,14 @@ def plan_patients(
     for slide in sorted(joined.files):
         patients[patient_of[slide]].append(slide)
 
+    covariates, columns = new_covariates(labels, features.files, info)
+    if columns:
+        log.info("%s", columns_text(columns))
+    covariates |= {slide: stored[slide].covariates for slide in others}
+    plan = Plan(patients, joined, frozenset(others), covariates)
+
     def is_current(patient: str, slides: list[str]) -> bool:
-        wanted = patient_inputs(info, joined, patient, slides)
+        wanted = plan.inputs(info, task, patient, slides)
         return all(s in stored and stored[s].inputs_digest == wanted for s in slides) and not any(
             needs_drawing(folder, slide, features.files[slide], info, task.positive)
             for slide in slides
@@ -77,12 +98,7 @@ def plan_patients(
     waiting = {
         patient: slides for patient, slides in patients.items() if not is_current(patient, slides)
     }
-    return Plan(waiting, joined, frozenset(others))
-
-
-def patient_inputs(info: ModelInfo, features: FeatureSet, patient: str, slides: list[str]) -> str:
-    """Identifies all that a patient's predictions depend on."""
-    return digest(info.model_id, patient, features.content_ids(slides, info.needs_positions))
+    return replace(plan, patients=waiting)
 
 
 def _patients(

@@ -1,6 +1,6 @@
 """Scoring a patient's slides with a model. It reads features, and writes and draws nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +11,13 @@ from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.scores import PatchScores, shares
 from patchlight.models.base import MILModel
 from patchlight.models.inference import BagScores, bag_logits, score_bags
+from patchlight.models.mean_pooling import LinearModel
+from patchlight.pipeline.prediction.calls import call, raw_outputs
 from patchlight.pipeline.prediction.heatmap_files import heatmap_digest
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.pipeline.prediction.summary import slide_summary
-from patchlight.store.model_info import Calibration, ModelInfo
-from patchlight.store.predictions import SlidePrediction
+from patchlight.store.model_info import Calibration, Fitted, ModelInfo
+from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import softmax
 
@@ -27,27 +29,42 @@ class Predictor:
     info: ModelInfo
     task: Task
     models: Sequence[MILModel]
-    calibration: Calibration
+    fitted: Fitted
     meter: NoveltyMeter | None
+    baseline: LinearModel | None
 
     def predict(
-        self, bags: BagStore, patient: str, slides: Sequence[str]
+        self,
+        bags: BagStore,
+        patient: str,
+        slides: Sequence[str],
+        covariates: Mapping[str, Covariates],
     ) -> list[tuple[SlidePrediction, BagScores]]:
         """Each of a patient's slides' prediction, with its patches' scores."""
-        scores = score_bags(self.models, [bags.bag([slide]) for slide in slides])
-        joined = scores[0].bag_logits
+        groups = [[slide] for slide in slides] + [list(slides)] * (len(slides) > 1)
+        each = list(map(bags.bag, groups))
+        scores = score_bags(self.models, each[: len(slides)])
+        image = [of_slide.bag_logits for of_slide in scores]
         if len(slides) > 1:
-            joined = bag_logits(self.models, [bags.bag(slides)])[0]
+            image.append(bag_logits(self.models, each[-1:])[0])
+        outputs = raw_outputs(
+            self.fitted,
+            np.array(image),
+            self.baseline.of_bags(each) if self.baseline else None,
+            [[covariates.get(slide, {}) for slide in group] for group in groups],
+        )
+        calls = [call(self.task, self.fitted, outputs, row) for row in range(len(groups))]
         predictions = [
             SlidePrediction(
                 slide=slide,
                 patient=patient,
                 model_id=self.info.model_id,
-                of_slide=self.task.predict(of_slide.bag_logits, self.calibration),
-                of_patient=self.task.predict(joined, self.calibration),
+                of_slide=of_slide,
+                of_patient=calls[-1],
                 novelty=self.meter.novelty(bags.means([[slide]])).item() if self.meter else None,
+                covariates=covariates.get(slide, {}),
             )
-            for slide, of_slide in zip(slides, scores, strict=True)
+            for slide, of_slide in zip(slides, calls, strict=False)
         ]
         return list(zip(predictions, scores, strict=True))
 
@@ -55,8 +72,8 @@ class Predictor:
         self, prediction: SlidePrediction, scores: BagScores, file: StoredFeatures
     ) -> PatchScores:
         """A slide's scores in their places, with all else that its heatmaps show."""
-        info, layout, calibration = self.info, file.layout(), self.calibration
-        legend = self.task.display.legend(prediction.of_slide, info, calibration)
+        info, layout, calibration = self.info, file.layout(), self.fitted.calibration
+        legend = self.task.display.legend(prediction.of_slide.of_image, info, calibration)
         # Logits that depend on the rest of the bag say nothing of the patch.
         logits = scores.instance_logits if info.independent_patches else None
         if logits is not None and (legend.scale or info.calibrates_patch_probability):
@@ -69,7 +86,7 @@ class Predictor:
             classes=self.task.outputs,
             drawn_class=legend.drawn,
             scale=legend.scale,
-            slide_logits=np.array(prediction.of_slide.logits, np.float32),
+            slide_logits=np.array(prediction.of_slide.of_image.logits, np.float32),
             summary=slide_summary(self.task, info, prediction),
             coords=layout.coords,
             footprint_px=layout.footprint_px,

@@ -9,15 +9,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from patchlight.atomic import atomic
 from patchlight.models.base import MILModel
 from patchlight.models.blend import Blend
 from patchlight.models.burden import Burden
 from patchlight.models.catalog import BURDEN, ModelSpec
 from patchlight.models.committee import Committee
 from patchlight.models.devices import stopping_without_memory
+from patchlight.models.mean_pooling import LinearModel
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
-from patchlight.store.model_info import INFO_FILE, WEIGHTS_FILE, FoldInfo, ModelInfo
+from patchlight.store.model_info import FoldInfo, ModelInfo
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
@@ -27,6 +27,7 @@ class SavedModel:
     info: ModelInfo
     folds: list[MILModel]
     meter: NoveltyMeter | None
+    baseline: LinearModel | None
 
     @classmethod
     @stopping_without_memory()
@@ -41,7 +42,13 @@ class SavedModel:
         meter = {name: array.numpy() for name, array in _under("novelty.", tensors).items()}
         if meter and info.lab and info.lab.centre:
             meter |= {"mean": np.array(info.lab.centre), "limit": np.array([info.lab.limit])}
-        return cls(info, folds, NoveltyMeter(**meter) if meter else None)
+        baseline = {name: array.numpy() for name, array in _under("baseline.", tensors).items()}
+        return cls(
+            info,
+            folds,
+            NoveltyMeter(**meter) if meter else None,
+            LinearModel(**baseline) if baseline else None,
+        )
 
 
 def stored_tensors(model: MILModel) -> dict[str, Tensor]:
@@ -49,22 +56,21 @@ def stored_tensors(model: MILModel) -> dict[str, Tensor]:
     return {name: tensor.cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
 
 
-def pack_weights(folds: Sequence[MILModel], meter: NoveltyMeter | None) -> bytes:
+def pack_weights(
+    folds: Sequence[MILModel], meter: NoveltyMeter | None, baseline: LinearModel
+) -> bytes:
     tensors = {
         f"fold{index}.{name}": tensor
         for index, model in enumerate(folds)
         for name, tensor in stored_tensors(model).items()
     }
-    for name, array in (asdict(meter) if meter else {}).items():
-        tensors[f"novelty.{name}"] = torch.from_numpy(np.ascontiguousarray(array))
+    for part, arrays in (
+        ("novelty", asdict(meter) if meter else {}),
+        ("baseline", baseline._asdict()),
+    ):
+        for name, array in arrays.items():
+            tensors[f"{part}.{name}"] = torch.from_numpy(np.ascontiguousarray(array))
     return safetensors.torch.save(tensors)
-
-
-def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
-    with atomic(folder) as private:
-        private.mkdir()
-        (private / WEIGHTS_FILE).write_bytes(weights)
-        info.save(private / INFO_FILE)
 
 
 def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tensor]) -> MILModel:

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from patchlight.store.folder import OutputFolder
-from patchlight.store.model_info import Calibration
+from patchlight.store.model_info import CLINICAL, IMAGE, Calibration
 from patchlight.store.predictions import (
     FINDINGS_COLUMNS,
+    BagPrediction,
     LesionRow,
     SlideFindings,
     SlidePrediction,
@@ -18,7 +19,8 @@ from patchlight.store.tables import write_table
 from patchlight.tasks.base import Task
 from patchlight.tasks.display import Display
 
-_LAST_COLUMNS = ("threshold", "prediction_set", "unlike_training", "novelty", "in_training")
+_NOVELTY = ("unlike_training", "novelty")
+_LAST_COLUMNS = ("threshold", "prediction_set", *_NOVELTY, "in_training")
 
 
 def write_prediction_tables(
@@ -26,24 +28,29 @@ def write_prediction_tables(
 ) -> None:
     display = task.display
     slides = sorted(predictions, key=lambda slide: slide.slide)
-    blank = display.cells(task.predict(np.zeros(len(task.outputs)), Calibration()))
+    blank = task.predict(np.zeros(len(task.outputs)), Calibration())
+    cells = {
+        c: None for call in [s.of_slide for s in slides] or [blank] for c in display.cells(call)
+    }
+    further = ["outlier_in_cohort", *_of_parts(display, slides[0].of_slide if slides else blank)]
+    further += ["missing_covariates"] * any(slide.covariates for slide in slides)
     source = (
         [*display.label_cells(None), "fold"] if any(s.fold for s in slides) else ["in_training"]
     )
-    shared = sorted([*blank, *source, "unlike_training", "novelty"], key=_place)
+    shared = sorted([*cells, *source, *_NOVELTY], key=_place)
     findings = {slide.slide: slide.findings for slide in slides if slide.findings}
     if findings:
         _write_lesions(folder.table("lesions"), findings)
     slide_rows = (
-        {"slide": slide.slide, **_row(display, [slide]), **display.cells(slide.of_slide)}
+        {"slide": slide.slide, **_row(display, [slide], slide.of_slide)}
         | (slide.findings.cells() if slide.findings else {})
         for slide in slides
     )
-    columns = ["slide", "patient", *shared, *(FINDINGS_COLUMNS if findings else ())]
+    columns = ["slide", "patient", *shared, *(FINDINGS_COLUMNS if findings else ()), *further]
     write_table(folder.table("predictions"), columns, slide_rows)
     patients = by_patient(slides).values()
-    rows = (_row(display, ps) | display.cells(ps[0].of_patient) | _area(ps) for ps in patients)
-    columns = ["patient", "slides", *shared, *["positive_mm2"] * bool(findings)]
+    rows = (_row(display, ps, ps[0].of_patient) | _area(ps) for ps in patients)
+    columns = ["patient", "slides", *shared, *["positive_mm2"] * bool(findings), *further]
     write_table(folder.table("patients"), columns, rows)
 
 
@@ -67,7 +74,15 @@ def _write_lesions(path: Path, findings: Mapping[str, SlideFindings]) -> None:
     write_table(path, ["slide", "lesion", "class", *measures], rows)
 
 
-def _row(display: Display, slides: list[SlidePrediction]) -> dict[str, object]:
+def _of_parts(display: Display, call: BagPrediction) -> dict[str, object]:
+    """With covariates, what the image and the clinical model each say alone."""
+    parts = {
+        name: display.cells(call.others[name]) for name in (IMAGE, CLINICAL) if name in call.others
+    }
+    return {f"{name}_{column}": cell for name in parts for column, cell in parts[name].items()}
+
+
+def _row(display: Display, slides: list[SlidePrediction], call: BagPrediction) -> dict[str, object]:
     labels = {slide.label for slide in slides}
     strangest = max(slides, key=lambda slide: slide.novelty or 0)
     return {
@@ -76,6 +91,12 @@ def _row(display: Display, slides: list[SlidePrediction]) -> dict[str, object]:
         **display.label_cells(labels.pop() if len(labels) == 1 else None),
         "fold": slides[0].fold,
         "unlike_training": strangest.is_unlike,
+        "outlier_in_cohort": strangest.is_outlier,
         "novelty": strangest.novelty,
+        "missing_covariates": ", ".join(
+            name for name in slides[0].covariates if all(s.covariates[name] is None for s in slides)
+        ),
+        **display.cells(call),
+        **_of_parts(display, call),
         "in_training": any(slide.in_training or slide.patient_in_training for slide in slides),
     }

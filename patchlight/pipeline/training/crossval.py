@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,15 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
+from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.cohort.splits import Split
 from patchlight.errors import InputError
+from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import find_record
 from patchlight.models.devices import stopping_without_memory
 from patchlight.models.fold import train_fold
 from patchlight.models.inference import bag_logits, score_bags
+from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.schedule import Schedule
 from patchlight.pipeline.evaluation.map_check import check_maps
 from patchlight.pipeline.prediction.glances import Glance, false_alarms_of
@@ -28,14 +31,22 @@ from patchlight.pipeline.prediction.saved_model import (
     SavedModel,
     pack_weights,
     restore,
-    save_model,
     stored_tensors,
 )
 from patchlight.pipeline.training.processes import on_each_device
-from patchlight.pipeline.training.study import Study
+from patchlight.pipeline.training.study import Study, Tried
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
-from patchlight.store.model_info import Calibration, FoldInfo, ModelInfo, find_model, patient_digest
+from patchlight.store.model_info import (
+    BASELINE,
+    IMAGE,
+    Fitted,
+    FoldInfo,
+    ModelInfo,
+    find_model,
+    patient_digest,
+    save_model,
+)
 from patchlight.store.records import Record, digest
 from patchlight.tasks.base import FOLD_DOUBT
 
@@ -135,7 +146,7 @@ class CrossValidation:
             kind=trained.kind,
             members=len(trained.members),
             epoch=trained.epoch,
-            calibration=self._calibration([trained.model], [held_out], split.seen, doubt),
+            **dict(self._fitted([trained.model], [held_out], split.seen, doubt)),
             mean_pooling_share=trained.mean_pooling_share,
         )
         about = {"fold": info.model_dump_json(), "held_out": held_out.model_dump_json()}
@@ -161,49 +172,62 @@ class CrossValidation:
         glances = self.study.glances(fold.model, split.test)
         return _Tried(bags=self.study.cohort.bags(split.test), logits=logits, glances=glances)
 
-    def _calibration(
+    def _fitted(
         self, models: list[MILModel], tried: list[_Tried], trained: Sequence[str], doubt: float
-    ) -> Calibration:
-        bags = [slides for part in tried for slides in part.bags]
-        logits = np.reshape(
-            [row for part in tried for row in part.logits], (-1, self.study.spec.classes)
-        )
-        calibration = self.study.calibrate(
-            bags, logits, trained, partial(bag_logits, models), doubt
-        )
+    ) -> Fitted:
+        parts = [
+            (part.bags, np.reshape(part.logits, (-1, self.study.spec.classes))) for part in tried
+        ]
+        fitted = self.study.fit(_pooled(parts, partial(bag_logits, models)), trained, doubt)
         false_alarms = false_alarms_of([glance for part in tried for glance in part.glances])
-        return calibration.model_copy(update={"false_alarms": false_alarms})
+        calibration = fitted.calibration.model_copy(update={"false_alarms": false_alarms})
+        return fitted.recalibrated({IMAGE: calibration})
 
-    def _saved_calibration(self, folds: list[_Fold], trained: list[str]) -> dict[str, Any]:
+    def _saved_calibration(
+        self, folds: list[_Fold], trained: list[str], baseline: LinearModel
+    ) -> dict[str, Any]:
         """What the saved model knows of itself: out of fold, but not from a test set kept apart."""
-        splits, models = self.study.splits, [fold.model for fold in folds]
-        is_tested = {slide for split in splits for slide in split.test} <= set(trained)
-        tried = list(map(self._tested, folds, splits)) if is_tested else [f.held_out for f in folds]
-        calibration = folds[0].info.calibration
+        study, models = self.study, [fold.model for fold in folds]
+        is_tested = {slide for split in study.splits for slide in split.test} <= set(trained)
+        tried = (
+            list(map(self._tested, folds, study.splits))
+            if is_tested
+            else [f.held_out for f in folds]
+        )
+        fitted = Fitted(**{name: getattr(folds[0].info, name) for name in Fitted.model_fields})
         if is_tested or len(folds) > 1:
-            calibration = self._calibration(models, tried, trained, math.inf)
+            fitted = self._fitted(models, tried, trained, math.inf)
+        parts = [
+            (part.bags, own.model.of_bags(list(map(study.bags.bag, part.bags))))
+            if is_tested
+            else own.tried[:2]
+            for own, part in zip(study.baselines, tried, strict=True)
+        ]
+        of_baseline = study.calibrate(_pooled(parts, baseline.of_bags), trained, math.inf)
         maps = [
             glance.judged(fold.info.calibration.false_alarms)
             for fold, part in zip(folds, tried, strict=True)
             for glance in part.glances
         ]
-        source = "test" if is_tested else "validation"
-        return {"calibration": calibration, "calibrated_on": source, "map_check": check_maps(maps)}
+        return dict(fitted.recalibrated({BASELINE: of_baseline})) | {
+            "calibrated_on": "test" if is_tested else "validation",
+            "map_check": check_maps(maps),
+        }
 
     def _save(self, folds: list[_Fold]) -> SavedModel:
         study, models = self.study, [fold.model for fold in folds]
         slides = sorted({s for split in study.splits for s in split.seen})
         task, meter = study.task, study.novelty_meter(slides)
         patients = {study.cohort.rows[slide].patient for slide in slides}
-        weights = pack_weights(models, meter)
-        weights_sha256 = hashlib.sha256(weights).hexdigest()
         inputs = study.features.files[slides[0]].inputs
+        baseline = LinearModel.average(each.model for each in study.baselines)
+        weights = pack_weights(models, meter, baseline)
         is_independent = all(model.independent_instances for model in models)
         # Only a background says what a normal patch is, and so gives a patch a probability.
         has_probability = is_independent and study.background is not None
         record = find_record(study.spec.name)
         info = ModelInfo(
-            model_id=digest(study.inputs_digest, weights_sha256),
+            model_id="",
             inputs_digest=study.inputs_digest,
             model=study.settings.model,
             options=study.spec.resolved_options(),
@@ -224,15 +248,28 @@ class CrossValidation:
             slides=len(slides),
             views=study.bags.views,
             marked_slides=len(study.marks.by_slide.keys() & slides),
-            folds=tuple(fold.info for fold in folds),
+            folds=tuple(
+                fold.info.recalibrated({BASELINE: own.calibration})
+                for fold, own in zip(folds, study.baselines, strict=True)
+            ),
+            aim=task.aim,
             splits_digest=study.splits_digest,
-            **self._saved_calibration(folds, slides),
+            **self._saved_calibration(folds, slides, baseline),
             coverage=study.settings.coverage,
-            weights_sha256=weights_sha256,
+            weights_sha256=hashlib.sha256(weights).hexdigest(),
             training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),
             training_patients=tuple(
                 sorted(patient_digest(study.inputs_digest, p) for p in patients)
             ),
-        )
+        ).identified()
         save_model(self.folder.model, info, weights)
-        return SavedModel(info, models, meter)
+        return SavedModel(info, models, meter, baseline)
+
+
+def _pooled(
+    parts: Sequence[tuple[list[list[str]], NDArray]], outputs_of: Callable[[list[Bag]], NDArray]
+) -> Tried:
+    """Several folds' held-out bags and outputs, as those of the folds' mean."""
+    bags, outputs = zip(*parts, strict=True)
+    folds = np.repeat(np.arange(len(parts)), list(map(len, bags)))
+    return Tried(list(chain(*bags)), np.concatenate(outputs), outputs_of, folds)

@@ -9,18 +9,20 @@ from typing import TYPE_CHECKING
 
 from patchlight.cohort.accounting import account, flow, write_accounts
 from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.covariates import training_covariates
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
-from patchlight.pipeline.evaluation.subgroups import metrics_by_column
+from patchlight.pipeline.evaluation.with_table import with_table
 from patchlight.pipeline.prediction.drift import with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.marks import read_marks
 from patchlight.pipeline.training.request import Request, describe_model
+from patchlight.pipeline.training.version_1 import remeasured
 from patchlight.pipeline.training.wholeness import is_finished
 from patchlight.progress import Progress
 from patchlight.release import VERSION
@@ -113,7 +115,8 @@ class TrainingJob:
         task, cohort = self._read(features)
         splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
         marks = read_marks(task, cohort, features, settings)
-        return Study(task, cohort, splits, features, bags, settings, inputs, marks)
+        covariates = training_covariates(request.labels, cohort.rows)
+        return Study(task, cohort, splits, features, bags, settings, inputs, marks, covariates)
 
     def _train_or_mend(self, study: "Study", devices: list[str]) -> None:
         """Mend the folder's result if it has this model. Otherwise build another beside it."""
@@ -185,7 +188,11 @@ class TrainingJob:
         folder, settings = self.request.folder, self.request.settings
         if not (metrics := read_metrics(folder)).flow:  # Summing up again needs the slides' flow.
             return not settings.by and is_whole(folder.report)
-        if not folder.config.exists() or list(metrics.subgroups) != list(settings.by):
+        prevalence = next(
+            (at.prevalence["positive"] for at in metrics.at_prevalence.values()), None
+        )
+        is_same = (tuple(metrics.subgroups), prevalence) == (settings.by, settings.prevalence)
+        if not (folder.config.exists() and is_same):
             write_config(folder.config, settings)
         self._sum_up(folder, features, task, metrics)
         return True
@@ -197,11 +204,11 @@ class TrainingJob:
         labels, predictions = self.request.labels, stored_predictions(folder)
         truth = task.truth(labels, features.files)
         accounts = account(features.outcomes, labels, truth.rows, predictions)
-        metrics = metrics.without("subgroups", "adjusted")
+        metrics = remeasured(metrics, task, predictions.values())
         metrics |= Metrics(
             has_patients=labels.has_patients, flow=flow(accounts), columns=truth.columns
         )
-        metrics |= metrics_by_column(task, predictions.values(), labels)
+        metrics = with_table(metrics, task, predictions.values(), labels, self.request.settings)
         if swayed := labels_changed_after_call(self.request.reviewed(), predictions.values()):
             metrics |= Metrics(labels_changed_after_call=swayed)
         self._record_slides(features)
@@ -247,4 +254,5 @@ def _refuse_copies(cohort: Cohort, features: FeatureSet) -> None:
 def _with_evaluation(metrics: Metrics, earlier: Metrics) -> Metrics:
     """The metrics, with what `evaluate` added to those of this same model."""
     metrics |= Metrics(patch=earlier.patch | metrics.patch)
-    return metrics | Metrics(evaluation=earlier.evaluation) if earlier.evaluation else metrics
+    added = earlier.model_fields_set & {"evaluation", "other_endpoints"}
+    return metrics.having(**{name: getattr(earlier, name) for name in added})

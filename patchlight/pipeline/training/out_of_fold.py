@@ -5,18 +5,18 @@ import numpy as np
 from patchlight.concurrency import threaded_map
 from patchlight.models.faithfulness import aopcr
 from patchlight.pipeline.cautions import metrics_of
-from patchlight.pipeline.evaluation.comparison import paired_differences
-from patchlight.pipeline.evaluation.confounders import ink_auroc
+from patchlight.pipeline.evaluation.confounders import cohort_rows, ink_auroc, pooling_misleads
 from patchlight.pipeline.evaluation.labelled import labelled_levels, metrics_by_level
 from patchlight.pipeline.prediction.drawing import draw_slide
 from patchlight.pipeline.prediction.heatmap_files import drawing_threads
 from patchlight.pipeline.prediction.predictor import Predictor
 from patchlight.pipeline.prediction.saved_model import SavedModel
-from patchlight.pipeline.training.baseline import Baseline
+from patchlight.pipeline.training.sites_apart import baseline_by_site
 from patchlight.pipeline.training.study import Study
 from patchlight.progress import Progress
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics, PatchMetrics
+from patchlight.store.model_info import BASELINE
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
@@ -28,18 +28,30 @@ def predict_and_draw(
     folder: OutputFolder, study: Study, saved: SavedModel, progress: Progress
 ) -> list[SlidePrediction]:
     """Out-of-fold predictions. Each patient is drawn at once, so no patch scores pile up."""
-    rows, jobs = study.cohort.rows, []
-    for split, model, fold in zip(study.splits, saved.folds, saved.info.folds, strict=True):
+    rows, jobs, settings = study.cohort.rows, [], study.settings
+    each = zip(study.splits, saved.folds, saved.info.folds, study.baselines, strict=True)
+    for split, model, fold, baseline in each:
+        fitted = fold.recalibrated({BASELINE: baseline.calibration})
         meter = study.novelty_meter(split.seen)
-        predictor = Predictor(saved.info, study.task, [model], fold.calibration, meter)
+        predictor = Predictor(saved.info, study.task, [model], fitted, meter, baseline.model)
         jobs += [(predictor, split.name, slides) for slides in study.cohort.patients(split.test)]
+    # Folds that were dealt by patient share the outcomes evenly.
+    is_ranked_in_fold = bool(
+        settings.folds_by_site or settings.fold_column or settings.splits
+    ) and pooling_misleads(study.task, cohort_rows(study.task, study.cohort, study.splits))
 
     def process(job: tuple[Predictor, str, list[str]]) -> list[SlidePrediction]:
         predictor, fold, slides = job
         drawn = []
-        for prediction, scores in predictor.predict(study.bags, rows[slides[0]].patient, slides):
+        for prediction, scores in predictor.predict(
+            study.bags, rows[slides[0]].patient, slides, study.covariates
+        ):
             prediction = prediction.model_copy(
-                update={"label": rows[prediction.slide].label, "fold": fold}
+                update={
+                    "label": rows[prediction.slide].label,
+                    "fold": fold,
+                    "is_ranked_in_fold": is_ranked_in_fold,
+                }
             )
             drawn.append(draw_slide(folder, study.features, predictor, prediction, scores))
         return drawn
@@ -58,23 +70,18 @@ def cross_validation_metrics(
     task, scoring, info = study.task, study.task.scoring, saved.info
     metrics = metrics_of(info, task, "cross-validation") | metrics_by_level(task, predictions)
     result = labelled_levels(task, predictions)[metrics.main_level]
-    baseline = Baseline(study, result, metrics.main_level)
-    results = {"model": result, "baseline": baseline.out_of_fold(study.splits)}
-    performances = {"model": metrics.main, "baseline": scoring.performance(results["baseline"])}
     flags = [p.is_unlike for p in predictions if p.is_unlike is not None]
     has_patches = info.has_maps and info.origin.vectors == "for each patch"
     metrics |= Metrics(
         patch=_faithfulness(study, saved) if has_patches else PatchMetrics(),
         measure=scoring.main_measure(),
         by_fold=_by_fold(scoring, result, predictions),
-        mean_pooling_baseline={metrics.main_level: performances["baseline"]},
-        against_baseline=paired_differences(scoring, results, performances)[0].measures,
         unlike_training_share=float(np.mean(flags)) if flags else None,
         ink_alone_auroc=ink_auroc(study.cohort, study.features.outcomes),
     )
     if study.marks.counts:
         metrics |= Metrics(marks=study.marks.counts)
-    return metrics | Metrics(sites=baseline.sites()) if study.settings.site else metrics
+    return metrics | Metrics(sites=baseline_by_site(study)) if study.settings.site else metrics
 
 
 def _by_fold(
@@ -83,7 +90,7 @@ def _by_fold(
     fold_of = {p.patient: str(p.fold) for p in predictions}
     folds = np.array([fold_of[patient] for patient in labelled.patients])
     return {
-        fold: scoring.measure(labelled.select(folds == fold))[scoring.main_measure()]
+        fold: scoring.main(labelled.select(folds == fold))
         for fold in dict.fromkeys(fold_of.values())
     }
 

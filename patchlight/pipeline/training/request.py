@@ -9,6 +9,7 @@ from typing import Any
 from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import columns_text
+from patchlight.cohort.covariates import training_covariates
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.splits import Split, make_splits
@@ -25,7 +26,7 @@ from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.records import digest
 from patchlight.store.result import check_result, read_result, refuse_replacing
-from patchlight.store.settings import TIME_SETTINGS, Settings, TrainingSettings
+from patchlight.store.settings import AIMS, TIME_SETTINGS, Settings, TrainingSettings
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task, task_of
 from patchlight.text import count, listing
@@ -34,6 +35,10 @@ from patchlight.text import count, listing
 _ASKED_IF_GIVEN = {
     "task",
     *TIME_SETTINGS,
+    "time_unit",
+    *AIMS,
+    "covariate",
+    "horizon",
     "where",
     "classes",
     "learning_rate",
@@ -64,6 +69,9 @@ class Request:
         self.splits(cohort, quiet=True)
         choose_kind(settings.model, settings.model_options(), bool(task.background))
         subgroups_of(self.labels)
+        training_covariates(self.labels, self.labels.rows)
+        if settings.prevalence:
+            task.require_threshold("--prevalence")
         check_marks(task, self.labels.rows, settings)
         self.check_folder()
 
@@ -76,7 +84,18 @@ class Request:
         """All that decides the result, besides the features."""
         settings, task = self.settings, self._task(self.labels.rows, self.settings)
         rows = [*self.labels.rows.values(), *self.labels.unmatched]
-        table = ([r.slide, r.patient, r.label, r.exclude, r.site, r.fold] for r in rows)
+        table = (
+            [
+                r.slide,
+                r.patient,
+                r.label,
+                r.exclude,
+                r.site,
+                r.fold,
+                *map(r.cells.get, self.labels.columns.covariates),
+            ]
+            for r in rows
+        )
         asked = {
             "target": task.target,
             "label table": digest(sorted(table)),

@@ -1,9 +1,9 @@
 """All that a cross-validation works from."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +14,40 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import ModelSpec, in_study
+from patchlight.models.catalog import ModelSpec, find_record, in_study
+from patchlight.models.fold import FoldBags
+from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import Objective
 from patchlight.pipeline.prediction.glances import Glance, glances
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
 from patchlight.pipeline.training.marks import PatchMarks
 from patchlight.release import VERSION
-from patchlight.store.model_info import Calibration
+from patchlight.store.model_info import CLINICAL, COMBINED, Calibration, Fitted
+from patchlight.store.predictions import Covariates
 from patchlight.store.records import digest
 from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, Task
+from patchlight.tasks.base import FOLD_DOUBT, HeldOut, Task
+from patchlight.tasks.clinical import fit_clinical, with_covariates
+
+
+class Tried(NamedTuple):
+    """A model's raw outputs for some bags of slides that it has not seen.
+
+    `outputs_of` gives those of any bags. `folds` says which fold's model gave each, if several did.
+    """
+
+    bags: list[list[str]]
+    outputs: NDArray
+    outputs_of: Callable[[list[Bag]], NDArray]
+    folds: NDArray | None = None
+
+
+class Baseline(NamedTuple):
+    """A fold's mean pooling alone."""
+
+    model: LinearModel
+    tried: Tried
+    calibration: Calibration
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,7 @@ class Study:
     settings: Settings
     inputs_digest: str
     marks: PatchMarks
+    covariates: dict[str, Covariates]
 
     @property
     def splits_digest(self) -> str:
@@ -91,23 +116,58 @@ class Study:
     def objective(self, split: Split) -> Objective:
         return self.task.objective(self.targets(split.seen))
 
-    def calibrate(
-        self,
-        bags: Sequence[Sequence[str]],
-        outputs: NDArray,
-        trained: Sequence[str],
-        outputs_of: Callable[[list[Bag]], NDArray],
-        doubt: float = math.inf,
-    ) -> Calibration:
-        """For a model of the slides `trained`, from its outputs for other bags of slides."""
-        evidence = HeldOut(
-            outputs=outputs.astype(np.float64),
-            targets=self.task.targets(self.cohort.labels(bags)),
-            patients=len({self.cohort.rows[slides[0]].patient for slides in bags}),
-            doubt=doubt,
-            of_trained=lambda: outputs_of(self.labelled(trained)[0]),
+    def fit(self, tried: Tried, trained: Sequence[str], doubt: float) -> Fitted:
+        """The calibration of a model of the slides `trained`, and its clinical models."""
+        held_out, targets = self.held_out(tried, trained, doubt), self.targets(trained)
+        calibrate = partial(self.task.calibrate, trained=targets, coverage=self.settings.coverage)
+        if not self.settings.covariate:
+            return Fitted(calibration=calibrate(held_out))
+        seen, unseen = (
+            [[self.covariates[slide] for slide in bag] for bag in bags]
+            for bags in (self.cohort.bags(trained), tried.bags)
         )
-        return self.task.calibrate(evidence, self.targets(trained), self.settings.coverage)
+        clinical = fit_clinical(self.task, (seen, targets), unseen, held_out)
+        assert held_out.of_trained
+        of_trained = with_covariates(clinical, held_out.of_trained(), seen)
+        combined = held_out._replace(
+            outputs=with_covariates(clinical, held_out.outputs, unseen)[COMBINED],
+            doubt=FOLD_DOUBT,
+            of_trained=of_trained[COMBINED].copy,
+        )
+        # The clinical model has so few weights that its own patients can calibrate it.
+        patients, alone = len(self.cohort.patients(trained)), of_trained[CLINICAL]
+        others = {
+            CLINICAL: calibrate(HeldOut(alone, targets, patients, FOLD_DOUBT, alone.copy)),
+            COMBINED: calibrate(combined),
+        }
+        return Fitted(calibration=calibrate(held_out), clinical=clinical, other_calibrations=others)
+
+    def calibrate(self, tried: Tried, trained: Sequence[str], doubt: float) -> Calibration:
+        held_out = self.held_out(tried, trained, doubt)
+        return self.task.calibrate(held_out, self.targets(trained), self.settings.coverage)
+
+    def held_out(self, tried: Tried, trained: Sequence[str], doubt: float) -> HeldOut:
+        return HeldOut(
+            outputs=tried.outputs.astype(np.float64),
+            targets=self.task.targets(self.cohort.labels(tried.bags)),
+            patients=len({self.cohort.rows[slides[0]].patient for slides in tried.bags}),
+            doubt=doubt,
+            of_trained=cache(lambda: tried.outputs_of(self.labelled(trained)[0])),
+            folds=tried.folds,
+        )
+
+    @cached_property
+    def baselines(self) -> list[Baseline]:
+        return list(map(self.baseline, self.splits))
+
+    def baseline(self, split: Split) -> Baseline:
+        """Mean pooling, fitted and calibrated as in the fold's own model."""
+        data = FoldBags.of(find_record(self.spec.name).members, *self.parts(split))
+        fitted = data.mean_pooling(self.objective(split), self.spec.classes)
+        assert fitted
+        (model, logits), rows = fitted, self.rows(split)
+        tried = Tried([rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags)
+        return Baseline(model, tried, self.calibrate(tried, split.seen, FOLD_DOUBT))
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:
         means = self.bags.means([slide] for slide in slides)

@@ -51,9 +51,11 @@ def first_folds(
 
 
 def remeasured(metrics: Metrics, task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
-    """A training's metrics. Those of version 1, or lost ones, are measured in today's way."""
-    if metrics.flow:
+    """A training's metrics. Those of a release, or lost ones, are measured in today's way."""
+    if metrics.target:
         return metrics
     for baseline in metrics.mean_pooling_baseline.values():
-        baseline.measures.pop("calibration_error", None)  # It had another definition.
+        baseline.intervals.clear()  # Its predictions were not kept, so they cannot be renewed.
+        if not metrics.flow:
+            baseline.measures.pop("calibration_error", None)  # It had another definition.
     return metrics.without("patient") | metrics_by_level(task, predictions)

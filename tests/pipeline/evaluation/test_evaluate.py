@@ -104,7 +104,7 @@ def test_compare_pairs_the_patients_that_results_share(tmp_path, capsys):
         areas[0] - areas[1]
     )
     page = (tmp_path / "c" / "compare.html").read_text()
-    assert ("<b>" in page, str(tmp_path) in page, page.count("<img")) == (False, False, 2)
+    assert ("<b>" in page, str(tmp_path) in page, page.count("<img")) == (False, False, 3)
 
     write_csv(tmp_path / "other.csv", [rows[0] | {"label": "tumor"}, *rows[1:]])
     third = train(tmp_path, "d", "other.csv", epochs=1).folder

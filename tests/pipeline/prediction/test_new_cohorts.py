@@ -77,11 +77,9 @@ def test_a_shifted_cohort_is_named_once_and_only_what_stands_out_is_flagged(mode
     bags = {f"n{i}": bag(i % 2, 100 + i) + np.arange(12) % 2 * 2 for i in range(12)}
     cautions = predict(model, tmp_path, bags | {"odd": bag(0, 99) + 40}).metrics["cautions"]
     assert sum("has shifted: 13 of its 13" in text for text in cautions) == 1
-    flags = {
-        slide: row["unlike_training"]
-        for slide, row in by_slide(tmp_path / "out" / "predictions.csv").items()
-    }
-    assert [slide for slide, flag in flags.items() if flag == "True"] == ["odd"]
+    rows = by_slide(tmp_path / "out" / "predictions.csv")
+    assert {row["unlike_training"] for row in rows.values()} == {"True"}
+    assert [slide for slide in rows if rows[slide]["outlier_in_cohort"] == "True"] == ["odd"]
 
 
 def test_predict_can_keep_to_the_tables_slides(model, tmp_path):
