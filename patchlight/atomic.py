@@ -9,20 +9,24 @@ from pathlib import Path
 from typing import TypeVar
 
 PARTIAL_SUFFIX = ".partial"
+UNFINISHED = ".unfinished-"
 Value = TypeVar("Value")
 
 
 @contextmanager
-def atomic(target: Path) -> Iterator[Path]:
-    """Give a private path for a file or folder; on success, flush it and rename it to `target`."""
+def atomic(target: Path, hidden: bool = True) -> Iterator[Path]:
+    """Give a private path for a file or folder; on success, flush it and rename it to `target`.
+
+    What a killed job must not leave unnoticed, such as slides' pictures, is not to be `hidden`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    private = _private_name(target)
+    private = _private_name(target, hidden)
     try:
         yield private
         for path in [*private.rglob("*"), private]:
             _flush(path)
         if private.is_dir():
-            _replace_folder(private, target)
+            _replace_folder(private, target, _private_name(target, hidden))
         else:
             private.replace(target)
         _flush(target.parent)
@@ -51,14 +55,15 @@ def until_settled(read: Callable[[], Value]) -> Iterator[Value]:
         written, current = current, read()
 
 
-def _private_name(target: Path) -> Path:
+def _private_name(target: Path, hidden: bool) -> Path:
     # Random, because process and job ids repeat across nodes and after a requeue.
-    return target.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    unique = uuid.uuid4().hex
+    shown = f"{target.name}{UNFINISHED}{unique[:8]}"
+    return target.with_name(f".{unique}{PARTIAL_SUFFIX}" if hidden else shown)
 
 
-def _replace_folder(private: Path, target: Path) -> None:
+def _replace_folder(private: Path, target: Path, old: Path) -> None:
     """Put a folder in another's place. It cannot be renamed over it, so the old one steps aside."""
-    old = _private_name(target)
     with suppress(FileNotFoundError):
         target.rename(old)
     try:

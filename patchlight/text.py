@@ -87,6 +87,12 @@ def same_id(text: str) -> str:
     return number[1] if number else plain
 
 
+def natural_order(text: str) -> list[tuple[int, str]]:
+    """A key by which S2 comes before S10."""
+    parts = re.findall(r"([0-9]{0,18})([^0-9]*)", text.casefold())
+    return [(int(digits) if digits else 10**18, rest) for digits, rest in parts if digits or rest]
+
+
 def words(text: str) -> list[str]:
     """A value's words in lower case. A hyphen parts words, but a sign is kept: ER- is er and -."""
     plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")

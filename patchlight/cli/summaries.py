@@ -4,7 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from patchlight.cli.terminal import say
-from patchlight.store.metrics import Agreement, Comparison, Difference, Metrics, Performance
+from patchlight.store.metrics import (
+    Agreement,
+    Comparison,
+    Difference,
+    Metrics,
+    Performance,
+    ReaderPair,
+)
 from patchlight.tasks import horizons
 from patchlight.tasks.catalog import TASKS
 from patchlight.tasks.class_scoring import ClassScoring
@@ -56,6 +63,10 @@ def print_readers(result: "Result") -> int:
             f"{count(reader.accepted, 'finding')} accepted and {reader.rejected:,} "
             f"rejected.{agrees or ''}"
         )
+    for pair in map(ReaderPair.model_validate, result.metrics["between_readers"]):
+        if pair.agree:
+            say(f"{' and '.join(pair.readers)} agree on {pair.agree.yes} of {pair.agree.n} slides.")
+    _print_cautions(result.metrics["cautions"])
     if result.metrics["readers"]:
         say(f"See {result.folder / 'report.html'}, {result.folder / 'reviews.csv'}")
     return SOME_FAILED if result.failed else DONE

@@ -94,7 +94,7 @@ def evaluate(
         write_predictions(output, predictions)
         write_prediction_tables(output, task, predictions)
         write_accounts(output, accounts)
-    write_metrics(output, with_cautions(metrics, info, predictions, outcomes.values()))
+    write_metrics(output, with_cautions(metrics, info, predictions, outcomes.values(), output))
     write_report(output)
     return summarise(output.root, outcomes.values(), read_metrics(output))
 

@@ -94,7 +94,7 @@ def _shared_copy(
     folder: OutputFolder, slides: Sequence[str], moved: Path | None, blind: bool, progress: Progress
 ) -> SharedCopy:
     result, outcomes = ShownResult.read(folder), located_outcomes(folder, moved)
-    names = [name for name in _chosen(folder, slides) if name in result.predictions]
+    names = _named(folder, slides, list(result.predictions), "prediction")
     if not names:
         raise InputError(
             f"{folder.root} has no prediction for these slides. Run its command again."
@@ -120,11 +120,18 @@ def _share(copy: SharedCopy, out: Path, max_mb: float | None, dry_run: bool) -> 
 def _chosen(folder: OutputFolder, slides: Sequence[str]) -> list[str]:
     scored = folder.scored_slides()
     if not scored:
-        raise InputError(f"{folder.root} has no patch scores: its features had no geometry.")
+        raise InputError(
+            f"{folder.root} has no patch scores: its model scores no single patch, or its features "
+            "had no geometry. '--to share' and 'view' still show its slides and calls."
+        )
+    return _named(folder, slides, scored, "scores")
+
+
+def _named(folder: OutputFolder, slides: Sequence[str], scored: list[str], what: str) -> list[str]:
     names = [name if name in scored else slide_name(name) for name in slides]
     if unknown := [name for name in names if name not in scored]:
         raise InputError(
-            f"{folder.root} has no scores of {listing(unknown)}. It has {listing(scored)}."
+            f"{folder.root} has no {what} of {listing(unknown)}. It has {listing(scored)}."
         )
     return names or scored
 

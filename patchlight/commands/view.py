@@ -9,6 +9,7 @@ from patchlight.pipeline.prediction.slide_files import located_outcomes
 from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
 from patchlight.store.result import require_result
+from patchlight.store.reviews import ReadersWork
 from patchlight.text import count
 from patchlight.viewer.server import Viewer
 from patchlight.viewer.site import Site
@@ -31,4 +32,6 @@ def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None)
             "with --slide-folder.",
             count(missing, "slide"),
         )
+    for caution in ReadersWork.read(output).left_out():
+        log.warning("%s", caution)
     return Viewer(Site(output, outcomes, write_report), port)

@@ -16,7 +16,7 @@ from xstatic.pkg import leaflet
 
 from patchlight.tiling.planes import Mask
 
-_IMPORTED = re.compile(r'"\.[./\w]*/(\w+)\.js"')
+_IMPORTED = re.compile(r'(?:(?<=from )|(?<=import\())"\.[./\w]*/(\w+)\.js"')
 
 
 @cache

@@ -93,8 +93,8 @@ def layers(scores: PatchScores, of_class: str) -> list[Layer]:
     if scores.weight is not None:
         shown.append(_weight(scores.weight * patches))
     if scores.evidence is not None:
-        title = f"Evidence on {of_class}, times the number of patches"
-        relative = scores.evidence[:, index] * patches
+        title = f"Evidence on {of_class}: what a patch shows, times how much it counts"
+        relative = scores.signed_evidence(index) * patches
         shown.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS))
     if is_attention:
         source = "" if shown[0].kind == "weight" else f" by class activation for {of_class}"
@@ -124,9 +124,9 @@ def main_layer(scores: PatchScores, of_class: str | None = None) -> Layer:
 
 def _weight(relative: NDArray[np.float64]) -> Layer:
     values = (0.5 + np.log2(np.maximum(relative, 1e-9)) / (2 * WEIGHT_DOUBLINGS)).clip(0, 1)
-    ticks = (f"1/{2**WEIGHT_DOUBLINGS}", "even", f"{2**WEIGHT_DOUBLINGS}×")
+    ticks = ("little", "average", "much")
     cutoffs = 2 ** ((2 * STEPS - 1) * WEIGHT_DOUBLINGS)
-    title = "Weight, against an even share"
+    title = "Weight: how much a patch counts in the call"
     return Layer("weight", title, relative, values, ticks, cutoffs, _WEIGHT)
 
 

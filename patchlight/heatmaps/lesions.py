@@ -27,12 +27,14 @@ GROWTH_PX = 0.75
 class Lesion:
     """Hot patches that touch. `outline` is smooth, in level-0 pixels and clipped to the tissue.
 
-    `peak_px` is the centre of the likeliest patch. A slide with no known scale has no sizes.
+    `peak_px` is the centre of the likeliest patch, whose index is `peak_patch`.
+    A slide with no known scale has no sizes.
     """
 
     of_class: str
     outline: shapely.Geometry
     patches: int
+    peak_patch: int
     peak_px: tuple[int, int]
     peak_probability: float
     area_mm2: float | None
@@ -124,6 +126,7 @@ def find_lesions(
             of_class=name,
             outline=tissue.clip(smooth_outline(likely, patches, coords, footprint_px)),
             patches=len(patches),
+            peak_patch=int(patches[0]),
             peak_px=(x, y),
             peak_probability=float(likely[patches[0]]),
             area_mm2=float(sizes[index]) * mm**2 if mm else None,

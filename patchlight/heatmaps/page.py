@@ -3,6 +3,7 @@
 import base64
 import zlib
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from patchlight.heatmaps.backdrop import Backdrop
+from patchlight.heatmaps.close_ups import close_ups
 from patchlight.heatmaps.false_alarms import in_words
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
@@ -26,6 +28,8 @@ PATCHES_A_SIDE = 8
 MOST_PICTURES = 48
 # The page's size would otherwise grow with the classes. The likeliest are kept.
 MOST_CLASSES = 8
+# The findings' pictures then take up to about 3 MB.
+CLOSE_UP_PIXELS = 10_000_000
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
 
 
@@ -35,7 +39,8 @@ def write_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop, pat
 
 def render_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop | None = None) -> str:
     template = templates(__package__).get_template("viewer.html")
-    return template.render(page_values(scores, slide, backdrop), script="lone_page")
+    values = page_values(scores, slide, backdrop, close_up_pixels=CLOSE_UP_PIXELS)
+    return template.render(values, script="lone_page", also=" file: 'self'")
 
 
 def page_values(
@@ -43,25 +48,38 @@ def page_values(
     slide: Slide | None,
     backdrop: Backdrop | None = None,
     picture_url: Callable[[int], str] | None = None,
+    close_up_pixels: int = 0,
+    overview_url: str = "",
     **more_data: Any,
 ) -> dict[str, Any]:
     """What slide.html is rendered with. Its scripts are given `data`, with `more_data` in it.
 
     The patches' pictures are inside the page, unless a server has a `picture_url` for each.
+    So are the findings', if they are given `close_up_pixels` to share. So is the overview, unless
+    it has an `overview_url`.
     """
     overview, findings = scores.overview, scores.findings
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
-    shown, arrays = list(scores.slide_values())[:MOST_CLASSES], _Arrays()
-    most = min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown)))
+    shown, arrays = list(scores.slide_values())[: MOST_CLASSES * scores.has_map], _Arrays()
+    most = min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown) or 1))
+    sharp = close_ups(scores, slide, backdrop.window.downsample, close_up_pixels)
     top = {name: top_sections(scores, name, most) for name in shown}
     pictured = sorted(
         {patch for sides in top.values() for side in sides.values() for patch in side}
     )
+    lesion_count = len(findings.lesions) if findings else 0
+    found = [
+        {"name": f.of_class, "peak": f.peak_px, "polygons": polygons_of(f.outline), "zoom": zoom}
+        for f, zoom in zip(
+            findings.lesions + findings.candidates if findings else [], sharp.zooms, strict=True
+        )
+    ]
     data = {
         "slide": scores.slide,
         "modelId": scores.model_id,
         "call": scores.summary.call or None,
+        "outputs": scores.classes,
         "classes": [
             {
                 "name": name,
@@ -78,15 +96,9 @@ def page_values(
         "mpp": overview.slide_mpp,
         "overview": _placed(backdrop.window),
         "tissue": _placed(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},
-        "lesions": [
-            {
-                "name": lesion.of_class,
-                "peak": lesion.peak_px,
-                "polygons": polygons_of(lesion.outline),
-            }
-            for lesion in (findings.lesions if findings else [])
-        ],
-        "candidates": [polygons_of(c.outline) for c in (findings.candidates if findings else [])],
+        "lesions": found[:lesion_count],
+        "candidates": found[lesion_count:],
+        "closeUps": list(map(asdict, sharp.pictures)),
         "pictures": {p: picture_url(p) for p in pictured}
         if picture_url
         else _pictures(scores, slide, pictured),
@@ -96,7 +108,7 @@ def page_values(
         "scores": scores,
         "support": support(scores),
         "in_words": in_words,
-        "overview_url": data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))),
+        "overview_url": overview_url or data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))),
         "opacity": OPACITY,
         "data": data | more_data,
     }
@@ -123,7 +135,7 @@ class _Arrays:
         self.packed: list[dict[str, str]] = []
 
     def add(self, array: NDArray) -> int:
-        planes = array.view(np.uint8).reshape(len(array), -1).T.tobytes()
+        planes = array.view(np.uint8).reshape(len(array), array.itemsize).T.tobytes()
         entry = {"type": array.dtype.name, "data": base64.b64encode(zlib.compress(planes)).decode()}
         if entry not in self.packed:
             self.packed.append(entry)
@@ -148,7 +160,7 @@ def _rounded(values: NDArray) -> NDArray[np.float32]:
 
 
 def _pictures(scores: PatchScores, slide: Slide | None, wanted: list[int]) -> dict[int, str]:
-    if slide is None:
+    if slide is None or not wanted:
         return {}
     return {
         p: data_url(jpeg_bytes(picture)) for p, picture in patch_pictures(scores, slide, wanted)

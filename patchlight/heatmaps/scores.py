@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
 from patchlight.errors import InputError
 from patchlight.heatmaps.false_alarms import FalseAlarms
@@ -46,6 +46,10 @@ class Summary:
     call: str = ""
     facts: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
+
+    @property
+    def is_undecided(self) -> bool:
+        return any(caution.startswith("The model is undecided") for caution in self.cautions)
 
     def packed(self) -> str:
         parts = {"Prediction": self.call, **self.facts, "Caution": "\n".join(self.cautions)}
@@ -94,6 +98,10 @@ class PatchScores:
     counted_mask: Mask | None = None
     false_alarms: FalseAlarms | None = None
 
+    @property
+    def has_map(self) -> bool:
+        return any(getattr(self, name) is not None for name in _OPTIONAL)
+
     @cached_property
     def tissue(self) -> ScoredTissue:
         if self.tissue_mask is None:
@@ -128,12 +136,24 @@ class PatchScores:
         return {self.classes[index]: texts[index] for index in order}
 
     def signed_evidence(self, index: int) -> NDArray:
-        """Each patch's evidence on an output, without its share of the neutral value."""
+        """Each patch's own evidence on an output: how far it speaks for it, times its weight.
+
+        The stored evidence also holds shares of what is the whole slide's, such as the offset of
+        its calibration. By that, a patch that looks like tumour could seem to speak against it.
+        """
         assert self.evidence is not None
-        if self.scale is None:
-            return self.evidence[:, index]
-        neutral = self.scale.neutral[index] * shares(self.weight, len(self.coords))
-        return (self.evidence[:, index] - neutral) / self.scale.unit
+        weights = shares(self.weight, len(self.coords))
+        if self.scale:
+            return (self.evidence[:, index] - self.scale.neutral[index] * weights) / self.scale.unit
+        if self.logits is not None:
+            return weights * self.log_odds(index)
+        return self.evidence[:, index] if self.score is None else weights * self.score[:, index]
+
+    def log_odds(self, index: int) -> NDArray[np.float64]:
+        """Of each patch's probability of a class."""
+        assert self.logits is not None
+        logits = self.logits.astype(np.float64)
+        return logits[:, index] - logsumexp(np.delete(logits, index, axis=1), axis=1)
 
     def measurements(self) -> dict[str, NDArray]:
         """Each value that the model has for a patch, under its exported name."""
@@ -232,3 +252,9 @@ def stored_ids(path: Path) -> tuple[str, str] | None:
             return file.attrs["model_id"], file.attrs["basis"]
     except (OSError, KeyError):
         return None
+
+
+def stored_overview(path: Path) -> bytes:
+    """The JPEG file in a scores file."""
+    with h5py.File(path, "r", locking=False) as file:
+        return file["overview"][:].tobytes()

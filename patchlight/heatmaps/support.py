@@ -22,15 +22,32 @@ def support(scores: PatchScores) -> str:
 
 
 def top_sections(scores: PatchScores, of_class: str, most: int) -> dict[str, list[int]]:
-    """The strongest patches under their headings, with those that support the call first."""
+    """The strongest patches under their headings.
+
+    Those that support the call come first, unless it is doubtful: then those against it do.
+    """
     top = strongest(scores, of_class, most)
     if "attended" in top:
         return {"Most attended": top["attended"]}
-    lower, higher = _directions(scores, of_class)
-    sections = [(f"Strongest {higher}", top["for"]), (f"Strongest {lower}", top["against"])]
-    return {
-        text: rows for text, rows in sections[:: 1 if _leans_to(scores, of_class) else -1] if rows
-    }
+    lower, higher = (f"Strongest {words}" for words in _directions(scores, of_class))
+    if scores.logits is not None:
+        others = [other for other in scores.classes if other != of_class]
+        lower = f"Most like {others[0]}" if len(others) == 1 else f"Least like {of_class}"
+        higher = f"Most like {of_class}"
+        if not top["for"]:
+            odds = scores.log_odds(scores.classes.index(of_class))
+            higher = f"Nearest to {of_class}, though all under {HOT_PROBABILITY:.0%}"
+            top["for"] = np.argsort(-odds, kind="stable")[: most // 2].tolist()
+    sections = [(higher, top["for"]), (lower, top["against"])]
+    is_for_first = _leans_to(scores, of_class) != _is_doubtful(scores, of_class)
+    return {text: rows for text, rows in sections[:: 1 if is_for_first else -1] if rows}
+
+
+def _is_doubtful(scores: PatchScores, name: str) -> bool:
+    """Whether the call is undecided, or passes over a lesion of this class that the map shows."""
+    lesions = scores.findings.lesions if scores.findings else []
+    is_passed_over = not _leans_to(scores, name) and any(one.of_class == name for one in lesions)
+    return scores.summary.is_undecided or is_passed_over
 
 
 def _of_lesions(scores: PatchScores, warm: int) -> str:
@@ -38,10 +55,12 @@ def _of_lesions(scores: PatchScores, warm: int) -> str:
     seen = f"{f'{warm:,}' if warm else 'None'} of {patches} look{'s' * (warm < 2)} like {name}"
     if _leans_to(scores, name):
         return f"{seen}." if warm else f"{seen} by itself. The call rests on faint signs in many."
-    if not warm or scores.evidence is None:
-        return f"{seen}{f', which is too little to call {name}' if warm else ''}."
-    balance = _balance(scores, f"for {name}", "against it")
-    return f"{seen}, but {'that is' if warm == 1 else 'they are'} outweighed. {balance}".strip()
+    if not warm:
+        return f"{seen}."
+    they = "that is" if warm == 1 else "they are"
+    if scores.evidence is None or scores.signed_evidence(scores.classes.index(name)).sum() >= 0:
+        return f"{seen}, but {they} short of what the model needs to call the slide {name}."
+    return f"{seen}, but {they} outweighed. {_balance(scores, f'for {name}', 'against it')}"
 
 
 def _balance(scores: PatchScores, higher: str, lower: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from patchlight.heatmaps.scores import PatchScores
@@ -15,14 +16,15 @@ LARGEST_PATCH_PX = 1024
 def strongest(scores: PatchScores, of_class: str, most: int) -> dict[str, list[int]]:
     """Patch indices under "for" and "against", or under "attended" if the model has no sign."""
     index = scores.classes.index(of_class)
-    logits = scores.score if scores.logits is None else scores.logits
-    # With a background, weight rests on a few patches, and the evidence of the others is 0.
-    if scores.evidence is not None and (scores.logits is None or scores.background is None):
+    # With probabilities, weight may rest on a few patches, and the evidence of the others is 0.
+    if scores.logits is not None:
+        signed: NDArray = scores.log_odds(index)
+    elif scores.evidence is not None:
         signed = scores.signed_evidence(index)
-    elif logits is not None and scores.scale:
-        signed = logits[:, index]
-    elif logits is not None:
-        signed = logits[:, index] - np.delete(logits, index, axis=1).max(axis=1)
+    elif scores.score is not None and scores.scale:
+        signed = scores.score[:, index]
+    elif scores.score is not None:
+        signed = scores.score[:, index] - np.delete(scores.score, index, axis=1).max(axis=1)
     else:
         assert scores.weight is not None
         return {"attended": np.argsort(-scores.weight, kind="stable")[:most].tolist()}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator
 
+from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics, MetricsKind, Sites
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
@@ -10,6 +11,7 @@ from patchlight.store.predictions import SlidePrediction
 from patchlight.store.quality import quality_notes
 from patchlight.store.recipe import differences
 from patchlight.store.records import digest
+from patchlight.store.reviews import ReadersWork
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import fewest_for
 from patchlight.tasks.catalog import task_of
@@ -49,9 +51,11 @@ def with_cautions(
     info: ModelInfo,
     predictions: Collection[SlidePrediction],
     outcomes: Collection[Outcome],
+    folder: OutputFolder,
 ) -> Metrics:
     """The metrics with their cautions, each of which is also logged."""
     sentences = cautions_of(metrics, info, predictions, outcomes)
+    sentences += ReadersWork.read(folder).left_out()
     for sentence in sentences:
         logging.getLogger(CAUTIONS_LOGGER).warning("%s", sentence)
     return metrics | Metrics(cautions=sentences)

@@ -5,19 +5,18 @@ from typing import Any
 
 from patchlight.atomic import write_text
 from patchlight.cohort.accounting import STATUS_WORDS, flow, read_accounts
-from patchlight.heatmaps.html import page_address, templates
-from patchlight.pipeline.evaluation.agreement import agreement
+from patchlight.heatmaps.html import templates
 from patchlight.pipeline.prediction.cases import Case, list_cases
 from patchlight.report.drift import drift_figure
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
+from patchlight.report.readers import Readers
 from patchlight.report.tables import further_tables, prefixed
 from patchlight.report.verdict import of_errors, of_folds, verdict
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Comparison, Metrics, read_metrics
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.result import read_result
-from patchlight.store.reviews import read_reviews
 from patchlight.tasks import paired
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
@@ -44,7 +43,7 @@ def write_report(folder: OutputFolder) -> None:
     task = task_of(result.model).showing(metrics.positive)
     cases = list_cases(folder, task, result.model)
     errors = sorted((c for c in cases if c.error is not None), key=lambda c: -(c.error or 0))
-    calls = {case.slide: case.prediction.prediction for case in cases}
+    readers = Readers.read(folder, task, result.model.model_id)
     masks, mask_count = contact_sheet(folder, outcomes.values())
     page = _render(
         "report.html",
@@ -55,7 +54,7 @@ def write_report(folder: OutputFolder) -> None:
         figures=_figures(folder, task, metrics, errors) if metrics.slide else {},
         drift_figure=drift_figure(folder.figures, metrics.drift),
         cases=cases,
-        pages={case.slide: page_address(case.slide) for case in cases if case.has_page},
+        pages={case.slide: readers.address(case.slide) for case in cases if case.has_page},
         errors=errors[:MOST_ERRORS],
         error_count=len(errors),
         flow=metrics.flow or flow(read_accounts(folder, outcomes)),
@@ -64,9 +63,9 @@ def write_report(folder: OutputFolder) -> None:
         mask_count=mask_count,
         methods=methods_paragraph(result, task, metrics, outcomes.values(), cases),
         most_rows=MOST_ROWS,
-        readers=agreement(task, result.model.model_id, calls, reviews := read_reviews(folder)),
-        remarked=[review for review in reviews if review.verdict == "disagree" or review.comments],
+        readers=readers,
     )
+    readers.write_files(folder)
     write_text(folder.report, page)
 
 

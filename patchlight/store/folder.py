@@ -16,7 +16,7 @@ _WORK_FOLDERS = (
     "reviews",
     "review-log",
 )
-_WORK_FILES = ("manifest.json", "slides.csv", "reviews.csv", "tissue.html")
+_WORK_FILES = ("manifest.json", "slides.csv", "reviews.csv", "reviews.js", "tissue.html")
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
 _RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
@@ -44,6 +44,7 @@ class OutputFolder:
         self.checkpoints = root / "checkpoints"
         self.reviews = root / "reviews"
         self.reviews_table = root / "reviews.csv"
+        self.reviews_script = root / "reviews.js"
         self.review_log = root / "review-log"
         self.home = stage or root
         self.config = self.home / "config.yaml"

@@ -384,6 +384,16 @@ class Agreement(Section):
     regions: int
 
 
+class ReaderPair(Section):
+    """How far two readers agree on the slides that both have read."""
+
+    readers: tuple[str, str]
+    agree: Share | None
+    kappa: float | None
+    agree_blind: Share | None
+    kappa_blind: float | None
+
+
 def read_metrics(folder: OutputFolder) -> Metrics:
     """The folder's metrics, with no field set if they are missing or damaged."""
     return load_record(Metrics, folder.metrics) or Metrics()

@@ -25,11 +25,17 @@ class Entry(Record):
 
     Attributes:
         time: Milliseconds since 1970.
+        reader: The reader's id. In format version 1 their name was their id.
+        kind: A "choice" is a blind diagnosis that is not yet recorded, and "reader" gives a reader
+            a name. The last two are for entries of format version 1: "name" gives a reader's to the
+            reader `text`, and "file" gives a slide's their `fingerprint`.
         key: Which comment, region or finding.
-        text: The verdict, diagnosis or comment; "accepted" or "rejected"; or the name that a reader
-            has taken. Empty withdraws it.
+        text: The verdict, diagnosis, comment or name, or "accepted" or "rejected". Empty
+            withdraws it.
         polygons: Of a region or finding, in level-0 pixels from the corner of the slide's bounds.
-        had_seen_call: Whether the model's call had been shown to the reader.
+        call: What the model `model_id` said of the slide.
+        had_seen_call: Whether that had been shown to the reader.
+        fingerprint: Of the slide's file that the reader saw.
         label: The slide's label when the entry joined the folder.
     """
 
@@ -37,13 +43,17 @@ class Entry(Record):
     time: Annotated[int, Field(ge=0, lt=10**14)]
     reader: Annotated[Name, Field(min_length=1)]
     slide: Name = ""
-    kind: Literal["verdict", "diagnosis", "comment", "region", "finding", "name"]
+    kind: Literal[
+        "verdict", "diagnosis", "choice", "comment", "region", "finding", "reader", "name", "file"
+    ]
     key: Name = ""
     text: Annotated[str, Field(max_length=20_000)] = ""
     of_class: Name = ""
     polygons: tuple[Annotated[tuple[Ring, ...], Field(min_length=1)], ...] = ()
     model_id: Name = ""
+    call: Name = ""
     had_seen_call: bool = True
+    fingerprint: Name = ""
     from_file: bool = False
     label: str | None = None
 
@@ -54,10 +64,16 @@ class Entry(Record):
 
 
 class Batch(Record):
-    """Entries as they are stored and sent back. `pseudonyms` names the key of a blind copy."""
+    """Entries as they are stored and sent back.
 
-    format_version: int = 1
+    Attributes:
+        pseudonyms: Names the key of a blind copy.
+        study: What the copy's model predicts.
+    """
+
+    format_version: int = 3
     pseudonyms: Annotated[str, Field(pattern=r"^[0-9a-f]{0,32}$")] = ""
+    study: str = ""
     entries: tuple[Entry, ...]
 
 
@@ -70,15 +86,21 @@ def add_entries(folder: OutputFolder, entries: Iterable[Entry]) -> list[Entry]:
 
 
 def read_entries(folder: OutputFolder) -> list[Entry]:
-    """The entries in order of time. Work done before a reader gave their name has that name."""
+    """The entries in order of time, with those of format version 1 upgraded."""
     batches = map(_batch, sorted(folder.review_log.glob("[!.]*.json")))
     entries = {entry.id: entry for batch in batches for entry in batch.entries}.values()
     ordered = sorted(entries, key=lambda entry: (entry.time, entry.id))
-    names = {entry.reader: entry.text for entry in ordered if entry.kind == "name" and entry.text}
-    return [
-        entry.model_copy(update={"reader": names[entry.reader]}) if entry.reader in names else entry
-        for entry in ordered
-    ]
+    readers = {entry.reader: entry.text for entry in ordered if entry.kind == "name" and entry.text}
+    files = {entry.slide: entry.fingerprint for entry in ordered if entry.kind == "file"}
+
+    def upgraded(entry: Entry) -> Entry:
+        reader = readers.get(entry.reader, entry.reader)
+        fingerprint = entry.fingerprint or files.get(entry.slide, "")
+        if (reader, fingerprint) == (entry.reader, entry.fingerprint):
+            return entry
+        return entry.model_copy(update={"reader": reader, "fingerprint": fingerprint})
+
+    return list(map(upgraded, ordered))
 
 
 @lru_cache(100_000)

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 from defusedxml import ElementTree
+from numpy.typing import NDArray
 
 from patchlight.tiling.reader import Canvas
 
 DEEPEST_NESTING = 32
+# Untangling an outline takes far longer than its crossings grow, and cannot be interrupted.
+MOST_CROSSINGS = 1000
+_SIDES_AT_ONCE = 16
 # A line is an outline if its ends are no further apart than this share of its length.
 WIDEST_GAP = 0.05
 _RULER = "line drawn as a ruler or arrow"
@@ -26,6 +30,10 @@ _TOOLS = {
     **dict.fromkeys(("3", "4", "ruler", "measurement", "linearmeasure", "pointer"), _RULER),
     **dict.fromkeys(("5", "pin", "dot", "pointset"), "point"),
 }
+
+
+class TangledError(ValueError):
+    """An outline crosses itself too often."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +86,33 @@ def valid_area(shape: shapely.Geometry) -> shapely.Geometry:
     """The area of an outline as a hand draws it."""
     if not (np.abs(shapely.get_coordinates(shape)) < 2**31).all():
         raise ValueError("it has coordinates that are no place on a slide")
+    if not shape.is_valid and _is_tangled(shape):
+        raise TangledError(
+            f"an outline crosses itself more than the limit of {MOST_CROSSINGS:,} times"
+        )
     # "structure" fills a loop that a freehand outline makes, where the default would cut a hole.
     return shapely.make_valid(shape, method="structure", keep_collapsed=False)
+
+
+def _is_tangled(shape: shapely.Geometry) -> bool:
+    """Whether its sides cross more often than the limit. Counting stops there."""
+    points, ring = shapely.get_coordinates(
+        shapely.get_rings(shapely.get_parts(shape)), return_index=True
+    )
+    sides = np.stack([points[:-1], points[1:]], axis=1)[ring[:-1] == ring[1:]]
+    tree, crossings = shapely.STRtree(shapely.linestrings(sides)), 0
+
+    def straddle(first: NDArray, second: NDArray) -> NDArray[np.bool_]:
+        along, ends = first[:, 1:] - first[:, :1], second - first[:, :1]
+        return (along[..., 0] * ends[..., 1] - along[..., 1] * ends[..., 0]).prod(axis=1) < 0
+
+    for start in range(0, len(sides), _SIDES_AT_ONCE):
+        some, near = tree.query(tree.geometries[start : start + _SIDES_AT_ONCE])
+        first, second = sides[start + some], sides[near]
+        crossings += int(np.sum(straddle(first, second) & straddle(second, first)))
+        if crossings > 2 * MOST_CROSSINGS:  # Each is met from both of its sides.
+            return True
+    return False
 
 
 def _region(shape: shapely.Geometry, name: str | None, **more: Any) -> Drawn:

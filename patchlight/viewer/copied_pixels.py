@@ -45,7 +45,8 @@ class Pyramid:
     cell_bytes: float
 
     @classmethod
-    def of(cls, scores: PatchScores, slide: Slide) -> "Pyramid":
+    def of(cls, scores: PatchScores, slide: Slide, is_blind: bool) -> "Pyramid":
+        """For a blind reader the middle comes first, or what is sharp would give the call away."""
         levels = math.ceil(math.log2(max(scores.overview.downsample, 1)))
         cells = _tissue_cells(scores)
         sample = cells[np.unique(np.linspace(0, len(cells) - 1, SAMPLED_CELLS).astype(int))]
@@ -55,7 +56,11 @@ class Pyramid:
             for pixels in _read(slide, sample // 2**level, level).values()
         ]
         usual = float(np.mean(sizes)) if sizes else 1.0
-        return cls(cells[np.argsort(_distances(scores, cells), kind="stable")], levels, usual)
+        if is_blind or not scores.has_map:
+            distances = np.abs(cells - np.median(cells, axis=0)).max(axis=1)
+        else:
+            distances = _distances(scores, cells)
+        return cls(cells[np.argsort(distances, kind="stable")], levels, usual)
 
     def whole(self) -> list[Cells]:
         return self._levels(len(self.wanted), whole_from=0)
@@ -152,14 +157,15 @@ def _tissue_cells(scores: PatchScores) -> Cells:
     if not scores.tissue.mask.all():  # A full mask only says that the tissue is not known.
         is_tissue = scores.tissue.shares(cells * CELL_PX, CELL_PX) > 0
     is_tissue[shapely.STRtree(_boxes(cells)).query(patches)[1]] = True
-    return cells[is_tissue]
+    return cells[is_tissue] if is_tissue.any() else cells
 
 
 def _distances(scores: PatchScores, cells: Cells) -> NDArray:
     """How far each cell is from what a reader must see: every lesion's peak, and then its rest."""
     lesions = scores.findings.lesions if scores.findings else []
     top = strongest(scores, scores.drawn_class, 4)
-    patches = scores.coords[[patch for side in top.values() for patch in side] or [0]]
+    peaks = [found.peak_patch for found in scores.findings.candidates] if scores.findings else []
+    patches = scores.coords[[*peaks, *(patch for side in top.values() for patch in side)] or [0]]
     centres = (cells + 0.5) * CELL_PX
     distances = KDTree(patches + scores.footprint_px / 2).query(centres)[0]
     if not lesions:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,18 +12,18 @@ from typing import Any
 
 from patchlight.atomic import atomic
 from patchlight.concurrency import available_cpus
-from patchlight.errors import InputError, PatchlightError
+from patchlight.errors import InputError, PatchlightError, StoppedError
 from patchlight.heatmaps.html import templates
 from patchlight.heatmaps.page import page_values
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.prediction.slide_files import opened_slide, why_no_pixels
 from patchlight.progress import Progress
-from patchlight.store.folder import check_writable
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
-from patchlight.text import count, listing
+from patchlight.text import count, listing, natural_order
 from patchlight.tiling.slide import Slide
 from patchlight.viewer.copied_pixels import CELL_PX, Pyramid, edge_of, write_blocks
+from patchlight.viewer.copy_folder import UNFINISHED_PAGE, check_place, remove_unfinished
 from patchlight.viewer.pseudonyms import ShareKey, key_for
 from patchlight.viewer.result import ShownResult
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # Left for the lists of cells, and for an estimate that is a little low.
 SPARE_SHARE = 0.05
-_OWN_MARK = b'<div id="page">'
+CLOSE_UP_PIXELS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,12 @@ class SharedCopy:
     is_blind: bool
     progress: Progress
     failed: dict[str, str] = field(default_factory=dict)
+    _is_limited: bool = False
 
     def plan(self, out: Path, most_bytes: float | None) -> dict[str, float]:
         """Say the copy's size, or refuse it. Gives the bytes that each slide may take."""
-        _check_place(out)
+        check_place(out)
+        self._is_limited = most_bytes is not None
         needs = self._needs
         pages = len(self._index().encode()) + sum(need.page_bytes for need in needs.values())
         pixels = {slide: need.pixel_bytes for slide, need in needs.items()}
@@ -68,11 +71,8 @@ class SharedCopy:
                 "choose fewer slides with --slides."
             )
         if most_bytes is not None and whole * (1 + SPARE_SHARE) > most_bytes:
-            extent = (
-                f"with full resolution around the findings. All tissue would take {_size(whole)}"
-            )
-            if self.is_blind:
-                log.warning("The sharp areas show a blind reader where the model has looked.")
+            where = "in the middle of the tissue" if self.is_blind else "around the findings"
+            extent = f"with full resolution {where}. All tissue would take {_size(whole)}"
         allowed = {slide: float("inf") for slide in pixels}
         if most_bytes is not None:
             allowed = _shared_out(most_bytes - pages * (1 + SPARE_SHARE), pixels)
@@ -94,21 +94,32 @@ class SharedCopy:
         if key := self._key:
             key.save(path := self.result.folder.share_key(key.copy_id))
             log.warning("Keep %s. It is the key to the pseudonyms, and is not in the copy.", path)
-        with atomic(out) as private:
+        for left in remove_unfinished(out):
+            log.warning("%s was left by an export that was stopped, and is removed.", left)
+        with atomic(out, hidden=False) as private:
+            private.mkdir()
+            (private / "index.html").write_text(UNFINISHED_PAGE, "utf-8")
+            pages = []
             for number, (name, slide) in enumerate(self._names.items(), 1):
-                self._write_slide(private / "slides" / str(number), name, slide, allowed[slide])
+                pages.append(private / "slides" / str(number) / "page.js")
+                self._write_slide(pages[-1], name, slide, allowed[slide])
                 self.progress("Copying slides", number, len(self._names))
+            if not all(page.exists() for page in pages):
+                raise StoppedError(f"Another export to {out} has begun meanwhile.")
+            if self.is_blind:
+                _pad_alike(pages)
             (private / "index.html").write_text(self._index(), "utf-8")
+            check_place(out)  # A review may have been saved there meanwhile.
 
     @cached_property
     def _needs(self) -> dict[str, _Need]:
-        needs, site = {}, self.result.site("", {})
+        needs, site = {}, self.result.site("", {}, {})
         for done, (name, outcome) in enumerate(self.outcomes.items(), 1):
             try:
                 with opened_slide(outcome) as slide:
-                    scores = self.result.scores(name)
-                    page = len(self._page(scores, slide, site, {}))
-                    needs[name] = _Need(page, Pyramid.of(scores, slide) if slide else None)
+                    scores = self.result.scores(name, slide)
+                    pyramid = Pyramid.of(scores, slide, self.is_blind) if slide else None
+                    needs[name] = _Need(len(self._page(scores, slide, site, {})), pyramid)
             except PatchlightError as error:
                 self.failed[name] = str(error)
             self.progress("Measuring slides", done, len(self.outcomes))
@@ -122,6 +133,9 @@ class SharedCopy:
                 listing(bare),
                 why,
             )
+        if self.is_blind:
+            largest = max(need.page_bytes for need in needs.values())
+            return {name: replace(need, page_bytes=largest) for name, need in needs.items()}
         return needs
 
     @cached_property
@@ -132,14 +146,18 @@ class SharedCopy:
     @cached_property
     def _names(self) -> dict[str, str]:
         """Each slide, by the name that the reader sees."""
-        return self._key.slides if self._key else {slide: slide for slide in self._needs}
+        return (
+            self._key.slides
+            if self._key
+            else {slide: slide for slide in sorted(self._needs, key=natural_order)}
+        )
 
     @cached_property
     def _site(self) -> dict[str, Any]:
         pages = {name: f"index.html?slide={n}" for n, name in enumerate(self._names, 1)}
         pseudonyms = self._key.copy_id if self._key else ""
-        name = pseudonyms or digest(self.result.info.model_id, list(self._names))
-        return self.result.site(name, pages, pseudonyms=pseudonyms)
+        name = pseudonyms or digest(self.result.info.model_id, list(self._needs))
+        return self.result.site(name, pages, self._names, pseudonyms=pseudonyms)
 
     def _index(self) -> str:
         result = self.result
@@ -151,7 +169,6 @@ class SharedCopy:
                 site=self._site,
                 pages=dict(self._site["pages"]),
                 cases=[case for case in result.cases if case.slide in self._needs],
-                model_id=result.info.model_id,
                 script="copy",
                 also=" file: 'self'",
             )
@@ -161,18 +178,21 @@ class SharedCopy:
         self, scores: PatchScores, slide: Slide | None, site: dict[str, Any], copied: dict[str, Any]
     ) -> bytes:
         template = templates(__package__).get_template("reviewed_slide.html")
-        values = page_values(scores, slide, copied=copied)
+        # In such a copy the tiles pay no heed to the findings, so those bring their own pictures.
+        close_ups = CLOSE_UP_PIXELS if self.is_blind and self._is_limited else 0
+        values = page_values(scores, slide, close_up_pixels=close_ups, copied=copied)
         markup = template.render(values, site=site, is_blind=self.is_blind)
         return f"showSlide({json.dumps(markup)});\n".encode()
 
-    def _write_slide(self, folder: Path, name: str, slide_name: str, most_bytes: float) -> None:
-        need = self._needs[slide_name]
-        scores = replace(self.result.scores(slide_name, with_label=not self.is_blind), slide=name)
+    def _write_slide(self, page: Path, name: str, slide_name: str, most_bytes: float) -> None:
+        need, folder = self._needs[slide_name], page.parent
         aim = (most_bytes - need.page_bytes) * (1 - SPARE_SHARE)
         with opened_slide(self.outcomes[slide_name], available_cpus()) as slide:
+            scores = replace(self.result.scores(slide_name, slide, not self.is_blind), slide=name)
             while True:
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(parents=True)
+                page.touch()  # By it, a search for slides knows to pass over the pictures.
                 copied = {
                     "folder": f"slides/{folder.name}/",
                     "side": CELL_PX,
@@ -184,8 +204,8 @@ class SharedCopy:
                     copied["blocks"] = write_blocks(slide, levels, folder)
                     if len(levels[0]) < len(need.pyramid.wanted):
                         copied["edge"] = edge_of(levels[0])
-                (folder / "page.js").write_bytes(self._page(scores, slide, self._site, copied))
-                size = _bytes(folder.iterdir())
+                page.write_bytes(self._page(scores, slide, self._site, copied))
+                size = _bytes(folder.iterdir()) + max(0, need.page_bytes - page.stat().st_size)
                 if size <= most_bytes or not copied["blocks"]:
                     return
                 # The cells were larger than those that were sampled.
@@ -202,23 +222,13 @@ def _shared_out(total: float, needs: Mapping[str, float]) -> dict[str, float]:
     return shares
 
 
-def _check_place(out: Path) -> None:
-    """Refuse a place that holds anything but an earlier copy."""
-    names = (
-        {path.name for path in out.iterdir() if path.name != ".DS_Store"}
-        if out.is_dir()
-        else {out.name}
-        if out.exists()
-        else set()
-    )
-    index = out / "index.html"
-    is_copy = names == {"index.html", "slides"} and _OWN_MARK in index.read_bytes()
-    if names and not is_copy:
-        raise InputError(
-            f"{out} holds other files than a shared copy's, which would be lost. Choose an empty "
-            "folder with --out."
-        )
-    check_writable(out)
+def _pad_alike(pages: list[Path]) -> None:
+    """Make the pages of one size, since one with lesions is larger. Noise does not zip away."""
+    largest = max(page.stat().st_size for page in pages)
+    for page in pages:
+        lacking = largest - page.stat().st_size
+        with page.open("ab") as file:
+            file.write(f"//{secrets.token_urlsafe(lacking)[:lacking]}".encode())
 
 
 def _bytes(paths: Iterable[Path]) -> int:

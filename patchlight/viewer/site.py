@@ -17,11 +17,15 @@ from PIL import Image
 from patchlight.errors import InputError, SlideError
 from patchlight.heatmaps.html import jpeg_bytes, page_address, templates
 from patchlight.heatmaps.page import page_values
+from patchlight.heatmaps.scores import stored_overview
+from patchlight.pipeline.evaluation.agreement import between_readers
+from patchlight.pipeline.evaluation.readings import for_page
 from patchlight.pipeline.prediction.slide_files import open_slide, why_no_pixels
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
-from patchlight.store.review_log import Batch, read_entries
+from patchlight.store.review_log import Batch
+from patchlight.store.reviews import ReadersWork
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.slide import Slide
 from patchlight.viewer.result import ShownResult
@@ -31,6 +35,7 @@ TILE_PX = 256
 OPEN_SLIDES = 8
 HTML, JSON, TEXT = "text/html; charset=utf-8", "application/json", "text/plain; charset=utf-8"
 _KINDS = {".jpg": "image/jpeg", ".svg": "image/svg+xml", ".csv": "text/csv", ".json": JSON}
+_SLIDE_TEMPLATES = ("served_slide", "viewer", "reviewed_slide", "slide")
 _WAY_BACK = '<main class="text">\n<p><a href="./">All slides</a></p>'
 
 
@@ -53,7 +58,8 @@ class Site:
         report: Callable[[OutputFolder], None],
     ) -> None:
         self._folder, self._outcomes, self._write_report = folder, outcomes, report
-        self._result, self._lock = ShownResult.read(folder), threading.Lock()
+        self._lock = threading.Lock()
+        self._read = lru_cache(1)(lambda _: ShownResult.read(folder))
         # A viewer that was killed had no time to bring the report up to date.
         self._is_report_due = _changed(folder.reviews_table) > _changed(folder.report)
         self.root = f"{folder.root}{os.sep}"
@@ -62,6 +68,15 @@ class Site:
         self._opened: Callable[[str, int], Slide | None] = lru_cache(OPEN_SLIDES)(
             lambda name, _: open_slide(outcomes[name])
         )
+        for template in _SLIDE_TEMPLATES:  # Or the first slide would wait for them to compile.
+            templates(__package__).get_template(f"{template}.html")
+
+    @property
+    def _result(self) -> ShownResult:
+        """Read again once a command has changed it, so that a page never mixes two models."""
+        folder = self._folder
+        files = (folder.result, folder.table("predictions"), folder.metrics)
+        return self._read(tuple(map(_changed, files)))
 
     def reply(self, address: str) -> Reply | None:
         pages = {"": self._list, "report.html": self._report, "figures/": self._figures}
@@ -71,6 +86,8 @@ class Site:
         routes: dict[str, Callable[..., Reply | None]] = {
             r"heatmaps/([^/]+)\.html": self._slide_page,
             r"entries/([^/]+)": self._entries,
+            r"reviews/([^/]+)": self._reviews,
+            r"overviews/([^/]+)\.jpg": self._overview,
             r"tissue/([^/]+)\.jpg": lambda name: _file(self._folder.tissue(name)),
             r"patches/([^/]+)/(\d{1,5})/(-?\d{1,7})/(-?\d{1,7})\.jpg": self._square,
             r"tiles/([^/]+)/(0|-\d\d?)/(\d{1,7})/(\d{1,7})\.jpg": self._tile,
@@ -94,19 +111,25 @@ class Site:
             self._is_report_due = False
 
     def _list(self) -> Reply:
-        self._result = result = ShownResult.read(self._folder)
-        pages = self._pages("")
-        site = result.site(self.id, pages, server="./")
-        values = {"cases": result.cases, "model_id": result.info.model_id}
-        return _page("cases.html", site=site, pages=pages, **values)
+        result, pages, work = self._result, self._pages(""), ReadersWork.read(self._folder)
+        reviews = [review for review in work.reviews() if review.slide in result.calls]
+        return _page(
+            "cases.html",
+            site=result.site(self.id, pages, {}, server="./"),
+            pages=pages,
+            cases=result.cases,
+            readings=result.readings(reviews),
+            pairs=between_readers(result.task, reviews),
+            cautions=work.left_out(),
+        )
 
     def _slide_page(self, name: str) -> Reply | None:
         if name not in (pages := self._pages("../")):
             return None
-        site = self._result.site(self.id, pages, server="../")
+        site = self._result.site(self.id, pages, {}, server="../")
         try:
-            scores, slide = self._result.scores(name), self._slide(name)
-        except InputError:
+            scores = self._result.scores(name, slide := self._slide(name))
+        except (InputError, SlideError):
             page = _page("damaged.html", slide=name, site=site)
             return page._replace(status=HTTPStatus.INTERNAL_SERVER_ERROR)
         why = None if slide else f"Only an overview is shown. {why_no_pixels(self._outcomes[name])}"
@@ -115,7 +138,10 @@ class Site:
             x, y = scores.coords[patch]
             return f"../patches/{quote(name, safe='')}/{scores.footprint_px}/{x}/{y}.jpg"
 
-        values = page_values(scores, slide, None, picture_url if slide else None, whyNoPixels=why)
+        pictures = picture_url if slide else None
+        # A browser takes far longer over a large picture that is inside the page.
+        overview = f"../overviews/{quote(name, safe='')}.jpg" if scores.has_map else ""
+        values = page_values(scores, slide, None, pictures, overview_url=overview, whyNoPixels=why)
         return _page(
             "served_slide.html", **values, site=site, is_blind=False, script="reviewed_page"
         )
@@ -128,6 +154,9 @@ class Site:
     def _figures(self) -> Reply:
         names = [name for name in self._named_files() if name.startswith("figures/")]
         return _page("figures.html", names=sorted(name.removeprefix("figures/") for name in names))
+
+    def _overview(self, name: str) -> Reply:
+        return Reply(_KINDS[".jpg"], stored_overview(self._folder.scores(name)))
 
     def _tile(self, name: str, zoom: int, column: int, row: int) -> Reply | None:
         side_px = TILE_PX * 2**-zoom
@@ -148,14 +177,20 @@ class Site:
         return self._opened(name, _changed(Path(self._outcomes[name].path)))
 
     def _pages(self, home: str) -> dict[str, str]:
-        return {c.slide: home + page_address(c.slide) for c in self._result.cases if c.has_page}
+        return {c.slide: home + page_address(c.slide) for c in self._result.cases}
 
     def _entries(self, slide: str | None) -> Reply:
         """One slide's entries or, for the list, all without their outlines' points."""
-        entries = (e for e in read_entries(self._folder) if slide in (None, e.slide) or not e.slide)
+        logged = (e for e in ReadersWork.read(self._folder).entries if e.kind != "file")
+        entries = (e for e in logged if slide in (None, e.slide) or not e.slide)
         plain = [entry.model_dump() for entry in entries]
         plain = plain if slide else [e | {"polygons": [[] for _ in e["polygons"]]} for e in plain]
         return Reply(JSON, json.dumps(plain).encode())
+
+    def _reviews(self, slide: str) -> Reply:
+        work = ReadersWork.read(self._folder)
+        shown = self._result.readings(r for r in work.reviews() if r.slide == slide).get(slide)
+        return Reply(JSON, json.dumps(for_page(work, slide, shown)).encode())
 
     def _named_files(self) -> dict[str, Path]:
         folder = self._folder

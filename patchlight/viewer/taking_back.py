@@ -1,158 +1,121 @@
-"""Joining readers' work to a folder: a page's entries, a returned file, or one from QuPath."""
+"""Joining readers' entries to a folder, and bringing the files that show them up to date."""
 
 import logging
-import time
-import uuid
-from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from functools import cache
+from typing import NamedTuple
 
 import shapely
-from pydantic import ValidationError
 
 from patchlight.atomic import until_settled
 from patchlight.errors import InputError
-from patchlight.heatmaps.page import polygons_of
-from patchlight.store.outcomes import read_outcomes
-from patchlight.store.records import load_record, parse_record
-from patchlight.store.review_log import Batch, Entry, add_entries, read_entries
-from patchlight.store.reviews import marked_areas, read_reviews, uuid_of
-from patchlight.text import count, listing, read_text
-from patchlight.tiling.annotations import (
-    LARGEST_ANNOTATION_BYTES,
-    Region,
-    is_predicted,
-    read_annotations,
-    unused_notes,
-)
-from patchlight.viewer.pseudonyms import ShareKey
+from patchlight.store.review_log import Entry, add_entries, read_entries
+from patchlight.store.review_table import write_reviews_table
+from patchlight.store.reviews import ReadersWork, uuid_of
+from patchlight.text import listing
+from patchlight.tiling.drawings import MOST_CROSSINGS, TangledError
+from patchlight.tiling.reader import Canvas
+from patchlight.viewer.corrections import QUPATH_READER, corrections
 from patchlight.viewer.result import ShownResult
-from patchlight.viewer.review_files import (
-    area_of,
-    is_as_written,
-    write_regions,
-    write_reviews_table,
-)
+from patchlight.viewer.review_files import area_of, is_as_written, write_regions
 
 log = logging.getLogger(__name__)
 
-QUPATH_READER = "QuPath"
-# Rounding moves an outline by up to half a pixel, which is no correction.
-SAME_WITHIN_PX = 1.0
+TANGLED = f"with an outline that crosses itself more than the limit of {MOST_CROSSINGS:,} times"
 
 
-def join_entries(result: ShownResult, entries: Collection[Entry]) -> list[Entry]:
-    """Store the entries, and bring their slides' files up to date. Gives those that were new."""
-    folder, slides = result.folder, {entry.slide for entry in entries} - {""}
-    unknown = slides - result.predictions.keys()
-    if unknown and (lacking := sorted(unknown - read_outcomes(folder).keys())):
-        raise InputError(f"It is about slides that this folder lacks: {listing(lacking)}.")
-    labels = {slide: prediction.label for slide, prediction in result.predictions.items()}
-    new = add_entries(
-        folder, (e.model_copy(update={"label": labels.get(e.slide)}) for e in entries)
-    )
-    if any(entry.kind == "name" for entry in new):
-        slides |= {entry.slide for entry in read_entries(folder)} - {""}
+class Joined(NamedTuple):
+    """The entries that were new, and how many regions were not taken, by their fault and slide."""
+
+    new: list[Entry]
+    faults: Counter[tuple[str, str]]
+
+
+def join_entries(result: ShownResult, entries: Collection[Entry]) -> Joined:
+    """Store the entries, and bring their slides' files up to date."""
+    slides = {entry.slide for entry in entries} - {""}
+    if lacking := sorted(slides - result.fingerprints.keys()):
+        raise InputError(
+            f"It is about slides that this folder lacks: {listing(lacking)}. Collect it into the "
+            "folder from which its copy was made."
+        )
+    canvas, sound, faults = cache(result.canvas), [], Counter[tuple[str, str]]()
+    for entry in entries:
+        if entry.polygons and (fault := _fault(entry, canvas(entry.slide))):
+            faults[fault, entry.slide] += 1
+        else:
+            sound.append(_stamped(result, entry))
+    new = add_entries(result.folder, sound)
+    if any(not entry.slide for entry in new):  # A reader's name is in every file of theirs.
+        slides |= {entry.slide for entry in read_entries(result.folder)} - {""}
     update_files(result, slides)
-    return new
+    return Joined(new, faults)
 
 
 def update_files(result: ShownResult, slides: Collection[str]) -> None:
     """Write these slides' regions and the table. What QuPath has saved over a file is kept."""
     folder = result.folder
-    writable = [slide for slide in slides if _keep_edits(result, slide)]
-    for entries in until_settled(lambda: read_entries(folder)):
-        for slide in writable:
-            if areas := [
-                e for e in entries if e.slide == slide and e.kind in ("region", "finding")
-            ]:
-                write_regions(folder.review(slide), areas, result.task.background)
-        if entries:
-            write_reviews_table(folder.reviews_table, read_reviews(folder), result.predictions)
+    add_entries(folder, _ties(result))
+    writable = {slide for slide in slides if _keep_edits(result, slide)}
+    for work in until_settled(lambda: ReadersWork.read(folder)):
+        areas = defaultdict(list)
+        for entry in work.entries:
+            if entry.slide in writable and entry.kind in ("region", "finding"):
+                areas[entry.slide].append(entry)
+        for slide, entries in areas.items():
+            write_regions(folder.review(slide), entries, result.task, work.names)
+        if work.names:
+            write_reviews_table(folder.reviews_table, work.reviews(), result.predictions)
 
 
-def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
-    """The entries in a file from a shared copy, under the slides' own names."""
+def _stamped(result: ShownResult, entry: Entry) -> Entry:
+    """With the slide's label, and with what a page of format version 1 did not record."""
+    if not entry.slide:
+        return entry
+    prediction = result.predictions.get(entry.slide)
+    call = result.calls.get(entry.slide, "") if entry.model_id == result.info.model_id else ""
+    return entry.model_copy(
+        update={
+            "label": prediction and prediction.label,
+            "call": entry.call or call,
+            "fingerprint": entry.fingerprint or result.fingerprints[entry.slide],
+        }
+    )
+
+
+def _ties(result: ShownResult) -> Iterator[Entry]:
+    """Entries that tie those in a log of format version 1 to the files that their slides have."""
+    untied = {e.slide: e.time for e in read_entries(result.folder) if not e.fingerprint}
+    for slide, time in untied.items():
+        if fingerprint := result.fingerprints.get(slide):
+            yield Entry(
+                id=uuid_of("file", slide),
+                time=time,
+                reader="-",
+                kind="file",
+                slide=slide,
+                fingerprint=fingerprint,
+            )
+
+
+def _fault(entry: Entry, canvas: Canvas) -> str:
+    """Why an outline is no region, if so."""
     try:
-        batch = parse_record(Batch, read_text(path, LARGEST_ANNOTATION_BYTES), path)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(
-            "It is neither a review from a shared copy, nor named after a slide as a file from "
-            "QuPath must be. If it was cut short, ask for it again."
-        ) from error
-    if not batch.pseudonyms:
-        return list(batch.entries)
-    key = load_record(ShareKey, path := result.folder.share_key(batch.pseudonyms))
-    if key is None:
-        raise InputError(
-            f"It is from a blind copy whose key, {path}, is not there. Collect it into the folder "
-            "from which that copy was made."
-        )
-    return [e.model_copy(update={"slide": key.slides.get(e.slide, e.slide)}) for e in batch.entries]
-
-
-def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> list[Entry]:
-    """The entries that make a slide's marks those of a QuPath or ASAP file."""
-    canvas = result.scores(slide).overview.canvas
-    annotations = read_annotations(path, canvas)
-    regions, corner = annotations.regions, canvas.qupath_corner
-    for note in unused_notes([annotations]):
-        log.warning("%s: %s", path.name, note)
-    if untouched := sum(is_predicted(region.name) for region in regions):
-        log.warning(
-            "%s: not taken are %s with the model's class. To accept one, give it a class of your "
-            "own.",
-            path.name,
-            count(untouched, "lesion"),
-        )
-    earlier = [entry for entry in read_entries(result.folder) if entry.slide == slide]
-    now = max([time.time_ns() // 10**6, *(entry.time + 1 for entry in earlier)])
-    about: dict[str, Any] = {
-        "time": now,
-        "reader": reader,
-        "slide": slide,
-        "model_id": result.info.model_id,
-    }
-    drawn = [region for region in regions if not is_predicted(region.name)]
-    try:
-        return [
-            Entry(id=str(uuid.uuid4()), kind="region", from_file=True, **about, **change)
-            for change in _changes(marked_areas(earlier), drawn, corner, reader)
-        ]
-    except ValidationError as error:
-        raise InputError(f"A name in {path.name}, or the reader's, is too long.") from error
-
-
-def _changes(
-    marked: dict[str, Entry], drawn: list[Region], corner: Iterable[int], reader: str
-) -> Iterator[dict[str, Any]]:
-    kept, origin = set(), tuple(corner)
-    for region in drawn:
-        shape, name = shapely.transform(region.shape, lambda xy: xy - origin), region.name or ""
-        key = _key(region, reader)
-        kept.add(key)
-        if key not in marked or not _is_same(marked[key], shape, name):
-            yield {"key": key, "of_class": name, "polygons": polygons_of(shape)}
-    times = (str(region.metadata.get("as_of")) for region in drawn)
-    as_of = max((int(text) for text in times if text.isdecimal()), default=-1)
-    for key, entry in marked.items():
-        was_in_the_file = entry.time <= as_of or (entry.from_file and entry.reader == reader)
-        if key not in kept and was_in_the_file:
-            yield {"key": key}
-
-
-def _key(region: Region, reader: str) -> str:
-    """QuPath's own UUID. A file without any must give the same keys each time that it is read."""
-    try:
-        return str(uuid.UUID(region.id))
-    except ValueError:
-        return uuid_of(reader, region.name or "", region.shape.wkb_hex)
-
-
-def _is_same(entry: Entry, shape: shapely.Geometry, name: str) -> bool:
-    moved = area_of(entry).symmetric_difference(shape).area
-    is_named_alike = name == entry.of_class or (name == "Rejected" and not entry.of_class)
-    return is_named_alike and moved <= SAME_WITHIN_PX * shape.length / 2
+        area = area_of(entry)
+    except TangledError:
+        return TANGLED
+    if not area.area:
+        return "with no area"
+    if canvas.bounds is None:
+        return ""
+    x, y, width, height = canvas.bounds
+    left, top = x - canvas.qupath_corner[0], y - canvas.qupath_corner[1]
+    return (
+        ""
+        if area.intersects(shapely.box(left, top, left + width, top + height))
+        else "off the slide"
+    )
 
 
 def _keep_edits(result: ShownResult, slide: str) -> bool:
@@ -160,8 +123,9 @@ def _keep_edits(result: ShownResult, slide: str) -> bool:
     if is_as_written(path := result.folder.review(slide)):
         return True
     try:
-        add_entries(result.folder, corrections(result, slide, path, QUPATH_READER))
-    except (InputError, KeyError) as error:
+        edits = corrections(result, slide, path, QUPATH_READER)
+    except InputError as error:
         log.warning("%s is left as it is, and lacks the newest marks. %s", path, error)
         return False
+    add_entries(result.folder, (_stamped(result, entry) for entry in edits))
     return True

@@ -27,9 +27,28 @@ def faults():
 
 
 @pytest.fixture
-def visit(browser, faults):
+def another_browser(browser, faults):
+    """Gives a `visit` of a browser that shares nothing with the others."""
+    contexts = []
+
+    def start(**options):
+        options = {"viewport": {"width": 1200, "height": 800}} | options
+        contexts.append(browser.new_context(**options))
+        return _visitor(contexts[-1], faults)
+
+    yield start
+    for context in contexts:
+        context.close()
+
+
+@pytest.fixture
+def visit(another_browser):
     """Opens an address, in the same tab unless told otherwise."""
-    context, allowed = browser.new_context(viewport={"width": 1200, "height": 800}), ["data:"]
+    return another_browser()
+
+
+def _visitor(context, faults):
+    allowed = ["data:"]
     context.set_default_timeout(15_000)
 
     def guard(route):
@@ -55,5 +74,4 @@ def visit(browser, faults):
         return context.pages[-1]
 
     context.route("**/*", guard)
-    yield visit
-    context.close()
+    return visit

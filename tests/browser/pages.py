@@ -51,9 +51,41 @@ def drag_around(page, x, y, side, name):
     page.mouse.up()
 
 
+def open_copy(visit, copy, **options):
+    return ready(visit((copy / "index.html").as_uri(), copy.as_uri(), **options))
+
+
+def open_served(visit, viewer, slide, **options):
+    return ready(visit(f"{viewer.url}heatmaps/{slide}.html", viewer.url, **options))
+
+
+def to_list(page):
+    page.click("text=All slides")
+    page.wait_for_selector("#list")
+    return ready(page)
+
+
 def give_name(page, name):
+    """Give a first name, or correct it."""
+    if page.is_enabled("#rename"):
+        page.click("#rename")
     page.fill("#reader", name)
-    page.locator("#reader").blur()
+    page.press("#reader", "Enter")
+    expect(page.locator("#rename")).to_be_enabled()
+
+
+def change_reader(page, choice="A new reader"):
+    page.click("#change-reader")
+    with page.expect_navigation():
+        page.locator("#changing button", has_text=choice).click()
+    return ready(page)
+
+
+def load_file(page, path):
+    """In a browser that has no work yet, so that it goes on as the file's reader."""
+    with page.expect_navigation():
+        page.set_input_files("#load", path)
+    return ready(page)
 
 
 def send_back(page, folder):

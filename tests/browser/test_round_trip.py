@@ -8,12 +8,15 @@ from playwright.sync_api import expect
 import patchlight
 from patchlight.tiling.annotations import read_annotations
 from tests.browser.pages import (
+    change_reader,
     colour_at,
     drag_around,
     give_name,
+    load_file,
     look_at,
     on_screen,
     open_case,
+    open_copy,
     ready,
     saved,
     send_back,
@@ -64,7 +67,7 @@ def check_and_retrain(folder, cohort, visit):
     assert "Reader A" in (folder / "report.html").read_text()
 
 
-def test_from_a_copy_on_disk(visit, trained_copy, cohort, tmp_path):
+def test_from_a_copy_on_disk(visit, another_browser, trained_copy, cohort, tmp_path):
     patchlight.export(trained_copy, to="share", slides=["s01", "s02"])
     copy = shutil.move(trained_copy / "share", tmp_path / "a stick #1")
     page = ready(visit((copy / "index.html").as_uri(), copy.as_uri()))
@@ -72,9 +75,7 @@ def test_from_a_copy_on_disk(visit, trained_copy, cohort, tmp_path):
     page.click("text=All slides")
     assert ready(page).locator(".review").all_inner_texts() == ["agree: tumor", "disagree: tumor"]
     returned = send_back(page, tmp_path)
-    page.evaluate("localStorage.clear()")
-    page.reload()
-    ready(page).set_input_files("#load", returned)
+    page = load_file(open_copy(another_browser(), copy), returned)
     expect(page.locator(".review").first).to_have_text("agree: tumor")
     for _ in range(2):
         assert not patchlight.collect(trained_copy, returned).failed
@@ -103,9 +104,7 @@ def test_a_blind_reader_sees_the_call_only_after_their_own(visit, trained_copy, 
     assert colour_at(page, 224, 224)[2] < bare[2] - 40
     assert "Label" not in page.inner_text("aside")
     page.keyboard.press("y")
-    with page.expect_navigation():
-        give_name(page, "Reader B")
-    expect(ready(page).locator("#call")).to_be_hidden()
+    expect(change_reader(page).locator("#call")).to_be_hidden()
     result = patchlight.collect(trained_copy, send_back(page, tmp_path))
     (row,) = read_csv(trained_copy / "reviews.csv")
     assert [

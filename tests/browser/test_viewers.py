@@ -70,8 +70,11 @@ def test_hover_the_top_patches_and_the_scale_bar_tell_the_truth(visit, trained):
     shown = dict(row.split("\t") for row in page.locator("#values tr").all_inner_texts())
     assert shown.pop("x, y") == "{}, {}".format(*scores.coords[patch])
     probability, weight, evidence = (layer.raw[patch] for layer in layers(scores, "tumor"))
-    assert float(shown["Probability of tumor"][:-1]) == pytest.approx(100 * probability, abs=0.6)
-    assert float(shown["Weight"].split("×")[0]) == pytest.approx(weight, rel=0.01, abs=0.01)
+    assert float(shown["Probability of tumor"].strip(">%")) == pytest.approx(
+        100 * probability, abs=1
+    )
+    share = float(shown["Weight"].removesuffix("% of the call"))
+    assert share == pytest.approx(100 * weight / len(scores.coords), rel=0.05)
     assert float(shown["Evidence on tumor"]) == pytest.approx(evidence, rel=0.01, abs=0.01)
 
     button = page.locator(".patches button").first
@@ -145,7 +148,7 @@ def test_a_normal_slide_leads_with_what_supports_its_call(visit, trained):
     page = ready(visit((trained / "heatmaps" / "s00.html").as_uri()))
     expect(page.locator("#call strong")).to_have_text("normal")
     expect(page.locator("#support")).to_contain_text("looks like tumor")
-    expect(page.locator("aside h2").first).to_have_text("Strongest for normal")
+    expect(page.locator("aside h2").first).to_have_text("Most like normal")
 
 
 def test_the_keyboard_reads_patches_and_the_slide_cannot_be_lost(visit, trained):

@@ -33,7 +33,7 @@ def scores_of(logits, call):
             "2 of 4 patches look like tumor, but they are outweighed. The evidence against it "
             "weighs 3.0 times",
         ),
-        ([2, -1], "normal", "fall short of what the model needs"),
+        ([2, -1], "normal", "short of what the model needs"),
         ([-1, -1], "normal", "None of 2 patches looks like tumor."),
         ([-1, -1], "tumor", "rests on faint signs"),
         ([3, -1], "tumor", "1 of 2 patches looks like tumor."),

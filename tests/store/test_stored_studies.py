@@ -176,6 +176,14 @@ def test_reviews_open_and_a_file_from_an_earlier_blind_copy_joins_them(tmp_path)
     assert (after["s01"]["regions"], after["s03"]["blind_diagnosis"]) == ("1", "normal")
 
 
+def test_a_file_sent_back_in_version_3_opens(tmp_path):
+    trained = unpacked("v2", tmp_path) / "trained"
+    assert not patchlight.collect(trained, STORED / "v3-review.json").failed
+    row = by_slide(trained / "reviews.csv")["s01"]
+    said = [row[key] for key in ("reader", "verdict", "comment", "regions", "findings_accepted")]
+    assert said == ["Reader A", "agree", "A comment.", "1", "1"]
+
+
 @pytest.mark.parametrize("format", ["h5", "zarr"])
 def test_features_of_version_2_open_whole(format, tmp_path):
     shutil.unpack_archive(STORED / "v2-features.tar.xz", tmp_path, filter="data")

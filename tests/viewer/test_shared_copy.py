@@ -3,6 +3,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -25,7 +27,9 @@ def size(folder):
 
 
 def copied(folder):
-    markup = json.loads((folder / "slides/1/page.js").read_text()[len("showSlide(") : -3])
+    markup = json.loads(
+        (folder / "slides/1/page.js").read_text().splitlines()[0][len("showSlide(") : -2]
+    )
     return json.loads(re.search(r'id="data">(.*)</script>', markup)[1])["copied"]
 
 
@@ -96,3 +100,31 @@ def test_moved_slides_are_told_from_other_files_of_their_name(
         shutil.copy(cohort / "slides" / source, tmp_path / "moved" / name / "s01.tiff")
     share(trained_copy, tmp_path / "copy", slides="s01", slide_folder=tmp_path / "moved")
     assert "Only an overview" not in caplog.text
+
+
+def test_a_blind_copys_sizes_and_sharp_areas_tell_nothing_of_the_call(
+    trained_copy, large_result, tmp_path
+):
+    share(trained_copy, tmp_path / "copy", blind=True)
+    assert len({page.stat().st_size for page in tmp_path.glob("copy/slides/*/page.js")}) == 1
+    share(shutil.copytree(large_result, tmp_path / "large"), tmp_path / "b", blind=True, max_mb=3)
+    blocks = (block for block in copied(tmp_path / "b")["blocks"] if block["level"] == 0)
+    cells = {(b["left"] + x, b["top"] + y) for b in blocks for x, y in b["places"]}
+    assert ((5, 3) in cells, (10, 6) in cells) == (True, False)
+    assert size(tmp_path / "b") <= 3e6
+
+
+def test_a_killed_export_leaves_nothing_hidden_and_the_next_clears_it_away(trained, tmp_path):
+    program = (
+        "import os, sys, patchlight; patchlight.export(sys.argv[1], to='share', out=sys.argv[2], "
+        "slides=['s00', 's01'], progress=lambda stage, *_: 'Copying' in stage and os._exit(9))"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", program, trained, tmp_path / "copy"]).returncode == 9
+    )
+    (left,) = tmp_path.iterdir()
+    assert left.name.startswith("copy.unfinished")
+    assert not list(walk(left))
+    shutil.copytree(left, tmp_path / ".0123abcd.partial")
+    share(trained, tmp_path / "copy", slides="s00")
+    assert [path.name for path in tmp_path.iterdir()] == ["copy"]

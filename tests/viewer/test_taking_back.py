@@ -6,6 +6,7 @@ import urllib.request
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import patchlight
@@ -143,3 +144,53 @@ def test_a_label_changed_with_the_call_in_sight_is_a_caution(trained_copy, cohor
             text for text in result.metrics["cautions"] if "seen the model's call" in text
         )
         assert caution.endswith(": s01.")
+
+
+def test_regions_with_no_area_off_the_slide_or_past_the_limit_are_named_and_the_rest_is_taken(
+    trained_copy, tmp_path, caplog
+):
+    scribble = np.random.default_rng(0).integers(0, 500, (100_000, 2)).tolist()
+    line, bow = [[0, 0], [50, 50], [100, 100]], [[0, 0], [100, 100], [100, 0], [0, 100]]
+    drawn = [region(0, polygons=[[ring]]) for ring in (scribble, line, bow)]
+    (why,) = returned(trained_copy, *drawn, region(5000)).failed.values()
+    assert "the limit of 1,000 times" in why
+    assert "1 region with no area" in caplog.text
+    assert "1 region off the slide" in caplog.text
+    assert marks(trained_copy) == [(0, "tumor")]
+    assert read_csv(trained_copy / "reviews.csv")[0]["regions"] == "1"
+    outline = square(0, 0, 1) | {"geometry": {"type": "Polygon", "coordinates": [scribble]}}
+    result = patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", outline))
+    assert "the limit of 1,000 times" in str(result.failed)
+
+
+def test_only_the_first_diagnosis_before_any_call_is_blind(trained_copy):
+    blind = {"had_seen_call": False}
+    twice = [
+        entry("diagnosis", k, text=text, **blind) for k, text in enumerate(["normal", "tumor"])
+    ]
+    late = [entry("verdict", 1, text="agree"), entry("diagnosis", 2, text="tumor", **blind)]
+    returned(trained_copy, *twice, *(one | {"slide": "s03"} for one in late))
+    first, second = read_csv(trained_copy / "reviews.csv")
+    assert (first["blind_diagnosis"], first["changed_after_call"]) == ("normal", "True")
+    assert second["blind_diagnosis"] == ""
+
+
+def test_a_file_from_qupath_goes_to_the_one_reader_of_that_name(trained_copy, tmp_path):
+    ids = [str(uuid.uuid4()) for _ in "abc"]
+    for reader, name in zip(ids, "BCC", strict=True):
+        named = entry("reader", reader=reader, slide="", text=name)
+        returned(trained_copy, named, entry("comment", reader=reader, text="seen"))
+    path = write_annotations(tmp_path / "s01.geojson", square(400, 0, 50))
+    assert f"C ({ids[1][:4]})" in str(patchlight.collect(trained_copy, path, reader="C").failed)
+    readers = patchlight.collect(trained_copy, path, reader="b").metrics["readers"]
+    assert (len(readers), readers["B"]["regions"]) == (3, 1)
+
+
+def test_a_log_of_format_version_1_is_tied_to_the_files_that_it_finds(trained_copy):
+    (trained_copy / "review-log").mkdir()
+    (trained_copy / "review-log" / "old.json").write_bytes(batch(region(0)))
+    assert patchlight.collect(trained_copy).metrics["cautions"] == []
+    outcome = json.loads((path := trained_copy / "outcomes" / "s01.json").read_text())
+    outcome["inputs"]["fingerprint"] = "another file's"
+    path.write_text(json.dumps(outcome))
+    assert "s01 by A" in patchlight.collect(trained_copy).metrics["cautions"][0]

@@ -6,27 +6,36 @@ import { arrays, data, map } from "./slide.js";
 import { showTopPatches } from "./top_patches.js";
 
 const KEY = `controls:${data.modelId}`;
+// Settings that hide nearly all stay on their slide, or the next would seem to have no finding.
+const LEAST_KEPT_OPACITY = 20;
+const MOST_KEPT_THRESHOLD = 50;
 const chosenClass = () => data.classes[byId("class").selectedIndex];
 
 function showLayer() {
   const layer = chosenClass().layers[byId("layer").selectedIndex];
-  const step = Number(byId("threshold").value);
   const [caption, canvas, ticks] = byId("legend").children;
   const strip = new ImageData(256, 1);
   strip.data.set(arrays[layer.colours]);
   canvas.getContext("2d").putImageData(strip, 0, 0);
   caption.textContent = layer.title;
   ticks.replaceChildren(...layer.ticks.map((text) => element("span", {}, text)));
-  const cutoff =
-    layer.kind === "probability"
-      ? `${step}%`
-      : `${layer.isSigned ? "±" : ""}${layer.cutoffs[step]}`;
-  byId("cutoff").textContent = step ? `Coloured from ${cutoff}` : "";
-  overlay.show(layer, step);
+  overlay.show(layer, Number(byId("threshold").value));
   showOverlay();
 }
 
+// Why less is coloured than the legend would have it, if so.
+function whatIsHidden() {
+  const [{ layer }, step] = [overlay, Number(byId("threshold").value)];
+  if (!byId("shown").checked) return "The heatmap is hidden.";
+  if (byId("opacity").value < LEAST_KEPT_OPACITY)
+    return `The opacity is ${byId("opacity").value}%.`;
+  if (!step) return "";
+  if (layer.kind === "weight") return "Patches that count little are hidden.";
+  return `Coloured only from ${layer.isSigned ? `±${layer.cutoffs[step]}` : `${step}%`}.`;
+}
+
 function showOverlay() {
+  byId("cutoff").textContent = whatIsHidden();
   overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
   // Up to half opacity a probability leaves the tissue its lightness, so that nuclei can be read.
   const isTint = overlay.layer.kind === "probability" && byId("opacity").value <= 50;
@@ -39,6 +48,8 @@ function keepSettings() {
   const form = byId("controls");
   const slideKey = `${KEY}:${data.slide}`;
   const kept = { ...recall(KEY), ...recall(slideKey, "sessionStorage") };
+  if (kept.opacity < LEAST_KEPT_OPACITY) delete kept.opacity;
+  if (kept.threshold > MOST_KEPT_THRESHOLD) delete kept.threshold;
   for (const [id, value] of Object.entries(kept)) byId(id).value = value;
   for (const list of form.querySelectorAll("select"))
     list.selectedIndex = Math.max(list.selectedIndex, 0);
@@ -57,6 +68,8 @@ export function addControls() {
   const names = { probability: "Probability", score: "Score", evidence: "Signed evidence", weight };
   byId("class").append(...data.classes.map(({ name }) => element("option", {}, name)));
   byId("layer").append(...kinds.map((kind) => element("option", {}, names[kind])));
+  for (const list of [byId("class"), byId("layer")])
+    list.hidden = list.labels[0].hidden = list.length < 2;
   keepSettings();
   byId("class").onchange = () => [showLayer(), showTopPatches(chosenClass())];
   byId("layer").onchange = byId("threshold").oninput = showLayer;

@@ -7,13 +7,26 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-const TYPING = "textarea, select, input[type=text], input[type=search]";
+// The second click of a double click would hit whatever has moved under the pointer.
+export const once = (action) => (event) => event.detail < 2 && action();
 
-export function onKey(key, action) {
+// Replaces a list's items only if `content` differs, so that a click on one is never lost.
+export function fill(list, content, items) {
+  const shown = JSON.stringify(content);
+  if (list.shown === shown) return;
+  const { scrollTop } = list;
+  list.replaceChildren(...items());
+  Object.assign(list, { shown, scrollTop });
+}
+
+const TYPING = "textarea, input[type=text]:not([readonly]), input[type=search]";
+
+// Keys work wherever the focus is, but for text boxes. An action that gives false is not taken.
+export function onKey(key, action, { repeats = false, withControl = false } = {}) {
   document.addEventListener("keydown", (event) => {
-    const isChord = event.ctrlKey || event.metaKey || event.altKey;
-    if (event.key?.toLowerCase() !== key || isChord || event.repeat) return;
-    if (event.target.matches(TYPING) || action(event) === false) return;
-    event.preventDefault();
+    if (event.key?.toLowerCase() !== key || (event.repeat && !repeats) || event.altKey) return;
+    if ((event.ctrlKey || event.metaKey) !== withControl) return;
+    if (event.target.matches(TYPING) || document.querySelector("dialog[open]")) return;
+    if (action(event) !== false) event.preventDefault();
   });
 }

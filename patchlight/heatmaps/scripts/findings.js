@@ -1,6 +1,6 @@
 // The lesions' outlines, and stepping through them.
 import { byId, onKey } from "./dom.js";
-import { at, data, map, patchZoom } from "./slide.js";
+import { data, goTo, map, ringsOf } from "./slide.js";
 
 const MOST_NUMBERED = 10;
 const STYLE = { pane: "lesions", color: "#0a1e0f", weight: 1.5, interactive: false };
@@ -8,7 +8,8 @@ const STYLE = { pane: "lesions", color: "#0a1e0f", weight: 1.5, interactive: fal
 const HALO = { ...STYLE, color: "#fff", weight: 4 };
 
 export const findingRows = [...document.querySelectorAll("#findings tbody tr")];
-const ringsOf = (polygons) => polygons.flat().map((ring) => ring.map(([x, y]) => at(x, y)));
+export const findingKey = (index) =>
+  `${data.modelId} ${data.lesions[index].peak.join(" ")} ${data.lesions[index].name}`;
 export const outlines = data.lesions.map(({ polygons }) => L.polyline(ringsOf(polygons), STYLE));
 export let current = -1;
 
@@ -22,11 +23,7 @@ export function chooseFinding(index) {
 export function goToFinding(index) {
   chooseFinding(index);
   findingRows[index].scrollIntoView({ block: "nearest" });
-  goTo(outlines[index]);
-}
-
-function goTo(outline) {
-  map.fitBounds(outline.getBounds().pad(0.3), { maxZoom: patchZoom, animate: false });
+  goTo(outlines[index], data.lesions[index].zoom);
 }
 
 // They are outlined only while their list is open.
@@ -34,10 +31,10 @@ function addCandidates(list) {
   const dashed = { ...STYLE, dashArray: "4 6" };
   const group = L.layerGroup();
   list.querySelectorAll("button").forEach((button, index) => {
-    const rings = ringsOf(data.candidates[index]);
+    const rings = ringsOf(data.candidates[index].polygons);
     const outline = L.polyline(rings, dashed);
     group.addLayer(L.polyline(rings, { ...HALO, dashArray: "4 6" })).addLayer(outline);
-    button.onclick = () => goTo(outline);
+    button.onclick = () => goTo(outline, data.candidates[index].zoom);
   });
   list.ontoggle = () => (list.open ? group.addTo(map) : group.remove());
 }

@@ -5,8 +5,22 @@ import { at, data, map, overviewUrl, slideBox } from "./slide.js";
 
 const STILL = { animate: false };
 const PRINTED_SIZE = "width: 680px; height: 520px";
+const ARROWS = { arrowleft: [-80, 0], arrowright: [80, 0], arrowup: [0, -80], arrowdown: [0, 80] };
+const LEGEND_PX = [235, 100];
 const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-const showWholeSlide = () => map.fitBounds(slideBox, STILL);
+
+// Where the legend would hide a corner of the slide, the slide goes beside it or under it.
+function showWholeSlide() {
+  map.fitBounds(slideBox, STILL);
+  const corner = map.latLngToContainerPoint(slideBox.getNorthEast());
+  const [width, height] = LEGEND_PX;
+  if (!byId("key") || corner.y > height || corner.x < map.getSize().x - width) return map;
+  const isBeside =
+    map.getBoundsZoom(slideBox, false, [width, 0]) >=
+    map.getBoundsZoom(slideBox, false, [0, height]);
+  const padding = isBeside ? { paddingBottomRight: [width, 0] } : { paddingTopLeft: [0, height] };
+  return map.fitBounds(slideBox, { ...STILL, ...padding });
+}
 
 function addControl(position, content) {
   L.DomEvent.disableClickPropagation(content);
@@ -92,6 +106,31 @@ function fitWhenPrinted() {
   });
 }
 
+function addKeys() {
+  // A list or slider keeps the arrows only for someone who came to it by the keyboard.
+  let tabbedTo;
+  addEventListener("keyup", ({ key, target }) => {
+    if (key === "Tab") tabbedTo = target;
+  });
+  addEventListener("pointerdown", () => {
+    tabbedTo = null;
+  });
+  for (const [key, step] of Object.entries(ARROWS)) {
+    const pan = ({ target }) =>
+      !(target === tabbedTo && target.matches("select, [type=range]")) &&
+      map.panBy(step, STILL).fire("keypan");
+    onKey(key, pan, { repeats: true });
+  }
+  for (const key of "+=") onKey(key, () => map.zoomIn());
+  for (const key of "-_") onKey(key, () => map.zoomOut());
+  onKey("0", showWholeSlide);
+  // A letter would otherwise choose from the list that has the focus, such as "normal" for N.
+  addEventListener("keydown", (event) => {
+    const isLetter = /^\S$/.test(event.key) && !(event.ctrlKey || event.metaKey || event.altKey);
+    if (isLetter && event.target.matches("select")) event.preventDefault();
+  });
+}
+
 export function addNavigation() {
   keepPlace();
   addLocator();
@@ -99,5 +138,5 @@ export function addNavigation() {
   fitWhenPrinted();
   byId("whole").onclick = showWholeSlide;
   byId("fold").onclick = toggleSidebar;
-  onKey("0", showWholeSlide);
+  addKeys();
 }

@@ -12,23 +12,23 @@ const SMOOTH_FROM_PX = 7;
 // is to run smoothly, a patch's weight falls from its centre to its neighbours' centres.
 function accumulate(tile, values, isSmooth) {
   const [sums, weights] = [new Float32Array(TILE_PX ** 2), new Float32Array(TILE_PX ** 2)];
-  const covered = new Uint8Array(TILE_PX ** 2);
   const scale = 2 ** tile.z;
   const side = data.footprint * scale;
   const reach = isSmooth && side >= SMOOTH_FROM_PX ? side / 2 : 0;
-  const span = (start, margin) => {
-    const first = Math.round(start - margin);
-    const end = Math.max(Math.round(start + side + margin), first + 1);
-    return [Math.max(first, 0), Math.min(end, TILE_PX)];
-  };
+  const [originX, originY, far] = [tile.x * TILE_PX, tile.y * TILE_PX, side + reach];
+  const first = (start, margin) => Math.max(Math.round(start - margin), 0);
+  const end = (start, margin) =>
+    Math.min(Math.max(Math.round(start + side + margin), Math.round(start - margin) + 1), TILE_PX);
   const weight = (start, place) =>
     reach ? Math.max(1 - Math.abs(place + 0.5 - start - reach) / side, 0) : 1;
+  const squares = [];
   for (let patch = 0; patch < values.length; patch++) {
-    const x = xs[patch] * scale - tile.x * TILE_PX;
-    const y = ys[patch] * scale - tile.y * TILE_PX;
-    if (Math.max(x, y) - reach > TILE_PX || Math.min(x, y) + side + reach < -1) continue;
-    const [[left, right], [top, bottom]] = [span(x, reach), span(y, reach)];
-    for (let row = top; row < bottom; row++) {
+    const x = xs[patch] * scale - originX;
+    const y = ys[patch] * scale - originY;
+    if (x - reach > TILE_PX || y - reach > TILE_PX || x + far < -1 || y + far < -1) continue;
+    const left = first(x, reach);
+    const right = end(x, reach);
+    for (let row = first(y, reach), bottom = end(y, reach); row < bottom; row++) {
       const ofRow = weight(y, row);
       for (let column = left; column < right; column++) {
         const share = ofRow * weight(x, column);
@@ -36,10 +36,13 @@ function accumulate(tile, values, isSmooth) {
         weights[row * TILE_PX + column] += share;
       }
     }
-    const [[from, to], [first, last]] = [span(x, 0), span(y, 0)];
-    for (let row = first; row < last && from < to; row++)
-      covered.fill(1, row * TILE_PX + from, row * TILE_PX + to);
+    if (reach) squares.push([first(x, 0), end(x, 0), first(y, 0), end(y, 0)]);
   }
+  // Smoothing reaches beyond a patch, and paint must not.
+  const covered = reach ? new Uint8Array(TILE_PX ** 2) : weights;
+  for (const [left, right, top, bottom] of squares)
+    for (let row = top; row < bottom && left < right; row++)
+      covered.fill(1, row * TILE_PX + left, row * TILE_PX + right);
   return { sums, weights, covered };
 }
 

@@ -4,13 +4,24 @@ import { arrays, data, map, xs, ys } from "./slide.js";
 
 const rounded = (value) => Number(Number(value.toFixed(2)).toPrecision(3));
 const signed = (value) => `${rounded(value) > 0 ? "+" : ""}${rounded(value)}`;
-export const percent = (value) => `${(100 * value).toFixed(value > 0.01 && value < 0.99 ? 0 : 1)}%`;
-// Each is in the units of its layer's legend.
+// Never a certainty, and never a half for a patch that is on one side of it.
+export function percent(value) {
+  if (value < 0.005) return "<1%";
+  if (value >= 0.995) return ">99%";
+  return `${(100 * value).toFixed(Math.abs(value - 0.5) < 0.005 ? 1 : 0)}%`;
+}
+const partOfCall = (share) =>
+  share < 1e-7
+    ? "no part in the call"
+    : `${share < 1e-4 ? "under 0.01" : Number((100 * share).toPrecision(2))}% of the call`;
 const ROWS = {
   probability: (name, value) => [`Probability of ${name}`, percent(value)],
   score: (name, value) => [`Score for ${name}`, signed(value)],
-  evidence: (name, value) => [`Evidence on ${name}`, signed(value)],
-  weight: (_, value) => ["Weight", `${rounded(value)}× an even share`],
+  evidence: (name, value) => [
+    `Evidence on ${name}`,
+    rounded(value) ? signed(value) : "next to none",
+  ],
+  weight: (_, value) => ["Weight", partOfCall(value / xs.length)],
 };
 
 // Of overlapping patches, the one whose centre is nearest.
@@ -51,8 +62,10 @@ export function addReadout() {
     container.classList.remove("keyed");
     showValues(patchUnder(event.latlng));
   });
-  map.on("dragstart blur", () => container.classList.remove("keyed"));
+  map.on("dragstart", () => container.classList.remove("keyed"));
+  container.addEventListener("blur", () => container.classList.remove("keyed"));
   map.on("movestart mouseout", () => showValues(-1));
   map.on("moveend", readCentre);
-  container.addEventListener("keyup", ({ key }) => /^(Arrow|Tab)/.test(key) && useKeys());
+  container.addEventListener("keyup", ({ key }) => key === "Tab" && useKeys());
+  map.on("keypan", useKeys);
 }

@@ -41,6 +41,7 @@ export const map = L.map("map", {
   zoomSnap: 0.25,
   attributionControl: false,
   fadeAnimation: false,
+  keyboard: false,
 });
 for (const [pane, zIndex] of Object.entries({
   overview: 100,
@@ -50,5 +51,27 @@ for (const [pane, zIndex] of Object.entries({
 })) {
   map.createPane(pane).style.zIndex = zIndex;
 }
+
+export const ringsOf = (polygons) => polygons.flat().map((ring) => ring.map(([x, y]) => at(x, y)));
+
+// Reviews count from the corner of the slide's bounds, as QuPath does.
+export function shifted(polygons, sign) {
+  const point = ([x, y]) => [
+    Math.round(x + sign * data.corner[0]),
+    Math.round(y + sign * data.corner[1]),
+  ];
+  return polygons.map((rings) => rings.map((ring) => ring.map(point)));
+}
+
+export function goTo(outline, closest) {
+  const maxZoom = Math.min(closest ?? patchZoom, patchZoom);
+  map.fitBounds(outline.getBounds().pad(0.3), { maxZoom, animate: false });
+}
+
+export function regionOutline(polygons, style) {
+  const plain = { pane: "regions", weight: 2.5, fill: false, interactive: false };
+  return L.polygon(ringsOf(shifted(polygons, 1)), { ...plain, ...style });
+}
+
 // For scripts that drive the page, and for the browser's console.
 Object.assign(window, { map, at });

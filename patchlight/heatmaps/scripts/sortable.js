@@ -1,15 +1,21 @@
-// Tables that sort by a click on a heading.
+// Tables that sort by a click on a heading, and whose order a slide's Next follows.
+import { remember } from "./memory.js";
+
 const byText = new Intl.Collator(undefined, { numeric: true }).compare;
 
 function compareCells(a, b) {
   if ("number" in a.dataset) return a.dataset.number - b.dataset.number;
-  return byText(a.textContent, b.textContent);
+  const difference = a.textContent && b.textContent ? a.textContent - b.textContent : 0;
+  return difference || byText(a.textContent, b.textContent);
 }
 
+// Rows that are in order are left alone, since moving one would lose a click that has begun on it.
 export function sortRows(table, compare) {
   for (const heading of table.tHead.rows[0].cells) heading.removeAttribute("aria-sort");
   const body = table.tBodies[0];
-  for (const row of [...body.rows].sort(compare)) body.append(row);
+  const rows = [...body.rows];
+  const sorted = [...rows].sort(compare);
+  if (sorted.some((row, place) => row !== rows[place])) for (const row of sorted) body.append(row);
 }
 
 export function sortByColumn(table, column, sign) {
@@ -28,3 +34,13 @@ for (const heading of document.querySelectorAll(".sortable th")) {
     table.dispatchEvent(new CustomEvent("sorted", { detail }));
   };
 }
+
+function rememberOrder({ target }) {
+  const links = target.closest("td a")?.closest("table").querySelectorAll("tr:not([hidden]) td a");
+  if (!links) return;
+  const slides = [...links].map((link) => link.textContent);
+  remember("order", slides, "sessionStorage");
+  remember("order", slides); // For a link that is opened in a new tab.
+}
+
+for (const event of ["click", "auxclick", "contextmenu"]) addEventListener(event, rememberOrder);

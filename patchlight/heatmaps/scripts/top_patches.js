@@ -16,8 +16,13 @@ function jumpTo(patch) {
   showValues(patch);
 }
 
-function patchButton(patch, rank, [layer]) {
-  const caption = layer.kind === "probability" ? percent(arrays[layer.raw][patch]) : `#${rank + 1}`;
+// Of two classes, a patch is captioned with the one that it is more like.
+function chance(name, value) {
+  const other = data.outputs.length === 2 && data.outputs.find((output) => output !== name);
+  return other && value < 0.5 ? `${percent(1 - value)} ${other}` : `${percent(value)} ${name}`;
+}
+
+function patchButton(patch, caption) {
   const picture = data.pictures[patch]
     ? [element("img", { src: data.pictures[patch], alt: "" })]
     : [];
@@ -25,19 +30,24 @@ function patchButton(patch, rank, [layer]) {
     "button",
     { title: "Go to this patch", onclick: () => jumpTo(patch) },
     ...picture,
-    caption,
+    element("span", {}, caption),
   );
 }
 
-export function showTopPatches({ top, layers }) {
-  const sections = top.map(({ heading, patches }) => [
+export function showTopPatches({ name, top, layers: [layer] }) {
+  const hasChances = layer.kind === "probability";
+  const caption = (patch, rank) =>
+    hasChances ? chance(name, arrays[layer.raw][patch]) : `#${rank + 1}`;
+  const [lead = [], ...rest] = top.map(({ heading, patches }) => [
     element("h2", {}, heading),
     element(
       "div",
       { className: "patches" },
-      ...patches.map((patch, rank) => patchButton(patch, rank, layers)),
+      ...patches.map((patch, rank) => patchButton(patch, caption(patch, rank))),
     ),
   ]);
-  byId("lead").replaceChildren(...sections.slice(0, 1).flat());
-  byId("top").replaceChildren(...sections.slice(1).flat());
+  const note = "Each figure is the model's uncalibrated probability for that patch alone.";
+  if (hasChances) lead.push(element("p", { className: "quiet" }, note));
+  byId("lead").replaceChildren(...lead);
+  byId("top").replaceChildren(...rest.flat());
 }

@@ -4,6 +4,7 @@ import { addFindings } from "./findings.js";
 import { addNavigation } from "./navigation.js";
 import { addOverview } from "./pixels.js";
 import { addReadout } from "./readout.js";
+import { data } from "./slide.js";
 
 export function showTissue() {
   addOverview();
@@ -12,6 +13,7 @@ export function showTissue() {
 
 export function showModel() {
   for (const section of document.querySelectorAll(".model")) section.hidden = false;
+  if (!data.classes.length) return;
   addControls();
   addFindings();
   addReadout();

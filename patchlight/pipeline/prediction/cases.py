@@ -8,6 +8,7 @@ from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import BagPrediction, SlidePrediction
 from patchlight.tasks.base import Task
+from patchlight.text import natural_order
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Case:
     label: str | None
     error: float | None
     flags: str
+    is_undecided: bool
     has_page: bool
     findings: dict[str, object]
     doubt: float
@@ -43,7 +45,7 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             "stands out in this cohort": prediction.novelty_limit > 1 and prediction.is_outlier,
             "the model was trained on it": prediction.in_training,
             "the model was trained on this patient id": is_known_patient,
-            "undecided": display.legend(call, info, info.calibration).summary.cautions,
+            "undecided": display.legend(call, info, info.calibration).summary.is_undecided,
         }
         error, doubt = display.error(call, label) if label else None, display.doubt(call)
         unsure, (heading, value) = findings.unsure_patches if findings else 0, display.listed(call)
@@ -56,6 +58,7 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             label=label,
             error=error,
             flags="; ".join(text for text, holds in flags.items() if holds),
+            is_undecided=bool(flags["undecided"]),
             has_page=prediction.slide in drawn,
             findings=findings.cells() if findings else {},
             doubt=doubt,
@@ -63,4 +66,5 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             was_seen=bool(prediction.in_training) or prediction.patient_in_training,
         )
 
-    return [case(prediction) for prediction in stored_predictions(folder).values()]
+    predictions = stored_predictions(folder)
+    return [case(predictions[slide]) for slide in sorted(predictions, key=natural_order)]

@@ -134,7 +134,7 @@ class PredictionJob:
         outcomes = read_outcomes(folder).values()
         drift = measure_drift(self._with_cohort(), predictions, outcomes, metrics.drift)
         metrics |= Metrics(drift=drift)
-        metrics = with_cautions(metrics, self.info, predictions.values(), outcomes)
+        metrics = with_cautions(metrics, self.info, predictions.values(), outcomes, folder)
         if write_metrics(folder, metrics) or plan.patients or not is_whole(folder.report):
             report(folder)
         return features.with_failures({s: why for s, why in damaged.items() if s in features.files})

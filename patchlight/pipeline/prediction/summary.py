@@ -24,10 +24,15 @@ OUTVOTED = (
     "The call rests mostly on the slide's overall look, which the colours do not show. They come "
     "from a part of the model that has under half of the say."
 )
+NO_CHANCES = "These figures rank slides, but are not true chances."
 
 
 def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Summary:
     summary = task.display.legend(prediction.of_slide, info, info.calibration).summary
+    folds = (fold.calibration for fold in info.folds if fold.name == prediction.fold)
+    if next(folds, info.calibration).why_not:
+        has_chances = "Probability" in summary.facts
+        summary.facts["Not calibrated"] = NO_CHANCES if has_chances else task.display.uncalibrated
     if info.clinical:
         alone = task.display.legend(prediction.of_slide.of_image, info, info.calibration).summary
         summary.facts["Rests on"] = f"the image and on {listing(info.covariates, 20)}"

@@ -215,7 +215,9 @@ class TrainingJob:
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions.values())
         info = find_model(folder.model)[1]
-        metrics = with_cautions(metrics, info, predictions.values(), features.outcomes.values())
+        metrics = with_cautions(
+            metrics, info, predictions.values(), features.outcomes.values(), folder
+        )
         figures = list(folder.figures.glob("*.svg"))
         is_drawn = figures and all(map(is_whole, [folder.report, *figures]))
         if write_metrics(folder, metrics) or not is_drawn:

@@ -18,6 +18,7 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import Layout
 from patchlight.models.catalog import find_record
 from patchlight.store.metrics import MarkCounts
+from patchlight.store.reviews import is_other_file, slide_fingerprint
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing, same_text
@@ -89,7 +90,7 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
         return PatchMarks()
     log.info("%s", check_marks(task, cohort.rows, settings)[0])
     classes = _classes(task, _annotations(cohort.rows, settings).values(), settings)
-    by_slide, contradicting, unused, files = {}, [], [], []
+    by_slide, contradicting, unused, files, outdated = {}, [], [], [], []
     for slide, path in _files(cohort.rows, settings).items():
         if why := (file := features.files[slide]).why_no_layout:
             raise InputError(f"--annotations needs the patches' places, but {why}.")
@@ -97,6 +98,10 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
             _usable(read_regions(path, settings.annotation_value, file.overview().canvas), classes)
         )
         drawn, layout = files[-1].regions, file.layout()
+        now = slide_fingerprint(features.outcomes[slide])
+        if any(is_other_file(region.metadata.get("fingerprint"), now) for region in drawn):
+            outdated.append(f"{slide} in {path.parent.name}/{path.name}")
+            continue
         usable = [region for region in drawn if (region.name or "") in classes]
         known = known_shares(drawn, layout.coords, layout.footprint_px)
         marks = patch_classes(usable, [classes[r.name or ""] for r in usable], layout, known)
@@ -109,6 +114,7 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
             unused.append(slide)
     clash = f"they show a lesion, and the label is '{task.background}'. Correct one of the two"
     notes = {
+        "they were drawn on another file than the slide has now": outdated,
         clash: contradicting,
         "no region covers half of a patch without another contradicting it": unused,
     }

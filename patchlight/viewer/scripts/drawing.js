@@ -1,11 +1,14 @@
 // Drawing one outline: by dragging around it, or corner by corner with clicks or the space bar.
-import { onKey } from "../../heatmaps/scripts/dom.js";
+import { byId, onKey } from "../../heatmaps/scripts/dom.js";
 import { map } from "../../heatmaps/scripts/slide.js";
 
 const DRAG_PX = 3;
 const CLOSING_PX = 10;
+// A finger wobbles as it taps, and a stroke that stays this near its start is still one corner.
+const TAP_PX = 16;
 const container = map.getContainer();
 const line = L.polyline([], { pane: "regions", color: "#0b5cad", weight: 2, interactive: false });
+const start = L.circleMarker([0, 0], { ...line.options, radius: 4 });
 let onEnd = null;
 let stroke = 0;
 
@@ -17,8 +20,10 @@ function end(ring) {
   onEnd = null;
   line.remove();
   container.classList.remove("drawing");
+  start.remove();
   map.dragging.enable();
-  done(ring?.length >= 3 ? ring.map(({ lng, lat }) => [lng, -lat]) : null);
+  map.doubleClickZoom.enable();
+  done(ring?.map(({ lng, lat }) => [lng, -lat]));
 }
 
 container.addEventListener("pointerdown", (event) => {
@@ -37,11 +42,13 @@ container.addEventListener("pointerdown", (event) => {
   if (isAtAnEnd) return end(ring);
   container.setPointerCapture(event.pointerId);
   line.addLatLng(map.mouseEventToLatLng(event));
+  start.setLatLng(line.getLatLngs()[0]).addTo(map);
   stroke = 1;
 });
 
 container.addEventListener("pointermove", (event) => {
-  if (!onEnd || !stroke || pixelsFrom(line.getLatLngs().at(-1), event) < DRAG_PX) return;
+  if (!onEnd || !stroke) return;
+  if (pixelsFrom(line.getLatLngs().at(-1), event) < (stroke > 1 ? DRAG_PX : TAP_PX)) return;
   line.addLatLng(map.mouseEventToLatLng(event));
   stroke += 1;
 });
@@ -53,9 +60,11 @@ container.addEventListener("pointerup", () => {
 
 onKey(" ", () => Boolean(onEnd) && line.addLatLng(map.getCenter()));
 onKey("enter", () => Boolean(onEnd) && end(line.getLatLngs()));
+byId("finish").onclick = () => end(line.getLatLngs());
+byId("cancel").onclick = () => end(null);
 onKey("escape", () => Boolean(onEnd) && end(null));
 
-// `done` gets the ring's level-0 points, or null if the reader gave up. A second call gives up.
+// `done` gets the ring's level-0 points, or nothing if the reader gave up. A second call gives up.
 export function toggleDrawing(done) {
   if (onEnd) return end(null);
   onEnd = done;
@@ -63,4 +72,5 @@ export function toggleDrawing(done) {
   container.classList.add("drawing");
   container.focus();
   map.dragging.disable();
+  map.doubleClickZoom.disable(); // Two quick corners would count as one.
 }

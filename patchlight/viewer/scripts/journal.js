@@ -1,12 +1,12 @@
-// The reader's work, as entries that are only ever added. The latest about a subject stands.
+// Readers' work, as entries that are only ever added. The latest about a subject stands.
 // Each has a key of its own in the browser's storage, so that two tabs cannot overwrite each other.
 // There it stays until the server has it or, in a shared copy, for good.
-import { forget, recall, recallAll, remember } from "../../heatmaps/scripts/memory.js";
+import { forget, recallAll, remember } from "../../heatmaps/scripts/memory.js";
 import { site } from "./site.js";
 
 const PREFIX = `entry:${site.id}:`;
-const READER = `reader:${site.id}`;
 const entries = new Map();
+const fingerprints = new Map(site.pages.map(([name], place) => [name, site.fingerprints[place]]));
 export const unsaved = new Map();
 export const changes = new EventTarget();
 export let isKept = true;
@@ -19,13 +19,21 @@ export function uuid() {
   );
 }
 
-const unnamed = () => ({ name: `Reader ${uuid().slice(0, 4)}`, isNamed: false });
-export let reader = recall(READER) ?? unnamed();
-remember(READER, reader);
+export const subject = ({ slide, kind, key, reader }) =>
+  JSON.stringify([slide ?? "", kind, key ?? "", kind !== "region" && reader]);
 
-const announce = () => changes.dispatchEvent(new Event("change"));
-const subject = (entry) =>
-  JSON.stringify([entry.slide, entry.kind, entry.key, entry.kind !== "region" && entry.reader]);
+// It was made on a file that its slide no longer has.
+export const isOutdated = ({ slide, fingerprint }) =>
+  Boolean(fingerprint && fingerprints.get(slide)) && fingerprint !== fingerprints.get(slide);
+
+// In order of time. In format version 1, a "name" gave a reader's work to the reader of that name.
+export function inOrder(all) {
+  const ordered = [...all].sort((a, b) => a.time - b.time || (a.id < b.id ? -1 : 1));
+  const readers = new Map(
+    ordered.filter(({ kind }) => kind === "name").map((entry) => [entry.reader, entry.text]),
+  );
+  return ordered.map((entry) => ({ ...entry, reader: readers.get(entry.reader) ?? entry.reader }));
+}
 
 // Worked out once for each change, since every finding's row asks.
 export let history = [];
@@ -33,16 +41,10 @@ export let standing = [];
 
 export function merge(more) {
   for (const entry of more) entries.set(entry.id, entry);
-  const ordered = [...entries.values()].sort((a, b) => a.time - b.time || (a.id < b.id ? -1 : 1));
-  const names = new Map(
-    ordered.filter(({ kind }) => kind === "name").map((entry) => [entry.reader, entry.text]),
-  );
-  history = ordered.map((entry) => ({ ...entry, reader: names.get(entry.reader) ?? entry.reader }));
+  history = inOrder(entries.values()).filter((entry) => !isOutdated(entry));
   const latest = new Map(history.map((entry) => [subject(entry), entry]));
-  standing = [...latest.values()].filter(
-    (entry) => entry.slide && (entry.text || entry.polygons?.length),
-  );
-  announce();
+  standing = [...latest.values()].filter((entry) => entry.text || entry.polygons?.length);
+  changes.dispatchEvent(new Event("change"));
 }
 
 export function keep(more) {
@@ -60,12 +62,13 @@ export function markSaved(ids) {
   }
 }
 
-// Its time is after all that it may replace, whatever the clocks of other machines say.
+// Its time is after all else on its slide, whatever the clocks of other machines say.
 // `draft` is an earlier entry of which it is only a longer form, as while typing.
 export function add(fields, draft) {
-  const entry = { id: uuid(), reader: reader.name, slide: "", key: "", text: "", ...fields };
-  const replaced = history.filter((other) => subject(other) === subject(entry));
-  entry.time = Math.max(Date.now(), (replaced.at(-1)?.time ?? 0) + 1);
+  const entry = { slide: "", key: "", text: "", ...fields, id: uuid() };
+  const last = history.findLast(({ slide = "" }) => slide === entry.slide);
+  entry.time = Math.max(Date.now(), (last?.time ?? 0) + 1);
+  entry.fingerprint = fingerprints.get(entry.slide) ?? "";
   if (draft && remember(PREFIX + entry.id, entry)) {
     markSaved([draft.id]);
     entries.delete(draft.id);
@@ -74,22 +77,11 @@ export function add(fields, draft) {
   return entry;
 }
 
-// A first name claims the work done so far. Any later one is another reader's.
-export function setReader(name) {
-  if (name === reader.name) return;
-  if (name && !reader.isNamed) add({ kind: "name", text: name });
-  reader = name ? { name, isNamed: true } : unnamed();
-  remember(READER, reader);
-  announce();
-}
-
-function readStorage() {
+export function readStorage() {
   const stored = recallAll(PREFIX);
   for (const entry of stored) unsaved.set(entry.id, entry);
-  reader = recall(READER) ?? reader;
   merge(stored);
 }
 
-addEventListener("storage", ({ key }) => key?.includes(site.id) && readStorage());
-addEventListener("pageshow", ({ persisted }) => persisted && readStorage());
+addEventListener("storage", ({ key }) => key?.includes(PREFIX) && readStorage());
 readStorage();

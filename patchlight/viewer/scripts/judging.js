@@ -1,22 +1,21 @@
 // Accepting or rejecting each finding, with one key.
-import { element, onKey } from "../../heatmaps/scripts/dom.js";
+import { element, once, onKey } from "../../heatmaps/scripts/dom.js";
 import {
   chooseFinding,
   current,
+  findingKey,
   findingRows,
   goToFinding,
   outlines,
 } from "../../heatmaps/scripts/findings.js";
-import { data } from "../../heatmaps/scripts/slide.js";
+import { data, shifted } from "../../heatmaps/scripts/slide.js";
 import { changes } from "./journal.js";
 import { site } from "./site.js";
-import { readersEntry, record, shifted } from "./slide_review.js";
+import { readersEntry, record } from "./slide_review.js";
 
 const CHOICES = { accepted: ["a", "Accept", "✓"], rejected: ["r", "Reject", "✗"] };
 let offered = -1;
-const keyOf = (index) =>
-  `${data.modelId} ${data.lesions[index].peak.join(" ")} ${data.lesions[index].name}`;
-const judgement = (index) => readersEntry("finding", keyOf(index))?.text;
+const judgement = (index) => readersEntry("finding", findingKey(index))?.text;
 const nextOpen = (after) =>
   data.lesions.findIndex((_, index) => index > after && !judgement(index));
 
@@ -26,7 +25,12 @@ function judge(index, text) {
     of_class: text === "accepted" ? name : site.background,
     polygons: shifted(polygons, -1),
   };
-  record("finding", { key: keyOf(index), text, ...(text && area) });
+  record(`judging lesion ${index + 1}`, {
+    kind: "finding",
+    key: findingKey(index),
+    text,
+    ...(text && area),
+  });
 }
 
 function judgeAndGoOn(text) {
@@ -57,7 +61,7 @@ function show() {
 export function addJudging() {
   findingRows.forEach((row, index) => {
     const buttons = Object.entries(CHOICES).map(([value, [, title, sign]]) => {
-      const onclick = () => judge(index, judgement(index) === value ? "" : value);
+      const onclick = once(() => judge(index, judgement(index) === value ? "" : value));
       return element(
         "button",
         { value, title, ariaLabel: `${title} lesion ${index + 1}`, onclick },

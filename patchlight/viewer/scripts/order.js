@@ -1,18 +1,11 @@
-// Previous and Next, in the order in which the reader last saw the list.
+// Previous and Next, through the list or table from which the reader came.
 import { byId, onKey } from "../../heatmaps/scripts/dom.js";
-import { recall, remember } from "../../heatmaps/scripts/memory.js";
+import { recall } from "../../heatmaps/scripts/memory.js";
 import { site } from "./site.js";
-
-const KEY = `order:${site.id}`;
-
-export function rememberOrder(slides) {
-  remember(KEY, slides);
-  remember(KEY, slides, "sessionStorage");
-}
 
 export function addSteps(slide) {
   const addresses = new Map(site.pages);
-  const listed = (recall(KEY, "sessionStorage") ?? recall(KEY) ?? []).filter((name) =>
+  const listed = (recall("order", "sessionStorage") ?? recall("order") ?? []).filter((name) =>
     addresses.has(name),
   );
   const order = listed.includes(slide) ? listed : [...addresses.keys()];

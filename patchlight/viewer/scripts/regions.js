@@ -1,62 +1,70 @@
-// The regions that readers have marked, on the map and as a list.
-import { byId, element, onKey } from "../../heatmaps/scripts/dom.js";
+// The regions that the reader has marked, on the map and as a list.
+import { byId, element, fill, once, onKey } from "../../heatmaps/scripts/dom.js";
 import { recall, remember } from "../../heatmaps/scripts/memory.js";
-import { at, map, patchZoom } from "../../heatmaps/scripts/slide.js";
+import { goTo, map, regionOutline, shifted } from "../../heatmaps/scripts/slide.js";
 import { toggleDrawing } from "./drawing.js";
-import { changes, reader, uuid } from "./journal.js";
+import { changes, uuid } from "./journal.js";
+import { outlineFault } from "./outlines.js";
 import { site } from "./site.js";
-import { record, shifted, visible } from "./slide_review.js";
+import { readersEntries, record } from "./slide_review.js";
 
-// None is a colour of the heatmap.
-const COLOURS = ["#0033cc", "#d50000", "#000000", "#ff7700", "#7a00cc", "#00707a"];
 const KEY = `region-class:${site.id}`;
+const CLASSES = site.region_colours.map(([name]) => name);
+const plain = (name) => name.toLowerCase().replace(/\s/g, "");
+const colours = new Map(site.region_colours.map(([name, colour]) => [plain(name), colour]));
 const drawn = L.layerGroup();
 
-function regionItem({ key, of_class: name, polygons, reader: author }) {
-  const place = [...byId("region-class").options].findIndex(({ value }) => value === name);
-  const color = COLOURS[place % COLOURS.length] ?? "#555555";
-  const points = shifted(polygons, 1).map((rings) =>
-    rings.map((ring) => ring.map(([x, y]) => at(x, y))),
+function classList({ key, of_class: name, polygons }, number) {
+  const options = [...new Set([...CLASSES, name])].map((value) =>
+    element("option", { value, selected: value === name }, value || "no class"),
   );
-  const style = { pane: "regions", color, weight: 2.5, fill: false, interactive: false };
-  const outline = L.polygon(points, style).addTo(drawn);
-  const onclick = () =>
-    map.fitBounds(outline.getBounds().pad(0.3), { maxZoom: patchZoom, animate: false });
+  const onchange = ({ target }) => {
+    record("the region's class", { kind: "region", key, of_class: target.value, polygons });
+    byId("regions").querySelectorAll("select")[number - 1].focus();
+  };
+  return element("select", { onchange, ariaLabel: `The class of region ${number}` }, ...options);
+}
+
+function regionItem(region, place) {
+  const color = colours.get(plain(region.of_class)) ?? site.other_colour;
+  const outline = regionOutline(region.polygons, { color }).addTo(drawn);
+  const remove = once(() => record("removing the region", { kind: "region", key: region.key }));
   const item = element(
     "li",
     {},
-    element("button", { onclick, className: "link" }, name || "no class"),
+    element("button", { onclick: () => goTo(outline), className: "link" }, `Region ${place + 1}`),
+    classList(region, place + 1),
+    element("button", { onclick: remove, className: "link remove" }, "Remove"),
   );
   item.style.borderColor = color;
-  const remove = element(
-    "button",
-    { onclick: () => record("region", { key }), className: "remove" },
-    "Remove",
-  );
-  item.append(author === reader.name ? remove : ` by ${author}`);
   return item;
 }
 
 function show() {
-  drawn.clearLayers();
-  byId("regions").replaceChildren(...visible("region").map(regionItem));
+  const regions = readersEntries("region");
+  const ids = regions.map(({ id }) => id);
+  fill(byId("regions"), ids, () => {
+    drawn.clearLayers();
+    return regions.map(regionItem);
+  });
 }
 
-function showDrawing(isDrawing) {
+function showDrawing(isDrawing, fault = "") {
   byId("draw").setAttribute("aria-pressed", isDrawing);
-  byId("how-to-draw").hidden = !isDrawing;
+  byId("drawing").hidden = !isDrawing;
+  const textContent = fault && `That outline is not kept: ${fault}.`;
+  Object.assign(byId("not-kept"), { textContent, hidden: !fault });
 }
 
 function draw() {
   showDrawing(true);
   toggleDrawing((ring) => {
-    showDrawing(false);
-    if (ring)
-      record("region", {
-        key: uuid(),
-        of_class: byId("region-class").value,
-        polygons: shifted([[ring]], -1),
-      });
+    const fault = ring && outlineFault(ring, 2 ** -map.getZoom());
+    showDrawing(false, fault);
+    if (!ring || fault) return;
+    const area = { of_class: byId("region-class").value, polygons: shifted([[ring]], -1) };
+    record("marking the region", { kind: "region", key: uuid(), ...area });
+    byId("regions").scrollTop = byId("regions").scrollHeight;
   });
 }
 
@@ -64,9 +72,12 @@ export function addRegions() {
   const list = byId("region-class");
   list.value = recall(KEY) ?? list.value;
   list.selectedIndex = Math.max(list.selectedIndex, 0);
-  list.onchange = () => [remember(KEY, list.value), list.blur()];
+  list.onchange = () => remember(KEY, list.value);
   byId("draw").onclick = draw;
   onKey("m", draw);
+  map.on("movestart", () => {
+    byId("not-kept").hidden = true;
+  });
   drawn.addTo(map);
   changes.addEventListener("change", show);
   show();

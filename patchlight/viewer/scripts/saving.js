@@ -1,19 +1,20 @@
 // Getting the reader's work out of the browser: to the server at once, or as one file.
-import { byId, element } from "../../heatmaps/scripts/dom.js";
-import { changes, isKept, keep, markSaved, merge, reader, setReader, unsaved } from "./journal.js";
+import { byId } from "../../heatmaps/scripts/dom.js";
+import { recall, remember } from "../../heatmaps/scripts/memory.js";
+import { changes, isKept, markSaved, merge, unsaved } from "./journal.js";
+import { addNaming } from "./naming.js";
+import { batch, download, load, SENT } from "./returned_file.js";
 import { site } from "./site.js";
 
 const RETRY_MS = 3000;
 const TYPING_MS = 1000;
 const MOST_A_REQUEST = 200;
-export const STOPPED =
+const STOPPED =
   "The viewer has stopped. Start 'patchlight view' again, and open the address that it prints.";
 let timer;
 let isSending = false;
 let problem = "";
-
-const batch = (entries) =>
-  JSON.stringify({ format_version: 1, pseudonyms: site.pseudonyms, entries });
+let showOthers;
 
 export async function ask(address, options) {
   const reply = await fetch(site.server + address, options).catch(() => null);
@@ -22,11 +23,17 @@ export async function ask(address, options) {
   return reply.json();
 }
 
+function stateOfCopy() {
+  const sent = new Set(recall(SENT));
+  if (!sent.size) return "Kept in this browser. When you are done, save the file and send it.";
+  return [...unsaved.keys()].every((id) => sent.has(id))
+    ? "Kept in this browser. The file that you saved last has all of your work."
+    : "Kept in this browser. Your last file lacks the latest work, so save it again.";
+}
+
 function showState() {
-  let text = site.server
-    ? "All is saved."
-    : "Kept in this browser. When you are done, save the file and send it.";
-  if (site.server && unsaved.size) text = "Saving…";
+  let text = unsaved.size ? "Saving…" : "All is saved.";
+  if (!site.server) text = stateOfCopy();
   if (problem)
     text = unsaved.size ? `Not saved yet, but kept in this browser. ${problem}` : problem;
   if (!isKept && unsaved.size)
@@ -34,13 +41,6 @@ function showState() {
   const isAtRisk = Boolean(problem) || (!isKept && unsaved.size > 0);
   Object.assign(byId("saved"), { textContent: text, className: isAtRisk ? "caution" : "quiet" });
   byId("download").hidden = Boolean(site.server) && !(isAtRisk && unsaved.size);
-  if (document.activeElement !== byId("reader"))
-    byId("reader").value = reader.isNamed ? reader.name : "";
-}
-
-function showProblem(error) {
-  problem = error.message;
-  showState();
 }
 
 async function send() {
@@ -55,6 +55,7 @@ async function send() {
       body: batch(sent),
       referrerPolicy: "same-origin",
     });
+    await showOthers();
     markSaved(sent.map(({ id }) => id));
     problem = "";
   } catch (error) {
@@ -65,56 +66,43 @@ async function send() {
   sendSoon(problem ? RETRY_MS : 0);
 }
 
-// Each request becomes a file, so a comment is not sent letter by letter.
+// Each request becomes a file, so a comment or a name is not sent letter by letter.
 function sendSoon(least) {
   clearTimeout(timer);
-  timer = setTimeout(
-    send,
-    Math.max(least, document.activeElement?.matches("textarea") ? TYPING_MS : 0),
-  );
+  const isTyping = document.activeElement?.matches("textarea, [type=text]");
+  timer = setTimeout(send, Math.max(least, isTyping ? TYPING_MS : 0));
 }
 
-function download() {
-  const href = URL.createObjectURL(
-    new Blob([batch([...unsaved.values()])], { type: "application/json" }),
-  );
-  element("a", { href, download: `review ${reader.name}.json` }).click();
-}
-
-async function load({ target }) {
+// Other tabs and readers may have saved more since.
+async function refresh(slide) {
   try {
-    const { pseudonyms, entries } = JSON.parse(await target.files[0].text());
-    if (pseudonyms !== site.pseudonyms || !entries.every(({ id }) => id)) throw new Error();
-    keep(entries);
-    const last = entries
-      .filter(({ kind }) => kind !== "name")
-      .sort((a, b) => a.time - b.time)
-      .at(-1);
-    if (last && !reader.isNamed) setReader(last.reader);
-  } catch {
-    Object.assign(byId("saved"), {
-      textContent: "That file is no review of this copy.",
-      className: "caution",
-    });
+    const address = slide ? `entries/${encodeURIComponent(slide)}` : "entries";
+    const [entries] = await Promise.all([ask(address), showOthers()]);
+    if (!unsaved.size) problem = "";
+    merge(entries);
+  } catch (error) {
+    problem = error.message;
+    showState();
   }
 }
 
-export async function addSaving(slide) {
-  byId("download").onclick = download;
-  byId("reader").onchange = ({ target }) => setReader(target.value.trim());
-  if (byId("load")) byId("load").onchange = load;
+// `others` shows the other readers' work anew, whenever it or this reader's may have changed.
+export async function addSaving(slide, others = () => {}) {
+  showOthers = others;
+  byId("download").onclick = () => [download(), showState()];
+  if (byId("load")) {
+    byId("load").onchange = load;
+    byId("loaded").textContent = recall("loaded", "sessionStorage");
+    remember("loaded", "", "sessionStorage");
+  }
   changes.addEventListener("change", showState);
   addEventListener("beforeunload", (event) => !isKept && unsaved.size && event.preventDefault());
   showState();
-  if (!site.server) return;
-  changes.addEventListener("change", () => sendSoon(0));
-  addEventListener("focusout", send);
-  // Other tabs and readers may have saved more since.
-  const refresh = () =>
-    ask(slide ? `entries/${encodeURIComponent(slide)}` : "entries").then((entries) => {
-      if (!unsaved.size) problem = "";
-      merge(entries);
-    }, showProblem);
-  addEventListener("focus", refresh);
-  await refresh();
+  if (site.server) {
+    changes.addEventListener("change", () => sendSoon(0));
+    addEventListener("focusout", send);
+    addEventListener("focus", () => refresh(slide));
+    await refresh(slide);
+  }
+  addNaming();
 }

@@ -1,33 +1,52 @@
-// This slide's entries, and adding to them.
+// The reader's entries on this slide: reading them, adding to them, and undoing that.
+import { byId, once, onKey } from "../../heatmaps/scripts/dom.js";
 import { data } from "../../heatmaps/scripts/slide.js";
-import { add, history, reader, standing } from "./journal.js";
+import { add, history, standing } from "./journal.js";
+import { readerId } from "./reader.js";
 import { site } from "./site.js";
 
-const isOwn = (entry) => entry.reader === reader.name;
-const isHere = (entry, kind) => entry.slide === data.slide && entry.kind === kind;
+// Each has what was done, in words, and the entries that would take it back.
+const steps = [];
+const isOwn = (entry, kind) =>
+  entry.slide === data.slide && entry.kind === kind && entry.reader === readerId;
 
-export const hasSeenCall = () =>
-  !site.pseudonyms || history.some((e) => isHere(e, "diagnosis") && isOwn(e));
+export const hasSeenCall = () => !site.pseudonyms || history.some((e) => isOwn(e, "diagnosis"));
 
-// Other readers' regions and comments are shown too, unless the reading is blind.
-export const visible = (kind) =>
-  standing.filter((e) => isHere(e, kind) && (isOwn(e) || !site.pseudonyms));
+// In the order in which they were first made, which an edit does not change.
+export const readersEntries = (kind) => standing.filter((entry) => isOwn(entry, kind));
 
 export const readersEntry = (kind, key = "") =>
-  visible(kind).find((entry) => isOwn(entry) && entry.key === key);
+  readersEntries(kind).find((entry) => (entry.key ?? "") === key);
 
-export function record(kind, fields, draft) {
-  return add(
-    { kind, slide: data.slide, model_id: data.modelId, had_seen_call: hasSeenCall(), ...fields },
-    draft,
-  );
+// For what cannot be undone, and for typing that goes on from a `draft`.
+export function enter(fields, draft) {
+  // A file that is saved before the call is shown must not give it away.
+  const call = hasSeenCall() || fields.kind === "diagnosis" ? (data.call ?? "") : "";
+  const about = { reader: readerId, slide: data.slide, model_id: data.modelId, call };
+  return add({ ...about, ...fields, had_seen_call: hasSeenCall() }, draft);
 }
 
-// Entries count from the corner of the slide's bounds, as QuPath does.
-export function shifted(polygons, sign) {
-  const point = ([x, y]) => [
-    Math.round(x + sign * data.corner[0]),
-    Math.round(y + sign * data.corner[1]),
-  ];
-  return polygons.map((rings) => rings.map((ring) => ring.map(point)));
+// One step that can be undone. Gives its last entry.
+export function record(words, ...entries) {
+  const before = entries.map(({ kind, key = "" }) => readersEntry(kind, key) ?? { kind, key });
+  steps.push({ words, before });
+  showUndo();
+  return entries.map((fields) => enter(fields)).at(-1);
+}
+
+function undo() {
+  for (const fields of steps.pop()?.before ?? []) enter(fields);
+  showUndo();
+}
+
+function showUndo() {
+  const title = steps.length ? `Undo ${steps.at(-1).words}` : "There is nothing to undo";
+  Object.assign(byId("undo"), { title, disabled: !steps.length });
+}
+
+export function addUndo() {
+  byId("undo").onclick = once(undo);
+  onKey("u", undo);
+  onKey("z", (event) => !event.shiftKey && undo(), { withControl: true });
+  showUndo();
 }

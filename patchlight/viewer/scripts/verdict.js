@@ -1,55 +1,50 @@
-// The reader's verdict on the call, their diagnosis, and their comments.
-import { byId, element, onKey } from "../../heatmaps/scripts/dom.js";
+// The reader's verdict on the call, and their diagnosis.
+import { byId, onKey } from "../../heatmaps/scripts/dom.js";
 import { data } from "../../heatmaps/scripts/slide.js";
-import { changes, reader, uuid } from "./journal.js";
+import { changes } from "./journal.js";
 import { site } from "./site.js";
-import { hasSeenCall, readersEntry, record, visible } from "./slide_review.js";
+import { enter, hasSeenCall, readersEntry, record } from "./slide_review.js";
 
+const box = byId("diagnosis");
 const verdict = () =>
   readersEntry("verdict")?.model_id === data.modelId ? readersEntry("verdict").text : "";
+// A verdict follows from a diagnosis only where that is one of the model's own calls.
+const verdictOf = (text) =>
+  site.diagnoses.length
+    ? [{ kind: "verdict", text: text && (text === data.call ? "agree" : "disagree") }]
+    : [];
 let draft;
 
 function setVerdict(text) {
-  if (!hasSeenCall()) return;
-  record("verdict", { text });
-  if (!site.diagnoses.length) return;
+  if (!hasSeenCall() || verdict() === text) return;
   const isTheCall = readersEntry("diagnosis")?.text === data.call;
-  if (text === "agree" && !isTheCall) record("diagnosis", { text: data.call });
-  if (text === "disagree" && isTheCall) record("diagnosis", { text: "" });
+  const entries = [{ kind: "verdict", text }];
+  if (site.diagnoses.length && isTheCall !== (text === "agree"))
+    entries.push({ kind: "diagnosis", text: isTheCall ? "" : data.call });
+  record("the verdict", ...entries);
 }
 
-// A blind diagnosis reveals the call and cannot be taken back, so a button must confirm it.
+// A blind one is kept at once as a choice, which can be changed until the call is shown.
 function setDiagnosis() {
-  const text = byId("diagnosis").value.trim();
-  if (!text && !hasSeenCall()) return;
-  record("diagnosis", { text });
-  if (site.diagnoses.length)
-    record("verdict", { text: text && (text === data.call ? "agree" : "disagree") });
+  const text = box.value.trim();
+  if (!hasSeenCall()) draft = enter({ kind: "choice", text }, draft);
+  else if (draft && box.matches("input")) draft = enter({ kind: "diagnosis", text }, draft);
+  else draft = record("the diagnosis", ...verdictOf(text), { kind: "diagnosis", text });
 }
 
-function typeComment() {
-  draft = record("comment", { key: draft?.key ?? uuid(), text: byId("comment").value }, draft);
-}
-
-function commentItem({ key, text, reader: author }) {
-  const item = element("li", {}, author === reader.name ? text : `${author}: ${text}`);
-  const onclick = () => record("comment", { key });
-  if (author === reader.name)
-    item.append(element("button", { onclick, className: "remove" }, "Remove"));
-  return item;
+function reveal() {
+  const text = box.value.trim();
+  if (hasSeenCall() || !text) return;
+  draft = undefined;
+  for (const fields of [{ kind: "diagnosis", text }, ...verdictOf(text)]) enter(fields);
 }
 
 function show() {
   for (const text of ["agree", "disagree"])
     byId(text).setAttribute("aria-pressed", verdict() === text);
-  byId("reveal").hidden = hasSeenCall();
-  const isTyping = byId("diagnosis").matches("input:focus");
-  if (hasSeenCall() && !isTyping) byId("diagnosis").value = readersEntry("diagnosis")?.text ?? "";
-  byId("comments").replaceChildren(
-    ...visible("comment")
-      .filter(({ key }) => key !== draft?.key)
-      .map(commentItem),
-  );
+  const given = readersEntry(hasSeenCall() ? "diagnosis" : "choice")?.text ?? "";
+  if (!box.matches("input:focus")) box.value = given;
+  Object.assign(byId("reveal"), { hidden: hasSeenCall(), disabled: !given });
 }
 
 export function addVerdict() {
@@ -57,12 +52,11 @@ export function addVerdict() {
     byId(text).onclick = () => setVerdict(text);
     onKey(key, () => setVerdict(text));
   }
-  byId("diagnosis").onchange = ({ target }) => {
-    if (hasSeenCall()) setDiagnosis();
-    if (hasSeenCall() && target.matches("select")) target.blur();
+  box[box.matches("input") ? "oninput" : "onchange"] = setDiagnosis;
+  box.onblur = () => {
+    draft = undefined;
   };
-  byId("reveal").onclick = setDiagnosis;
-  byId("comment").oninput = typeComment;
+  byId("reveal").onclick = reveal;
   changes.addEventListener("change", show);
   show();
 }
