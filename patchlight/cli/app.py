@@ -229,11 +229,12 @@ def export(
     ] = None,
     dry_run: Annotated[bool, Parameter(help="Only say the copy's size.", negative=())] = False,
 ) -> int:  # fmt: skip
-    """Write stored scores as pictures or tables, or as a copy to share with a pathologist."""
+    """Write stored results as pictures, tables, records or DICOM, or as a copy to share."""
     named = {"to": to, "slides": slides, "mpp": mpp, "top": top, "slide_folder": slide_folder}
     named |= {"size": size, "opacity": opacity, "side_by_side": side_by_side}
     named |= {"out": out, "blind": blind, "max_mb": max_mb, "dry_run": dry_run}
     homes = {"share": "index.html", "patches": "patches", "scores-tiff": "scores"}
+    homes |= {"json": "results", "dicom": "dicom"}
     written = sorted({homes.get(form, "heatmaps") for form in to})
     return print_result(_call(patchlight.export, folder, **named), *written, pending="not copied")
 

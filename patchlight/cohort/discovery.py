@@ -227,6 +227,9 @@ def walk(root: Path) -> Iterator[Path]:
             continue
         seen.add(here.resolve())
         outputs = OWN_SUBFOLDERS if OutputFolder(here).is_ours() else ()
+        if here.name == "dicom" and here != root:
+            exported = OutputFolder(here.parent).dicom_contents
+            folders[:] = [name for name in folders if not exported(name).exists()]
         skipped = (*outputs, *_LITTER_FOLDERS, "lost+found")
         folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in skipped)
         files += [name for name in folders if name.endswith(".zarr")]

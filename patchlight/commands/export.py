@@ -1,9 +1,10 @@
-"""`export`: stored patch scores in other forms."""
+"""`export`: stored predictions and patch scores in other forms."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from patchlight.atomic import atomic
@@ -12,6 +13,7 @@ from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writ
 from patchlight.commands.keywords import AnyPath, ExportForm
 from patchlight.commands.result import Result, summarise
 from patchlight.concurrency import available_cpus
+from patchlight.dicom.export import DicomExport, require_libraries
 from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.geojson import write_geojson
@@ -19,13 +21,15 @@ from patchlight.heatmaps.ome_tiff import write_blended, write_raw
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
+from patchlight.pipeline.prediction.records import slide_records, write_record
 from patchlight.pipeline.prediction.slide_files import located_outcomes, opened_slide, why_no_pixels
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.result import require_result
+from patchlight.store.slide_record import SlideRecord
 from patchlight.store.tables import write_table
-from patchlight.text import listing
+from patchlight.text import count, listing
 from patchlight.tiling.slide import Slide
 from patchlight.viewer.result import ShownResult
 from patchlight.viewer.shared_copy import SharedCopy
@@ -51,7 +55,7 @@ def export(
     dry_run: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Write stored patch scores in other forms, for all slides or those named. Encodes nothing.
+    """Write stored results in other forms, for all slides or those named. Encodes nothing.
 
     "share" writes a copy for a reader to `out`, or to share/ in the folder.
     """
@@ -76,12 +80,25 @@ def export(
         raise InputError("--size and --side-by-side are for the PNG. Add '--to png'.")
     style = OverlayStyle(size, opacity, side_by_side)
     outcomes = located_outcomes(output, moved)
-    names, results = _chosen(output, chosen), []
+    if "dicom" in formats:
+        require_libraries()
+    records = slide_records(output) if {"json", "dicom"} & set(formats) else {}
+    # A record comes first, so that a slide whose pixels are gone still has one.
+    able = {form: _able(form, output, records) for form in _WRITERS if form in formats}
+    names, results = _named(output, chosen, sorted(set().union(*able.values())), "scores"), []
+    if "json" in formats and (
+        bare := [s for s in names if s in records and not records[s].prediction]
+    ):
+        log.warning(
+            "There is no prediction for %s (%s); each one's record says why.",
+            count(len(bare), "slide"),
+            listing(bare),
+        )
     for name in names:
         outcome = outcomes.get(name) or Outcome(slide=name, path="", status="done")
         try:
-            job = _Export(output, PatchScores.load(output.scores(name)), outcome, mpp, top, style)
-            for form in formats:
+            job = _Export(output, outcome, records, mpp, top, style)
+            for form in (form for form in able if name in able[form]):
                 _WRITERS[form](job)
             results.append(outcome.with_status("done"))
         except PatchlightError as error:
@@ -117,33 +134,51 @@ def _share(copy: SharedCopy, out: Path, max_mb: float | None, dry_run: bool) -> 
     return summarise(out, outcomes)
 
 
-def _chosen(folder: OutputFolder, slides: Sequence[str]) -> list[str]:
-    scored = folder.scored_slides()
-    if not scored:
+def _able(form: str, folder: OutputFolder, records: Mapping[str, SlideRecord]) -> set[str]:
+    """The slides that have what a form is made from."""
+    if form == "json":
+        return set(records)
+    if form == "dicom":
+        return {slide for slide, record in records.items() if record.status == "done"}
+    return set(_scored(folder))
+
+
+def _scored(folder: OutputFolder) -> list[str]:
+    if not (scored := folder.scored_slides()):
         raise InputError(
             f"{folder.root} has no patch scores: its model scores no single patch, or its features "
             "had no geometry. '--to share' and 'view' still show its slides and calls."
         )
-    return _named(folder, slides, scored, "scores")
+    return scored
 
 
-def _named(folder: OutputFolder, slides: Sequence[str], scored: list[str], what: str) -> list[str]:
-    names = [name if name in scored else slide_name(name) for name in slides]
-    if unknown := [name for name in names if name not in scored]:
+def _named(folder: OutputFolder, slides: Sequence[str], known: list[str], what: str) -> list[str]:
+    names = [name if name in known else slide_name(name) for name in slides]
+    if unknown := [name for name in names if name not in known]:
         raise InputError(
-            f"{folder.root} has no {what} of {listing(unknown)}. It has {listing(scored)}."
+            f"{folder.root} has no {what} of {listing(unknown)}. It has {listing(known) or 'none'}."
         )
-    return names or scored
+    return names or known
 
 
 @dataclass(frozen=True)
 class _Export:
     folder: OutputFolder
-    scores: PatchScores
     outcome: Outcome
+    records: Mapping[str, SlideRecord]
     mpp: float
     top: int
     style: OverlayStyle
+
+    @cached_property
+    def scores(self) -> PatchScores:
+        return PatchScores.load(self.folder.scores(self.outcome.slide))
+
+    def json(self) -> None:
+        write_record(self.folder, self.records[self.outcome.slide])
+
+    def dicom(self) -> None:
+        DicomExport(self.folder, self.records[self.outcome.slide], self.outcome).write()
 
     def png(self) -> None:
         with self._slide() as slide, atomic(self._path(".png")) as private:
@@ -199,10 +234,12 @@ class _Export:
 
 
 _WRITERS: dict[str, Callable[[_Export], None]] = {
+    "json": _Export.json,
     "png": _Export.png,
     "ome-tiff": _Export.ome_tiff,
     "scores-tiff": _Export.scores_tiff,
     "geojson": _Export.geojson,
     "table": _Export.table,
     "patches": _Export.patches,
+    "dicom": _Export.dicom,
 }

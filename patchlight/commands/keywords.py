@@ -9,7 +9,9 @@ from patchlight.store.settings import TaskName, TimeUnit
 
 AnyPath = str | PathLike[str]
 AnyTable = AnyPath | DataFrame
-ExportForm = Literal["png", "ome-tiff", "scores-tiff", "geojson", "table", "patches", "share"]
+ExportForm = Literal[
+    "png", "ome-tiff", "scores-tiff", "geojson", "table", "patches", "json", "dicom", "share"
+]
 Several = str | Sequence[str]
 
 

@@ -31,7 +31,7 @@ def _plot(drift: Drift) -> "Plot":
     rows = -(-(len(drift.measures) + 1) // 2)
     figure = Figure((10, 0.6 + 1.9 * rows), layout="constrained")
     for number, name in enumerate(["slides", *drift.measures], 1):
-        axes = figure.add_subplot(rows, 2, number)
+        axes = figure.add_subplot(rows, 2, number, sharex=next(iter(figure.axes), None))
         _draw_lines(axes, drift, name)
         if name in drift.measures:
             _draw_marks(axes, drift, name)

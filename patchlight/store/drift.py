@@ -23,7 +23,7 @@ class Measure(Record):
     directions: tuple[str, str] = ("lower", "higher")
 
     def text(self, value: float | None) -> str:
-        return "" if value is None else f"{value:.0%}" if self.is_share else f"{value:.3g}"
+        return "" if value is None else f"{value:.0%}" if self.is_share else f"{value:.3f}"
 
 
 class Group(Record):
@@ -105,10 +105,10 @@ class Drift(Record):
         return [f"{self.statement(change)} {self._figures(change)}" for change in self.changes]
 
     def _figures(self, change: Change) -> str:
-        text = self.measures[change.measure].text
+        heading, text = (measure := self.measures[change.measure]).heading, measure.text
         trained = self.training.values.get(change.measure) if self.training else None
         return (
-            f"Up to the week of {change.last_week} it is {text(change.during)}, against "
+            f"{heading}: {text(change.during)} up to the week of {change.last_week}, against "
             f"{text(change.before)}{'' if trained is None else f' ({text(trained)} in training)'}. "
             "Find the cause, and have a pathologist check some of those calls."
         )

@@ -1,6 +1,8 @@
 """The names of everything in an output folder."""
 
+import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -110,6 +112,29 @@ class OutputFolder:
         heatmaps = [self.heatmap(slide, suffix) for suffix in DRAWN + EXPORTED]
         return [*heatmaps, self.raw_scores(slide), *self.top_patches(slide).glob("*.png")]
 
+    def record(self, slide: str) -> Path:
+        return self.home / "results" / f"{slide}.json"
+
+    def dicom(self, slide: str) -> Path:
+        return self.home / "dicom" / slide
+
+    def dicom_contents(self, slide: str) -> Path:
+        """It lies apart, so that a slide's folder holds nothing but what is to be sent."""
+        return self.home / "dicom" / ".contents" / f"{slide}.json"
+
+    def remove_prediction(self, slide: str) -> None:
+        if self.prediction(slide).exists():
+            self.remove_exports(slide)
+            self.prediction(slide).unlink(missing_ok=True)
+
+    def remove_exports(self, *slides: str) -> None:
+        """Remove the records and DICOM results of predictions that no longer hold."""
+        for slide in slides:
+            if not is_foreign(self.record(slide)):
+                self.record(slide).unlink(missing_ok=True)
+            if self.dicom_contents(slide).exists():
+                shutil.rmtree(self.dicom(slide) / "results", ignore_errors=True)
+
     def is_ours(self) -> bool:
         has_records = self.manifest.is_file() or self.result.is_file()
         return self.has_own_config() or (has_records and self.outcomes.is_dir())
@@ -144,6 +169,14 @@ def check_writable(root: Path) -> None:
         raise InputError(
             f"{root} cannot be written: {error.strerror}. Choose another folder with --out."
         ) from error
+
+
+def is_foreign(record: Path) -> bool:
+    """Whether another program's JSON lies in the place of a slide's record."""
+    try:
+        return "intended_use" not in dict(json.loads(record.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+        return False
 
 
 def is_whole(path: Path) -> bool:

@@ -88,6 +88,7 @@ def forget_slides(folder: OutputFolder, slides: Collection[str]) -> None:
     """Remove every trace of slides that have neither features nor a prediction."""
     for slide in slides:
         folder.outcome(slide).unlink(missing_ok=True)
+        folder.remove_exports(slide)
     if (asked := read_manifest(folder)).keys() & slides:
         Manifest(slides={s: path for s, path in asked.items() if s not in slides}).save(
             folder.manifest

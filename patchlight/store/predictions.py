@@ -107,6 +107,7 @@ class SlidePrediction(Record):
     listed_patient: str | None = None
     findings: SlideFindings | None = None
     predicted_at: datetime | None = None
+    predicted_by: str | None = None
     covariates: Covariates = Field(default_factory=dict)
     is_ranked_in_fold: bool = False
 

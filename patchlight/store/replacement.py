@@ -53,6 +53,7 @@ def _move_in(successor: Path, folder: OutputFolder) -> None:
     names = RESULT_FOLDERS + RESULT_FILES  # result.json is the first to go and the last to come.
     if new.is_dir():
         old.mkdir(exist_ok=True)
+        folder.remove_exports(*(path.stem for path in folder.prediction_files()))
         for name in reversed(names):
             if (folder.root / name).exists():
                 (folder.root / name).replace(old / name)

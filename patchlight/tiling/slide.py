@@ -126,6 +126,10 @@ class Slide:
         self.close()
 
 
+def header_of(slide: Slide) -> Header:
+    return slide._header
+
+
 def canvas_of(slide: Slide) -> Canvas:
     return Canvas(slide.qupath_corner, slide.bounds, slide._header.glass)
 

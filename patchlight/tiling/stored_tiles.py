@@ -94,18 +94,23 @@ def check_end(data: bytes) -> None:
         raise ValueError("a stored tile ends in zeros, as after a download that was cut short")
 
 
-def _jpeg_decoder(page: tifffile.TiffPage, reduction: int) -> Callable[[bytes], Pixels]:
+def whole_jpeg(page: tifffile.TiffPage) -> Callable[[bytes], bytes]:
+    """What makes one of the page's stored tiles a JPEG file that stands alone."""
     # A tile does not declare its colour space reliably, so the container's tag decides: the tile's
     # own application markers give way to an Adobe marker that says what the tag says.
     is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
     head = b"\xff\xd8\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + bytes([is_ycbcr])
     if page.jpegtables:
         head += _without_application_markers(page.jpegtables)[:-2]
+    return lambda data: head + _without_application_markers(data)
+
+
+def _jpeg_decoder(page: tifffile.TiffPage, reduction: int) -> Callable[[bytes], Pixels]:
+    whole = whole_jpeg(page)
     width, height = page.tilewidth // reduction, page.tilelength // reduction
 
     def decode(data: bytes) -> Pixels:
-        stream = head + _without_application_markers(data)
-        return simplejpeg.decode_jpeg(stream, min_width=width, min_height=height, strict=True)
+        return simplejpeg.decode_jpeg(whole(data), min_width=width, min_height=height, strict=True)
 
     return decode
 

@@ -3,11 +3,12 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import date
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from patchlight.pipeline.prediction.dates import week_of
 from patchlight.pipeline.prediction.sustained import Test, sustained_runs
 from patchlight.store.drift import UNKNOWN_SCANNER, Change, Drift, Group, Measure, TrainingCohort
 from patchlight.store.model_info import ModelInfo
@@ -56,16 +57,6 @@ class _Slide:
     values: dict[str, float]
 
 
-def now() -> datetime:
-    """The local time with its offset, so that weeks are the lab's own."""
-    return datetime.now().astimezone().replace(microsecond=0)
-
-
-def week_of(moment: datetime) -> date:
-    """The Monday on which the week begins."""
-    return moment.date() - timedelta(moment.weekday())
-
-
 def scanner_name(outcome: Outcome) -> str:
     return outcome.scanner or UNKNOWN_SCANNER
 
@@ -102,7 +93,7 @@ def measure_drift(
             week = prediction.predicted_at and week_of(prediction.predicted_at)
             slides.append(_slide(task, outcome, prediction, week))
         elif outcome.status in ("failed", "no_tissue"):
-            week = (earlier and earlier.unpredicted.get(outcome.slide)) or week_of(now())
+            week = (earlier and earlier.unpredicted.get(outcome.slide)) or week_of()
             unpredicted[outcome.slide] = week
             slides.append(_slide(task, outcome, None, week))
     watched = _watched(task, predictions.values())

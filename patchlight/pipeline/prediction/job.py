@@ -3,11 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
 
 from patchlight.atomic import until_settled
 from patchlight.cohort.covariates import new_covariates
@@ -18,7 +15,8 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.cautions import metrics_of, with_cautions
-from patchlight.pipeline.prediction.drift import measure_drift, now, with_training_cohort
+from patchlight.pipeline.prediction.dates import dated
+from patchlight.pipeline.prediction.drift import measure_drift, with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import (
     drawing_threads,
     remove_heatmaps,
@@ -100,6 +98,7 @@ class PredictionJob:
             folder = folder.staged(digest(record.asked))
         elif is_replacing:
             clear_tables(folder)
+            folder.remove_exports(*(path.stem for path in folder.prediction_files()))
             remove_stale_heatmaps(folder, self.info.model_id, spare=cohort)
         write_config(folder.config, self.settings)
         record.save(folder.result)
@@ -117,7 +116,7 @@ class PredictionJob:
         )
         for slide in features.outcomes.keys() - features.files.keys():
             if name_problem(slide) is None:
-                folder.prediction(slide).unlink(missing_ok=True)
+                folder.remove_prediction(slide)
         write_outcomes(folder, features.outcomes.values())
         try:
             damaged = self._predict(folder, plan, stored) if plan.patients else {}
@@ -173,10 +172,11 @@ class PredictionJob:
                 predictor.predict(bags, patient, slides, plan.covariates) if slides else []
             ):
                 earlier = stored.get(prediction.slide)
-                facts = {"predicted_at": _date(prediction, earlier)}
-                prediction = prediction.model_copy(
-                    update=self._facts(plan, prediction, slides) | facts
+                prediction = dated(prediction, earlier).model_copy(
+                    update=self._facts(plan, prediction, slides)
                 )
+                if not (earlier and earlier.predicted_at == prediction.predicted_at):
+                    folder.remove_exports(prediction.slide)
                 if prediction.slide in plan.companions:
                     prediction = prediction.model_copy(
                         update={"findings": stored[prediction.slide].findings}
@@ -209,13 +209,6 @@ class PredictionJob:
 def _said_on_maps(prediction: SlidePrediction) -> object:
     """What a slide's heatmaps tell that depends on more than its features and the model."""
     return prediction.patient_in_training, prediction.covariates, list(prediction.of_slide.risks)
-
-
-def _date(prediction: SlidePrediction, earlier: SlidePrediction | None) -> datetime | None:
-    """A slide that is only scored again, for its patient or a lost heatmap, keeps its date."""
-    if earlier and np.allclose(earlier.of_slide.logits, prediction.of_slide.logits, 1e-4, 1e-4):
-        return earlier.predicted_at
-    return now()
 
 
 def _require_whole(staged: OutputFolder) -> None:

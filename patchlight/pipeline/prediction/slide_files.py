@@ -33,14 +33,19 @@ def open_slide(outcome: Outcome, threads: int = 1, direct: bool = False) -> Slid
 
     `direct` pays only for long reads, since each first checks itself against OpenSlide.
     """
-    with suppress(OSError, SlideError):
-        path = Path(outcome.path)
-        if path.is_file() and (
-            not outcome.inputs or outcome.inputs.fingerprint == fingerprint(path)
-        ):
+    with suppress(SlideError):
+        if is_as_scored(outcome):
             # People see these pixels, so they get the colours that the scanner meant.
-            return Slide(path, mpp=outcome.mpp, threads=threads, icc=True, direct=direct)
+            return Slide(outcome.path, mpp=outcome.mpp, threads=threads, icc=True, direct=direct)
     return None
+
+
+def is_as_scored(outcome: Outcome) -> bool:
+    """Whether the slide's file is there, and is still the one that was scored."""
+    with suppress(OSError):
+        if (path := Path(outcome.path)).is_file():
+            return not outcome.inputs or outcome.inputs.fingerprint == fingerprint(path)
+    return False
 
 
 def opened_slide(outcome: Outcome, threads: int = 1) -> AbstractContextManager[Slide | None]:

@@ -17,6 +17,7 @@ from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.with_table import with_table
+from patchlight.pipeline.prediction.dates import dated
 from patchlight.pipeline.prediction.drift import with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
@@ -32,7 +33,7 @@ from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import INFO_FILE, find_model
 from patchlight.store.outcomes import write_outcomes, write_slides_table
-from patchlight.store.predictions import write_predictions
+from patchlight.store.predictions import read_predictions, write_predictions
 from patchlight.store.replacement import replace_result
 from patchlight.store.result import (
     UNRECORDED,
@@ -140,7 +141,8 @@ class TrainingJob:
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
             metrics = out_of_fold.cross_validation_metrics(study, saved, predictions)
         request.check_folder()
-        write_predictions(folder, predictions)
+        stored = read_predictions(folder, saved.info.model_id)
+        write_predictions(folder, (dated(p, stored.get(p.slide)) for p in predictions))
         write_config(folder.config, request.settings)
         info = saved.info
         if folder.home != folder.root:  # A model that is only mended stays as it is.

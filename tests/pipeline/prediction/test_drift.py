@@ -19,9 +19,8 @@ FIFTH_WEEK = "2026-02-02"
 
 
 def set_week(monkeypatch, week):
-    for module in ("job", "drift"):
-        name = f"patchlight.pipeline.prediction.{module}.now"
-        monkeypatch.setattr(name, lambda: START + timedelta(weeks=week))
+    name = "patchlight.pipeline.prediction.dates.now"
+    monkeypatch.setattr(name, lambda: START + timedelta(weeks=week))
 
 
 def stream(info, change=lambda week, scanner: {}, seed=0, weeks=8, each=20, scanners="A"):

@@ -1,0 +1,24 @@
+"""UIDs, and users' text within DICOM's limits."""
+
+import hashlib
+import json
+import uuid
+
+from patchlight.store.records import digest
+
+UTF_8 = "ISO_IR 192"
+LONGEST_TEXT = 64
+
+
+def uid(*parts: object) -> str:
+    """The same for the same parts. Under the root 2.25, a UUID needs no registration."""
+    hashed = hashlib.sha256(json.dumps(["patchlight", *parts], sort_keys=True).encode()).digest()
+    return f"2.25.{uuid.UUID(bytes=hashed[:16], version=5).int}"
+
+
+def short(text: str, most_bytes: int = LONGEST_TEXT) -> str:
+    """Text as one short value. Two texts that have to be changed for that stay apart."""
+    plain = "".join(c if c.isprintable() and c != "\\" else "_" for c in text)
+    if plain == text and len(text.encode()) <= most_bytes:
+        return text
+    return f"{plain.encode()[: most_bytes - 9].decode(errors='ignore')}~{digest(text)[:8]}"
