@@ -13,6 +13,7 @@ PARTS = (
     "heatmap",
     "viewer",
     "memory",
+    "dicom",
 )
 
 if __name__ == "__main__":

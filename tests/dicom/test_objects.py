@@ -123,6 +123,17 @@ def test_a_conversion_keeps_the_scanners_pixels_and_openslide_reads_it(exported)
     assert mean_error(*small) < 2
 
 
+def test_each_level_of_a_larger_slide_shows_the_same_picture(large_result, tmp_path):
+    out = shutil.copytree(large_result, tmp_path / "out")
+    patchlight.export(out, to="dicom")
+    converted = openslide.OpenSlide(out / "dicom" / "large" / "slide" / "level-0.dcm")
+    original = openslide.OpenSlide(large_result.parent / "large.tiff")
+    assert converted.level_dimensions == original.level_dimensions
+    for level in (1, 2):
+        whole = ((0, 0), level, original.level_dimensions[level])
+        assert mean_error(*(np.asarray(s.read_region(*whole)) for s in (converted, original))) < 3
+
+
 def test_dciodvfy_finds_no_error(exported, task_folders):
     paths = [p for out in (exported, *task_folders.values()) for p in out.glob("dicom/**/*.dcm")]
     verdicts = {path: verified(path) for path in paths}

@@ -18,7 +18,7 @@ from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
 _UP = (1,)
-_STAIN = Test(least_ratio=0.05)
+_STAIN = Test(least_ratio=0.1)
 
 
 class _Watched(NamedTuple):
@@ -26,15 +26,15 @@ class _Watched(NamedTuple):
     test: Test
 
 
-_FAILED = _Watched(
+FAILED = _Watched(
     Measure(heading="Failed", subject="the share of slides that fail", is_share=True),
     Test(is_rate=True, signs=_UP),
 )
-_NOVELTY = _Watched(
-    Measure(heading="Novelty", subject="the slides' novelty"), Test(least_ratio=0.1, signs=_UP)
+NOVELTY = _Watched(
+    Measure(heading="Novelty", subject="the slides' novelty"), Test(least_ratio=0.2, signs=_UP)
 )
 # By their names in an outcome. They do not depend on the model.
-_QUALITY = {
+QUALITY = {
     "stain_density": _Watched(
         Measure(heading="Stain density", subject="the stain", directions=("paler", "darker")),
         _STAIN,
@@ -134,13 +134,13 @@ def _watched(task: Task, predictions: Iterable[SlidePrediction]) -> dict[str, _W
             )
             for call in task.display.positives(prediction.of_slide)
         } or {"predicted": _Watched(number, Test())}
-    return {"failed": _FAILED, **of_calls, "novelty": _NOVELTY, **_QUALITY}
+    return {"failed": FAILED, **of_calls, "novelty": NOVELTY, **QUALITY}
 
 
 def _slide(
     task: Task, outcome: Outcome, prediction: SlidePrediction | None, week: date | None
 ) -> _Slide:
-    values = {name: getattr(outcome, name) for name in _QUALITY}
+    values = {name: getattr(outcome, name) for name in QUALITY}
     values["failed"] = outcome.status == "failed"
     if prediction:
         calls = task.display.positives(prediction.of_slide)
@@ -157,7 +157,7 @@ def _comparable(info: ModelInfo) -> TrainingCohort | None:
     if (cohort := info.training_cohort) is None or cohort.model_id == info.model_id:
         return cohort
     parts = {"values": cohort.values.items(), "quartiles": cohort.quartiles.items()}
-    kept = {part: {k: v for k, v in items if k in _QUALITY} for part, items in parts.items()}
+    kept = {part: {k: v for k, v in items if k in QUALITY} for part, items in parts.items()}
     return cohort.model_copy(update=kept)
 
 

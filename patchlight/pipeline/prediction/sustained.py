@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-FEWEST_BEFORE = 10
+FEWEST_WEEKS_BEFORE, FEWEST_SLIDES_BEFORE = 2, 10
 # A folder is tested in many weeks, measures and scanners, so one test must seldom be wrong.
 RUN_P_VALUE, REST_P_VALUE = 0.0002, 0.01
-# With many slides, each week's batch of stain differs significantly. A change must also be large:
-# so many robust standard deviations of the earlier slides, or so much in Cohen's h for a rate.
-LEAST_DEVIATIONS, LEAST_H = 1.0, 0.3
+# With many slides, each week's batch of stain differs significantly, so a change must also be
+# large. For a rate that is in Cohen's h, and for a number with no true zero in standard deviations.
+LEAST_H, LEAST_DEVIATIONS = 0.3, 0.5
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Test:
     is_rate: bool = False
     is_share: bool = False
     least_ratio: float = 0.0
-    least_difference: float = 1e-9
+    least_difference: float = 0.0
     signs: tuple[int, ...] = (-1, 1)
 
     def level(self, values: NDArray) -> float:
@@ -46,8 +46,8 @@ class Test:
         old, new = self.level(before), self.level(after)
         if self.is_rate:
             return 2 * (math.asin(math.sqrt(new)) - math.asin(math.sqrt(old))) / LEAST_H
-        spread = 1.4826 * float(np.median(np.abs(before - np.median(before))))
-        least = max(LEAST_DEVIATIONS * spread, self.least_ratio * abs(old), self.least_difference)
+        least = max(self.least_ratio * abs(old), self.least_difference)
+        least = least or LEAST_DEVIATIONS * float(before.std()) or 1e-9
         return (new - old) / least
 
     def p_value(self, before: NDArray, after: NDArray, sign: int) -> float:
@@ -74,7 +74,8 @@ def sustained_runs(weeks: Sequence[NDArray], test: Test) -> Iterator[Run]:
     """The runs in these weeks' values. A run's weeks do not count as earlier weeks afterwards."""
     before, index = np.empty(0), 0
     while index < len(weeks):
-        run = _run_from(index, weeks, before, test) if len(before) >= FEWEST_BEFORE else None
+        is_enough = index >= FEWEST_WEEKS_BEFORE and len(before) >= FEWEST_SLIDES_BEFORE
+        run = _run_from(index, weeks, before, test) if is_enough else None
         before = np.concatenate([before, *weeks[index : run.first if run else index + 1]])
         index = (run.last if run else index) + 1
         if run:
