@@ -42,7 +42,7 @@ config.enforce_valid_values = False
 config.future_behavior(False)
 
 _ENCODER = Encoder.create_for_settings(JpegSettings(quality=QUALITY))
-_UPRIGHT = ImageCoordinateSystem.default_for(180, ImageType.VOLUME)
+_UPRIGHT = ImageCoordinateSystem.default_for(0, ImageType.VOLUME)
 # Older archives know only the basic table of frames, which ends at 4 GB.
 MOST_BYTES_FOR_BASIC_TABLE = 3_500_000_000
 

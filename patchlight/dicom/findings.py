@@ -10,7 +10,7 @@ from pydicom import Dataset
 from pydicom.sr.codedict import codes
 
 from patchlight.dicom.names import short
-from patchlight.dicom.series import NO_UNITS, SQUARE_MM, Series, own_code
+from patchlight.dicom.series import GREEN, NO_UNITS, SQUARE_MM, Series, own_code
 from patchlight.dicom.source import Source
 from patchlight.heatmaps.lesions import Findings, Lesion
 from patchlight.store.slide_record import INTENDED_USE
@@ -23,7 +23,7 @@ _MEASURES = {
     "false_alarm_rate": (own_code("False-alarm rate"), NO_UNITS),
     "number": (own_code("Finding number"), NO_UNITS),
 }
-_GREEN, _GREY = (0, 135, 70), (150, 150, 150)
+_GREY = highdicom.color.CIELabColor.from_rgb(150, 150, 150)
 
 
 def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
@@ -47,7 +47,7 @@ def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
             algorithm_type="AUTOMATIC",
             algorithm_identification=series.algorithm,
             measurements=_measurements(lesions),
-            display_color=highdicom.color.CIELabColor.from_rgb(*(_GREY if is_faint else _GREEN)),
+            display_color=_GREY if is_faint else GREEN,
         )
 
     made = highdicom.ann.MicroscopyBulkSimpleAnnotations(

@@ -13,7 +13,7 @@ from pydicom import Dataset
 from pydicom.sr.codedict import codes
 
 from patchlight.dicom.names import short
-from patchlight.dicom.series import NO_UNITS, Series, own_code
+from patchlight.dicom.series import GREEN, NO_UNITS, Series, own_code
 from patchlight.dicom.source import Source
 from patchlight.heatmaps.backdrop import TILE_PX
 from patchlight.heatmaps.layers import Layer, main_layer
@@ -102,6 +102,7 @@ def _segmentation(probabilities: dict[str, NDArray], raster: _Raster, series: Se
             algorithm_identification=series.algorithm,
             tracking_id=short(name),
             tracking_uid=series.uid("segment", number),
+            display_color=GREEN if len(probabilities) == 1 else None,
         )
         for number, name in enumerate(probabilities, 1)
     ]

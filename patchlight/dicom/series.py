@@ -15,6 +15,7 @@ from patchlight.store.slide_record import SlideRecord
 SCHEME = "99PATCHLIGHT"
 NO_UNITS = Code("1", "UCUM", "no units")
 SQUARE_MM = Code("mm2", "UCUM", "square millimeter")
+GREEN = highdicom.color.CIELabColor.from_rgb(0, 135, 70)
 # Viewers list series by number, and a scanner's own come first.
 SERIES_NUMBERS = {"report": 900, "findings": 901, "heatmap": 902}
 

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 
 # The name of a slide that is no DICOM object stands in for its patient's id, under this issuer.
 ISSUER = "patchlight"
-# The label is to the left, which viewers show without turning the picture.
-UPRIGHT = [0, -1, 0, -1, 0, 0]
+# Viewers that turn a slide's label to the right show this orientation as it is stored.
+UPRIGHT = [0, 1, 0, 1, 0, 0]
 _PER_FRAME = Tag("PerFrameFunctionalGroupsSequence")
 _MAY_BE_EMPTY = (
     *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),

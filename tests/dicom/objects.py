@@ -42,6 +42,9 @@ def write_series(folder, pixels, steps=(1, 4), **changes):
         IssuerOfTheSpecimenIdentifierSequence=[],
         SpecimenPreparationSequence=[],
     )
+    brightfield = dataset(
+        CodeValue="111744", CodingSchemeDesignator="DCM", CodeMeaning="Brightfield illumination"
+    )
     for step in steps:
         level = np.asarray(Image.fromarray(pixels).reduce(step))
         (height, width), padded = level.shape[:2], np.pad(level, ((0, TILE), (0, TILE), (0, 0)))
@@ -81,7 +84,9 @@ def write_series(folder, pixels, steps=(1, 4), **changes):
             TotalPixelMatrixRows=height,
             TotalPixelMatrixFocalPlanes=1,
             SharedFunctionalGroupsSequence=[dataset(PixelMeasuresSequence=[measures])],
-            OpticalPathSequence=[dataset(OpticalPathIdentifier="1")],
+            OpticalPathSequence=[
+                dataset(OpticalPathIdentifier="1", IlluminationTypeCodeSequence=[brightfield])
+            ],
             NumberOfOpticalPaths=1,
             DimensionOrganizationType="TILED_FULL",
             NumberOfFrames=len(tiles),
