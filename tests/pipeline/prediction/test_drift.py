@@ -145,6 +145,10 @@ def test_a_paler_stain_from_week_5_is_a_caution_everywhere(trained, tmp_path, mo
     weeks = [(week["slides"], week["failed"]) for week in metrics["drift"]["weeks"]]
     assert weeks == [(4, 1)] + [(3, 0)] * 7
     assert metrics["drift"]["training"]["values"]["called_tumor"] == 0.5
+    patchlight.export(out, to="json")
+    for path in (out / "results").iterdir():
+        own = json.loads(path.read_text())["cautions"]
+        assert any(caution.startswith(text) for text in own) == (int(path.name[1]) >= 4)
 
 
 def test_a_slide_keeps_its_date_until_it_changes(trained, new_cohort, tmp_path, monkeypatch):
