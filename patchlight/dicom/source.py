@@ -81,6 +81,7 @@ def read_header(path: Path, slide: str, mpp: float) -> Dataset:
     for keyword in _MAY_BE_EMPTY:
         if not re.fullmatch(_FORMS.get(keyword, ".+"), str(header.get(keyword) or "")):
             setattr(header, keyword, None)
+    _complete_specimen(header, slide)
     if assumed := _complete_geometry(header, mpp):
         log.warning(
             "%s states no %s, so a viewer may not lay the results over it.",
@@ -109,6 +110,16 @@ def without_image(slide: str, identity: str) -> Dataset:
     header.SOPClassUID = VLWholeSlideMicroscopyImageStorage
     header.SeriesInstanceUID = header.SOPInstanceUID = uid(identity, "absent")
     return header
+
+
+def _complete_specimen(header: Dataset, slide: str) -> None:
+    """Results copy what is said of the specimen, and must not inherit its gaps."""
+    for specimen in header.get("SpecimenDescriptionSequence", ()):
+        header.setdefault("ContainerIdentifier", specimen.get("SpecimenIdentifier") or short(slide))
+        header.setdefault("IssuerOfTheContainerIdentifierSequence", [])
+        header.setdefault("ContainerTypeCodeSequence", [])
+        specimen.setdefault("IssuerOfTheSpecimenIdentifierSequence", [])
+        specimen.setdefault("SpecimenPreparationSequence", [])
 
 
 def _complete_geometry(header: Dataset, mpp: float) -> list[str]:

@@ -13,7 +13,7 @@ from patchlight import InputError
 from patchlight.cohort.discovery import find_slides
 from patchlight.dicom.findings import _one_ring
 from patchlight.dicom.names import short
-from tests.cohorts import by_slide, read_csv, snapshot, train, write_bags
+from tests.cohorts import by_slide, read_csv, snapshot, train, write_bags, write_csv
 from tests.dicom.conftest import AWKWARD, lopsided
 from tests.dicom.objects import (
     PATIENT,
@@ -251,6 +251,18 @@ def test_a_header_that_is_flawed_is_exported_with_a_note(trained, tmp_path, capl
     assert not patchlight.export(tmp_path / "out", to="dicom").failed
     assert "states no orientation or origin" in caplog.text
     assert results(tmp_path / "out", "4")["heatmap-1"].TotalPixelMatrixColumns == 1000 // 8
+
+
+def test_real_slides_give_valid_objects(trained, data, tmp_path):
+    names = ("CMU-1-Small-Region.svs", "tcga-cr-7395-01a-01-ts1.svs", "lymph-node-29um.dcm")
+    rows = [{"slide": name, "path": data / "slides" / name, "mpp": 0.25} for name in names]
+    table = write_csv(tmp_path / "slides.csv", rows)
+    predict(trained, table, tmp_path / "out", labels=table)
+    assert patchlight.export(tmp_path / "out", to="dicom").counts["done"] == 3
+    assert not any(verified(path)[1] for path in tmp_path.glob("out/dicom/**/*.dcm"))
+    converted = tmp_path / "out" / "dicom" / "CMU-1-Small-Region" / "slide" / "level-0.dcm"
+    slides = map(openslide.OpenSlide, (converted, rows[0]["path"]))
+    assert np.array_equal(*(slide.read_region((0, 0), 0, slide.dimensions) for slide in slides))
 
 
 def test_a_finer_level_that_arrives_later_is_the_same_slide(trained, tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 from patchlight.errors import SlideError
 from patchlight.pipeline.cautions import cautions_of, metrics_of, tiling_cautions
+from patchlight.pipeline.extraction.slide_notes import enlargement_note
 from patchlight.pipeline.prediction.dates import week_of
 from patchlight.pipeline.prediction.drift import scanner_name
 from patchlight.pipeline.prediction.summary import slide_summary
@@ -121,6 +122,8 @@ class _Result:
                 yield caution
         yield from self.doubts.get(outcome.slide, ())
         yield from [outcome.reason] * bool(outcome.damaged_patches)
+        if outcome.inputs and (note := enlargement_note([outcome], outcome.inputs.mpp)):
+            yield note
         if not self.is_training:
             yield from tiling_cautions(self.info, [outcome])
             yield from [SHIFTED] * (prediction.novelty_limit > 1)
