@@ -72,6 +72,11 @@ def _sentences(record: SlideRecord) -> Iterator[tuple[str, str]]:
     yield "Intended use", INTENDED_USE
     yield "Target", f"{record.target} ({record.task})"
     yield "Call", str(record.prediction)
+    for name, value in record.covariates.items():
+        yield (
+            "The call, but not the heatmap, also rests on",
+            f"{name}: {'unknown' if value is None else value}",
+        )
     yield from (
         ("Not ruled out", name) for name in record.prediction_set or () if name != record.prediction
     )

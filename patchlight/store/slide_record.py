@@ -69,7 +69,9 @@ class SlideRecord(_Published):
     prediction_set: tuple[str, ...] | None = None
     """The classes that cannot be ruled out."""
     values: dict[str, float | str | None] = {}
-    """The task's other columns of predictions.csv, such as `risk`, `score`, `lower` and `upper`."""
+    """The task's other columns of predictions.csv, such as `risk`, `risk_3y` and `score`."""
+    covariates: dict[str, float | str | None] = {}
+    """What the call rests on besides the image. Null is unknown, and counts as the average."""
     novelty: float | None = None
     """Over 1, the slide is unlike those that the model was trained on."""
     lesions: tuple[Finding, ...] | None = None

@@ -7,7 +7,8 @@ import pytest
 import patchlight
 from docs.make_schema import PATH, text
 from patchlight.cohort.discovery import fingerprint
-from tests.cohorts import by_slide, read_csv
+from tests.cohorts import TASK_SETTINGS, by_slide, read_csv, train, write_csv, write_outcome_bags
+from tests.dicom.objects import results, said
 from tests.store.test_stored_studies import STORED, unpacked
 
 VALIDATOR = jsonschema.Draft202012Validator(json.loads(PATH.read_text()))
@@ -101,6 +102,21 @@ def test_each_task_has_its_own_numbers(task_folders):
         == list(of["multilabel"]["thresholds"])
         == ["ER", "TP53"]
     )
+
+
+def test_covariates_and_absolute_risks_reach_the_record_and_the_report(tmp_path):
+    rows = write_outcome_bags(tmp_path, 60)
+    train(tmp_path, **TASK_SETTINGS["survival"], covariate="age", horizon="1y", epochs=2)
+    table = write_csv(tmp_path / "new.csv", [rows[0] | {"age": ""}, rows[1]])
+    out = tmp_path / "new"
+    patchlight.predict(tmp_path / "out", tmp_path / "bags", labels=table, only_listed=True, out=out)
+    patchlight.export(out, to=["json", "dicom"])
+    unknown, known = (records(out)[slide] for slide in ("s000", "s001"))
+    assert (unknown["covariates"], known["covariates"]) == ({"age": None}, {"age": rows[1]["age"]})
+    assert ["has no age" in " ".join(r["cautions"]) for r in (unknown, known)] == [True, False]
+    risk = pytest.approx(float(by_slide(out / "predictions.csv")["s001"]["risk_1y"]), rel=1e-4)
+    assert known["values"]["risk_1y"] == risk
+    assert dict(said(results(out, "s001")["report"]))["risk_1y"] == risk
 
 
 @pytest.mark.parametrize("release", ["v1", "v2"])

@@ -1,5 +1,6 @@
 """When, and by which release, a slide was predicted."""
 
+from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 
 import numpy as np
@@ -21,7 +22,20 @@ def week_of(moment: datetime | None = None) -> date:
 
 def dated(prediction: SlidePrediction, earlier: SlidePrediction | None) -> SlidePrediction:
     """A slide that is only scored again, for its patient or a lost heatmap, keeps its date."""
-    stamp = {"predicted_at": now(), "predicted_by": VERSION}
-    if earlier and np.allclose(earlier.of_slide.logits, prediction.of_slide.logits, 1e-4, 1e-4):
-        stamp = earlier.model_dump(include=set(stamp))
-    return prediction.model_copy(update=stamp)
+    is_same = earlier and np.allclose(
+        earlier.of_slide.logits, prediction.of_slide.logits, 1e-4, 1e-4
+    )
+    return prediction.model_copy(update=_stamp(earlier if is_same else None))
+
+
+def dated_together(
+    predictions: Iterable[SlidePrediction], earlier: Iterable[SlidePrediction]
+) -> list[SlidePrediction]:
+    """A training's predictions have one date, which any that is left of them still tells."""
+    stamp = _stamp(next(iter(earlier), None))
+    return [prediction.model_copy(update=stamp) for prediction in predictions]
+
+
+def _stamp(kept: SlidePrediction | None) -> dict[str, object]:
+    new = {"predicted_at": now(), "predicted_by": VERSION}
+    return kept.model_dump(include=set(new)) if kept else new

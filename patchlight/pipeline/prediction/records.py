@@ -29,8 +29,16 @@ SHIFTED = (
     "This cohort has shifted: most of its slides are unlike those that the model was trained on. "
     "Check it against labels from this cohort before relying on its probabilities and threshold."
 )
-# What a training found out about its model. The rest of its metrics is about its figures.
-_OF_MODEL = ("map_check", "sites", "ink_alone_auroc", "columns")
+OUTLIER = "This slide also stands out from the rest of that cohort."
+# The cautions of these parts of the metrics are about certain slides, or about the figures alone.
+_NOT_OF_MODEL = (
+    "drift",
+    "predictions_id",
+    "labels_changed_after_call",
+    "marks",
+    "patch",
+    "has_patients",
+)
 
 
 def slide_records(folder: OutputFolder) -> dict[str, SlideRecord]:
@@ -68,10 +76,14 @@ class _Result:
     @cached_property
     def of_model(self) -> list[str]:
         """The cautions that concern every slide."""
+        ignored = (*_NOT_OF_MODEL, *["columns"] * (not self.is_training))
+
+        def pruned(metrics: Metrics) -> Metrics:
+            beneath = {str(index): pruned(part) for index, part in enumerate(metrics.evaluations)}
+            return metrics.without(*ignored, "evaluation") | Metrics(other_endpoints=beneath)
+
         about = metrics_of(self.info, self.task, "prediction")
-        kept = _OF_MODEL if self.is_training else ["map_check"]
-        found = self.metrics.without(*self.metrics.model_fields_set.difference(kept))
-        return cautions_of(about | found, self.info, [], [])
+        return cautions_of(about | pruned(self.metrics), self.info, [], [])
 
     def record(self, outcome: Outcome, prediction: SlidePrediction | None) -> SlideRecord:
         about: dict[str, Any] = {
@@ -87,7 +99,9 @@ class _Result:
             return SlideRecord(**about, status=status, reason=reason, patchlight_version=VERSION)
         return SlideRecord(
             **about,
-            **prediction.model_dump(include={"patient", "predicted_at", "fold", "novelty"}),
+            **prediction.model_dump(
+                include={"patient", "predicted_at", "fold", "novelty", "covariates"}
+            ),
             **self._call(prediction),
             **(_findings(prediction.findings) if prediction.findings else {}),
             status="done",
@@ -98,7 +112,6 @@ class _Result:
     def _call(self, prediction: SlidePrediction) -> dict[str, Any]:
         call, display = prediction.of_slide, self.task.display
         cells = display.cells(call)
-        folds = {fold.name: fold.calibration for fold in self.info.folds}
         said = call.model_dump(include={"prediction", "threshold", "prediction_set"})
         # A regression's cell is the number that its call rounds.
         exact = (
@@ -109,9 +122,7 @@ class _Result:
         others = {k: v for k, v in cells.items() if k not in said and not k.startswith("p_")}
         return said | {
             "probabilities": {k[2:]: v for k, v in cells.items() if k.startswith("p_")},
-            "thresholds": display.thresholds(
-                folds.get(prediction.fold or "", self.info.calibration)
-            ),
+            "thresholds": display.thresholds(self.info.fitted_for(prediction.fold).deciding),
             "values": exact | others,
         }
 
@@ -126,7 +137,8 @@ class _Result:
             yield note
         if not self.is_training:
             yield from tiling_cautions(self.info, [outcome])
-            yield from [SHIFTED] * (prediction.novelty_limit > 1)
+        if prediction.novelty_limit > 1:
+            yield from [SHIFTED, *[OUTLIER] * bool(prediction.is_outlier)]
         if (drift := self.metrics.drift) and prediction.predicted_at:
             place = (week_of(prediction.predicted_at), scanner_name(outcome))
             yield from (drift.statement(c) for c in drift.changes if c.concerns(*place))

@@ -17,7 +17,7 @@ from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.with_table import with_table
-from patchlight.pipeline.prediction.dates import dated
+from patchlight.pipeline.prediction.dates import dated_together
 from patchlight.pipeline.prediction.drift import with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
@@ -142,7 +142,7 @@ class TrainingJob:
             metrics = out_of_fold.cross_validation_metrics(study, saved, predictions)
         request.check_folder()
         stored = read_predictions(folder, saved.info.model_id)
-        write_predictions(folder, (dated(p, stored.get(p.slide)) for p in predictions))
+        write_predictions(folder, dated_together(predictions, stored.values()))
         write_config(folder.config, request.settings)
         info = saved.info
         if folder.home != folder.root:  # A model that is only mended stays as it is.
