@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from patchlight.cohort.discovery import annotated_slide
@@ -9,8 +10,10 @@ from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writ
 from patchlight.commands.keywords import AnyPath
 from patchlight.commands.result import Result
 from patchlight.errors import InputError
+from patchlight.pipeline.prediction.heatmap_files import renew_page
 from patchlight.report.page import write_report
 from patchlight.report.readers import Readers
+from patchlight.store.outcomes import read_outcomes
 from patchlight.store.result import require_result
 from patchlight.store.reviews import ReadersWork
 from patchlight.text import count, listing, same_text
@@ -47,6 +50,10 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
     update_files(result, {entry.slide for entry in work.entries} - {""})
     write_report(output)
     readers = Readers.read(output, result.task, result.info.model_id)
+    for slide, outcome in read_outcomes(output).items():
+        if slide in readers.slides:
+            with suppress(InputError):  # Its scores are damaged, as `status` and `view` tell.
+                renew_page(output, outcome)
     metrics = {
         "readers": {name: figures.document() for name, figures in readers.with_model.items()},
         "between_readers": [pair.document() for pair in readers.pairs],

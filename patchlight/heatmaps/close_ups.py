@@ -14,7 +14,7 @@ from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.slide import Slide, stored_pixels
 
-LARGEST_SIDE_PX, PATCH_SIDE_PX, QUALITY = 1100, 300, 80
+LARGEST_SIDE_PX, PATCH_SIDE_PX, QUALITY = 1100, 300, 70
 # A lesion gets this many times the pixels of a faint candidate.
 LESION_SHARE = 4
 UNSEEN_ENLARGEMENT = 1.25

@@ -28,13 +28,17 @@ PATCHES_A_SIDE = 8
 MOST_PICTURES = 48
 # The page's size would otherwise grow with the classes. The likeliest are kept.
 MOST_CLASSES = 8
-# The findings' pictures then take up to about 3 MB.
-CLOSE_UP_PIXELS = 10_000_000
+# What the findings' pictures share, which keeps a page small enough to be mailed.
+CLOSE_UP_PIXELS = 8_000_000
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
 
 
 def write_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop, path: Path) -> None:
     path.write_text(render_page(scores, slide, backdrop), encoding="utf-8")
+
+
+def shows_reviews(path: Path) -> bool:
+    return b'<section id="readers"' in path.read_bytes()
 
 
 def render_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop | None = None) -> str:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.reviews import Review
-from patchlight.store.tables import write_rows
+from patchlight.store.tables import write_table
 
 
 def write_reviews_table(
     path: Path, reviews: Iterable[Review], predictions: Mapping[str, SlidePrediction]
 ) -> None:
-    write_rows(path, [_row(review, predictions.get(review.slide)) for review in reviews])
+    rows = [_row(review, predictions.get(review.slide)) for review in reviews]
+    columns = dict.fromkeys(column for row in rows for column in row) or ("slide", "reader")
+    write_table(path, list(columns), rows)
 
 
 def _row(review: Review, now: SlidePrediction | None) -> dict[str, object]:

@@ -18,7 +18,7 @@ from patchlight.tiling.reader import Canvas
 DEEPEST_NESTING = 32
 # Untangling an outline takes far longer than its crossings grow, and cannot be interrupted.
 MOST_CROSSINGS = 1000
-_SIDES_AT_ONCE = 16
+_SIDES_AT_ONCE, _MEETINGS_A_SIDE = 16, 5
 # A line is an outline if its ends are no further apart than this share of its length.
 WIDEST_GAP = 0.05
 _RULER = "line drawn as a ruler or arrow"
@@ -88,7 +88,7 @@ def valid_area(shape: shapely.Geometry) -> shapely.Geometry:
         raise ValueError("it has coordinates that are no place on a slide")
     if not shape.is_valid and _is_tangled(shape):
         raise TangledError(
-            f"an outline crosses itself more than the limit of {MOST_CROSSINGS:,} times"
+            f"an outline crosses or retraces itself more than the limit of {MOST_CROSSINGS:,} times"
         )
     # "structure" fills a loop that a freehand outline makes, where the default would cut a hole.
     return shapely.make_valid(shape, method="structure", keep_collapsed=False)
@@ -106,11 +106,14 @@ def _is_tangled(shape: shapely.Geometry) -> bool:
         along, ends = first[:, 1:] - first[:, :1], second - first[:, :1]
         return (along[..., 0] * ends[..., 1] - along[..., 1] * ends[..., 0]).prod(axis=1) < 0
 
+    # Going over one line again and again crosses nothing, but takes as long to untangle.
+    meetings_left = _MEETINGS_A_SIDE * len(sides) + 500 * MOST_CROSSINGS
     for start in range(0, len(sides), _SIDES_AT_ONCE):
         some, near = tree.query(tree.geometries[start : start + _SIDES_AT_ONCE])
         first, second = sides[start + some], sides[near]
         crossings += int(np.sum(straddle(first, second) & straddle(second, first)))
-        if crossings > 2 * MOST_CROSSINGS:  # Each is met from both of its sides.
+        meetings_left -= len(near)
+        if crossings > 2 * MOST_CROSSINGS or meetings_left < 0:  # Each is met from both its sides.
             return True
     return False
 

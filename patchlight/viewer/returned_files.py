@@ -1,5 +1,6 @@
 """The files that readers send back from a shared copy: finding them, and telling whose they are."""
 
+import zipfile
 from pathlib import Path
 
 from patchlight.cohort.discovery import walk
@@ -35,6 +36,10 @@ def is_returned(path: Path) -> bool:
 
 def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
     """A file's entries, under the slides' own names. One from another study is refused."""
+    if zipfile.is_zipfile(path):
+        raise InputError(
+            "It is an archive or an Office document. Unpack it, and give the review in it."
+        )
     try:
         batch = parse_record(Batch, read_text(path, LARGEST_ANNOTATION_BYTES), path)
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -22,7 +22,7 @@ from patchlight.viewer.review_files import area_of, is_as_written, write_regions
 
 log = logging.getLogger(__name__)
 
-TANGLED = f"with an outline that crosses itself more than the limit of {MOST_CROSSINGS:,} times"
+TANGLED = f"that crosses or retraces itself more than the limit of {MOST_CROSSINGS:,} times"
 
 
 class Joined(NamedTuple):

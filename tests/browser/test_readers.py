@@ -84,6 +84,7 @@ def test_a_file_with_the_name_typed_last_goes_on_in_another_browser(
 ):
     page = open_case(open_copy(visit, blind), "Case 1")
     read_blind(page, "normal")
+    expect(page.locator("#saved")).to_contain_text("Give your name")
     give_name(page, "Reader A")
     page = load_file(open_copy(another_browser(), blind), send_back(page, tmp_path))
     expect(page.locator("#reader")).to_have_value("Reader A")

@@ -117,6 +117,7 @@ def test_a_bad_file_is_named_and_the_rest_are_taken(trained_copy, tmp_path):
         "cut short": batch(region(0))[:40],
         "this folder lacks": batch(region(0, slide="other")),
         "blind copy whose key": batch(region(0), pseudonyms="abc"),
+        "Unpack it": b"PK\x05\x06" + bytes(18),
         "Upgrade patchlight": batch(format_version=9),
     }
     for name, content in files.items():
@@ -151,7 +152,7 @@ def test_regions_with_no_area_off_the_slide_or_past_the_limit_are_named_and_the_
 ):
     scribble = np.random.default_rng(0).integers(0, 500, (100_000, 2)).tolist()
     line, bow = [[0, 0], [50, 50], [100, 100]], [[0, 0], [100, 100], [100, 0], [0, 100]]
-    drawn = [region(0, polygons=[[ring]]) for ring in (scribble, line, bow)]
+    drawn = [region(0, polygons=[[ring]]) for ring in (scribble, line, bow, bow * 25_000)]
     (why,) = returned(trained_copy, *drawn, region(5000)).failed.values()
     assert "the limit of 1,000 times" in why
     assert "1 region with no area" in caplog.text
@@ -194,3 +195,11 @@ def test_a_log_of_format_version_1_is_tied_to_the_files_that_it_finds(trained_co
     outcome["inputs"]["fingerprint"] = "another file's"
     path.write_text(json.dumps(outcome))
     assert "s01 by A" in patchlight.collect(trained_copy).metrics["cautions"][0]
+
+
+def test_a_page_that_cannot_show_reviews_is_drawn_again_once_it_has_some(trained_copy):
+    pages = [trained_copy / "heatmaps" / f"{slide}.html" for slide in ("s01", "s02")]
+    for page in pages:
+        page.write_text("<html></html>")
+    returned(trained_copy, entry("verdict", text="agree"))
+    assert ['id="readers"' in page.read_text() for page in pages] == [True, False]

@@ -10,7 +10,7 @@ from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
-from patchlight.heatmaps.page import write_page
+from patchlight.heatmaps.page import shows_reviews, write_page
 from patchlight.heatmaps.scores import PatchScores, stored_ids
 from patchlight.pipeline.prediction.slide_files import opened_slide
 from patchlight.store.folder import DRAWN, OutputFolder, is_whole
@@ -58,6 +58,19 @@ def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) 
         write_geojson(scores, private, whole=False)
     with atomic(folder.scores(scores.slide)) as private:
         scores.save(private)
+
+
+def renew_page(folder: OutputFolder, outcome: Outcome) -> None:
+    """Write a page of an earlier release again, since that cannot show reviews."""
+    path = folder.heatmap(outcome.slide, ".html")
+    if not path.exists() or shows_reviews(path):
+        return
+    with opened_slide(outcome) as slide:
+        if slide:  # Without it, the page would lose its sharp pictures.
+            scores = PatchScores.load(folder.scores(outcome.slide))
+            backdrop = whole_slide(scores.overview, slide, OverlayStyle.size_px)
+            with atomic(path) as private:
+                write_page(scores, slide, backdrop, private)
 
 
 def remove_heatmaps(folder: OutputFolder, slide: str) -> None:

@@ -3,6 +3,7 @@ import { byId } from "../../heatmaps/scripts/dom.js";
 import { recall, remember } from "../../heatmaps/scripts/memory.js";
 import { changes, isKept, markSaved, merge, unsaved } from "./journal.js";
 import { addNaming } from "./naming.js";
+import { nameOf, readerId } from "./reader.js";
 import { batch, download, load, SENT } from "./returned_file.js";
 import { site } from "./site.js";
 
@@ -25,6 +26,8 @@ export async function ask(address, options) {
 
 function stateOfCopy() {
   const sent = new Set(recall(SENT));
+  if (!nameOf(readerId))
+    return "Kept in this browser. Give your name above, then save the file and send it.";
   if (!sent.size) return "Kept in this browser. When you are done, save the file and send it.";
   return [...unsaved.keys()].every((id) => sent.has(id))
     ? "Kept in this browser. The file that you saved last has all of your work."
