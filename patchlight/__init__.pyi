@@ -6,8 +6,10 @@ from .commands.demo import demo as demo
 from .commands.doctor import Finding as Finding, doctor as doctor
 from .commands.encoders import Preset as Preset, encoders as encoders
 from .commands.evaluate import evaluate as evaluate
+from .commands.explore import explore as explore, similar as similar
 from .commands.export import export as export
 from .commands.extract import extract as extract, tile as tile
+from .commands.notebook import plot_heatmap as plot_heatmap, to_anndata as to_anndata
 from .commands.predict import predict as predict
 from .commands.reading import (
     Model as Model,

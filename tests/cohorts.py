@@ -173,3 +173,40 @@ def write_outcome_bags(folder, count=90, first=0):
         )
     write_csv(folder / "labels.csv", rows)
     return rows
+
+
+def planted_bags(folder):
+    """bags/ of 8 x 8 patches from 30 patients at three sites. Gives each slide's true shares.
+
+    Each site shifts the features. Only C has folds, and only s06 and s07, of one patient, have ink.
+    """
+    (folder / "bags").mkdir(parents=True)
+    kinds, rng = ["stroma", "fat", "tumour", "fold", "ink"], np.random.default_rng(0)
+    rows, shares, shuffled = [], {}, rng.permutation(30) % 2
+    for index in range(60):
+        slide, patient = f"s{index:02d}", index // 2
+        odds = np.array([3, 2, 2 * (patient % 2), 2 * (patient % 3 == 2), 0]) * rng.uniform(
+            0.8, 1.2, 5
+        )
+        of_patch = rng.choice(5, 64, p=odds / odds.sum())
+        of_patch[: 56 * (patient == 3)] = 4
+        features = rng.normal(0, 0.4, (64, 32))
+        features[:, :20] += 5 * np.eye(5).repeat(4, axis=1)[of_patch]
+        features[:, 20:26] += 0.25 * np.eye(3).repeat(2, axis=1)[patient % 3]
+        with h5py.File(folder / "bags" / f"{slide}.h5", "w") as file:
+            file["features"], file.attrs["kinds"] = features.astype(np.float32), of_patch
+            file["coords"] = 32 * np.indices((8, 8)).reshape(2, -1).T
+            file["coords"].attrs["patch_size_level0"] = 32
+        shares[slide] = np.bincount(of_patch, minlength=5) / 64
+        rows.append(
+            {
+                "slide": slide,
+                "patient": f"p{patient}",
+                "label": ("normal", "tumor")[patient % 2],
+                "site": "ABC"[patient % 3],
+                "shuffled": "xy"[shuffled[patient]],
+                "age": 40 + patient,
+            }
+        )
+    write_csv(folder / "labels.csv", rows)
+    return pandas.DataFrame.from_dict(shares, orient="index", columns=kinds)

@@ -14,6 +14,7 @@ PARTS = (
     "viewer",
     "memory",
     "dicom",
+    "exploring",
 )
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 import patchlight
 from patchlight.cli import summaries
+from patchlight.cli.exploring import print_exploration, print_hits
 from patchlight.cli.flags import with_flags
 from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
 from patchlight.cli.terminal import reporting, say
@@ -20,10 +21,12 @@ from patchlight.commands.keywords import (
     CompareKeywords,
     EncodeKeywords,
     EvaluateKeywords,
+    ExploreKeywords,
     ExportForm,
     ExtractKeywords,
     PredictKeywords,
     RunKeywords,
+    SimilarKeywords,
     SubmitKeywords,
     TileKeywords,
     TrainKeywords,
@@ -53,6 +56,8 @@ Model = Annotated[
     Path, Parameter(help="The output folder of train, run or calibrate, or its model/.")
 ]
 NewSlides = Annotated[Path, Parameter(help="Slides as for run, or features as for train.")]
+Explored = Annotated[Path, Parameter(help="Any output folder, or a folder of feature files.")]
+Descriptions = Annotated[Path | None, Parameter(help="A table: slide, patient and any columns.")]
 
 
 def _call(command: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -179,6 +184,29 @@ def compare(
     """Compare results on the same patients, with paired differences."""
     result = _call(patchlight.compare, *folders, out=out, labels=labels, config=config, **settings)
     return summaries.print_comparison(result)
+
+
+@app.command(sort_key=8.3)
+@with_flags(ExploreKeywords)
+def explore(
+    features: Explored, /, *, out: Out, labels: Descriptions = None, config: Config = None,
+    **settings: Any,
+) -> int:  # fmt: skip
+    """Map a cohort's slides and tissue types and, for a trained folder, what drives its model."""
+    result = _call(patchlight.explore, features, labels=labels, out=out, config=config, **settings)
+    return print_exploration(result)
+
+
+@app.command(sort_key=8.6)
+@with_flags(SimilarKeywords)
+def similar(
+    features: Explored, /, *,
+    slide: Annotated[str, Parameter(help="The slide to look for, by its name.")],
+    out: Out, labels: Descriptions = None, config: Config = None, **settings: Any,
+) -> int:  # fmt: skip
+    """Find other patients' slides that are like a slide, or their patches like a place in it."""
+    named = {"slide": slide, "labels": labels, "out": out, "config": config}
+    return print_hits(_call(patchlight.similar, features, **settings, **named))
 
 
 @app.command(sort_key=9)

@@ -13,6 +13,7 @@ ExportForm = Literal[
     "png", "ome-tiff", "scores-tiff", "geojson", "table", "patches", "json", "dicom", "share"
 ]
 Several = str | Sequence[str]
+Place = str | Sequence[float]
 
 
 class _Table(TypedDict, total=False):
@@ -150,6 +151,32 @@ class CompareKeywords(_Table, total=False):
 class EvaluateKeywords(CompareKeywords, _Figures, total=False):
     annotation_class: Several | None
     annotation_value: Several
+
+
+class _Exploring(_Import, total=False):
+    target: Several | None
+    slide_column: str | None
+    patient_column: str | None
+    sheet: str | None
+    slide_table: AnyPath | None
+    where: Several
+    classes: Several
+    recode: Several
+    missing: Several
+    only_listed: bool
+    site: str | None
+    by: Several
+    workers: int | None
+
+
+class ExploreKeywords(_Exploring, total=False):
+    clusters: int | None
+    seed: int
+
+
+class SimilarKeywords(_Exploring, total=False):
+    at: Place | None
+    top: int
 
 
 class SubmitKeywords(RunKeywords, total=False):

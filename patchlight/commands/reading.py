@@ -1,5 +1,7 @@
 """Reading what patchlight has stored, for researchers who go on in Python."""
 
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -8,11 +10,14 @@ from numpy.typing import NDArray
 
 from patchlight.commands.arguments import as_path
 from patchlight.commands.keywords import AnyPath
-from patchlight.errors import InputError
-from patchlight.features.feature_set import find_features
+from patchlight.errors import InputError, SlideError
+from patchlight.features.feature_set import FeatureSet
+from patchlight.features.foreign import ForeignFile
+from patchlight.features.reopening import features_behind, relocated
 from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.scores import PatchScores, shares
 from patchlight.models.devices import resolve_devices
+from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import find_model
 from patchlight.store.result import require_result
@@ -24,10 +29,15 @@ if TYPE_CHECKING:
     from patchlight.models.inference import BagScores
     from patchlight.pipeline.prediction.saved_model import SavedModel
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class SlideFeatures:
-    """A slide's (N, D) features, and its patches' level-0 corners and side if those are known."""
+    """A slide's (N, D) features, and its patches' level-0 corners and side if those are known.
+
+    A file that states no side gives its coordinates as they are.
+    """
 
     features: NDArray[np.float32]
     coords: NDArray[np.int64] | None
@@ -84,40 +94,68 @@ def load_model(folder: AnyPath, *, model_class: str | None = None, device: str =
     return Model(SavedModel.load(path, info, resolve_devices(device)[0]))
 
 
-def read_features(source: AnyPath, slide: str | None = None) -> SlideFeatures:
-    """A slide's features from its file, or by its name from a folder such as `train` takes."""
-    stored = find_features(as_path(source))
-    name = (
-        next(iter(stored.outcomes)) if slide is None and len(stored.outcomes) == 1 else str(slide)
-    )
-    if name not in stored.files:
-        outcome = stored.outcomes.get(name)
-        reason = outcome.reason if outcome else f"It has {listing(stored.files)}."
-        raise InputError(f"{source} has no features of the slide {slide!r}. {reason}")
-    return _read(stored.files[name])
+def read_features(
+    source: AnyPath,
+    slide: str | None = None,
+    *,
+    slide_mpp: float | None = None,
+    footprint_px: int | None = None,
+) -> SlideFeatures:
+    """A slide's features from its file, or by its name from a folder such as `train` takes.
+
+    The keywords are for other tools' files, as --slide-mpp and --footprint-px are.
+    """
+    stored = located(source, slide_mpp, footprint_px)
+    is_alone = slide is None and len(stored.outcomes) == 1
+    return slide_features(stored, source, next(iter(stored.outcomes)) if is_alone else str(slide))
 
 
 def read_scores(folder: AnyPath, slide: str) -> dict[str, NDArray]:
     """A slide's patch scores by column, as `export --to table` writes them."""
-    require_result(as_path(folder))
-    output = OutputFolder(as_path(folder))
-    if slide not in (scored := output.scored_slides()):
-        raise InputError(
-            f"{output.root} has no scores of '{slide}'. It has {listing(scored) or 'none'}."
-        )
-    return PatchScores.load(output.scores(slide)).table()
+    return stored_scores(folder, slide).table()
 
 
 def slide_embeddings(source: AnyPath, model: Model | None = None) -> dict[str, NDArray[np.float32]]:
     """One vector for each slide that has features: their mean, or a `model`'s weighted mean."""
-    files = find_features(as_path(source)).files
+    files = features_behind(as_path(source)).files
     if model is None:
         return {slide: file[:].mean(axis=0) for slide, file in files.items()}
     return {slide: model.embed(_read(file)) for slide, file in files.items()}
 
 
+def located(source: AnyPath, slide_mpp: float | None, footprint_px: int | None) -> FeatureSet:
+    settings = resolve_settings({"slide_mpp": slide_mpp, "footprint_px": footprint_px})
+    return relocated(features_behind(as_path(source)), None, settings)
+
+
+def slide_features(stored: FeatureSet, source: AnyPath, slide: str) -> SlideFeatures:
+    if slide not in stored.files:
+        outcome = stored.outcomes.get(slide)
+        reason = outcome.reason if outcome else f"It has {listing(stored.files)}."
+        raise InputError(f"{source} has no features of the slide {slide!r}. {reason}")
+    bag = _read(file := stored.files[slide])
+    if bag.coords is None and isinstance(file, ForeignFile) and file.stated.side_um:
+        log.warning("The coordinates of %s are in microns. For pixels, give slide_mpp=.", slide)
+    return bag
+
+
+def stored_scores(folder: AnyPath, slide: str) -> PatchScores:
+    require_result(as_path(folder))
+    output = OutputFolder(as_path(folder))
+    if slide not in (scored := output.scored_slides()):
+        none = "none, as its features have no places or its model scores no single patch"
+        raise InputError(
+            f"{output.root} has no scores of '{slide}'. It has {listing(scored) or none}."
+        )
+    return PatchScores.load(output.scores(slide))
+
+
 def _read(file: StoredFeatures) -> SlideFeatures:
-    if file.why_no_layout:
-        return SlideFeatures(file[:], None, None)
-    layout = file.layout()
-    return SlideFeatures(file[:], layout.coords, layout.footprint_px)
+    if not file.why_no_layout:
+        layout = file.layout()
+        return SlideFeatures(file[:], layout.coords, layout.footprint_px)
+    # A bare file lacks only the side of its patches.
+    if isinstance(file, ForeignFile) and file.stated.has_coords and not file.stated.side_um:
+        with suppress(SlideError):
+            return SlideFeatures(file[:], file.layout().coords, None)
+    return SlideFeatures(file[:], None, None)

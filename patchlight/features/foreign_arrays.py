@@ -48,6 +48,7 @@ def arrays_in(path: Path) -> Iterator[tuple[Any, Any]]:
 
 
 def _chosen(arrays: Mapping[str, Any], kind: type) -> tuple[Any, Any]:
+    arrays = dict(arrays.items())  # Each look-up in an HDF5 file is slow, and a vain one slower.
     names = [name for name in _NAMES if isinstance(arrays.get(name), kind)]
     names = names or [name for name in arrays if name != "coords" and not name.startswith("att")]
     if len(names) != 1 or not isinstance(arrays[names[0]], kind):

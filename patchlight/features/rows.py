@@ -61,10 +61,13 @@ class RowPlaces:
             raise ValueError("it has changed while it was being read")
         size = self.width * self.dtype.itemsize
         run = self.first_rows.searchsorted(rows, "right") - 1
+        offsets = self.offsets[run] + (rows - self.first_rows[run]) * size
+        if len(rows) and (np.diff(offsets) == size).all():  # One read is far quicker than a map.
+            values = np.fromfile(self.path, self.dtype, len(rows) * self.width, offset=offsets[0])
+            return values.reshape(len(rows), self.width)
         at_each_byte = np.lib.stride_tricks.sliding_window_view(
             np.memmap(self.path, mode="r"), size
         )
-        offsets = self.offsets[run] + (rows - self.first_rows[run]) * size
         return at_each_byte[offsets].view(self.dtype)
 
 

@@ -1,6 +1,7 @@
 """Every setting, with its default and its limits. The command line's help is made from these."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Final, Literal
 
@@ -214,7 +215,7 @@ class TrainingSettings(_Group):
     folds_by_site: bool = False
     """Keep each site whole in one fold."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    """Seeds the folds and the training."""
+    """Seeds the folds and the training, or the sample that is explored."""
     epochs: Annotated[int, Field(ge=1)] = Schedule.epochs
     """The most epochs per fold. All but the lesion detector may stop sooner."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] = Schedule.learning_rate
@@ -238,7 +239,8 @@ class ResultSettings(_Group):
     positive: str | None = None
     """The class that is drawn and scored."""
     by: Several = ()
-    """A column of the table, for results by subgroup. It can be repeated, and needs no training."""
+    """A column of the table, for results by subgroup or to be explored. It can be repeated, and
+    needs no training."""
     horizon: Several = ()
     """In survival, a time such as 3y, 18m or 90d at which to give absolute risks. It can be
     repeated."""
@@ -259,6 +261,32 @@ class ResultSettings(_Group):
         if not all(match and float(match[1]) for match in matches):
             raise ValueError("write one number with its unit each time, as in 3y, 18m or 90d")
         return tuple(dict.fromkeys(f"{float(m[1]):g}{m[2][0]}" for m in matches if m))
+
+
+class ExploringSettings(_Group):
+    """Exploring"""
+
+    clusters: Annotated[int, Field(ge=2, le=40)] | None = None
+    """How many tissue types to tell apart. By default 12, or fewer in a tiny cohort."""
+    at: str | None = None
+    """X,Y in level-0 pixels: look for patches like the one there, and not for whole slides."""
+    top: Annotated[int, Field(ge=1, le=500)] = 12
+    """How many similar slides or patches to list."""
+
+    @field_validator("at", mode="before")
+    @classmethod
+    def _is_a_place(cls, given: object) -> str | None:
+        if given is None:
+            return None
+        parts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        number = r"\s*(-?\d{1,10}(?:\.\d+)?)\s*"
+        if not (match := re.fullmatch(rf"\(?{number},{number}\)?", ",".join(map(str, parts)))):
+            raise ValueError("write X,Y in level-0 pixels, such as 10400,5200")
+        return f"{match[1]},{match[2]}"
+
+    @property
+    def place(self) -> tuple[float, ...] | None:
+        return tuple(map(float, self.at.split(","))) if self.at else None
 
 
 class MachineSettings(_Group):
@@ -336,6 +364,7 @@ class SlurmSettings(_Group):
 class Settings(
     SlurmSettings,
     MachineSettings,
+    ExploringSettings,
     ResultSettings,
     TrainingSettings,
     ImportSettings,

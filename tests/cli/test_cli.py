@@ -18,6 +18,8 @@ COMMANDS = [
     "predict",
     "evaluate",
     "compare",
+    "explore",
+    "similar",
     "view",
     "status",
     "export",

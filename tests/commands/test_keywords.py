@@ -7,7 +7,7 @@ import pytest
 
 import patchlight
 from patchlight.cli.app import app
-from patchlight.commands.keywords import AnyPath, Several
+from patchlight.commands.keywords import AnyPath, Place, Several
 from patchlight.store.settings import Settings
 
 COMMANDS = [
@@ -15,9 +15,11 @@ COMMANDS = [
     "compare",
     "doctor",
     "evaluate",
+    "explore",
     "extract",
     "predict",
     "run",
+    "similar",
     "submit",
     "tile",
     "train",
@@ -45,6 +47,7 @@ def test_every_setting_is_some_commands_keyword_of_the_same_type():
         assert hint == settings[name] or hint in (
             AnyPath,
             AnyPath | None,
+            Place | None,
             Several,
             Several | None,
         ), name

@@ -1,0 +1,1 @@
+"""Looking at a cohort's features, with or without labels and a model."""
