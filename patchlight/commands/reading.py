@@ -60,9 +60,13 @@ class Model:
         self.folds: list[MILModel] = saved.folds
 
     def predict(self, slide: SlideFeatures | NDArray) -> dict[str, object]:
-        """What predictions.csv would say of these features. Their encoder is not checked."""
+        """What predictions.csv would say of these features. Their encoder is not checked.
+
+        Of a model with covariates, that is its `image_` columns alone.
+        """
         prediction = self._task.predict(self._scores(slide).bag_logits, self._info.calibration)
-        return self._task.display.cells(prediction)
+        cells, part = self._task.display.cells(prediction), "image_" * bool(self._info.clinical)
+        return {part + column: cell for column, cell in cells.items()}
 
     def embed(self, slide: SlideFeatures | NDArray) -> NDArray[np.float32]:
         """The slide's features, averaged with the model's weights, or evenly if it has none."""

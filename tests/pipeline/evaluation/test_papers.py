@@ -122,6 +122,13 @@ def test_the_map_is_the_images_and_follows_a_corrected_covariate(prognostic, hom
     assert list(after.risk > before.risk + 1) == [True, False]
     scores = PatchScores.load(tmp_path / "scores" / "s500.h5")
     assert scores.evidence.sum() == pytest.approx(after.image_risk[0], abs=1e-3)
+    alone = patchlight.load_model(prognostic.folder).predict(
+        patchlight.read_features(home / "new" / "bags", "s500")
+    )
+    assert (alone["image_risk"], "risk" in alone) == (
+        pytest.approx(after.image_risk[0], abs=1e-3),
+        False,
+    )
     assert scores.summary.call == f"{after.risk_group[0]} risk"
     assert f"{after.risk_3y[0]:.0%}" in scores.summary.facts.values()
 
