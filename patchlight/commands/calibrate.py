@@ -70,6 +70,11 @@ def calibrate(
     extracted = OutputFolder(folder.root / "calibration")
     resolved = settings_of_model(info, CalibrateKeywords, settings, config, extracted)
     task, weights = task_of(info).aiming(resolved), info.read_weights(model_folder)
+    if task.display.tissue_classes() and task.showing(resolved.positive).positive != task.positive:
+        raise InputError(
+            f"This model's positive class is '{task.positive}', and it stays so. Leave --positive "
+            "out: the other class's sensitivity is this one's --specificity."
+        )
     _check_out(folder, model_folder)
     result = summarise(folder.root, ())
     if slides is None:

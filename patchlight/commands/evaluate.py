@@ -13,7 +13,7 @@ from patchlight.commands.arguments import (
 )
 from patchlight.commands.keywords import AnyPath, AnyTable, EvaluateKeywords
 from patchlight.commands.result import Result, summarise
-from patchlight.commands.truth import names_own_target, read_truth
+from patchlight.commands.truth import changed_covariates, names_own_target, read_truth
 from patchlight.pipeline.cautions import metrics_of, predictions_id, with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
@@ -73,6 +73,8 @@ def evaluate(
         flow=flow(accounts), columns=read.columns
     )
     figures = with_table(figures, task, predictions, table, resolved)
+    if changed := changed_covariates(labels, stored, resolved, info):
+        figures |= Metrics(changed_covariates=changed)
     if map_check := check_predicted(predictions, task.background):
         figures |= Metrics(map_check=map_check)
     if swayed := labels_changed_after_call([output], predictions):

@@ -1,14 +1,16 @@
 """Reading the table that a saved model is set against."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
+from patchlight.cohort.covariates import new_covariates
 from patchlight.cohort.labels import Labels, read_labels
 from patchlight.cohort.tables import key
 from patchlight.commands.arguments import as_table, labels_for
 from patchlight.commands.keywords import AnyTable
 from patchlight.errors import InputError
 from patchlight.store.model_info import ModelInfo
+from patchlight.store.predictions import SlidePrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import task_of
 
@@ -59,3 +61,19 @@ def _refuse_others_status(
 def names_own_target(settings: Settings, info: ModelInfo) -> bool:
     """Whether --target names no column but the one that the model was trained on."""
     return set(map(key, settings.target)) <= {key(str(info.target))}
+
+
+def changed_covariates(
+    path: AnyTable, predictions: Mapping[str, SlidePrediction], settings: Settings, info: ModelInfo
+) -> list[str]:
+    """The slides for which the table has the model's covariates, and others than they had."""
+    if not info.clinical:
+        return []
+    asking = settings.model_copy(update={"covariate": info.covariates})
+    with suppress(InputError):  # A table of outcomes need not have them.
+        table = read_labels(as_table(path), predictions, asking, need_labels=False)
+        now = new_covariates(table, [s for s, row in table.rows.items() if not row.exclude], info)[
+            0
+        ]
+        return [slide for slide in now if now[slide] != predictions[slide].covariates]
+    return []

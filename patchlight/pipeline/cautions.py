@@ -12,11 +12,13 @@ from patchlight.store.quality import quality_notes
 from patchlight.store.recipe import differences
 from patchlight.store.records import digest
 from patchlight.store.reviews import ReadersWork
+from patchlight.store.settings import TIME_SETTINGS
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import fewest_for
 from patchlight.tasks.catalog import task_of
 from patchlight.tasks.class_metrics import NOTABLE_AUROC
 from patchlight.tasks.estimates import estimate
+from patchlight.tasks.regressions import FEWEST_EVENTS
 from patchlight.tasks.scoring import Scoring
 from patchlight.text import count, listing
 
@@ -32,7 +34,9 @@ EDITED = (
     "and no held-out figure is of it. 'patchlight calibrate' changes a threshold on record."
 )
 _NO_MAPS = "There are no heatmaps, as this model scores no single patch."
-_STALE = "The figures are from before some slides were predicted. Run 'patchlight evaluate' again."
+_STALE = (
+    "The figures{} are from before some slides were predicted. Run 'patchlight evaluate' again{}."
+)
 _NO_PATIENTS = (
     "The label table has no patient column, so each slide counts as a patient. If some patients "
     "have several slides, the figures are better and surer than they should be."
@@ -71,8 +75,11 @@ def cautions_of(
     task, is_training = task_of(info), metrics.kind == "cross-validation"
     parts = [metrics, *metrics.evaluations]
     return [
-        *[_STALE]
-        * bool({part.predictions_id for part in parts} - {"", predictions_id(predictions)}),
+        *(
+            _STALE.format(f" for {p.endpoint}" * (len(parts) > 1), " for it" * (len(parts) > 1))
+            for p in parts
+            if p.predictions_id not in ("", predictions_id(predictions))
+        ),
         *[EDITED] * info.is_edited,
         *_of_columns(metrics),
         *_outvoted(metrics, info),
@@ -171,15 +178,42 @@ def _of_figures(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator
             f"{metrics.target} would read {metrics.pooled:.3f}."
         )
     for target, test in (metrics.main.targets or {metrics.target: metrics.main}).items():
-        if (aim := info.aim) and test.intervals.get(aim.measure, (1, 1))[1] < aim.value:
+        if (aim := info.aim_for(metrics.positive)) and test.intervals.get(aim.measure, (1, 1))[
+            1
+        ] < aim.value:
             yield (
                 f"The threshold was set for {aim}, but for {target} it gives "
                 f"{estimate(test, aim.measure)}."
             )
+    if slides := metrics.changed_covariates:
+        yield (
+            f"The table has other covariates for {count(len(slides), 'slide')} than they were "
+            f"predicted with: {listing(slides, 3)}. The figures are of the earlier ones, until the "
+            "slides are predicted with this table."
+        )
+    if metrics.main.events is not None:
+        yield from _of_survival(info, metrics)
+
+
+def _of_survival(info: ModelInfo, metrics: Metrics) -> Iterator[str]:
+    trained = [str(info.target), *(name for s in TIME_SETTINGS for name in info.details.get(s, ()))]
+    if metrics.endpoint and not all(name in metrics.endpoint for name in trained):
+        yield (
+            f"Some figures are against {metrics.endpoint}, and the model was trained on "
+            f"{listing(trained)}, of which its absolute risks are. Check that the time and the "
+            "event belong together."
+        )
+    if (events := metrics.main.events or 0) < FEWEST_EVENTS:
+        yield f"{metrics.target} has {count(events, 'event')}, which is too few to judge a model."
     for horizon, at in metrics.main.horizons.items():
         expected, observed = at.measures["expected"] or 0, at.measures["observed"]
         low, high = at.intervals.get("observed", (0, 1))
-        if observed is not None and not low <= expected <= high:
+        if observed is None:
+            yield (
+                f"Hardly anyone was followed for {horizon} in {metrics.target}, so the risks then "
+                f"are not checked. Are its times really in {metrics.time_unit}?"
+            )
+        elif not low <= expected <= high:
             yield (
                 f"The model expects {expected:.0%} to have had the event by {horizon}, where in "
                 f"{metrics.target} {observed:.0%} had ({low:.0%} to {high:.0%}). Do not quote its "

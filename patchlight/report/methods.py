@@ -98,6 +98,7 @@ def _evaluated(metrics: Metrics) -> str:
 
 def _calibration(info: ModelInfo, fitted: str) -> str:
     source = "out-of-fold outputs" if info.calibrated_on == "test" else "the validation part"
+    source = "another lab's slides" if info.lab and "calls" in info.lab.fitted else source
     sentence = f"The saved model has {fitted}, from {source}. " if fitted else ""
     if why_not := info.deciding.why_not:
         sentence += f"It is not calibrated beyond that, because {why_not}."

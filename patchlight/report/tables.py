@@ -72,7 +72,9 @@ def _added_value(scoring: Scoring, metrics: Metrics) -> Table:
         for key, paired in metrics.added_value.items()
     ]
     return Table(
-        heading, rows, "None of the three models was fitted on the patients that it is scored on."
+        heading,
+        rows,
+        "The three models are scored as they were saved, and none is fitted again for this table.",
     )
 
 

@@ -32,9 +32,14 @@ def verdict(scoring: Scoring, info: ModelInfo, metrics: Metrics, cases: Sequence
 def _second(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
     """What else could be said, with the study's own question first."""
     main, key = metrics.main, scoring.main_measure()
-    if info.aim and {"sensitivity", "specificity"} <= main.intervals.keys():
+    if key in main.intervals and main.intervals[key][0] <= scoring.chance:
+        yield "That is not clearly better than chance."
+    if (aim := info.aim_for(metrics.positive)) and {
+        "sensitivity",
+        "specificity",
+    } <= main.intervals.keys():
         yield (
-            f"Set for {info.aim}, it had a sensitivity of {estimate(main, 'sensitivity')} and a "
+            f"Set for {aim}, it had a sensitivity of {estimate(main, 'sensitivity')} and a "
             f"specificity of {estimate(main, 'specificity')}, and called "
             f"{main.measures['tests_saved']:.0%} negative."
         )

@@ -311,6 +311,7 @@ class Metrics(_OfMainMeasure, _OfTask):
     adjusted: Adjusted | None = None
     labels_changed_after_call: list[str] = []
     changed_labels: list[str] = []
+    changed_covariates: list[str] = []
     evaluation: "Metrics | None" = None
     drift: Drift | None = None
     other_endpoints: dict[str, "Metrics"] = {}

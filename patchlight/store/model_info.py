@@ -238,6 +238,15 @@ class ModelInfo(Fitted):
         model_id = digest(self.inputs_digest, self.weights_sha256, fitted)
         return self.model_copy(update={"model_id": model_id})
 
+    def aim_for(self, positive: str | None) -> OperatingPoint | None:
+        """The operating point in the terms of the class that is taken as positive."""
+        if not self.aim or self.task != "classification" or positive == self.positive:
+            return self.aim
+        if self.aim.measure == "threshold":
+            return OperatingPoint(measure="threshold", value=1 - self.aim.value)
+        other = "specificity" if self.aim.measure == "sensitivity" else "sensitivity"
+        return self.aim.model_copy(update={"measure": other})
+
     def fitted_for(self, fold: str | None) -> Fitted:
         """What made a fold's predictions, or a new slide's."""
         return next((each for each in self.folds if each.name == fold), self)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from patchlight.store.metrics import Curves, Performance
 from patchlight.tasks import survival_metrics
-from patchlight.tasks.intervals import Jackknife, json_numbers
+from patchlight.tasks.intervals import Jackknife, json_numbers, wilson_interval
 from patchlight.tasks.scoring import LabelledPredictions
 
 IN_A_YEAR = {"days": 365.25, "months": 12.0, "years": 1.0}
@@ -79,7 +79,7 @@ def at_horizon(labelled: LabelledPredictions, horizon: str, per_year: float) -> 
     points = [(risks[rows].mean(), *_observed(targets[rows], time), len(rows)) for rows in bins]
     return Performance.model_validate(
         {"n": len(risks), "events": int(is_case.sum()), "measures": measures}
-        | {"intervals": intervals | ({"observed": ends} if observed else {})}
+        | {"intervals": intervals | {"observed": ends}}
         | {"curves": Curves(risk_calibration=np.transpose(points).round(4).tolist())}
     )
 
@@ -87,4 +87,6 @@ def at_horizon(labelled: LabelledPredictions, horizon: str, per_year: float) -> 
 def _observed(targets: NDArray, time: float) -> tuple[float, float, float]:
     """The share with an event by then, and its interval."""
     share, lower, upper = survival_metrics.survival_at(targets, time)
+    if share == 1:  # With no event, Greenwood's variance is 0.
+        lower, upper = wilson_interval(1.0, np.sum(targets[:, 0] >= time))
     return float(1 - share), float(1 - upper), float(1 - lower)

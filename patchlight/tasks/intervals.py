@@ -6,7 +6,7 @@ patients, on a scale that keeps the interval within what the measure can be.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,7 @@ class Share(NamedTuple):
         if patient_of.max() + 1 in (1, len(hits)) or hits.all() or not hits.any():
             return least
         effect = 1 + (most / least - 1) * _intraclass_correlation(hits, patient_of)
-        return max(most / effect * (_t(len(hits) - 1) / _t(patient_of.max())) ** 2, least)
+        return max(most / effect * (student(len(hits) - 1) / student(patient_of.max())) ** 2, least)
 
     def interval(self, patients: NDArray) -> Interval:
         low, high = wilson_interval(self.of(), self.size(patients))
@@ -95,7 +95,8 @@ class Jackknife:
     def interval(self, key: str, ends: Interval = UNIT) -> Interval | None:
         """The interval of a measure that lies between `ends`, of which one may be infinite."""
         (low, high), value = ends, self.values[key]
-        reach = self._reach(key) if low + 1e-9 < value < high - 1e-9 else 0.0
+        error, freedom = self.error(key)
+        reach = error * student(freedom) if low + 1e-9 < value < high - 1e-9 else 0.0
         if math.isinf(high - low):
             end = low if math.isinf(high) else high
             factor = math.exp(min(reach / abs(value - end), 20)) if reach else 0
@@ -109,15 +110,19 @@ class Jackknife:
             shares = (1 / (1 + (1 / share - 1) * factor), 1 / (1 + (1 / share - 1) / factor))
         return float(low + (high - low) * shares[0]), float(low + (high - low) * shares[1])
 
-    def _reach(self, key: str) -> float:
-        """The standard error times t, with Satterthwaite's degrees of freedom; or 0 if unknown."""
-        if len(self.strata) < 2:
-            return 0.0
+    def error(self, key: str) -> tuple[float, float]:
+        """The standard error, which is 0 if none shows, and Satterthwaite's degrees of freedom."""
         variances = np.bincount(self.strata, np.square(self.deviations(key)))
         if not (total := variances.sum()) > 1e-20:
-            return 0.0
+            return 0.0, 1.0
         freedom = total**2 / np.sum(variances**2 / (np.bincount(self.strata) - 1).clip(min=1))
-        return math.sqrt(total) * _t(freedom)
+        return math.sqrt(total), freedom
+
+    def minus(self, other: "Jackknife") -> "Jackknife":
+        """That of the differences from another result on the same patients."""
+        values = {key: value - other.values[key] for key, value in self.values.items()}
+        left_out = {key: self.left_out[key] - other.left_out[key] for key in values}
+        return replace(self, values=values, left_out=left_out)
 
 
 def wilson_interval(share: Any, size: float, z: float = Z) -> tuple[Any, Any]:
@@ -158,7 +163,8 @@ def _intraclass_correlation(values: NDArray, groups: NDArray) -> float:
     return float(np.clip((between - within) / (between + (usual_size - 1) * within), 0, 1))
 
 
-def _t(freedom: float) -> float:
+def student(freedom: float) -> float:
+    """How many standard errors a 95% interval reaches."""
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 0.975))

@@ -212,10 +212,10 @@ class Multilabel(Task):
         readings = {
             key(name): _read_marker(labels.column(name, slides)) for name in labels.columns.targets
         }
-        if unknown := readings.keys() - map(key, self.outputs):
+        if unknown := [n for n in labels.columns.targets if key(n) not in map(key, self.outputs)]:
             raise InputError(
                 f"The model's targets are {listing(self.outputs, 20)}, and not {listing(unknown)}. "
-                "Check --target."
+                "Check --target, or call the table's columns as the model does."
             )
         read, signs = labels.read(slides, *readings.values()), {None: "?", False: "-", True: "+"}
         values = {

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.store.metrics import Difference, Interval, Performance
-from patchlight.tasks.intervals import Share, Z
+from patchlight.tasks.intervals import Jackknife, Share, Z, student
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
 SIGN_FLIPS = 9999
 IN_WORDS = (
     "Differences are paired. Those of proportions have Bonett and Price's interval and McNemar's "
-    "exact test, in which a patient's slides change sides together. The others have Zou's interval "
-    "and a two-sided p-value from it."
+    "exact test, in which a patient's slides change sides together. The others have a "
+    "jackknife over patients, and a two-sided t-test."
 )
 Scored = tuple[LabelledPredictions, Performance]
 
@@ -29,12 +29,11 @@ def differences(scoring: Scoring, first: Scored, second: Scored) -> dict[str, Di
             continue
         if key in shares[0] and np.array_equal(shares[0][key].weights, shares[1][key].weights):
             found[key] = _of_shares(shares[0][key], shares[1][key], results[0].patients)
+        elif all(jackknife.error(key)[0] for jackknife in jackknives):
+            found[key] = _of_jackknife(jackknives[0].minus(jackknives[1]), key)
         else:
-            found[key] = _zou(
-                [jackknife.values[key] for jackknife in jackknives],
-                [performance.intervals[key] for performance in performances],
-                [jackknife.deviations(key) for jackknife in jackknives],
-            )
+            values = [jackknife.values[key] for jackknife in jackknives]
+            found[key] = _of_intervals(values, [p.intervals[key] for p in performances])
     return found
 
 
@@ -67,17 +66,19 @@ def _sign_test(gains: NDArray) -> float:
     return float(permutation_test((gains,), np.sum, **flips, random_state=0).pvalue)
 
 
-def _zou(
-    values: Sequence[float], intervals: Sequence[Interval], deviations: Sequence[NDArray]
-) -> Difference:
-    """Zou's method joins the two intervals, given the correlation of the two estimates."""
-    norms = np.prod(np.linalg.norm(deviations, axis=1))
-    correlation = deviations[0] @ deviations[1] / norms if norms > 1e-20 else 0.0
+def _of_jackknife(jackknife: Jackknife, key: str) -> Difference:
+    from scipy.special import stdtr
+
+    gap, (error, freedom) = jackknife.values[key], jackknife.error(key)
+    p_value = float(2 * stdtr(freedom, -abs(gap) / max(error, 1e-9)))
+    reach = error * student(freedom)
+    return Difference(difference=gap, interval=(gap - reach, gap + reach), p_value=p_value)
+
+
+def _of_intervals(values: Sequence[float], intervals: Sequence[Interval]) -> Difference:
+    """Newcombe's way to join two intervals, for a perfect result, which shows no variance."""
     (down, up), (other_down, other_up) = np.abs(np.array(intervals) - np.c_[list(values)])
-    below, above = (
-        math.sqrt(max(a**2 + b**2 - 2 * correlation * a * b, 0))
-        for a, b in ((down, other_up), (up, other_down))
-    )
+    below, above = math.hypot(down, other_up), math.hypot(up, other_down)
     gap = values[0] - values[1]
     error = max(below if gap > 0 else above, 1e-12) / Z
     p_value = math.erfc(abs(gap) / error / math.sqrt(2))

@@ -132,7 +132,7 @@ def test_a_paired_difference_is_surer_than_two_intervals_and_finds_no_gap_betwee
     assert metrics["good"].intervals["auroc"][0] < metrics["poor"].measures["auroc"]
     assert better.interval[0] > 0
     assert better.p_value < 0.05
-    assert (same.difference, same.p_value) == (0, 1)
+    assert (same.difference, same.interval, same.p_value) == (0, (0, 0), 1)
 
 
 def test_calibration_error_sees_a_rare_class_that_is_overstated():

@@ -29,8 +29,7 @@ NO_CHANCES = "These figures rank slides, but are not true chances."
 
 def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Summary:
     summary = task.display.legend(prediction.of_slide, info, info.calibration).summary
-    folds = (fold.calibration for fold in info.folds if fold.name == prediction.fold)
-    if next(folds, info.calibration).why_not:
+    if info.fitted_for(prediction.fold).deciding.why_not:
         has_chances = "Probability" in summary.facts
         summary.facts["Not calibrated"] = NO_CHANCES if has_chances else task.display.uncalibrated
     if info.clinical:

@@ -212,6 +212,17 @@ def test_each_endpoint_keeps_its_own_evaluation_under_its_name(prognostic, home,
     assert len(again["other_endpoints"]) == 2
 
 
+def test_a_table_that_does_not_suit_the_predictions_is_cautioned(prognostic, home, tmp_path):
+    table = new_table(home)
+    predicted(prognostic.folder, home, tmp_path)
+    slipped = table.assign(stage="I", os_days=table.os_days / 30)
+    said = " ".join(
+        patchlight.evaluate(tmp_path, labels=slipped, event="pfi_event").metrics["cautions"]
+    )
+    for part in ("other covariates for", "really in days", "against os_days, pfi_event"):
+        assert part in said
+
+
 def test_a_training_folder_keeps_its_endpoints_too(prognostic, home, tmp_path):
     folder, labels = shutil.copytree(prognostic.folder, tmp_path / "copy"), home / "labels.csv"
     with pytest.raises(InputError, match="goes with"):
@@ -238,7 +249,11 @@ def test_a_sensitivity_set_in_training_is_reported_by_site_elsewhere(screening, 
     point = pd.read_csv(tmp_path / "figures" / "roc.csv").query("result == 'Model'").iloc[7]
     is_called = calls.p_mutant[new_table(home).label == "mutant"] >= point.threshold - 1e-5
     assert point.sensitivity == pytest.approx(is_called.mean(), abs=1e-3)
-    assert "Set for a sensitivity of 95%" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text
+    assert "Set for a sensitivity of 95%" in page()
+    patchlight.evaluate(tmp_path, labels=new_table(home), positive="wild type")
+    assert "Set for a specificity of 95%" in page()
+    assert "its fold's threshold" in (screening.folder / "report.html").read_text()
 
 
 def model_json(folder):
@@ -257,6 +272,10 @@ def test_calibrate_sets_the_threshold_as_train_does_and_gives_another_model(scre
     assert len({model["model_id"] for model in models}) == 3
     assert {model["weights_sha256"] for model in models} == {trained["weights_sha256"]}
     assert snapshot(screening.folder) == before
+    with pytest.raises(InputError, match="this one's --specificity"):
+        patchlight.calibrate(
+            screening.folder, out=tmp_path / "next", sensitivity=0.9, positive="wild type"
+        )
     with pytest.raises(InputError, match="no held-out predictions"):
         patchlight.calibrate(tmp_path / "threshold", out=tmp_path / "next", sensitivity=0.9)
 
