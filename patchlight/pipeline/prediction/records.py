@@ -35,6 +35,7 @@ _NOT_OF_MODEL = (
     "drift",
     "predictions_id",
     "labels_changed_after_call",
+    "changed_covariates",
     "marks",
     "patch",
     "has_patients",

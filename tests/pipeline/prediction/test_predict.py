@@ -87,7 +87,9 @@ def test_refusals_write_nothing(trained, trained_copy, new_cohort, out, make_enc
             trained, new_cohort / "slides", out=tmp_path / "new", encoder=make_encoder(5)
         )
     path = trained_copy / "model" / "model.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_id": "another"}))
+    model = json.loads(path.read_text())
+    model["calibration"]["threshold"] = 0.123
+    path.write_text(json.dumps(model))
     with pytest.raises(InputError, match=r"model id.*--overwrite"):
         patchlight.predict(trained_copy, new_cohort / "slides", out=out)
     assert (snapshot(trained), snapshot(out)) == before

@@ -126,11 +126,13 @@ def test_a_predict_that_replaces_another_models_and_stops_leaves_that(
 
     out = shutil.copytree(predicted, tmp_path / "out")
     path, before = trained_copy / "model" / "model.json", read_csv(out / "predictions.csv")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_id": "another"}))
+    model = json.loads(path.read_text())
+    model["calibration"]["threshold"] = 0.123
+    path.write_text(json.dumps(model))
     with pytest.raises(Killed):
         patchlight.predict(trained_copy, out, out=out, overwrite=True, progress=stop, **QUICK)
     assert read_csv(out / "predictions.csv") == before
-    assert "another" not in (out / "heatmaps" / "s20.geojson").read_text()
+    assert model["model_id"] in (out / "heatmaps" / "s20.geojson").read_text()
 
 
 def test_an_empty_record_guards_the_result_and_the_same_command_mends_it(tmp_path):
