@@ -150,7 +150,7 @@ def test_evaluate_never_replaces_cross_validation_figures(trained_copy, cohort, 
     after = patchlight.evaluate(trained_copy, labels=flipped).metrics
     assert after.pop("evaluation")["slide"]["auroc"] == 0
     assert after == before
-    with pytest.raises(InputError, match="does not know: polyp"):
+    with pytest.raises(InputError, match="but has 'polyp'"):
         patchlight.evaluate(
             trained_copy, labels=write_csv(tmp_path / "t.csv", [rows[0] | {"label": "polyp"}])
         )
