@@ -1,16 +1,18 @@
 """The whole process of extracting one slide with the default encoder, against LazySlide."""
 
-import os
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 
 from benchmarks.common import WORK, print_table
 from benchmarks.speed.slides import benchmark_slide
 from patchlight.concurrency import available_cpus
 from patchlight.models.devices import has_bfloat16
+from patchlight.models.encoders.catalog import DEFAULT_ENCODER
+from patchlight.models.encoders.load import load_encoder
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import read_outcomes
 
@@ -27,9 +29,9 @@ def lazyslide_python() -> Path:
     return python
 
 
-def timed(*words: object, **variables: str) -> tuple[float, str]:
-    start, environment = time.perf_counter(), os.environ | variables
-    done = subprocess.run([*map(str, words)], capture_output=True, text=True, env=environment)
+def timed(*words: object) -> tuple[float, str]:
+    start = time.perf_counter()
+    done = subprocess.run([*map(str, words)], capture_output=True, text=True)
     if done.returncode:
         sys.exit(done.stderr)
     return time.perf_counter() - start, done.stdout
@@ -42,27 +44,24 @@ def lazyslide_rate(python: Path, slide: Path, workers: int) -> float:
     return int(said.split()[-1]) / seconds
 
 
-def our_rate(slide: Path, flags: str, **variables: str) -> float:
+def our_rate(slide: Path, flags: str) -> float:
     with tempfile.TemporaryDirectory() as out:
         words = ["extract", slide, f"--out={out}", "--device=cpu", *flags.split()]
-        seconds, _ = timed(sys.executable, "-m", "patchlight", *words, **variables)
+        seconds, _ = timed(sys.executable, "-m", "patchlight", *words)
         outcomes = read_outcomes(OutputFolder(Path(out))).values()
     return sum(outcome.patches or 0 for outcome in outcomes) / seconds
 
 
 def main() -> None:
     python, slide = lazyslide_python(), benchmark_slide("rgb", 0.5)
-    rates = {
-        f"LazySlide, {workers} workers": lazyslide_rate(python, slide, workers)
-        for workers in (0, available_cpus())
-    }
-    lazyslide = max(rates.values())
-    with tempfile.TemporaryDirectory() as cache:
-        for flags in (*SETTINGS, *["--precision=bfloat16"] * has_bfloat16()):
-            # The first run prepares the encoder. bfloat16 uses what float32 has prepared.
-            for run in ("first run", "")["bfloat16" in flags :]:
-                rates[f"{flags} {run}"] = our_rate(slide, flags, PATCHLIGHT_CACHE=cache)
-    bases = (rates[f"{SETTINGS[0]} "], lazyslide)
+    for size_px, precision in product((224, 112), ("float32", "int8")):
+        load_encoder(DEFAULT_ENCODER, size_px, "cpu", 1, precision)  # Only a first run prepares it.
+    rates = {}
+    for flags in (*SETTINGS, *["--precision=bfloat16"] * has_bfloat16()):
+        rates[flags] = our_rate(slide, flags)
+        print(f"{flags}: {rates[flags]:.1f}", file=sys.stderr)
+    rates["LazySlide"] = lazyslide_rate(python, slide, available_cpus())
+    bases = (rates[SETTINGS[0]], rates["LazySlide"])
     rows = (
         [name, f"{rate:.1f}", *(f"{rate / base:.2f}" for base in bases)]
         for name, rate in rates.items()

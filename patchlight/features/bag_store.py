@@ -111,6 +111,8 @@ class _Joined:
         self.shape = (int(self._starts[-1]), *parts[0].shape[1:])
 
     def __getitem__(self, rows: slice | NDArray) -> NDArray:
+        if isinstance(rows, slice) and rows == slice(None):
+            return np.concatenate([part[:] for part in self._parts])
         rows = np.arange(self.shape[0])[rows]
         shares = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
         pieces = zip(self._parts, shares, self._starts, strict=False)

@@ -61,10 +61,10 @@ class Layer:
 
     def colours(self, values: NDArray) -> Pixels:
         """RGBA. Cold values are transparent, and so is NaN."""
-        levels = np.rint(255 * np.nan_to_num(values).clip(0, 1)).astype(np.uint8)
-        colours = self.palette.take(levels, axis=0)
-        colours[np.isnan(values)] = 0
-        return colours
+        levels = np.rint(255 * np.fmax(values, 0).clip(max=1)).astype(np.uint8)
+        # A colour is one word here, which is several times as fast as four bytes.
+        words = self.palette.view(np.uint32).ravel().take(levels) * ~np.isnan(values)
+        return words[..., None].view(np.uint8)
 
     def painted(
         self, coords: NDArray, footprint_px: int, window: Window, rows: NDArray | slice = np.s_[:]

@@ -1,13 +1,14 @@
 """The PNG overlay."""
 
 import json
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import shapely
+from isal import isal_zlib
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from patchlight.errors import InputError
@@ -23,7 +24,7 @@ from patchlight.tiling.reader import Pixels
 
 SMALLEST_PX, LARGEST_PX = 100, 8000
 MOST_NUMBERED = 10
-_PNG_HEADER_BYTES = 33
+_PNG_SIGNATURE, _PNG_RGB, _PNG_LESS_ROW_ABOVE = b"\x89PNG\r\n\x1a\n", bytes([8, 2, 0, 0, 0]), 2
 _OUTLINE = (10, 30, 15)
 _LEGEND_TISSUE = (228, 190, 215)
 
@@ -76,13 +77,21 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
 
 
 def _write_png(pixels: Pixels, texts: dict[str, str], path: Path) -> None:
-    """OpenCV encodes in a fraction of Pillow's time, but it cannot add text."""
-    png = cv2.imencode(".png", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
+    """ISA-L compresses tissue in a quarter of the time that OpenCV and Pillow take with zlib."""
+    rows = pixels.reshape(len(pixels), -1)
+    filtered = np.full((len(rows), 1 + rows.shape[1]), _PNG_LESS_ROW_ABOVE, np.uint8)
+    filtered[0, 1:] = rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    chunks = [
+        (b"IHDR", struct.pack(">II", pixels.shape[1], len(pixels)) + _PNG_RGB),
+        *((b"tEXt", f"{key}\0{text}".encode("latin-1")) for key, text in texts.items()),
+        (b"IDAT", isal_zlib.compress(filtered.data, 1)),
+        (b"IEND", b""),
+    ]
     with path.open("wb") as file:
-        file.write(png[:_PNG_HEADER_BYTES])
-        for key, text in texts.items():
-            PngImagePlugin.putchunk(file, b"tEXt", f"{key}\0{text}".encode("latin-1"))
-        file.write(png[_PNG_HEADER_BYTES:])
+        file.write(_PNG_SIGNATURE)
+        for kind, data in chunks:
+            PngImagePlugin.putchunk(file, kind, data)
 
 
 def _mark_lesions(picture: Image.Image, lesions: list[Lesion], window: Window) -> None:

@@ -74,8 +74,10 @@ def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY
     light = cv2.convertScaleAbs(grey, alpha=1 - solid, beta=255 * solid)
     hues = cv2.multiply(cv2.cvtColor(colours[warm], cv2.COLOR_RGBA2RGB), light, scale=1 / 255)
     heat = cv2.addWeighted(under, 1 - opacity, hues, opacity, 0)
-    share = strength[warm] / np.float32(255)
-    tinted[warm] = cv2.blendLinear(heat, bare, share, 1 - share)
+    share = cv2.cvtColor(strength[warm], cv2.COLOR_GRAY2RGB)
+    tinted[warm] = cv2.add(
+        cv2.multiply(heat, share, scale=1 / 255), cv2.multiply(bare, ~share, scale=1 / 255)
+    )
     return tinted
 
 

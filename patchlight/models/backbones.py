@@ -24,7 +24,9 @@ class Dropout(nn.Module):
         words = values.new_empty(-(-values.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
         draws = words.view(torch.uint8)[: values.numel()].view(values.shape)
         # 1 from the first byte that is kept, and 0 below it.
-        kept = draws.to(values.dtype).sub_(self._dropped - 1).clamp_(0, 1)
+        kept = (
+            draws.clamp_(self._dropped - 1, self._dropped).sub_(self._dropped - 1).to(values.dtype)
+        )
         return values * kept.mul_(256 / (256 - self._dropped))
 
 

@@ -117,7 +117,11 @@ class LesionDetector(MILModel):
         rows, counts = self._sample(plain, batch.mask)
         bags = torch.arange(len(rows), device=rows.device)[:, None]
         positions = None if batch.positions is None else batch.positions[bags, rows]
-        output = self(Batch(batch.instances[bags, rows], counts > 0, positions))
+        # Whole rows are copied several times as fast as they are indexed.
+        chosen = batch.instances.flatten(0, 1).index_select(
+            0, (bags * plain.shape[1] + rows).ravel()
+        )
+        output = self(Batch(chosen.unflatten(0, rows.shape), counts > 0, positions))
 
         is_background = (labels == self.background)[:, None]
         implied = counts * (is_background | _is_clear(plain[bags, rows], counts > 0, labels))

@@ -4,11 +4,13 @@ import copy
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, StoppedError
@@ -140,15 +142,13 @@ class _Learner:
         self._steps = 0
         self.averaged = copy.deepcopy(model) if schedule.averaging else model
         self._latest, self._means = _float_state(model), _float_state(self.averaged)
-        self._optimiser = torch.optim.AdamW(
-            model.parameters(), weight_decay=schedule.weight_decay, fused=True
-        )
+        self._optimiser = _AdamW(model, schedule.weight_decay)
 
     def run_epoch(
         self, epoch: int, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
     ) -> None:
         self._model.train()
-        self._optimiser.param_groups[0]["lr"] = self._schedule.rate_at(epoch)
+        self._optimiser.rate = self._schedule.rate_at(epoch)
         weights = self._model.objective.weights(labels) / self._schedule.step_size(
             len(bags), self._model.objective.least_step
         )
@@ -181,12 +181,36 @@ class _Learner:
     @torch.no_grad()
     def _step(self) -> None:
         self._optimiser.step()
-        self._optimiser.zero_grad()
         self._steps += 1
         if self.averaged is not self._model:
             # Early on the average forgets faster, or it would hold on to the random start.
             keep = min(self._schedule.averaging, self._steps / (self._steps + 9))
             torch._foreach_lerp_(self._means, self._latest, 1 - keep)
+
+
+class _AdamW:
+    """torch's fused step. Its optimiser class imports the compiler, which takes two seconds."""
+
+    rate = 0.0
+
+    def __init__(self, model: MILModel, weight_decay: float) -> None:
+        self._weight_decay = weight_decay
+        self._states = [
+            (weight, torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(()))
+            for weight in model.parameters()
+        ]
+
+    def step(self) -> None:
+        """Move the weights that have a gradient, and clear those."""
+        moved = [state for state in self._states if state[0].grad is not None]
+        weights, means, squares, steps = ([state[k] for state in moved] for k in range(4))
+        gradients = [cast(Tensor, weight.grad) for weight in weights]
+        adamw(
+            weights, gradients, means, squares, [], steps, fused=True, amsgrad=False, beta1=0.9,
+            beta2=0.999, lr=self.rate, weight_decay=self._weight_decay, eps=1e-8, maximize=False,
+        )  # fmt: skip
+        for weight in weights:
+            weight.grad = None
 
 
 def _float_state(model: MILModel) -> list[Tensor]:

@@ -10,6 +10,7 @@ import pytest
 import patchlight
 from patchlight import InputError
 from patchlight.features.cache import FeatureFile
+from patchlight.features.feature_set import find_features
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.store.config import read_config
 from tests.cohorts import by_slide
@@ -60,3 +61,13 @@ def test_a_later_version_is_refused_and_not_replaced(sample):
     path.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         patchlight.status(sample / "predicted")
+
+
+def test_int8_features_and_a_slide_vector_open(tmp_path):
+    shutil.unpack_archive(SAMPLES[0].with_name("v3-features.tar.xz"), tmp_path, filter="data")
+    patches, vector = (find_features(tmp_path / "out" / part) for part in ("features", "vectors"))
+    assert patches.origin().recipe.precision == "int8"
+    assert vector.origin().recipe.slide_encoder.name == "pooled:mean"
+    np.testing.assert_allclose(
+        vector.files["s00"][:][0], patches.files["s00"][:].mean(0), atol=1e-5
+    )

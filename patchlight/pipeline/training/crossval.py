@@ -138,7 +138,7 @@ class CrossValidation:
         )
         for member, unseen in trained.members:
             held_out.bags.extend(bags := [rows[row] for row in unseen])
-            held_out.glances.extend(study.glances(member, chain(*bags)))
+            held_out.glances.extend(study.glances(member, self._worth_a_glance([*chain(*bags)])))
         is_blended = find_record(trained.kind).is_blended(study.background is not None)
         doubt = FOLD_DOUBT if is_blended else study.task.fold_doubt
         info = FoldInfo(
@@ -153,6 +153,20 @@ class CrossValidation:
         with atomic(self.folder.checkpoint(study.stage_name, index)) as private:
             private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), about))
         return _Fold(trained.model, info, held_out)
+
+    @property
+    def _tests_only_its_own(self) -> bool:
+        """Whether each test slide is another fold's to train on, and so no set is kept apart."""
+        splits = self.study.splits
+        return {s for split in splits for s in split.test} <= {
+            s for one in splits for s in one.seen
+        }
+
+    def _worth_a_glance(self, held_out: list[str]) -> list[str]:
+        """False alarms need only the background slides, if the test parts serve to check maps."""
+        rows, background = self.study.cohort.rows, self.study.task.background
+        normal = [slide for slide in held_out if rows[slide].label == background]
+        return normal if normal and self._tests_only_its_own else held_out
 
     @stopping_without_memory()
     def _resumed(self, index: int) -> _Fold | None:
@@ -188,7 +202,7 @@ class CrossValidation:
     ) -> dict[str, Any]:
         """What the saved model knows of itself: out of fold, but not from a test set kept apart."""
         study, models = self.study, [fold.model for fold in folds]
-        is_tested = {slide for split in study.splits for slide in split.test} <= set(trained)
+        is_tested = self._tests_only_its_own
         tried = (
             list(map(self._tested, folds, study.splits))
             if is_tested
