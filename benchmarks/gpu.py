@@ -26,7 +26,10 @@ from patchlight.models.encoders.network import EncoderNetwork
 from patchlight.models.encoders.timm_backbone import timm_backbone
 from tests import slides
 
-TESTS = [f"tests/models/test_{name}.py" for name in ("devices", "gpu_encoder", "gpu_training")]
+TESTS = [
+    f"tests/models/test_{name}.py"
+    for name in ("devices", "gpu_encoder", "gpu_training", "trainer", "detector")
+]
 ENCODERS = [PRESETS["resnet50-stage3"], PRESETS["uni"]]
 TINY = EncoderRecord("tiny", "test_vit", pooling="cls", dimensions=64)
 TIMED_S = 10.0

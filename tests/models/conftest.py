@@ -1,7 +1,6 @@
 import pytest
-import torch
 
-from tests.models.simulated_gpu import SimulatedGpu
+from tests.models.simulated_gpu import DEVICES, SimulatedGpu, reaching
 
 
 @pytest.fixture
@@ -10,9 +9,7 @@ def simulated_gpu(monkeypatch):
         yield gpu
 
 
-@pytest.fixture(params=["cpu", "cuda:0"])
+@pytest.fixture(params=DEVICES)
 def device(request):
-    """The CPU, and then a GPU: the real one, or else a simulation."""
-    if request.param != "cpu" and not torch.cuda.is_available():
-        request.getfixturevalue("simulated_gpu")
-    return request.param
+    with reaching(request.param):
+        yield request.param

@@ -6,16 +6,29 @@ are refused wherever torch would refuse them. Kernels, streams and timing are no
 
 import threading
 import weakref
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest.mock import create_autospec
 
+import pytest
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 CUDA = torch.device("cuda:0")
+DEVICES = ["cpu", str(CUDA)]
 _MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "__deepcopy__"}
+
+
+@contextmanager
+def reaching(device):
+    """With the real GPU if there is one, and otherwise with the simulation."""
+    is_real = device == "cpu" or torch.cuda.is_available()
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        nullcontext() if is_real else SimulatedGpu().installed(patch),
+    ):
+        yield device
 
 
 class SimulatedGpu(TorchFunctionMode):

@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
-import torch
 
 from patchlight import InputError, StoppedError
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
 from patchlight.models.blend import Blend, fit_mean_pooling
 from patchlight.models.objective import CrossEntropy
+from tests.models.simulated_gpu import DEVICES, reaching
 
 WIDTH = 24
 TISSUES = 2 * np.random.default_rng(0).normal(size=(8, WIDTH))
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 def slide(label, seed, size, lesion):
@@ -31,9 +30,10 @@ def trained(labels, size, lesion, background=0, device="cpu"):
     return fit(spec, bags, (np.array(labels) + background) % classes, device=device).model
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(scope="module", params=DEVICES)
 def model(request):
-    return trained([0, 1] * 12, size=10_000, lesion=10, device=request.param)
+    with reaching(request.param) as device:
+        return trained([0, 1] * 12, size=10_000, lesion=10, device=device).cpu()
 
 
 def test_ten_patches_in_ten_thousand_are_found_and_nothing_else(model):

@@ -8,7 +8,6 @@ from patchlight.models import Bag, ModelSpec, Schedule, fit, sampling, score_bag
 from patchlight.models.catalog import MODELS
 from tests.cohorts import bag
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 QUICK = Schedule(epochs=12, learning_rate=5e-3)
 
 
@@ -20,7 +19,6 @@ def logits(model, bags):
     return np.stack([scores.bag_logits for scores in score_bags(model, bags)])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_three_unbalanced_classes(name, device):
     spec = ModelSpec(name, (12,), 3)
