@@ -12,7 +12,7 @@ from patchlight.models.encoders.encoder import Features, Patches, Precision, cos
 from patchlight.models.encoders.load import load_encoder
 
 ENCODERS = (DEFAULT_ENCODER, "resnet18.a1_in1k", "dinov2-s")
-TILE_STEP = 40
+TILE_STEP = 20
 
 
 def encoded(name: str, precision: Precision, patches: Patches) -> tuple[Features, float]:

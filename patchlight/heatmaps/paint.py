@@ -76,7 +76,7 @@ def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY
     heat = cv2.addWeighted(under, 1 - opacity, hues, opacity, 0)
     share = cv2.cvtColor(strength[warm], cv2.COLOR_GRAY2RGB)
     tinted[warm] = cv2.add(
-        cv2.multiply(heat, share, scale=1 / 255), cv2.multiply(bare, ~share, scale=1 / 255)
+        cv2.multiply(heat, share, scale=1 / 255), cv2.multiply(bare, 255 - share, scale=1 / 255)
     )
     return tinted
 
