@@ -5,8 +5,6 @@ INSTALLED := .venv/.installed
 # The tests' models are tiny, so threads only get in the way of two test processes.
 # Those that training starts must not spin on the other process's core.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
-# Tests set our statistics against these, whose own requirements would hold pandas back.
-REFERENCES := lifelines dcurves autograd autograd-gamma
 
 .PHONY: install demo test test-browser test-cluster test-image test-lowest lint
 
@@ -15,7 +13,6 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --editable ".[dev]"
-	$(BIN)/pip install --no-deps $(REFERENCES)
 	touch $@
 
 demo: install

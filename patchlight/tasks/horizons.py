@@ -88,5 +88,5 @@ def _observed(targets: NDArray, time: float) -> tuple[float, float, float]:
     """The share with an event by then, and its interval."""
     share, lower, upper = survival_metrics.survival_at(targets, time)
     if share == 1:  # With no event, Greenwood's variance is 0.
-        lower, upper = wilson_interval(1.0, np.sum(targets[:, 0] >= time))
+        lower, upper = wilson_interval(1.0, float(np.sum(targets[:, 0] >= time)))
     return float(1 - share), float(1 - upper), float(1 - lower)
