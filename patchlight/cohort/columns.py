@@ -170,7 +170,11 @@ def require_read(source: str, readings: Iterable[Reading]) -> None:
     lines, recodings, codes = [], [], list[str]()
     for reading in (reading for reading in readings if reading.unread):
         column, name = reading.column, reading.column.name
-        first = {r.cells[name]: r for r in reversed(column.rows) if r.slide in column.cells}
+        first = {
+            r.cells[name]: r
+            for r in sorted(column.rows, key=lambda row: -row.number)
+            if r.slide in column.cells
+        }
         strange = [value for value in reading.unread if value not in reading.codes]
         for values, problem in (
             (strange, f"should hold {reading.expected}, but has"),

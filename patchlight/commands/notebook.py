@@ -1,5 +1,6 @@
 """Stored results in the forms that a notebook's libraries take."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,8 @@ from patchlight.tiling.overview import Overview, Window
 if TYPE_CHECKING:
     from anndata import AnnData
     from matplotlib.axes import Axes
+
+log = logging.getLogger(__name__)
 
 PLOTTED_PX, SPATIAL_IMAGE_PX = 1600, 2000
 
@@ -69,6 +72,10 @@ def to_anndata(
     names = [slide] if isinstance(slide, str) else list(stored.files if slide is None else slide)
     if not names:
         raise InputError(f"There is no slide to read from {source}. {stored.why_unusable()}")
+    if slide is None and len(stored.files) < len(stored.outcomes):
+        log.warning(
+            "Some slides have no usable features, and are left out.\n%s", stored.why_unusable()
+        )
     parts = [_of_slide(stored, source, folder, name) for name in dict.fromkeys(names)]
     stored.only(names).origin()
     import pandas as pd
@@ -95,6 +102,8 @@ def _of_slide(
     stored: FeatureSet, source: AnyPath, folder: OutputFolder, slide: str
 ) -> dict[str, Any]:
     bag = slide_features(stored, source, slide)
+    if not np.isfinite(bag.features).all():
+        log.warning("The features of %s hold values that are not numbers.", slide)
     obs: dict[str, Any] = {"slide": slide, "patch": np.arange(len(bag.features))}
     part: dict[str, Any] = {"features": bag.features, "obs": obs}
     if bag.coords is None:

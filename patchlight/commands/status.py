@@ -21,7 +21,10 @@ def status(folder: AnyPath) -> Result:
     """Count an output folder's slides by status, from the files themselves."""
     finish_replacement(output := OutputFolder(as_path(folder)))
     if not output.is_ours():
-        raise InputError(f"{output.root} is not an output folder. Give what was given to --out.")
+        raise InputError(
+            f"{output.root} is not an output folder with slides. Give what was given to --out of "
+            "'tile', 'extract', 'train', 'run' or 'predict'."
+        )
     outcomes = dict(folder_features(output).outcomes)
     if (record := read_result(output)) and record.kind == "predict":
         waiting = (outcomes[slide] for slide in outcomes.keys() - stored_predictions(output).keys())

@@ -38,7 +38,7 @@ def arrays_in(path: Path) -> Iterator[tuple[Any, Any]]:
     with naming_errors(path):
         if path.suffix.lower() == ".npy":
             with _PARSING:
-                array = np.load(path, mmap_mode="r", allow_pickle=False)
+                array = np.lib.format.open_memmap(path, mode="r")
             yield array, None
         elif path.suffix.lower() == ".pt":
             yield _chosen(_saved_by_torch(path), np.ndarray)

@@ -168,6 +168,7 @@ def _review(history: list[Entry], standing: set[str], name: str) -> Review:
     verdict, blind = next(iter(now("verdict")), None), _blind_diagnosis(history)
     given = [entry for entry in history if entry.kind == "diagnosis"] or now("choice")
     diagnosis, before = given[-1].text if given else "", blind or history[0].label
+    denies_blind = bool(verdict and verdict.text == "disagree" and blind and blind == verdict.call)
     return Review(
         slide=history[0].slide,
         reader=name,
@@ -178,7 +179,7 @@ def _review(history: list[Entry], standing: set[str], name: str) -> Review:
         verdict=verdict.text if verdict else "",
         diagnosis=diagnosis,
         blind_diagnosis=blind,
-        changed_after_call=bool(diagnosis) and before not in (None, diagnosis),
+        changed_after_call=before not in (None, diagnosis) if diagnosis else denies_blind,
         label=history[0].label,
         comments=[entry.text for entry in now("comment")],
         findings={entry.key: entry.text for entry in now("finding")},

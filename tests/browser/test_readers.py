@@ -146,7 +146,9 @@ def test_a_blind_diagnosis_outlasts_next_and_can_change_until_the_call_is_shown(
         page.select_option("#diagnosis", name)
     page.click("#next")
     expect(page.locator("h1")).to_have_text("Case 2")
-    expect(to_list(ready(page)).locator(".review").first).to_have_text("normal (call not yet seen)")
+    expect(to_list(ready(page)).locator(".review").first).to_have_text(
+        "normal (before seeing the call)"
+    )
     expect(open_case(page, "Case 1").locator("#diagnosis")).to_have_value("normal")
     expect(page.locator("#call")).to_be_hidden()
     returned = send_back(page, tmp_path)

@@ -164,6 +164,13 @@ def test_regions_with_no_area_off_the_slide_or_past_the_limit_are_named_and_the_
     assert "the limit of 1,000 times" in str(result.failed)
 
 
+def test_disagreeing_with_ones_own_blind_diagnosis_is_a_change(trained_copy):
+    blind = entry("diagnosis", 1, text="tumor", had_seen_call=False)
+    denial = entry("verdict", 2, text="disagree", call="tumor")
+    returned(trained_copy, blind, denial, entry("diagnosis", 3, text=""))
+    assert read_csv(trained_copy / "reviews.csv")[0]["changed_after_call"] == "True"
+
+
 def test_only_the_first_diagnosis_before_any_call_is_blind(trained_copy):
     blind = {"had_seen_call": False}
     twice = [

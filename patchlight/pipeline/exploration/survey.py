@@ -266,5 +266,6 @@ def _limits(
     if columns.unshown:
         yield (
             f"The map is not coloured by {listing(map(repr, columns.unshown))}, whose values are "
-            "empty, mostly different, or not readable without a guess. To use one, give --by."
+            "empty, all alike, mostly different, or not readable without a guess. To use one, "
+            "give --by."
         )

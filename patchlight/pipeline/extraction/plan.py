@@ -82,6 +82,8 @@ def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: S
         return job.with_status(
             "failed", f"The file cannot be read: {error.strerror}. Check the path."
         )
+    if labels is None and earlier.inputs and earlier.inputs.fingerprint != inputs.fingerprint:
+        inputs = inputs.model_copy(update={"given_mpp": None})  # That was another file's scale.
     _refuse_namesake(earlier, job.path, inputs)
     job = job.with_status("pending", inputs=inputs)
     is_same = earlier.inputs is not None and earlier.inputs.still_hold(inputs)
@@ -142,8 +144,11 @@ def _refuse_namesake(earlier: Outcome, path: str, inputs: SlideInputs) -> None:
         return
     if len(series_files(Path(path), [Path(earlier.path)])) > 1:
         return  # A finer level of a DICOM slide has arrived.
-    if earlier.inputs.fingerprint != inputs.fingerprint and Path(earlier.path).exists():
+    if earlier.inputs.fingerprint == inputs.fingerprint:
+        return
+    if Path(earlier.path).exists():
         raise InputError(
             f"The output folder already holds the slide '{earlier.slide}', from {earlier.path}, "
             f"and {path} is another file. Rename one, or choose another folder with --out."
         )
+    log.warning("%s takes the place of %s, as the slide '%s'.", path, earlier.path, earlier.slide)

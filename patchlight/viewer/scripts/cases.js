@@ -37,7 +37,7 @@ const FIRST = {
 function inWords(entries) {
   const said = (kind) => entries.find((entry) => entry.kind === kind);
   const verdict = said("verdict")?.model_id === site.model_id && said("verdict").text;
-  const choice = said("choice") && `${said("choice").text} (call not yet seen)`;
+  const choice = said("choice") && `${said("choice").text} (before seeing the call)`;
   const words = [verdict, said("diagnosis")?.text ?? choice].filter(Boolean).join(": ");
   return words || (entries.length ? "begun" : "");
 }

@@ -60,6 +60,10 @@ container.addEventListener("pointerup", () => {
 
 onKey(" ", () => Boolean(onEnd) && line.addLatLng(map.getCenter()));
 onKey("enter", () => Boolean(onEnd) && end(line.getLatLngs()));
+// An outline is no entry until it is finished, so leaving the page would lose it.
+addEventListener("beforeunload", (event) => {
+  if (onEnd && line.getLatLngs().length >= 3) event.preventDefault();
+});
 byId("finish").onclick = () => end(line.getLatLngs());
 byId("cancel").onclick = () => end(null);
 onKey("escape", () => Boolean(onEnd) && end(null));

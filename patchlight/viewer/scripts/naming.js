@@ -14,6 +14,7 @@ import {
 const box = byId("reader");
 const plain = (name) => name.toLowerCase().replace(/\s/g, "");
 let draft;
+let before;
 
 // A name that is given is locked, so that the next person cannot take its work by typing over it.
 function show() {
@@ -41,12 +42,16 @@ export function addNaming() {
   box.oninput = () => {
     draft = rename(box.value, draft);
   };
+  box.onfocus = () => {
+    before = box.value;
+  };
   box.onblur = () => {
     draft = undefined;
     setTimeout(show);
   };
   box.onkeydown = ({ key }) => {
-    if (key === "Enter") box.blur();
+    if (key === "Escape" && draft) rename(before, draft);
+    if (key === "Enter" || key === "Escape") box.blur();
   };
   byId("rename").onclick = () => {
     box.readOnly = false;

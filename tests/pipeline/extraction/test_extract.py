@@ -132,6 +132,13 @@ def test_a_changed_file_scale_or_annotation_redoes_that_slide_only(pair, tmp_pat
     assert pair(overlap=0.5) == ["a", "b"]
 
 
+def test_a_replaced_file_does_not_inherit_the_scale_that_a_table_gave(pair, tmp_path):
+    pair(labels=write_csv(tmp_path / "t.csv", [{"slide": "a", "mpp": "0.3"}]))
+    write_tiff(tmp_path / "slides" / "a.tiff", scene(seed=9))
+    pair()
+    assert float(by_slide(tmp_path / "out" / "slides.csv")["a"]["mpp"]) == pytest.approx(0.5)
+
+
 @pytest.mark.parametrize("format", ["h5", "zarr"])
 def test_a_truncated_or_missing_cache_file_is_pending_and_made_again(pair, tmp_path, format):
     pair(format=format)
