@@ -112,7 +112,7 @@ def test_a_run_left_with_too_few_slides_stops_with_status_3(capsys, cohort, tiny
         *tiny_flags,
     )
     assert status == 3
-    assert "not a slide" in said
+    assert "like no slide" in said
 
 
 def test_doctor_passes_here_and_fails_on_what_is_missing(capsys, tiny, tmp_path):

@@ -22,6 +22,7 @@ from patchlight.tasks.class_metrics import binary_auroc
 from patchlight.tasks.scoring import LabelledPredictions
 
 SITE_FOLDS, FEWEST_TO_RANK = 5, 10
+NOTABLE_GAP = 0.02
 
 
 def cohort_rows(task: Task, cohort: Cohort, splits: Sequence[Split]) -> LabelledPredictions:
@@ -38,9 +39,10 @@ def cohort_rows(task: Task, cohort: Cohort, splits: Sequence[Split]) -> Labelled
 
 
 def pooling_misleads(task: Task, rows: LabelledPredictions) -> bool:
-    """Whether the folds' outcomes differ so much that a model which knows nothing seems to err.
+    """Whether the folds' outcomes differ, and ranking across the folds changes the result.
 
-    Such a model predicts what is usual in the other folds, which is low where the truth is high.
+    A model that knows nothing predicts what is usual in the other folds, which is then low where
+    the truth is high.
     """
     scoring, folds = task.scoring, rows.within
     assert folds is not None
@@ -53,7 +55,9 @@ def pooling_misleads(task: Task, rows: LabelledPredictions) -> bool:
     if len(each) < 2 or 2 * sum(rankable) < len(folds):
         return False
     blind = scoring.main(_usual(task, rows, folds, np.zeros(len(folds))))
-    return abs((blind or 0) - scoring.chance) > (scoring.notable - scoring.chance) / 4
+    within, pooled = (scoring.main(replace(rows, within=way)) or 0 for way in (folds, None))
+    is_uneven = abs((blind or 0) - scoring.chance) > (scoring.notable - scoring.chance) / 4
+    return is_uneven and abs(within - pooled) > NOTABLE_GAP
 
 
 def site_alone(task: Task, rows: LabelledPredictions, sites: NDArray, earlier: Sites) -> Sites:

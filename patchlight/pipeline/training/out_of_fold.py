@@ -5,8 +5,8 @@ import numpy as np
 from patchlight.concurrency import threaded_map
 from patchlight.models.faithfulness import aopcr
 from patchlight.pipeline.cautions import metrics_of
-from patchlight.pipeline.evaluation.confounders import cohort_rows, ink_auroc, pooling_misleads
-from patchlight.pipeline.evaluation.labelled import labelled_levels, metrics_by_level
+from patchlight.pipeline.evaluation.confounders import ink_auroc, pooling_misleads
+from patchlight.pipeline.evaluation.labelled import labelled_levels, main_rows, metrics_by_level
 from patchlight.pipeline.prediction.drawing import draw_slide
 from patchlight.pipeline.prediction.heatmap_files import drawing_threads
 from patchlight.pipeline.prediction.predictor import Predictor
@@ -28,17 +28,13 @@ def predict_and_draw(
     folder: OutputFolder, study: Study, saved: SavedModel, progress: Progress
 ) -> list[SlidePrediction]:
     """Out-of-fold predictions. Each patient is drawn at once, so no patch scores pile up."""
-    rows, jobs, settings = study.cohort.rows, [], study.settings
+    rows, jobs = study.cohort.rows, []
     each = zip(study.splits, saved.folds, saved.info.folds, study.baselines, strict=True)
     for split, model, fold, baseline in each:
         fitted = fold.recalibrated({BASELINE: baseline.calibration})
         meter = study.novelty_meter(split.seen)
         predictor = Predictor(saved.info, study.task, [model], fitted, meter, baseline.model)
         jobs += [(predictor, split.name, slides) for slides in study.cohort.patients(split.test)]
-    # Folds that were dealt by patient share the outcomes evenly.
-    is_ranked_in_fold = bool(
-        settings.folds_by_site or settings.fold_column or settings.splits
-    ) and pooling_misleads(study.task, cohort_rows(study.task, study.cohort, study.splits))
 
     def process(job: tuple[Predictor, str, list[str]]) -> list[SlidePrediction]:
         predictor, fold, slides = job
@@ -47,11 +43,7 @@ def predict_and_draw(
             study.bags, rows[slides[0]].patient, slides, study.covariates
         ):
             prediction = prediction.model_copy(
-                update={
-                    "label": rows[prediction.slide].label,
-                    "fold": fold,
-                    "is_ranked_in_fold": is_ranked_in_fold,
-                }
+                update={"label": rows[prediction.slide].label, "fold": fold}
             )
             drawn.append(draw_slide(folder, study.features, predictor, prediction, scores))
         return drawn
@@ -61,7 +53,18 @@ def predict_and_draw(
     for of_patient in threaded_map(process, jobs, threads, ahead=threads):
         predictions += of_patient
         progress("Scoring slides", len(predictions), sum(len(s.test) for s in study.splits))
-    return predictions
+    return _ranked_in_folds_if_needed(study, predictions)
+
+
+def _ranked_in_folds_if_needed(
+    study: Study, pooled: list[SlidePrediction]
+) -> list[SlidePrediction]:
+    """Folds that were dealt by patient share the outcomes evenly, but others need not."""
+    if not (study.settings.folds_by_site or study.settings.fold_column or study.settings.splits):
+        return pooled
+    ranked = [prediction.model_copy(update={"is_ranked_in_fold": True}) for prediction in pooled]
+    rows, _ = main_rows(labelled_levels(study.task, ranked))
+    return ranked if pooling_misleads(study.task, rows) else pooled
 
 
 def cross_validation_metrics(
