@@ -73,7 +73,10 @@ class FeatureSet:
         (usual, _), *others = Counter(file.origin for file in self.files.values()).most_common()
         for other, _ in others:
             example = next(file.path for file in self.files.values() if file.origin == other)
-            remedy = "Features of one recipe only can be used together: move the others away."
+            remedy = (
+                "Features of one recipe only can be used together: extract all again, or move "
+                "the others away."
+            )
             require_origin(other, usual, f"Against most of the files, {example}", remedy)
         return usual
 

@@ -21,7 +21,10 @@ def import_own_code(option: str, name: str) -> Any:
     try:
         return getattr(import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError) as error:
-        raise InputError(
-            f"{option} {name} cannot be imported: {error}. Put {module}.py in the working folder "
-            "or on PYTHONPATH."
-        ) from error
+        is_absent = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
+        remedy = f"Check {module.removesuffix('.py')}.py, and the name after the colon."
+        if module.endswith(".py"):
+            remedy = "Name the module without its .py."
+        elif is_absent:
+            remedy = f"Put {module}.py in the working folder or on PYTHONPATH."
+        raise InputError(f"{option} {name} cannot be imported: {error}. {remedy}") from error

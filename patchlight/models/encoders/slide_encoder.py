@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ class SlideEncoder:
     def _of_user(self) -> Callable[..., Any]:
         function = import_own_code("--slide-encoder", self.name)
         network = function()
-        self.code_sha256 = sha256_of([Path(inspect.getfile(inspect.unwrap(function)))])
+        self.code_sha256 = _source_sha256(function)
         self.weights_sha256 = state_sha256(network) if isinstance(network, nn.Module) else ""
         return network
 
@@ -64,12 +65,19 @@ class SlideEncoder:
         """From a trial, so that a faulty encoder shows before any slide is read."""
         features = np.random.default_rng(0).random((4, patch_dimensions), np.float32)
         try:
-            return len(self.encode(features, 256 * np.indices((2, 2)).reshape(2, -1).T, 256))
+            coords = 256 * np.indices((2, 2)).reshape(2, -1).T
+            first, again = (self.encode(features.copy(), coords.copy(), 256) for _ in range(2))
         except SlideError as error:
             raise InputError(
                 f"{error} That was a trial with 4 patches of {patch_dimensions} features. "
                 f"{self._remedy}"
             ) from error
+        if not np.allclose(first, again, rtol=1e-2, atol=1e-4):
+            raise InputError(
+                f"The slide encoder {self.name} gives one slide two different vectors, as dropout "
+                "does. Return the torch module itself, or call its eval()."
+            )
+        return len(first)
 
     def move_to(self, device: str) -> None:
         if isinstance(self._network, nn.Module):
@@ -95,3 +103,9 @@ class SlideEncoder:
     def _failure(self, error: Exception) -> str:
         cause = f"{type(error).__name__}: {first_line(error)[:300]}"
         return f"The slide encoder {self.name} failed ({cause})."
+
+
+@cache
+def _source_sha256(function: Callable[..., Any]) -> str:
+    """Of its file as it first was: an edit changes nothing until Python imports it again."""
+    return sha256_of([Path(inspect.getfile(inspect.unwrap(function)))])

@@ -34,16 +34,16 @@ MOST_DAMAGED_SHARE = 0.05
 ALWAYS_TOLERATED_PATCHES = 9
 
 
-def check_damage(damaged: int, total: int, noun: str = "patches") -> None:
+def check_damage(damaged: int, total: int) -> None:
     if damaged > max(MOST_DAMAGED_SHARE * total, min(ALWAYS_TOLERATED_PATCHES, total // 2)):
         raise SlideError(
-            f"At least {damaged:,} of its {total:,} {noun} lie on tiles that cannot be decoded; "
+            f"At least {damaged:,} of its {total:,} patches lie on tiles that cannot be decoded; "
             f"the limit is {MOST_DAMAGED_SHARE:.0%}. Copy the file again, or scan it again."
         )
 
 
 def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[str]:
-    """Refuse a slide whose sample shows too much damage. A cut file lacks its last patch."""
+    """Refuse a slide that is plainly too damaged. A cut file lacks its last patch."""
     if len(grid) and not len(sample.squares):
         try:
             next(slide.patches(grid))
@@ -51,9 +51,15 @@ def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[str]:
             raise SlideError(
                 f"None of its tiles can be decoded ({error.__cause__}). {UNKNOWN_CAUSE}"
             ) from error
-    check_damage(sample.lost, sample.lost + len(sample.squares), "sampled patches")
     lost: list[int] = []
     list(slide.patches(grid.select(np.arange(len(grid))[-1:]), lost))
+    try:
+        check_damage(sample.lost, sample.lost + len(sample.squares))
+    except SlideError:  # On a small slide one tile can spoil many squares, so the patches decide.
+        lost.clear()
+        for _ in slide.patches(grid, lost):
+            check_damage(len(lost), len(grid))
+        check_damage(len(lost), len(grid))
     return ["Some of its tiles cannot be decoded."] if lost or sample.lost else []
 
 

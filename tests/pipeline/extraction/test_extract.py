@@ -53,7 +53,7 @@ def test_every_file_ends_with_a_status_and_one_bad_slide_stops_no_other(mixed):
         "left out": ("excluded", "table"),
         "unscaled": ("failed", "--slide-mpp"),
         "coarse": ("failed", "enlarged"),
-        "garbage": ("failed", "not a slide"),
+        "garbage": ("failed", "like no slide"),
         "ruined": ("failed", "limit"),
     }
     assert {name: row["status"] for name, row in rows.items()} == {

@@ -5,6 +5,7 @@ models of our own stand in their repositories, with the same modules, calls and 
 import json
 import shutil
 from dataclasses import replace
+from importlib import import_module, reload
 
 import h5py
 import numpy as np
@@ -193,8 +194,12 @@ def test_only_what_is_missing_stale_or_damaged_is_made_again(out, cohort, own, t
     (own / "my_slides.py").write_text(OWN + "# Edited.")
     try:
         patchlight.extract(cohort / "slides", out=out, slide_encoder=NAME)
+        assert snapshot(vectors) == before  # Python still runs the code as it was.
+        reload(import_module("my_slides"))
+        patchlight.extract(cohort / "slides", out=out, slide_encoder=NAME)
     finally:
         (own / "my_slides.py").write_text(OWN)
+        reload(import_module("my_slides"))
     assert not snapshot(vectors).items() & before.items()
 
 
