@@ -6,6 +6,9 @@ from playwright.sync_api import sync_playwright
 from tests.requirements import require
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+# A tile has left the screen, or a test has closed its viewer while tiles were on their way.
+# A handler that crashes gives ERR_EMPTY_RESPONSE.
+NO_FAULTS = ("ERR_ABORTED", "ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET")
 
 
 @pytest.fixture(scope="session")
@@ -58,17 +61,17 @@ def _visitor(context, faults):
             faults.append(route.request.url)
             route.abort()
 
+    def note(fault):
+        if not any(cause in fault for cause in NO_FAULTS):
+            faults.append(fault)
+
     def visit(address, within=None, new_tab=False):
         if new_tab or not context.pages:
             page = context.new_page()
-            page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-            for event in ("pageerror", "dialog", "requestfailed"):
-                page.on(
-                    event,
-                    lambda what: (
-                        "ABORTED" in str(getattr(what, "failure", "")) or faults.append(what)
-                    ),
-                )
+            page.on("console", lambda said: said.type == "error" and note(said.text))
+            page.on("requestfailed", lambda request: note(f"{request.url} {request.failure}"))
+            page.on("pageerror", lambda error: note(error.stack))
+            page.on("dialog", lambda dialog: note(f"A {dialog.type} dialog: {dialog.message}"))
         allowed.append(within or address)
         context.pages[-1].goto(address)
         return context.pages[-1]
