@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, get_type_hints
 
 from cyclopts import Group, Parameter
 
@@ -20,11 +20,13 @@ def with_flags(keywords: type) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         *parameters, _ = inspect.signature(command).parameters.values()
         for group, heading in _HEADINGS.items():
+            # Without their limits, which `Settings` checks and words, as it does for a YAML file.
+            types = get_type_hints(group)
             for name, field in group.model_fields.items():
                 if name in keywords.__annotations__:
                     names = None if "model" in keywords.__annotations__ else _FLAGS.get(name)
                     flag = Parameter(names, help=field.description, group=heading)
-                    hint = Annotated[field.annotation, flag]  # type: ignore[name-defined]
+                    hint = Annotated[types[name], flag]  # type: ignore[valid-type]
                     kind = inspect.Parameter.KEYWORD_ONLY
                     parameters.append(
                         inspect.Parameter(name, kind, default=field.default, annotation=hint)

@@ -150,11 +150,16 @@ def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
         raise InputError(f"{source} does not exist. Give a folder of annotation files.")
     paths = list(walk(source)) if source.is_dir() else [source]
     named = [(slide, path) for path in paths if (slide := annotated_slide(path))]
+    outlined, matches = dict(named), ((_MASK_NAME.fullmatch(path.name), path) for path in paths)
+    masks = [(s, path) for m, path in matches if m and (s := slide_name(m[1])) not in outlined]
     if with_masks or not named:
-        outlined, masks = dict(named), ((_MASK_NAME.fullmatch(path.name), path) for path in paths)
-        named += [
-            (slide, path) for m, path in masks if m and (slide := slide_name(m[1])) not in outlined
-        ]
+        named += masks
+    elif masks:
+        log.warning(
+            "Only the outlines in %s are read, and not %s. If those are label masks, say what "
+            "their values mean with --annotation-value.",
+            *(source, listing(path.name for _, path in masks)),
+        )
     if not named:
         raise InputError(
             f"{source} has no annotations. Files must end in .geojson, .json, .xml, .annotations "

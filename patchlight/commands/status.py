@@ -7,7 +7,7 @@ from patchlight.commands.arguments import as_path
 from patchlight.commands.keywords import AnyPath
 from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError
-from patchlight.features.feature_set import folder_features
+from patchlight.features.feature_set import FeatureSet, folder_features, with_vectors
 from patchlight.pipeline.training.wholeness import damage
 from patchlight.store.folder import OutputFolder, is_whole
 from patchlight.store.metrics import read_metrics
@@ -25,12 +25,21 @@ def status(folder: AnyPath) -> Result:
             f"{output.root} is not an output folder with slides. Give what was given to --out of "
             "'tile', 'extract', 'train', 'run' or 'predict'."
         )
-    outcomes = dict(folder_features(output).outcomes)
+    outcomes = dict((features := folder_features(output)).outcomes)
     if (record := read_result(output)) and record.kind == "predict":
         waiting = (outcomes[slide] for slide in outcomes.keys() - stored_predictions(output).keys())
         outcomes |= {o.slide: o.with_status("pending") for o in waiting if o.status == "done"}
     result = summarise(output.root, outcomes.values(), read_metrics(output))
-    return replace(result, notes=[f"{state}. Run its command again." for state in _states(output)])
+    notes = [f"{state}. Run its command again." for state in _states(output)]
+    return replace(result, notes=[*notes, *_lacking_vectors(output, features)])
+
+
+def _lacking_vectors(folder: OutputFolder, features: FeatureSet) -> Iterator[str]:
+    for label in sorted(path.name for path in folder.vectors.glob("[!.]*/")):
+        outcomes = with_vectors(features, folder, label).outcomes
+        if lacking := [slide for slide in features.files if outcomes[slide].status != "done"]:
+            first = f"{lacking[0]}: {outcomes[lacking[0]].reason}"
+            yield f"vectors/{label} lacks {count(len(lacking), 'slide')}, such as {first}"
 
 
 def _states(folder: OutputFolder) -> Iterator[str]:

@@ -68,7 +68,7 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
         caption=f"{scores.slide}: {caption}",
         notes=[findings.describe(), findings.describe_risk()] if findings else [],
-        cautions=[f"{text.partition('. ')[0].rstrip('.')}." for text in scores.summary.cautions],
+        cautions=scores.summary.short_cautions,
     )
     footer.colour_bar(layer.title, _legend(layer, style.opacity), layer.ticks)
 

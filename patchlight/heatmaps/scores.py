@@ -51,6 +51,10 @@ class Summary:
     def is_undecided(self) -> bool:
         return any(caution.startswith("The model is undecided") for caution in self.cautions)
 
+    @property
+    def short_cautions(self) -> list[str]:
+        return [f"{caution.partition('. ')[0].rstrip('.')}." for caution in self.cautions]
+
     def packed(self) -> str:
         parts = {"Prediction": self.call, **self.facts, "Caution": "\n".join(self.cautions)}
         return json.dumps({heading: text for heading, text in parts.items() if text})

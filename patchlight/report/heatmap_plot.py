@@ -33,11 +33,12 @@ def draw_heatmap(axes: Axes, scores: PatchScores, backdrop: Backdrop, output: st
     what, value = "predicted" if scores.scale else "probability of", scores.slide_values()[output]
     axes.set_title(f"{scores.slide}: {what} {output} {value}", fontsize="medium", parse_math=False)
     axes.set(xticks=[], yticks=[])
-    cautions = [f"{text.partition('. ')[0].rstrip('.')}." for text in scores.summary.cautions]
-    _draw_key(axes.inset_axes((0.1, -0.07, 0.8, 0.04)), layer, cautions)
+    notes = ["Lesions are outlined."] * bool(lesions)
+    notes += [f"Caution: {text}" for text in scores.summary.short_cautions]
+    _draw_key(axes.inset_axes((0.1, -0.07, 0.8, 0.04)), layer, notes)
 
 
-def _draw_key(key: Axes, layer: Layer, cautions: list[str]) -> None:
+def _draw_key(key: Axes, layer: Layer, notes: list[str]) -> None:
     stain, colours = (
         np.full((1, 256, 3), _PALE_STAIN, np.uint8),
         layer.colours(np.linspace(0, 1, 256)[None]),
@@ -47,7 +48,7 @@ def _draw_key(key: Axes, layer: Layer, cautions: list[str]) -> None:
         np.linspace(0, 1, len(layer.ticks)), layer.ticks, fontsize="small", parse_math=False
     )
     key.set_yticks([])
-    lines = [layer.title, *(f"Caution: {text}" for text in cautions)]
+    lines = [layer.title, *notes]
     key.set_xlabel(
         "\n".join(textwrap.fill(line, 50) for line in lines), fontsize="small", parse_math=False
     )

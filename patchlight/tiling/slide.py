@@ -1,7 +1,7 @@
 """The slide reader: a file and its scale in, an overview and patches out."""
 
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Self
@@ -44,7 +44,7 @@ class Slide:
         icc: bool = False,
         direct: bool = True,
     ) -> None:
-        self.path = Path(path)
+        self.path, self._is_closed = Path(path), False
         with _as_slide_error("The file cannot be opened", UNKNOWN_CAUSE):
             self._reader = open_reader(self.path)
         self._header = self._reader.header
@@ -97,7 +97,7 @@ class Slide:
         sampling = choose_sampling(self._header.levels, grid.mpp / self.mpp)
         side_px = int(sampling.from_level0(grid.footprint_px))
         squares = Squares(sampling, sampling.from_level0(grid.coords), side_px, grid.size_px)
-        with _as_slide_error("The slide's pixels cannot be read"):
+        with self._reading():
             yield from self._pixels.read(squares, damaged)
 
     def read_region(
@@ -108,16 +108,22 @@ class Slide:
         What overhangs the slide is background. A tile that cannot be decoded raises `SlideError`.
         """
         region = Region.of(self._header, (x, y, width, height), self.mpp, mpp)
-        with _as_slide_error("The slide's pixels cannot be read"):
+        with self._reading():
             return region.read(self._pixels)
 
     def overview(self) -> Overview:
         """The bounds as a picture of at most about 2,048 px."""
-        with _as_slide_error("The slide's pixels cannot be read"):
+        with self._reading():
             return build_overview(self._pixels, self._header, self.mpp)
 
     def close(self) -> None:
+        self._is_closed = True
         self._reader.close()
+
+    def _reading(self) -> AbstractContextManager[None]:
+        if self._is_closed:
+            raise SlideError("The slide is closed. Read it inside its `with` block.")
+        return _as_slide_error("The slide's pixels cannot be read")
 
     def __enter__(self) -> Self:
         return self

@@ -62,6 +62,21 @@ def test_typing_anothers_name_takes_none_of_their_work(visit, another_browser, t
     ]
 
 
+def test_going_on_as_oneself_ends_the_notice_of_a_namesake(visit, another_browser, trained_copy):
+    with patchlight.view(trained_copy) as viewer:
+        first = open_served(visit, viewer, "s01")
+        give_name(first, "Reader A")
+        first.select_option("#diagnosis", "normal")
+        saved(first)
+        page = open_served(another_browser(), viewer, "s01")
+        give_name(page, "Reader A")
+        expect(page.locator("#namesake")).to_be_visible()
+        saved(page)
+        change_reader(page, "Go on as Reader A (1 slide)")
+        expect(page.locator("#diagnosis")).to_have_value("normal")
+        expect(page.locator("#namesake")).to_be_hidden()
+
+
 def test_a_corrected_name_keeps_the_work_and_the_case_read(visit, trained_copy, blind, tmp_path):
     page = open_case(open_copy(visit, blind), "Case 1")
     give_name(page, "Raeder A")

@@ -145,3 +145,11 @@ def test_the_demo_runs_the_real_pipeline(capsys, tmp_path, monkeypatch):
         )
     )
     assert (tmp_path / "heatmaps" / "synthetic-01.html").is_file()
+
+
+def test_a_flag_beyond_its_limits_is_refused_in_plain_words(capsys, cohort):
+    status, said = run(capsys, "check", cohort / "slides", "--width=30")
+    assert (status, said.strip()) == (
+        2,
+        "Error: --width cannot be 30: it should be a multiple of 4.",
+    )

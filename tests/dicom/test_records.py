@@ -89,6 +89,12 @@ def test_a_trainings_records_have_their_fold(trained_copy):
         assert record["predicted_at"]
 
 
+def test_a_damaged_prediction_is_not_taken_for_an_untested_slide(trained_copy):
+    (trained_copy / "scores" / "s01.json").write_text("{")
+    patchlight.export(trained_copy, to="json")
+    assert "damaged" in records(trained_copy)["s01"]["reason"]
+
+
 def test_each_task_has_its_own_numbers(task_folders):
     of = {task: records(out)["s100"] for task, out in task_folders.items()}
     row = {task: by_slide(out / "predictions.csv")["s100"] for task, out in task_folders.items()}

@@ -7,6 +7,7 @@ from PIL import Image
 
 import patchlight
 from patchlight import InputError
+from patchlight.cohort.discovery import find_annotations
 from patchlight.tiling.annotations import is_annotated, known_shares
 from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.reader import Canvas
@@ -91,3 +92,11 @@ def test_a_mask_chooses_what_is_tiled_and_another_value_tiles_again(cohort, mask
 
     assert patches("2=tumor", "1=ignore") == 16
     assert patches("2=tumor", "1=normal") > 16
+
+
+def test_masks_that_are_passed_over_beside_outlines_are_named(tmp_path, caplog):
+    for name in ("a.geojson", "a.png", "b.png"):
+        (tmp_path / name).touch()
+    assert list(find_annotations(tmp_path)) == ["a"]
+    assert "and not b.png." in caplog.text
+    assert list(find_annotations(tmp_path, with_masks=True)) == ["a", "b"]

@@ -63,3 +63,10 @@ def test_a_damaged_tile_fails_only_the_regions_on_it(tmp_path):
         assert slide.read_region(0, 0, 100, 600).shape == (600, 100, 3)
         with pytest.raises(SlideError, match="cannot be read"):
             slide.read_region(0, 0, 600, 100)
+
+
+def test_a_closed_slide_is_not_called_damaged(tmp_path):
+    with Slide(slides.write_svs(tmp_path / "a.svs", PIXELS)) as slide:
+        pass
+    with pytest.raises(SlideError, match="is closed"):
+        slide.read_region(0, 0, 100, 100)

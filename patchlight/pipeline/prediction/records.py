@@ -47,7 +47,7 @@ def slide_records(folder: OutputFolder) -> dict[str, SlideRecord]:
     kind, info = require_result(folder.root)
     outcomes, predictions = read_outcomes(folder), stored_predictions(folder)
     outcomes |= {s: Outcome(slide=s, path="", status="done") for s in predictions.keys() - outcomes}
-    result = _Result(info, kind == "train", read_metrics(folder), doubts(outcomes.values()))
+    result = _Result(folder, info, kind == "train", read_metrics(folder), doubts(outcomes.values()))
     return {
         slide: result.record(outcome, predictions.get(slide))
         for slide, outcome in outcomes.items()
@@ -65,6 +65,7 @@ def write_record(folder: OutputFolder, record: SlideRecord) -> None:
 class _Result:
     """What the records of one folder share."""
 
+    folder: OutputFolder
     info: ModelInfo
     is_training: bool
     metrics: Metrics
@@ -95,8 +96,7 @@ class _Result:
         }
         if prediction is None:
             status = "not_predicted" if outcome.status == "done" else outcome.status
-            why = "The training did not test it." if self.is_training else "Run 'predict' again."
-            reason = why if outcome.status == "done" else outcome.reason
+            reason = self._why_none(outcome.slide) if outcome.status == "done" else outcome.reason
             return SlideRecord(**about, status=status, reason=reason, patchlight_version=VERSION)
         return SlideRecord(
             **about,
@@ -109,6 +109,12 @@ class _Result:
             patchlight_version=prediction.predicted_by or FIRST_VERSION,
             cautions=tuple(dict.fromkeys(self._cautions(outcome, prediction))),
         )
+
+    def _why_none(self, slide: str) -> str:
+        again = f"Run '{'train' if self.is_training else 'predict'}' again."
+        if self.folder.prediction(slide).exists():
+            return f"Its stored prediction is damaged or stale. {again}"
+        return "The training did not test it." if self.is_training else again
 
     def _call(self, prediction: SlidePrediction) -> dict[str, Any]:
         call, display = prediction.of_slide, self.task.display

@@ -238,7 +238,8 @@ class CrossValidation:
         weights = pack_weights(models, meter, baseline)
         is_independent = all(model.independent_instances for model in models)
         # Only a background says what a normal patch is, and so gives a patch a probability.
-        has_probability = is_independent and study.background is not None
+        has_patches = (origin := study.features.origin()).vectors == "for each patch"
+        has_probability = is_independent and has_patches and study.background is not None
         record = find_record(study.spec.name)
         info = ModelInfo(
             model_id="",
@@ -256,7 +257,7 @@ class CrossValidation:
             background=task.background,
             details=task.details,
             has_maps=score_bags(models[0], [study.bags.bag(slides[:1])])[0].has_instance_scores,
-            origin=study.features.origin(),
+            origin=origin,
             tissue=inputs.tissue if inputs else None,
             used_roi=bool(inputs and inputs.roi_sha256),
             slides=len(slides),

@@ -23,8 +23,9 @@ function show() {
     Object.assign(box, { value: name, readOnly: Boolean(name) });
     byId("rename").disabled = !name;
   }
-  const isTaken = name && otherReaders().some((id) => plain(nameOf(id)) === plain(name));
-  byId("namesake").hidden = !isTaken;
+  // Whoever types their name and then goes on as themselves leaves a namesake with no work behind.
+  const isNamesake = (id) => plain(nameOf(id)) === plain(name) && slidesRead(id);
+  byId("namesake").hidden = !(name && otherReaders().some(isNamesake));
 }
 
 export function offerReaders() {

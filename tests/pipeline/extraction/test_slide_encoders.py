@@ -208,6 +208,7 @@ def test_a_slide_that_fails_keeps_its_patch_features_and_has_a_reason(out, cohor
     assert "NaN or infinite" in result.failed["s00"]
     assert "NaN" in find_features(out / "vectors" / "my_slides.picky").outcomes["s00"].reason
     assert len(find_features(out).files) == 12
+    assert any("picky lacks" in note and "NaN" in note for note in patchlight.status(out).notes)
     with pytest.raises(InputError, match="one slide encoder"):
         find_features(out / "vectors")
 
