@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from patchlight.store.records import Record, parse_record
 from patchlight.tiling.overview import Overview
 
 ZARR_CHUNK_ROWS = 1024
-_INFO_ATTRIBUTE = "patchlight"
+INFO_ATTRIBUTE = "patchlight"
 
 
 class FeatureInfo(Record):
@@ -58,7 +58,7 @@ class FeatureFile(StoredFeatures):
     @classmethod
     def open(cls, path: Path) -> "FeatureFile":
         with _reading(path) as group:
-            file = cls(path, parse_record(FeatureInfo, group.attrs[_INFO_ATTRIBUTE], path))
+            file = cls(path, parse_record(FeatureInfo, group.attrs[INFO_ATTRIBUTE], path))
             if group["features"].shape != file.shape or len(group["coords"][:]) != file.shape[0]:
                 raise ValueError("its arrays have the wrong shapes")
             if file.info.views and group["views"].shape[0] != file.info.views * file.shape[0]:
@@ -158,13 +158,6 @@ def oldest_version(recipe: Recipe, store: str) -> int:
     return 1 if (recipe.stain, store) == ("none", "float32") else 2
 
 
-def is_our_file(path: Path) -> bool:
-    if path.suffix == ".h5":
-        with suppress(OSError), h5py.File(path, "r", locking=False) as file:
-            return _INFO_ATTRIBUTE in file.attrs
-    return path.suffix == ".zarr"
-
-
 def as_stored(features: NDArray[np.float32], store: str) -> NDArray:
     if (largest := max(features.max(initial=0), -features.min(initial=0))) > np.finfo(store).max:
         raise SlideError(f"A feature of {largest:.3g} does not fit {store}. Use --store float32.")
@@ -214,7 +207,7 @@ def _describe(group: Any, slide: str, info: FeatureInfo) -> None:
     recipe = info.recipe
     magnification = 10 / recipe.mpp
     group.attrs.update(
-        {"format_version": info.format_version, _INFO_ATTRIBUTE: info.model_dump_json()}
+        {"format_version": info.format_version, INFO_ATTRIBUTE: info.model_dump_json()}
     )
     group["features"].attrs.update({"name": slide, "encoder": recipe.encoder})
     group["coords"].attrs.update(

@@ -6,14 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import h5py
+
 from patchlight.cohort.discovery import holds_scans, slide_name
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError, SlideError
-from patchlight.features.cache import FeatureFile, finished, is_our_file
+from patchlight.features import cache, vectors
+from patchlight.features.cache import FeatureFile, finished
 from patchlight.features.discovery import feature_paths, find_feature_files, find_patch_files
 from patchlight.features.foreign import ForeignFile
 from patchlight.features.stored import StoredFeatures
-from patchlight.features.vectors import VectorFile, current_vector, is_vector_file
+from patchlight.features.vectors import VectorFile, current_vector
 from patchlight.models.encoders.slide_catalog import SlideEncoderName
 from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
@@ -169,6 +172,15 @@ def _verified(outcome: Outcome, path: Path | None) -> tuple[Outcome, StoredFeatu
     return outcome, None
 
 
+def _root_attributes(path: Path) -> list[str]:
+    """The names of an HDF5 file's attributes, which tell our own files from other tools'."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            return list(file.attrs)
+    except OSError:
+        return []
+
+
 def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) -> FeatureSet:
     def open_one(name: str) -> tuple[Outcome, StoredFeatures | None]:
         path = paths[name]
@@ -176,10 +188,11 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
         if problem := name_problem(name):
             return outcome.with_status("failed", problem), None
         try:
-            if is_our_file(path):
+            attributes = _root_attributes(path)
+            if path.suffix == ".zarr" or cache.INFO_ATTRIBUTE in attributes:
                 ours = FeatureFile.open(path)
                 return finished(outcome, ours), ours
-            if is_vector_file(path):
+            if vectors.INFO_ATTRIBUTE in attributes:
                 return outcome, VectorFile.open(path)
             file = ForeignFile.open(path, patch_files.get(name))
         except SlideError as error:

@@ -21,6 +21,8 @@ from patchlight.tiling.overview import Overview, blank_overview
 
 _PATCH_GREY = 205
 
+_KNOWN_ATTRIBUTES = {"encoder", "extractor", "feat_type", "unit", "tile_size", "tile_size_um"}
+
 
 @dataclass(frozen=True)
 class Stated:
@@ -158,7 +160,7 @@ def _shape(array: Any) -> tuple[int, ...]:
 
 def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
     is_h5, rows = isinstance(features, h5py.Dataset), _shape(features)[-2]
-    root, attrs = (features.file.attrs, features.attrs) if is_h5 else ({}, {})
+    root, attrs = (_known(features.file), _known(features)) if is_h5 else ({}, {})
     encoder = _text(attrs.get("encoder") or root.get("encoder") or root.get("extractor"))
     if features.ndim == 1 or _text(root.get("feat_type", "tile")) != "tile":
         return Stated(encoder=encoder, is_slide_vector=True)
@@ -187,6 +189,12 @@ def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
         patch_size=round(patch_size) if patch_size else None,
         slide_size_px=(int(width), int(height)) if width and height else None,
     )
+
+
+def _known(node: h5py.HLObject) -> dict[str, Any]:
+    """Those of its attributes that we use. Asking HDF5 for an absent one is slow."""
+    stored = node.attrs
+    return {name: stored[name] for name in stored if name in _KNOWN_ATTRIBUTES}
 
 
 def _footprint(attributes: Mapping[str, Any]) -> int | None:

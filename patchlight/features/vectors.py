@@ -101,11 +101,3 @@ def current_vector(path: Path, source: StoredFeatures) -> VectorFile | None:
     except SlideError:
         return None
     return file if file.info.source == source.content_id else None
-
-
-def is_vector_file(path: Path) -> bool:
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            return INFO_ATTRIBUTE in file.attrs
-    except OSError:
-        return False
