@@ -26,7 +26,8 @@ def between_centres(values: NDArray, coords: NDArray, footprint_px: int, window:
     fine = cv2.warpAffine(
         field, np.array([[scale, 0, x], [0, scale, y]]), (width, height), flags=flags
     )
-    return np.where(paint(values, coords, footprint_px, window, np.isnan), np.nan, fine)
+    fine[paint(values, coords, footprint_px, window, np.isnan)] = np.nan
+    return fine
 
 
 def smooth_outline(

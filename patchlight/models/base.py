@@ -127,7 +127,8 @@ def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: 
         return values * mask.view(*mask.shape, *[1] * (values.ndim - 2))
     if mask.all():
         return function(instances.flatten(0, 1)).unflatten(0, mask.shape)
-    values = function(instances[mask])
+    # Whole rows are copied several times as fast as they are picked by a mask.
+    values = function(instances.flatten(0, 1).index_select(0, mask.ravel().nonzero()[:, 0]))
     return values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
 
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from patchlight.errors import InputError
 from patchlight.models.backbones import Dropout, instance_network
 from patchlight.models.bags import Bag, Batch
-from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of
+from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of, per_instance
 from patchlight.models.poolings import SoftmaxGate, weighted_sum
 from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
 from patchlight.models.witnesses import find_lesions
@@ -94,6 +94,9 @@ class LesionDetector(MILModel):
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         """Each instance's logits, followed by its hidden layer if the weights need that."""
+        return per_instance(self._embed, instances, mask)
+
+    def _embed(self, instances: Tensor) -> Tensor:
         scaled = self.input_dropout(self.standardise(instances))
         hidden = self.dropout(self.backbone(scaled))
         logits = self.objective.centre(
@@ -113,7 +116,7 @@ class LesionDetector(MILModel):
         return weighted_sum(logits, weights / weights.sum(dim=1, keepdim=True))
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
-        plain = self._plain_logits(batch.instances)
+        plain = per_instance(self._plain_logits, batch.instances, batch.mask)
         rows, counts = self._sample(plain, batch.mask)
         bags = torch.arange(len(rows), device=rows.device)[:, None]
         positions = None if batch.positions is None else batch.positions[bags, rows]

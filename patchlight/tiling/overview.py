@@ -30,7 +30,7 @@ class Window:
         corners = (coords - self.origin_px) / self.downsample
         # Less than half a pixel inside would be drawn by the window next door.
         inside = (corners + footprint_px / self.downsample > 0.5) & (corners + 0.5 < self.size_px)
-        return inside.all(axis=1)
+        return inside[:, 0] & inside[:, 1]
 
     def boxes(self, coords: ArrayLike, footprint_px: float) -> NDArray[np.int64]:
         """(left, top, right, bottom) of level-0 squares here: clipped, and at least one pixel."""
