@@ -25,7 +25,7 @@ def verdict(scoring: Scoring, info: ModelInfo, metrics: Metrics, cases: Sequence
     who += f" with {count(main.events, 'event')}," if main.events is not None else ""
     inputs = f" from the image and {listing(info.covariates)}" if info.clinical else ""
     result = f"{scoring.measures[key]} {estimate(main, key, '95% interval ')}"
-    first = f"In {who} the model predicted {metrics.target or info.target}{inputs}: {result}."
+    first = f"In {who} the model predicted '{metrics.target or info.target}'{inputs}: {result}."
     return " ".join([first, *list(_second(scoring, info, metrics))[:1]])
 
 
