@@ -1,8 +1,7 @@
 """One slide's patch scores, and the file that every heatmap is made from."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -15,54 +14,12 @@ from patchlight.errors import InputError
 from patchlight.heatmaps.false_alarms import FalseAlarms
 from patchlight.heatmaps.lesions import Findings, find_lesions
 from patchlight.heatmaps.scored_tissue import ScoredTissue
+from patchlight.heatmaps.summary import Scale, Summary
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.planes import Mask
 
 FORMAT_VERSION = 3
 _OPTIONAL = ("logits", "score", "weight", "evidence")
-
-
-@dataclass(frozen=True)
-class Scale:
-    """How to show outputs that are each a number of their own, and not one class among others.
-
-    Attributes:
-        slide_values: Each output's value for the slide, in words.
-        ends: What a low and a high value mean, such as "lower risk" and "higher risk".
-        neutral: For each output, the value that is left unpainted.
-        unit: The distance from it that counts as 1 on every slide's colour scale.
-    """
-
-    slide_values: Sequence[str]
-    ends: Sequence[str]
-    neutral: Sequence[float]
-    unit: float = 1.0
-
-
-@dataclass(frozen=True)
-class Summary:
-    """What a page says of a slide. The first sentence of a caution can stand alone."""
-
-    call: str = ""
-    facts: dict[str, str] = field(default_factory=dict)
-    cautions: list[str] = field(default_factory=list)
-
-    @property
-    def is_undecided(self) -> bool:
-        return any(caution.startswith("The model is undecided") for caution in self.cautions)
-
-    @property
-    def short_cautions(self) -> list[str]:
-        return [f"{caution.partition('. ')[0].rstrip('.')}." for caution in self.cautions]
-
-    def packed(self) -> str:
-        parts = {"Prediction": self.call, **self.facts, "Caution": "\n".join(self.cautions)}
-        return json.dumps({heading: text for heading, text in parts.items() if text})
-
-    @classmethod
-    def unpack(cls, packed: str) -> "Summary":
-        facts = json.loads(packed)
-        return cls(facts.pop("Prediction", ""), facts, facts.pop("Caution", "").splitlines())
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from PIL import Image, ImageDraw
-from skimage.segmentation import find_boundaries
 
 from patchlight.heatmaps.footer import Footer
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview
+from patchlight.tiling.planes import grown, shrunk
 from patchlight.tiling.tissue import TissueMask
 
 PATCH, TISSUE, INK = (0, 70, 200), (0, 170, 60), (255, 160, 0)
@@ -18,8 +18,8 @@ def write_tissue_picture(
     slide: str, overview: Overview, mask: TissueMask, grid: Grid, path: Path
 ) -> None:
     pixels = overview.pixels.copy()
-    pixels[find_boundaries(mask.ink)] = INK
-    pixels[find_boundaries(mask.tissue)] = TISSUE
+    for area, colour in ((mask.ink, INK), (mask.tissue, TISSUE)):
+        pixels[grown(area, 1) & ~shrunk(area, 1)] = colour
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture, "RGBA")
     is_outlined = grid.footprint_px / overview.downsample >= _SMALLEST_OUTLINED_PX

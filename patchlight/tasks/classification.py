@@ -14,7 +14,7 @@ from patchlight.cohort.columns import Column, Reading
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
-from patchlight.heatmaps.scores import Summary
+from patchlight.heatmaps.summary import Summary
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings

@@ -17,7 +17,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
-from patchlight.heatmaps.scores import Scale, Summary
+from patchlight.heatmaps.summary import Scale, Summary
 from patchlight.store.metrics import Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.scores import Scale
+from patchlight.heatmaps.summary import Scale
 from patchlight.store.metrics import Interval
 from patchlight.store.model_info import Calibration
 from patchlight.tasks.base import HeldOut, Loss, Task

@@ -11,7 +11,7 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
-from patchlight.heatmaps.scores import Summary
+from patchlight.heatmaps.summary import Summary
 from patchlight.store.metrics import Curves, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction

@@ -13,7 +13,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
-from patchlight.heatmaps.scores import Scale, Summary
+from patchlight.heatmaps.summary import Scale, Summary
 from patchlight.models.mean_pooling import partial_likelihood
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction

@@ -5,7 +5,8 @@ from PIL import Image
 
 from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
-from patchlight.heatmaps.scores import PatchScores, Summary
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.summary import Summary
 
 
 def scores_of(coords, side, overview, is_hot, **fields):

@@ -19,7 +19,7 @@ from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.layers import layers, main_layer
 from patchlight.heatmaps.ome_tiff import write_blended, write_raw
 from patchlight.heatmaps.paint import paint
-from patchlight.heatmaps.scores import Summary
+from patchlight.heatmaps.summary import Summary
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Window, blank_overview

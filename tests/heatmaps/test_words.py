@@ -8,7 +8,8 @@ import pytest
 
 from patchlight.heatmaps import fonts
 from patchlight.heatmaps.geojson import write_geojson
-from patchlight.heatmaps.scores import PatchScores, Summary
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.summary import Summary
 from patchlight.heatmaps.support import support
 from patchlight.store.model_info import Calibration, find_model
 from patchlight.tiling.overview import blank_overview

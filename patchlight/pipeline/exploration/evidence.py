@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
-from patchlight.heatmaps.scores import PatchScores, Scale, shares
+from patchlight.heatmaps.scores import PatchScores, shares
+from patchlight.heatmaps.summary import Scale
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.exploration.pictures import layout_of
 from patchlight.store.folder import OutputFolder

@@ -1,6 +1,6 @@
 """What a slide's page says of its prediction, in a pathologist's words."""
 
-from patchlight.heatmaps.scores import Summary
+from patchlight.heatmaps.summary import Summary
 from patchlight.pipeline.cautions import BAD_MAP, EDITED, RUNS_HOT
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction
