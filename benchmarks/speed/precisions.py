@@ -7,6 +7,7 @@ from PIL import Image
 
 from benchmarks.common import data_folder, print_table
 from patchlight.errors import InputError
+from patchlight.models.devices import has_bfloat16
 from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 from patchlight.models.encoders.encoder import Features, Patches, Precision, cosines
 from patchlight.models.encoders.load import load_encoder
@@ -28,7 +29,7 @@ def main() -> None:
     rows = []
     for name in ENCODERS:
         exact, exact_rate = encoded(name, "float32", patches)
-        for precision in ("bfloat16", "int8"):
+        for precision in (*["bfloat16"] * has_bfloat16(), "int8"):
             try:
                 features, rate = encoded(name, precision, patches)
             except InputError as refusal:

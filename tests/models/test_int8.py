@@ -88,6 +88,18 @@ def test_an_encoder_that_does_not_survive_is_refused(make_encoder, tmp_path, mon
         encoded(make_encoder(31), DRAWN)
 
 
+@pytest.mark.parametrize(("safe", "is_warned"), [(0.0, False), (1.0, True)])
+def test_an_encoder_that_loses_much_is_warned_of_in_every_run(
+    safe, is_warned, make_encoder, tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv("PATCHLIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(int8, "SAFE_COSINE", safe)
+    name = make_encoder(31)
+    for _ in ("prepared", "reused"):
+        encoded(name, DRAWN)
+    assert caplog.text.count("loses much in int8") == 2 * is_warned
+
+
 @pytest.mark.parametrize("is_worthwhile", [True, False])
 def test_int8_is_advised_where_it_is_faster_and_warned_of_elsewhere(
     is_worthwhile, monkeypatch, caplog

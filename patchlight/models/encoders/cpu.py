@@ -137,6 +137,12 @@ def _heed_int8(verdict: onnx_export.Verdict) -> None:
             f"{verdict.identity.encoder} cannot run in int8: {verdict.fault}. Use --precision "
             "auto, or another --encoder."
         )
+    if verdict.fault:
+        log.warning(
+            "%s loses much in int8: %s on trial patches, and real tissue may lose more. Compare "
+            "its results with those of --precision auto.",
+            *(verdict.identity.encoder, verdict.fault),
+        )
     if verdict.gain < WORTHWHILE_GAIN:
         log.warning(
             "int8 is not faster here to speak of: %.1f times the speed of float32%s. Unless the "

@@ -24,8 +24,8 @@ from patchlight.models.encoders.onnx_export import (
 )
 
 CALIBRATION_PATCHES, TRIAL_PATCHES = 16, 8
-# Of the trial patches' features to those in float32, on average.
-LEAST_COSINE = 0.98
+# Of the trial patches' features to float32's, on average. Real tissue can lose twice as much.
+LEAST_COSINE, SAFE_COSINE = 0.98, 0.995
 
 
 def try_quantising(network: EncoderNetwork, identity: EncoderIdentity, size_px: int) -> Verdict:
@@ -41,11 +41,11 @@ def try_quantising(network: EncoderNetwork, identity: EncoderIdentity, size_px: 
     patches, forward = drawn_tissue(TRIAL_PATCHES, size_px, seed=1), onnx_forward(model)
     features = np.vstack([forward(patch[None]) for patch in patches])
     cosine = cosines(features, network(torch.from_numpy(patches)).numpy()).mean()
+    fault = f"its features keep a cosine of only {cosine:.3f}"
     if not cosine >= LEAST_COSINE:
-        fault = f"its features keep a cosine of only {cosine:.3f}, and need {LEAST_COSINE}"
-        return Verdict(identity, None, fault)
+        return Verdict(identity, None, f"{fault}, and need {LEAST_COSINE}")
     gain = seconds(onnx_forward(exact), patches) / seconds(forward, patches)
-    return Verdict(identity, model, gain=gain)
+    return Verdict(identity, model, fault if cosine < SAFE_COSINE else "", gain)
 
 
 def _quantised(exact: bytes, size_px: int) -> bytes | None:

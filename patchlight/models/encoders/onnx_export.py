@@ -42,7 +42,7 @@ TORCH_MUST_WIN_BY = 1.1
 
 @dataclass(frozen=True)
 class Verdict:
-    """The ONNX model to use for an encoder, or None and, if it is a fault, the reason.
+    """The ONNX model to use for an encoder, or None. `fault` says what is amiss, if anything.
 
     `gain` is how many times as fast as float32 a quantised model is.
     """
