@@ -234,7 +234,9 @@ class ModelInfo(Fitted):
 
     def identified(self) -> Self:
         """The description with the id that follows from it."""
-        fitted = self.model_dump(include={*Fitted.model_fields, "lab"}, exclude_defaults=True)
+        # As it will be read back, or a fit that ends at 0 would be another model's at 0.0.
+        stored = self.model_validate_json(self.model_dump_json(by_alias=True))
+        fitted = stored.model_dump(include={*Fitted.model_fields, "lab"}, exclude_defaults=True)
         model_id = digest(self.inputs_digest, self.weights_sha256, fitted)
         return self.model_copy(update={"model_id": model_id})
 

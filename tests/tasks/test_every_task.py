@@ -140,6 +140,18 @@ def test_slides_are_checked_run_and_submitted(task, cohort, tiny, trained_copy, 
     assert any(f"task: {task}" in p.read_text() for p in (tmp_path / "queued").rglob("*.yaml"))
 
 
+@pytest.mark.parametrize("task", TASK_SETTINGS)
+def test_a_target_that_the_slides_do_not_show_still_gives_a_model(task, tmp_path):
+    rows = write_outcome_bags(tmp_path, 60)
+    slides = np.random.default_rng(0).permutation([row["slide"] for row in rows])
+    shuffled = [row | {"slide": slide} for row, slide in zip(rows, slides, strict=True)]
+    write_csv(tmp_path / "labels.csv", shuffled)
+    metrics = train(tmp_path, epochs=2, **TASK_SETTINGS[task]).metrics
+    chance = 0.5 if task in ("survival", "multilabel") else 0
+    assert metrics["patient"]["intervals"][MAIN[task]][0] < chance
+    assert not any("edited" in caution for caution in metrics["cautions"])
+
+
 def test_results_of_different_tasks_are_not_compared(task_result, trained, tmp_path):
     with pytest.raises(InputError, match=task_result[0]):
         patchlight.compare(task_result[1].folder, trained, out=tmp_path)
