@@ -25,6 +25,7 @@ class _Table(TypedDict, total=False):
     time_unit: TimeUnit | None
     slide_column: str | None
     patient_column: str | None
+    patient_pattern: str | None
     sheet: str | None
     slide_table: AnyPath | None
     where: Several
@@ -136,7 +137,7 @@ class _NewSlides(_Result, _Import, _Tissue, EncodeKeywords, total=False):
 
 
 class CalibrateKeywords(_NewSlides, _Aim, total=False):
-    pass
+    prevalence: float | None
 
 
 class PredictKeywords(_NewSlides, total=False):
@@ -157,6 +158,7 @@ class _Exploring(_Import, total=False):
     target: Several | None
     slide_column: str | None
     patient_column: str | None
+    patient_pattern: str | None
     sheet: str | None
     slide_table: AnyPath | None
     where: Several

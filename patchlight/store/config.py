@@ -44,7 +44,7 @@ NOT_INHERITED = (
     "trust_remote_code",
 )
 # Giving one setting of such a group undoes the others.
-_ALTERNATIVES = (("event", "censored"), AIMS)
+_ALTERNATIVES = (("event", "censored"), ("patient_column", "patient_pattern"), AIMS)
 _PATHS = ("roi", "masks", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
 

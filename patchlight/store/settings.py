@@ -28,6 +28,8 @@ def _as_list(given: object) -> object:
 
 # An option that can be repeated. One value need not be in a list, and an empty one is none.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+# As the value of --patient-column or --site, this says that the table has no such column.
+NO_COLUMN = "none"
 TIME_SETTINGS = ("event", "censored", "follow_up", "start")
 AIMS: Final = ("sensitivity", "specificity", "threshold")
 Probability = Annotated[float, Field(gt=0, lt=1)]
@@ -66,7 +68,11 @@ class TableSettings(_Group):
     slide_column: str | None = None
     """The table's slide column, if it is not called slide, slide_id or filename."""
     patient_column: str | None = None
-    """The table's patient column, if it is not called patient, patient_id or case_id."""
+    """The table's patient column, if it has no usual name such as patient, case_id or subject_id;
+    or none, if every slide is of another patient."""
+    patient_pattern: str | None = None
+    """A regular expression whose first group finds the patient in a slide's name, such as
+    '(patient_[0-9]+)'."""
     sheet: str | None = None
     """The sheet of an Excel workbook to read, if several would do."""
     slide_table: Path | None = None
@@ -82,6 +88,19 @@ class TableSettings(_Group):
     """A value that means unknown in any column, such as -999. It can be repeated."""
     only_listed: bool = False
     """Pass over slides that have no row in the table."""
+
+    @field_validator("patient_pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str | None) -> str | None:
+        if not pattern:
+            return None
+        try:
+            groups = re.compile(pattern).groups
+        except re.error as error:
+            raise ValueError(f"it is no regular expression ({error})") from error
+        if not groups:
+            raise ValueError("put the patient's part in parentheses, as in '(patient_[0-9]+)'")
+        return pattern
 
     @field_validator("where", "classes")
     @classmethod
@@ -211,7 +230,8 @@ class TrainingSettings(_Group):
     splits: Path | None = None
     """A folder of CLAM's split files, or one of them."""
     site: str | None = None
-    """The table's hospital or scanner column, for results by site."""
+    """The table's hospital or scanner column, for results by site; or none. By default it is a
+    column named for a site, centre or hospital, or the code in TCGA barcodes."""
     folds_by_site: bool = False
     """Keep each site whole in one fold."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -245,7 +265,8 @@ class ResultSettings(_Group):
     """In survival, a time such as 3y, 18m or 90d at which to give absolute risks. It can be
     repeated."""
     prevalence: Probability | None = None
-    """Also give predictive values and tests saved where this share of cases is positive."""
+    """The share of cases that are positive where the model is used. A report gives predictive
+    values and tests saved at it, and 'calibrate' sets the probabilities for it."""
     model_class: str | None = None
     """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
     annotation_class: Several = ()
