@@ -97,3 +97,8 @@ def words(text: str) -> list[str]:
     """A value's words in lower case. A hyphen parts words, but a sign is kept: ER- is er and -."""
     plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
     return list(filter(None, re.split(r"[\s_]+|(?<=\w)-(?=\w)|(?=[+-]$)", plain)))
+
+
+def word_set(text: str) -> frozenset[str]:
+    """A short way to write a long list of words."""
+    return frozenset(text.split())

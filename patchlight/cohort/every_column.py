@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from patchlight.cohort.column_names import named_column, names_a_site
 from patchlight.cohort.labels import Labels, labels_of
 from patchlight.cohort.table_layout import find_columns, read_by_slide
 from patchlight.cohort.tables import TableSource, key
@@ -15,7 +16,7 @@ MOST_OTHER_COLUMNS = 200
 
 def asked_columns(settings: Settings) -> dict[str, str]:
     """The columns that the user named, each with its option."""
-    named = {"by": settings.by, "site": [settings.site], "target": settings.target}
+    named = {"by": settings.by, "site": [named_column(settings.site)], "target": settings.target}
     return {name: flag(option) for option, names in named.items() for name in names if name}
 
 
@@ -31,11 +32,10 @@ def read_every_column(path: TableSource, slides: Collection[str], settings: Sett
     taken = {found.slide, found.patient, found.exclude, *asked.values()}
     keys = list(map(key, table.columns))
     others = [n for n in table.columns if n and n not in taken and keys.count(key(n)) == 1]
-    site = (
-        asked[settings.site]
-        if settings.site
-        else next((n for n in table.columns if key(n) == "site"), None)
-    )
+    if settings.site:
+        site = asked.get(settings.site)
+    else:
+        site = next(filter(names_a_site, [*asked.values(), *others]), None)
 
     def read(names: list[str], notes: list[str]) -> Labels:
         by = asked | {name: name for name in names}

@@ -13,6 +13,7 @@ from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.joining import barcode_patient
 from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.selection import dropped_rows, recodings, same_value, unselected_rows
+from patchlight.cohort.sites import find_sites
 from patchlight.cohort.table_layout import Columns, find_columns, read_by_slide
 from patchlight.cohort.tables import Table, TableSource
 from patchlight.errors import InputError
@@ -29,7 +30,12 @@ Recoded = dict[str, dict[str, str]]
 
 @dataclass(frozen=True)
 class Labels:
-    """A label table, joined to the slides that were found. `recoded` is by column and cell."""
+    """A label table, joined to the slides that were found.
+
+    Attributes:
+        recoded: The new values that the user gave, by column and cell.
+        site: What to call the source of the rows' sites: a column, or "TCGA site".
+    """
 
     source: str
     columns: Columns
@@ -39,6 +45,7 @@ class Labels:
     has_patients: bool
     notes: list[str]
     recoded: Recoded
+    site: str | None = None
 
     @property
     def target(self) -> str | None:
@@ -142,7 +149,34 @@ def labels_of(
         raise InputError("\n".join([f"No row of {table.source} names one of the slides.", *notes]))
     if need_labels:
         notes += _unlabelled_note(matched.values())
-    return Labels(table.source, columns, matched, unmatched, nameless, has_patients, notes, recoded)
+    labels = Labels(
+        table.source, columns, matched, unmatched, nameless, has_patients, notes, recoded
+    )
+    if need_labels and not settings.site:
+        return _with_found_sites(labels, table, settings)
+    return replace(labels, site=columns.site)
+
+
+def _with_found_sites(labels: Labels, table: Table, settings: Settings) -> Labels:
+    """Nobody asked for these sites, so they are added last, where they can cause no refusal."""
+    columns, rows = labels.columns, list(labels.rows.values())
+
+    def values_of(name: str) -> dict[str, str | None]:
+        cells = table.cells(name)
+        values = _values(
+            name,
+            [cells[row.place] for row in rows],
+            [row.unselected_by for row in rows],
+            replace(columns, site=name),
+            labels.recoded.get(name, {}),
+            settings,
+        )
+        return dict(zip(labels.rows, values, strict=True))
+
+    taken = {columns.slide, columns.patient, *columns.of_label}
+    name, sites = find_sites(rows, [c for c in table.columns if c not in taken], values_of)
+    with_sites = {row.slide: replace(row, site=sites.get(row.slide)) for row in rows}
+    return replace(labels, rows=with_sites, site=name)
 
 
 def _parse_rows(
@@ -172,6 +206,7 @@ def _parse_rows(
             slide=slide_named(written[columns.slide][index], slides),
             patient=values[columns.patient][index] or "" if columns.patient else "",
             number=number,
+            place=index,
             exclude=bool(options[index]),
             unselected_by=options[index],
             cells={name: cells[index] for name, cells in values.items()},

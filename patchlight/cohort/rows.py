@@ -9,6 +9,8 @@ class LabelRow:
 
     Attributes:
         label: Its cells in the target's columns as one text, if they hold enough to learn from.
+        number: The row's number in the file.
+        place: The row's index in the table, once that has a row for each slide.
         unselected_by: The option, --where or --classes, that excludes the row, if one does.
         cells: Its values in the columns that are used, after any recoding. None is unknown.
         written: The same cells as the table has them.
@@ -22,6 +24,7 @@ class LabelRow:
     site: str | None = None
     fold: str | None = None
     number: int = field(default=0, compare=False)
+    place: int = field(default=0, compare=False)
     unselected_by: str = ""
     cells: dict[str, str | None] = field(default_factory=dict)
     written: dict[str, str] = field(default_factory=dict, compare=False)

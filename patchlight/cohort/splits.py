@@ -76,9 +76,15 @@ def make_splits(
 
 def splits_by_site(cohort: Cohort, folds: int, seed: int) -> list[Split]:
     sites = {row.site for row in cohort.rows.values()}
-    if None in sites:
+    if sites == {None}:
         raise InputError(
-            "--folds-by-site needs --site COLUMN, and a site for every labelled slide."
+            "--folds-by-site needs slides from several sites, and no column with such sites was "
+            "found. Name it with --site COLUMN."
+        )
+    if without := [slide for slide, row in cohort.rows.items() if row.site is None]:
+        raise InputError(
+            f"--folds-by-site needs a site for every labelled slide, and {listing(without)} have "
+            "none. Fill them in, or name another column with --site COLUMN."
         )
     if len(sites) < 2:
         raise InputError("All slides are from one site, so folds cannot keep sites apart.")

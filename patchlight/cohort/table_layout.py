@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from patchlight.cohort.column_names import named_column
 from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.joining import (
     barcode_column,
@@ -34,6 +35,7 @@ class Columns:
     Attributes:
         status: That of --event or of --censored.
         other_time: One that the table seems to keep beside the target, as --follow-up would be.
+        site: That of --site. A site that is found without it is in `Labels.site`.
         by: Those of --by, by the names that the user gave.
         are_needed: Whether the labels are to be used. If not, only those before it are read.
     """
@@ -166,7 +168,7 @@ def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns
         follow_up=given("follow_up"),
         start=given("start"),
         other_time=_other_time(table, columns.targets[0]),
-        site=given("site"),
+        site=given("site") if named_column(settings.site) else None,
         fold=given("fold_column"),
         by={name: required(name, "by") for name in settings.by},
     )

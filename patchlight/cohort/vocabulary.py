@@ -12,14 +12,10 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import TypeVar
 
-from patchlight.text import words
+from patchlight.text import word_set, words
 
 Meaning = TypeVar("Meaning")
 Rank = tuple[float, str]
-
-
-def _listed(text: str) -> frozenset[str]:
-    return frozenset(text.split())
 
 
 def _joined(starts: Iterable[str], ends: Collection[str]) -> frozenset[str]:
@@ -33,57 +29,59 @@ def _two_sides(no: Iterable[str], yes: Iterable[str]) -> dict[str, bool]:
 # The lists are of values without their spaces. "None" is not missing: it is a common class.
 _NOT = _joined(
     ["not"],
-    _listed(
+    word_set(
         "reported available applicable evaluated evaluable known done performed tested assessed "
         "determined specified recorded allowedtocollect"
     ),
 )
 _MISSING = (
-    _listed("na n/a n.a. n.a nan nat null <na> ? -- '-- --- . .. unknown unk missing")
-    | _listed("#n/a #value! #ref! #null! #div/0! #name? #num! #nv .a .b .c .d .m .n .r .u")
+    word_set("na n/a n.a. n.a nan nat null <na> ? -- '-- --- . .. unknown unk missing")
+    | word_set("#n/a #value! #ref! #null! #div/0! #name? #num! #nv .a .b .c .d .m .n .r .u")
     | {
         "",
         *_NOT,
         *(f"[{word}]" for word in (*_NOT, "unknown", "discrepancy", "completed", "pending")),
     }
 )
-_UNDECIDED = _listed("equivocal indeterminate inconclusive uncertain unclear pending tbd nd n.d. -")
-_FLAGS = _two_sides(_listed("0 false no n"), _listed("1 true yes y"))
-_EXCLUSIONS = _FLAGS | _two_sides((), _listed("x exclude excluded"))
-_FOUND = _listed(
+_UNDECIDED = word_set(
+    "equivocal indeterminate inconclusive uncertain unclear pending tbd nd n.d. -"
+)
+_FLAGS = _two_sides(word_set("0 false no n"), word_set("1 true yes y"))
+_EXCLUSIONS = _FLAGS | _two_sides((), word_set("x exclude excluded"))
+_FOUND = word_set(
     "positive present detected expressed overexpressed tumor tumour cancer malignant mut mutant "
     "mutated mutation amplified amplification methylated deficient dmmr msi msih msihigh"
 )
-_VARIANTS = _listed("missense nonsense nonstop nonsynonymous frameshift truncating splicesite")
+_VARIANTS = word_set("missense nonsense nonstop nonsynonymous frameshift truncating splicesite")
 _MARKERS = _FLAGS | _two_sides(
-    _listed(
+    word_set(
         "- (-) -ve neg negative absent none normal benign healthy control free wt wild wildtype "
         "mss msil msilow msil/mss mss/msil stable microsatellitestable pmmr proficient"
     )
-    | _joined(_listed("no non not un"), _FOUND),
-    _listed("+ (+) +ve +++ 3+ pos high frameshiftdel frameshiftins inframedel inframeins")
+    | _joined(word_set("no non not un"), _FOUND),
+    word_set("+ (+) +ve +++ 3+ pos high frameshiftdel frameshiftins inframedel inframeins")
     | _FOUND
     | _joined(_VARIANTS, ["", "mutation", "variant"])
-    | _joined(_listed("low weak weakly focal focally strong strongly high"), ["positive"]),
+    | _joined(word_set("low weak weakly focal focally strong strongly high"), ["positive"]),
 )
 # Beside one of these, 1 and + are the weakest score of a stain, and no yes.
-_SCORES, _WEAK = _listed("2 3 ++ +++"), _listed("1 +")
+_SCORES, _WEAK = word_set("2 3 ++ +++"), word_set("1 +")
 # "Low" and "retained" are negative only beside their opposites: low ER is positive.
 _OPPOSITES = (
     _two_sides(["low"], ["high"]),
-    _two_sides(_listed("retained intact preserved"), _listed("loss lost deficient")),
+    _two_sides(word_set("retained intact preserved"), word_set("loss lost deficient")),
 )
-_HAPPENED = _listed(
+_HAPPENED = word_set(
     "event dead deceased died death dod expired deadofdisease diedofdisease deadwithtumor recurred "
     "progressed relapsed recurrence progression relapse recurred/progressed"
 )
-_CENSORED = _listed(
+_CENSORED = word_set(
     "censored alive living ned noevent lost losttofollowup ltfu diseasefree progressionfree "
     "eventfree recurrencefree norecurrence noprogression norelapse aliveordeadtumorfree"
 )
 # cBioPortal writes 1:DECEASED and 0:LIVING.
 _EVENTS = _two_sides(_joined(["", "0:"], _CENSORED), _joined(["", "1:"], _HAPPENED))
-_NAMES_CENSORING = _listed("cens censor censored censoring censorship cnsr alive living survived")
+_NAMES_CENSORING = word_set("cens censor censored censoring censorship cnsr alive living survived")
 
 _UNIT = re.compile(r"(.*?) ?(%|years?|yrs?|y|months?|days?|mm|cm)?", re.IGNORECASE)
 _CODE = re.compile(r"-[1789]|-?(7{2,}|8{2,}|9+[789])(\.9+)?|[89]")
