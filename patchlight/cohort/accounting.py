@@ -16,6 +16,7 @@ COLUMNS = ("slide", "row", "patient", "label", "status", "reason")
 REASONS = {
     "not_tested": "No fold tests it.",
     "not_predicted": "It has no prediction.",
+    "in_training": "The model was trained on it, or on a patient with its id.",
     "no_label": "Its label is empty or unknown.",
     "no_row": "The label table has no row for it.",
     "no_slide": "No slide has this name.",
@@ -34,6 +35,7 @@ STATUS_WORDS = {
     "no_label": "with no label",
     "not_tested": "used only for training",
     "not_predicted": "with no prediction",
+    "in_training": "known from training",
 }
 Account = dict[str, Any]
 _PATH = re.compile(r"(?:(?<![\w.])/|[A-Z]:\\)(?:[^/\\]*[/\\])+")
@@ -45,6 +47,7 @@ def account(
     labelled: Collection[str],
     tested: Collection[str],
     untested: str = "not_tested",
+    seen: Collection[str] = (),
 ) -> list[Account]:
     """A row of cohort.csv for each slide, and each row of the table that has no slide."""
     rows, accounts = labels.rows | {row.slide: row for row in labels.unmatched}, []
@@ -57,6 +60,8 @@ def account(
             status = outcome.status if outcome else "no_slide"
         elif row is None or slide not in labelled:
             status = "no_row" if row is None else "no_label"
+        elif slide in seen:
+            status = "in_training"
         else:
             status = "tested" if slide in tested else untested
         cells = {"row": row.number, "patient": row.patient, "label": row.label} if row else {}

@@ -15,9 +15,9 @@ from patchlight.commands.keywords import AnyPath, AnyTable, CompareKeywords
 from patchlight.commands.result import Result
 from patchlight.commands.truth import read_truth
 from patchlight.errors import InputError
-from patchlight.pipeline.cautions import leakage
 from patchlight.pipeline.evaluation.comparison import compare_predictions
 from patchlight.pipeline.evaluation.labelled import relabelled
+from patchlight.pipeline.evaluation.overlap import check_overlap, without_seen_labels
 from patchlight.progress import Progress, silent
 from patchlight.report.methods import describe_model
 from patchlight.report.page import write_comparison
@@ -61,22 +61,23 @@ def compare(
     details = task.details | {"horizons": (), "time_unit": tuple(filter(None, [metrics.time_unit]))}
     task = replace(task, target=metrics.target or task.target, details=details)
     results, cautions = {}, []
-    for done, (name, (root, kind, info)) in enumerate(sources.items()):
+    for done, (name, (root, _, info)) in enumerate(sources.items()):
         progress("Reading results", done, len(sources))
-        stored = _in_order_of(task, name, info, stored_predictions(OutputFolder(root)))
-        results[name] = list(stored.values())
+        folder = OutputFolder(root)
+        stored = _in_order_of(task, name, info, stored_predictions(folder))
+        predictions, table = list(stored.values()), None
         if labels is not None:
             table = read_truth(labels, stored, resolved, info)
             task = task.against(table, resolved.model_copy(update={"horizon": ()}))
-            truth = task.truth(table, table.rows)
-            results[name] = relabelled(stored, truth, table, info if kind == "predict" else None)
-        elif not any(prediction.label for prediction in results[name]):
+            predictions = relabelled(stored, task.truth(table, table.rows), table)
+        elif not any(prediction.label for prediction in predictions):
             raise InputError(
                 f"{root} has no labels. Give a table with --labels, or run 'patchlight evaluate' "
                 "on it."
             )
-        said = [*leakage(results[name]), *read_metrics(OutputFolder(root)).cautions]
-        cautions += [f"{name}: {caution}" for caution in dict.fromkeys(said)]
+        predictions = check_overlap(folder, predictions, table).predictions
+        results[name] = without_seen_labels(predictions, folder)
+        cautions += [f"{name}: {caution}" for caution in read_metrics(folder).cautions]
     described = {name: describe_model(info) for name, (*_, info) in sources.items()}
     comparison = compare_predictions(task, results, cautions).having(descriptions=described)
     write_comparison(as_path(out), task, comparison)

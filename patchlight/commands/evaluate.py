@@ -18,6 +18,7 @@ from patchlight.pipeline.cautions import metrics_of, predictions_id, with_cautio
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
 from patchlight.pipeline.evaluation.map_check import check_predicted
+from patchlight.pipeline.evaluation.overlap import check_overlap, without_seen_labels
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
 from patchlight.pipeline.evaluation.with_table import with_table
 from patchlight.pipeline.prediction.calls import at_horizons
@@ -25,13 +26,14 @@ from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.version_1 import remeasured
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
+from patchlight.store.config import resolve_settings
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import migrate_predictions, stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import write_predictions
 from patchlight.store.result import require_result
-from patchlight.store.settings import TIME_SETTINGS, Settings
+from patchlight.store.settings import NO_COLUMN, TIME_SETTINGS, Settings
 from patchlight.tasks.catalog import task_of
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,8 @@ def evaluate(
         output,
         not_inherited=_asked_anew(settings_for(EvaluateKeywords, settings, config), info),
     )
+    if not resolved.site and resolve_settings({}, folder=output).site == NO_COLUMN:
+        resolved = resolved.model_copy(update={"site": NO_COLUMN})
     outcomes, earlier = read_outcomes(output), read_metrics(output)
     table = read_truth(labels, outcomes, resolved, info)
     task = task_of(info).showing(resolved.positive).against(table, resolved)
@@ -65,13 +69,17 @@ def evaluate(
     stored = {s: at_horizons(task, info, p) for s, p in stored_predictions(output).items()}
     read = task.truth(table, table.rows)
     log.info("%s", columns_text(read.columns))
-    predictions = relabelled(stored, read, table, info if kind == "predict" else None)
+    checked = check_overlap(output, relabelled(stored, read, table), table)
+    predictions = without_seen_labels(checked.predictions, output)
     truth = {p.slide: p.label for p in predictions if p.label is not None}
-    accounts = account(outcomes, table, read.rows, truth, untested="not_predicted")
+    seen = {p.slide for p in predictions if p.was_seen}
+    accounts = account(outcomes, table, read.rows, truth, untested="not_predicted", seen=seen)
 
     figures = metrics_by_level(task, predictions) | Metrics(
         flow=flow(accounts), columns=read.columns
     )
+    if figures.has_patients and not checked.are_patients_known:
+        figures |= Metrics(are_patients_checked=False)
     figures = with_table(figures, task, predictions, table, resolved)
     if changed := changed_covariates(labels, stored, resolved, info):
         figures |= Metrics(changed_covariates=changed)
@@ -84,7 +92,7 @@ def evaluate(
         metrics = metrics_of(info, task_of(info), "cross-validation") | earlier
         metrics = remeasured(metrics, task_of(info), stored.values()) | Metrics(evaluation=figures)
     else:
-        about = Metrics(predictions_id=predictions_id(predictions), has_patients=table.has_patients)
+        about = Metrics(predictions_id=predictions_id(predictions))
         metrics = metrics_of(info, task, "evaluation") | about | figures
         metrics |= Metrics(drift=earlier.drift)
     metrics = _with_other_endpoints(metrics, earlier, figures.endpoint)
@@ -111,7 +119,7 @@ def _with_other_endpoints(metrics: Metrics, earlier: Metrics, endpoint: str) -> 
     """The metrics, with the latest evaluation of each endpoint but this one."""
     was_evaluated = earlier.kind == "evaluation"
     parts = [
-        *[earlier.without("other_endpoints", "cautions", "drift")] * was_evaluated,
+        *[earlier.without("other_endpoints", "cautions", "caution_codes", "drift")] * was_evaluated,
         *earlier.evaluations,
     ]
     others = {part.endpoint: part for part in parts if part.endpoint not in ("", endpoint)}

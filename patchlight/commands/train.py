@@ -20,6 +20,7 @@ from patchlight.features.feature_set import FeatureSet, split_source
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.evaluation.confounders import site_warnings
 from patchlight.pipeline.training.job import TrainingJob
+from patchlight.pipeline.training.other_features import refuse_other_tiling
 from patchlight.pipeline.training.request import Request
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
@@ -72,6 +73,8 @@ def run(
     assert batch.labels is not None
     request = Request(folder, batch.labels, resolved)
     request.check()
+    if not resolved.overwrite:
+        refuse_other_tiling(batch)
     task, cohort = request.read(batch.labels.rows)
     for paragraph in request.describe(task, cohort, batch.labels.rows):
         log.info("%s", paragraph)

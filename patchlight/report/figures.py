@@ -24,7 +24,7 @@ _STEPS = {
     "Slides that were to be used": ("excluded",),
     "Slides with features": ("failed", "no_tissue", "pending"),
     "Slides with a label": ("no_row", "no_label"),
-    "Slides in the results": ("not_tested", "not_predicted"),
+    "Slides in the results": ("not_tested", "not_predicted", "in_training"),
 }
 
 

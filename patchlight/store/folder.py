@@ -18,11 +18,14 @@ _WORK_FOLDERS = (
     "reviews",
     "review-log",
 )
-_WORK_FILES = ("manifest.json", "slides.csv", "reviews.csv", "reviews.js", "tissue.html")
+# These set the readers' work beside the result's predictions, so a new result brings its own.
+REVIEW_FILES = ("reviews.csv", "reviews.js")
+_WORK_FILES = ("manifest.json", "slides.csv", *REVIEW_FILES, "tissue.html")
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
 _RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
-RESULT_FILES = (*_RESULT_TABLES, "metrics.json", "report.html", "config.yaml", "result.json")
+_RESULT_RECORDS = ("training-patients.json", "metrics.json", "report.html", "config.yaml")
+RESULT_FILES = (*_RESULT_TABLES, *_RESULT_RECORDS, "result.json")
 DRAWN, EXPORTED = (".png", ".geojson", ".html"), (".ome.tif", ".csv")
 # A file's name may have 255 bytes, and the longest of those suffixes takes 8.
 LONGEST_NAME_BYTES = 247
@@ -45,19 +48,27 @@ class OutputFolder:
         self.vectors = root / "vectors"
         self.checkpoints = root / "checkpoints"
         self.reviews = root / "reviews"
-        self.reviews_table = root / "reviews.csv"
-        self.reviews_script = root / "reviews.js"
         self.review_log = root / "review-log"
         self.home = stage or root
         self.config = self.home / "config.yaml"
         self.result = self.home / "result.json"
         self.model = self.home / "model"
+        self.training_patients = self.home / "training-patients.json"
+        self.reviews_table = self.home / "reviews.csv"
+        self.reviews_script = self.home / "reviews.js"
         self.metrics = self.home / "metrics.json"
         self.report = self.home / "report.html"
         self.figures = self.home / "figures"
 
     def staged(self, name: str) -> "OutputFolder":
         return OutputFolder(self.root, self.checkpoints / name)
+
+    def staged_training(self, name: str) -> "OutputFolder":
+        """A stage that also holds its slides' outcomes, as they may be of another cohort."""
+        staged = self.staged(name)
+        staged.outcomes = staged.home / "outcomes"
+        staged.slides = staged.home / "slides.csv"
+        return staged
 
     def checkpoint(self, inputs_digest: str, fold: int) -> Path:
         return self.checkpoints / f"{inputs_digest}-{fold}.safetensors"

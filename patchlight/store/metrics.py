@@ -153,7 +153,8 @@ class Subgroups(Section):
 class Sites(_OfMainMeasure):
     """The main measure of the site alone, and of mean pooling with sites mixed and kept apart.
 
-    `within` has the model's measures when only patients of one site are compared.
+    `within` has the model's measures when only patients of one site are compared. Any other
+    grouping that a model can recognise, such as frozen and diagnostic slides, is measured alike.
     """
 
     KEYS: ClassVar[dict[str, str]] = {
@@ -163,6 +164,7 @@ class Sites(_OfMainMeasure):
     }
     column: str
     folds_keep_sites_whole: bool = False
+    predicts_label: bool = False
     alone: float | None = None
     mixed: float | None = None
     apart: float | None = None
@@ -271,6 +273,8 @@ class _OfTask(Section):
     classes: tuple[str, ...] = ()
     positive: str | None = None
     cautions: list[str] = []
+    caution_codes: list[str] = []
+    has_patients: bool = True
 
 
 class Metrics(_OfMainMeasure, _OfTask):
@@ -286,7 +290,6 @@ class Metrics(_OfMainMeasure, _OfTask):
     main_level: Level = "slide"
     why_by_slide: str = ""
     patients: int = 0
-    has_patients: bool = True
     patient: Performance | None = None
     slide: Performance | None = None
     patch: PatchMetrics = PatchMetrics()
@@ -305,6 +308,8 @@ class Metrics(_OfMainMeasure, _OfTask):
     doubted_labels: list[str] = []
     marks: MarkCounts | None = None
     sites: Sites | None = None
+    preparation: Sites | None = None
+    are_patients_checked: bool = True
     flow: Flow | None = None
     columns: list[ColumnRead] = []
     subgroups: dict[str, Subgroups] = {}
@@ -320,6 +325,12 @@ class Metrics(_OfMainMeasure, _OfTask):
     def evaluations(self) -> list["Metrics"]:
         """The figures of `evaluate` that lie beneath these, with the latest first."""
         return [*filter(None, [self.evaluation]), *self.other_endpoints.values()]
+
+    @property
+    def confounders(self) -> dict[str, Sites]:
+        """By the word for one of their groups."""
+        both = {"site": self.sites, "kind of slide": self.preparation}
+        return {noun: groups for noun, groups in both.items() if groups}
 
     @property
     def levels(self) -> dict[Level, Performance]:
@@ -350,6 +361,8 @@ class Pair(Section):
     first: str
     second: str
     measures: dict[str, Difference]
+    better: str | None = None
+    conclusion: str = ""
 
 
 class Comparison(_OfTask):

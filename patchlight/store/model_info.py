@@ -179,6 +179,11 @@ class ModelInfo(Fitted):
         details: What else the task has read from the table, such as its grades.
         has_maps: Whether the model says anything of single patches.
         classes: The names of the model's outputs.
+        used_roi: Whether only annotated regions of its slides were tiled.
+        roi_classes: The classes of those regions, if only some were chosen.
+        training_slides: Hashes of the slides' contents, which identify no person.
+        training_patients: Hashes of the patients' ids. An id is easily guessed from its hash, so
+            these are stored beside model/, and a model that was sent away has none.
     """
 
     format_version: int = RECORD_VERSION
@@ -202,6 +207,7 @@ class ModelInfo(Fitted):
     origin: Origin
     tissue: TissueChoice | None
     used_roi: bool
+    roi_classes: tuple[str, ...] = ()
     slides: int
     marked_slides: int = 0
     views: int = 0
@@ -216,9 +222,8 @@ class ModelInfo(Fitted):
     map_check: MapCheck | None = None
     lab: Lab | None = None
     training_cohort: TrainingCohort | None = None
-    # Hashes of the slides' contents and the patients' ids. A model is shared, so it holds no names.
     training_slides: tuple[str, ...]
-    training_patients: tuple[str, ...] = ()
+    training_patients: tuple[str, ...] = Field(default=(), exclude=True)
 
     _upgraded = model_validator(mode="before")(upgraded_model)
 
@@ -290,7 +295,29 @@ def patient_digest(salt: str, patient: str) -> str:
     return digest(salt, same_id(patient))
 
 
+class _TrainingPatients(Record):
+    """training-patients.json. `salt` is the `inputs_digest` of the model whose patients they are."""
+
+    format_version: int = RECORD_VERSION
+    salt: str
+    digests: tuple[str, ...]
+
+
+def save_training_patients(folder: OutputFolder, info: ModelInfo) -> None:
+    patients = _TrainingPatients(salt=info.inputs_digest, digests=info.training_patients)
+    patients.save(folder.training_patients)
+
+
+def with_training_patients(info: ModelInfo, model_folder: Path) -> ModelInfo:
+    """The description with its patients, if they are stored beside the model's folder."""
+    stored = load_record(_TrainingPatients, OutputFolder(model_folder.parent).training_patients)
+    if stored is None or stored.salt != info.inputs_digest:
+        return info
+    return info.model_copy(update={"training_patients": stored.digests})
+
+
 def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
+    save_training_patients(OutputFolder(folder.parent), info)
     with atomic(folder) as private:
         private.mkdir()
         (private / WEIGHTS_FILE).write_bytes(weights)
@@ -303,7 +330,7 @@ def find_model(path: Path) -> tuple[Path, ModelInfo]:
     for folder in (OutputFolder(path).model, path):
         if (folder / INFO_FILE).is_file():
             if info := load_record(ModelInfo, folder / INFO_FILE):
-                return folder, _as_it_stands(info, folder)
+                return folder, with_training_patients(_as_it_stands(info, folder), folder.resolve())
             raise InputError(f"{folder / INFO_FILE} is damaged. Copy the model again.")
     raise InputError(
         f"{path} holds no model. Give the output folder of 'patchlight train' or 'run', or the "

@@ -116,6 +116,11 @@ class SlidePrediction(Record):
         return self.model_copy(update=bags)
 
     @property
+    def was_seen(self) -> bool:
+        """Whether the model was trained on the slide or on its patient."""
+        return bool(self.in_training) or self.patient_in_training
+
+    @property
     def is_unlike(self) -> bool | None:
         """Whether the slide is unlike the training cohort, if that was measured."""
         return None if self.novelty is None else self.novelty > 1

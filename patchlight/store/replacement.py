@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from patchlight.errors import StoppedError
-from patchlight.store.folder import RESULT_FILES, RESULT_FOLDERS, OutputFolder
+from patchlight.store.folder import RESULT_FILES, RESULT_FOLDERS, REVIEW_FILES, OutputFolder
+from patchlight.store.outcomes import forget_slides, read_outcomes, write_slides_table
 
 _SUCCESSOR = ".successor"
 
@@ -57,8 +58,10 @@ def _move_in(successor: Path, folder: OutputFolder) -> None:
         for name in reversed(names):
             if (folder.root / name).exists():
                 (folder.root / name).replace(old / name)
+        _forget_imported_slides(OutputFolder(new), folder)
         new.rename(ready)
-    for name in names:
+    _move_outcomes_in(OutputFolder(ready), folder)
+    for name in (*REVIEW_FILES, *names):
         if (ready / name).exists():
             if (folder.root / name).is_dir():  # A job that was still at work has made it again.
                 (folder.root / name).rename(successor / uuid.uuid4().hex)
@@ -70,6 +73,23 @@ def _move_in(successor: Path, folder: OutputFolder) -> None:
     folder.checkpoints.mkdir(exist_ok=True)
     successor.rename(folder.checkpoints / successor.name)
     shutil.rmtree(folder.checkpoints, ignore_errors=True)
+
+
+def _forget_imported_slides(new: OutputFolder, folder: OutputFolder) -> None:
+    """Slides whose features lie elsewhere were only listed for the result that is replaced."""
+    if new.outcomes.is_dir():
+        kept = read_outcomes(new)
+        imported = [slide for slide, of in read_outcomes(folder).items() if of.features_from]
+        forget_slides(folder, [slide for slide in imported if slide not in kept])
+
+
+def _move_outcomes_in(ready: OutputFolder, folder: OutputFolder) -> None:
+    """One by one, since the folder may have outcomes of further slides, which stay."""
+    if ready.outcomes.is_dir():
+        folder.outcomes.mkdir(exist_ok=True)
+        for path in list(ready.outcomes.glob("[!.]*.json")):
+            path.replace(folder.outcomes / path.name)
+        write_slides_table(folder)
 
 
 def _users_files(old: Path) -> list[Path]:

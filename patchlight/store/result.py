@@ -27,6 +27,8 @@ class ResultRecord(Record):
     Attributes:
         slides: Those that a training used.
         folds: The fold that tests each of its patients.
+        features: For each of its slides, a digest of the features and of how they were made.
+        model_folder: Where the model that predicted was, if its patients were known there.
     """
 
     format_version: int = RECORD_VERSION
@@ -38,6 +40,8 @@ class ResultRecord(Record):
     has_prediction_files: bool = True
     slides: tuple[str, ...] = ()
     folds: dict[str, str] = Field(default_factory=dict)
+    features: dict[str, str] = Field(default_factory=dict)
+    model_folder: str = ""
 
     _upgraded = model_validator(mode="before")(upgraded_result)
 

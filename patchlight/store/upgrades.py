@@ -1,4 +1,4 @@
-"""model.json and result.json of format versions 1 and 2, as today's. This runs as they are opened.
+"""model.json and result.json of earlier format versions, as today's. This runs as they are opened.
 
 What those releases decided on loading is written out here, so that it stays as it was.
 """
@@ -7,20 +7,25 @@ from typing import Any
 
 from patchlight.class_names import named_background
 
-RECORD_VERSION = 3
+RECORD_VERSION = 4
 FIRST_VERSION = "0.1.0"
 _RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
 _POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
 
 
 def upgraded_result(result: dict[str, Any]) -> dict[str, Any]:
+    if result.get("format_version") == 3:
+        return result | {"format_version": RECORD_VERSION}
     if result.get("format_version") not in (1, 2):
         return result
     return {"has_prediction_files": False} | result | _RELEASED
 
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
-    if (version := model.get("format_version")) not in (1, 2):
+    version = model.get("format_version")
+    if version == 3:
+        return model | {"format_version": RECORD_VERSION}
+    if version not in (1, 2):
         return model
     classes, background = model["classes"], model.get("background")
     if version == 1:

@@ -1,6 +1,8 @@
-"""What predicts the label with no look at the tissue: the site, the fold, and pen ink."""
+"""What predicts the label with no look at the tissue: site, preparation, fold and pen ink."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -8,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.splits import Split
 from patchlight.models.dealing import assign_folds
-from patchlight.pipeline.cautions import site_cautions
+from patchlight.pipeline.cautions import NOTABLE_FALL, site_cautions
+from patchlight.pipeline.evaluation.labelled import Levels, main_level
 from patchlight.pipeline.evaluation.subgroups import NOT_GIVEN
 from patchlight.store.metrics import Sites
 from patchlight.store.model_info import Calibration
@@ -19,15 +21,22 @@ from patchlight.store.predictions import BagPrediction
 from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.class_metrics import binary_auroc
-from patchlight.tasks.scoring import LabelledPredictions
+from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
 SITE_FOLDS, FEWEST_TO_RANK = 5, 10
 NOTABLE_GAP = 0.02
+PREPARATION = "slide preparation"
+# In a TCGA barcode, DX is a diagnostic slide, and TS, MS and BS are cut from the frozen sample.
+_PREPARATIONS = {
+    "diagnostic": re.compile(r"TCGA-\w\w-\w{4}-\w{3}-\w\w-DX|(?<![a-z])FFPE(?![a-z])", re.I),
+    "frozen": re.compile(r"TCGA-\w\w-\w{4}-\w{3}-\w\w-[TMB]S|(?<![a-z])frozen(?![a-z])", re.I),
+}
 
 
-def cohort_rows(task: Task, cohort: Cohort, splits: Sequence[Split]) -> LabelledPredictions:
-    """The bags that the folds test, each under its first slide's name, with no predictions yet."""
-    tested = [(split.name, bag) for split in splits for bag in cohort.bags(split.test)]
+def cohort_rows(
+    task: Task, cohort: Cohort, tested: Sequence[tuple[str, list[str]]]
+) -> LabelledPredictions:
+    """Bags with the folds that test them, under their first slides' names, and not predicted."""
     folds, bags = zip(*tested, strict=True)
     return LabelledPredictions(
         names=np.array([bag[0] for bag in bags]),
@@ -78,13 +87,59 @@ def site_alone(task: Task, rows: LabelledPredictions, sites: NDArray, earlier: S
     return found.having(targets=targets) if targets else found
 
 
+def preparations(slides: Iterable[str]) -> dict[str, str | None]:
+    """Whether each slide is frozen or diagnostic by its name, if the names show both kinds."""
+    kinds: dict[str, str | None] = {}
+    for slide in slides:
+        matching = (kind for kind, pattern in _PREPARATIONS.items() if pattern.search(slide))
+        kinds[slide] = next(matching, None)
+    return kinds if set(kinds.values()) >= set(_PREPARATIONS) else {}
+
+
+def groups_of(levels: Levels, of_slide: Mapping[str, str | None]) -> NDArray[np.str_]:
+    """The group of each row at the main level. A patient may be of several, which is one more."""
+    slides, level = levels["slide"], main_level(levels)
+    rows = slides.patients if level == "patient" else slides.names
+    of_row = defaultdict(set)
+    for row, slide in zip(rows, slides.names, strict=True):
+        of_row[row].add(of_slide.get(slide) or NOT_GIVEN)
+    return np.array([" and ".join(sorted(of_row[row])) for row in levels[level].names])
+
+
+def by_group(
+    task: Task, rows: LabelledPredictions, groups: NDArray, labels: list[str | None], about: Sites
+) -> Sites:
+    """`about`, with the model's figures in each group, within groups, and of the group alone."""
+    scoring, per_group = task.scoring, {}
+    for group in np.unique(groups):
+        counts = Counter(filter(None, np.array(labels)[groups == group].tolist()))
+        of_group = scoring.estimates(rows.select(groups == group))
+        per_group[str(group)] = of_group.having(labels=dict(counts))
+    found = site_alone(task, rows, groups, about).having(per_site=per_group)
+    targets = {}
+    for name, (of_target, part) in scoring.by_target(replace(rows, within=groups)).items():
+        targets[name] = _with_within(found.targets[name], of_target, part)
+    found = _with_within(found, scoring, replace(rows, within=groups))
+    return found.having(targets=targets) if targets else found
+
+
+def _with_within(sites: Sites, scoring: Scoring, rows: LabelledPredictions) -> Sites:
+    """A group that predicts the label only weakly still counts, if the model leans on it."""
+    within = scoring.estimates(rows)
+    overall = scoring.main(replace(rows, within=None)) or 0
+    fall = overall - (within.measures[sites.measure] or 0)
+    alone, halfway = sites.alone or 0, (scoring.chance + scoring.notable) / 2
+    predicts_label = alone >= scoring.notable or (alone >= halfway and fall >= NOTABLE_FALL)
+    return sites.having(within=within, predicts_label=predicts_label)
+
+
 def site_warnings(task: Task, cohort: Cohort, settings: Settings) -> list[str]:
     """What the label table alone says of the sites, before any slide is encoded."""
-    if not settings.site:
+    if not any(row.site for row in cohort.rows.values()):
         return []
-    rows = cohort_rows(task, cohort, [Split("", (), (), tuple(cohort.rows))])
+    rows = cohort_rows(task, cohort, [("", bag) for bag in cohort.bags(cohort.rows)])
     sites = np.array([cohort.rows[slide].site or NOT_GIVEN for slide in rows.names])
-    blank = Sites(column=settings.site, measure=task.scoring.main_measure())
+    blank = Sites(column=settings.site or "site", measure=task.scoring.main_measure())
     return list(site_cautions(task.scoring, site_alone(task, rows, sites, blank)))
 
 

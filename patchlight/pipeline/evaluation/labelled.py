@@ -10,7 +10,7 @@ import numpy as np
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
 from patchlight.store.metrics import Level, Metrics
-from patchlight.store.model_info import BASELINE, CLINICAL, IMAGE, ModelInfo
+from patchlight.store.model_info import BASELINE, CLINICAL, IMAGE
 from patchlight.store.predictions import SlidePrediction, by_patient
 from patchlight.tasks.base import Task, Truth
 from patchlight.tasks.paired import differences
@@ -55,8 +55,15 @@ def _has_same_patients(slides: list[SlidePrediction]) -> bool:
     return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
 
 
+def has_patients(levels: Levels) -> bool:
+    """With no patient column, each slide stands in for its patient under its own name."""
+    return not np.array_equal(levels["slide"].names, levels["slide"].patients)
+
+
 def main_level(levels: Levels) -> Level:
-    """The level to report: by patient, unless that would leave some patients out."""
+    """The level to report: by patient, if they are known and that leaves none of them out."""
+    if not has_patients(levels):
+        return "slide"
     patients = len(levels["patient"].names) if "patient" in levels else 0
     return "patient" if patients == len(set(levels["slide"].patients)) else "slide"
 
@@ -74,7 +81,8 @@ def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> Me
     metrics |= Metrics(target=str(task.target))
     metrics |= Metrics(time_unit=task.time_unit) if task.time_unit else Metrics()
     metrics |= Metrics(main_level=main_level(levels), patients=len(set(levels["slide"].patients)))
-    if metrics.main_level == "slide":
+    metrics |= Metrics(has_patients=has_patients(levels))
+    if metrics.main_level == "slide" and metrics.has_patients:
         metrics |= Metrics(why_by_slide=_why_by_slide([p for p in predictions if p.label]))
     if task.display.tissue_classes():
         metrics |= Metrics(doubted_labels=_doubted(task, predictions))
@@ -95,8 +103,10 @@ def _beside(scoring: Scoring, labelled: LabelledPredictions, metrics: Metrics) -
     }
     model, found = (labelled, metrics.main), Metrics()
     if BASELINE in others:  # It has no covariates, so it is set against the image's part.
+        # With no patients the two levels are the same, and a program may ask for either.
+        levels = [metrics.main_level] if metrics.has_patients else metrics.levels
         found |= Metrics(
-            mean_pooling_baseline={metrics.main_level: others[BASELINE][1]},
+            mean_pooling_baseline=dict.fromkeys(levels, others[BASELINE][1]),
             against_baseline=differences(scoring, others.get(IMAGE, model), others[BASELINE]),
         )
     if CLINICAL in others:
@@ -130,9 +140,9 @@ def _why_by_slide(slides: list[SlidePrediction]) -> str:
 
 
 def relabelled(
-    predictions: Mapping[str, SlidePrediction], truth: Truth, table: Labels, model: ModelInfo | None
+    predictions: Mapping[str, SlidePrediction], truth: Truth, table: Labels, _: None = None
 ) -> list[SlidePrediction]:
-    """The predictions with this table's labels and patients, which are looked up in a `model`'s."""
+    """The predictions with this table's labels and patients."""
     labels = {slide: row.label for slide, row in truth.rows.items()}
     if missing := [slide for slide in labels if slide not in predictions]:
         log.warning(
@@ -143,9 +153,6 @@ def relabelled(
     listed = []
     for slide, prediction in predictions.items():
         patient = table.rows[slide].patient if table.has_patients and slide in labels else None
-        is_seen = prediction.patient_in_training or bool(
-            model and patient and model.was_trained_on(patient)
-        )
         facts = {"label": labels.get(slide), "listed_patient": patient}
-        listed.append(prediction.model_copy(update=facts | {"patient_in_training": is_seen}))
+        listed.append(prediction.model_copy(update=facts))
     return listed

@@ -63,7 +63,7 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             findings=findings.cells() if findings else {},
             doubt=doubt,
             need_of_marks=(error is not None) + doubt + math.log10(1 + unsure),
-            was_seen=bool(prediction.in_training) or prediction.patient_in_training,
+            was_seen=prediction.was_seen,
         )
 
     predictions = stored_predictions(folder)

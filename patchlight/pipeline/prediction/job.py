@@ -23,6 +23,7 @@ from patchlight.pipeline.prediction.heatmap_files import (
     remove_stale_heatmaps,
 )
 from patchlight.pipeline.prediction.plan import Plan, plan_patients
+from patchlight.pipeline.prediction.regions import require_regions
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.progress import Progress
 from patchlight.store.config import write_config
@@ -30,7 +31,7 @@ from patchlight.store.folder import OutputFolder, is_whole, name_problem
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import migrate_predictions, stored_predictions
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.outcomes import read_outcomes, write_outcomes, write_slides_table
+from patchlight.store.outcomes import printable, read_outcomes, write_outcomes, write_slides_table
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import digest
@@ -76,7 +77,8 @@ class PredictionJob:
         self.info.read_weights(self.model_folder)
         new_covariates(self.labels, self.labels.rows if self.labels else (), self.info)
         model = self.info.model_copy(update={"training_slides": ()})
-        return ResultRecord(kind="predict", asked=asked, model=model)
+        place = printable(self.model_folder.resolve()) if self.info.training_patients else ""
+        return ResultRecord(kind="predict", asked=asked, model=model, model_folder=place)
 
     def check_origin(self, origin: Origin) -> None:
         remedy = "Give features, or an --encoder, of the model's recipe."
@@ -89,6 +91,7 @@ class PredictionJob:
         folder, record = self.folder, self.check()
         if features.files:
             self.check_origin(features.origin())
+        require_regions(self.info, features)
         migrate_predictions(folder)
         result = read_result(folder)
         is_unknown = has_unrecorded_result(folder) and self.settings.overwrite

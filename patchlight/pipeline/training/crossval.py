@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from patchlight.atomic import atomic
 from patchlight.cohort.splits import Split
 from patchlight.errors import InputError
+from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import find_record
@@ -232,8 +233,8 @@ class CrossValidation:
         study, models = self.study, [fold.model for fold in folds]
         slides = sorted({s for split in study.splits for s in split.seen})
         task, meter = study.task, study.novelty_meter(slides)
-        patients = {study.cohort.rows[slide].patient for slide in slides}
         inputs = study.features.files[slides[0]].inputs
+        used_roi = all(_is_of_regions(study.features.files[slide]) for slide in slides)
         baseline = LinearModel.average(each.model for each in study.baselines)
         weights = pack_weights(models, meter, baseline)
         is_independent = all(model.independent_instances for model in models)
@@ -259,7 +260,8 @@ class CrossValidation:
             has_maps=score_bags(models[0], [study.bags.bag(slides[:1])])[0].has_instance_scores,
             origin=origin,
             tissue=inputs.tissue if inputs else None,
-            used_roi=bool(inputs and inputs.roi_sha256),
+            used_roi=used_roi,
+            roi_classes=study.settings.roi_class if used_roi else (),
             slides=len(slides),
             views=study.bags.views,
             marked_slides=len(study.marks.by_slide.keys() & slides),
@@ -273,12 +275,20 @@ class CrossValidation:
             coverage=study.settings.coverage,
             weights_sha256=hashlib.sha256(weights).hexdigest(),
             training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),
-            training_patients=tuple(
-                sorted(patient_digest(study.inputs_digest, p) for p in patients)
-            ),
+            training_patients=patient_digests(study),
         ).identified()
         save_model(self.folder.model, info, weights)
         return SavedModel(info, models, meter, baseline)
+
+
+def patient_digests(study: Study) -> tuple[str, ...]:
+    """Of the patients whom some fold has seen."""
+    patients = {study.cohort.rows[s].patient for split in study.splits for s in split.seen}
+    return tuple(sorted(patient_digest(study.inputs_digest, patient) for patient in patients))
+
+
+def _is_of_regions(file: StoredFeatures) -> bool:
+    return file.inputs is not None and file.inputs.roi_sha256 is not None
 
 
 def _pooled(

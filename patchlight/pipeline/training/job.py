@@ -22,6 +22,7 @@ from patchlight.pipeline.prediction.drift import with_training_cohort
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.marks import read_marks
+from patchlight.pipeline.training.other_features import feature_digests, refuse_other_features
 from patchlight.pipeline.training.request import Request, describe_model
 from patchlight.pipeline.training.version_1 import remeasured
 from patchlight.pipeline.training.wholeness import is_finished
@@ -31,7 +32,7 @@ from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder, is_whole
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import stored_predictions
-from patchlight.store.model_info import INFO_FILE, find_model
+from patchlight.store.model_info import INFO_FILE, find_model, save_training_patients
 from patchlight.store.outcomes import write_outcomes, write_slides_table
 from patchlight.store.predictions import read_predictions, write_predictions
 from patchlight.store.replacement import replace_result
@@ -42,6 +43,7 @@ from patchlight.store.result import (
     read_result,
     refuse_replacing,
 )
+from patchlight.store.settings import NO_COLUMN
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing
 
@@ -117,6 +119,7 @@ class TrainingJob:
         splits, inputs = request.splits(cohort), request.inputs_digest(features, cohort)
         marks = read_marks(task, cohort, features, settings)
         covariates = training_covariates(request.labels, cohort.rows)
+        settings = settings.model_copy(update={"roi_class": request.roi_classes()})
         return Study(task, cohort, splits, features, bags, settings, inputs, marks, covariates)
 
     def _train_or_mend(self, study: "Study", devices: list[str]) -> None:
@@ -128,7 +131,13 @@ class TrainingJob:
             log.info("%s", sentence)
         rows = study.cohort.rows
         folds = {rows[slide].patient: split.name for split in study.splits for slide in split.test}
-        record = ResultRecord(kind="train", asked=request.asked, slides=tuple(rows), folds=folds)
+        record = ResultRecord(
+            kind="train",
+            asked=request.asked,
+            slides=tuple(rows),
+            folds=folds,
+            features=feature_digests(study.features, rows),
+        )
         with use_cpus(request.settings.workers):
             saved = crossval.stored_model(folder, study, devices[0])
             if saved is None:
@@ -139,12 +148,17 @@ class TrainingJob:
                 )
             remove_stale_heatmaps(folder, saved.info.model_id, spare=())
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
-            metrics = out_of_fold.cross_validation_metrics(study, saved, predictions)
+            metrics = out_of_fold.cross_validation_metrics(
+                study, saved, predictions, request.labels.site
+            )
         request.check_folder()
         stored = read_predictions(folder, saved.info.model_id)
         write_predictions(folder, dated_together(predictions, stored.values()))
         write_config(folder.config, request.settings)
         info = saved.info
+        if not info.training_patients:  # Their file was lost.
+            info = info.model_copy(update={"training_patients": crossval.patient_digests(study)})
+            save_training_patients(folder, info)
         if folder.home != folder.root:  # A model that is only mended stays as it is.
             info = with_training_cohort(info, predictions, study.features.outcomes)
             info.save(folder.model / INFO_FILE)
@@ -160,8 +174,10 @@ class TrainingJob:
         request, folder = self.request, self.request.folder
         request.check_folder()
         result = read_result(folder)
-        if has_unrecorded_result(folder) and not request.settings.overwrite:
-            refuse_replacing(folder, UNRECORDED)
+        if not request.settings.overwrite:
+            if has_unrecorded_result(folder):
+                refuse_replacing(folder, UNRECORDED)
+            refuse_other_features(folder, record, study.inputs_digest)
         if result and result.patchlight_version != VERSION:
             log.warning(
                 "This folder's training is from patchlight %s. Today's model takes its place.",
@@ -169,12 +185,12 @@ class TrainingJob:
             )
         model = result and result.asked == request.asked and result.model
         if model and model.inputs_digest != study.inputs_digest:
-            log.warning("The slides or their features have changed, so the model is trained again.")
+            log.info("Some slides were added or have changed, so the model is trained again.")
         if not ((result and result.model) or has_unrecorded_result(folder)):
             write_config(folder.config, request.settings)
             record.save(folder.result)
-            self._record_slides(study.features)
-        staged = folder.staged(study.stage_name)
+            _record_slides(folder, study.features)
+        staged = folder.staged_training(study.stage_name)
         staged.home.mkdir(parents=True, exist_ok=True)
         return staged
 
@@ -194,6 +210,10 @@ class TrainingJob:
             (at.prevalence["positive"] for at in metrics.at_prevalence.values()), None
         )
         is_same = (tuple(metrics.subgroups), prevalence) == (settings.by, settings.prevalence)
+        if metrics.sites and settings.site == NO_COLUMN:
+            is_same = False
+        if is_same and _is_whole_from_earlier_release(folder):
+            return True
         if not (folder.config.exists() and is_same):
             write_config(folder.config, settings)
         self._sum_up(folder, features, task, metrics)
@@ -207,31 +227,40 @@ class TrainingJob:
         truth = task.truth(labels, features.files)
         accounts = account(features.outcomes, labels, truth.rows, predictions)
         metrics = remeasured(metrics, task, predictions.values())
-        metrics |= Metrics(
-            has_patients=labels.has_patients, flow=flow(accounts), columns=truth.columns
-        )
+        metrics |= Metrics(flow=flow(accounts), columns=truth.columns)
         metrics = with_table(metrics, task, predictions.values(), labels, self.request.settings)
         if swayed := labels_changed_after_call(self.request.reviewed(), predictions.values()):
             metrics |= Metrics(labels_changed_after_call=swayed)
-        self._record_slides(features)
+        _record_slides(folder, features)
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions.values())
         info = find_model(folder.model)[1]
         metrics = with_cautions(
             metrics, info, predictions.values(), features.outcomes.values(), folder
         )
-        figures = list(folder.figures.glob("*.svg"))
-        is_drawn = figures and all(map(is_whole, [folder.report, *figures]))
-        if write_metrics(folder, metrics) or not is_drawn:
+        if write_metrics(folder, metrics) or not _is_drawn(folder):
             self.report(folder)
 
-    def _record_slides(self, features: FeatureSet) -> None:
-        """Store the outcomes. What this table excludes does not count against the features."""
-        outcomes = features.outcomes.values()
-        write_outcomes(
-            self.request.folder, (o for o in outcomes if o.features_from or o.status != "excluded")
-        )
-        write_slides_table(self.request.folder)
+
+def _is_drawn(folder: OutputFolder) -> bool:
+    figures = list(folder.figures.glob("*.svg"))
+    return bool(figures) and all(map(is_whole, [folder.report, *figures]))
+
+
+def _is_whole_from_earlier_release(folder: OutputFolder) -> bool:
+    """Its report may have been quoted, so that is not written again in today's words."""
+    result = read_result(folder)
+    if result is None or result.patchlight_version == VERSION:
+        return False
+    tables = [folder.table(name) for name in ("predictions", "patients", "cohort")]
+    return _is_drawn(folder) and all(path.exists() for path in (folder.config, *tables))
+
+
+def _record_slides(folder: OutputFolder, features: FeatureSet) -> None:
+    """Store the outcomes. What this table excludes does not count against the features."""
+    outcomes = features.outcomes.values()
+    write_outcomes(folder, (o for o in outcomes if o.features_from or o.status != "excluded"))
+    write_slides_table(folder)
 
 
 def _refuse_pending(labels: Labels, features: FeatureSet) -> None:

@@ -68,7 +68,7 @@ def _ranked_in_folds_if_needed(
 
 
 def cross_validation_metrics(
-    study: Study, saved: SavedModel, predictions: list[SlidePrediction]
+    study: Study, saved: SavedModel, predictions: list[SlidePrediction], site: str | None
 ) -> Metrics:
     task, scoring, info = study.task, study.task.scoring, saved.info
     metrics = metrics_of(info, task, "cross-validation") | metrics_by_level(task, predictions)
@@ -84,7 +84,9 @@ def cross_validation_metrics(
     )
     if study.marks.counts:
         metrics |= Metrics(marks=study.marks.counts)
-    return metrics | Metrics(sites=baseline_by_site(study)) if study.settings.site else metrics
+    if site:
+        metrics |= Metrics(sites=baseline_by_site(study, site, metrics.main_level, result))
+    return metrics
 
 
 def _by_fold(

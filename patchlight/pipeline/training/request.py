@@ -20,13 +20,14 @@ from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
 from patchlight.pipeline.training.marks import check_marks, outlines
 from patchlight.pipeline.training.version_1 import as_first_asked, first_folds
+from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.records import digest
 from patchlight.store.result import check_result, read_result, refuse_replacing
-from patchlight.store.settings import AIMS, TIME_SETTINGS, Settings, TrainingSettings
+from patchlight.store.settings import AIMS, NO_COLUMN, TIME_SETTINGS, Settings, TrainingSettings
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task, task_of
 from patchlight.text import count, listing
@@ -84,13 +85,16 @@ class Request:
         """All that decides the result, besides the features."""
         settings, task = self.settings, self._task(self.labels.rows, self.settings)
         rows = [*self.labels.rows.values(), *self.labels.unmatched]
+        site = None if settings.site == NO_COLUMN else settings.site
+        # Sites that were found unasked change the figures, and the model only through its folds.
+        uses_sites = bool(site or settings.folds_by_site)
         table = (
             [
                 r.slide,
                 r.patient,
                 r.label,
                 r.exclude,
-                r.site,
+                r.site if uses_sites else None,
                 r.fold,
                 *map(r.cells.get, self.labels.columns.covariates),
             ]
@@ -102,6 +106,7 @@ class Request:
             "positive": task.positive,
             **settings.model_dump(include=TrainingSettings.model_fields.keys() - _ASKED_IF_GIVEN),
             **settings.model_dump(mode="json", include=_ASKED_IF_GIVEN, exclude_defaults=True),
+            "site": site,
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
             "background": task.background or NO_BACKGROUND,
         }
@@ -130,6 +135,12 @@ class Request:
         earlier = first_folds(self.asked, read_result(self.folder), cohort, self.settings)
         earlier = self._earlier_folds if earlier is None else earlier
         return make_splits(cohort, self.settings, earlier, quiet, self._outlines)
+
+    def roi_classes(self) -> tuple[str, ...]:
+        """The --roi-class with which the features were extracted, perhaps into another folder."""
+        if self.source and self.source.has_own_config():
+            return resolve_settings({}, folder=self.source).roi_class
+        return self.settings.roi_class
 
     def reviewed(self) -> list[OutputFolder]:
         """The folders whose reviews may have led to this request's labels."""

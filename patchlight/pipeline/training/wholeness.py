@@ -5,6 +5,7 @@ from contextlib import suppress
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.pipeline.prediction.heatmap_files import needs_drawing
+from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import read_metrics
 from patchlight.store.migration import stored_predictions
@@ -33,6 +34,8 @@ def damage(folder: OutputFolder) -> str:
         info.read_weights(folder.model)
     except InputError:
         return "The model is missing or damaged"
+    if info.patchlight_version == VERSION and not info.training_patients:
+        return "The record of the training patients is missing or damaged"
     with suppress(InputError):
         by_slide = read_metrics(folder).slide
         is_all = by_slide and by_slide.n == len(stored_predictions(folder))
