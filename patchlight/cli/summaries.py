@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from patchlight.cli.terminal import say
+from patchlight.report.verdict import within_groups
 from patchlight.store.metrics import (
     Agreement,
     Comparison,
@@ -41,13 +42,14 @@ def print_result(result: "Result", *to_open: str, pending: str = "pending") -> i
 
 def print_comparison(result: "Result") -> int:
     comparison = Comparison.model_validate(result.metrics)
-    slides, patients = count(comparison.slides, "slide"), count(comparison.patients, "patient")
-    say(f"By {comparison.level}, on {slides} of {patients}:")
+    of_patients = f" of {count(comparison.patients, 'patient')}" if comparison.has_patients else ""
+    say(f"By {comparison.level}, on {count(comparison.slides, 'slide')}{of_patients}:")
     scoring = TASKS[comparison.task].scoring_type
     for name, performance in comparison.results.items():
         say(f"{name}: {scoring.headline(performance)}.")
     for pair in comparison.differences:
         _print_difference(f"{pair.first} minus {pair.second}", scoring, pair.measures)
+        say(pair.conclusion)
     _print_cautions(comparison.cautions)
     say(f"See {result.folder / 'compare.html'}, {result.folder / 'compare.json'}")
     return DONE
@@ -126,14 +128,16 @@ def _print_metrics(metrics: Metrics) -> None:
     if metrics.slide:
         heading = "Out of fold, by" if metrics.kind == "cross-validation" else "By"
         of = f", for {metrics.target}" if metrics.other_endpoints else ""
-        say(f"{heading} {metrics.main_level}{of}: {scoring.headline(metrics.main)}.")
+        headline = f"{heading} {metrics.main_level}{of}: {scoring.headline(metrics.main)}."
+        say(" ".join([headline, *within_groups(scoring, metrics)]))
+        _print_left_out(metrics)
         _print_further(metrics, scoring)
     for other in metrics.evaluations:
         if other.slide != metrics.slide or other.subgroups or other.sites or other.at_prevalence:
-            say(
-                f"Against {other.endpoint or 'the labels'}, as given to 'evaluate': "
-                f"{scoring.headline(other.main)}."
-            )
+            against = f"Against {other.endpoint or 'the labels'}, as given to 'evaluate'"
+            headline = f"{against}: {scoring.headline(other.main)}."
+            say(" ".join([headline, *within_groups(scoring, other)]))
+            _print_left_out(other)
             if other is metrics.evaluation:
                 _print_further(other, scoring)
     if (patch := metrics.patch).average_precision is not None:
@@ -152,6 +156,11 @@ def _print_metrics(metrics: Metrics) -> None:
     if metrics.doubted_labels:
         say(f"Labels that the model doubts most: {listing(metrics.doubted_labels)}.")
     _print_cautions(metrics.cautions)
+
+
+def _print_left_out(metrics: Metrics) -> None:
+    if metrics.flow and (seen := metrics.flow.counts.get("in_training")):
+        say(f"Left out of the figures, as known from training: {count(seen, 'slide')}.")
 
 
 def _print_further(metrics: Metrics, scoring: type[Scoring]) -> None:
@@ -174,9 +183,10 @@ def _print_further(metrics: Metrics, scoring: type[Scoring]) -> None:
         scoring,
         metrics.against_baseline,
     )
-    if metrics.sites and (within := metrics.sites.within):
-        key = scoring.main_measure()
-        say(f"Within each {metrics.sites.column}: {scoring.measures[key]} {estimate(within, key)}.")
+    for groups in metrics.confounders.values():
+        if groups.within and not groups.predicts_label:
+            within = estimate(groups.within, groups.measure)
+            say(f"Within each {groups.column}: {scoring.measures[groups.measure]} {within}.")
     for way, words in (("", ""), ("_within_sites", ", within sites")):
         if (adjusted := metrics.adjusted) and f"hazard_ratio_per_sd{way}" in adjusted.measures:
             ratio, p_value = (

@@ -76,7 +76,7 @@ def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
     if metrics.adjusted and metrics.adjusted.effects:
         plots["forest"] = forests.of_effects(task.scoring, metrics.adjusted)
     if metrics.flow:
-        plots["flow"] = _flow(metrics.flow.counts, metrics.patients)
+        plots["flow"] = _flow(metrics.flow.counts, metrics.patients if metrics.has_patients else 0)
     if metrics.subgroups:
         plots["subgroups"] = _subgroups(task, metrics.subgroups)
     if sites := metrics.sites:
@@ -84,6 +84,9 @@ def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
         plots["per_site"] = Plot(
             None, [{"site": name, **_numbers(site)} for name, site in sites.per_site.items()]
         )
+    if kinds := metrics.preparation:
+        rows = [{"preparation": name, **_numbers(kind)} for name, kind in kinds.per_site.items()]
+        plots["per_preparation"] = Plot(None, rows)
     return plots
 
 
@@ -172,7 +175,9 @@ def _flow(counts: Mapping[str, int], patients: int) -> Plot:
         if lost:
             reasons = "\n".join(f"{n:,} {STATUS_WORDS[status]}" for status, n in lost.items())
             boxes.append((f"{title}: {left:,}", reasons))
-    last = f"Slides in the results: {left:,}\nPatients: {patients:,}"
+    last = f"Slides in the results: {left:,}"
+    if patients:
+        last += f"\nPatients: {patients:,}"
     boxes[-1] = (last, boxes[-1][1]) if len(boxes) > 1 else boxes[0]
     boxes += [(last, "")] * (len(boxes) == 1)
     axes = new_axes("", "", "", size=(7.0, 0.95 * len(boxes)))
@@ -205,10 +210,15 @@ def _numbers(section: Section) -> dict[str, Any]:
 
 def _sites(sites: Sites, measure: str) -> Plot:
     axes = new_axes("Does the site explain the result?", measure, "", size=(7.5, 2.2))
+    mixed, apart = "Baseline, sites mixed", "Baseline, sites kept apart"
+    if sites.folds_keep_sites_whole:
+        mixed += " (other folds)"
+    else:
+        apart += " (other folds)"
     named = {
         "The model, within sites": sites.within.measures[sites.measure] if sites.within else None,
-        "Baseline, sites mixed": sites.mixed,
-        "Baseline, sites kept apart": sites.apart,
+        mixed: sites.mixed,
+        apart: sites.apart,
         "The site alone, with no image": sites.alone,
     }
     known = {name: value for name, value in named.items() if value is not None}

@@ -1,4 +1,4 @@
-"""A result in words: the two sentences that head the report, and the notes above its table."""
+"""A result in words: the sentences that head the report, and the notes above its table."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,25 +15,53 @@ from patchlight.text import count, listing
 
 def verdict(scoring: Scoring, info: ModelInfo, metrics: Metrics, cases: Sequence[Case]) -> str:
     main, key = metrics.main, scoring.main_measure()
-    who = count(main.n, metrics.main_level)
-    who += f" of {count(metrics.patients, 'patient')}" * (metrics.main_level == "slide")
-    who += (
-        ", some of whom it was trained on,"
-        if any(case.was_seen for case in cases)
-        else " whom it had not seen,"
-    )
-    who += f" with {count(main.events, 'event')}," if main.events is not None else ""
     inputs = f" from the image and {listing(info.covariates)}" if info.clinical else ""
     result = f"{scoring.measures[key]} {estimate(main, key, '95% interval ')}"
-    first = f"In {who} the model predicted '{metrics.target or info.target}'{inputs}: {result}."
-    return " ".join([first, *list(_second(scoring, info, metrics))[:1]])
+    target = metrics.target or info.target
+    first = f"In {_who(metrics, cases)}, the model predicted '{target}'{inputs}: {result}."
+    return " ".join(
+        [first, *within_groups(scoring, metrics), *list(_second(scoring, info, metrics))[:1]]
+    )
+
+
+def _who(metrics: Metrics, cases: Sequence[Case]) -> str:
+    who = count(metrics.main.n, metrics.main_level)
+    if metrics.has_patients and metrics.main_level == "slide":
+        who += f" of {count(metrics.patients, 'patient')}"
+    if any(case.was_seen and case.label for case in cases):  # An earlier release counted them.
+        who += ", some of whom it was trained on"
+    elif not metrics.has_patients:
+        who += " that it had not seen"
+    elif metrics.are_patients_checked:
+        who += " whom it had not seen"
+    if metrics.main.events is not None:
+        who += f", with {count(metrics.main.events, 'event')}"
+    return who
+
+
+def within_groups(scoring: Scoring | type[Scoring], metrics: Metrics) -> Iterator[str]:
+    """Where the site or the slides' preparation predicts the label, the figure without its help."""
+    for noun, whole in metrics.confounders.items():
+        measure = scoring.measures[whole.measure].removeprefix("Mean ")
+        for target, groups in (whole.targets or {"": whole}).items():
+            if not (groups.predicts_label and groups.within):
+                continue
+            subject = f"the {measure} of {target}" if target else f"the {measure}"
+            if groups.within.measures[whole.measure] is None:
+                yield (
+                    f"Within one {noun}, {subject} cannot be measured, as no {noun} has "
+                    "different outcomes."
+                )
+            else:
+                yield f"Within one {noun}, {subject} is {estimate(groups.within, whole.measure)}."
 
 
 def _second(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
     """What else could be said, with the study's own question first."""
     main, key = metrics.main, scoring.main_measure()
+    that = "The overall figure" if any(within_groups(scoring, metrics)) else "That"
     if key in main.intervals and main.intervals[key][0] <= scoring.chance:
-        yield "That is not clearly better than chance."
+        yield f"{that} is not clearly better than chance."
     if (aim := info.aim_for(metrics.positive)) and {
         "sensitivity",
         "specificity",
@@ -45,10 +73,10 @@ def _second(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str
         )
     if metrics.clinical_model and (added := metrics.added_value.get(key)):
         alone = estimate(metrics.clinical_model, key).value
-        yield f"That is {_against(added)} the {alone} of the clinical model alone, {_by(added)}."
+        yield f"{that} is {_against(added)} the {alone} of the clinical model alone, {_by(added)}."
     if metrics.baseline and (gap := metrics.against_baseline.get(key)):
         linear = estimate(metrics.baseline, key).value
-        yield f"That is {_against(gap)} the {linear} of a linear baseline, {_by(gap)}."
+        yield f"{that} is {_against(gap)} the {linear} of a linear baseline, {_by(gap)}."
 
 
 def _against(paired: Difference) -> str:

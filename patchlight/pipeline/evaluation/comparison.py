@@ -12,6 +12,7 @@ from patchlight.release import VERSION
 from patchlight.store.metrics import Comparison, Level, Pair, Performance
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.base import Task
+from patchlight.tasks.estimates import p_text
 from patchlight.tasks.paired import differences
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 from patchlight.text import count, listing
@@ -24,12 +25,30 @@ def paired_differences(
 ) -> list[Pair]:
     """Each result minus each later one, in every measure that has an interval in both."""
     scored = {name: (results[name], performances[name]) for name in results}
-    return [
-        Pair(
-            first=first, second=second, measures=differences(scoring, scored[first], scored[second])
+    pairs = []
+    for first, second in combinations(results, 2):
+        measures = differences(scoring, scored[first], scored[second])
+        pairs.append(_concluded(scoring, Pair(first=first, second=second, measures=measures)))
+    return pairs
+
+
+def _concluded(scoring: Scoring, pair: Pair) -> Pair:
+    """Say which result is better in the main measure, in which higher is always better."""
+    key = scoring.main_measure()
+    measure, paired = scoring.measures[key], pair.measures.get(key)
+    better = None
+    if paired is None:
+        conclusion = f"{pair.first} and {pair.second} cannot be compared in {measure}."
+    elif paired.interval[0] <= 0 <= paired.interval[1]:
+        conclusion = f"Neither {pair.first} nor {pair.second} is clearly better in {measure}."
+    else:
+        names = (pair.first, pair.second)
+        better, worse = names if paired.difference > 0 else names[::-1]
+        conclusion = (
+            f"{better} is better than {worse} in {measure}, by {abs(paired.difference):.3f} "
+            f"({p_text(paired.p_value)})."
         )
-        for first, second in combinations(results, 2)
-    ]
+    return pair.having(better=better, conclusion=conclusion)
 
 
 def compare_predictions(

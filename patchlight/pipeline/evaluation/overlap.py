@@ -115,12 +115,11 @@ def _split_between_folds(
     if table is None or not table.has_patients:
         return set()
     fold_of = {prediction.slide: prediction.fold for prediction in predictions}
-    trained = set(result.slides)
+    trained_on = set(result.slides)
     folds = defaultdict(set)
     for slide, row in table.rows.items():
-        # A slide with no fold was only trained on, as beside a single test part.
-        if slide in fold_of or slide in trained:
+        # Beside a single test part, most slides were only trained on and have no fold.
+        is_only_trained_on = slide in trained_on and row.patient not in result.folds
+        if slide in fold_of or is_only_trained_on:
             folds[row.patient].add(fold_of.get(slide))
-    # A patient whom the training knew was kept whole by it.
-    split = {patient for patient in folds if len(folds[patient]) > 1} - result.folds.keys()
-    return {slide for slide, row in table.rows.items() if row.patient in split}
+    return {slide for slide, row in table.rows.items() if len(folds[row.patient]) > 1}

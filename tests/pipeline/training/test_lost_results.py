@@ -5,6 +5,7 @@ import os
 import shutil
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import patchlight
@@ -13,7 +14,7 @@ from patchlight.cli.app import execute
 from patchlight.store.config import read_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.replacement import replace_result
-from tests.cohorts import read_csv, snapshot, train, write_bags
+from tests.cohorts import bag, read_csv, snapshot, train, write_bags, write_csv
 
 QUICK = {"workers": 1, "device": "cpu"}
 
@@ -175,3 +176,37 @@ def test_status_tells_of_an_unfinished_training(tmp_path, capsys):
         train(tmp_path, epochs=1, progress=stop)
     execute(["status", str(tmp_path / "out")])
     assert "A training is unfinished, with 2 folds done" in capsys.readouterr().out
+
+
+def test_other_features_of_the_same_slides_do_not_replace_a_model_but_one_new_scan_does(tmp_path):
+    rows = write_bags(tmp_path)
+    first = train(tmp_path, epochs=1).metrics["model_id"]
+    np.save(tmp_path / "bags" / "s000.npy", bag(0, 999))
+    assert train(tmp_path, epochs=1).metrics["model_id"] != first
+    for index, row in enumerate(rows):
+        np.save(tmp_path / "bags" / row["slide"], bag(index % 2, 100 + index))
+    with pytest.raises(InputError, match=r"other features.*--overwrite"):
+        train(tmp_path, epochs=1)
+
+
+def test_a_stopped_training_on_another_cohort_leaves_no_file_of_its_own(tmp_path, monkeypatch):
+    def files(folder):
+        return {name: state for name, state in snapshot(folder).items() if "checkp" not in name}
+
+    def stop(*arguments):
+        raise Killed
+
+    write_bags(tmp_path)
+    train(tmp_path, epochs=1)
+    before, other = files(tmp_path / "out"), tmp_path / "other"
+    rows = write_bags(other, 12)
+    for row in rows:
+        (other / "bags" / f"{row['slide']}.npy").rename(other / "bags" / f"n{row['slide']}.npy")
+    write_csv(other / "labels.csv", [row | {"slide": f"n{row['slide']}"} for row in rows])
+    with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
+        patch.setattr("patchlight.pipeline.training.job.replace_result", stop)
+        train(other, out=tmp_path / "out", epochs=1, overwrite=True)
+    assert files(tmp_path / "out") == before
+    train(other, out=tmp_path / "out", epochs=1, overwrite=True)
+    listed = [row["slide"] for row in read_csv(tmp_path / "out" / "slides.csv")]
+    assert listed == [f"n{row['slide']}" for row in rows]
