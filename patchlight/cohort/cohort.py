@@ -43,6 +43,17 @@ class Cohort:
         pairs = {(row.patient, self.stratum_of[slide]) for slide, row in self.rows.items()}
         return Counter(stratum for _, stratum in sorted(pairs))
 
+    @property
+    def has_patients(self) -> bool:
+        return all(row.has_patient for row in self.rows.values())
+
+    @property
+    def unit(self) -> str:
+        """The word for what folds keep whole."""
+        return "patient" if self.has_patients else "slide"
+
     def describe(self) -> str:
-        patients = count(len(self.patients(self.rows)), "patient")
-        return f"{count(len(self.rows), 'labelled slide')} of {patients}."
+        slides = count(len(self.rows), "labelled slide")
+        if not self.has_patients:
+            return f"{slides}."
+        return f"{slides} of {count(len(self.patients(self.rows)), 'patient')}."

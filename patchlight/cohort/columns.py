@@ -1,6 +1,7 @@
 """Turning a column of the label table into values, and saying what each was taken for."""
 
 import json
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,14 +10,32 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from patchlight.cohort import vocabulary
+from patchlight.cohort.column_names import name_words
 from patchlight.cohort.rows import LabelRow
+from patchlight.cohort.spelling import misspelt
 from patchlight.errors import InputError
 from patchlight.store.metrics import ColumnRead, ValueRead
-from patchlight.text import aligned, count, listing
+from patchlight.text import aligned, count, listing, word_set
 
 Meaning = TypeVar("Meaning")
 MOST_GROUP_NUMBERS = 8
 MOST_REFUSED = 60
+_CODES = "has what looks like a code for a missing value:"
+# In a column named for one of these, 0.5 beside 40 is no percentage.
+_UNITS = word_set("age day days week weeks month months year years mm cm size diameter thickness")
+
+
+@dataclass(frozen=True)
+class Question:
+    """Values that have two readings, so that the user must settle them with --recode.
+
+    Attributes:
+        problem: What the column has, in words.
+        likely: For each value, what it more likely means. Empty is unknown.
+    """
+
+    problem: str
+    likely: Mapping[str, str]
 
 
 @dataclass(frozen=True)
@@ -37,6 +56,18 @@ class Column:
     def values(self) -> Counter[str]:
         return Counter(self.cells.values())
 
+    @cached_property
+    def unsettled(self) -> set[str]:
+        """The values of the cells that the user has not recoded."""
+        rows = (row for row in self.rows if row.written[self.name] not in self.settled)
+        return {self.cells[row.slide] for row in rows if row.slide in self.cells}
+
+    @property
+    def has_padded_codes(self) -> bool:
+        """Whether its numbers are written as only codes are: 007 beside 123."""
+        is_padded = any(re.fullmatch(r"0\d\d+", value) for value in self.values)
+        return is_padded and all(map(str.isdecimal, self.values))
+
     @property
     def is_measurement(self) -> bool:
         """Whether it has many numbers, as of age. Hospitals' codes, such as 05 and 3C, are none."""
@@ -45,18 +76,15 @@ class Column:
         are_codes = len({*map(len, self.values)}) == 1 and sum(map(str.isalnum, others)) > 2
         return len(set(numbers.values())) > MOST_GROUP_NUMBERS and not are_codes
 
-    def numbers(self, use: str, least: float = -float("inf")) -> "Reading[float]":
-        known = {v: n for v, n in vocabulary.numbers(self.values).items() if n >= least}
-        expected = (
-            f"plain numbers{f' from {least:g} up' * (least == 0)}, all in one unit and with no "
-            "mark for thousands"
-        )
-        caution = (
-            f"'{self.name}' has fractions under 1 among whole numbers up to 100. A spreadsheet "
-            "keeps a cell that shows 5% as 0.05; if that is so here, give all cells one form."
-        )
-        cautions = (caution,) * vocabulary.may_hold_fractions(known.values())
-        return Reading(self, known, expected, use, cautions=cautions).with_codes_questioned()
+    def numbers(self, use: str, is_time: bool = False) -> "Reading[float]":
+        known = vocabulary.numbers(self.values)
+        if is_time:
+            known = {value: number for value, number in known.items() if number >= 0}
+        kind = "plain numbers from 0 up" if is_time else "plain numbers"
+        expected = f"{kind}, all in one unit and with no mark for thousands"
+        reading = Reading(self, known, expected, use).with_codes_questioned()
+        has_unit = vocabulary.unit(known) or not _UNITS.isdisjoint(name_words(self.name))
+        return reading if is_time or has_unit else reading.with_fractions_questioned()
 
     def groups(self, use: str) -> "Reading[str]":
         return Reading(self, {value: value for value in self.values}, "groups", lambda _: use)
@@ -69,14 +97,14 @@ class Reading(Generic[Meaning]):
     Attributes:
         expected: What the column should hold, in words.
         taken_for: A meaning in words. If it is one text for all, the column is shown as a range.
-        codes: The values that are refused as codes for a missing value.
+        questions: Values that have a meaning, and are refused as they may have another.
     """
 
     column: Column
     meanings: Mapping[str, Meaning]
     expected: str
     taken_for: Callable[[Meaning], str] | str
-    codes: tuple[str, ...] = ()
+    questions: tuple[Question, ...] = ()
     cautions: tuple[str, ...] = ()
 
     @property
@@ -84,42 +112,62 @@ class Reading(Generic[Meaning]):
         return {slide: self.meanings[cell] for slide, cell in self.column.cells.items()}
 
     @property
+    def questioned(self) -> dict[str, str]:
+        """Each value that is in question, with what it more likely means."""
+        return {v: meant for question in self.questions for v, meant in question.likely.items()}
+
+    @property
     def unread(self) -> list[str]:
-        values = self.column.values.most_common()
-        return [value for value, _ in values if value not in self.meanings or value in self.codes]
+        values, questioned = self.column.values.most_common(), self.questioned
+        return [value for value, _ in values if value not in self.meanings or value in questioned]
 
     def with_cautions(self, cautions: Iterable[str]) -> "Reading[Meaning]":
         return replace(self, cautions=(*self.cautions, *cautions))
 
+    def questioning(self, problem: str, likely: Mapping[str, str]) -> "Reading[Meaning]":
+        """The reading with one more question, unless the user has settled its values."""
+        open_values = self.column.unsettled - self.questioned.keys()
+        likely = {value: meant for value, meant in likely.items() if value in open_values}
+        if not likely:
+            return self
+        return replace(self, questions=(*self.questions, Question(problem, likely)))
+
+    def accepting(self, values: Collection[str]) -> "Reading[Meaning]":
+        """The reading with no question about these values."""
+        questions = (
+            Question(q.problem, {v: meant for v, meant in q.likely.items() if v not in values})
+            for q in self.questions
+        )
+        return replace(self, questions=tuple(q for q in questions if q.likely))
+
     def with_codes_questioned(self) -> "Reading[Meaning]":
-        """Numbers such as -999 are refused if they stand far apart, and else get a caution."""
-        column = self.column
-        written = {r.written[column.name]: r.cells[column.name] for r in column.rows}
-        unsettled = {value for text, value in written.items() if text not in column.settled}
-        numbers = vocabulary.numbers(column.values)
-        sure, possible = vocabulary.codes(
-            Counter(numbers[v] for v in column.values.elements() if v in numbers)
+        """Numbers such as -999 are in question if they stand apart from the others."""
+        numbers = vocabulary.numbers(self.column.values)
+        cells = (numbers[value] for value in self.column.values.elements() if value in numbers)
+        codes = vocabulary.codes(Counter(cells))
+        likely = {value: "" for value in numbers if numbers[value] in codes}
+        return self.questioning(_CODES, likely)
+
+    def with_fractions_questioned(self) -> "Reading[Meaning]":
+        """Of fractions and whole percentages in one column, the fewer are in question."""
+        numbers = vocabulary.numbers(self.column.values.keys() - self.questioned.keys())
+        if not vocabulary.may_hold_fractions(set(numbers.values())):
+            return self
+        fractions = {v: f"{100 * n:.10g}" for v, n in numbers.items() if 0 < n < 1}
+        percentages = {v: f"{n / 100:.10g}" for v, n in numbers.items() if n > 1}
+        if self.column.unsettled.isdisjoint(fractions):
+            return self
+        problem = (
+            "has fractions under 1 beside whole numbers up to 100, and a spreadsheet keeps a cell "
+            "that shows 5% as 0.05. These seem to be on another scale than the rest:"
         )
-        doubted = [v for v in numbers if v in unsettled and numbers[v] in possible]
-        cautions = [
-            f"In '{column.name}', {value} ({count(column.values[value], 'slide')}) may be a code "
-            f"for a missing value. If so, give --missing={value}; if not, "
-            f"{_option(column, value, value)}."
-            for value in doubted
-        ]
-        dropped = (
-            vocabulary.number(text)
-            for text in written
-            if written[text] is None and text not in column.settled
-        )
-        cautions += [
-            f"--missing also drops {code:g} from '{column.name}', where it lies among the other "
-            "values. For one column alone, give --recode COLUMN:CODE= in its place."
-            for code in sorted(filter(None, dropped))
-            if min(numbers.values(), default=code) < code < max(numbers.values(), default=code)
-        ]
-        codes = tuple(v for v in numbers if v in unsettled and numbers[v] in sure)
-        return replace(self, codes=codes).with_cautions(cautions)
+        return self.questioning(problem, min(fractions, percentages, key=len))
+
+    def with_spellings_questioned(self) -> "Reading[Meaning]":
+        """A group is in question if it seems to be a commoner one in another spelling."""
+        meant = misspelt(self.column.values)
+        usual = listing(map(repr, dict.fromkeys(meant.values())))
+        return self.questioning(f"has {usual}, and what looks like another spelling:", meant)
 
     def summary(self) -> ColumnRead:
         """Each value as it is written, or their range, with its count and its meaning."""
@@ -167,62 +215,92 @@ class Reading(Generic[Meaning]):
 
 def require_read(source: str, readings: Iterable[Reading]) -> None:
     """Refuse every value that has no meaning, in one message with the options that settle them."""
-    lines, recodings, codes = [], [], list[str]()
-    for reading in (reading for reading in readings if reading.unread):
-        column, name = reading.column, reading.column.name
-        first = {
-            r.cells[name]: r
-            for r in sorted(column.rows, key=lambda row: -row.number)
-            if r.slide in column.cells
-        }
-        strange = [value for value in reading.unread if value not in reading.codes]
-        for values, problem in (
-            (strange, f"should hold {reading.expected}, but has"),
-            (reading.codes, "has what looks like a code for a missing value:"),
-        ):
-            shown = (
-                f"'{v}' ({count(column.values[v], 'slide')}, from row {first[v].number})"
-                for v in values
-            )
-            lines += [f"'{name}' {problem} {listing(shown, MOST_REFUSED)}."] if values else []
-        if strange and not isinstance(taken_for := reading.taken_for, str):
-            read = (f"'{v}' as {taken_for(reading.meanings[v])}" for v in sorted(reading.meanings))
-            lines[-1] += f" It reads {listing(read)}." if reading.meanings else ""
-        recodings += [
-            f"{name}:{row.written[name]}="
-            for value in reading.unread[:MOST_REFUSED]
-            for row in column.rows
-            if row.cells[name] == value
-        ]
-        codes += reading.codes
-    if lines:
-        recodings = list(dict.fromkeys(recodings))
-        lines += [
-            "These options take them for unknown. To keep one, write what it means after its "
-            "last =.",
-            "  " + " ".join(f"--recode {shlex.quote(pair)}" for pair in recodings),
-            "Or in the YAML file:",
-            f"  recode: {json.dumps(recodings, ensure_ascii=False)}",
-        ]
-        lines += [
-            f"--missing={code} takes that code for unknown in every column." for code in codes[:1]
-        ]
-        raise InputError(
-            "\n  ".join([f"{source} has values that cannot be read without a guess.", *lines])
+    refused = [reading for reading in readings if reading.unread]
+    if not refused:
+        return
+    recodings = list(dict.fromkeys(pair for reading in refused for pair in _recodings(reading)))
+    lines = [
+        f"{source} has values that cannot be read without a guess.",
+        *(line for reading in refused for line in _problems(reading)),
+        "These options settle them, and one that ends in = takes its value for unknown. For "
+        "another meaning, or to keep a value as it is, write that after the last =.",
+        "  " + " ".join(f"--recode {shlex.quote(pair)}" for pair in recodings),
+        "Or in the YAML file:",
+        f"  recode: {json.dumps(recodings, ensure_ascii=False)}",
+    ]
+    codes = [v for r in refused for q in r.questions if q.problem == _CODES for v in q.likely]
+    if codes:
+        lines.append(f"--missing={codes[0]} takes that code for unknown in every column.")
+    raise InputError("\n  ".join(lines))
+
+
+def _problems(reading: Reading) -> list[str]:
+    column = reading.column
+    rows = sorted((r for r in column.rows if r.slide in column.cells), key=lambda r: -r.number)
+    first_row = {column.cells[row.slide]: row.number for row in rows}
+
+    def line(problem: str, values: Iterable[str]) -> str:
+        shown = (
+            f"'{v}' ({count(column.values[v], 'slide')}, from row {first_row[v]})" for v in values
         )
+        return f"'{column.name}' {problem} {listing(shown, MOST_REFUSED)}."
+
+    lines, questioned = [], reading.questioned
+    if strange := [value for value in reading.unread if value not in questioned]:
+        lines.append(line(f"should hold {reading.expected}, but has", strange))
+        if reading.meanings and not isinstance(taken_for := reading.taken_for, str):
+            read = (f"'{v}' as {taken_for(reading.meanings[v])}" for v in sorted(reading.meanings))
+            lines[-1] += f" It reads {listing(read)}."
+    return lines + [line(question.problem, question.likely) for question in reading.questions]
+
+
+def _recodings(reading: Reading) -> list[str]:
+    name, likely = reading.column.name, reading.questioned
+    return [
+        f"{name}:{row.written[name]}={likely.get(value, '')}"
+        for value in reading.unread[:MOST_REFUSED]
+        for row in reading.column.rows
+        if row.cells[name] == value
+    ]
+
+
+def refuse_lost_numbers(readings: Iterable[Reading]) -> None:
+    """Refuse a --missing that is a code in one column, and seems to be a value in another."""
+    columns = {reading.column.name: reading.column for reading in readings}
+    dropped = {name: _dropped_numbers(column) for name, column in columns.items()}
+    for name, column in columns.items():
+        known = vocabulary.numbers(column.values)
+        sizes = Counter(known[value] for value in column.values.elements() if value in known)
+        codes = vocabulary.codes(sizes + dropped[name])
+        for number in dropped[name].keys() - codes:
+            is_inside = min(sizes, default=number) < number < max(sizes, default=number)
+            if is_inside and any(number in dropped[other] for other in columns if other != name):
+                pair = f"{name}:{number:.12g}="
+                raise InputError(
+                    f"--missing also drops {number:.12g} from '{name}', where it lies among the "
+                    f"other values. To keep it there, add --recode "
+                    f"{shlex.quote(f'{pair}{number:.12g}')}. If it is a code there too, add "
+                    f"--recode {shlex.quote(pair)}."
+                )
+
+
+def _dropped_numbers(column: Column) -> Counter[float]:
+    """The numbers that --missing, and no --recode, has made unknown."""
+    cells = (row.written[column.name] for row in column.rows if row.cells[column.name] is None)
+    numbers = (vocabulary.number(cell) for cell in cells if cell not in column.settled)
+    return Counter(number for number in numbers if number is not None)
 
 
 def columns_text(columns: Iterable[ColumnRead]) -> str:
     """The table of what each value was taken for, in lines of even columns."""
-    rows = [("Column", "Value", "Slides", "Patients", "Taken for")]
+    rows = [["Column", "Value", "Slides", "Patients", "Taken for"]]
     for read in columns:
         names = [read.column, *[""] * len(read.values)]
         rows += [
-            (name, v.value, f"{v.slides:,}", f"{v.patients:,}", v.taken_for)
+            [name, v.value, f"{v.slides:,}", f"{v.patients:,}", v.taken_for]
             for name, v in zip(names, read.values, strict=False)
         ]
+    # Patients are counted only where they are fewer than slides, as they never are if unknown.
+    if all(row[2] == row[3] for row in rows[1:]):
+        rows = [[*row[:3], row[4]] for row in rows]
     return "\n  ".join(["The table is read like this:", *aligned(rows)])
-
-
-def _option(column: Column, old: str, new: str) -> str:
-    return f"--recode {shlex.quote(f'{column.name}:{old}={new}')}"

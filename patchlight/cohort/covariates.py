@@ -33,6 +33,8 @@ def training_covariates(labels: Labels, slides: Collection[str]) -> dict[str, Co
                 f"--covariate {name} has {len(values):,} groups; the limit is {MOST_GROUPS}. Merge "
                 "them with --recode, or leave it out."
             )
+    groups = (reading for reading in readings.values() if not isinstance(reading.taken_for, str))
+    require_read(labels.source, (reading.with_spellings_questioned() for reading in groups))
     return _by_slide(readings, labels.labelled(slides))
 
 
@@ -71,6 +73,8 @@ def _as_trained(column: Column, terms: Sequence[Term]) -> Reading:
         expected = f"the model's groups ({listing(known.values(), MOST_GROUPS)})"
         return Reading(column, meanings, expected, "the covariate's group '{}'".format)
     (low, high), reading = terms[0].span, column.numbers("a covariate")
+    # Among a few new patients, an ordinary value such as 77 may stand apart by chance.
+    reading = reading.accepting([v for v, n in reading.meanings.items() if low <= n <= high])
     numbers = [reading.meanings[v] for v in column.cells.values() if v not in reading.unread]
     if len(far := list(filter(terms[0].is_far, numbers))) > max(len(numbers) / 2, 2):
         raise InputError(

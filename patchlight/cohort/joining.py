@@ -1,19 +1,13 @@
-"""Joining slides to a table of patients: by a second table, as in STAMP, or by TCGA barcodes."""
+"""Joining slides to a table of patients: by a second table, as in STAMP, or by their names."""
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
+from itertools import product
 
+from patchlight.cohort.patients import PATIENT_COLUMNS, patient_columns
 from patchlight.cohort.tables import Table, key
+from patchlight.cohort.tcga import barcode_patient
 from patchlight.text import count, listing, same_id
-
-# The sample's number tells tumour, 01 to 09, from normal tissue, 10 to 19.
-_BARCODE = re.compile(r"(TCGA-\w{2}-\w{4})(?:-(\d\d).*)?", re.IGNORECASE)
-
-
-def barcode_patient(slide: str) -> str | None:
-    """The patient whom a TCGA slide's name begins with."""
-    return match[1].upper() if (match := _BARCODE.fullmatch(slide)) else None
 
 
 def barcode_column(table: Table) -> int | None:
@@ -25,36 +19,35 @@ def barcode_column(table: Table) -> int | None:
     return None
 
 
-def join_by_barcode(table: Table, place: int, slides: Collection[str], notes: list[str]) -> Table:
-    """A row for each slide of each patient. A patient with no slide keeps one, by their barcode."""
+def join_by_name(
+    table: Table,
+    place: int,
+    slides: Collection[str],
+    patient_of: Callable[[str], str | None],
+    notes: list[str],
+) -> Table:
+    """A row for each slide of each patient. A patient with no slide keeps one, under their id."""
     slides_of = defaultdict(list)
     for slide in slides:
-        slides_of[barcode_patient(slide)].append(slide)
+        if patient := patient_of(slide):
+            slides_of[same_id(patient)].append(slide)
     others = [i for i, name in enumerate(table.columns) if key(name) not in ("slide", "patient")]
     rows = [
         (number, [slide, cells[place], *(cells[i] for i in others)])
         for number, cells in table.rows
-        if barcode_patient(cells[place])
-        for slide in slides_of.get(cells[place].upper(), [cells[place]])
+        if same_id(cells[place]) in slides_of or patient_of(cells[place])
+        for slide in slides_of.get(same_id(cells[place]), [cells[place]])
     ]
     notes.append(
-        f"Slides are joined to {table.source} by the barcodes in '{table.columns[place]}'."
+        f"Slides are joined by their names to the patients in '{table.columns[place]}' of "
+        f"{table.source}."
     )
-    samples = ((cells[0], _BARCODE.fullmatch(cells[0])) for _, cells in rows)
-    if normal := [slide for slide, match in samples if match and (match[2] or "").startswith("1")]:
-        notes.append(
-            f"By their barcodes, {count(len(normal), 'slide')} show normal tissue, yet get their "
-            f"patient's label: {listing(normal)}. Move them away if the label is the tumour's."
-        )
     return Table(table.source, ["slide", "patient", *(table.columns[i] for i in others)], rows)
 
 
-def join_by_patient(
-    slides: Table, patients: Table, patient_names: Sequence[str], notes: list[str]
-) -> Table:
+def join_by_patient(slides: Table, patients: Table, asked: str | None, notes: list[str]) -> Table:
     """The slides' rows with their patients' cells. A patient listed twice gives the slide twice."""
-    in_slides = slides.require(patient_names, "--patient-column")
-    in_patients = patients.require(patient_names, "--patient-column")
+    in_slides, in_patients = _shared_ids(slides, patients, asked)
     # Where both tables have a column, such as 'mpp', the slide's own value is the one that counts.
     taken = set(map(key, slides.columns))
     added = [
@@ -80,5 +73,22 @@ def join_by_patient(
             f"{patients.source} lacks {count(len(unknown), 'patient')}: {listing(unknown)}."
         )
     columns = slides.columns + [patients.columns[i] for i in added]
-    columns[in_slides] = patient_names[0]
+    columns[in_slides] = asked or columns[in_slides]
     return Table(f"{slides.source} (with {patients.source})", columns, rows)
+
+
+def _shared_ids(slides: Table, patients: Table, asked: str | None) -> tuple[int, int]:
+    """The place of the patient in each table. The two may call the patient differently."""
+
+    def places(table: Table) -> list[int]:
+        if asked and (place := table.find([asked])) is not None:
+            return [place]
+        if names := patient_columns(table):
+            return [table.columns.index(name) for name in names]
+        return [table.require([asked] if asked else PATIENT_COLUMNS, "--patient-column")]
+
+    def shared(pair: tuple[int, int]) -> int:
+        in_slides = set(map(same_id, slides.column(pair[0])))
+        return len(in_slides.intersection(map(same_id, patients.column(pair[1]))))
+
+    return max(product(places(slides), places(patients)), key=shared)

@@ -3,19 +3,22 @@
 import difflib
 import logging
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from patchlight.cohort import vocabulary
-from patchlight.cohort.columns import Column, Reading, require_read
+from patchlight.cohort.column_names import is_no_column, names_codes
+from patchlight.cohort.columns import Column, Reading, refuse_lost_numbers, require_read
 from patchlight.cohort.discovery import slide_named
-from patchlight.cohort.joining import barcode_patient
+from patchlight.cohort.patients import refuse_unmatched_pattern, with_patients
+from patchlight.cohort.repeated_patients import refuse_repeated_patients
 from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.selection import dropped_rows, recodings, same_value, unselected_rows
 from patchlight.cohort.sites import find_sites
-from patchlight.cohort.table_layout import Columns, find_columns, read_by_slide
+from patchlight.cohort.spelling import usual_spellings
+from patchlight.cohort.table_layout import Columns, chooses_samples, find_columns, read_by_slide
 from patchlight.cohort.tables import Table, TableSource
+from patchlight.cohort.tcga import SAMPLE_COLUMN, normal_with_cancer_label
 from patchlight.errors import InputError
 from patchlight.store.settings import Settings
 from patchlight.text import count, listing, same_id, same_text
@@ -23,8 +26,6 @@ from patchlight.text import count, listing, same_id, same_text
 log = logging.getLogger(__name__)
 
 MOST_PROBLEMS = 30
-# What Excel leaves of a long number.
-_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d\d")
 Recoded = dict[str, dict[str, str]]
 
 
@@ -33,6 +34,7 @@ class Labels:
     """A label table, joined to the slides that were found.
 
     Attributes:
+        has_patients: Whether the slides' patients are known. If not, each slide counts by itself.
         recoded: The new values that the user gave, by column and cell.
         site: What to call the source of the rows' sites: a column, or "TCGA site".
     """
@@ -61,21 +63,23 @@ class Labels:
         labelled = self.labelled(slides)
         columns = {asked: self.column(name, labelled) for asked, name in self.columns.by.items()}
         return {
-            asked: column.numbers("a number, for subgroups by quartile")
-            if column.is_measurement and column.name != self.columns.site
-            else column.groups("a subgroup").with_codes_questioned()
+            asked: self._numbers_or_groups(
+                column, "a number, for subgroups by quartile", "a subgroup"
+            )
             for asked, column in columns.items()
         }
 
     def covariates(self, slides: Collection[str]) -> list[Reading]:
         """The columns of --covariate, each as numbers or as groups."""
         columns = (self.column(name, self.labelled(slides)) for name in self.columns.covariates)
-        return [
-            column.numbers("a covariate")
-            if column.is_measurement and column.name != self.columns.site
-            else column.groups("a covariate's group").with_codes_questioned()
-            for column in columns
-        ]
+        return [self._numbers_or_groups(c, "a covariate", "a covariate's group") for c in columns]
+
+    def _numbers_or_groups(self, column: Column, as_number: str, as_group: str) -> Reading:
+        if column.name == self.columns.site or names_codes(column.name) or column.has_padded_codes:
+            return column.groups(as_group)
+        if column.is_measurement:
+            return column.numbers(as_number)
+        return column.groups(as_group).with_codes_questioned()
 
     def read(self, slides: Collection[str], *of_task: Reading) -> list[Reading]:
         """The task's columns and the others. What has no meaning is refused at once."""
@@ -96,6 +100,7 @@ class Labels:
             if name
         ]
         require_read(self.source, readings)
+        refuse_lost_numbers(readings)
         return readings
 
     def labelled(self, slides: Collection[str]) -> dict[str, LabelRow]:
@@ -115,46 +120,86 @@ class Labels:
 
 
 def read_labels(
-    path: TableSource, slides: Collection[str], settings: Settings, *, need_labels: bool
+    path: TableSource,
+    slides: Collection[str],
+    settings: Settings,
+    *,
+    need_labels: bool,
+    with_known_patient: Collection[str] = (),
 ) -> Labels:
+    """The table, for these slides. An earlier table has named the patients `with_known_patient`."""
     notes: list[str] = []
     table = read_by_slide(path, slides, settings, notes)
     columns = find_columns(table, settings, need_labels)
-    return labels_of(table, columns, slides, settings, notes)
+    labels = labels_of(table, columns, slides, settings, notes)
+    if need_labels:
+        labelled = labels.labelled(set(slides) - set(with_known_patient))
+        require_patients(table, columns, labelled.values(), settings)
+    return labels
+
+
+def require_patients(
+    table: Table, columns: Columns, rows: Iterable[LabelRow], settings: Settings
+) -> None:
+    """Refuse to count these slides as patients of their own if they seem to share patients."""
+    if settings.patient_pattern or is_no_column(settings.patient_column):
+        return
+    rows = sorted(rows, key=lambda row: row.place)
+    # CLAM's tables must have a case_id, which is often just the slide's name again.
+    if not all(slide_named(row.patient, [row.slide]) == row.slide for row in rows):
+        rows = [row for row in rows if not row.has_patient]
+    refuse_repeated_patients(table, rows, used={columns.slide, *columns.used})
 
 
 def labels_of(
     table: Table, columns: Columns, slides: Collection[str], settings: Settings, notes: list[str]
 ) -> Labels:
     """These columns of a table that has a row for each slide. It adds to the `notes`."""
-    need_labels = columns.are_needed
     recoded = recodings(table, columns, settings, notes)
     rows = _parse_rows(table, columns, recoded, slides, settings, notes)
-    has_patients = columns.patient is not None or all(barcode_patient(row.slide) for row in rows)
-    if columns.patient is None and need_labels:
-        notes.append(
-            f"{table.source} has no patient column, so patients are read from the TCGA barcodes."
-            if has_patients
-            else f"{table.source} has no patient column, so each slide counts as its own patient. "
-            "If some patients have several slides, name the column with --patient-column."
-        )
     if nameless := [row.number for row in rows if not row.slide]:
         notes.append(f"{table.source}: rows {listing(nameless)} name no slide and are left out.")
-    rows = _with_patients([row for row in rows if row.slide], columns, table.source, notes)
+    rows = [row for row in rows if row.slide]
+    rows = with_patients(rows, columns.patient, table.source, settings, notes)
     rows = _without_repeats(rows, table.source)
     matched = {row.slide: row for row in rows if row.slide in slides}
     unmatched = [row for row in rows if row.slide not in slides]
     notes += _mismatch_notes(table.source, unmatched, [s for s in slides if s not in matched])
     if not matched:
         raise InputError("\n".join([f"No row of {table.source} names one of the slides.", *notes]))
-    if need_labels:
-        notes += _unlabelled_note(matched.values())
+    if settings.patient_pattern:
+        refuse_unmatched_pattern(list(matched.values()), settings.patient_pattern)
+    has_patients = bool(columns.patient or settings.patient_pattern) or all(
+        row.has_patient for row in matched.values() if not row.exclude
+    )
     labels = Labels(
         table.source, columns, matched, unmatched, nameless, has_patients, notes, recoded
     )
-    if need_labels and not settings.site:
-        return _with_found_sites(labels, table, settings)
-    return replace(labels, site=columns.site)
+    labels = replace(labels, site=columns.site)
+    if not columns.are_needed:
+        return labels
+    notes += _unlabelled_note(matched.values())
+    if not chooses_samples(settings):
+        labels = _without_normal_tissue(labels)
+    return labels if settings.site else _with_found_sites(labels, table, settings)
+
+
+def _without_normal_tissue(labels: Labels) -> Labels:
+    """TCGA's slides of normal tissue do not show the cancer that their patient's label is about."""
+    labelled = list(labels.labelled(labels.rows).values())
+    normal = normal_with_cancer_label(labelled, is_survival=labels.columns.status is not None)
+    if not normal:
+        return labels
+    note = (
+        f"Left out: {count(len(normal), 'slide')} of normal tissue, by the TCGA barcode, with the "
+        f"label of a tumour slide: {listing(normal, 3)}. If the label holds for normal tissue too, "
+        f"give --where {SAMPLE_COLUMN}=tumor --where {SAMPLE_COLUMN}=normal."
+    )
+    left_out = {
+        slide: replace(labels.rows[slide], exclude=True, unselected_by="Its normal-tissue barcode")
+        for slide in normal
+    }
+    return replace(labels, rows=labels.rows | left_out, notes=[*labels.notes, note])
 
 
 def _with_found_sites(labels: Labels, table: Table, settings: Settings) -> Labels:
@@ -250,14 +295,8 @@ def _values(
     if name in (columns.patient, columns.fold):
         return values
     chosen = (text for text, option in zip(values, options, strict=True) if text and not option)
-    usual = _usual_spellings(chosen, same_text if name in columns.of_label else same_id)
+    usual = usual_spellings(chosen, same_text if name in columns.of_label else same_id)
     return [usual.get(text, text) if text else None for text in values]
-
-
-def _usual_spellings(values: Iterable[str], same: Callable[[str], str]) -> dict[str, str]:
-    sizes = Counter(values)
-    usual = {same(value): value for value in sorted(sizes, key=lambda value: (sizes[value], value))}
-    return {value: usual[same(value)] for value in sizes}
 
 
 def _refuse(problems: list[str]) -> None:
@@ -287,37 +326,6 @@ def _with_fields(row: LabelRow, columns: Columns) -> LabelRow:
         fold=cell(columns.fold),
         cells={name: row.cells[name] for name in filter(None, (*columns.of_values, columns.fold))},
     )
-
-
-def _with_patients(
-    rows: list[LabelRow], columns: Columns, source: str, notes: list[str]
-) -> list[LabelRow]:
-    empty = [r.number for r in rows if not r.patient and r.label and not r.exclude]
-    if empty and columns.patient:
-        raise InputError(
-            f"{source}: rows {listing(empty)} have a label but no patient, so one patient "
-            "could be both trained and tested on. Fill them in; merged cells count as empty."
-        )
-    usual, spellings = (
-        _usual_spellings((r.patient for r in rows if r.patient), same_id),
-        defaultdict(list),
-    )
-    for spelling, patient in usual.items():
-        spellings[patient].append(spelling)
-    notes += [
-        f"{listing(map(repr, group))} are read as one patient, '{patient}'."
-        for patient, group in spellings.items()
-        if len(group) > 1
-    ]
-    if rounded := sorted(filter(_ROUNDED.fullmatch, spellings)):
-        notes.append(
-            f"The patients {listing(rounded)} look like long numbers that a spreadsheet has "
-            "rounded, so several patients may count as one. Save the column as text."
-        )
-    return [
-        replace(row, patient=usual.get(row.patient) or barcode_patient(row.slide) or row.slide)
-        for row in rows
-    ]
 
 
 def _without_repeats(rows: list[LabelRow], source: str) -> list[LabelRow]:

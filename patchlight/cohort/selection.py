@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
 from patchlight.cohort.redcap import is_of_visits
@@ -10,6 +10,7 @@ from patchlight.cohort.table_layout import Columns
 from patchlight.cohort.tables import Table, allowed_values
 from patchlight.cohort.vocabulary import number, numbers
 from patchlight.errors import InputError
+from patchlight.store.config import is_given
 from patchlight.store.settings import Settings
 from patchlight.text import listing, same_id
 
@@ -45,7 +46,7 @@ def recodings(
     """For each column that is used, the cells that the user recodes, with their new values."""
     held = {name: set(table.cells(name)) - {""} for name in columns.used}
     new_values: dict[str, dict[str, str]] = {name: {} for name in held}
-    unused = set(settings.classes) if columns.targets and not settings.annotations else set()
+    unused = set(settings.classes)
     for name in columns.of_label:
         is_time = columns.status is not None and name != columns.status
         times = {
@@ -53,23 +54,38 @@ def recodings(
         }
         new_values[name], idle = renamings(settings.classes, held[name] - times)
         unused &= set(idle)
-    if unused:
-        labels = sorted(set().union(*map(held.__getitem__, columns.of_label)))
-        notes.append(
-            f"--classes {listing(sorted(unused))} changes nothing. The labels are "
-            f"{listing(labels, 20)}."
+    labels = set().union(*map(held.__getitem__, columns.of_label))
+    is_status_unread = bool(settings.event or settings.censored) and columns.status is None
+    # With annotations, --classes may be about their classes, which are read later.
+    if unused and labels and not is_status_unread and not settings.annotations:
+        problem = (
+            f"--classes {listing(sorted(unused))} matches no label in {table.source}. The labels "
+            f"are {listing(sorted(labels), 20)}."
         )
+        _refuse_if_given("classes", problem, settings, notes)
     if len(changed := [name for name in held if new_values[name]]) > 1:
         notes.append(
             f"--classes changes {listing(map(repr, changed))}. --recode would change one column."
         )
-    for name, pairs in _by_column(table, settings.recode, columns.are_needed).items():
-        recoded, idle = renamings(pairs, set(table.cells(name)), "--recode")
+    for name, pairs in _by_column(table, columns, settings, notes).items():
+        cells = set(table.cells(name))
+        recoded, idle = renamings(pairs, cells, "--recode")
         new_values[name] = new_values.get(name, {}) | recoded
-        notes += [
-            f"--recode {name}:{pair} changes nothing: no cell has that value." for pair in idle
-        ]
+        # A few new patients need not have every value that a covariate can take.
+        if idle and (columns.are_needed or name not in columns.covariates):
+            problem = (
+                f"--recode {listing(f'{name}:{pair}' for pair in idle)} matches no cell in "
+                f"{table.source}. The column holds {listing(sorted(cells - {''}), 20)}."
+            )
+            _refuse_if_given("recode", problem, settings, notes)
     return new_values
+
+
+def _refuse_if_given(setting: str, problem: str, settings: Settings, notes: list[str]) -> None:
+    """A change that matches nothing is a slip, unless the folder kept it from another table."""
+    if is_given(settings, setting):
+        raise InputError(f"{problem} Correct it, or leave it out.")
+    notes.append(f"From the folder's earlier settings, {problem}")
 
 
 def renamings(
@@ -94,16 +110,20 @@ def same_value(cell: str) -> object:
     return same_id(cell) if (value := number(cell)) is None else value
 
 
-def _by_column(table: Table, recodes: Iterable[str], are_needed: bool) -> dict[str, list[str]]:
+def _by_column(
+    table: Table, columns: Columns, settings: Settings, notes: list[str]
+) -> dict[str, list[str]]:
     pairs = defaultdict(list)
-    for recode in recodes:
+    for recode in settings.recode:
         cuts = ((table.named(name), pair) for name, pair in _cuts(recode, ":"))
         if name_and_pair := next((cut for cut in cuts if cut[0]), None):
             pairs[str(name_and_pair[0])].append(name_and_pair[1])
-        elif are_needed:
-            table.require(
-                [recode.partition(":")[0]], "--recode COLUMN:OLD=NEW, or undo that with --recode ''"
+        elif columns.are_needed:
+            problem = (
+                f"--recode {recode} matches nothing: {table.source} has no column called "
+                f"'{recode.partition(':')[0]}'. It has {listing(filter(None, table.columns), 20)}."
             )
+            _refuse_if_given("recode", problem, settings, notes)
     return pairs
 
 

@@ -1,14 +1,13 @@
 """Finding each slide's site when --site names no column: in the table, or in TCGA barcodes."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from patchlight.cohort.column_names import name_words, names_a_site
 from patchlight.cohort.rows import LabelRow
+from patchlight.cohort.tcga import barcode_site
 from patchlight.text import word_set
 
 TCGA_SITE = "TCGA site"
-_TCGA_CODE = re.compile(r"TCGA[-_.](\w{2})[-_.]\w{4}", re.IGNORECASE)
 _BODY_WORDS = word_set(
     "left right upper lower proximal distal anterior posterior primary metastasis metastatic "
     "adrenal antrum anus appendix arm ascending axilla back bladder bone bowel brain breast caecum "
@@ -38,12 +37,6 @@ def find_sites(
     return None, {}
 
 
-def tcga_site(name: str) -> str | None:
-    """The tissue source site in the TCGA barcode of a slide or patient."""
-    match = _TCGA_CODE.search(name)
-    return match[1].upper() if match else None
-
-
 def _sources(
     rows: Sequence[LabelRow], columns: Sequence[str], values_of: Callable[[str], Sites]
 ) -> Iterator[tuple[str, Sites]]:
@@ -51,7 +44,10 @@ def _sources(
         sites = values_of(name)
         if not ("site" in name_words(name) and _are_in_the_body(sites)):
             yield name, sites
-    yield TCGA_SITE, {row.slide: tcga_site(row.slide) or tcga_site(row.patient) for row in rows}
+    yield (
+        TCGA_SITE,
+        {row.slide: barcode_site(row.slide) or barcode_site(row.patient) for row in rows},
+    )
 
 
 def _are_in_the_body(sites: Sites) -> bool:

@@ -115,7 +115,7 @@ def _by_patient(
     splits = _each_tested({slide: str(fold_of[row.patient]) for slide, row in cohort.rows.items()})
     if kept and not _are_usable(cohort, splits, settings.folds):
         if not quiet:
-            log.warning("The earlier folds no longer suit the cohort, so new ones are dealt.")
+            log.warning("The earlier folds no longer suit the cohort, so new ones are assigned.")
         return _by_patient(cohort, settings, {}, quiet)
     return splits
 
@@ -192,8 +192,8 @@ def _check_size(cohort: Cohort, folds: int) -> None:
     if patients >= FEWEST_PATIENTS:
         remedy = f"Use --folds {patients}, or add slides of that {noun}."
     raise InputError(
-        f"The {noun} '{rarest}' has {count(patients, 'patient')}: too few for {folds} folds, each "
-        f"of which needs one to test and two to train on. {remedy}"
+        f"The {noun} '{rarest}' has {count(patients, cohort.unit)}: too few for {folds} folds, "
+        f"each of which needs one to test and two to train on. {remedy}"
     )
 
 

@@ -2,24 +2,26 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from patchlight.cohort.column_names import named_column
+from patchlight.cohort.column_names import is_no_column, named_column
 from patchlight.cohort.discovery import slide_named
-from patchlight.cohort.joining import (
-    barcode_column,
-    barcode_patient,
-    join_by_barcode,
-    join_by_patient,
+from patchlight.cohort.joining import barcode_column, join_by_name, join_by_patient
+from patchlight.cohort.patients import (
+    PATIENT_COLUMNS,
+    find_patient_column,
+    patient_columns,
+    patient_in_name,
 )
 from patchlight.cohort.redcap import flattened, record_column
-from patchlight.cohort.tables import Table, TableSource, read_table
+from patchlight.cohort.tables import Table, TableSource, key, read_table
+from patchlight.cohort.tcga import SAMPLE_COLUMN, barcode_patient, barcode_sample
 from patchlight.errors import InputError
-from patchlight.store.config import flag
+from patchlight.store.config import flag, is_given
 from patchlight.store.settings import TIME_SETTINGS, Settings
 from patchlight.text import words
 
 SLIDE_COLUMNS = ("slide", "slide_id", "filename", "slide_name")
-PATIENT_COLUMNS = ("patient", "patient_id", "case_id", "case")
 LABEL_COLUMNS = ("label",)
 
 
@@ -87,33 +89,62 @@ class Columns:
 def read_by_slide(
     path: TableSource, slides: Collection[str], settings: Settings, notes: list[str]
 ) -> Table:
-    slide_names = _names(settings.slide_column, SLIDE_COLUMNS)
-    patient_names = _names(settings.patient_column, PATIENT_COLUMNS)
-    wanted = settings.target or LABEL_COLUMNS
-    if settings.slide_table is not None:
-        # The two tables may call the patient differently.
-        patient_names = tuple(dict.fromkeys((*patient_names, *PATIENT_COLUMNS)))
-        patients = read_table(path, patient_names, wanted=wanted, sheet=settings.sheet)
-        patients = flattened(patients, None, _asked_for(settings), settings.where, notes)
-        by_slide = read_table(settings.slide_table, slide_names)
-        return join_by_patient(by_slide, patients, patient_names, notes)
+    """The table with a row for each slide, and with the sample's kind if --where asks for it."""
+    if settings.slide_table is None:
+        table = _from_one_table(path, slides, settings, notes)
+    else:
+        asked = named_column(settings.patient_column)
+        names = (*filter(None, [asked]), *PATIENT_COLUMNS)
+        wanted = settings.target or LABEL_COLUMNS
+        patients = read_table(path, names, wanted=wanted, sheet=settings.sheet)
+        patients = flattened(patients, None, _asked_for(patients, settings), settings.where, notes)
+        by_slide = read_table(settings.slide_table, _slide_names(settings))
+        table = join_by_patient(by_slide, patients, asked, notes)
+    if not chooses_samples(settings) or table.named(SAMPLE_COLUMN):
+        return table
+    place = table.require(_slide_names(settings), "--slide-column")
+    rows = [
+        (number, [*cells, barcode_sample(slide_named(cells[place], slides))])
+        for number, cells in table.rows
+    ]
+    return Table(table.source, [*table.columns, SAMPLE_COLUMN], rows)
+
+
+def chooses_samples(settings: Settings) -> bool:
+    """Whether --where says which of TCGA's tumour and normal slides count."""
+    return any(key(c.partition("=")[0]) == key(SAMPLE_COLUMN) for c in settings.where)
+
+
+def _from_one_table(
+    path: TableSource, slides: Collection[str], settings: Settings, notes: list[str]
+) -> Table:
+    slide_names, wanted = _slide_names(settings), settings.target or LABEL_COLUMNS
     table = read_table(path, slide_names, wanted=wanted, sheet=settings.sheet)
     place = table.find(slide_names)
     if place is None:
         _refuse_headless(table, slides)
     barcodes = barcode_column(table) if any(map(barcode_patient, slides)) else None
     if barcodes is not None and place in (None, barcodes):
-        return join_by_barcode(table, barcodes, slides, notes)
-    if place is None and table.find(patient_names) is not None:
-        table.require(slide_names, "--slide-column, or give the slides with --slide-table")
-    return (
-        table
-        if place is None
-        else flattened(table, place, _asked_for(settings), settings.where, notes)
-    )
+        return join_by_name(table, barcodes, slides, barcode_patient, notes)
+    if place is not None:
+        if settings.patient_pattern and settings.patient_column:
+            raise InputError("Give --patient-column or --patient-pattern, and not both.")
+        return flattened(table, place, _asked_for(table, settings), settings.where, notes)
+    patient = table.named(settings.patient_column) if settings.patient_column else None
+    patient = patient or find_patient_column(table, set())
+    if patient and settings.patient_pattern:
+        patient_of = partial(patient_in_name, settings=settings)
+        return join_by_name(table, table.columns.index(patient), slides, patient_of, notes)
+    if patient:
+        table.require(
+            slide_names,
+            "--slide-column. If it has a row for each patient, find their slides with "
+            "--slide-table or --patient-pattern",
+        )
+    return table
 
 
-def _asked_for(settings: Settings) -> list[str]:
+def _asked_for(table: Table, settings: Settings) -> list[str]:
     """The columns whose values count for something."""
     single = (*TIME_SETTINGS, "site", "fold_column", "patient_column")
     chosen = [condition.partition("=")[0] for condition in settings.where]
@@ -124,7 +155,7 @@ def _asked_for(settings: Settings) -> list[str]:
         *chosen,
         *(getattr(settings, name) for name in single),
     )
-    return [*filter(None, named), *PATIENT_COLUMNS, "mpp", "exclude"]
+    return [*filter(None, named), *patient_columns(table), "mpp", "exclude"]
 
 
 def _refuse_headless(table: Table, slides: Collection[str]) -> None:
@@ -145,10 +176,10 @@ def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns
 
     names = settings.target or LABEL_COLUMNS
     targets = (required(name, "target") if need_labels else table.named(name) for name in names)
-    slide = table.require(_names(settings.slide_column, SLIDE_COLUMNS), "--slide-column")
+    slide = table.require(_slide_names(settings), "--slide-column")
     columns = Columns(
         slide=table.columns[slide],
-        patient=given("patient_column") or table.named(*PATIENT_COLUMNS) or record_column(table),
+        patient=_patient_column(table, table.columns[slide], settings),
         targets=tuple(filter(None, dict.fromkeys(targets))),
         mpp=table.named("mpp"),
         exclude=table.named("exclude"),
@@ -174,6 +205,17 @@ def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns
     )
 
 
+def _patient_column(table: Table, slide: str, settings: Settings) -> str | None:
+    asked = settings.patient_column
+    if settings.patient_pattern or is_no_column(asked):
+        return None
+    # A name that the output folder remembers may be that of another table's column.
+    if asked and (is_given(settings, "patient_column") or table.named(asked)):
+        return table.columns[table.require([asked], "--patient-column")]
+    taken = {slide, *filter(None, map(table.named, settings.target))}
+    return find_patient_column(table, taken) or record_column(table)
+
+
 def is_time_of_death(name: str) -> bool:
     return set(words(name)) >= _OF_DEATH
 
@@ -186,5 +228,5 @@ def _other_time(table: Table, target: str) -> str | None:
     return next((n for n in alike if is_time_of_death(n) != is_time_of_death(target)), None)
 
 
-def _names(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
-    return (chosen,) if chosen else usual
+def _slide_names(settings: Settings) -> tuple[str, ...]:
+    return (settings.slide_column,) if settings.slide_column else SLIDE_COLUMNS

@@ -43,8 +43,22 @@ _MISSING = (
         *(f"[{word}]" for word in (*_NOT, "unknown", "discrepancy", "completed", "pending")),
     }
 )
+# A result that is still to come. "Tumor, pending IHC" says more, so it is only undecided.
+_AWAITED = re.compile(
+    r"((results?|diagnosis|report|review|ihc) )?(pending|awaited)|(pending|awaiting)( \S+){0,3}|"
+    r"not yet( \S+)?|in progress|under review|to ?do|t\.?b\.?[acd]\.?|"
+    r"to be (determined|confirmed|reviewed|done)"
+)
+# These may be a class of their own, or say that there is no result.
 _UNDECIDED = word_set(
-    "equivocal indeterminate inconclusive uncertain unclear pending tbd nd n.d. -"
+    "equivocal indeterminate inconclusive uncertain unclear unsure undetermined undecided deferred "
+    "nd n.d. n/d - inadequate insufficient unsatisfactory nondiagnostic unevaluable "
+    "nonevaluable failed nodata noresult nodiagnosis nolabel unlabeled unlabelled unavailable "
+    "unassigned unreviewed unscored ungraded"
+)
+_UNDECIDED_PHRASE = re.compile(
+    r".*\b(pending|awaited|awaiting|tbd|tbc)\b.*|\?.*|.*\?|see (comment|note|report)s?|"
+    r"(inadequate|insufficient) (tissue|material|sample|for \S+)"
 )
 _FLAGS = _two_sides(word_set("0 false no n"), word_set("1 true yes y"))
 _EXCLUSIONS = _FLAGS | _two_sides((), word_set("x exclude excluded"))
@@ -107,11 +121,13 @@ _WORDED = [
 
 def present(cell: str) -> str | None:
     """The cell with single spaces, or None if it is empty or says that the value is not known."""
-    return None if _plain(cell) in _MISSING else " ".join(cell.split())
+    parts = words(cell)
+    is_unknown = "".join(parts) in _MISSING or _AWAITED.fullmatch(" ".join(parts))
+    return None if is_unknown else " ".join(cell.split())
 
 
 def is_undecided(value: str) -> bool:
-    return _plain(value) in _UNDECIDED
+    return _plain(value) in _UNDECIDED or bool(_UNDECIDED_PHRASE.fullmatch(" ".join(words(value))))
 
 
 def number(cell: str) -> float | None:
@@ -167,16 +183,15 @@ def _unit_name(written: str | None) -> str:
 def may_hold_fractions(known: Collection[float]) -> bool:
     """Whether some whole percentages seem to be kept as fractions, as Excel keeps 5%."""
     small, rest = ({n for n in known if (0 < n < 1) == is_small} for is_small in (True, False))
-    return len(small) > 1 and 10 < max(rest, default=0) <= 100 and all(n % 1 == 0 for n in rest)
+    if not small or not 10 < max(rest, default=0) <= 100 or min(rest) < 0:
+        return False
+    # A measurement that reaches below 1 has decimals above 1 as well.
+    return sum(n % 1 == 0 for n in rest) >= 0.8 * len(rest)
 
 
-def codes(sizes: Counter[float]) -> tuple[set[float], set[float]]:
-    """The numbers that are surely codes for a missing value, and those that may be.
-
-    A code such as 9, 99 or -999 is sure if it is further from the others than they spread.
-    """
-    sure: set[float] = set()
-    possible: set[float] = set()
+def codes(sizes: Counter[float]) -> set[float]:
+    """The numbers such as 9, 99 or -999 that stand apart, as a code for a missing value does."""
+    found = set()
     alike = {value for value in sizes if _CODE.fullmatch(f"{value:.12g}")}
     for code in alike:
         # A second code, as 98 beside 99, must not make the first look like a value.
@@ -187,11 +202,12 @@ def codes(sizes: Counter[float]) -> tuple[set[float], set[float]]:
         is_alone_below = code < 0 <= others[0]
         step = max(high - low for low, high in pairwise(others))
         is_commonest = abs(code) > 700 and sizes[code] > max(2, *map(sizes.__getitem__, others))
-        if gap >= max(others[-1] - others[0], 4) or (is_alone_below and code < -1):
-            sure.add(code)
-        elif gap > max(3 * step, 3) or is_alone_below or is_commonest:
-            possible.add(code)
-    return sure, possible
+        is_far = gap >= max(others[-1] - others[0], 4)
+        # A patient of 88 among those up to 80 is an ordinary end of the range.
+        is_apart = gap > max(3 * step, 3, (others[-1] - others[0]) / 4)
+        if is_far or is_apart or is_alone_below or is_commonest:
+            found.add(code)
+    return found
 
 
 def exclusions(values: Collection[str]) -> dict[str, bool]:

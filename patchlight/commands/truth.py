@@ -6,9 +6,10 @@ from contextlib import suppress
 from patchlight.cohort.covariates import new_covariates
 from patchlight.cohort.labels import Labels, read_labels
 from patchlight.cohort.tables import key
-from patchlight.commands.arguments import as_table, labels_for
+from patchlight.commands.arguments import as_table
 from patchlight.commands.keywords import AnyTable
 from patchlight.errors import InputError
+from patchlight.store.config import as_inherited
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.settings import Settings
@@ -21,41 +22,63 @@ def read_truth(
     settings: Settings,
     info: ModelInfo,
     with_covariates: bool = False,
+    predictions: Mapping[str, SlidePrediction] | None = None,
 ) -> Labels:
-    """The table. Without --target, the model's own column is preferred to one called 'label'."""
+    """The table. Without --target, the model's own column is preferred to one called 'label'.
+
+    It need not name the patients that the stored `predictions` already have.
+    """
+    known = [slide for slide, p in (predictions or {}).items() if p.patient != slide]
+
+    def read(settings: Settings) -> Labels:
+        table = read_labels(
+            as_table(path), slides, settings, need_labels=True, with_known_patient=known
+        )
+        table.report()
+        return table
+
     trained = task_of(info).columns()
     has_own_status = not (settings.event or settings.censored)
+    inherited = []
+    if has_own_status:
+        inherited += ["event", "censored"]
     # Another target has its own start and follow-up, but its status may have the same name.
-    inherited = ["event", "censored"] * has_own_status + ["follow_up", "start"] * (
-        not settings.target
-    )
+    if not settings.target:
+        inherited += ["follow_up", "start"]
     update = {name: getattr(settings, name) or trained.get(name) for name in inherited}
-    settings = settings.model_copy(
-        update={"fold_column": None, "covariate": info.covariates * with_covariates, **update}
-    )
+    covariates = info.covariates if with_covariates else ()
+    settings = settings.model_copy(update={"fold_column": None, "covariate": covariates, **update})
     as_trained = settings.model_copy(update={"target": trained["target"]})
     if settings.target:
-        table = labels_for(path, slides, settings, need_labels=True)
+        table = read(settings)
         if table.columns.status and has_own_status and not names_own_target(settings, info):
             _refuse_others_status(path, slides, as_trained, table)
         return table
     try:
-        return labels_for(path, slides, as_trained, need_labels=True)
-    except InputError as error:
-        with suppress(InputError):
-            return labels_for(path, slides, settings, need_labels=True)
-        raise error from None
+        return read(as_trained)
+    except InputError:
+        # Only a table that lacks the model's column is read by the one called 'label'.
+        has_trained = _read_aside(path, slides, as_trained).columns.targets
+        if has_trained or not _read_aside(path, slides, settings).columns.targets:
+            raise
+    return read(settings)
 
 
 def _refuse_others_status(
     path: AnyTable, slides: Collection[str], as_trained: Settings, table: Labels
 ) -> None:
     """In a table that also has the model's own times, the model's status belongs to those."""
-    if read_labels(as_table(path), slides, as_trained, need_labels=False).columns.targets:
+    if _read_aside(path, slides, as_trained).columns.targets:
         raise InputError(
             f"'{table.columns.status}' goes with '{as_trained.target[0]}'. Say which column goes "
             f"with '{table.target}' with --event or --censored."
         )
+
+
+def _read_aside(path: AnyTable, slides: Collection[str], settings: Settings) -> Labels:
+    """The table for other columns than those that the user's --classes and --recode are about."""
+    settings = as_inherited(settings, "classes", "recode")
+    return read_labels(as_table(path), slides, settings, need_labels=False)
 
 
 def names_own_target(settings: Settings, info: ModelInfo) -> bool:
@@ -71,7 +94,7 @@ def changed_covariates(
         return []
     asking = settings.model_copy(update={"covariate": info.covariates})
     with suppress(InputError):  # A table of outcomes need not have them.
-        table = read_labels(as_table(path), predictions, asking, need_labels=False)
+        table = _read_aside(path, predictions, asking)
         now = new_covariates(table, [s for s, row in table.rows.items() if not row.exclude], info)[
             0
         ]

@@ -20,6 +20,7 @@ from patchlight.store.records import check_version
 from patchlight.store.result import read_result
 from patchlight.store.settings import (
     AIMS,
+    NO_COLUMN,
     ResultSettings,
     Settings,
     TableSettings,
@@ -27,7 +28,7 @@ from patchlight.store.settings import (
 )
 from patchlight.text import read_text
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LARGEST_CONFIG_BYTES = 100_000
 # These describe one invocation, so the next does not inherit them from the output folder.
 NOT_INHERITED = (
@@ -61,14 +62,27 @@ def resolve_settings(
     values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
     if is_own_code(str(values.get("model"))):
         del values["model"]  # Whoever shares a folder must not choose what its next user imports.
+    from_file = read_config(config) if config else {}
+    # A file that repeats what the folder has, as a cluster job's does, says nothing new.
+    inherited = [k for k in values if k not in flags and from_file.get(k, values[k]) == values[k]]
     named: set[str] = set()
-    for given in (read_config(config) if config else {}, _absolute_paths(flags, Path())):
+    for given in (from_file, _absolute_paths(flags, Path())):
         for group in _ALTERNATIVES:
             values |= dict.fromkeys(group) if any(map(given.get, group)) else {}
         values |= given
         named |= given.keys()
     settings = _validated(dict(defaults or {}) | _without_undone(values), source=None)
-    return _as_slide_encoder_needs(settings, named)
+    return as_inherited(_as_slide_encoder_needs(settings, named), *inherited)
+
+
+def is_given(settings: Settings, name: str) -> bool:
+    """Whether the user gave a setting to this command, and it is not the output folder's."""
+    return name in settings.model_fields_set
+
+
+def as_inherited(settings: Settings, *names: str) -> Settings:
+    """The same settings, of which these do not count as given."""
+    return Settings.model_construct(settings.model_fields_set - set(names), **dict(settings))
 
 
 def _as_slide_encoder_needs(settings: Settings, named: Collection[str]) -> Settings:
@@ -126,8 +140,16 @@ def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
 def write_config(path: Path, settings: Settings) -> None:
     values = settings.model_dump(mode="json", exclude={"overwrite", "shard", "trust_remote_code"})
     versions = {name: version(name) for name in _RECORDED_LIBRARIES}
-    document = {"format_version": FORMAT_VERSION, **values, "versions": versions}
+    if settings.patient_pattern is None:
+        del values["patient_pattern"]
+    document = {"format_version": _oldest_version(settings), **values, "versions": versions}
     write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+
+def _oldest_version(settings: Settings) -> int:
+    """Version 3 has no pattern for patients, and would take 'none' for a column's name."""
+    columns = [name.casefold() for name in (settings.patient_column, settings.site) if name]
+    return FORMAT_VERSION if settings.patient_pattern or NO_COLUMN in columns else 3
 
 
 def flag(setting: str) -> str:

@@ -13,6 +13,7 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import Column, Reading
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.rows import LabelRow
+from patchlight.cohort.spelling import spelt_alike
 from patchlight.errors import InputError
 from patchlight.heatmaps.summary import Summary
 from patchlight.store.model_info import Calibration, ModelInfo
@@ -144,6 +145,7 @@ class Classification(Task):
                 f"'{labels.target}' ({listing(sizes) or 'none has a label'}). Training needs 2 to "
                 f"{MOST_CLASSES}: check the table, or name another column with --target."
             )
+        labels.read(slides, _with_doubtful_classes(column))
         classes = sorted(sizes)
         positive = find_class(settings.positive, classes) if settings.positive else None
         background = choose_background(settings.background, classes, labels.target)
@@ -159,12 +161,10 @@ class Classification(Task):
         )
         meanings = {v: known[same_text(v)] for v in column.values if same_text(v) in known}
         expected = f"the model's classes ({listing(self.outputs, 20)})"
-        reading = Reading(column, meanings, expected, self._role).with_codes_questioned()
-        reading = reading.with_cautions(
-            f"'{name}' counts as a class. If it means that the label is not known, give "
-            f"--missing={name}."
-            for name in meanings
-            if vocabulary.is_undecided(name) and name not in column.settled and "+" not in meanings
+        alike = {v: spelt_alike(v, self.outputs) for v in column.values if v not in meanings}
+        reading = Reading(column, meanings, expected, self._role).questioning(
+            f"has what looks like another spelling of one of {expected}:",
+            {value: name for value, name in alike.items() if name},
         )
         readings = labels.read(slides, reading)
         return Truth.of(labels, reading.of_slide, readings)
@@ -235,6 +235,16 @@ def _positive(column: Column, background: str | None) -> str:
     if len(ranks := vocabulary.ranks(sizes)) < 2:
         ranks = dict.fromkeys(sizes, (0, ""))
     return max(sizes, key=lambda c: (c != background, ranks[c], sides.get(c, 0.5), -sizes[c], c))
+
+
+def _with_doubtful_classes(column: Column) -> Reading[str]:
+    """The column's classes, of which those are in question that may be no class of their own."""
+    undecided = [value for value in column.values if vocabulary.is_undecided(value)]
+    if any("+" in value for value in column.values):
+        undecided = [value for value in undecided if value != "-"]
+    reading = column.groups("a class").with_codes_questioned()
+    problem = "has what may be a class, or may say that the label is not known:"
+    return reading.questioning(problem, dict.fromkeys(undecided, "")).with_spellings_questioned()
 
 
 def _refuse_numbers(column: Column) -> None:

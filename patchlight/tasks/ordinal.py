@@ -167,7 +167,7 @@ class Ordinal(NumericTask):
         known = {ranks[grade]: grade for grade in self.grades if grade in ranks}
         meanings = {v: known[ranks[v]] for v in column.values if ranks.get(v) in known}
         expected = f"the model's grades ({listing(self.grades, MOST_GRADES)})"
-        reading = Reading(column, meanings, expected, self._place).with_codes_questioned()
+        reading = Reading(column, meanings, expected, self._place)
         readings = labels.read(slides, reading)
         return Truth.of(labels, reading.of_slide, readings)
 

@@ -2,8 +2,7 @@
 
 import re
 import shlex
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 from patchlight.cohort import vocabulary
 from patchlight.cohort.columns import Column, Reading
@@ -55,7 +54,12 @@ def read_times(labels: Labels, slides: Collection[str]) -> tuple[Times, list[Rea
         )
     if not columns.follow_up:
         _refuse_other_time(labels, status)
-    status = status.with_cautions(_lopsided(status, times))
+    _refuse_lopsided(status, times)
+    if all(_states(status).values()):
+        _refuse_empty_states(status.column, labels)
+        status = status.with_cautions(
+            [f"Nobody is censored: every value of '{status.column.name}' is read as an event."]
+        )
     return times, labels.read(slides, *clocks, status)
 
 
@@ -103,7 +107,7 @@ def _read_status(column: Column, is_censoring: bool) -> Reading[bool]:
 
 
 def _read_time(column: Column, use: str) -> Reading:
-    reading = column.numbers(use, least=0)
+    reading = column.numbers(use, is_time=True)
     _refuse_serial_dates(column)
     if 2 * len(date_readings([column.values])[0][0]) > len(column.values):
         raise InputError(
@@ -166,23 +170,46 @@ def _refuse_other_time(labels: Labels, status: Reading[bool]) -> None:
         )
 
 
-def _lopsided(status: Reading[bool], times: Times) -> Iterator[str]:
-    """Times that are missing mostly for one of the two states bias every figure."""
+def _refuse_lopsided(status: Reading[bool], times: Times) -> None:
+    """Times that are missing mostly for one of the two states would bias every figure."""
+    from scipy.stats import fisher_exact
+
     states = _states(status)
-    totals, lacking = Counter(states.values()), Counter(states[s] for s in states if s not in times)
-    shares = [lacking[state] / max(totals[state], 1) for state in (False, True)]
-    for state in (False, True):
-        problem = (
-            f"Of {count(totals[state], 'slide')} read as {_STATES[state]}, {lacking[state]:,} have "
-            "no time and are left out, which biases the result. If the table has two columns of "
-            "times, give that of the event as --target, and the other as --follow-up."
+    patient_of = {row.slide: row.patient for row in status.column.rows}
+    slides = [[slide for slide in states if states[slide] == state] for state in (False, True)]
+    lacking = [[slide for slide in of_state if slide not in times] for of_state in slides]
+    # A patient's slides share one time, so they are one observation.
+    totals = [len({patient_of[slide] for slide in of_state}) for of_state in slides]
+    losses = [len({patient_of[slide] for slide in of_state}) for of_state in lacking]
+    shares = [lost / max(total, 1) for lost, total in zip(losses, totals, strict=True)]
+    state = shares[True] > shares[False]
+    excess = shares[state] - shares[not state]
+    if losses[state] < 3 or (excess < 0.05 and shares[state] < 1):
+        return
+    is_one_sided = shares[state] == 1 or (excess > 0.2 and not losses[not state])
+    kept = [total - lost for lost, total in zip(losses, totals, strict=True)]
+    if is_one_sided or fisher_exact([losses, kept]).pvalue < 0.01:
+        raise InputError(
+            f"Of {count(len(slides[state]), 'slide')} read as {_STATES[state]}, "
+            f"{len(lacking[state]):,} have no time, against {len(lacking[not state]):,} of the "
+            f"{len(slides[not state]):,} others. Leaving them out would bias the result. If the "
+            "table has two columns of times, give that of the event as --target, and the other as "
+            f"--follow-up. If not, fill in the times of {listing(lacking[state], 3)}. To accept "
+            "the bias, give those rows a yes in a column called 'exclude'."
         )
-        if lacking[state] > 2 and shares[state] == 1:
-            raise InputError(problem)
-        if lacking[state] > 2 and shares[state] > shares[not state] + 0.2:
-            yield problem
-    if not totals[False]:
-        yield f"Nobody is censored: every value of '{status.column.name}' is read as an event."
+
+
+def _refuse_empty_states(column: Column, labels: Labels) -> None:
+    """Where every state is an event, the rows that have a time and no state may be the censored."""
+    timed = [row for row in column.rows if row.cells[str(labels.target)]]
+    empty = [row for row in timed if not row.written[column.name]]
+    if empty and "" not in column.settled:
+        pair = f"{column.name}:="
+        raise InputError(
+            f"'{column.name}' has only events, and is empty for {count(len(empty), 'slide')} with "
+            f"a time. If empty means no event, give --recode {shlex.quote(pair + 'censored')}. If "
+            f"it means unknown, give --recode {shlex.quote(pair)}."
+        )
 
 
 def _states(status: Reading[bool]) -> dict[str, bool]:

@@ -103,7 +103,7 @@ def test_ids_that_excel_mangled_are_listed_by_sheet_and_row_and_not_guessed(tmp_
 def test_spellings_are_merged_and_missing_labels_reported(tmp_path):
     labels = read(tmp_path, "slide,label\na,MSI H\nb,msih\nc,N/A\nd,\ne,1.0\nf,1\n", "abcdef")
     assert [row.label for row in labels.rows.values()] == ["msih", "msih", None, None, "1", "1"]
-    assert all(text in " ".join(labels.notes) for text in ("2 slides: c, d", "no patient column"))
+    assert "2 slides: c, d" in " ".join(labels.notes)
 
 
 @pytest.mark.parametrize(

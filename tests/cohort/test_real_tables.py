@@ -8,8 +8,10 @@ from patchlight import InputError
 from patchlight.cohort.labels import read_labels
 from patchlight.cohort.split_files import read_split_files
 from patchlight.cohort.tables import LARGEST_TABLE_BYTES
+from patchlight.store.config import resolve_settings, write_config
+from patchlight.store.folder import OutputFolder
 from patchlight.store.settings import Settings
-from tests.cohorts import posed, task_for
+from tests.cohorts import task_for
 
 
 def read(folder, text, slides="abcdef", **settings):
@@ -20,12 +22,10 @@ def read(folder, text, slides="abcdef", **settings):
 def test_a_patient_whom_a_spreadsheet_made_a_number_is_one_patient(tmp_path):
     table = read(
         tmp_path,
-        "slide,patient,label\na,500,x\nb,500.0,x\nc,00500,x\nd,500,x\ne,5000,y\nf,1.2E+11,y",
+        "slide,patient,label\na,500,x\nb,500.0,x\nc,00500,x\nd,500,x\ne,5000,y\nf,6,y",
     )
     assert [row.patient for row in table.rows.values()][:5] == ["500"] * 4 + ["5000"]
-    assert all(
-        text in " ".join(table.notes) for text in ("one patient, '500'", "1.2E+11 look like")
-    )
+    assert "one patient, '500'" in " ".join(table.notes)
 
 
 def test_such_ids_also_join_two_tables_and_name_slides_in_tables_and_split_files(tmp_path):
@@ -43,8 +43,6 @@ def test_words_for_unknown_are_no_class_unless_they_are_made_one(tmp_path):
     table = read(tmp_path, text)
     assert [row.label for row in table.rows.values()] == ["Yes", "No", None, None, None, "None"]
     assert read(tmp_path, text, classes="unknown=CUP").rows["d"].label == "CUP"
-    (column,) = posed({"label": ["Equivocal", "Negative", "Positive"]})[1].columns
-    assert "give --missing=Equivocal" in column.cautions[0]
 
 
 @pytest.mark.parametrize(
@@ -104,9 +102,8 @@ def test_a_table_of_tcga_patients_joins_its_slides(tmp_path):
         ("1", "x"),
         ("2", "y"),
     ]
-    assert all(
-        text in " ".join(table.notes) for text in ("show normal tissue", "'TCGA-AA-0003' (row 4")
-    )
+    assert "'TCGA-AA-0003' (row 4" in " ".join(table.notes)
+    assert list(table.labelled(slides)) == [slides[0], slides[2]]
 
 
 def test_a_table_with_no_header_is_named_as_such(tmp_path):
@@ -175,3 +172,64 @@ def test_redcap_takes_no_time_from_a_visit_whose_state_is_another(tmp_path):
     table = read(tmp_path, VISITS.replace("a,alive", "a,"), by="days", where=where)
     assert table.rows["a"].cells == {"label": "dead", "days": "409"}
     assert "another value than its slide's own row" in " ".join(read(tmp_path, VISITS).notes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"classes": ["tumor=x", "tumuor=x"]}, "tumuor=x matches no label.*are normal, tumor"),
+        ({"recode": "label:tumuor=x"}, "label:tumuor=x matches no cell.*holds normal, tumor"),
+        ({"recode": "ER:1=x"}, "no column called 'ER'"),
+    ],
+)
+def test_a_change_that_matches_nothing_is_refused_unless_it_is_the_folders(
+    tmp_path, settings, said
+):
+    with pytest.raises(InputError, match=said):
+        read(tmp_path, "slide,label\na,tumor\nb,normal", **settings)
+    folder = OutputFolder(tmp_path / "out")
+    write_config(folder.config, Settings(**settings))
+    for config in (None, folder.config):
+        inherited = resolve_settings({}, config, folder)
+        table = read_labels(tmp_path / "t.csv", "ab", inherited, need_labels=True)
+        assert table.rows["b"].label == "normal"
+    for given in (resolve_settings(settings, None, folder), resolve_settings({}, folder.config)):
+        with pytest.raises(InputError, match=said):
+            read_labels(tmp_path / "t.csv", "ab", given, need_labels=True)
+
+
+TUMOURS = [f"TCGA-AA-000{index}-01Z-00-DX1" for index in range(6)]
+NORMALS = [f"TCGA-AA-000{index}-11A-01-TS1" for index in (0, 1, 7)]
+
+
+def used(folder, labels, **settings):
+    slides = TUMOURS + NORMALS
+    rows = (f"{slide},{label},1" for slide, label in zip(slides, labels.split(), strict=True))
+    table = read(folder, "\n".join(["slide,label,dead", *rows]), slides, **settings)
+    return set(table.labelled(slides))
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings"),
+    [
+        ("IDC ILC IDC ILC IDC ILC IDC ILC IDC", {}),
+        ("10 20 30 40 50 60 10 20 70", {}),
+        ("10 20 30 40 50 60 10 20 70", {"event": "dead"}),
+    ],
+)
+def test_tcgas_normal_tissue_does_not_get_its_patients_cancer_label(tmp_path, labels, settings):
+    assert used(tmp_path, labels, **settings) == set(TUMOURS)
+    both = ["tcga_sample=tumor", "tcga_sample=normal"]
+    assert used(tmp_path, labels, where=both, **settings) == {*TUMOURS, *NORMALS}
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "1 1 1 1 1 1 0 0 0",
+        "LUAD LUSC LUAD LUSC LUAD LUSC NT NT NT",
+        "tumor tumor normal normal normal normal normal normal normal",
+    ],
+)
+def test_a_study_of_tumour_against_normal_tissue_keeps_both(tmp_path, labels):
+    assert used(tmp_path, labels) == {*TUMOURS, *NORMALS}

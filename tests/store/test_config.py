@@ -76,3 +76,20 @@ def test_null_undoes_any_inherited_setting(tmp_path):
     (tmp_path / "c.yaml").write_text("overlap: null\nsite: null\n")
     settings = resolve_settings({}, tmp_path / "c.yaml", folder)
     assert (settings.overlap, settings.site, settings.folds) == (0, None, 3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "version"),
+    [
+        ({}, 3),
+        ({"site": "none"}, 4),
+        ({"patient_column": "none"}, 4),
+        ({"patient_pattern": "(p)"}, 4),
+    ],
+)
+def test_a_file_has_the_oldest_version_that_reads_it_rightly(tmp_path, settings, version):
+    write_config(tmp_path / "c.yaml", resolve_settings(settings))
+    text = (tmp_path / "c.yaml").read_text()
+    assert f"format_version: {version}" in text
+    assert ("patient_pattern" in text) == ("patient_pattern" in settings)
+    assert read_config(tmp_path / "c.yaml").items() >= settings.items()

@@ -6,12 +6,15 @@ import string
 from contextlib import suppress
 
 import numpy as np
+import pandas
 import pytest
 import yaml
 from hypothesis import given, strategies as st
 
 from patchlight import InputError
 from patchlight.cohort import vocabulary
+from patchlight.cohort.labels import read_labels
+from patchlight.store.settings import Settings
 from tests.cohorts import TASK_SETTINGS, posed, read_csv, train, write_csv, write_outcome_bags
 
 OF_TASK = {"survival": {"event": "b"}, "multilabel": {"target": ["a", "b"]}}
@@ -111,7 +114,36 @@ def test_times_that_only_the_censored_lack_are_refused_whatever_the_names():
         InputError, match=r"Of 3 slides read as censored, 3 have no time.*--follow-up"
     ):
         read("survival", ["1", "2", "", "", ""], "11000")
-    assert "biases" in read("survival", ["1", "2", "", "", "", "4"], "110000")[2]
+
+
+def times_without(dead, living):
+    """The times and states of 100 dead and 200 living, of whom so many have no time."""
+    times = [str(100 + 3 * index) for index in range(300)]
+    times[:dead], times[100 : 100 + living] = [""] * dead, [""] * living
+    return times, "1" * 100 + "0" * 200
+
+
+@pytest.mark.parametrize(("dead", "living"), [(0, 20), (10, 0), (5, 100)])
+def test_times_that_are_missing_mostly_for_one_state_are_refused(dead, living):
+    times, states = times_without(dead, living)
+    with pytest.raises(InputError, match=r"would bias the result.*'exclude'"):
+        read("survival", times, states)
+    exclude = ["no" if time else "yes" for time in times]
+    targets = read("survival", times, states, exclude, names=["a", "b", "exclude"])[0]
+    assert len(targets) == 300 - dead - living
+
+
+@pytest.mark.parametrize(("dead", "living"), [(0, 4), (2, 0), (12, 15), (30, 60)])
+def test_times_that_are_missing_by_chance_are_left_out(dead, living):
+    assert len(read("survival", *times_without(dead, living))[0]) == 300 - dead - living
+
+
+def test_an_empty_state_beside_events_alone_may_be_censored():
+    columns = "5678", ["1", "", "1", ""]
+    with pytest.raises(InputError, match="--recode b:=censored"):
+        read("survival", *columns)
+    assert read("survival", *columns, recode="b:=censored")[0] == [[5, 1], [6, 0], [7, 1], [8, 0]]
+    assert read("survival", *columns, recode="b:=")[0] == [[5, 1], [7, 1]]
 
 
 @pytest.mark.parametrize(
@@ -291,6 +323,8 @@ def test_hospitals_codes_are_groups_though_most_are_numbers():
         ("regression", AGES, "-999"),
         ("regression", AGES, "-9"),
         ("regression", AGES, "999.0"),
+        ("regression", AGES, "99"),
+        ("regression", AGES, "-1"),
         ("ordinal", "123", "9"),
         ("ordinal", "12345", "9"),
         ("classification", "01", "99"),
@@ -307,17 +341,24 @@ def test_a_code_for_a_missing_value_is_questioned_until_it_is_settled(task, valu
     assert (len(kept), cautions) == (len(values) + 1, "")
 
 
-def test_a_code_that_may_be_a_value_gets_a_caution_and_a_plain_value_none():
-    assert "99 (1 slide) may be a code" in read("regression", [*AGES, "99"])[2]
-    assert "-1 (1 slide) may be a code" in read("regression", [*AGES, "-1"])[2]
+def test_a_plain_value_is_not_taken_for_a_code():
     for values in (
         ["6", "7", "8", "9"],
         [*AGES, "88"],
+        [*AGES[:-3], "88"],
         ["0", "10", "50", "90", "99"],
         ["-9", "-3", "4"],
     ):
-        assert read("regression", values)[2] == ""
-    assert "--missing also drops 9 from 'a'" in read("regression", ["5", "9", "20"], missing="9")[2]
+        assert read("regression", values)[0] == list(map(float, values))
+
+
+def test_a_code_of_one_column_is_not_dropped_from_another_where_it_is_a_value():
+    columns, about = (["5", "9", "20"], "129"), {"by": "b", "missing": "9"}
+    with pytest.raises(InputError, match=r"also drops 9 from 'a'.*--recode a:9=9"):
+        read("regression", *columns, **about)
+    assert read("regression", *columns, **about, recode="a:9=9")[0] == [5, 9, 20]
+    assert read("regression", *columns, **about, recode="a:9=")[0] == [5, 20]
+    assert read("regression", columns[0], missing="9")[0] == [5, 20]
 
 
 KNOWN = [
@@ -450,4 +491,110 @@ def test_the_weakest_score_of_a_stain_is_no_yes(scores, recode):
 def test_of_fractions_and_percentages_the_fewer_are_questioned():
     with pytest.raises(InputError, match=r"has '40%' \(1 slide, from row \d\)\."):
         read("regression", ["0.05", "0.2", "0.3", "40%"])
-    assert "5% as 0.05" in read("regression", ["0.05", "0.2", "30", "45"])[2]
+
+
+def as_advised(task, *columns, **settings):
+    """What is read with the options that the refusal prints."""
+    with pytest.raises(InputError) as refusal:
+        read(task, *columns, **settings)
+    (block,) = re.findall("recode: .*", str(refusal.value))
+    return read(task, *columns, **settings, **yaml.safe_load(block))
+
+
+@pytest.mark.parametrize(
+    ("cells", "meant"),
+    [
+        (["0.05", "87", "30", "45"], [5, 87, 30, 45]),
+        (["0.05", "0.005", "87", "30", "45"], [5, 0.5, 87, 30, 45]),
+        (["0.05", "0.2", "0.3", "87"], [0.05, 0.2, 0.3, 0.87]),
+        (["0.07", "12.5", "20", "30", "45", "60"], [7, 12.5, 20, 30, 45, 60]),
+    ],
+)
+def test_excels_fractions_among_percentages_are_refused_with_their_values(cells, meant):
+    assert as_advised("regression", cells)[0] == meant
+
+
+def test_small_measurements_are_no_fractions():
+    assert read("regression", ["0.5", "1.3", "7.2", "45"])[0][0] == 0.5
+    assert read("regression", ["0.5", "3", "45"], names=["age"])[0][0] == 0.5
+    assert read("regression", ["0.5", "3", "45"], recode="a:0.5=0.5")[0][0] == 0.5
+    assert read("survival", ["0.5", "3", "45"], "101")[0][0] == [0.5, 1]
+
+
+@pytest.mark.parametrize(
+    "word", ["pending", "Pending IHC", "awaiting review", "TBD", "not yet reported", "in progress"]
+)
+def test_a_diagnosis_that_is_still_to_come_is_unknown(word):
+    targets, taken, _ = read("classification", ["benign", "tumor", word])
+    assert (targets, taken["a", word]) == ([0, 1], "unknown")
+
+
+@pytest.mark.parametrize("word", ["Equivocal", "n.d.", "tumor?", "non-diagnostic", "see comment"])
+def test_an_undecided_diagnosis_is_a_class_only_if_the_user_says_so(word):
+    cells = ["benign", "tumor", word]
+    assert as_advised("classification", cells)[0] == [0, 1]
+    assert len(set(read("classification", cells, recode=f"a:{word}={word}")[0])) == 3
+
+
+@pytest.mark.parametrize(
+    ("usual", "other"),
+    [
+        ("tumor", "tumour"),
+        ("tumor", "Tumors"),
+        ("tumor", "tumr"),
+        ("normal", "nromal"),
+        ("benign", "bening"),
+        ("benign", "benigne"),
+        ("leukemia", "leukaemia"),
+        ("non-tumor", "non_tumor"),
+        ("ductal carcinoma", "ductal carcnioma"),
+        ("positive", "pos"),
+        ("G2", "Grade 2"),
+    ],
+)
+def test_one_class_in_two_spellings_is_refused_and_merged_as_advised(usual, other):
+    cells = [usual, usual, other, "something else"]
+    first, _, second, _ = as_advised("classification", cells)[0]
+    assert first == second
+    assert len(set(read("classification", cells, recode=f"a:{other}={other}")[0])) == 3
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        "LUAD,LUSC,IDC,ILC,DCIS,LCIS,NSCLC,SCLC,HGSOC,LGSOC",
+        "ccRCC,chRCC,pRCC,KIRC,KIRP,KICH,COAD,READ",
+        "grade 1,grade 2,grade 3",
+        "MSI,MSS,MSI-H,MSI-L,pMMR,dMMR",
+        "LumA,LumB,Luminal A,Luminal B,luminalc,luminald",
+        "stageI,stageII,stageIII,stageIV",
+        "negative,itc,micro,macro,micrometastasis,macrometastasis",
+        "typical,atypical,hyperplasia,hypoplasia,adenoma,adenosis",
+        "ER+/PR-,ER-/PR+,ER+/PR+,ER-/PR-",
+        "3+4,4+3,1-2,12",
+        "-,+,++",
+        "lobular,tubular,osteoblastoma,osteoclastoma,male,female",
+    ],
+)
+def test_classes_whose_names_are_alike_stay_apart(classes):
+    assert len(set(read("classification", classes.split(","))[0])) == classes.count(",") + 1
+
+
+def test_a_models_class_in_another_spelling_is_not_advised_away():
+    task, _ = posed({"label": ["normal", "tumor"]})
+    table = pandas.DataFrame({"slide": ["a", "b"], "label": ["normal", "tumour"]})
+    with pytest.raises(InputError, match="--recode label:tumour=tumor"):
+        task.truth(read_labels(table, "ab", Settings(), need_labels=True), "ab")
+
+
+@pytest.mark.parametrize("name", ["hospital", "Centre_ID", "batch_no", "icd_code", "tumor_site"])
+def test_numbers_that_are_codes_are_groups(name):
+    codes = [*map(str, range(1, 12)), "99"] * 2
+    for option, meaning in (("by", "a subgroup"), ("covariate", "a covariate's group")):
+        taken = read("regression", AGES, codes, names=["a", name], **{option: name})[1]
+        assert taken[name, "11"] == taken[name, "99"] == meaning
+
+
+@pytest.mark.parametrize("name", ["days_in_hospital", "node_number", "hospital_stay"])
+def test_counts_stay_numbers(name):
+    assert (name, "40 to 86") in read("regression", AGES, AGES, names=["a", name], by=name)[1]
