@@ -21,6 +21,7 @@ WORKING_MPP = 10.0
 CLEAR_STAIN = 0.03
 FAINT_STAIN = 0.007
 LEAST_GRAIN = 0.004
+PALE_DENSITY = 0.3
 # Dark grey things, such as a coverslip's edge, take on a slight tint from the optics.
 TINT_OF_GREY = 0.12
 FAT_CELL_UM = 140.0
@@ -96,8 +97,11 @@ def _rough_in_any_colour(light: Absorbance) -> Mask:
 
 def _other_stain(light: Absorbance, tissue: Mask) -> float:
     dense = tissue & (light.density > 0.1)
-    # Eosin makes green the most absorbed colour, even in nuclei.
-    is_other = light.is_warm | (light.green < light.red) | (light.stain < 0.08 * light.density)
+    # Haematoxylin absorbs as much red as green. Where it is dense, as in crowded nuclei, it hides
+    # the eosin. Only where it is pale does that colour show that there is none.
+    lacks_eosin = (light.green < light.red) & (light.density < PALE_DENSITY)
+    is_grey = light.stain < 0.08 * light.density
+    is_other = light.is_warm | light.is_cold | is_grey | lacks_eosin
     return float(is_other[dense].mean()) if dense.any() else 0.0
 
 

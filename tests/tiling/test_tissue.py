@@ -4,6 +4,7 @@ import shapely
 from PIL import Image, ImageDraw
 
 from benchmarks.make_cohort import restain
+from patchlight.pipeline.extraction.slide_notes import tissue_notes
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.reader import Box
@@ -149,6 +150,21 @@ def test_other_stains_are_kept_and_named(colour, is_other):
     mask = mask_of(pixels)
     assert mask.tissue[place].mean() > 0.98
     assert (mask.other_stain > 0.5) == is_other
+
+
+@pytest.mark.parametrize(
+    ("name", "mpp", "is_other"),
+    [
+        ("sections/breast.jpg", 0.69, False),
+        ("thumbnails/uneven-glass.jpg", 6.2, False),
+        ("thumbnails/ihc-cytokeratin.jpg", 10, True),
+    ],
+)
+def test_a_section_rich_in_haematoxylin_is_he_and_ihc_is_not(data, name, mpp, is_other):
+    with Slide(data / name, mpp=mpp) as slide:
+        overview = slide.overview()
+    notes = tissue_notes(find_tissue(overview), overview)
+    assert any("H&E" in note for note in notes) == is_other
 
 
 def test_on_real_uneven_glass_the_mask_keeps_to_the_section(data):
