@@ -18,6 +18,7 @@ from shapely.errors import ShapelyError
 from patchlight.errors import InputError
 from patchlight.text import count, decode, listing
 from patchlight.tiling.drawings import DEEPEST_NESTING, Region, drawn_objects
+from patchlight.tiling.qupath_origin import UnknownOriginError
 from patchlight.tiling.reader import Canvas
 
 LARGEST_ANNOTATION_BYTES = 100_000_000
@@ -34,6 +35,10 @@ class Annotations:
 
     regions: list[Region]
     unused: tuple[str, ...] = ()
+
+    def class_names(self) -> set[str]:
+        """The regions' classes, and those from which they are derived."""
+        return {name for r in self.regions for name in (r.name, *r.parents) if name}
 
     def as_classes(self, is_known: Callable[[str], object]) -> "Annotations":
         """The same, with each region of a derived class under its nearest parent that is known."""
@@ -85,6 +90,8 @@ def read_annotations(path: Path, canvas: Canvas | None) -> Annotations:
                 "for another tool's features, give --slide-folder."
             )
         objects = list(drawn_objects(text, canvas or Canvas()))
+    except UnknownOriginError as error:
+        raise InputError(f"{path} {error}") from error
     except _UNREADABLE + _MALFORMED as error:
         cause = str(error)
         if isinstance(error, RecursionError):

@@ -13,9 +13,8 @@ from patchlight.tiling.scale import written_number
 
 TILE_PX, LEVEL_STEP = 512, 4
 SCENES_IN_QUPATH = (
-    "Its scenes are read as one slide. QuPath, through Bio-Formats, opens each scene alone and "
-    "counts from its corner, so regions that go to or from QuPath are off by the scene's offset. "
-    "They match if QuPath opens it with OpenSlide 4.0.1."
+    "Its scenes are read as one slide. QuPath, through Bio-Formats, opens each scene alone, and "
+    "then shows exported regions off by the scene's offset. Open it with OpenSlide 4.0.1 there."
 )
 
 
@@ -46,13 +45,21 @@ class CziReader(Reader):
         self._plane = (first + end) // 2
         levels = max(1, math.ceil(math.log(max(width, height) / TILE_PX, LEVEL_STEP)))
         steps = [LEVEL_STEP**level for level in range(levels)]
-        note = f"Of {end - first} focal planes, only the middle one is read."
+        bounds = Box(0, 0, width, height)
+        notes = []
+        if end - first > 1:
+            notes.append(f"Of {end - first} focal planes, only the middle one is read.")
+        views = []
+        if len(scenes) > 1:
+            notes.append(SCENES_IN_QUPATH)
+            views = [bounds, *(Box(s.x - self._left, s.y - self._top, s.w, s.h) for s in scenes)]
         self.header = Header(
             format="zeiss",
             levels=tuple(Level(width // step, height // step, step) for step in steps),
-            bounds=Box(0, 0, width, height),
+            bounds=bounds,
             scales=_scales(metadata),
-            notes=(note,) * (end - first > 1) + (SCENES_IN_QUPATH,) * (len(scenes) > 1),
+            qupath_views=tuple(views),
+            notes=tuple(notes),
         )
         # The library opens a file whose compression it lacks, and fails only on its pixels.
         x, y, across, down = scenes[0] if scenes else self._file.total_bounding_rectangle

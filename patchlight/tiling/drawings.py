@@ -13,6 +13,8 @@ import shapely
 from defusedxml import ElementTree
 from numpy.typing import NDArray
 
+from patchlight.text import same_text
+from patchlight.tiling.qupath_origin import FULL_IMAGE, qupath_origin
 from patchlight.tiling.reader import Canvas
 
 DEEPEST_NESTING = 32
@@ -21,6 +23,8 @@ MOST_CROSSINGS = 1000
 _SIDES_AT_ONCE, _MEETINGS_A_SIDE = 16, 5
 # A line is an outline if its ends are no further apart than this share of its length.
 WIDEST_GAP = 0.05
+# Reviews and heatmaps that patchlight wrote have one of these keys, which QuPath does not keep.
+_OWN_KEYS = {"patchlight", "model_id"}
 _RULER = "line drawn as a ruler or arrow"
 # ImageScope numbers its kinds of region, and HALO names them.
 _TOOLS = {
@@ -143,20 +147,32 @@ def _is_closed(line: shapely.LineString) -> bool:
 
 
 def _qupath(text: str, canvas: Canvas) -> Iterator[Drawn]:
-    features = list(_features(json.loads(text), depth=0))
-    if features and "annotation" not in map(_kind, features):
+    document = json.loads(text)
+    features = list(_features(document, depth=0))
+    annotations = [feature for feature in features if _kind(feature) == "annotation"]
+    if features and not annotations:
         raise ValueError("it holds only detections or tiles, and no annotation")
-    for feature in features:
-        if _kind(feature) != "annotation":
-            yield "detection"
-            continue
-        properties = feature.get("properties") or {}
-        name, metadata = properties.get("classification"), dict(properties.get("metadata") or {})
-        if isinstance(name, dict):
-            name = name.get("name") or ": ".join(name.get("names", []))
-        shape = shapely.geometry.shape(feature["geometry"])
-        shifted = shapely.transform(shape, lambda points: points + canvas.qupath_corner)
-        yield _region(shifted, str(name or ""), id=str(feature.get("id", "")), metadata=metadata)
+    yield from ("detection" for feature in features if _kind(feature) != "annotation")
+    drawn = [feature for feature in annotations if not _is_full_image(feature)]
+    shapes = [shapely.geometry.shape(feature["geometry"]) for feature in drawn]
+    full_images = [shapely.geometry.shape(f["geometry"]) for f in annotations if _is_full_image(f)]
+    is_ours = isinstance(document, dict) and not _OWN_KEYS.isdisjoint(document)
+    origin = canvas.qupath_corner if is_ours else qupath_origin(canvas, shapes, full_images)
+    for feature, shape in zip(drawn, shapes, strict=True):
+        metadata = dict((feature.get("properties") or {}).get("metadata") or {})
+        shifted = shapely.transform(shape, lambda points: points + origin)
+        yield _region(shifted, _class(feature), id=str(feature.get("id", "")), metadata=metadata)
+
+
+def _class(feature: dict) -> str:
+    name = (feature.get("properties") or {}).get("classification")
+    if isinstance(name, dict):
+        name = name.get("name") or ": ".join(name.get("names", []))
+    return str(name or "")
+
+
+def _is_full_image(feature: dict) -> bool:
+    return same_text(_class(feature)) == same_text(FULL_IMAGE)
 
 
 def _features(document: Any, depth: int) -> Iterator[dict]:

@@ -34,9 +34,9 @@ DIRECT_VENDORS = ("aperio", "generic-tiff")
 # two, and cannot open the others. Version 4.0.1 gives a sparse TIFF some too.
 CROPPED_IN_QUPATH = ("leica", "mirax", "zeiss", "argos")
 _SPARSE = (
-    "QuPath counts from the corner of the whole canvas if its OpenSlide is 4.0.0, and so do the "
-    "regions that go to and from it here. With 4.0.1 it crops this slide to its scanned part, "
-    "which shifts them, unless the slide is added with the argument --no-crop."
+    "Exported regions count from the corner of the whole canvas, as QuPath does with OpenSlide "
+    "4.0.0. With 4.0.1 it crops this slide to its scanned part, which shifts them, unless the "
+    "slide is added with the argument --no-crop."
 )
 _NDPI_FOCAL_OFFSET = 65424
 _TIFF_UNITS = {"inch": 2, "centimeter": 3}
@@ -115,7 +115,14 @@ def _read_header(slide: openslide.OpenSlide) -> Header:
         *(int(properties.get(f"openslide.bounds-{k}") or v) for k, v in whole._asdict().items())
     )
     is_cropped = properties["openslide.vendor"] in CROPPED_IN_QUPATH
-    has_scenes = properties["openslide.vendor"] == "zeiss" and "openslide.region[1].x" in properties
+    scenes = _regions(properties) if properties["openslide.vendor"] == "zeiss" else []
+    views, notes = [], []
+    if len(scenes) > 1:
+        views = [bounds, *scenes]
+        notes.append(SCENES_IN_QUPATH)
+    elif any(bounds[:2]) and not is_cropped:
+        views = [whole, bounds]
+        notes.append(_SPARSE)
     return Header(
         format=properties["openslide.vendor"],
         levels=tuple(Level(width, height, downsample) for (width, height), downsample in sizes),
@@ -126,8 +133,17 @@ def _read_header(slide: openslide.OpenSlide) -> Header:
         icc_profile=slide.color_profile.tobytes() if slide.color_profile else None,
         qupath_corner=None if is_cropped else (0, 0),
         glass=_glass(properties, whole),
-        notes=(SCENES_IN_QUPATH,) * has_scenes + (_SPARSE,) * (any(bounds[:2]) and not is_cropped),
+        qupath_views=tuple(views),
+        notes=tuple(notes),
     )
+
+
+def _regions(properties: dict[str, str]) -> list[Box]:
+    regions: list[Box] = []
+    while f"openslide.region[{len(regions)}].x" in properties:
+        prefix = f"openslide.region[{len(regions)}]"
+        regions.append(Box(*(int(properties[f"{prefix}.{name}"]) for name in Box._fields)))
+    return regions
 
 
 def _refuse_deep_colour(slide: openslide.OpenSlide) -> None:

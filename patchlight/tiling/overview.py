@@ -57,10 +57,12 @@ class Overview:
     unreadable: NDArray[np.bool_] | None = None
     own_corner: tuple[int, int] | None = None
     glass: Glass | None = None
+    qupath_views: tuple[Box, ...] = ()
 
     @property
     def canvas(self) -> Canvas:
-        return Canvas(self.qupath_corner, None if self.is_blank else self.bounds, self.glass)
+        bounds = None if self.is_blank else self.bounds
+        return Canvas(self.qupath_corner, bounds, self.glass, self.qupath_views)
 
     @property
     def qupath_corner(self) -> tuple[int, int]:
@@ -87,13 +89,17 @@ class Overview:
         """The picture as the bytes of a JPEG file, and the rest as JSON values."""
         file = io.BytesIO()
         Image.fromarray(self.pixels).save(file, "JPEG", quality=88)
-        placement = {
+        placement: dict[str, object] = {
             "origin_px": list(self.origin_px),
             "downsample": self.downsample,
             "slide_mpp": self.slide_mpp,
             "bounds": list(self.bounds),
             "qupath_corner": list(self.qupath_corner),
-        } | ({"glass": list(self.glass)} if self.glass else {})
+        }
+        if self.glass:
+            placement["glass"] = list(self.glass)
+        if self.qupath_views:
+            placement["qupath_views"] = [list(view) for view in self.qupath_views]
         return np.frombuffer(file.getvalue(), np.uint8), placement
 
     @classmethod
@@ -112,6 +118,7 @@ class Overview:
             None,
             (left, top),
             tuple(placement["glass"]) if "glass" in placement else None,
+            tuple(Box(*view) for view in placement.get("qupath_views", ())),
         )
 
 

@@ -42,6 +42,7 @@ def build_overview(source: SquareReader, header: Header, slide_mpp: float) -> Ov
         unreadable,
         header.qupath_corner,
         header.glass,
+        header.qupath_views,
     )
 
 

@@ -42,11 +42,13 @@ class Canvas(NamedTuple):
     Attributes:
         bounds: The scanned area, if it is known.
         glass: NDP.view's origin, which is the middle of the glass, and its nanometres per pixel.
+        qupath_views: If QuPath can show the slide in several ways, each part that it may show.
     """
 
     qupath_corner: tuple[int, int] = (0, 0)
     bounds: Box | None = None
     glass: Glass | None = None
+    qupath_views: tuple[Box, ...] = ()
 
 
 class Level(NamedTuple):
@@ -73,6 +75,8 @@ class Header:
         scales: Every scale that it states, the most telling first.
         qupath_corner: Where QuPath's coordinates start, if not at the corner of the bounds.
         glass: As in a `Canvas`, if the slide is Hamamatsu's.
+        qupath_views: As in a `Canvas`.
+        other_scan_mpp: The scale of a further scan in the file, which is left out for that reason.
         notes: What was chosen or left out in reading it.
     """
 
@@ -85,6 +89,8 @@ class Header:
     icc_profile: bytes | None = None
     qupath_corner: tuple[int, int] | None = None
     glass: Glass | None = None
+    qupath_views: tuple[Box, ...] = ()
+    other_scan_mpp: float | None = None
     notes: tuple[str, ...] = ()
 
 

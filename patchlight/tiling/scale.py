@@ -78,33 +78,41 @@ def microns_in(unit: str) -> float:
     return _MICRONS.get(name.removesuffix("s"), math.nan)
 
 
-def scale_notes(header: Header) -> list[str]:
-    """A sentence if the header has believable scales that disagree."""
-    first, *others = (scale for scale in header.scales if _problem(scale, header) is None)
-    return [
-        f"The header states two scales: {first.x:.4g} µm per pixel, which is used, and "
-        f"{other.x:.4g} ({other.tag}). If the first is wrong, give the right one in an 'mpp' "
-        "column."
-        for other in others
-        if not math.isclose(first.x, other.x, rel_tol=2 * AXIS_TOLERANCE)
-    ][:1]
-
-
 def resolve_mpp(header: Header, given: float | None, fallback: float | None) -> tuple[float, str]:
     """The slide's scale and where it came from.
 
     `given` is for this slide alone and always wins. `fallback` is for a whole batch, so it stands
-    in only where the header has nothing believable.
+    in only where the header has nothing believable, or contradicts itself.
     """
     if given is not None:
         return _checked_by_size(given, header), "given"
     problems = {scale: _problem(scale, header) for scale in header.scales}
-    if believable := [scale for scale, problem in problems.items() if problem is None]:
+    believable = [scale for scale, problem in problems.items() if problem is None]
+    if believable:
+        problem = _contradiction(believable, header)
+    else:
+        problem = next(iter(problems.values()), "The slide states no scale.")
+    if problem is None:
         return _square_pixel_mpp(believable[0]), "header"
-    problem = next(iter(problems.values()), "The slide states no scale.")
     if fallback is None:
         raise ScaleError(f"{problem} {_HOW_TO_GIVE}")
     return _checked_by_size(fallback, header), "fallback"
+
+
+def _contradiction(believable: list[StatedScale], header: Header) -> str | None:
+    first, *others = believable
+    for other in others:
+        if not math.isclose(first.x, other.x, rel_tol=2 * AXIS_TOLERANCE):
+            return (
+                f"The slide states two scales, {first.x:.4g} µm per pixel ({first.tag}) and "
+                f"{other.x:.4g} ({other.tag}), and nothing shows which is right."
+            )
+    if header.other_scan_mpp:
+        return (
+            f"The file has scans at two scales, {first.x:.4g} and {header.other_scan_mpp:.4g} µm "
+            "per pixel. Export each to a file of its own, or have the largest read alone."
+        )
+    return None
 
 
 def _problem(scale: StatedScale, header: Header) -> str | None:

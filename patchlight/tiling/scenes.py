@@ -36,6 +36,9 @@ class _Scenes(Reader):
             first,
             levels=tuple(Level(round(width / step), round(height / step), step) for step in steps),
             bounds=Box(0, 0, width, height),
+            qupath_views=tuple(
+                Box(left, 0, *size) for left, size in zip(lefts, sizes, strict=True)
+            ),
             notes=(note, *first.notes),
         )
 

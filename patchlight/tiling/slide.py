@@ -15,7 +15,7 @@ from patchlight.tiling.overview_reading import build_overview
 from patchlight.tiling.reader import UNKNOWN_CAUSE, Box, Canvas, Header, Pixels
 from patchlight.tiling.region import Region
 from patchlight.tiling.sampling import choose_sampling
-from patchlight.tiling.scale import resolve_mpp, scale_notes
+from patchlight.tiling.scale import resolve_mpp
 from patchlight.tiling.squares import SquareReader, Squares
 
 # A whole-mount slide of 200 by 150 mm at 20x has 120 gigapixels.
@@ -75,8 +75,7 @@ class Slide:
     @property
     def notes(self) -> tuple[str, ...]:
         """What was chosen or left out in reading the file, in sentences."""
-        is_stated = self.mpp_source == "header"
-        return (*self._header.notes, *(scale_notes(self._header) if is_stated else ()))
+        return self._header.notes
 
     @property
     def has_icc_profile(self) -> bool:
@@ -137,7 +136,8 @@ def header_of(slide: Slide) -> Header:
 
 
 def canvas_of(slide: Slide) -> Canvas:
-    return Canvas(slide.qupath_corner, slide.bounds, slide._header.glass)
+    header = slide._header
+    return Canvas(slide.qupath_corner, slide.bounds, header.glass, header.qupath_views)
 
 
 def stored_pixels(slide: Slide, downsample: float) -> float:

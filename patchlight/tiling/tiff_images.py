@@ -12,9 +12,11 @@ import tifffile
 from patchlight.errors import SlideError
 from patchlight.text import count
 from patchlight.tiling.reader import StatedScale
-from patchlight.tiling.scale import microns_in, tiff_scales, written_number
+from patchlight.tiling.scale import PLAUSIBLE_MPP, microns_in, tiff_scales, written_number
 from patchlight.tiling.stored_tiles import JPEG
 
+# Scanners take overviews with a 4x objective at most.
+_FINEST_OVERVIEW_MPP = 1.5
 _PHOTOGRAPH = re.compile(r"\b(label|macro|overview|thumbnail|preview)", re.IGNORECASE)
 _COLOUR_NAMES = {
     name: k for k, colour in enumerate(("red", "green", "blue")) for name in (colour, colour[0])
@@ -32,32 +34,50 @@ class TiffImage:
     notes: tuple[str, ...]
 
 
-def slide_images(tiff: tifffile.TiffFile) -> tuple[list[TiffImage], tuple[str, ...]]:
-    """The scanned regions, the largest first, and a note on any that may be a label."""
+@dataclass(frozen=True)
+class LeftOut:
+    """Of the images that are not read: a note, and the scale of one that is plainly a scan."""
+
+    notes: tuple[str, ...]
+    scan_mpp: float | None
+
+
+def slide_images(tiff: tifffile.TiffFile) -> tuple[list[TiffImage], LeftOut]:
+    """The scanned regions, the largest first, and what is left out."""
     described = ElementTree.fromstring(tiff.ome_metadata or "<x/>").findall("{*}Image")
     if len(described) != len(tiff.series):
         described = [_by_size(described, series) for series in tiff.series]
     pairs = sorted(zip(tiff.series, described, strict=True), key=lambda pair: -_area(pair[0]))
-    images, unsure = [_image(*pairs[0])], 0
+    images = [_image(*pairs[0])]
+    unsure = 0
+    scan_mpp = None
     for place, (series, ome) in enumerate(pairs[1:], 1):
         is_reduced = any(_is_reduced(series, larger) for larger, _ in pairs[:place])
         if _is_photograph(series) or is_reduced:
             continue
         scales, main = _scales(series, ome), images[0].scales
-        if (
-            scales
-            and main
-            and math.isclose(scales[0].x, main[0].x, rel_tol=0.01)
-            and _is_colour(series)
-        ):
+        if not (scales and main and _is_colour(series)):
+            unsure += 1
+        elif math.isclose(scales[0].x, main[0].x, rel_tol=0.01):
             images.append(_image(series, ome))
         else:
             unsure += 1
+            if _is_another_scan(series, scales[0].x, pairs[0][0], main[0].x):
+                scan_mpp = scales[0].x
     note = (
         f"Beside the largest, the file has {count(unsure, 'image')} of another or no scale, left "
         "out as a label or overview. Export any that is tissue to a file of its own."
     )
-    return images, (note,) if unsure else ()
+    return images, LeftOut((note,) if unsure else (), scan_mpp)
+
+
+def _is_another_scan(
+    series: tifffile.TiffPageSeries, mpp: float, main: tifffile.TiffPageSeries, main_mpp: float
+) -> bool:
+    """Whether it is too fine for a label or overview, and no coarser copy of the main image."""
+    width_um = series.keyframe.imagewidth * mpp
+    is_copy = math.isclose(width_um, main.keyframe.imagewidth * main_mpp, rel_tol=0.1)
+    return PLAUSIBLE_MPP[0] <= mpp < _FINEST_OVERVIEW_MPP and not is_copy
 
 
 def is_plain(tiff: tifffile.TiffFile) -> bool:

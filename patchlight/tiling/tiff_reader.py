@@ -25,23 +25,23 @@ from patchlight.tiling.stored_tiles import (
     decodes_directly,
     direct_tiles,
 )
-from patchlight.tiling.tiff_images import TiffImage, slide_images
+from patchlight.tiling.tiff_images import LeftOut, TiffImage, slide_images
 
 
 def open_tiff(path: Path) -> Reader:
     with tifffile.TiffFile(path) as tiff:
-        images, notes = slide_images(tiff)
+        images, left_out = slide_images(tiff)
         for page in (page for image in images for level in image.levels for page in level):
             check_fits_in_memory(
                 page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
             )
             page.decode  # noqa: B018  Builds the cached decoder while the file is open.
         format = "ome-tiff" if tiff.is_ome else "tiff"
-        return side_by_side([TiffReader(path, image, format, notes) for image in images])
+        return side_by_side([TiffReader(path, image, format, left_out) for image in images])
 
 
 class TiffReader(Reader):
-    def __init__(self, path: Path, image: TiffImage, format: str, notes: tuple[str, ...]) -> None:
+    def __init__(self, path: Path, image: TiffImage, format: str, left_out: LeftOut) -> None:
         self._planes, base = image.levels, image.levels[0][0]
         self.header = Header(
             format=format,
@@ -49,7 +49,8 @@ class TiffReader(Reader):
             bounds=Box(0, 0, base.imagewidth, base.imagelength),
             scales=image.scales,
             icc_profile=base.iccprofile,
-            notes=(*image.notes, *notes),
+            other_scan_mpp=left_out.scan_mpp,
+            notes=(*image.notes, *left_out.notes),
         )
         self._file = SharedFile(path)
 

@@ -96,12 +96,29 @@ def test_every_spelling_of_a_scale(tmp_path, description, per_unit, tile):
         assert (slide.mpp, slide.notes) == (pytest.approx(0.25), ())
 
 
-def test_two_scales_that_disagree_are_reported(tmp_path):
+def test_two_scales_that_disagree_are_refused_until_one_is_given(tmp_path):
     tifffile.imwrite(
         tmp_path / "a.ome.tif", PIXELS, metadata=SCALE, resolution=(4e4, 4e4), resolutionunit=3
     )
-    with Slide(tmp_path / "a.ome.tif") as slide:
-        assert "0.5 µm per pixel, which is used, and 0.25" in slide.notes[0]
+    with pytest.raises(SlideError, match=r"two scales, 0\.5 .* and 0\.25 .*--slide-mpp"):
+        Slide(tmp_path / "a.ome.tif")
+    for given in ({"mpp": 0.25}, {"fallback_mpp": 0.25}):
+        with Slide(tmp_path / "a.ome.tif", **given) as slide:
+            assert slide.mpp == 0.25
+
+
+@pytest.mark.parametrize(("other_mpp", "is_refused"), [(0.25, True), (3.4, False), (0.768, False)])
+def test_a_second_scan_at_another_scale_is_refused_but_no_overview_or_copy(
+    tmp_path, other_mpp, is_refused
+):
+    with tifffile.TiffWriter(path := tmp_path / "a.ome.tif") as tiff:
+        tiff.write(PIXELS, metadata=SCALE)
+        tiff.write(PIXELS[:333, :500], metadata=dict.fromkeys(SCALE, other_mpp))
+    if is_refused:
+        with pytest.raises(SlideError, match="scans at two scales"):
+            Slide(path)
+    with Slide(path, fallback_mpp=0.5 if is_refused else None) as slide:
+        assert (slide.size_px, slide.mpp) == ((768, 512), 0.5)
 
 
 @pytest.mark.parametrize(
