@@ -24,6 +24,7 @@ from patchlight.models.encoders.slide_catalog import SLIDE_PRESETS
 from patchlight.models.encoders.slide_source import require_trust
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.drawn_files import check_drawn_files
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.supervisor import Setup
 from patchlight.progress import Progress
@@ -32,6 +33,12 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.replacement import finish_replacement
 from patchlight.store.settings import Settings
 from patchlight.text import listing
+
+_ANNOTATION_SOURCES = {
+    "roi_class": ("roi",),
+    "annotation_class": ("annotations",),
+    "annotation_value": ("roi", "annotations"),
+}
 
 
 def as_path(path: AnyPath) -> Path:
@@ -67,7 +74,23 @@ def settings_for(
             f"It has {listing(accepted.__annotations__, 40)}."
         )
     file = None if config is None else as_path(config)
-    return resolve_settings(given, file, folder, defaults, not_inherited)
+    settings = resolve_settings(given, file, folder, defaults, not_inherited)
+    _require_annotation_files(settings, given, accepted.__annotations__)
+    return settings
+
+
+def _require_annotation_files(
+    settings: Settings, given: Mapping[str, Any], accepted: Collection[str]
+) -> None:
+    """Refuse an option that chooses among annotations if the command is given none."""
+    for name, sources in _ANNOTATION_SOURCES.items():
+        offered = [source for source in sources if source in accepted]
+        is_asked = given.get(name) and getattr(settings, name)
+        if is_asked and offered and not any(getattr(settings, source) for source in offered):
+            raise InputError(
+                f"{flag(name)} is about annotations, and there are none. Give them with "
+                f"{' or '.join(map(flag, offered))}."
+            )
 
 
 def require_named_encoder(
@@ -126,11 +149,13 @@ def slide_batch(
     progress: Progress,
     *,
     need_labels: bool = False,
+    trained_classes: Collection[str] = (),
 ) -> SlideBatch:
     paths = find_slides(as_path(slides))
     table = None
     if labels is not None:
         table = labels_for(labels, paths, settings, need_labels=need_labels)
+    check_drawn_files(folder, paths, settings, trained_classes)
     passed_over = passed_over_slides(paths, table, settings)
     paths = {slide: path for slide, path in paths.items() if slide not in passed_over}
     share = None

@@ -27,6 +27,7 @@ from patchlight.commands.keywords import AnyPath, AnyTable, RunKeywords
 from patchlight.errors import InputError
 from patchlight.pipeline.evaluation.confounders import site_warnings
 from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.drawn_files import check_drawn_files
 from patchlight.pipeline.extraction.estimate import estimate_extraction
 from patchlight.pipeline.extraction.slide_notes import (
     enlargement_note,
@@ -116,6 +117,7 @@ def check_inputs(
     paths = {slide: path for slide, path in named if slide not in left_out}
     with tempfile.TemporaryDirectory() as scratch:
         folder = OutputFolder(Path(scratch))
+        _attempt(report, lambda: check_drawn_files(folder, dict(named), settings))
         batch = SlideBatch(folder, paths, table, settings, progress)
         outcomes = _attempt(report, batch.read_headers) or {}
         report.failed.update({s: o.reason for s, o in outcomes.items() if o.status == "failed"})

@@ -31,6 +31,7 @@ from patchlight.models.encoders.weights import find_weights
 from patchlight.models.own_code import import_own_code
 from patchlight.pipeline.extraction.batch import stored_recipe
 from patchlight.pipeline.prediction.job import PredictionJob
+from patchlight.pipeline.prediction.regions import require_roi_option
 from patchlight.pipeline.training.request import Request
 from patchlight.progress import Progress, silent
 from patchlight.store.config import write_stage_config
@@ -94,6 +95,7 @@ def submit(
     elif model and info:
         job = PredictionJob(folder, model, info, rows, resolved, progress)
         job.check()
+        require_roi_option(info, resolved)
         job.check_origin(Origin.of(require_recipe_of(info).model_copy(update=resolved.pixels())))
     elif rows:
         log.warning("%s has no 'label' column, so nothing is trained. See --target.", rows.source)

@@ -49,11 +49,14 @@ class Given:
 
 @dataclass(frozen=True)
 class ForeignFile(StoredFeatures):
+    """`cohort_side_um` is the one size of all the cohort's patches, which its model records."""
+
     path: Path
     rows: int
     dimensions: int
     stated: Stated
     given: Given = field(default_factory=Given)
+    cohort_side_um: float | None = None
 
     @classmethod
     def open(cls, path: Path, patch_file: Path | None = None) -> "ForeignFile":
@@ -85,12 +88,24 @@ class ForeignFile(StoredFeatures):
 
     @property
     def origin(self) -> Origin:
-        names = ("encoder", "side_um", "magnification", "patch_size")
+        names = ("encoder", "magnification", "patch_size")
         return Origin(
             dimensions=self.dimensions,
             vectors="for each slide" if self.stated.is_slide_vector else "for each patch",
+            side_um=self.stated.side_um or self.cohort_side_um,
             **{name: getattr(self.stated, name) for name in names},
         )
+
+    @property
+    def side_um(self) -> float | None:
+        """The side of a patch on the glass, if the file or the user says enough to tell."""
+        stated, given = self.stated, self.given
+        if stated.side_um:
+            return stated.side_um
+        if stated.magnification and stated.patch_size:
+            return stated.patch_size * 10 / stated.magnification
+        footprint_px = stated.footprint_px or given.footprint_px
+        return footprint_px * given.mpp if footprint_px and given.mpp else None
 
     @cached_property
     def content_id(self) -> str:

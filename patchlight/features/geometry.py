@@ -13,17 +13,23 @@ from patchlight.errors import SlideError
 from patchlight.features.cache import FeatureFile, finished
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.foreign import ForeignFile, Given
+from patchlight.features.patch_sizes import with_one_size
 from patchlight.features.stored import StoredFeatures
 from patchlight.store.outcomes import Outcome, printable
+from patchlight.store.recipe import Origin
 from patchlight.store.settings import Settings
 from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
 
 
-def with_geometry(features: FeatureSet, labels: Labels | None, settings: Settings) -> FeatureSet:
-    """The same as `located_features`, with notes on what their heatmaps will lack."""
+def with_geometry(
+    features: FeatureSet, labels: Labels | None, settings: Settings, model: Origin | None = None
+) -> FeatureSet:
+    """As `located_features`, to train on or for a `model`. Patches of another size are refused."""
     located = located_features(features, labels, settings)
+    used = labels.labelled(located.files) if labels and model is None else located.files
+    located = with_one_size(located, used, model)
     _note_limits(located)
     return located
 

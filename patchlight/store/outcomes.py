@@ -16,8 +16,9 @@ Status = Literal["done", "no_tissue", "failed", "excluded", "pending"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 
 # Slides that an earlier tissue detector has tiled keep their patches, unless --retile is given.
-# Version 2 found tissue in another way, and version 3 reads more of --roi.
-DETECTOR_VERSION = 3
+# Version 2 found tissue in another way, and version 3 reads more of --roi. Version 4 refuses two
+# scales, and records the ways in which QuPath may show a slide.
+DETECTOR_VERSION = 4
 
 
 class Outcome(Record):
@@ -29,6 +30,7 @@ class Outcome(Record):
             encoder's errors as crashes.
         precision: What the encoder computed in.
         features_from: Where its features are, if not in this folder.
+        features_id: Identifies the features that `predict` was given, if `inputs` does not.
         scanner: Its maker, model and serial number, as far as the header states them.
         detector: The version of the detector that found its tissue.
         notes: What was done with its file, and what is doubtful about its tissue.
@@ -57,7 +59,13 @@ class Outcome(Record):
     roi_path: str = ""
     mask_path: str = ""
     features_from: str = ""
+    features_id: str = ""
     inputs: SlideInputs | None = None
+
+    @property
+    def scan_id(self) -> str:
+        """Tells two scans of one name apart. It is empty if the file was never read."""
+        return self.inputs.fingerprint if self.inputs else self.features_id
 
     def with_status(self, status: Status, reason: str = "", **facts: object) -> "Outcome":
         return self.model_copy(update={"status": status, "reason": reason, **facts})

@@ -37,6 +37,7 @@ from patchlight.tiling.annotations import (
     unused_notes,
 )
 from patchlight.tiling.label_masks import read_regions
+from patchlight.tiling.named_classes import require_classes
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +133,7 @@ def patch_metrics(
         raise InputError(next(iter(unreadable.values())))
     slides = {name: slide.merged(annotation_classes) for name, slide in slides.items()}
     marking = _marking_class(slides, next(iter(annotation_classes), None), positive, task.outputs)
+    require_classes("--annotation-class", annotation_classes, drawn, annotations)
     # In a positive slide with nothing marked, no patch is known to be negative.
     unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
     notes = unused_notes(drawn)

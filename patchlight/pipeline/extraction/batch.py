@@ -14,6 +14,11 @@ from patchlight.features.feature_set import FeatureSet, folder_features, vectors
 from patchlight.models.encoders.catalog import is_general_purpose
 from patchlight.pipeline.extraction.node import NodeWorkers, Workers
 from patchlight.pipeline.extraction.plan import plan_slides
+from patchlight.pipeline.extraction.reused_names import (
+    guard_features,
+    guard_predictions,
+    withdraw_predictions,
+)
 from patchlight.pipeline.extraction.slide_notes import enlargement_note, mixed_profiles_note
 from patchlight.pipeline.extraction.supervisor import Setup, Step
 from patchlight.pipeline.extraction.tally import Tally
@@ -91,8 +96,11 @@ class SlideBatch:
         recipe = stored_recipe(self.folder, self.settings)
         to_do = self.slides if self.share is None else {s: self.slides[s] for s in self.share}
         planned = plan_slides(self.folder, to_do, self.labels, self.settings)
+        turned_away, replaced = guard_predictions(self.folder, planned, self.settings.overwrite)
+        planned = [outcome for outcome in planned if outcome.slide not in turned_away]
+        guard_features(self.folder, [o for o in planned if o.slide not in replaced])
         jobs = [outcome for outcome in planned if outcome.status == "pending"]
-        outcomes = {outcome.slide: outcome for outcome in planned}
+        outcomes = {outcome.slide: outcome for outcome in planned} | turned_away
         # Only loading an encoder tells whether another name means the same one.
         is_renamed = encode and recipe is not None and recipe.encoder != self.settings.encoder
         with ExitStack() as stack:
@@ -101,7 +109,7 @@ class SlideBatch:
                 recipe = self._agreed(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
-            self._record(planned)
+            self._record(planned, replaced)
             stack.callback(write_slides_table, self.folder)
             if jobs and encode and is_general_purpose(self.settings.encoder):
                 log.info(_GENERAL_ENCODER, self.settings.encoder)
@@ -136,13 +144,14 @@ class SlideBatch:
             require_recipe(stored, loaded, str(self.folder.root), _NEW_FOLDER)
         return loaded or stored
 
-    def _record(self, planned: list[Outcome]) -> None:
+    def _record(self, planned: list[Outcome], replaced: list[str]) -> None:
         def store(outcome: Outcome) -> None:
             path = self.folder.outcome(outcome.slide)
             if outcome.status != "pending" or path.exists():
                 outcome.save(path)
 
         migrate_predictions(self.folder)
+        withdraw_predictions(self.folder, replaced)
         write_stage_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)
         map_files(store, planned)

@@ -1,7 +1,6 @@
 """Deciding, from the files alone, which slides are finished and which need work."""
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,19 +8,17 @@ from pathlib import Path
 from patchlight.cohort.discovery import find_annotations, fingerprint
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import map_files
-from patchlight.errors import InputError, SlideError
+from patchlight.errors import SlideError
 from patchlight.features.cache import FeatureFile, finished
 from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome, printable
 from patchlight.store.recipe import SlideInputs, TissueChoice
 from patchlight.store.records import load_record
 from patchlight.store.settings import Settings
-from patchlight.tiling.dicom import series_files
 from patchlight.tiling.label_masks import is_mask
 
-log = logging.getLogger(__name__)
-
 MOST_CRASHES = 3
+_EXCLUDED = "The label table excludes it."
 
 
 def plan_slides(
@@ -32,8 +29,6 @@ def plan_slides(
         find_annotations(settings.roi, bool(settings.annotation_value)) if settings.roi else {}
     )
     masks = find_annotations(settings.masks) if settings.masks else {}
-    if masks and masks.keys().isdisjoint(slides) and not settings.shard:
-        log.warning("No file in --masks is named after one of these slides.")
 
     def plan(name: str) -> Outcome:
         roi, mask = (printable(files[name]) if name in files else "" for files in (regions, masks))
@@ -64,27 +59,30 @@ def current_features(folder: OutputFolder, job: Outcome, settings: Settings) -> 
 
 def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: Settings) -> Outcome:
     earlier = load_record(Outcome, folder.outcome(job.slide)) or job
-    # With no table, what an earlier table said of this slide still stands.
-    given_mpp = earlier.inputs.given_mpp if earlier.inputs else None
-    is_excluded = earlier.status == "excluded"
-    if labels is not None:
-        row = labels.rows.get(job.slide)
-        given_mpp, is_excluded = (row.mpp, row.exclude) if row else (None, False)
-    if is_excluded:
-        return job.with_status("excluded", "The label table excludes it.", inputs=earlier.inputs)
-    if settings.roi and not job.roi_path:
-        return job.with_status(
-            "failed", f"--roi has no {job.slide}.geojson, .xml or mask. Annotate or exclude it."
-        )
+    row = labels.rows.get(job.slide) if labels else None
     try:
-        inputs = _inputs(job, given_mpp, settings)
+        inputs = _inputs(job, settings)
     except OSError as error:
+        stays_excluded = labels is None and earlier.status == "excluded"
+        if stays_excluded or (row and row.exclude):
+            return job.with_status("excluded", _EXCLUDED, inputs=earlier.inputs)
         return job.with_status(
             "failed", f"The file cannot be read: {error.strerror}. Check the path."
         )
-    if labels is None and earlier.inputs and earlier.inputs.fingerprint != inputs.fingerprint:
-        inputs = inputs.model_copy(update={"given_mpp": None})  # That was another file's scale.
-    _refuse_namesake(earlier, job.path, inputs)
+    is_same_file = earlier.scan_id in ("", inputs.fingerprint)
+    given_mpp, is_excluded = (row.mpp, row.exclude) if row else (None, False)
+    if labels is None and is_same_file:
+        # What an earlier table said of this file still stands. Another file inherits none of it.
+        given_mpp = earlier.inputs.given_mpp if earlier.scan_id and earlier.inputs else None
+        is_excluded = earlier.status == "excluded"
+    inputs = inputs.model_copy(update={"given_mpp": given_mpp})
+    if is_excluded:
+        # The earlier inputs vouch for stored features, which another table may want.
+        kept = earlier.inputs if is_same_file and earlier.inputs else inputs
+        return job.with_status("excluded", _EXCLUDED, inputs=kept)
+    if settings.roi and not job.roi_path:
+        reason = f"--roi has no {job.slide}.geojson, .xml or mask. Annotate or exclude it."
+        return job.with_status("failed", reason, inputs=inputs)
     job = job.with_status("pending", inputs=inputs)
     is_same = earlier.inputs is not None and earlier.inputs.still_hold(inputs)
     known = (
@@ -124,31 +122,15 @@ def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
     return digest.hexdigest()
 
 
-def _inputs(job: Outcome, given_mpp: float | None, settings: Settings) -> SlideInputs:
+def _inputs(job: Outcome, settings: Settings) -> SlideInputs:
     values = settings.annotation_value if is_mask(Path(job.roi_path)) else ()
     return SlideInputs(
         fingerprint=fingerprint(Path(job.path)),
         roi_sha256=_sha256(job.roi_path, (*settings.roi_class, *values)),
         mask_sha256=_sha256(job.mask_path),
-        given_mpp=given_mpp,
+        given_mpp=None,
         fallback_mpp=settings.slide_mpp,
         mpp=settings.mpp,
         patch_size=settings.patch_size,
         tissue=TissueChoice(**settings.model_dump(include=set(TissueChoice.model_fields))),
     )
-
-
-def _refuse_namesake(earlier: Outcome, path: str, inputs: SlideInputs) -> None:
-    """A changed file is done again, but another file of the same name must not replace it."""
-    if earlier.status != "done" or earlier.inputs is None or earlier.path == path:
-        return
-    if len(series_files(Path(path), [Path(earlier.path)])) > 1:
-        return  # A finer level of a DICOM slide has arrived.
-    if earlier.inputs.fingerprint == inputs.fingerprint:
-        return
-    if Path(earlier.path).exists():
-        raise InputError(
-            f"The output folder already holds the slide '{earlier.slide}', from {earlier.path}, "
-            f"and {path} is another file. Rename one, or choose another folder with --out."
-        )
-    log.warning("%s takes the place of %s, as the slide '%s'.", path, earlier.path, earlier.slide)

@@ -11,6 +11,7 @@ from pathlib import Path
 from patchlight.cohort.discovery import files_of, fingerprint
 from patchlight.concurrency import map_files
 from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.reused_names import TurnedAway
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, forget_slides, printable, read_outcomes
 from patchlight.text import count, listing
@@ -29,7 +30,7 @@ Stamps = dict[Path, tuple[int, int, int]]
 def extract_arrived(
     batch: SlideBatch, extract: Callable[[SlideBatch], Mapping[str, Outcome]]
 ) -> tuple[dict[str, Outcome], dict[str, Outcome]]:
-    """The outcomes to predict from, and the pending ones of the slides that wait.
+    """The outcomes to predict from, and those of the slides that wait or are turned away.
 
     A slide that is being copied over a finished one keeps that one's result meanwhile.
     """
@@ -39,6 +40,7 @@ def extract_arrived(
     others = {slide: path for slide, path in batch.slides.items() if slide not in copying}
     earlier = read_outcomes(batch.folder)
     outcomes = dict(extract(replace(batch, slides=others, share=arrived)))
+    turned_away = {s: outcome for s, outcome in outcomes.items() if isinstance(outcome, TurnedAway)}
     _forget_vanished(batch.folder, earlier, batch.slides)
     touched = [slide for slide, now in _stamps(arrived).items() if _differ(stamps[slide], now)]
     overtaken = [slide for slide in touched if _is_overtaken(outcomes[slide], earlier.get(slide))]
@@ -49,8 +51,16 @@ def extract_arrived(
             "for %d minutes fails.",
             *(count(len(waiting), "slide"), listing(sorted(waiting)), STALLED_S // 60),
         )
-    kept = {slide for slide in copying if slide in earlier and earlier[slide].status == "done"}
-    return outcomes | {s: outcome for s, outcome in waiting.items() if s not in kept}, waiting
+    kept = {slide for slide in copying if _has_result(batch.folder, earlier.get(slide))}
+    kept |= turned_away.keys()
+    to_predict = {s: outcome for s, outcome in (outcomes | waiting).items() if s not in kept}
+    return to_predict, {**turned_away, **waiting}
+
+
+def _has_result(folder: OutputFolder, earlier: Outcome | None) -> bool:
+    if earlier is None:
+        return False
+    return earlier.status == "done" or folder.prediction(earlier.slide).exists()
 
 
 def _is_overtaken(outcome: Outcome, earlier: Outcome | None) -> bool:

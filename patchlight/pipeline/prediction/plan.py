@@ -12,6 +12,7 @@ from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, reopened_features
 from patchlight.features.geometry import with_geometry
+from patchlight.pipeline.extraction.reused_names import PATIENT_CHANGED
 from patchlight.pipeline.prediction.heatmap_files import needs_drawing
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
@@ -61,19 +62,18 @@ def plan_patients(
     patient_of = _patients(features, stored, labels)
     touched = {patient_of[slide] for slide in features.files}
     touched |= {stored[s].patient for s in features.outcomes if s in stored}
+    touched |= {p.patient for p in stored.values() if p.inputs_digest == PATIENT_CHANGED}
     others = [s for s in stored if s not in features.outcomes and patient_of[s] in touched]
-    outcomes = read_outcomes(folder) if others else {}
-    others = [slide for slide in others if slide in outcomes and outcomes[slide].status == "done"]
-    companions = reopened_features(
-        folder, map(outcomes.__getitem__, others), settings.slide_encoder
-    )
-    if lost := [slide for slide in others if slide not in companions.files]:
-        raise InputError(
-            f"{folder.root} has other slides of the same patients, whose features are no longer "
-            f"where they were: {listing(lost)}. Give all of a patient's slides together, or choose "
-            "another folder with --out."
-        )
-    companions = with_geometry(companions, None, settings) if info.needs_positions else companions
+    companions = _companions(folder, others, settings)
+    if lost := [slide for slide in companions.outcomes if slide not in companions.files]:
+        # These patients cannot be scored again, which does no harm if nothing about them is new.
+        settled = {patient_of[slide] for slide in lost} - _changed(features, stored, patient_of)
+        _refuse_lost(folder, [slide for slide in lost if patient_of[slide] not in settled])
+        features = features.only([s for s in features.files if patient_of[s] not in settled])
+        companions = companions.only([s for s in companions.files if patient_of[s] not in settled])
+    others = list(companions.files)
+    if info.needs_positions:
+        companions = with_geometry(companions, None, settings, info.origin)
     joined = FeatureSet(
         {**features.outcomes, **companions.outcomes}, {**features.files, **companions.files}
     )
@@ -99,6 +99,34 @@ def plan_patients(
         patient: slides for patient, slides in patients.items() if not is_current(patient, slides)
     }
     return replace(plan, patients=waiting)
+
+
+def _companions(folder: OutputFolder, slides: list[str], settings: Settings) -> FeatureSet:
+    """Slides of earlier commands. One has no features if its file now holds another scan's."""
+    outcomes = read_outcomes(folder) if slides else {}
+    done = {s: outcomes[s] for s in slides if s in outcomes and outcomes[s].status == "done"}
+    files = reopened_features(folder, done.values(), settings.slide_encoder).files
+    same = {s: file for s, file in files.items() if done[s].scan_id in ("", file.slide_id)}
+    return FeatureSet(done, same)
+
+
+def _changed(
+    features: FeatureSet, stored: Mapping[str, SlidePrediction], patient_of: Mapping[str, str]
+) -> set[str]:
+    """The patients who have gained or lost a slide."""
+    before = {slide: stored[slide].patient for slide in features.outcomes if slide in stored}
+    now = {slide: patient_of[slide] for slide in features.files}
+    changed = {patient for _, patient in before.items() ^ now.items()}
+    return changed | {p.patient for p in stored.values() if p.inputs_digest == PATIENT_CHANGED}
+
+
+def _refuse_lost(folder: OutputFolder, lost: list[str]) -> None:
+    if lost:
+        raise InputError(
+            f"{folder.root} has other slides of the same patients, whose features are no longer "
+            f"where they were: {listing(lost)}. Give all of a patient's slides together, or choose "
+            "another folder with --out."
+        )
 
 
 def _patients(

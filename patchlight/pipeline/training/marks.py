@@ -31,7 +31,8 @@ from patchlight.tiling.annotations import (
     known_shares,
     unused_notes,
 )
-from patchlight.tiling.label_masks import read_regions
+from patchlight.tiling.label_masks import is_mask, read_regions
+from patchlight.tiling.named_classes import mask_classes, require_classes
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +66,11 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
     names = {region.name or "" for file in files for region in file.regions}
     if not names and settings.annotation_value:
         raise InputError(f"No mask in {settings.annotations} has a value of --annotation-value.")
+    require_classes("--annotation-class", settings.annotation_class, files, settings.annotations)
+    has_masks = any(map(is_mask, _files(slides, settings).values()))
+    if has_masks and not settings.roi:  # The masks of --roi may use other values.
+        wanted = mask_classes(settings.annotation_value)
+        require_classes("--annotation-value", wanted, files, settings.annotations)
     if not classes:
         raise InputError(
             f"No region in {settings.annotations} has one of the classes "
