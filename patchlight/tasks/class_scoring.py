@@ -1,6 +1,6 @@
 """The measures of a classification."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from patchlight.tasks.calibration import softmax
 from patchlight.tasks.class_metrics import average_precision, binary_auroc
 from patchlight.tasks.estimates import estimate
 from patchlight.tasks.intervals import Share, Statistic
-from patchlight.tasks.regressions import linear
+from patchlight.tasks.regressions import Fit, linear
 from patchlight.tasks.scoring import LabelledPredictions, Scoring, mean_of_known
 
 
@@ -114,7 +114,7 @@ class ClassScoring(Scoring):
             name: (1.0 * (labelled.targets == k), odds[:, k]) for name, k in self._drawn.items()
         }
 
-    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Fit:
         return linear(rows.targets, columns, rows.patients, is_logistic=True)
 
     @property

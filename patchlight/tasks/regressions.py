@@ -1,47 +1,192 @@
-"""The regressions that a paper reports, from statsmodels. Each is None if it cannot be fitted."""
+"""The regressions that a paper reports, from statsmodels, and why a term has no estimate."""
 
+import math
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.store.metrics import Interval
+from patchlight.text import count
+
 FEWEST_EVENTS = 5
 # Of a standardised column. A coefficient with a larger standard error has run off to infinity.
 LARGEST_ERROR = 10
+# This penalty stops such a coefficient before it overflows, and is too small to move the others.
+RIDGE = 1e-6
+# If patients' log hazards lie further apart, the likelihood's derivatives underflow.
+WIDEST_LOG_HAZARDS = 300
+# A column with a smaller share of information of its own repeats the columns before it.
+LEAST_OWN_INFORMATION = 1e-8
+REPEATS = (
+    "it repeats other terms, or does not vary among the patients who are compared. Leave out one "
+    "of the columns that hold the same information"
+)
+SEPARATES = (
+    "the estimate is infinite, because the outcome is predicted without error, as in a group "
+    "with no events (separation). Merge such a group with another by --recode"
+)
+DIVERGED = "the fit did not converge"
 
 
-def cox(targets: NDArray, columns: NDArray, strata: NDArray | None = None) -> Any:
-    from statsmodels.duration.hazard_regression import PHReg
+@dataclass(frozen=True)
+class Coefficient:
+    value: float
+    interval: Interval
+    p_value: float
 
-    if targets[:, 1].sum() < FEWEST_EVENTS:
-        return None
-    groups = None if strata is None else np.unique(strata, return_inverse=True)[1]
+    def as_ratio(self) -> "Coefficient":
+        """The hazard or odds ratio, of which this is the logarithm."""
+        value, low, high = np.exp([self.value, *self.interval]).tolist()
+        return Coefficient(value, (low, high), self.p_value)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A regression. Its terms go by the numbers of their columns.
+
+    Attributes:
+        coefficients: Those of the terms that the data determine.
+        why_not: For each other term, why they do not.
+        log_likelihood: The greatest that there is. It is finite even where a coefficient is not.
+        scores: Each row's linear predictor.
+        results: What statsmodels gave, for the standardised columns.
+    """
+
+    coefficients: dict[int, Coefficient] = field(default_factory=dict)
+    why_not: dict[int, str] = field(default_factory=dict)
+    log_likelihood: float = math.nan
+    scores: NDArray | None = None
+    results: Any = None
+
+    @classmethod
+    def failed(cls, columns: NDArray, why: str) -> "Fit":
+        return cls(why_not=dict.fromkeys(range(columns.shape[1]), why))
+
+
+def cox(targets: NDArray, columns: NDArray, strata: NDArray | None = None) -> Fit:
+    """Cox's regression with Efron's ties. With no columns, it is the null model."""
+    from statsmodels.duration.hazard_regression import PHReg, PHRegResults
+
     times, events = targets.T
-    return _fitted(
-        columns, lambda: PHReg(times, columns, events, strata=groups, ties="efron").fit()
-    )
+    if events.sum() < FEWEST_EVENTS:
+        had = count(int(events.sum()), "event")
+        return Fit.failed(columns, f"these patients had {had}, and {FEWEST_EVENTS} are needed")
+    groups = None if strata is None else np.unique(strata, return_inverse=True)[1]
+    standard = _standardised(columns)
+
+    def model_of(design: NDArray) -> Any:
+        return PHReg(times, design, events, strata=groups, ties="efron")
+
+    kept = []
+    if columns.size:
+        kept = _independent(-model_of(standard).hessian(np.zeros(columns.shape[1])))
+    if not kept:
+        null = model_of(np.zeros((len(times), 1))).loglike(np.zeros(1))
+        return Fit(why_not=Fit.failed(columns, REPEATS).why_not, log_likelihood=null)
+    model = model_of(standard[:, kept])
+    weights, has_converged = _maximise(model, len(kept))
+    if not has_converged:
+        has_run_off = np.ptp(model.exog @ weights) > WIDEST_LOG_HAZARDS / 2
+        return Fit.failed(columns, SEPARATES if has_run_off else DIVERGED)
+    covariance = _covariance(-model.hessian(weights))
+    results = PHRegResults(model, weights, covariance)
+    is_infinite = np.diag(covariance) > LARGEST_ERROR**2
+    return _fit(results, model.loglike(weights), columns, kept, is_infinite)
 
 
-def linear(outcomes: NDArray, columns: NDArray, patients: NDArray, is_logistic: bool) -> Any:
+def linear(outcomes: NDArray, columns: NDArray, patients: NDArray, is_logistic: bool) -> Fit:
     """Least squares or logistic. If patients have several rows, its errors allow for that."""
     from statsmodels.genmod.families import Binomial, Gaussian
     from statsmodels.genmod.generalized_linear_model import GLM
 
+    if np.ptp(outcomes) == 0:
+        return Fit.failed(columns, "all of these patients have the same outcome")
+    standard = _standardised(columns)
+    kept = _independent(standard.T @ standard)
+    design = np.column_stack([standard[:, kept], np.ones(len(columns))])
     names, groups = np.unique(patients, return_inverse=True)
-    errors = {"cov_type": "cluster", "cov_kwds": {"groups": groups}}
-    design = np.column_stack([np.ones(len(columns)), columns])
+    options: dict[str, Any] = {"use_t": not is_logistic}
+    if len(names) < len(groups):
+        options |= {"cov_type": "cluster", "cov_kwds": {"groups": groups}}
     model = GLM(outcomes, design, Binomial() if is_logistic else Gaussian())
-    return _fitted(columns, lambda: model.fit(**errors if len(names) < len(groups) else {}))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Separation is found below, for each term.
+        try:
+            results = model.fit(**options)
+            means, log_likelihood = results.mu, results.llf
+        except np.linalg.LinAlgError:  # The columns are independent, so no row has any weight left.
+            return Fit.failed(columns, SEPARATES)
+    is_infinite = np.zeros(len(kept), bool)
+    if is_logistic:
+        # Clustered errors shrink to 0 under separation, so it shows only in the model's own.
+        weights = means * (1 - means)
+        variances = np.diag(_covariance(design.T * weights @ design))
+        is_infinite = variances[:-1] > LARGEST_ERROR**2
+    if not (results.converged or is_infinite.any()):
+        return Fit.failed(columns, DIVERGED)
+    return _fit(results, log_likelihood, columns, kept, is_infinite)
 
 
-def _fitted(columns: NDArray, fit: Callable[[], Any]) -> Any:
-    if np.linalg.matrix_rank(columns - columns.mean(axis=0)) < columns.shape[1]:
-        return None
-    with warnings.catch_warnings(), suppress(np.linalg.LinAlgError):
-        warnings.simplefilter("ignore")  # Whether it converged shows in its standard errors.
-        fitted = fit()
-        return fitted if np.isfinite(fitted.llf) and np.isfinite(fitted.bse).any() else None
-    return None
+def _standardised(columns: NDArray) -> NDArray:
+    varies = np.ptp(columns, axis=0) > 0
+    return (columns - columns.mean(axis=0)) / np.where(varies, columns.std(axis=0), np.inf)
+
+
+def _independent(information: NDArray) -> list[int]:
+    """The columns that do not repeat earlier ones, from their information matrix."""
+    least = LEAST_OWN_INFORMATION * max(information.diagonal().max(), 1)
+    kept: list[int] = []
+    for column in range(len(information)):
+        tried = [*kept, column]
+        if np.linalg.eigvalsh(information[np.ix_(tried, tried)])[0] > least:
+            kept = tried
+    return kept
+
+
+def _maximise(model: Any, terms: int) -> tuple[NDArray, bool]:
+    """The likeliest weights, and whether they were reached.
+
+    statsmodels' own Newton steps are undamped, and overshoot on a rare group or a skewed column.
+    """
+    from scipy.optimize import minimize
+
+    def loss(weights: NDArray) -> float:
+        if np.ptp(model.exog @ weights) > WIDEST_LOG_HAZARDS:
+            return math.inf
+        return RIDGE * weights @ weights / 2 - model.loglike(weights)
+
+    with np.errstate(all="ignore"):  # A step that goes too far is taken again, shorter.
+        best = minimize(
+            loss,
+            np.zeros(terms),
+            method="trust-ncg",
+            jac=lambda weights: RIDGE * weights - model.score(weights),
+            hess=lambda weights: RIDGE * np.eye(terms) - model.hessian(weights),
+            options={"gtol": 1e-6, "maxiter": 100},
+        )
+    return best.x, bool(np.abs(best.jac).max() < 1e-3)
+
+
+def _covariance(information: NDArray) -> NDArray:
+    return np.linalg.inv(information + RIDGE * np.eye(len(information)))
+
+
+def _fit(
+    results: Any, log_likelihood: float, columns: NDArray, kept: list[int], is_infinite: NDArray
+) -> Fit:
+    """The results for the standardised columns `kept`, in the units of all columns."""
+    coefficients = {}
+    why_not = {column: REPEATS for column in range(columns.shape[1]) if column not in kept}
+    for place, column in enumerate(kept):
+        if is_infinite[place]:
+            why_not[column] = SEPARATES
+            continue
+        spread = columns[:, column].std()
+        low, high = (results.conf_int()[place] / spread).tolist()
+        value, p_value = float(results.params[place] / spread), float(results.pvalues[place])
+        coefficients[column] = Coefficient(value, (low, high), p_value)
+    scores = _standardised(columns)[:, kept] @ results.params[: len(kept)]
+    return Fit(coefficients, why_not, float(log_likelihood), scores, results)

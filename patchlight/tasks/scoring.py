@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from patchlight.store.metrics import Adjusted, Interval, Performance
 from patchlight.tasks.intervals import UNIT, Jackknife, Share, Statistic, json_numbers
+from patchlight.tasks.regressions import Fit
 
 if TYPE_CHECKING:
     from patchlight.tasks.base import Task
@@ -134,8 +135,8 @@ class Scoring(ABC):
         return {"": (labelled.targets, labelled.outputs[:, 0])}
 
     @abstractmethod
-    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
-        """The task's usual regression of the rows' targets. Any intercept comes first."""
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Fit:
+        """The task's usual regression of the rows' targets."""
 
     def adjusted(
         self, rows: LabelledPredictions, columns: NDArray, sites: NDArray | None

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.store.metrics import Curves, Interval, SurvivalCurve
+from patchlight.store.metrics import Curves, SurvivalCurve
 from patchlight.tasks.intervals import json_number
-from patchlight.tasks.regressions import FEWEST_EVENTS, LARGEST_ERROR
+from patchlight.tasks.regressions import FEWEST_EVENTS
 
 GROUPS = ("low", "high")
 DECILES = np.arange(1, 10) / 10
@@ -137,13 +137,6 @@ def log_rank(targets: NDArray, is_high: NDArray[np.bool_], strata: NDArray | Non
             return json_number(float(survdiff(*targets.T, is_high, strata=strata)[1]))
     except np.linalg.LinAlgError:  # The groups are never at risk together.
         return None
-
-
-def hazard_ratio(fitted: Any) -> tuple[float, Interval] | None:
-    """That of a Cox regression's last column, with its interval, if the data determine it."""
-    if fitted is None or not fitted.bse[-1] < LARGEST_ERROR:
-        return None
-    return float(np.exp(fitted.params[-1])), tuple(np.exp(fitted.conf_int()[-1]))
 
 
 def proportional_hazards(targets: NDArray, fitted: Any) -> float | None:

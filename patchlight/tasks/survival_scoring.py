@@ -1,7 +1,7 @@
 """The measures of a survival study."""
 
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +10,9 @@ from patchlight.store.metrics import Adjusted, Performance
 from patchlight.tasks import horizons, survival_metrics
 from patchlight.tasks.estimates import estimate
 from patchlight.tasks.horizons import IN_A_YEAR
-from patchlight.tasks.intervals import Statistic
-from patchlight.tasks.regressions import cox
+from patchlight.tasks.intervals import Statistic, json_number
+from patchlight.tasks.regressions import Fit, cox
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
-from patchlight.tasks.survival_metrics import hazard_ratio
 from patchlight.text import count
 
 
@@ -54,13 +53,16 @@ class SurvivalScoring(Scoring):
         targets, risks = once.targets, once.outputs[:, 0]
         per_year = IN_A_YEAR.get(str(self.task.time_unit))
         measures |= {key: None for key in self.measures if key not in measures}
-        if ratio := hazard_ratio(cox(targets, (risks > 0)[:, None] * 1.0, once.within)):
-            measures["hazard_ratio"], intervals["hazard_ratio"] = ratio
-        if hazard_ratio(line := cox(targets, risks[:, None], once.within)):
-            measures["calibration_slope"] = float(line.params[0])
-            intervals["calibration_slope"] = tuple(line.conf_int()[0])
+        of_groups = cox(targets, (risks > 0)[:, None] * 1.0, once.within)
+        if of_groups.coefficients:
+            ratio = of_groups.coefficients[0].as_ratio()
+            measures["hazard_ratio"], intervals["hazard_ratio"] = ratio.value, ratio.interval
+        line = cox(targets, risks[:, None], once.within)
+        if line.coefficients:
+            measures["calibration_slope"] = line.coefficients[0].value
+            intervals["calibration_slope"] = line.coefficients[0].interval
             measures["proportional_hazards_p"] = survival_metrics.proportional_hazards(
-                targets, line
+                targets, line.results
             )
         curves = survival_metrics.survival_curves(targets, risks, per_year)
         areas = curves.time_dependent_auroc[1]
@@ -91,7 +93,7 @@ class SurvivalScoring(Scoring):
         usual_time = everywhere[:, 0].sum() / max(everywhere[:, 1].sum(), 1)
         return np.log([(events + 1) / (time + usual_time + 1e-9)])
 
-    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Fit:
         once = np.unique(rows.patients, return_index=True)[1]
         return cox(rows.targets[once], columns[once], rows.once().within)
 
@@ -100,25 +102,29 @@ class SurvivalScoring(Scoring):
     ) -> Adjusted:
         from scipy.stats import chi2
 
-        once, first = rows.once(), np.unique(rows.patients, return_index=True)[1]
-        events = int(once.targets[:, 1].sum())
-        found = Adjusted(n=len(first), events=events, columns=[], measures={}, intervals={})
-        ways = {"": rows} | (
-            {} if sites is None else {"_within_sites": replace(rows, within=sites)}
-        )
+        targets, image = rows.once().targets, columns.shape[1] - 1
+        events = int(targets[:, 1].sum())
+        found = Adjusted(n=len(targets), events=events, columns=[], measures={}, intervals={})
+        ways = {"": rows}
+        if sites is not None:
+            ways["_within_sites"] = replace(rows, within=sites)
         for way, compared in ways.items():
-            if ratio := hazard_ratio(fitted := self.regress(compared, columns)):
-                name = f"hazard_ratio_per_sd{way}"
-                found.measures[name], found.intervals[name] = ratio
-                without = self.regress(compared, columns[:, :-1]) if columns.shape[1] > 1 else None
-                gain = fitted.llf - (
-                    without.llf if without else fitted.model.loglike(0 * fitted.params)
-                )
-                found.measures[f"likelihood_ratio{way}_p"] = float(chi2.sf(2 * gain, 1))
-                for name, fit in (
-                    (("of_columns", without), ("with_risk", fitted)) if without and not way else ()
-                ):
-                    risks = columns[first, : len(fit.params)] @ fit.params
-                    index = survival_metrics.concordance(once.targets, risks)
-                    found.measures[f"c_index_{name}"] = index(np.ones(len(first)))
+            full = self.regress(compared, columns)
+            if image not in full.coefficients:
+                if way and found.measures:
+                    why = f"The image's score has no estimate within sites: {full.why_not[image]}."
+                    found = found.having(why_not=why)
+                continue
+            ratio, name = full.coefficients[image].as_ratio(), f"hazard_ratio_per_sd{way}"
+            found.measures[name], found.intervals[name] = ratio.value, ratio.interval
+            reduced = self.regress(compared, columns[:, :image])
+            gain = full.log_likelihood - reduced.log_likelihood
+            found.measures[f"likelihood_ratio{way}_p"] = json_number(float(chi2.sf(2 * gain, 1)))
+            if not way and reduced.scores is not None and full.scores is not None:
+                found.measures["c_index_of_columns"] = _c_index(targets, reduced.scores)
+                found.measures["c_index_with_risk"] = _c_index(targets, full.scores)
         return found
+
+
+def _c_index(targets: NDArray, risks: NDArray) -> float:
+    return survival_metrics.concordance(targets, risks)(np.ones(len(risks)))
