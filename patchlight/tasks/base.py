@@ -27,12 +27,15 @@ if TYPE_CHECKING:
 # On a weak signal the folds' temperatures differ by chance, which misorders their pooled
 # predictions. A prior of this width holds each near 1 unless its validation part is clear.
 FOLD_DOUBT = 0.2
+# How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
+BIAS_DOUBT = 3.0
 
 
 class HeldOut(NamedTuple):
     """A model's raw outputs for bags that it was not trained on, and their targets.
 
     `doubt` is how far the logarithm of the temperature is expected to lie from 0.
+    `bias_doubt` is the same for the outputs' offsets.
     `of_trained` gives the outputs for the bags that it was trained on, which takes a pass.
     `folds` says which fold's model gave each output, if they are from several.
     """
@@ -43,6 +46,7 @@ class HeldOut(NamedTuple):
     doubt: float = math.inf
     of_trained: Callable[[], NDArray] | None = None
     folds: NDArray | None = None
+    bias_doubt: float = BIAS_DOUBT
 
 
 Loss = Callable[[NDArray], tuple[float, NDArray]]

@@ -11,13 +11,13 @@ from patchlight.tasks.base import HeldOut
 
 TEMPERATURES = (0.5, 4.0)
 THRESHOLDS = (0.05, 0.95)
-# How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
-BIAS_DOUBT = 3.0
 FEWEST_PATIENTS = 30
 # With fewer, a fitted threshold is further from the best than the prevalence is.
 FEWEST_PER_CLASS = 10
 # The threshold allows for this share of labels being wrong, so that a few cannot drag it.
 WRONG_LABELS = 0.05
+# Among a calibration's parameters, the classes' shares for which its probabilities hold.
+PREVALENCE = "prevalence"
 
 
 def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
@@ -43,6 +43,7 @@ def calibrate_classes(held_out: HeldOut, prevalence: NDArray, coverage: float) -
         offset=tuple(offset.tolist()),
         threshold=_threshold(scaled, labels, prevalence, is_fitted=not why_not),
         least_probability=None if why_not else -conformal_limit(-of_truth, coverage),
+        parameters={PREVALENCE: tuple(prevalence.tolist())},
         why_not=why_not,
         is_at_limit=is_at_limit(temperature, TEMPERATURES),
     )
@@ -92,9 +93,8 @@ def _scaling(
     def loss(values: NDArray) -> float:
         logits = held_out.outputs / math.exp(values[0]) + prior + values[1:]
         fit = weights @ log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
-        return (
-            (values[0] / held_out.doubt) ** 2 / 2 + np.square(values[1:] / BIAS_DOUBT).sum() - fit
-        )
+        bias = np.square(values[1:] / held_out.bias_doubt).sum()
+        return (values[0] / held_out.doubt) ** 2 / 2 + bias - fit
 
     bounds = [tuple(np.log(TEMPERATURES) * fits_temperature), *[(None, None)] * len(prior)]
     best = minimize(loss, np.zeros(len(bounds)), bounds=bounds).x

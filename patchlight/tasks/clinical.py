@@ -3,6 +3,7 @@
 Both give raw outputs on the scale of the network's, so the task calibrates them as it does that.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,11 +11,18 @@ from numpy.typing import NDArray
 
 from patchlight.store.model_info import CLINICAL, COMBINED, Clinical, Term
 from patchlight.store.predictions import Covariates
-from patchlight.tasks.base import HeldOut, Loss, Task
+from patchlight.tasks.base import FOLD_DOUBT, HeldOut, Loss, Task
 
-# The priors' standard deviations: of a term's weight around 0, of how far the image moves it from
-# there, of the image's own weight around 1, and of a bias.
-WEIGHT_DOUBT, SHIFT_DOUBT, IMAGE_DOUBT, BIAS_DOUBT = 1.0, 0.25, 1.0, 10.0
+# The prior standard deviations of a term's weight in the clinical model, and of a bias.
+WEIGHT_SD, BIAS_SD = 1.0, 10.0
+# The prior of the image's weight. Its mean lies between adding nothing and being taken as it is.
+IMAGE_MEAN, IMAGE_SD = 0.5, 1.5
+# How far a term's weight, and the bias, may move for each unit of spread that the image adds.
+TERM_SHIFT, BIAS_SHIFT = 0.25, 0.5
+# The spread that an image of no use counts for, since a prior needs some width.
+LEAST_SPREAD = 0.01
+# How many held-out bags the training bags are worth, in finding what the image repeats.
+TRAINED_BAGS_WORTH = 20
 IN_WORDS = (
     "The clinical model was a ridge regression of the task's kind on {columns}. The combined model "
     "added the image model's held-out output, with the other weights shrunk towards the clinical "
@@ -26,24 +34,42 @@ Bags = Sequence[Sequence[Covariates]]
 
 def fit_clinical(
     task: Task, trained: tuple[Bags, NDArray], tried: Bags, held_out: HeldOut
-) -> Clinical:
-    """From all `trained` bags, and from the image's outputs for the bags `tried`, which it has not
-    seen: on the others it would seem to need no help.
+) -> tuple[Clinical, HeldOut]:
+    """The two models' weights, and the combined model's outputs on which to calibrate it.
+
+    The combined model is the clinical one, plus the part of the image's output that the covariates
+    do not predict. The whole output would count twice an age that shows in the tissue. That part
+    is weighed on the bags `tried`, since on the `trained` ones the image seems to need no help.
     """
-    (bags, targets), outputs = trained, len(task.outputs)
+    bags, targets = trained
     terms = _terms([covariates for slides in bags for covariates in slides])
-    doubts = np.array([WEIGHT_DOUBT] * len(terms) + [BIAS_DOUBT])
-    zeros = np.zeros((len(doubts), outputs))
-    alone = _fit(task.loss(targets, targets), _design(terms, bags), 0, zeros, doubts)[0]
-    combined, image = _fit(
-        task.loss(held_out.targets, targets, held_out.folds),
-        _design(terms, tried),
-        held_out.outputs,
-        alone,
-        np.where(doubts == BIAS_DOUBT, BIAS_DOUBT, SHIFT_DOUBT),
-    )
-    return Clinical(
+    seen, unseen = _design(terms, bags), _design(terms, tried)
+    zeros = np.zeros((len(terms) + 1, len(task.outputs)))
+    alone, _ = _fit(task.loss(targets, targets), seen, 0, zeros, WEIGHT_SD, BIAS_SD)
+
+    assert held_out.of_trained
+    image_of_seen = held_out.of_trained()
+    repeated = _ridge(seen, image_of_seen, 1)
+    repeated += _ridge(unseen, held_out.outputs - unseen @ repeated, TRAINED_BAGS_WORTH)
+    added = held_out.outputs - unseen @ repeated
+
+    # The held-out bags may be few. They move the clinical model's weights and calibration only
+    # as far as the image adds something, which a first fit with those weights held still tells.
+    loss = task.loss(held_out.targets, targets, held_out.folds)
+    _, image = _fit(loss, unseen, added, alone, LEAST_SPREAD, BIAS_SD)
+    spread = np.linalg.norm(added * image, axis=0) / math.sqrt(len(added) or 1)
+    spread = spread.clip(min=LEAST_SPREAD)
+    weights, image = _fit(loss, unseen, added, alone, TERM_SHIFT * spread, BIAS_SHIFT * spread)
+
+    combined = weights - repeated * image
+    clinical = Clinical(
         terms=terms, alone=alone.tolist(), combined=combined.tolist(), image=image.tolist()
+    )
+    return clinical, held_out._replace(
+        outputs=with_covariates(clinical, held_out.outputs, tried)[COMBINED],
+        of_trained=with_covariates(clinical, image_of_seen, bags)[COMBINED].copy,
+        doubt=FOLD_DOUBT * min(spread.max(), 1),
+        bias_doubt=BIAS_SHIFT * spread.max(),
     )
 
 
@@ -81,22 +107,37 @@ def _design(terms: Sequence[Term], bags: Bags) -> NDArray:
     return np.reshape(rows, (len(bags), len(terms) + 1))
 
 
+def _ridge(design: NDArray, outputs: NDArray, penalty: float) -> NDArray:
+    penalised = design.T @ design + penalty * np.eye(design.shape[1])
+    return np.linalg.solve(penalised, design.T @ outputs)
+
+
 def _fit(
-    loss: Loss, design: NDArray, image: NDArray | float, expected: NDArray, doubts: NDArray
+    loss: Loss,
+    design: NDArray,
+    image: NDArray | float,
+    expected: NDArray,
+    term_sd: NDArray | float,
+    bias_sd: NDArray | float,
 ) -> tuple[NDArray, NDArray]:
     """The likeliest weights of the terms, and of the image. Its map forbids a negative one."""
     from scipy.optimize import minimize
 
     outputs = expected.shape[1]
-    prior, doubt = np.vstack([expected, np.ones(outputs)]), np.append(doubts, IMAGE_DOUBT)[:, None]
+    prior = np.vstack([expected, np.full(outputs, IMAGE_MEAN)])
+    sd = np.empty_like(prior)
+    sd[:-2] = term_sd
+    sd[-2] = bias_sd
+    sd[-1] = IMAGE_SD
 
-    def posterior(values: NDArray) -> tuple[float, NDArray]:
-        weights = values.reshape(prior.shape)
+    # The search is in standard deviations from the prior, where narrow priors do not slow it.
+    def posterior(steps: NDArray) -> tuple[float, NDArray]:
+        weights = prior + sd * steps.reshape(prior.shape)
         value, gradient = loss(design @ weights[:-1] + image * weights[-1])
-        pull = (weights - prior) / doubt
         slopes = np.vstack([design.T @ gradient, np.sum(gradient * image, axis=0)])
-        return value + np.square(pull).sum() / 2, (slopes + pull / doubt).ravel()
+        return value + steps @ steps / 2, (sd * slopes).ravel() + steps
 
-    bounds = [(None, None)] * expected.size + [(0, None)] * outputs
-    best = minimize(posterior, prior.ravel(), jac=True, bounds=bounds).x.reshape(prior.shape)
+    bounds = [(None, None)] * expected.size + [(-IMAGE_MEAN / IMAGE_SD, None)] * outputs
+    steps = minimize(posterior, np.zeros(prior.size), jac=True, bounds=bounds).x
+    best = prior + sd * steps.reshape(prior.shape)
     return best[:-1], best[-1]

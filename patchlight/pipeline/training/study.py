@@ -126,16 +126,11 @@ class Study:
             [[self.covariates[slide] for slide in bag] for bag in bags]
             for bags in (self.cohort.bags(trained), tried.bags)
         )
-        clinical = fit_clinical(self.task, (seen, targets), unseen, held_out)
+        clinical, combined = fit_clinical(self.task, (seen, targets), unseen, held_out)
         assert held_out.of_trained
-        of_trained = with_covariates(clinical, held_out.of_trained(), seen)
-        combined = held_out._replace(
-            outputs=with_covariates(clinical, held_out.outputs, unseen)[COMBINED],
-            doubt=FOLD_DOUBT,
-            of_trained=of_trained[COMBINED].copy,
-        )
         # The clinical model has so few weights that its own patients can calibrate it.
-        patients, alone = len(self.cohort.patients(trained)), of_trained[CLINICAL]
+        alone = with_covariates(clinical, held_out.of_trained(), seen)[CLINICAL]
+        patients = len(self.cohort.patients(trained))
         others = {
             CLINICAL: calibrate(HeldOut(alone, targets, patients, FOLD_DOUBT, alone.copy)),
             COMBINED: calibrate(combined),
