@@ -1,4 +1,4 @@
-"""`calibrate`: a saved model, at another operating point or fitted to another lab's slides."""
+"""`calibrate`: a saved model, for another operating point, prevalence or lab."""
 
 import logging
 from dataclasses import replace
@@ -32,7 +32,13 @@ from patchlight.models.devices import resolve_devices, use_cpus
 from patchlight.pipeline.cautions import map_cautions, threshold_cautions
 from patchlight.pipeline.evaluation.labelled import relabelled
 from patchlight.pipeline.evaluation.map_check import check_maps
-from patchlight.pipeline.prediction.operating import at_operating_point
+from patchlight.pipeline.prediction.operating import (
+    at_operating_point,
+    at_prevalence,
+    derived,
+    require_positives,
+    stating_prevalence,
+)
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.metrics import Metrics
@@ -43,10 +49,17 @@ from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import digest
 from patchlight.store.settings import AIMS, Settings
 from patchlight.tasks.base import Task
+from patchlight.tasks.calibration import FEWEST_PATIENTS
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
 log = logging.getLogger(__name__)
+
+NO_SETS = (
+    "This model gives no prediction sets, since their coverage does not hold at another "
+    "prevalence. To keep them, give the whole output folder of 'patchlight train', or labelled "
+    f"slides of {FEWEST_PATIENTS} patients."
+)
 
 
 @stopping_on_disk_errors()
@@ -60,11 +73,12 @@ def calibrate(
     progress: Progress = silent,
     **settings: Unpack[CalibrateKeywords],
 ) -> Result:
-    """Make a model with the same weights, for another operating point or another lab.
+    """Make a model with the same weights, for another operating point, prevalence or lab.
 
-    With `slides` and their `labels`, its calls, false-alarm rates and novelty are fitted to those.
-    Background slides alone do for the last two. Without, the training's held-out predictions set
-    the threshold.
+    With `slides` and their `labels`, its predictions, false-alarm rates and novelty are each fitted
+    again if the slides show a shift. The probabilities keep the training cohort's prevalence,
+    unless `prevalence` is given. With no slides, the training's held-out predictions set the
+    threshold.
     """
     (model_folder, info), folder = find_model(as_path(model)), OutputFolder(as_path(out))
     extracted = OutputFolder(folder.root / "calibration")
@@ -75,11 +89,15 @@ def calibrate(
             f"This model's positive class is '{task.positive}', and it stays so. Leave --positive "
             "out: the other class's sensitivity is this one's --specificity."
         )
+    if resolved.prevalence:
+        require_positives(task)
     _check_out(folder, model_folder)
     result = summarise(folder.root, ())
+    held_out = _out_of_fold(OutputFolder(model_folder.parent), info)
+    given = stating_prevalence(info, task, held_out)
+    fitted = at_prevalence(given, task, resolved.prevalence, held_out)
     if slides is None:
-        held_out = _held_out(OutputFolder(model_folder.parent), info, task, labels, resolved)
-        fitted, cautions = at_operating_point(info, task, held_out), list[str]()
+        fitted, cautions = _aimed(fitted, task, held_out, labels, resolved), list[str]()
     elif labels is None:
         raise InputError("Give the slides' labels with --labels.")
     else:
@@ -88,15 +106,29 @@ def calibrate(
             require_named_encoder(resolved, settings, config)
         features, table = _lab(source, labels, info, extracted, resolved, progress)
         fitted, features, cautions = _for_lab(
-            model_folder, info, task, features, table, resolved, progress
+            model_folder, fitted, task, features, table, resolved, progress
         )
         result = summarise(folder.root, features.outcomes.values())
+    is_unchanged = fitted == given
+    fitted = derived(info if is_unchanged else fitted, task)
     if folder.model.exists() and not resolved.overwrite and find_model(folder.model)[1] != fitted:
         raise InputError(
             f"{folder.root} holds another calibration. Choose another folder with --out, or "
             "replace it with --overwrite."
         )
     save_model(folder.model, fitted, weights)
+    _tell(fitted, is_unchanged, resolved.prevalence)
+    if info.deciding.least_probability is not None and fitted.deciding.least_probability is None:
+        cautions.append(NO_SETS)
+    cautions += [*map_cautions(Metrics(), fitted), *threshold_cautions(fitted)]
+    return replace(result, metrics=Metrics(model_id=fitted.model_id, cautions=cautions).document())
+
+
+def _tell(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None) -> None:
+    if is_unchanged:
+        log.info("Nothing has to change, so the saved model predicts just as the given one does.")
+    if prevalence:
+        log.info("The probabilities are for a prevalence of %g%%.", 100 * prevalence)
     if fitted.aim:
         thresholds = fitted.deciding.parameters.get("thresholds", [fitted.deciding.threshold])
         log.info(
@@ -105,41 +137,53 @@ def calibrate(
             fitted.model_id,
             listing(f"{t:.3g}" for t in thresholds),
         )
-    cautions += [*map_cautions(Metrics(), fitted), *threshold_cautions(fitted)]
-    return replace(result, metrics=Metrics(model_id=fitted.model_id, cautions=cautions).document())
 
 
-def _held_out(
-    training: OutputFolder, info: ModelInfo, task: Task, labels: AnyTable | None, settings: Settings
-) -> list[SlidePrediction]:
-    """The predictions on which the task's operating point may be set."""
-    if not any(getattr(settings, name) for name in AIMS):
+def _is_aimed(settings: Settings) -> bool:
+    return any(getattr(settings, name) for name in AIMS)
+
+
+def _out_of_fold(training: OutputFolder, info: ModelInfo) -> list[SlidePrediction]:
+    """The predictions beside the model, unless they are of a test part that was kept apart."""
+    if info.calibrated_on != "test":
+        return []
+    stored = stored_predictions(training).values()
+    return [p for p in stored if p.fold and p.model_id == info.model_id]
+
+
+def _aimed(
+    info: ModelInfo,
+    task: Task,
+    held_out: list[SlidePrediction],
+    labels: AnyTable | None,
+    settings: Settings,
+) -> ModelInfo:
+    """The model at the operating point that is asked for, set on its own held-out predictions."""
+    if not _is_aimed(settings):
+        if settings.prevalence:
+            return info
         raise InputError(
-            "Give --sensitivity, --specificity or --threshold; or another lab's slides, with "
-            "--labels."
+            "Give --sensitivity, --specificity, --threshold or --prevalence; or another lab's "
+            "slides, with --labels."
         )
     if settings.threshold:
-        return []
-    stored = {
-        s: p
-        for s, p in stored_predictions(training).items()
-        if p.fold and p.model_id == info.model_id
-    }
-    if not stored:
-        raise InputError(
-            "This model has no held-out predictions beside it. Give the whole output folder of "
-            "'patchlight train', or some labelled slides."
-        )
+        return at_operating_point(info, task, [])
     if info.calibrated_on != "test":
         raise InputError(
             "This model was tested on a part that was kept apart, and a threshold must not be "
             "chosen on that. Give the option to 'patchlight train', or give other labelled "
             "slides here."
         )
-    if labels is None:
-        return list(stored.values())
-    table = read_truth(labels, stored, settings, info)
-    return relabelled(stored, task.truth(table, table.rows), table, None)
+    if not held_out:
+        raise InputError(
+            "This model has no held-out predictions beside it. Give the whole output folder of "
+            "'patchlight train', or some labelled slides."
+        )
+    if labels is not None:
+        stored = {prediction.slide: prediction for prediction in held_out}
+        table = read_truth(labels, stored, settings, info)
+        held_out = relabelled(stored, task.truth(table, table.rows), table, None)
+    return at_operating_point(info, task, held_out)
 
 
 def _lab(
@@ -174,6 +218,7 @@ def _for_lab(
     from patchlight.pipeline.prediction.new_lab import for_lab
     from patchlight.pipeline.prediction.saved_model import SavedModel
 
+    features, cautions = _unseen(features, table, info)
     bags = BagStore(features, features.files, info.needs_positions, progress)
     features = features.with_failures(bags.damaged)
     rows, columns = task.truth(table, features.files)
@@ -182,14 +227,14 @@ def _for_lab(
     covariates = new_covariates(table, rows, info)[0]
     with use_cpus(settings.workers):
         saved = SavedModel.load(model_folder, info, resolve_devices(settings.local_device)[0])
-        fitted, seen = for_lab(saved, task, cohort, features, bags, covariates)
+        fitted, seen = for_lab(saved, task, cohort, features, bags, covariates, _is_aimed(settings))
     rates = fitted.calibration.false_alarms
     check = check_maps([glance.judged(rates) for glance in seen])
     # So few slides can raise the caution about the map, but cannot clear it.
     if check and not check.tells_apart and rates != info.calibration.false_alarms:
         fitted = fitted.model_copy(update={"map_check": check})
-    log.info("Fitted to this lab: %s.", listing(fitted.lab.fitted if fitted.lab else ()))
-    return fitted, features, [caution for column in columns for caution in column.cautions]
+    cautions += [caution for column in columns for caution in column.cautions]
+    return fitted, features, cautions
 
 
 def _check_out(folder: OutputFolder, model_folder: Path) -> None:
@@ -220,17 +265,38 @@ def _extracted(
 
 
 def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
-    """The labelled slides. The model's own would say nothing of how it does on new ones."""
+    """The labelled slides."""
     labelled = features.only(list(table.labelled(features.outcomes)))
-    if not (files := labelled.files):
+    if not labelled.files:
         raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
     _check_origin(info, labelled.origin())
-    if seen := [slide for slide in files if digest(files[slide].slide_id) in info.training_slides]:
-        raise InputError(
-            f"The model was fitted on {listing(seen)}, so it would seem better than it is. Give "
-            "slides that it has not seen."
-        )
     return labelled
+
+
+def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> tuple[FeatureSet, list[str]]:
+    """The slides of new patients, and a caution that names the others.
+
+    On its training patients the model is too sure and too often right, which would hide a shift.
+    """
+    patient_of = {slide: table.rows[slide].patient for slide in features.files}
+    known = {
+        patient
+        for slide, patient in patient_of.items()
+        if info.was_trained_on(patient)
+        or digest(features.files[slide].slide_id) in info.training_slides
+    }
+    seen = [slide for slide, patient in patient_of.items() if patient in known]
+    if not seen:
+        return features, []
+    why = (
+        f"The model was fitted on {len(seen):,} of these slides, or on patients with the "
+        f"same ids: {listing(seen)}."
+    )
+    remedy = "If these are other people, give them other ids in the table."
+    if len(seen) == len(patient_of):
+        raise InputError(f"{why} Give slides that it has not seen. {remedy}")
+    unseen = [slide for slide in features.outcomes if slide not in seen]
+    return features.only(unseen), [f"{why} They were left out. {remedy}"]
 
 
 def _check_origin(info: ModelInfo, origin: Origin) -> None:

@@ -95,11 +95,11 @@ def test_too_few_patients_or_no_errors_give_no_temperature_and_no_set():
         assert said in fitted.why_not
 
 
-def test_novelty_flags_a_shift_and_about_one_in_twenty_of_its_own_kind():
+def test_novelty_flags_a_shift_and_under_one_in_a_hundred_of_its_own_kind():
     rng = np.random.default_rng(0)
     means = rng.normal(size=(600, 5)) @ rng.normal(size=(5, 64)) + 0.3 * rng.normal(size=(600, 64))
     meter = fit_novelty(means[:100], [str(i) for i in range(100)], seed=0)
-    assert np.mean(meter.novelty(means[100:]) > 1) < 0.1
+    assert np.mean(meter.novelty(means[100:]) > 1) < 0.01
     assert np.mean(meter.novelty(means[100:] + 0.6 * rng.normal(size=64)) > 1) > 0.95
 
 

@@ -12,8 +12,9 @@ from patchlight.models.dealing import assign_folds
 FEWEST_PATIENTS = 20
 MOST_SLIDES = 1500
 MOST_COMPONENTS = 32
-# The share of new slides from the training population that stays under the limit.
-FAMILIAR_SHARE = 0.95
+# The limit lies beyond this quantile of ordinary slides' distances, by a share of the way from
+# their median to it. A higher quantile would take hundreds of patients, and one bad slide moves it.
+USUAL_SHARE, MARGIN = 0.95, 0.5
 INNER_FOLDS = 5
 
 
@@ -44,9 +45,15 @@ def fit_novelty(slide_means: NDArray, patients: Sequence[str], seed: int) -> Nov
     means = slide_means[chosen].astype(np.float64)
     fold = assign_folds([patients[i] for i in chosen], [0] * len(chosen), INNER_FOLDS, seed)
     held_out = [_fit(means[fold != k]).novelty(means[fold == k]) for k in np.unique(fold)]
-    rank = min(math.ceil((len(means) + 1) * FAMILIAR_SHARE), len(means))
-    limit = max(np.sort(np.concatenate(held_out))[rank - 1], 1e-6)
-    return replace(_fit(means), limit=np.array([limit]))
+    return replace(_fit(means), limit=np.array([limit_for(np.concatenate(held_out))]))
+
+
+def limit_for(distances: NDArray) -> float:
+    """The distance that fewer than one in a hundred slides like these would exceed."""
+    ordered = np.sort(distances).clip(min=1e-6)
+    rank = min(math.ceil((len(ordered) + 1) * USUAL_SHARE), len(ordered))
+    usual = ordered[rank - 1]
+    return float(usual * (usual / np.median(ordered)) ** MARGIN)
 
 
 def _fit(means: NDArray) -> NoveltyMeter:

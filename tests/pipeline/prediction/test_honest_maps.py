@@ -1,6 +1,8 @@
 """The check of the map, doubted labels, and `calibrate` for another lab."""
 
 import json
+import logging
+import shutil
 
 import h5py
 import numpy as np
@@ -104,6 +106,49 @@ def test_background_slides_alone_leave_the_calls_and_say_so(home, tmp_path, capl
     assert new["lab"]["fitted"] == ["false-alarm rates", "novelty"]
     assert new["calibration"]["offset"] == old["calibration"]["offset"]
     assert "The calls stay" in caplog.text
+
+
+def predictions(model, lab, out):
+    patchlight.predict(model, lab / "bags", out=out, **QUICK)
+    return read_csv(out / "predictions.csv")
+
+
+def test_slides_of_the_same_population_leave_the_model_as_it_is(home, tmp_path, caplog):
+    given = write_lab(tmp_path, [*range(100, 124, 2), 101, 103, 105])
+    options = {"labels": given / "labels.csv", "out": tmp_path / "out"}
+    with caplog.at_level(logging.INFO, "patchlight"):
+        for _ in range(2):
+            patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
+    old, new = model_json(home / "out"), model_json(tmp_path / "out")
+    assert new | {"parent_id": ""} == old
+    assert "Nothing has to change" in caplog.text
+
+
+@pytest.mark.parametrize("states_prevalence", [True, False])
+def test_a_prevalence_alone_moves_the_odds_by_bayes_rule(home, tmp_path, states_prevalence):
+    shutil.copytree(home / "out" / "model", tmp_path / "model")
+    if not states_prevalence:
+        earlier = model_json(tmp_path)
+        earlier["calibration"] |= {"parameters": {}, "threshold": 0.5}
+        (tmp_path / "model" / "model.json").write_text(json.dumps(earlier))
+    patchlight.calibrate(tmp_path / "model", out=tmp_path / "rare", prevalence=0.1)
+    lab = write_lab(tmp_path / "lab", range(100, 106), lesion=1)
+    before = predictions(tmp_path / "model", lab, tmp_path / "before")
+    after = predictions(tmp_path / "rare", lab, tmp_path / "after")
+    for old, new in zip(before, after, strict=True):
+        odds = [float(row["logit_tumor"]) - float(row["logit_normal"]) for row in (old, new)]
+        assert odds[1] - odds[0] == pytest.approx(np.log(0.1 / 0.9), abs=0.01)
+        assert new["prediction"] == old["prediction"]
+
+
+def test_new_slides_of_training_patients_are_left_out(home, tmp_path):
+    given = write_lab(tmp_path, range(100, 124), shift=2)
+    rows = read_csv(given / "labels.csv")
+    write_csv(given / "labels.csv", [rows[0] | {"patient": "p0"}, *rows[1:]])
+    options = {"labels": given / "labels.csv", "out": tmp_path / "out"}
+    result = patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
+    assert model_json(tmp_path / "out")["lab"]["slides"] == 23
+    assert any("s100. They were left out" in caution for caution in result.metrics["cautions"])
 
 
 def test_calibrate_refuses_what_would_give_a_wrong_model(home, tmp_path):
