@@ -187,7 +187,8 @@ def labels_of(
 def _without_normal_tissue(labels: Labels) -> Labels:
     """TCGA's slides of normal tissue do not show the cancer that their patient's label is about."""
     labelled = list(labels.labelled(labels.rows).values())
-    normal = normal_with_cancer_label(labelled, is_survival=labels.columns.status is not None)
+    is_survival = labels.columns.status is not None
+    normal = normal_with_cancer_label(labelled, labels.target, is_survival)
     if not normal:
         return labels
     note = (

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from patchlight.cohort.column_names import names_a_site
 from patchlight.cohort.tables import NumberedRows, Table, allowed_values
 from patchlight.errors import InputError
 from patchlight.text import listing, same_id
@@ -41,6 +42,7 @@ def flattened(
     records: dict[str, NumberedRows] = defaultdict(list)
     for row in table.rows:
         records[row[1][0]].append(row)
+    sites = [place for place, name in enumerate(table.columns) if names_a_site(name)]
     rows = []
     for record in records.values():
         named = [row for row in record if slide is not None and row[1][slide]] or record[:1]
@@ -51,13 +53,23 @@ def flattened(
             if event is not None:
                 others = [row for row in others if row[1][event] not in visits - {own[1][event]}]
                 others = [row for row in others if not chosen or same_id(row[1][event]) in chosen]
-            rows.append(_filled(table, own, others, places, notes))
+            rows.append(_with_site(_filled(table, own, others, places, notes), record, sites))
     if len(rows) < len(table.rows):
         notes.append(
             f"{table.source} is a REDCap export, so an empty cell is filled from its record's "
             "other rows."
         )
     return Table(table.source, table.columns, sorted(rows))
+
+
+def _with_site(row: Row, record: NumberedRows, places: list[int]) -> Row:
+    """A site that nobody asked for is taken from the record if that has one, and never refused."""
+    number, cells = row[0], list(row[1])
+    for place in places:
+        values = {other[place] for _, other in record} - {""}
+        if len(values) == 1:
+            cells[place] = values.pop()
+    return number, cells
 
 
 def _filled(

@@ -183,7 +183,7 @@ def _are_other_values(values: Sequence[str]) -> bool:
     """Whether they are mostly measurements, dates or stages, or name a batch or the like."""
     some = values[:100]
     rest = [value for value in some if not value.isdecimal()]
-    kinds = (
+    kinds: tuple[Collection[str], ...] = (
         vocabulary.numbers(rest),
         vocabulary.ranks(rest),
         date_readings([some])[0][0],

@@ -31,7 +31,9 @@ def barcode_sample(slide: str) -> str:
     return _SAMPLES.get(match[2][0], "") if match and match[2] else ""
 
 
-def normal_with_cancer_label(rows: Sequence[LabelRow], is_survival: bool) -> list[str]:
+def normal_with_cancer_label(
+    rows: Sequence[LabelRow], target: str | None, is_survival: bool
+) -> list[str]:
     """Those of the labelled slides that show normal tissue, and have a label of the tumour's.
 
     A study of tumour against normal tissue gives them a label of their own, and one of normal
@@ -43,12 +45,13 @@ def normal_with_cancer_label(rows: Sequence[LabelRow], is_survival: bool) -> lis
     if not any(barcode_sample(row.slide) == "tumor" for row in rows):
         return []
     are_classes = 2 * len(of_label) <= len(rows)
+    background = named_background(of_label, target)
     slides = []
     for label, alike in of_label.items():
         normal = [row for row in alike if barcode_sample(row.slide) == "normal"]
         # A label that a single patient has, such as a score, is that patient's own.
         is_shared = are_classes or len({row.patient for row in normal}) > 1
         is_of_normal = is_shared and 2 * len(normal) > len(alike) and not names_a_lesion(label)
-        if is_survival or not (is_of_normal or named_background([label])):
+        if is_survival or not (is_of_normal or label == background):
             slides += [row.slide for row in normal]
     return slides

@@ -77,3 +77,14 @@ def test_folds_by_site_needs_no_site_option():
         {labels.rows[s].site for s in fold.test} for fold in make_splits(cohort, settings, {})
     ]
     assert sorted(map(sorted, tested)) == [["Graz"], ["Leeds"], ["Turin"]]
+
+
+def test_a_redcap_records_site_is_its_slides():
+    rows = []
+    for record, (slide, site) in enumerate(zip(SLIDES, HOSPITALS, strict=True)):
+        rows += [(record, "", site, "", "ab"[record % 2]), (record, "1", "", slide, "")]
+    names = ["record_id", "redcap_repeat_instance", "site", "slide", "label"]
+    labels = read_labels(
+        pandas.DataFrame(rows, columns=names), SLIDES, Settings(), need_labels=True
+    )
+    assert sites_of(labels) == HOSPITALS
