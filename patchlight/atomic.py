@@ -3,7 +3,7 @@
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -14,24 +14,60 @@ Value = TypeVar("Value")
 
 
 @contextmanager
-def atomic(target: Path, hidden: bool = True) -> Iterator[Path]:
+def atomic(target: Path, hidden: bool = True, aside: Path | None = None) -> Iterator[Path]:
     """Give a private path for a file or folder; on success, flush it and rename it to `target`.
 
     What a killed job must not leave unnoticed, such as slides' pictures, is not to be `hidden`.
+    The private path lies beside the target, or in the folder `aside` on the same disk.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
-    private = _private_name(target, hidden)
+    beside = aside / target.name if aside else target
+    for folder in {target.parent, beside.parent}:
+        folder.mkdir(parents=True, exist_ok=True)
+    private = _private_name(beside, hidden)
     try:
         yield private
         for path in [*private.rglob("*"), private]:
             _flush(path)
         if private.is_dir():
-            _replace_folder(private, target, _private_name(target, hidden))
+            _replace_folder(private, target, _private_name(beside, hidden))
         else:
             private.replace(target)
         _flush(target.parent)
     finally:
         _remove(private)
+
+
+@contextmanager
+def atomic_files(targets: Sequence[Path]) -> Iterator[Path]:
+    """Give a private folder in which to write files that belong together, under their own names.
+
+    On success they replace `targets`, which lie in one folder. A target that was not written again
+    is removed. All old files leave before any new one comes, so even a kill never mixes the two.
+    The first target leaves first and comes last: where it is, the others are too.
+    If nothing has changed, the files are left untouched.
+    """
+    private = _private_name(targets[0], hidden=True)
+    new, old = private / "new", private / "old"
+    try:
+        new.mkdir(parents=True)
+        old.mkdir()
+        yield new
+        if all(_content(target) == _content(new / target.name) for target in targets):
+            return
+        for path in new.iterdir():
+            _flush(path)
+        moves = [(target, old / target.name) for target in targets]
+        moves += [(new / target.name, target) for target in reversed(targets)]
+        _move_all([(source, place) for source, place in moves if source.exists()])
+        _flush(private.parent)
+    finally:
+        _remove(private)
+
+
+def discard(folder: Path) -> None:
+    """Remove a private folder. A job that still writes there fails, and publishes no part of it."""
+    with suppress(FileNotFoundError):
+        _remove(folder.rename(_private_name(folder, hidden=True)))
 
 
 def write_text(target: Path, text: str) -> None:
@@ -75,6 +111,24 @@ def _replace_folder(private: Path, target: Path, old: Path) -> None:
                 old.rename(target)
             raise
     _remove(old)
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
+
+
+def _move_all(moves: Sequence[tuple[Path, Path]]) -> None:
+    """Rename each file in turn. An error or Ctrl-C puts all of them back."""
+    begun = []
+    try:
+        for source, place in moves:
+            begun.append((source, place))
+            source.replace(place)
+    except BaseException:
+        for source, place in reversed(begun):
+            if not source.exists():
+                place.replace(source)
+        raise
 
 
 def _flush(path: Path) -> None:

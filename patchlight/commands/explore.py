@@ -122,16 +122,19 @@ def _open_cohort(
     """The slides that the table leaves, and always the `query`. Nothing is read through yet."""
     features, labels = features_behind(source), None
     query = query and _slide_called(query, features.outcomes)
+    result = HeldOutResult.find(OutputFolder(source))
+    predictions = result.predictions if result else {}
     if table is not None:
-        labels = read_every_column(as_table(table), features.outcomes, settings)
+        # A training has already settled who its slides' patients are.
+        settled = [s for s, p in predictions.items() if p.fold is not None or p.patient != s]
+        labels = read_every_column(as_table(table), features.outcomes, settings, settled)
         labels.report()
         if row := labels.rows.get(query):
             labels = replace(labels, rows=labels.rows | {query: replace(row, exclude=False)})
     passed_over = passed_over_slides(features.outcomes, labels, settings) - {query}
     features = features.only([slide for slide in features.outcomes if slide not in passed_over])
     features = relocated(features, labels, settings)
-    result = HeldOutResult.find(OutputFolder(source))
-    patients = known_patients(features.files, labels, result.predictions if result else {})
+    patients = known_patients(features.files, labels, predictions, settings)
     threads = min(settings.workers or available_cpus(), MOST_THREADS)
     slides = SlideCollection(features, patients, threads, progress)
     features.origin()

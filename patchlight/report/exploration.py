@@ -8,12 +8,13 @@ import matplotlib
 import numpy as np
 from matplotlib.colors import to_hex
 
-from patchlight.atomic import write_text
+from patchlight.atomic import atomic_files, write_text
 from patchlight.heatmaps.html import templates
 from patchlight.pipeline.exploration.columns import Groups
 from patchlight.pipeline.exploration.search import Search
 from patchlight.pipeline.exploration.survey import MOST_ODD, MOST_PAIRS, Survey
 from patchlight.store.exploration import Driver, ExplorationFolder
+from patchlight.store.metrics import Metrics
 from patchlight.store.tables import write_rows
 from patchlight.text import count
 
@@ -21,6 +22,18 @@ RICHEST_SLIDES, FARTHEST_SLIDES, MOST_ROWS = 6, 4, 40
 
 
 def write_survey(folder: ExplorationFolder, survey: Survey) -> None:
+    with atomic_files(folder.explore_files) as private:
+        _write_survey(ExplorationFolder(private), survey)
+
+
+def write_search(folder: ExplorationFolder, search: Search) -> None:
+    with atomic_files(folder.similar_files) as private:
+        staged = ExplorationFolder(private)
+        write_rows(staged.hits, hit_rows(search))
+        write_text(staged.similar_page, _render("similar.html", search=search))
+
+
+def _write_survey(folder: ExplorationFolder, survey: Survey) -> None:
     found, names = survey.found, survey.slides.names
     types = [f"type_{one.type}" for one in found.types]
     shares = zip(names, survey.shares.tolist(), strict=True)
@@ -29,8 +42,6 @@ def write_survey(folder: ExplorationFolder, survey: Survey) -> None:
     )
     if rows := list(_evidence_rows(survey, types)):
         write_rows(folder.evidence, rows)
-    else:
-        folder.evidence.unlink(missing_ok=True)
     found.save(folder.exploration)
     colours = _palette(len(types))
     by_oddness = sorted((s for s in found.slides if s.oddness), key=lambda s: -(s.oddness or 0))
@@ -38,6 +49,7 @@ def write_survey(folder: ExplorationFolder, survey: Survey) -> None:
         "explore.html",
         found=found,
         survey=survey,
+        metrics=Metrics(has_patients=bool(survey.slides.known_patients)),  # For parts.html.
         colours=colours,
         data=_page_data(survey, colours),
         richest=[_richest(survey, share) for share in survey.shares.T],
@@ -49,11 +61,6 @@ def write_survey(folder: ExplorationFolder, survey: Survey) -> None:
         most_rows=MOST_ROWS,
     )
     write_text(folder.explore_page, page)
-
-
-def write_search(folder: ExplorationFolder, search: Search) -> None:
-    write_rows(folder.hits, hit_rows(search))
-    write_text(folder.similar_page, _render("similar.html", search=search))
 
 
 def hit_rows(search: Search) -> list[dict[str, Any]]:

@@ -10,8 +10,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.cohort.joining import barcode_patient
+from patchlight.cohort.column_names import is_no_column
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.patients import patient_in_name
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import checksum
@@ -19,6 +20,7 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
 from patchlight.progress import Progress
 from patchlight.store.predictions import SlidePrediction
+from patchlight.store.settings import Settings
 from patchlight.text import count, listing
 
 Found = TypeVar("Found")
@@ -92,18 +94,26 @@ class SlideCollection:
             )
             yield (
                 f"The patient is not known for {which}, so each counts as a patient of its own. If "
-                "some patients have several slides, give --labels with a patient column."
+                "some patients have several slides, the balanced accuracies are too high and the "
+                "most similar slides may be the patient's own. Give --labels with a patient column."
             )
 
 
 def known_patients(
-    slides: Collection[str], labels: Labels | None, predictions: Mapping[str, SlidePrediction]
+    slides: Collection[str],
+    labels: Labels | None,
+    predictions: Mapping[str, SlidePrediction],
+    settings: Settings,
 ) -> dict[str, str]:
-    """From the table, or else from the folder's result, or else from a TCGA barcode."""
-    known = {slide: patient for slide in slides if (patient := barcode_patient(slide))}
-    known |= {slide: p.patient for slide, p in predictions.items() if p.patient != slide}
-    if labels and (column := labels.columns.patient):
-        known |= {slide: row.patient for slide, row in labels.rows.items() if row.written[column]}
+    """From the table or --patient-pattern, or else the folder's result, or else a TCGA barcode."""
+    if is_no_column(settings.patient_column) and not settings.patient_pattern:
+        return {slide: slide for slide in slides}
+    named = {slide: patient_in_name(slide, settings) for slide in slides}
+    known = {slide: patient for slide, patient in named.items() if patient}
+    if not settings.patient_pattern:
+        known |= {slide: p.patient for slide, p in predictions.items() if p.patient != slide}
+    if labels and (labels.columns.patient or settings.patient_pattern):
+        known |= {slide: row.patient for slide, row in labels.rows.items() if row.has_patient}
     return known
 
 

@@ -41,6 +41,49 @@ def type_of(kind, truth, folder):
     return int(name.removeprefix("type_"))
 
 
+@pytest.mark.parametrize("step", ["drawing the page", "moving the files"])
+def test_a_stopped_run_leaves_the_earlier_runs_files(planted, tmp_path, monkeypatch, step):
+    folder, out = planted[0], shutil.copytree(planted[0] / "out", tmp_path / "out")
+    patchlight.similar(folder / "bags", slide=planted[1].index[0], out=out)
+    before, replace = snapshot(out), Path.replace
+
+    def stop(*_, **__):
+        raise KeyboardInterrupt
+
+    def stop_at_the_page(path, target):
+        if target.parent == out and target.suffix == ".html" and "new" in path.parts:
+            stop()
+        return replace(path, target)
+
+    if step == "drawing the page":
+        monkeypatch.setattr("patchlight.report.exploration._render", stop)
+    else:
+        monkeypatch.setattr(Path, "replace", stop_at_the_page)
+    with pytest.raises(KeyboardInterrupt):
+        explore(folder, out, clusters=3)
+    with pytest.raises(KeyboardInterrupt):
+        patchlight.similar(folder / "bags", slide=planted[1].index[1], out=out)
+    assert snapshot(out) == before
+
+
+@pytest.mark.parametrize("options", [{"by": "hospital"}, {"site": "hospital"}, {}])
+def test_a_hospitals_numeric_codes_are_groups_and_ages_are_quartiles(planted, tmp_path, options):
+    folder = planted[0]
+    table = pd.read_csv(folder / "labels.csv")
+    table["hospital"] = 101 + pd.factorize(table["patient"])[0] % 12
+    table = table.drop(columns="site")
+    found = explore(folder, tmp_path, table, clusters=2, **options).metrics
+    patients = table.groupby("hospital")["patient"].nunique()
+    assert found["predictable"]["hospital"]["values"] == list(
+        map(str, patients.index[patients > 2])
+    )
+    assert len(planted[2]["predictable"]["age"]["values"]) == 4
+    query = {"slide": table["slide"][0], "labels": table, "out": tmp_path}
+    codes = dict(zip(table["slide"], table["hospital"], strict=True))
+    for hit in patchlight.similar(folder / "bags", **query, **options).metrics["hits"]:
+        assert hit["hospital"] == str(codes[hit["slide"]])
+
+
 def test_the_types_are_the_planted_kinds_with_each_slides_shares(planted):
     folder, truth, found = planted
     assert sorted(type_of(kind, truth, folder) for kind in truth) == [1, 2, 3, 4, 5]
@@ -88,9 +131,14 @@ def test_a_patients_other_slides_do_not_give_a_column_away(tmp_path):
     table = pd.DataFrame(rows)
     whole = explore(tmp_path, labels=table, by="coin").metrics
     assert whole["predictable"]["coin"]["balanced_accuracy"] < 0.7
-    split = explore(tmp_path, labels=table.drop(columns="patient"), by="coin").metrics
+    unnamed = {"labels": table.drop(columns="patient"), "by": "coin"}
+    by_name = explore(tmp_path, **unnamed, patient_pattern=r"(\d+)").metrics
+    assert by_name["predictable"] == whole["predictable"]
+    split = explore(tmp_path, **unnamed, patient_column="none").metrics
     assert split["predictable"]["coin"]["balanced_accuracy"] > 0.9
-    assert any("The patient is not known for any slide" in text for text in split["cautions"])
+    assert not any("not known" in text for text in by_name["cautions"] + split["cautions"])
+    bare = explore(tmp_path, labels=None).metrics
+    assert any("The patient is not known for any slide" in text for text in bare["cautions"])
 
 
 def test_a_label_that_goes_with_the_site_gets_a_caution(planted):
