@@ -250,7 +250,10 @@ def export(
     slide_folder: SlideFolder = None,
     out: Annotated[Path | None, Parameter(help="The shared copy's folder; or else share/.")] = None,
     blind: Annotated[
-        bool, Parameter(help="Use pseudonyms, and let the reader call first.", negative=())
+        bool, Parameter(help="Let the reader decide before the model is shown.", negative=())
+    ] = False,
+    with_names: Annotated[
+        bool, Parameter(help="Share slide names, patients and labels, not pseudonyms.", negative=())
     ] = False,
     max_mb: Annotated[
         float | None, Parameter(help="The copy's largest size. Findings get full resolution first.")
@@ -260,11 +263,13 @@ def export(
     """Write stored results as pictures, tables, records or DICOM, or as a copy to share."""
     named = {"to": to, "slides": slides, "mpp": mpp, "top": top, "slide_folder": slide_folder}
     named |= {"size": size, "opacity": opacity, "side_by_side": side_by_side}
-    named |= {"out": out, "blind": blind, "max_mb": max_mb, "dry_run": dry_run}
+    named |= {"out": out, "blind": blind, "with_names": with_names}
+    named |= {"max_mb": max_mb, "dry_run": dry_run}
     homes = {"share": "index.html", "patches": "patches", "scores-tiff": "scores"}
     homes |= {"json": "results", "dicom": "dicom"}
     written = sorted({homes.get(form, "heatmaps") for form in to})
-    return print_result(_call(patchlight.export, folder, **named), *written, pending="not copied")
+    pending = "not copied" if dry_run else "with no prediction"
+    return print_result(_call(patchlight.export, folder, **named), *written, pending=pending)
 
 
 @app.command(sort_key=12)

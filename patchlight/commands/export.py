@@ -1,11 +1,14 @@
 """`export`: stored predictions and patch scores in other forms."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+import tifffile
 
 from patchlight.atomic import atomic
 from patchlight.cohort.discovery import slide_name
@@ -13,23 +16,25 @@ from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writ
 from patchlight.commands.keywords import AnyPath, ExportForm
 from patchlight.commands.result import Result, summarise
 from patchlight.concurrency import available_cpus
-from patchlight.dicom.export import DicomExport, require_libraries
-from patchlight.errors import InputError, PatchlightError, SlideError
+from patchlight.dicom.export import DicomExport, remove_partial_objects, require_libraries
+from patchlight.errors import InputError, PatchlightError, SlideError, StoppedError
 from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.ome_tiff import write_blended, write_raw
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.top_patches import patch_pictures, strongest
+from patchlight.pipeline.prediction.lost_files import lost_predictions, require_scores, was_scored
 from patchlight.pipeline.prediction.records import slide_records, write_record
 from patchlight.pipeline.prediction.slide_files import located_outcomes, opened_slide, why_no_pixels
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
+from patchlight.store.migration import stored_predictions
 from patchlight.store.outcomes import Outcome
-from patchlight.store.result import require_result
+from patchlight.store.result import read_result, require_result
 from patchlight.store.slide_record import SlideRecord
 from patchlight.store.tables import write_table
-from patchlight.text import count, listing
+from patchlight.text import listing
 from patchlight.tiling.slide import Slide
 from patchlight.viewer.result import ShownResult
 from patchlight.viewer.shared_copy import SharedCopy
@@ -51,25 +56,28 @@ def export(
     slide_folder: AnyPath | None = None,
     out: AnyPath | None = None,
     blind: bool = False,
+    with_names: bool = False,
     max_mb: float | None = None,
     dry_run: bool = False,
     progress: Progress = silent,
 ) -> Result:
     """Write stored results in other forms, for all slides or those named. Encodes nothing.
 
-    "share" writes a copy for a reader to `out`, or to share/ in the folder.
+    "share" writes a copy for a reader to `out`, or to share/ in the folder. It has pseudonyms and
+    no labels, unless `with_names`. A slide that has no prediction is counted as pending.
     """
-    require_result(as_path(folder))
+    model_id = require_result(as_path(folder))[1].model_id
     formats = [to] if isinstance(to, str) else list(to)
     chosen = [slides] if isinstance(slides, str) else slides
     moved = as_path(slide_folder) if slide_folder else None
     if formats == ["share"]:
-        output = writable_folder(folder) if blind else OutputFolder(as_path(folder))
-        copy = _shared_copy(output, chosen, moved, blind, progress)
-        return _share(copy, as_path(out or output.root / "share").absolute(), max_mb, dry_run)
-    if "share" in formats or out or blind or max_mb is not None or dry_run:
+        copy = _shared_copy(as_path(folder), chosen, moved, blind, with_names, progress)
+        place = as_path(out or as_path(folder) / "share").absolute()
+        return _share(copy, place, max_mb, dry_run)
+    if "share" in formats or out or blind or with_names or max_mb is not None or dry_run:
         raise InputError(
-            "--out, --blind, --max-mb and --dry-run need '--to share', and no other form."
+            "--out, --blind, --with-names, --max-mb and --dry-run need '--to share', and no other "
+            "form."
         )
     output = writable_folder(folder)
     if not set(formats) <= set(_WRITERS) or not (0 < mpp < 1e4 and top > 0):
@@ -82,41 +90,65 @@ def export(
     outcomes = located_outcomes(output, moved)
     if "dicom" in formats:
         require_libraries()
+        remove_partial_objects(output)
     records = slide_records(output) if {"json", "dicom"} & set(formats) else {}
+    predictions = stored_predictions(output)
+    scored = {slide for slide in predictions if was_scored(output, predictions[slide])}
+    lost = lost_predictions(output, outcomes, predictions)
     # A record comes first, so that a slide whose pixels are gone still has one.
-    able = {form: _able(form, output, records) for form in _WRITERS if form in formats}
-    names, results = _named(output, chosen, sorted(set().union(*able.values())), "scores"), []
-    if "json" in formats and (
-        bare := [s for s in names if s in records and not records[s].prediction]
-    ):
-        log.warning(
-            "There is no prediction for %s (%s); each one's record says why.",
-            count(len(bare), "slide"),
-            listing(bare),
-        )
+    able = {form: _able(form, output, records, scored) for form in _WRITERS if form in formats}
+    known = sorted(set(lost).union(*able.values()))
+    names = _named(output, chosen, known, "scores")
+    results: list[Outcome] = []
     for name in names:
         outcome = outcomes.get(name) or Outcome(slide=name, path="", status="done")
+        job = _Export(output, outcome, model_id, name in scored, records, mpp, top, style)
         try:
-            job = _Export(output, outcome, records, mpp, top, style)
             for form in (form for form in able if name in able[form]):
                 _WRITERS[form](job)
-            results.append(outcome.with_status("done"))
+            if name in lost:
+                raise SlideError(lost[name])
+            results.append(outcome.with_status("done" if name in predictions else "pending"))
         except PatchlightError as error:
             results.append(outcome.with_status("failed", str(error)))
         progress("Exporting", len(results), len(names))
+        _require_same_result(output, model_id)
     return summarise(output.root, results)
 
 
+def _require_same_result(folder: OutputFolder, model_id: str) -> None:
+    record = read_result(folder)
+    if record is None or record.model is None or record.model.model_id != model_id:
+        raise StoppedError(
+            f"{folder.root} was moved, or its result replaced, during the export. Run the command "
+            "again on the folder as it is now."
+        )
+
+
 def _shared_copy(
-    folder: OutputFolder, slides: Sequence[str], moved: Path | None, blind: bool, progress: Progress
+    root: Path,
+    slides: Sequence[str],
+    moved: Path | None,
+    blind: bool,
+    with_names: bool,
+    progress: Progress,
 ) -> SharedCopy:
-    result, outcomes = ShownResult.read(folder), located_outcomes(folder, moved)
-    names = _named(folder, slides, list(result.predictions), "prediction")
+    if blind and with_names:
+        raise InputError(
+            "--with-names shows the labels, which a --blind reader must not see. Give only one."
+        )
+    folder = OutputFolder(root)
+    result = ShownResult.read(folder)
+    outcomes = located_outcomes(folder, moved)
+    lost = lost_predictions(folder, outcomes, result.predictions)
+    names = _named(folder, slides, [*result.predictions, *lost], "prediction")
     if not names:
         raise InputError(
             f"{folder.root} has no prediction for these slides. Run its command again."
         )
-    return SharedCopy(result, {name: outcomes[name] for name in names}, blind, progress)
+    failed = {name: lost[name] for name in names if name in lost}
+    chosen = {name: outcomes[name] for name in names}
+    return SharedCopy(result, chosen, blind, with_names, progress, failed)
 
 
 def _share(copy: SharedCopy, out: Path, max_mb: float | None, dry_run: bool) -> Result:
@@ -134,22 +166,21 @@ def _share(copy: SharedCopy, out: Path, max_mb: float | None, dry_run: bool) -> 
     return summarise(out, outcomes)
 
 
-def _able(form: str, folder: OutputFolder, records: Mapping[str, SlideRecord]) -> set[str]:
-    """The slides that have what a form is made from."""
+def _able(
+    form: str, folder: OutputFolder, records: Mapping[str, SlideRecord], scored: Collection[str]
+) -> set[str]:
+    """The slides that have, or should have, what a form is made from."""
     if form == "json":
         return set(records)
     if form == "dicom":
         return {slide for slide, record in records.items() if record.status == "done"}
-    return set(_scored(folder))
-
-
-def _scored(folder: OutputFolder) -> list[str]:
-    if not (scored := folder.scored_slides()):
+    with_scores = {*scored, *folder.scored_slides()}
+    if not with_scores:
         raise InputError(
             f"{folder.root} has no patch scores: its model scores no single patch, or its features "
-            "had no geometry. '--to share' and 'view' still show its slides and calls."
+            "had no geometry. '--to share' and 'view' still show its slides and predictions."
         )
-    return scored
+    return with_scores
 
 
 def _named(folder: OutputFolder, slides: Sequence[str], known: list[str], what: str) -> list[str]:
@@ -165,6 +196,8 @@ def _named(folder: OutputFolder, slides: Sequence[str], known: list[str], what: 
 class _Export:
     folder: OutputFolder
     outcome: Outcome
+    model_id: str
+    has_map: bool
     records: Mapping[str, SlideRecord]
     mpp: float
     top: int
@@ -172,13 +205,15 @@ class _Export:
 
     @cached_property
     def scores(self) -> PatchScores:
+        require_scores(self.folder, self.outcome.slide, self.model_id)
         return PatchScores.load(self.folder.scores(self.outcome.slide))
 
     def json(self) -> None:
         write_record(self.folder, self.records[self.outcome.slide])
 
     def dicom(self) -> None:
-        DicomExport(self.folder, self.records[self.outcome.slide], self.outcome).write()
+        record = self.records[self.outcome.slide]
+        DicomExport(self.folder, record, self.outcome, self.has_map).write()
 
     def png(self) -> None:
         with self._slide() as slide, atomic(self._path(".png")) as private:
@@ -186,8 +221,14 @@ class _Export:
             write_overlay(self.scores, backdrop, private, self.style)
 
     def ome_tiff(self) -> None:
-        with self._slide() as slide, atomic(self._path(".ome.tif")) as private:
+        path = self._path(".ome.tif")
+        with self._slide() as slide, atomic(path) as private:
             write_blended(self.scores, slide, self.mpp, self.style.opacity, private)
+            if slide is None and _tiff_pixels(path) > _tiff_pixels(private):
+                raise SlideError(
+                    f"{why_no_pixels(self.outcome)} Without it, {path.name} would be replaced by a "
+                    "coarser picture."
+                )
 
     def scores_tiff(self) -> None:
         with atomic(self.folder.raw_scores(self.scores.slide)) as private:
@@ -206,13 +247,13 @@ class _Export:
 
     def patches(self) -> None:
         scores = self.scores
-        with (
-            opened_slide(self.outcome) as slide,
-            atomic(self.folder.top_patches(scores.slide)) as private,
-        ):
+        home = self.folder.top_patches(scores.slide)
+        with opened_slide(self.outcome) as slide, atomic(home) as private:
             if slide is None:
                 raise SlideError(why_no_pixels(self.outcome))
-            private.mkdir()
+            if home.is_dir():  # What people have saved beside the pictures stays.
+                shutil.copytree(home, private, ignore=shutil.ignore_patterns("*-x*-y*[0-9].png"))
+            private.mkdir(exist_ok=True)
             for side, patches in strongest(scores, scores.drawn_class, self.top).items():
                 for patch, picture in patch_pictures(scores, slide, patches):
                     x, y = scores.coords[patch]
@@ -231,6 +272,13 @@ class _Export:
 
     def _path(self, suffix: str) -> Path:
         return self.folder.heatmap(self.scores.slide, suffix)
+
+
+def _tiff_pixels(path: Path) -> int:
+    """The size of a TIFF's finest level, or 0 if the file is missing or damaged."""
+    with suppress(OSError, ValueError, IndexError), tifffile.TiffFile(path) as file:
+        return file.pages.first.size
+    return 0
 
 
 _WRITERS: dict[str, Callable[[_Export], None]] = {

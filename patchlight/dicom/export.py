@@ -3,17 +3,20 @@
 import json
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from patchlight.atomic import atomic
+from patchlight.atomic import PARTIAL_SUFFIX, atomic, discard
 from patchlight.cohort.discovery import fingerprint
 from patchlight.concurrency import available_cpus
+from patchlight.dicom.names import made_up_patient
 from patchlight.errors import InputError, SlideError
-from patchlight.heatmaps.scores import PatchScores, stored_ids
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.pipeline.prediction.lost_files import require_scores
 from patchlight.pipeline.prediction.slide_files import is_as_scored, why_no_pixels
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 # They say when and with what a result was made, and not what it is.
 _NOT_THE_RESULT = {"predicted_at", "patchlight_version", "patient", "scanner"}
+_UNFINISHED = ".dicom-unfinished"
 
 
 class _Part(Record):
@@ -53,21 +57,63 @@ def require_libraries() -> None:
         )
 
 
+def remove_partial_objects(folder: OutputFolder) -> None:
+    """Killed exports of earlier releases left unfinished objects among those that are sent."""
+    for path in list(folder.dicom("*").parent.glob(f"*/.*{PARTIAL_SUFFIX}")):
+        if folder.dicom_contents(path.parent.name).exists():
+            discard(path)
+
+
 @dataclass(frozen=True)
 class DicomExport:
-    """One slide's export. The libraries take seconds to import, so only writing imports them."""
+    """One slide's export. The libraries take seconds to import, so only writing imports them.
+
+    `has_map` says that the slide was given a heatmap, even if its scores are now missing.
+    """
 
     folder: OutputFolder
     record: SlideRecord
     outcome: Outcome
+    has_map: bool
 
     def write(self) -> None:
+        report_identity = self._report_identity  # Lost scores fail the slide before any writing.
+        if self._has_exported_map and not self.outcome.path:
+            raise SlideError(
+                "Its heatmap was exported with the slide's file, and a report alone would replace "
+                "it. Say where that file is with --slide-folder."
+            )
         self._claim()
-        is_converted = self._path.is_file() and not is_dicom(self._path)
-        if is_converted and not self._holds("slide", self._slide_identity):
-            self._write("slide", self._slide_identity, self._convert)
-        if not self._holds("results", self._report_identity):
-            self._write("results", self._report_identity, self._write_results)
+        discard(self._aside)
+        try:
+            needs_conversion = self._has_made_up_patient and self._path.is_file()
+            if needs_conversion and not self._holds("slide", self._slide_identity):
+                self._write("slide", self._slide_identity, self._convert)
+            if not self._holds("results", report_identity):
+                self._write("results", report_identity, self._write_results)
+        finally:
+            with suppress(OSError):  # They are not there, or another export is using them.
+                self._aside.rmdir()
+                self._aside.parent.rmdir()
+
+    @cached_property
+    def _aside(self) -> Path:
+        """Where objects are until they are complete, since all that is in dicom/ may be sent."""
+        objects = self.folder.dicom(self.record.slide).parent.resolve()
+        # No file can be renamed onto another disk.
+        home = objects if objects.is_mount() else objects.parent
+        return home / _UNFINISHED / self.record.slide
+
+    @property
+    def _has_exported_map(self) -> bool:
+        return any(self.folder.dicom(self.record.slide).glob("results/heatmap-*.dcm"))
+
+    @cached_property
+    def _has_made_up_patient(self) -> bool:
+        """Whether the slide is no DICOM object. If its file is gone, an earlier export tells."""
+        if self._path.is_file():
+            return not is_dicom(self._path)
+        return not self.outcome.path or "slide" in self._parts()
 
     @property
     def _path(self) -> Path:
@@ -77,16 +123,17 @@ class DicomExport:
     def _slide_identity(self) -> str:
         """It holds nothing of the model, so that several models' results join one study."""
         known = self.record.fingerprint or (self._path.is_file() and fingerprint(self._path))
-        return digest(self.record.slide, known, self.outcome.mpp)
+        # An archive would keep an earlier object of the same UID, under its earlier patient.
+        name = self.record.slide
+        named = made_up_patient(name) if self._has_made_up_patient else name
+        return digest(named, known, self.outcome.mpp)
 
     @cached_property
     def _scores_ids(self) -> tuple[str, str] | None:
         """None if the model gave the slide no map."""
-        if not (path := self.folder.scores(self.record.slide)).exists():
+        if not (self.has_map or self._has_exported_map):
             return None
-        if not (ids := stored_ids(path)) or ids[0] != self.record.model_id:
-            raise SlideError(f"{path} is damaged or stale. Run the command that made it again.")
-        return ids
+        return require_scores(self.folder, self.record.slide, self.record.model_id)
 
     @cached_property
     def _report_identity(self) -> str:
@@ -117,7 +164,7 @@ class DicomExport:
         return self._parts().get(part) == self._found(part, identity)
 
     def _write(self, part: str, identity: str, write: Callable[[Path], None]) -> None:
-        with atomic(self.folder.dicom(self.record.slide) / part) as private:
+        with atomic(self.folder.dicom(self.record.slide) / part, aside=self._aside) as private:
             private.mkdir()
             try:
                 write(private)

@@ -16,6 +16,14 @@ def uid(*parts: object) -> str:
     return f"2.25.{uuid.UUID(bytes=hashed[:16], version=5).int}"
 
 
+def made_up_patient(slide: str) -> str:
+    """The patient of a slide that is no DICOM object.
+
+    The slide's bare name may be a real patient's id, and many archives ignore an id's issuer.
+    """
+    return f"patchlight-{slide}"
+
+
 def short(text: str, most_bytes: int = LONGEST_TEXT) -> str:
     """Text as one short value. Two texts that have to be changed for that stay apart."""
     plain = "".join(c if c.isprintable() and c != "\\" else "_" for c in text)

@@ -14,13 +14,13 @@ from pydicom.tag import Tag
 from pydicom.uid import VLWholeSlideMicroscopyImageStorage
 from pydicom.valuerep import format_number_as_ds
 
-from patchlight.dicom.names import UTF_8, short, uid
+from patchlight.dicom.names import UTF_8, made_up_patient, short, uid
 from patchlight.errors import SlideError
 from patchlight.tiling.dicom import is_dicom, series_files
 
 log = logging.getLogger(__name__)
 
-# The name of a slide that is no DICOM object stands in for its patient's id, under this issuer.
+# The issuer of the patient's id for a slide that is no DICOM object.
 ISSUER = "patchlight"
 # Viewers that turn a slide's label to the right show this orientation as it is stored.
 UPRIGHT = [0, 1, 0, 1, 0, 0]
@@ -96,9 +96,11 @@ def named_study(slide: str, identity: str) -> Dataset:
     for keyword in _MAY_BE_EMPTY:
         setattr(study, keyword, None)
     study.SpecificCharacterSet = UTF_8
-    study.PatientID, study.IssuerOfPatientID = short(slide), ISSUER
+    patient = made_up_patient(slide)
+    study.PatientID = short(patient)
+    study.IssuerOfPatientID = ISSUER
     # Carets and equals signs part a person's name.
-    study.PatientName = short(slide.replace("^", "_").replace("=", "_"), 63) + "^"
+    study.PatientName = short(patient.replace("^", "_").replace("=", "_"), 63) + "^"
     study.StudyInstanceUID = uid(identity, "study")
     study.StudyDescription = "Made by patchlight, for research"
     return study

@@ -67,7 +67,7 @@ class Batch(Record):
     """Entries as they are stored and sent back.
 
     Attributes:
-        pseudonyms: Names the key of a blind copy.
+        pseudonyms: Names the key to a copy's pseudonyms.
         study: What the copy's model predicts.
     """
 

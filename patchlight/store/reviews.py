@@ -167,7 +167,8 @@ def _review(history: list[Entry], standing: set[str], name: str) -> Review:
 
     verdict, blind = next(iter(now("verdict")), None), _blind_diagnosis(history)
     given = [entry for entry in history if entry.kind == "diagnosis"] or now("choice")
-    diagnosis, before = given[-1].text if given else "", blind or history[0].label
+    diagnosis = given[-1].text if given and not _withdraws(verdict, given[-1]) else ""
+    before = blind or history[0].label
     denies_blind = bool(verdict and verdict.text == "disagree" and blind and blind == verdict.call)
     return Review(
         slide=history[0].slide,
@@ -185,6 +186,16 @@ def _review(history: list[Entry], standing: set[str], name: str) -> Review:
         findings={entry.key: entry.text for entry in now("finding")},
         regions=now("region"),
     )
+
+
+def _withdraws(verdict: Entry | None, diagnosis: Entry) -> bool:
+    """Whether a later Disagree rejects the very diagnosis that the reader had given.
+
+    A page clears such a diagnosis itself, but not one that was given in another copy or browser.
+    """
+    if verdict is None or verdict.text != "disagree":
+        return False
+    return verdict.time >= diagnosis.time and verdict.call == diagnosis.text
 
 
 def _blind_diagnosis(history: list[Entry]) -> str:

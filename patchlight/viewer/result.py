@@ -12,6 +12,7 @@ from patchlight.errors import InputError
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.evaluation.readings import OTHER_COLOUR, Readings, readings, region_colours
 from patchlight.pipeline.prediction.cases import Case, list_cases
+from patchlight.pipeline.prediction.lost_files import was_scored
 from patchlight.pipeline.prediction.summary import slide_summary
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import read_metrics
@@ -66,7 +67,8 @@ class ShownResult:
         prediction = self.predictions[name]
         prediction = prediction if with_label else prediction.model_copy(update={"label": None})
         path = self.folder.scores(name)
-        scores = PatchScores.load(path) if path.exists() else self._without_map(name, slide)
+        has_map = was_scored(self.folder, prediction)
+        scores = PatchScores.load(path) if has_map else self._without_map(name, slide)
         return replace(scores, summary=slide_summary(self.task, self.info, prediction))
 
     def canvas(self, name: str) -> Canvas:
@@ -95,6 +97,7 @@ class ShownResult:
             "background": self.task.background or "",
             "server": "",
             "pseudonyms": "",
+            "is_blind": False,
         } | facts
 
     def _without_map(self, name: str, slide: Slide | None) -> PatchScores:

@@ -47,7 +47,7 @@ def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
             "It is neither a review from a shared copy, nor named after a slide as a file from "
             "QuPath must be. If it was cut short, ask for it again."
         ) from error
-    slides = _unblinded(result, batch.pseudonyms)
+    slides = _real_names(result, batch.pseudonyms)
     entries = [e.model_copy(update={"slide": slides.get(e.slide, e.slide)}) for e in batch.entries]
     models = {result.info.model_id, *(entry.model_id for entry in read_entries(result.folder))}
     # A key or a model of this folder shows that the copy was made here.
@@ -56,12 +56,14 @@ def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
     return entries
 
 
-def _unblinded(result: ShownResult, pseudonyms: str) -> dict[str, str]:
+def _real_names(result: ShownResult, pseudonyms: str) -> dict[str, str]:
     if not pseudonyms:
         return {}
     if key := load_record(ShareKey, path := result.folder.share_key(pseudonyms)):
         return key.slides
-    raise InputError(f"It is from a blind copy whose key, {path}, is not there. {_ELSEWHERE}")
+    raise InputError(
+        f"It is from a pseudonymous or blind copy whose key, {path}, is not there. {_ELSEWHERE}"
+    )
 
 
 def _refuse_other_study(result: ShownResult, study: str, entries: list[Entry]) -> None:

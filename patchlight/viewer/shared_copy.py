@@ -16,6 +16,7 @@ from patchlight.errors import InputError, PatchlightError, StoppedError
 from patchlight.heatmaps.html import templates
 from patchlight.heatmaps.page import page_values
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.pipeline.prediction.cases import Case
 from patchlight.pipeline.prediction.slide_files import opened_slide, why_no_pixels
 from patchlight.progress import Progress
 from patchlight.store.outcomes import Outcome
@@ -24,7 +25,7 @@ from patchlight.text import count, listing, natural_order
 from patchlight.tiling.slide import Slide
 from patchlight.viewer.copied_pixels import CELL_PX, Pyramid, edge_of, write_blocks
 from patchlight.viewer.copy_folder import UNFINISHED_PAGE, check_place, remove_unfinished
-from patchlight.viewer.pseudonyms import ShareKey, key_for
+from patchlight.viewer.pseudonyms import ShareKey, check_key_place, key_for
 from patchlight.viewer.result import ShownResult
 
 log = logging.getLogger(__name__)
@@ -48,11 +49,15 @@ class _Need:
 
 @dataclass
 class SharedCopy:
-    """The copy of some slides of a result. `failed` has the reason for each that is left out."""
+    """The copy of some slides of a result. `failed` has the reason for each that is left out.
+
+    Only a copy `with_names` holds the names of slides and patients, and their labels.
+    """
 
     result: ShownResult
     outcomes: Mapping[str, Outcome]
     is_blind: bool
+    with_names: bool
     progress: Progress
     failed: dict[str, str] = field(default_factory=dict)
     _is_limited: bool = False
@@ -60,6 +65,8 @@ class SharedCopy:
     def plan(self, out: Path, most_bytes: float | None) -> dict[str, float]:
         """Say the copy's size, or refuse it. Gives the bytes that each slide may take."""
         check_place(out)
+        if not self.with_names:
+            check_key_place(self.result.folder)
         self._is_limited = most_bytes is not None
         needs = self._needs
         pages = len(self._index().encode()) + sum(need.page_bytes for need in needs.values())
@@ -91,8 +98,10 @@ class SharedCopy:
 
     def write(self, out: Path, allowed: Mapping[str, float]) -> None:
         """Write the copy. It takes the place of an earlier one only when it is whole."""
-        if key := self._key:
-            key.save(path := self.result.folder.share_key(key.copy_id))
+        key, folder = self._key, self.result.folder
+        if key:
+            key.write(folder)
+            path = folder.share_key(key.copy_id)
             log.warning("Keep %s. It is the key to the pseudonyms, and is not in the copy.", path)
         for left in remove_unfinished(out):
             log.warning("%s was left by an export that was stopped, and is removed.", left)
@@ -106,6 +115,11 @@ class SharedCopy:
                 self.progress("Copying slides", number, len(self._names))
             if not all(page.exists() for page in pages):
                 raise StoppedError(f"Another export to {out} has begun meanwhile.")
+            if key and not key.is_stored(folder):
+                raise StoppedError(
+                    f"The key in {folder.root} was moved meanwhile, or changed by another export. "
+                    "Run the command again."
+                )
             if self.is_blind:
                 _pad_alike(pages)
             (private / "index.html").write_text(self._index(), "utf-8")
@@ -114,7 +128,8 @@ class SharedCopy:
     @cached_property
     def _needs(self) -> dict[str, _Need]:
         needs, site = {}, self.result.site("", {}, {})
-        for done, (name, outcome) in enumerate(self.outcomes.items(), 1):
+        wanted = {name: self.outcomes[name] for name in self.outcomes if name not in self.failed}
+        for done, (name, outcome) in enumerate(wanted.items(), 1):
             try:
                 with opened_slide(outcome) as slide:
                     scores = self.result.scores(name, slide)
@@ -122,7 +137,7 @@ class SharedCopy:
                     needs[name] = _Need(len(self._page(scores, slide, site, {})), pyramid)
             except PatchlightError as error:
                 self.failed[name] = str(error)
-            self.progress("Measuring slides", done, len(self.outcomes))
+            self.progress("Measuring slides", done, len(wanted))
         if not needs:
             raise InputError(next(iter(self.failed.values())))
         if bare := [name for name, need in needs.items() if need.pyramid is None]:
@@ -140,27 +155,31 @@ class SharedCopy:
 
     @cached_property
     def _key(self) -> ShareKey | None:
-        result = self.result
-        return key_for(result.folder, result.info.model_id, self._needs) if self.is_blind else None
+        return None if self.with_names else key_for(self.result, self._needs, self.is_blind)
 
     @cached_property
     def _names(self) -> dict[str, str]:
         """Each slide, by the name that the reader sees."""
-        return (
-            self._key.slides
-            if self._key
-            else {slide: slide for slide in sorted(self._needs, key=natural_order)}
-        )
+        if self._key is None:
+            return {slide: slide for slide in sorted(self._needs, key=natural_order)}
+        return {name: slide for name, slide in self._key.slides.items() if slide in self._needs}
 
     @cached_property
     def _site(self) -> dict[str, Any]:
+        """The name under which a browser keeps the work does not depend on the chosen slides."""
+        result = self.result
         pages = {name: f"index.html?slide={n}" for n, name in enumerate(self._names, 1)}
         pseudonyms = self._key.copy_id if self._key else ""
-        name = pseudonyms or digest(self.result.info.model_id, list(self._needs))
-        return self.result.site(name, pages, self._names, pseudonyms=pseudonyms)
+        name = pseudonyms or digest(result.info.model_id, sorted(result.predictions))
+        return result.site(name, pages, self._names, pseudonyms=pseudonyms, is_blind=self.is_blind)
+
+    def _cases(self) -> list[Case]:
+        cases = {case.slide: case for case in self.result.cases}
+        if self.with_names:
+            return [cases[slide] for slide in self._names]
+        return [_pseudonymous(cases[slide], name) for name, slide in self._names.items()]
 
     def _index(self) -> str:
-        result = self.result
         return (
             templates(__package__)
             .get_template("copy.html")
@@ -168,7 +187,7 @@ class SharedCopy:
                 title="patchlight: slides",
                 site=self._site,
                 pages=dict(self._site["pages"]),
-                cases=[case for case in result.cases if case.slide in self._needs],
+                cases=self._cases(),
                 script="copy",
                 also=" file: 'self'",
             )
@@ -188,7 +207,7 @@ class SharedCopy:
         need, folder = self._needs[slide_name], page.parent
         aim = (most_bytes - need.page_bytes) * (1 - SPARE_SHARE)
         with opened_slide(self.outcomes[slide_name], available_cpus()) as slide:
-            scores = replace(self.result.scores(slide_name, slide, not self.is_blind), slide=name)
+            scores = replace(self.result.scores(slide_name, slide, self.with_names), slide=name)
             while True:
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(parents=True)
@@ -210,6 +229,17 @@ class SharedCopy:
                     return
                 # The cells were larger than those that were sampled.
                 aim = min(aim, need.pixel_bytes) * (1 - SPARE_SHARE) * most_bytes / size
+
+
+def _pseudonymous(case: Case, name: str) -> Case:
+    """A row without its names, its label, or any number from which the label follows."""
+    need = case.need_of_marks
+    if case.error is not None:
+        need -= 1  # What a wrong prediction has added.
+    # The last digits would still show the subtraction.
+    return replace(
+        case, slide=name, patient=name, label=None, error=None, need_of_marks=round(need, 6)
+    )
 
 
 def _shared_out(total: float, needs: Mapping[str, float]) -> dict[str, float]:

@@ -127,7 +127,7 @@ def test_loading_anothers_file_asks_and_a_reader_stays_one_across_copies(
     more = patchlight.export(trained_copy, to="share", slides=["s04", "s05"], out=tmp_path / "b")
     elsewhere = load_file(open_copy(another_browser(), more.folder), first)
     expect(elsewhere.locator("#loaded")).to_contain_text("from another copy")
-    for page, slide in ((open_copy(visit, more.folder), "s04"), (elsewhere, "s05")):
+    for page, slide in ((open_copy(visit, more.folder), "Case 1"), (elsewhere, "Case 2")):
         open_case(page, slide).keyboard.press("y")
         patchlight.collect(trained_copy, first, send_back(page, tmp_path))
     assert rows(trained_copy, "reader") == [("Reader A",)] * 3

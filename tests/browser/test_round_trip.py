@@ -68,7 +68,7 @@ def check_and_retrain(folder, cohort, visit):
 
 
 def test_from_a_copy_on_disk(visit, another_browser, trained_copy, cohort, tmp_path):
-    patchlight.export(trained_copy, to="share", slides=["s01", "s02"])
+    patchlight.export(trained_copy, to="share", slides=["s01", "s02"], with_names=True)
     copy = shutil.move(trained_copy / "share", tmp_path / "a stick #1")
     page = ready(visit((copy / "index.html").as_uri(), copy.as_uri()))
     review(page)
@@ -152,7 +152,7 @@ def test_corners_by_click_make_a_region_that_can_be_removed(visit, trained_copy)
 
 def test_a_large_slide_is_sharp_at_its_finding_and_says_where_that_ends(visit, large_result):
     copy = patchlight.export(large_result, to="share", max_mb=3).folder
-    page = open_case(ready(visit((copy / "index.html").as_uri(), copy.as_uri())), "large")
+    page = open_case(ready(visit((copy / "index.html").as_uri(), copy.as_uri())), "Case 1")
     page.keyboard.press("h")
     look_at(page, 5120, 3000, 2)
     page.wait_for_selector(".leaflet-tile-pane .leaflet-tile-loaded")

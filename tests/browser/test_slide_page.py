@@ -177,7 +177,7 @@ def test_a_model_with_no_heatmaps_is_reviewed_over_the_bare_slide(
     named = {"labels": cohort / "labels.csv", "folds": 2, "epochs": 1, "model": "whole_slides:Net"}
     out = patchlight.train(trained, out=tmp_path / "out", **named).folder
     assert not list(out.glob("scores/*.h5"))
-    copy = patchlight.export(out, to="share", slides="s01").folder
+    copy = patchlight.export(out, to="share", slides="s01", with_names=True).folder
     with patchlight.view(out) as viewer:
         for start in (lambda: open_copy(visit, copy), lambda: ready(visit(viewer.url))):
             page = open_case(start(), "s01")

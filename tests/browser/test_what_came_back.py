@@ -35,7 +35,9 @@ def press_on(page, keys_for_each):
 def returned(browser, trained, tmp_path_factory):
     """A file in which Reader A agrees with s01 and s03, and marks a region on each."""
     home = tmp_path_factory.mktemp("returned")
-    patchlight.export(trained, to="share", slides=["s01", "s03"], out=home / "sent")
+    patchlight.export(
+        trained, to="share", slides=["s01", "s03"], out=home / "sent", with_names=True
+    )
     with browser.new_page() as page:
         for number in (1, 2):
             page.goto(f"{(home / 'sent' / 'index.html').as_uri()}?slide={number}")
@@ -49,7 +51,8 @@ def test_every_readers_work_is_in_the_list_on_the_slide_and_behind_the_reports_l
     visit, trained_copy, tmp_path
 ):
     slides = ["s00", "s01", "s02", "s03"]
-    page = open_copy(visit, patchlight.export(trained_copy, to="share", slides=slides).folder)
+    copy = patchlight.export(trained_copy, to="share", slides=slides, with_names=True).folder
+    page = open_copy(visit, copy)
     give_name(page, "Reader A")
     press_on(page, ["y", "y", "d", "ya"])
     drag_around(page, 448, 128, 128, "normal")

@@ -109,7 +109,7 @@ def test_no_other_output_has_the_patient_and_a_conversion_has_no_label(exported)
                 assert secret not in path.read_bytes(), path
     levels = [pydicom.dcmread(path) for path in (exported / "dicom" / "aperio" / "slide").iterdir()]
     assert {(o.ImageType[2], o.PatientID, o.ContainerIdentifier) for o in levels} == {
-        ("VOLUME", "aperio", "aperio")
+        ("VOLUME", "patchlight-aperio", "aperio")
     }
 
 
@@ -238,7 +238,10 @@ def test_features_with_no_slide_get_a_report_alone(tmp_path, caplog):
     out = tmp_path / "survival" / "predicted"
     assert not patchlight.export(out, to="dicom").failed
     (made,) = results(out, "s100").values()
-    assert (made.PatientID, verified(made.filename)) == ("s100", ("Comprehensive3DSR", []))
+    assert (made.PatientID, verified(made.filename)) == (
+        "patchlight-s100",
+        ("Comprehensive3DSR", []),
+    )
     assert "a report alone" in caplog.text
 
 
@@ -305,7 +308,7 @@ def test_long_and_odd_names_stay_apart(exported):
     names = [short(name) for name in (AWKWARD, AWKWARD + "2", "a\\b", "a_b", "a\nb")]
     assert len(set(names)) == 5
     assert all(len(name.encode()) <= 64 and "\\" not in name for name in names)
-    assert results(exported, AWKWARD)["report"].PatientID == names[0]
+    assert results(exported, AWKWARD)["report"].PatientID == short(f"patchlight-{AWKWARD}")
 
 
 def test_a_lesion_in_parts_and_with_a_hole_is_one_polygon():

@@ -77,7 +77,7 @@ def test_a_changed_slides_record_is_removed_until_it_is_exported_again(
     patchlight.predict(trained, inbox, out=out, workers=1)
     patchlight.export(out, to="json")
     shutil.copy(inbox / "s21.tiff", inbox / "s20.tiff")
-    patchlight.predict(trained, inbox, out=out, workers=1)
+    patchlight.predict(trained, inbox, out=out, workers=1, overwrite=True)
     assert sorted(records(out)) == ["s21", "s22", "s23"]
 
 
@@ -91,7 +91,7 @@ def test_a_trainings_records_have_their_fold(trained_copy):
 
 def test_a_damaged_prediction_is_not_taken_for_an_untested_slide(trained_copy):
     (trained_copy / "scores" / "s01.json").write_text("{")
-    patchlight.export(trained_copy, to="json")
+    assert list(patchlight.export(trained_copy, to="json").failed) == ["s01"]
     assert "damaged" in records(trained_copy)["s01"]["reason"]
 
 

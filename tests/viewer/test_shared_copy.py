@@ -33,6 +33,13 @@ def copied(folder):
     return json.loads(re.search(r'id="data">(.*)</script>', markup)[1])["copied"]
 
 
+@pytest.fixture
+def large_result(large_result, tmp_path_factory):
+    """A folder of its own, since an export writes its key there."""
+    home = tmp_path_factory.mktemp("shared") / "large"
+    return shutil.copytree(large_result.parent, home) / large_result.name
+
+
 def test_all_tissue_is_there_in_few_files_and_the_size_is_said_first(
     large_result, tmp_path, caplog
 ):
@@ -114,17 +121,18 @@ def test_a_blind_copys_sizes_and_sharp_areas_tell_nothing_of_the_call(
     assert size(tmp_path / "b") <= 3e6
 
 
-def test_a_killed_export_leaves_nothing_hidden_and_the_next_clears_it_away(trained, tmp_path):
+def test_a_killed_export_leaves_nothing_hidden_and_the_next_clears_it_away(trained_copy, tmp_path):
     program = (
         "import os, sys, patchlight; patchlight.export(sys.argv[1], to='share', out=sys.argv[2], "
         "slides=['s00', 's01'], progress=lambda stage, *_: 'Copying' in stage and os._exit(9))"
     )
     assert (
-        subprocess.run([sys.executable, "-c", program, trained, tmp_path / "copy"]).returncode == 9
+        subprocess.run([sys.executable, "-c", program, trained_copy, tmp_path / "copy"]).returncode
+        == 9
     )
-    (left,) = tmp_path.iterdir()
+    (left,) = tmp_path.glob("*copy*")
     assert left.name.startswith("copy.unfinished")
     assert not list(walk(left))
     shutil.copytree(left, tmp_path / ".0123abcd.partial")
-    share(trained, tmp_path / "copy", slides="s00")
-    assert [path.name for path in tmp_path.iterdir()] == ["copy"]
+    share(trained_copy, tmp_path / "copy", slides="s00")
+    assert {path.name for path in tmp_path.iterdir()} == {"copy", trained_copy.name}

@@ -2,9 +2,11 @@
 // Each has a key of its own in the browser's storage, so that two tabs cannot overwrite each other.
 // There it stays until the server has it or, in a shared copy, for good.
 import { forget, recallAll, remember } from "../../heatmaps/scripts/memory.js";
+import { adopted } from "./other_copies.js";
 import { site } from "./site.js";
 
-const PREFIX = `entry:${site.id}:`;
+const OF_ANY_COPY = "entry:";
+const PREFIX = `${OF_ANY_COPY}${site.id}:`;
 const entries = new Map();
 const fingerprints = new Map(site.pages.map(([name], place) => [name, site.fingerprints[place]]));
 export const unsaved = new Map();
@@ -65,7 +67,7 @@ export function markSaved(ids) {
 // Its time is after all else on its slide, whatever the clocks of other machines say.
 // `draft` is an earlier entry of which it is only a longer form, as while typing.
 export function add(fields, draft) {
-  const entry = { slide: "", key: "", text: "", ...fields, id: uuid() };
+  const entry = { slide: "", key: "", text: "", ...fields, id: uuid(), study: site.study };
   const last = history.findLast(({ slide = "" }) => slide === entry.slide);
   entry.time = Math.max(Date.now(), (last?.time ?? 0) + 1);
   entry.fingerprint = fingerprints.get(entry.slide) ?? "";
@@ -78,10 +80,10 @@ export function add(fields, draft) {
 }
 
 export function readStorage() {
-  const stored = recallAll(PREFIX);
+  const stored = [...adopted(recallAll(OF_ANY_COPY)), ...recallAll(PREFIX)];
   for (const entry of stored) unsaved.set(entry.id, entry);
   merge(stored);
 }
 
-addEventListener("storage", ({ key }) => key?.includes(PREFIX) && readStorage());
+addEventListener("storage", ({ key }) => key?.includes(OF_ANY_COPY) && readStorage());
 readStorage();

@@ -3,6 +3,7 @@ import { byId, element } from "../../heatmaps/scripts/dom.js";
 import { remember } from "../../heatmaps/scripts/memory.js";
 import { inOrder, isOutdated, keep, readStorage, unsaved } from "./journal.js";
 import { offerReaders } from "./naming.js";
+import { adopted } from "./other_copies.js";
 import { changeReader, nameOf, readerId, shownName, slidesRead } from "./reader.js";
 import { site } from "./site.js";
 
@@ -41,15 +42,17 @@ function isOfThisCopy({ pseudonyms = "", study = site.study, entries }) {
   return pseudonyms === site.pseudonyms && study === site.study && fits;
 }
 
-// Of a file from another copy only the reader is taken, so that they stay one reader in both.
+// A file from another copy gives the work on the slides that both have, and its reader.
 function take(file) {
   const entries = inOrder(file.entries);
   const id = file.reader ?? entries.at(-1)?.reader ?? readerId;
   const isOwn = isOfThisCopy(file);
-  keep(isOwn ? file.entries : entries.filter((e) => e.kind === "reader" && e.reader === id));
-  const said = isOwn
-    ? `The file of ${shownName(id)} is loaded.`
-    : `That file is from another copy, so only its reader, ${shownName(id)}, is taken over.`;
+  const shared = adopted(file.entries);
+  const naming = entries.filter((entry) => entry.kind === "reader" && entry.reader === id);
+  keep(isOwn ? file.entries : [...shared, ...naming]);
+  let said = `That file is from another copy, so only its reader, ${shownName(id)}, is taken over.`;
+  if (shared.length) said = `The work of ${shownName(id)} on this copy's slides is loaded.`;
+  if (isOwn) said = `The file of ${shownName(id)} is loaded.`;
   if (id === readerId) return said;
   if (slidesRead(readerId) || ![nameOf(id), ""].includes(nameOf(readerId))) {
     offerReaders();

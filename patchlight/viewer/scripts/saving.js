@@ -26,6 +26,8 @@ export async function ask(address, options) {
 
 function stateOfCopy() {
   const sent = new Set(recall(SENT));
+  if (![...unsaved.values()].some(({ slide }) => slide))
+    return "This browser holds no work on these slides yet, so a saved file would be empty.";
   if (!nameOf(readerId))
     return "Kept in this browser. Give your name above, then save the file and send it.";
   if (!sent.size) return "Kept in this browser. When you are done, save the file and send it.";

@@ -10,7 +10,7 @@ const steps = [];
 const isOwn = (entry, kind) =>
   entry.slide === data.slide && entry.kind === kind && entry.reader === readerId;
 
-export const hasSeenCall = () => !site.pseudonyms || history.some((e) => isOwn(e, "diagnosis"));
+export const hasSeenCall = () => !site.is_blind || history.some((e) => isOwn(e, "diagnosis"));
 
 // In the order in which they were first made, which an edit does not change.
 export const readersEntries = (kind) => standing.filter((entry) => isOwn(entry, kind));
