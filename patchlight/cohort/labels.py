@@ -146,7 +146,9 @@ def require_patients(
         return
     rows = sorted(rows, key=lambda row: row.place)
     # CLAM's tables must have a case_id, which is often just the slide's name again.
-    if not all(slide_named(row.patient, [row.slide]) == row.slide for row in rows):
+    may_be_filler = columns.patient in (columns.slide, table.named("case_id"))
+    is_filler = may_be_filler and all(slide_named(r.patient, [r.slide]) == r.slide for r in rows)
+    if not is_filler:
         rows = [row for row in rows if not row.has_patient]
     refuse_repeated_patients(table, rows, used={columns.slide, *columns.used})
 
