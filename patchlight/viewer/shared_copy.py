@@ -80,6 +80,8 @@ class SharedCopy:
         if most_bytes is not None and whole * (1 + SPARE_SHARE) > most_bytes:
             where = "in the middle of the tissue" if self.is_blind else "around the findings"
             extent = f"with full resolution {where}. All tissue would take {_size(whole)}"
+        if not any(need.pyramid for need in needs.values()):
+            extent = "with overviews only"
         allowed = {slide: float("inf") for slide in pixels}
         if most_bytes is not None:
             allowed = _shared_out(most_bytes - pages * (1 + SPARE_SHARE), pixels)
