@@ -6,14 +6,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 import patchlight
+from benchmarks.accuracy import ocelot
 from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.mosaic import trained
 from benchmarks.common import WORK, data_folder, print_table, remembered
+from patchlight.pipeline.prediction.novelty import fit_novelty
 
 SIDE_PX, RESCALED_SLIDES = 896, 8
+DRAWS = 10
 
 
 def flagged(folder: Path) -> str:
@@ -59,6 +63,34 @@ def not_tissue() -> Path:
     return folder
 
 
+def slide_means(name: str) -> tuple[NDArray, pd.Series]:
+    """Each slide's mean feature, and its patient."""
+    if name == "OCELOT":
+        table = ocelot.fields()
+        bags = [ocelot.features(slide).features for slide in table.slide]
+        return np.array([bag.mean(axis=0, dtype=float) for bag in bags]), table.patient
+    arrays = np.load(data_folder() / "tcga" / f"{name}.npz")
+    means = pd.DataFrame(arrays["X"].astype(float)).groupby(arrays["bag"]).mean().to_numpy()
+    return means, pd.read_csv(data_folder() / "tcga" / f"{name}.csv").case_id
+
+
+def real_cohort(name: str, trained_on: int, other: str | None) -> list[object]:
+    """The shares that are flagged of the cohort's other patients' slides, and of another's."""
+    means, patients = slide_means(name)
+    others = slide_means(other)[0] if other else None
+    ordinary, foreign = [], []
+    for draw in range(DRAWS):
+        chosen = np.random.default_rng(draw).permutation(patients.unique())[:trained_on]
+        is_seen = patients.isin(chosen).to_numpy()
+        meter = fit_novelty(means[is_seen], list(patients[is_seen]), seed=0)
+        assert meter
+        ordinary.append(np.mean(meter.novelty(means[~is_seen]) > 1))
+        if others is not None:
+            foreign.append(np.mean(meter.novelty(others) > 1))
+    of_other = f"{np.mean(foreign):.0%}" if foreign else ""
+    return [name, trained_on, f"{np.mean(ordinary):.1%}", of_other]
+
+
 def main() -> None:
     model = trained(RESNET18, {"model": "conjunctive"}, seed=0)
     cases = {
@@ -76,6 +108,15 @@ def main() -> None:
     print_table(
         ["Slides", "Flagged"], ([n, remembered(f"novelty/{n}", f)] for n, f in cases.items())
     )
+    cohorts = [
+        ("OCELOT", 60, None),
+        ("kidney", 60, "breast"),
+        ("kidney", 400, "breast"),
+        ("breast", 60, "kidney"),
+        ("breast", 400, "kidney"),
+    ]
+    header = ["Cohort", "Training patients", "Other patients flagged", "Other organ flagged"]
+    print_table(header, (real_cohort(*cohort) for cohort in cohorts))
 
 
 if __name__ == "__main__":
