@@ -71,6 +71,12 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
 
 
+def in_terms_of(unit: str, sentences: str) -> str:
+    """Our own sentences about patients, for a study whose `unit` may be the slide."""
+    sentences = re.sub(r"\bpatient(?=s?\b)", unit, sentences)
+    return re.sub(r"\bPatient(?=s?\b)", unit.capitalize(), sentences)
+
+
 def percent(share: float) -> str:
     """A probability in whole percent, but never as a certainty."""
     return "under 1%" if share < 0.005 else "over 99%" if share >= 0.995 else f"{share:.0%}"

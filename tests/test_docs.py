@@ -3,7 +3,7 @@ import re
 import shutil
 from pathlib import Path
 
-from docs import make_options
+from docs import make_cautions, make_options
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
@@ -35,6 +35,10 @@ def test_the_python_examples_run(cohort, trained, tmp_path, monkeypatch, capsys)
 
 def test_the_page_of_options_is_up_to_date():
     assert make_options.PAGE.read_text("utf-8") == make_options.page(), "Run docs/make_options.py."
+
+
+def test_the_page_of_cautions_is_up_to_date():
+    assert make_cautions.PAGE.read_text("utf-8") == make_cautions.page(), "Run make_cautions.py."
 
 
 def test_the_keys_of_metrics_are_all_described(trained):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from patchlight.cli.terminal import say
-from patchlight.report.verdict import within_groups
+from patchlight.report.verdict import left_out_of, within_groups
 from patchlight.store.metrics import (
     Agreement,
     Comparison,
@@ -50,6 +50,8 @@ def print_comparison(result: "Result") -> int:
     for pair in comparison.differences:
         _print_difference(f"{pair.first} minus {pair.second}", scoring, pair.measures)
         say(pair.conclusion)
+    for sentence in left_out_of(comparison):
+        say(sentence)
     _print_cautions(comparison.cautions)
     say(f"See {result.folder / 'compare.html'}, {result.folder / 'compare.json'}")
     return DONE
@@ -183,6 +185,10 @@ def _print_further(metrics: Metrics, scoring: type[Scoring]) -> None:
         scoring,
         metrics.against_baseline,
     )
+    _print_by_group(metrics, scoring)
+
+
+def _print_by_group(metrics: Metrics, scoring: type[Scoring]) -> None:
     for groups in metrics.confounders.values():
         if groups.within and not groups.predicts_label:
             within = estimate(groups.within, groups.measure)

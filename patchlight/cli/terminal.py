@@ -17,7 +17,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from patchlight.pipeline.cautions import CAUTIONS_LOGGER
+from patchlight.cautions import CAUTIONS_LOGGER
 
 PLAIN_LINE_EVERY_S = 30.0
 # A note that holds for every slide of a cohort would bury the others.

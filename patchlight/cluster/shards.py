@@ -4,19 +4,22 @@ import heapq
 from collections import defaultdict
 from collections.abc import Mapping
 
-from patchlight.cohort.joining import barcode_patient
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.patients import patient_in_name
+from patchlight.store.settings import Settings
 
 
-def shard_of(sizes: Mapping[str, int], labels: Labels | None, shard: str | None) -> list[str]:
+def shard_of(sizes: Mapping[str, int], labels: Labels | None, settings: Settings) -> list[str]:
     """The slides of shard "I/N", balanced by size. A patient stays whole, to be scored as one."""
-    if shard is None:
+    if settings.shard is None:
         return list(sizes)
-    index, shards = map(int, shard.split("/"))
+    index, shards = map(int, settings.shard.split("/"))
     rows = labels.rows if labels else {}
     patients = defaultdict(list)
     for slide in sorted(sizes):
-        patient = rows[slide].patient if slide in rows else barcode_patient(slide) or slide
+        patient = (
+            rows[slide].patient if slide in rows else patient_in_name(slide, settings) or slide
+        )
         patients[patient].append(slide)
     weighed = [(sum(sizes[s] + 1 for s in slides), slides) for slides in patients.values()]
     loads, chosen = [(0, number) for number in range(shards)], []

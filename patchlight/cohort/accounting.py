@@ -16,7 +16,7 @@ COLUMNS = ("slide", "row", "patient", "label", "status", "reason")
 REASONS = {
     "not_tested": "No fold tests it.",
     "not_predicted": "It has no prediction.",
-    "in_training": "The model was trained on it, or on a patient with its id.",
+    "in_training": "The model was trained on it, or on a case with its id.",
     "no_label": "Its label is empty or unknown.",
     "no_row": "The label table has no row for it.",
     "no_slide": "No slide has this name.",

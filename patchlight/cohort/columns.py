@@ -105,7 +105,6 @@ class Reading(Generic[Meaning]):
     expected: str
     taken_for: Callable[[Meaning], str] | str
     questions: tuple[Question, ...] = ()
-    cautions: tuple[str, ...] = ()
 
     @property
     def of_slide(self) -> dict[str, Meaning]:
@@ -120,9 +119,6 @@ class Reading(Generic[Meaning]):
     def unread(self) -> list[str]:
         values, questioned = self.column.values.most_common(), self.questioned
         return [value for value, _ in values if value not in self.meanings or value in questioned]
-
-    def with_cautions(self, cautions: Iterable[str]) -> "Reading[Meaning]":
-        return replace(self, cautions=(*self.cautions, *cautions))
 
     def questioning(self, problem: str, likely: Mapping[str, str]) -> "Reading[Meaning]":
         """The reading with one more question, unless the user has settled its values."""
@@ -210,7 +206,7 @@ class Reading(Generic[Meaning]):
             ),
         )
         values = [line(*key, rows_of[key]) for key in order]
-        return ColumnRead(column=name, values=values, cautions=self.cautions)
+        return ColumnRead(column=name, values=values)
 
 
 def require_read(source: str, readings: Iterable[Reading]) -> None:

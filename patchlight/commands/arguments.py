@@ -162,7 +162,7 @@ def slide_batch(
     if settings.shard:
         # Shards are cut from the whole cohort, so they stay the same however much is done.
         sizes = dict(zip(paths, map_files(size_bytes, paths.values()), strict=True))
-        share = shard_of(sizes, table, settings.shard)
+        share = shard_of(sizes, table, settings)
     return SlideBatch(folder, paths, table, settings, progress, share, encoders_for(settings))
 
 

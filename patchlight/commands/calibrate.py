@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from patchlight.cautions import CautionKind
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import columns_text
 from patchlight.cohort.covariates import new_covariates
@@ -29,7 +30,7 @@ from patchlight.features.feature_set import (
 )
 from patchlight.features.geometry import with_geometry
 from patchlight.models.devices import resolve_devices, use_cpus
-from patchlight.pipeline.cautions import map_cautions, threshold_cautions
+from patchlight.pipeline.cautions import result_cautions
 from patchlight.pipeline.evaluation.labelled import relabelled
 from patchlight.pipeline.evaluation.map_check import check_maps
 from patchlight.pipeline.prediction.operating import (
@@ -39,6 +40,7 @@ from patchlight.pipeline.prediction.operating import (
     require_positives,
     stating_prevalence,
 )
+from patchlight.pipeline.prediction.regions import require_regions, require_roi_option
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.metrics import Metrics
@@ -54,12 +56,6 @@ from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
 log = logging.getLogger(__name__)
-
-NO_SETS = (
-    "This model gives no prediction sets, since their coverage does not hold at another "
-    "prevalence. To keep them, give the whole output folder of 'patchlight train', or labelled "
-    f"slides of {FEWEST_PATIENTS} patients."
-)
 
 
 @stopping_on_disk_errors()
@@ -97,7 +93,7 @@ def calibrate(
     given = stating_prevalence(info, task, held_out)
     fitted = at_prevalence(given, task, resolved.prevalence, held_out)
     if slides is None:
-        fitted, cautions = _aimed(fitted, task, held_out, labels, resolved), list[str]()
+        fitted = _aimed(fitted, task, held_out, labels, resolved)
     elif labels is None:
         raise InputError("Give the slides' labels with --labels.")
     else:
@@ -105,9 +101,7 @@ def calibrate(
         if not holds_features(source := as_path(slides)):
             require_named_encoder(resolved, settings, config)
         features, table = _lab(source, labels, info, extracted, resolved, progress)
-        fitted, features, cautions = _for_lab(
-            model_folder, fitted, task, features, table, resolved, progress
-        )
+        fitted, features = _for_lab(model_folder, fitted, task, features, table, resolved, progress)
         result = summarise(folder.root, features.outcomes.values())
     is_unchanged = fitted == given
     fitted = derived(info if is_unchanged else fitted, task)
@@ -118,10 +112,11 @@ def calibrate(
         )
     save_model(folder.model, fitted, weights)
     _tell(fitted, is_unchanged, resolved.prevalence)
+    metrics = Metrics(model_id=fitted.model_id)
+    cautions = result_cautions(metrics, fitted)
     if info.deciding.least_probability is not None and fitted.deciding.least_probability is None:
-        cautions.append(NO_SETS)
-    cautions += [*map_cautions(Metrics(), fitted), *threshold_cautions(fitted)]
-    return replace(result, metrics=Metrics(model_id=fitted.model_id, cautions=cautions).document())
+        cautions.append(CautionKind.NO_PREDICTION_SETS(needed=FEWEST_PATIENTS))
+    return replace(result, metrics=metrics.cautioned(cautions).document())
 
 
 def _tell(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None) -> None:
@@ -181,8 +176,8 @@ def _aimed(
         )
     if labels is not None:
         stored = {prediction.slide: prediction for prediction in held_out}
-        table = read_truth(labels, stored, settings, info)
-        held_out = relabelled(stored, task.truth(table, table.rows), table, None)
+        table = read_truth(labels, stored, settings, info, predictions=stored)
+        held_out = relabelled(stored, task.truth(table, table.rows), table)
     return at_operating_point(info, task, held_out)
 
 
@@ -200,7 +195,7 @@ def _lab(
     else:
         features = _extracted(source, labels, info, extracted, settings, progress)
     table = read_truth(labels, features.outcomes, settings, info, with_covariates=True)
-    return with_geometry(_usable(features, table, info), table, settings), table
+    return with_geometry(_usable(features, table, info), table, settings, info.origin), table
 
 
 def _for_lab(
@@ -211,14 +206,14 @@ def _for_lab(
     table: Labels,
     settings: Settings,
     progress: Progress,
-) -> tuple[ModelInfo, FeatureSet, list[str]]:
-    """The model for the lab, the features that could be read, and cautions about the table."""
+) -> tuple[ModelInfo, FeatureSet]:
+    """The model for the lab, and the features that could be read."""
     # Imported only now, so that a refusal does not wait for torch.
     from patchlight.features.bag_store import BagStore
     from patchlight.pipeline.prediction.new_lab import for_lab
     from patchlight.pipeline.prediction.saved_model import SavedModel
 
-    features, cautions = _unseen(features, table, info)
+    features = _unseen(features, table, info)
     bags = BagStore(features, features.files, info.needs_positions, progress)
     features = features.with_failures(bags.damaged)
     rows, columns = task.truth(table, features.files)
@@ -233,8 +228,7 @@ def _for_lab(
     # So few slides can raise the caution about the map, but cannot clear it.
     if check and not check.tells_apart and rates != info.calibration.false_alarms:
         fitted = fitted.model_copy(update={"map_check": check})
-    cautions += [caution for column in columns for caution in column.cautions]
-    return fitted, features, cautions
+    return fitted, features
 
 
 def _check_out(folder: OutputFolder, model_folder: Path) -> None:
@@ -257,9 +251,17 @@ def _extracted(
 ) -> FeatureSet:
     """The features of the slides that the table lists, made as the model's own were."""
     recipe, listed = require_recipe_of(info), settings.model_copy(update={"only_listed": True})
+    require_roi_option(info, settings)
     table = read_truth(labels, find_slides(source), settings, info)
     task_of(info).truth(table, table.rows)
-    batch = slide_batch(source, labels, writable_folder(folder.root), listed, progress)
+    batch = slide_batch(
+        source,
+        labels,
+        writable_folder(folder.root),
+        listed,
+        progress,
+        trained_classes=info.roi_classes,
+    )
     outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
     return batch.features(outcomes)
 
@@ -270,11 +272,12 @@ def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
     if not labelled.files:
         raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
     _check_origin(info, labelled.origin())
+    require_regions(info, labelled)
     return labelled
 
 
-def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> tuple[FeatureSet, list[str]]:
-    """The slides of new patients, and a caution that names the others.
+def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
+    """The slides of new patients.
 
     On its training patients the model is too sure and too often right, which would hide a shift.
     """
@@ -287,7 +290,7 @@ def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> tuple[Featu
     }
     seen = [slide for slide, patient in patient_of.items() if patient in known]
     if not seen:
-        return features, []
+        return features
     why = (
         f"The model was fitted on {len(seen):,} of these slides, or on patients with the "
         f"same ids: {listing(seen)}."
@@ -295,8 +298,8 @@ def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> tuple[Featu
     remedy = "If these are other people, give them other ids in the table."
     if len(seen) == len(patient_of):
         raise InputError(f"{why} Give slides that it has not seen. {remedy}")
-    unseen = [slide for slide in features.outcomes if slide not in seen]
-    return features.only(unseen), [f"{why} They were left out. {remedy}"]
+    log.warning("%s They were left out. %s", why, remedy)
+    return features.only([slide for slide in features.outcomes if slide not in seen])
 
 
 def _check_origin(info: ModelInfo, origin: Origin) -> None:

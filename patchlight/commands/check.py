@@ -25,21 +25,17 @@ from patchlight.commands.arguments import (
 )
 from patchlight.commands.keywords import AnyPath, AnyTable, RunKeywords
 from patchlight.errors import InputError
-from patchlight.pipeline.evaluation.confounders import site_warnings
+from patchlight.pipeline.evaluation.confounders import site_cautions
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.drawn_files import check_drawn_files
 from patchlight.pipeline.extraction.estimate import estimate_extraction
-from patchlight.pipeline.extraction.slide_notes import (
-    enlargement_note,
-    mixed_profiles_note,
-)
 from patchlight.pipeline.extraction.supervisor import Setup
 from patchlight.pipeline.training.marks import check_marks
 from patchlight.pipeline.training.request import Request, check_model, describe_model
 from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
-from patchlight.store.quality import quality_notes
+from patchlight.store.quality import file_notes, quality_cautions
 from patchlight.store.settings import Settings
 from patchlight.text import count, listing
 
@@ -123,8 +119,6 @@ def check_inputs(
         report.failed.update({s: o.reason for s, o in outcomes.items() if o.status == "failed"})
         passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
         _note_slides(report, passed, table.rows if table else {})
-        if note := enlargement_note(passed.values(), settings.mpp):
-            report.notes.append(note)
         if table and table.target and outcomes:
             _attempt(
                 report, lambda: _check_cohort(report, Request(folder, table, settings), passed)
@@ -174,9 +168,8 @@ def _note_slides(
             report.refusals.append(f"{fact} under different patients. Exclude all but one.")
         else:
             report.notes.append(f"{fact}.")
-    report.notes.extend(quality_notes(headers.values()))
-    if note := mixed_profiles_note(headers.values()):
-        report.notes.append(note)
+    report.notes.extend(map(str, quality_cautions(headers.values())))
+    report.notes.extend(file_notes(headers.values()))
     if headers:
         scales = sorted({float(f"{header.mpp:.3g}") for header in headers.values()})
         report.notes.append(f"Scales in µm per pixel: {listing(scales, 12)}.")
@@ -191,7 +184,9 @@ def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, O
         report.notes.extend(request.describe(task, cohort, headers))
         report.notes.append(describe_model(task, request.settings))
         report.notes.extend(check_marks(task, cohort.rows, request.settings))
-        report.notes.extend(site_warnings(task, cohort, request.settings))
+        report.notes.extend(
+            map(str, site_cautions(task, cohort, request.labels.site, request.settings))
+        )
     except InputError as error:
         consequence = f" {error}" if headers else ""
         raise InputError(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from patchlight.cautions import Caution, CautionKind
 from patchlight.cohort.discovery import annotated_slide
 from patchlight.commands.arguments import as_path, stopping_on_disk_errors, writable_folder
 from patchlight.commands.keywords import AnyPath
@@ -57,7 +58,7 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
     metrics = {
         "readers": {name: figures.document() for name, figures in readers.with_model.items()},
         "between_readers": [pair.document() for pair in readers.pairs],
-        "cautions": [*work.left_out(), *_namesakes(work)],
+        "cautions": [caution.text for caution in (*work.left_out(), *_namesakes(work))],
     }
     counts = {"done": len(paths) - len(failed), "failed": len(failed)}
     return Result(output.root, counts, failed, metrics)
@@ -125,9 +126,6 @@ def _reader_id(result: ShownResult, name: str) -> str:
     return known or name
 
 
-def _namesakes(work: ReadersWork) -> Iterator[str]:
+def _namesakes(work: ReadersWork) -> Iterator[Caution]:
     if told_apart := [n for r, n in work.names.items() if n.endswith(f" ({r[:4]})")]:
-        yield (
-            f"Several readers have one name, and are kept apart: {listing(told_apart)}. Someone "
-            "who goes on in another browser stays one reader by loading their saved file first."
-        )
+        yield CautionKind.NAMESAKES(readers=listing(told_apart))

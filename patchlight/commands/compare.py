@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
+from patchlight.cautions import CautionKind
 from patchlight.commands.arguments import (
     as_path,
     require_table,
@@ -15,6 +16,7 @@ from patchlight.commands.keywords import AnyPath, AnyTable, CompareKeywords
 from patchlight.commands.result import Result
 from patchlight.commands.truth import read_truth
 from patchlight.errors import InputError
+from patchlight.pipeline.cautions import result_cautions
 from patchlight.pipeline.evaluation.comparison import compare_predictions
 from patchlight.pipeline.evaluation.labelled import relabelled
 from patchlight.pipeline.evaluation.overlap import check_overlap, without_seen_labels
@@ -67,7 +69,7 @@ def compare(
         stored = _in_order_of(task, name, info, stored_predictions(folder))
         predictions, table = list(stored.values()), None
         if labels is not None:
-            table = read_truth(labels, stored, resolved, info)
+            table = read_truth(labels, stored, resolved, info, predictions=stored)
             task = task.against(table, resolved.model_copy(update={"horizon": ()}))
             predictions = relabelled(stored, task.truth(table, table.rows), table)
         elif not any(prediction.label for prediction in predictions):
@@ -75,9 +77,12 @@ def compare(
                 f"{root} has no labels. Give a table with --labels, or run 'patchlight evaluate' "
                 "on it."
             )
-        predictions = check_overlap(folder, predictions, table).predictions
-        results[name] = without_seen_labels(predictions, folder)
-        cautions += [f"{name}: {caution}" for caution in read_metrics(folder).cautions]
+        checked = check_overlap(folder, predictions, table)
+        results[name] = without_seen_labels(checked.predictions, folder)
+        own = result_cautions(read_metrics(folder), info)
+        if not checked.are_patients_known and any(p.listed_patient for p in predictions):
+            own.append(CautionKind.PATIENTS_NOT_CHECKED())
+        cautions += [caution.about(name) for caution in own]
     described = {name: describe_model(info) for name, (*_, info) in sources.items()}
     comparison = compare_predictions(task, results, cautions).having(descriptions=described)
     write_comparison(as_path(out), task, comparison)

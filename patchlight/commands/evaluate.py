@@ -3,6 +3,7 @@
 import logging
 from typing import Unpack
 
+from patchlight.cautions import named
 from patchlight.cohort.accounting import account, flow, write_accounts
 from patchlight.cohort.columns import columns_text
 from patchlight.commands.arguments import (
@@ -14,6 +15,7 @@ from patchlight.commands.arguments import (
 from patchlight.commands.keywords import AnyPath, AnyTable, EvaluateKeywords
 from patchlight.commands.result import Result, summarise
 from patchlight.commands.truth import changed_covariates, names_own_target, read_truth
+from patchlight.errors import InputError
 from patchlight.pipeline.cautions import metrics_of, predictions_id, with_cautions
 from patchlight.pipeline.evaluation.agreement import labels_changed_after_call
 from patchlight.pipeline.evaluation.labelled import metrics_by_level, relabelled
@@ -26,13 +28,13 @@ from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.training.version_1 import remeasured
 from patchlight.progress import Progress, silent
 from patchlight.report.page import write_report
-from patchlight.store.config import resolve_settings
+from patchlight.store.config import flag, is_given, resolve_settings
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.migration import migrate_predictions, stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import write_predictions
-from patchlight.store.result import require_result
+from patchlight.store.result import Kind, require_result
 from patchlight.store.settings import NO_COLUMN, TIME_SETTINGS, Settings
 from patchlight.tasks.catalog import task_of
 
@@ -62,11 +64,15 @@ def evaluate(
     if not resolved.site and resolve_settings({}, folder=output).site == NO_COLUMN:
         resolved = resolved.model_copy(update={"site": NO_COLUMN})
     outcomes, earlier = read_outcomes(output), read_metrics(output)
-    table = read_truth(labels, outcomes, resolved, info)
+    if annotations is None:
+        _refuse_annotation_options(resolved)
+    stored = stored_predictions(output)
+    table = read_truth(labels, outcomes, resolved, info, predictions=stored)
+    _refuse_other_covariates(changed_covariates(labels, stored, resolved, info), kind)
     task = task_of(info).showing(resolved.positive).against(table, resolved)
     if resolved.prevalence:
         task.require_threshold("--prevalence")
-    stored = {s: at_horizons(task, info, p) for s, p in stored_predictions(output).items()}
+    stored = {s: at_horizons(task, info, p) for s, p in stored.items()}
     read = task.truth(table, table.rows)
     log.info("%s", columns_text(read.columns))
     checked = check_overlap(output, relabelled(stored, read, table), table)
@@ -81,8 +87,6 @@ def evaluate(
     if figures.has_patients and not checked.are_patients_known:
         figures |= Metrics(are_patients_checked=False)
     figures = with_table(figures, task, predictions, table, resolved)
-    if changed := changed_covariates(labels, stored, resolved, info):
-        figures |= Metrics(changed_covariates=changed)
     if map_check := check_predicted(predictions, task.background):
         figures |= Metrics(map_check=map_check)
     if swayed := labels_changed_after_call([output], predictions):
@@ -107,6 +111,22 @@ def evaluate(
     write_metrics(output, with_cautions(metrics, info, predictions, outcomes.values(), output))
     write_report(output)
     return summarise(output.root, outcomes.values(), read_metrics(output))
+
+
+def _refuse_annotation_options(settings: Settings) -> None:
+    for name in ("annotation_class", "annotation_value"):
+        if is_given(settings, name) and getattr(settings, name):
+            raise InputError(f"{flag(name)} needs --annotations. Give that too, or leave it out.")
+
+
+def _refuse_other_covariates(slides: list[str], kind: Kind) -> None:
+    """The figures would be of other predictions than those that this table stands for."""
+    if slides:
+        raise InputError(
+            f"The table has other covariates for {named(slides)} than they were predicted with. "
+            f"Run 'patchlight {kind}' with this table first. To score the predictions as they "
+            "are, leave the covariates' columns out of the table."
+        )
 
 
 def _asked_anew(given: Settings, info: ModelInfo) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 
 from threadpoolctl import threadpool_limits
 
+from patchlight.cautions import CAUTIONS_LOGGER
 from patchlight.cohort.columns import columns_text
 from patchlight.cohort.discovery import slide_named
 from patchlight.cohort.every_column import asked_columns, read_every_column
@@ -25,7 +26,6 @@ from patchlight.commands.result import Result, summarise
 from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, SlideError
 from patchlight.features.reopening import features_behind, relocated
-from patchlight.pipeline.cautions import CAUTIONS_LOGGER
 from patchlight.pipeline.exploration.collection import SlideCollection, known_patients
 from patchlight.pipeline.exploration.columns import Columns
 from patchlight.pipeline.exploration.evidence import HeldOutResult

@@ -81,7 +81,8 @@ def predict(
         outcomes, held_back = extract_arrived(batch, partial(_extract, predicting))
         features = batch.features(outcomes)
     features = predicting.run(features, cohort, write_report)
-    cautions = Metrics(cautions=read_metrics(folder).cautions)
+    metrics = read_metrics(folder)
+    cautions = Metrics(cautions=metrics.cautions, caution_codes=metrics.caution_codes)
     return summarise(folder.root, {**features.outcomes, **held_back}.values(), cautions)
 
 
@@ -128,7 +129,7 @@ def _share_of_features(job: PredictionJob, features: FeatureSet) -> tuple[Featur
         job.check_origin(features.origin())
     outcomes = features.outcomes
     sizes = {name: outcome.patches or 0 for name, outcome in outcomes.items()}
-    share = features.only(shard_of(sizes, job.labels, job.settings.shard))
+    share = features.only(shard_of(sizes, job.labels, job.settings))
     share = with_geometry(share, job.labels, job.settings, job.info.origin)
     require_regions(job.info, share)
     write_stage_config(job.folder, job.settings)

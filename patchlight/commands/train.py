@@ -18,7 +18,7 @@ from patchlight.commands.result import Result, summarise
 from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet, split_source
 from patchlight.features.geometry import with_geometry
-from patchlight.pipeline.evaluation.confounders import site_warnings
+from patchlight.pipeline.evaluation.confounders import site_cautions
 from patchlight.pipeline.training.job import TrainingJob
 from patchlight.pipeline.training.other_features import refuse_other_tiling
 from patchlight.pipeline.training.request import Request
@@ -78,7 +78,7 @@ def run(
     task, cohort = request.read(batch.labels.rows)
     for paragraph in request.describe(task, cohort, batch.labels.rows):
         log.info("%s", paragraph)
-    for caution in site_warnings(task, cohort, resolved):
+    for caution in site_cautions(task, cohort, batch.labels.site, resolved):
         log.warning("%s", caution)
     stored = batch.features(batch.extract())
     try:

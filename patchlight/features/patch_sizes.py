@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from statistics import median_low
 
+from patchlight.cautions import CautionKind
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.foreign import ForeignFile
@@ -80,10 +81,4 @@ def _described(sizes: Mapping[str, float]) -> str:
 def _note_unknown_sizes(files: Collection[ForeignFile]) -> None:
     scales = [file.given.mpp for file in files if file.given.mpp]
     if scales and _differ(min(scales), max(scales)):
-        log.warning(
-            "The slides were scanned at %.3g to %.3g µm per pixel, and their feature files do not "
-            "state the size of a patch. Unless all patches have one size in microns, distrust "
-            "every figure: the model can learn the scale.",
-            min(scales),
-            max(scales),
-        )
+        log.warning("%s", CautionKind.UNKNOWN_PATCH_SIZES(finest=min(scales), coarsest=max(scales)))

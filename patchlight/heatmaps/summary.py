@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from patchlight.cautions import CautionKind, first_sentence
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -32,11 +34,12 @@ class Summary:
 
     @property
     def is_undecided(self) -> bool:
-        return any(caution.startswith("The model is undecided") for caution in self.cautions)
+        """A scores file holds its cautions as text alone."""
+        return first_sentence(CautionKind.UNDECIDED.wording) in self.short_cautions
 
     @property
     def short_cautions(self) -> list[str]:
-        return [f"{caution.partition('. ')[0].rstrip('.')}." for caution in self.cautions]
+        return [first_sentence(caution) for caution in self.cautions]
 
     def packed(self) -> str:
         parts = {"Prediction": self.call, **self.facts, "Caution": "\n".join(self.cautions)}

@@ -14,7 +14,6 @@ from patchlight.pipeline.exploration.columns import Groups
 from patchlight.pipeline.exploration.search import Search
 from patchlight.pipeline.exploration.survey import MOST_ODD, MOST_PAIRS, Survey
 from patchlight.store.exploration import Driver, ExplorationFolder
-from patchlight.store.metrics import Metrics
 from patchlight.store.tables import write_rows
 from patchlight.text import count
 
@@ -49,7 +48,7 @@ def _write_survey(folder: ExplorationFolder, survey: Survey) -> None:
         "explore.html",
         found=found,
         survey=survey,
-        metrics=Metrics(has_patients=bool(survey.slides.known_patients)),  # For parts.html.
+        has_patients=bool(survey.slides.known_patients),
         colours=colours,
         data=_page_data(survey, colours),
         richest=[_richest(survey, share) for share in survey.shares.T],

@@ -9,11 +9,12 @@ from statistics import median
 from PIL import Image
 
 from patchlight.atomic import write_text
+from patchlight.cautions import CautionKind
 from patchlight.cohort.accounting import without_paths
 from patchlight.heatmaps.html import data_url, jpeg_bytes, templates
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, read_outcomes
-from patchlight.store.quality import doubts
+from patchlight.store.quality import tissue_cautions
 
 MOST_MASKS = 96
 THUMBNAIL_PX = 320
@@ -43,8 +44,12 @@ def contact_sheet(
         o for o in outcomes if (o.status == "failed" and o.path) or _picture(folder, o).is_file()
     ]
     usual = median([slide.patches for slide in tiled if slide.patches] or [1])
-    said = doubts(outcomes)
-    ranked = {slide.slide: _doubt(slide, usual, said.get(slide.slide, [])) for slide in tiled}
+    cautions, ranked = tissue_cautions(outcomes), {}
+    for slide in tiled:
+        # An enlarged scan says nothing of its mask, and is often true of a whole cohort.
+        of_mask = [c for c in cautions.get(slide.slide, ()) if c.kind != CautionKind.ENLARGED]
+        remarks = [*slide.notes, *(caution.first_sentence for caution in of_mask)]
+        ranked[slide.slide] = _doubt(slide, usual, remarks)
     masks = []
     for outcome in sorted(tiled, key=lambda outcome: ranked[outcome.slide])[:most]:
         url = _thumbnail(_picture(folder, outcome))

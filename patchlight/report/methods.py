@@ -15,7 +15,8 @@ from patchlight.store.recipe import SlideRecipe
 from patchlight.store.result import ResultRecord
 from patchlight.tasks import clinical, intervals, paired
 from patchlight.tasks.base import Task
-from patchlight.text import count, listing
+from patchlight.tasks.display import Methods
+from patchlight.text import count, in_terms_of, listing
 
 
 def methods_paragraph(
@@ -27,21 +28,31 @@ def methods_paragraph(
 ) -> str:
     info = result.model
     assert info is not None
-    words = task.display.methods(info)
+    unit = metrics.unit
+    words = Methods(*(in_terms_of(unit, phrase) for phrase in task.display.methods(info)))
     sentences = [
         _features(info),
         _training(info, words.objective),
-        *_parts_of_training(info, words.mean_pooling),
+        *(in_terms_of(unit, part) for part in _parts_of_training(info, words.mean_pooling)),
     ]
     if result.kind == "train":
-        sentences += [_folds(result.asked, info, words.strata), _fold_calibration(info)]
+        sentences += [
+            _folds(result.asked, info, words.strata, metrics),
+            in_terms_of(unit, _fold_calibration(info)),
+        ]
     if info.clinical:
-        sentences.append(clinical.IN_WORDS.format(columns=listing(info.covariates, 50)))
-    sentences += [_calibration(info, words.calibration), _operating_point(info)]
+        columns = listing(info.covariates, 50)
+        sentences.append(in_terms_of(unit, clinical.IN_WORDS).format(columns=columns))
+    sentences += [in_terms_of(unit, _calibration(info, words.calibration)), _operating_point(info)]
     if result.kind == "predict":
         sentences.append(_new_cohort(info, outcomes, sum(case.was_seen for case in cases)))
     if metrics.slide:
-        sentences += [_evaluated(metrics), words.measures, intervals.IN_WORDS]
+        sentences += [
+            _evaluated(metrics),
+            *_within_groups(metrics),
+            words.measures,
+            intervals.IN_WORDS[unit],
+        ]
     if metrics.pooled is not None:
         sentences.append(
             "As the folds' outcomes differed, measures of ranking were averaged over the folds, "
@@ -52,7 +63,7 @@ def methods_paragraph(
             f"The baseline was a {words.mean_pooling} on each bag's mean feature, fitted in the "
             "same folds."
         )
-        sentences += [baseline, paired.IN_WORDS]
+        sentences += [baseline, paired.IN_WORDS[unit]]
     versions = " and ".join(dict.fromkeys([info.patchlight_version, VERSION]))
     return " ".join([*filter(None, sentences), f"The software was patchlight {versions}."])
 
@@ -74,13 +85,14 @@ def _new_cohort(info: ModelInfo, outcomes: Collection[Outcome], seen: int) -> st
     done = [outcome for outcome in outcomes if outcome.status == "done"]
     scales = sorted({f"{outcome.mpp:.3g}" for outcome in done if outcome.mpp}, key=float)
     span = " to ".join(dict.fromkeys(scales[:1] + scales[-1:]))
+    inside = " inside annotated regions" if any(outcome.roi_path for outcome in done) else ""
     scanned = f", scanned at {span} µm per pixel" if scales else ""
     cohort = f"an external cohort of {count(len(done), 'slide')}"
     if seen:
-        cohort = f"{count(len(done), 'slide')}, of which {seen:,} were of its own training patients"
+        cohort = f"{count(len(done), 'slide')}, of which {seen:,} were known from training"
     return (
-        f"The model, which averages the outputs of {count(len(info.folds), 'fold')}, was applied "
-        f"with no further fitting to {cohort}{scanned}."
+        f"The model, which averages the outputs of {count(len(info.folds), 'fold')}, was applied"
+        f"{inside} with no further fitting to {cohort}{scanned}."
     )
 
 
@@ -88,12 +100,19 @@ def _evaluated(metrics: Metrics) -> str:
     shares, counts = metrics.main.prevalence.items(), metrics.flow.counts if metrics.flow else {}
     groups = listing((f"{round(share * metrics.main.n):,} {name}" for name, share in shares), 20)
     lost = [f"{n:,} {STATUS_WORDS[status]}" for status, n in counts.items() if status != "tested"]
-    patients = f" of {count(metrics.patients, 'patient')}" if metrics.patients else ""
+    patients = f" of {count(metrics.patients, 'patient')}" if metrics.has_patients else ""
     return (
         f"Results are by {metrics.main_level}{f' ({groups})' if groups else ''}, from "
         f"{count(metrics.levels['slide'].n, 'slide')}{patients}"
         f"{f'; left out were {listing(lost, 12)}' if lost else ''}."
     )
+
+
+def _within_groups(metrics: Metrics) -> list[str]:
+    return [
+        f"Figures within one {group} ({groups.column}) were computed in each, and then averaged."
+        for group, groups in metrics.confounders.items()
+    ]
 
 
 def _calibration(info: ModelInfo, fitted: str) -> str:
@@ -217,18 +236,22 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
     return sentences
 
 
-def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str) -> str:
-    how = f"stratified by {strata}, with patients kept whole (seed {asked['seed']})"
+def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str, metrics: Metrics) -> str:
+    whole = ", with patients kept whole" if metrics.has_patients else ""
+    how = f"stratified by {strata}{whole} (seed {asked['seed']})"
     if asked["splits"] or asked["fold_column"]:
-        how = "given by the user and checked to keep patients whole"
+        how = f"given by the user{whole}"
     elif asked["folds_by_site"]:
-        how = f"with each {asked['site']} kept whole (seed {asked['seed']})"
+        site = metrics.sites.column if metrics.sites else "site"
+        how = f"with each {site} kept whole (seed {asked['seed']})"
     source = f"Testing was out of fold, in {count(len(info.folds), 'fold')} {how}."
     if len(info.folds) == 1:
         source = f"Testing was on one held-out part, {how}."
+    if not metrics.has_patients:
+        source += " The slides were taken to be independent of each other."
     return (
         f"{source} Scaling, the stopping epoch and calibration were fitted without the tested "
-        "patients."
+        f"{metrics.unit}s."
     )
 
 

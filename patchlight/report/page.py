@@ -12,7 +12,7 @@ from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
 from patchlight.report.readers import Readers
 from patchlight.report.tables import further_tables, prefixed
-from patchlight.report.verdict import of_errors, of_folds, verdict
+from patchlight.report.verdict import left_out_of, of_errors, of_folds, verdict
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Comparison, Metrics, read_metrics
 from patchlight.store.outcomes import read_outcomes
@@ -21,6 +21,7 @@ from patchlight.tasks import paired
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.tasks.estimates import estimate, p_text, paired_estimate
+from patchlight.text import in_terms_of
 
 MOST_ERRORS, MOST_ROWS = 15, 1000
 _OPTIONAL_FIGURES = (
@@ -52,7 +53,7 @@ def write_report(folder: OutputFolder) -> None:
         kind=result.kind,
         info=result.model,
         metrics=metrics,
-        unit="patient" if metrics.has_patients else "slide",
+        unit=metrics.unit,
         figures=_figures(folder, task, metrics, errors) if metrics.slide else {},
         drift_figure=drift_figure(folder.figures, metrics.drift),
         cases=cases,
@@ -79,7 +80,12 @@ def write_comparison(out: Path, task: Task, comparison: Comparison) -> None:
     figures = write_plots(out / "compare-figures", lambda: comparison_plots(task, comparison))
     comparison.save(out / "compare.json")
     page = _render(
-        "compare.html", task, comparison=comparison, figures=figures, tests=paired.IN_WORDS
+        "compare.html",
+        task,
+        comparison=comparison,
+        figures=figures,
+        unit=comparison.unit,
+        tests=paired.IN_WORDS[comparison.unit],
     )
     write_text(out / "compare.html", page)
 
@@ -94,6 +100,8 @@ def _render(template: str, task: Task, **values: Any) -> str:
         verdict,
         of_folds,
         of_errors,
+        left_out_of,
+        in_terms_of,
     )
     values |= {function.__name__: function for function in functions}
     page = templates(__package__).get_template(template)

@@ -8,7 +8,7 @@ from patchlight.tasks import horizons
 from patchlight.tasks.class_scoring import ClassScoring
 from patchlight.tasks.estimates import Estimate, estimate, p_text, paired_estimate
 from patchlight.tasks.scoring import Scoring
-from patchlight.text import listing
+from patchlight.text import in_terms_of, listing
 
 _OF_A_TARGET = (
     "auroc",
@@ -43,7 +43,9 @@ def further_tables(scoring: Scoring, metrics: Metrics) -> dict[str, Table]:
     """By the names of their files."""
     tables = {
         "added_value": _added_value(scoring, metrics),
-        "table_1": _targets(metrics) if metrics.main.targets else _adjusted(metrics.adjusted),
+        "table_1": _targets(metrics)
+        if metrics.main.targets
+        else _adjusted(metrics.adjusted, metrics.unit),
         "at_prevalence": _at_prevalence(metrics.at_prevalence),
         "horizons": Table(
             "Absolute risk",
@@ -93,15 +95,15 @@ def _targets(metrics: Metrics) -> Table:
     return Table("Each target", rows)
 
 
-def _adjusted(adjusted: Adjusted | None) -> Table:
+def _adjusted(adjusted: Adjusted | None, unit: str) -> Table:
     if not (adjusted and (adjusted.measures or adjusted.why_not)):
         return Table("", [])
-    row = {"Patients": Estimate(str(adjusted.n))}
+    row = {f"{unit.capitalize()}s": Estimate(str(adjusted.n))}
     row |= {"Events": Estimate(str(adjusted.events))} if adjusted.events else {}
     row |= {
         name: estimate(adjusted, key) for key, name in _ADJUSTED.items() if key in adjusted.measures
     }
-    row |= {"Not tested": Estimate(adjusted.why_not)} if adjusted.why_not else {}
+    row |= {"Not tested": Estimate(in_terms_of(unit, adjusted.why_not))} if adjusted.why_not else {}
     return Table(
         f"The image's score, adjusted for {listing(adjusted.columns or ['the site'], 20)}",
         [row],

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from patchlight.pipeline.prediction.cases import Case
-from patchlight.store.metrics import Difference, Metrics
+from patchlight.store.metrics import Comparison, Difference, Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.tasks.estimates import estimate, p_text, paired_estimate
 from patchlight.tasks.scoring import Scoring
@@ -109,6 +109,14 @@ def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[st
             f"one probability can be called {info.classes[1]} in one fold and not in another. New "
             f"slides are all called from {info.deciding.threshold:.3g}."
         )
+
+
+def left_out_of(comparison: Comparison) -> Iterator[str]:
+    if seen := comparison.in_training:
+        yield f"Left out, as some model knows them from its training: {count(len(seen), 'slide')}."
+    for name, slides in comparison.left_out.items():
+        if lacking := set(slides) - set(seen):
+            yield f"Left out of {name}, as the others lack them: {count(len(lacking), 'slide')}."
 
 
 def of_errors(cases: Sequence[Case]) -> str:

@@ -20,7 +20,6 @@ from patchlight.store.records import check_version
 from patchlight.store.result import read_result
 from patchlight.store.settings import (
     AIMS,
-    NO_COLUMN,
     ResultSettings,
     Settings,
     TableSettings,
@@ -140,16 +139,8 @@ def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
 def write_config(path: Path, settings: Settings) -> None:
     values = settings.model_dump(mode="json", exclude={"overwrite", "shard", "trust_remote_code"})
     versions = {name: version(name) for name in _RECORDED_LIBRARIES}
-    if settings.patient_pattern is None:
-        del values["patient_pattern"]
-    document = {"format_version": _oldest_version(settings), **values, "versions": versions}
+    document = {"format_version": FORMAT_VERSION, **values, "versions": versions}
     write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
-
-
-def _oldest_version(settings: Settings) -> int:
-    """Version 3 has no pattern for patients, and would take 'none' for a column's name."""
-    columns = [name.casefold() for name in (settings.patient_column, settings.site) if name]
-    return FORMAT_VERSION if settings.patient_pattern or NO_COLUMN in columns else 3
 
 
 def flag(setting: str) -> str:

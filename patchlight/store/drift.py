@@ -3,6 +3,7 @@
 from datetime import date
 from typing import Literal
 
+from patchlight.cautions import Caution, CautionKind
 from patchlight.store.records import Record
 from patchlight.text import listing
 
@@ -82,13 +83,15 @@ class Drift(Record):
     undated: int
     unpredicted: dict[str, date]
 
-    def statement(self, change: Change) -> str:
+    def caution(self, change: Change) -> Caution:
         """A change in words that stay the same while it lasts, for the records of its slides."""
-        measure, scanners = self.measures[change.measure], change.scanners
-        where = f"scanner{'s' * (len(scanners) > 1)}: {listing(scanners)}"
-        return (
-            f"Drift: from the week of {change.first_week} on, {measure.subject} is "
-            f"{measure.directions[change.direction == 'up']} than before ({where})."
+        measure = self.measures[change.measure]
+        noun = "scanners" if len(change.scanners) > 1 else "scanner"
+        return CautionKind.DRIFT(
+            week=change.first_week,
+            subject=measure.subject,
+            direction=measure.directions[change.direction == "up"],
+            scanners=f"{noun}: {listing(change.scanners)}",
         )
 
     def has_changed(self, group: Group, measure: str) -> bool:
@@ -101,14 +104,17 @@ class Drift(Record):
             if change.measure == measure
         )
 
-    def cautions(self) -> list[str]:
-        return [f"{self.statement(change)} {self._figures(change)}" for change in self.changes]
+    def cautions(self) -> list[Caution]:
+        """Each change's caution, followed by its figures so far."""
+        return [
+            Caution(CautionKind.DRIFT, f"{self.caution(change)} {self._figures(change)}")
+            for change in self.changes
+        ]
 
     def _figures(self, change: Change) -> str:
         heading, text = (measure := self.measures[change.measure]).heading, measure.text
         trained = self.training.values.get(change.measure) if self.training else None
         return (
             f"{heading}: {text(change.during)} up to the week of {change.last_week}, against "
-            f"{text(change.before)}{'' if trained is None else f' ({text(trained)} in training)'}. "
-            "Find the cause, and have a pathologist check some of those calls."
+            f"{text(change.before)}{'' if trained is None else f' ({text(trained)} in training)'}."
         )

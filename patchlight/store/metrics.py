@@ -5,13 +5,14 @@ docs/metrics.md says what each field means. A field that was never set is left o
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_serializer, model_validator
 
 from patchlight.atomic import write_text
+from patchlight.cautions import Caution, most_serious_first
 from patchlight.store.drift import Drift
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import Record, load_record
@@ -205,6 +206,7 @@ class PatchMetrics(Section):
     slides: int = 0
     unannotated_positive_slides: list[str] = []
     unreadable_annotations: list[str] = []
+    annotated_background_slides: list[str] = []
     notes: list[str] = []
     of_class: str = Field(default="", validation_alias="class", serialization_alias="class")
     ranked_by: str = ""
@@ -234,9 +236,12 @@ class MapCheck(Section):
 
 
 class MarkCounts(Section):
+    """`left_out` has the slides whose annotations were not used, by the reason."""
+
     slides: int
     patches: dict[str, int]
     notes: list[str]
+    left_out: dict[str, list[str]] = {}
 
 
 class ValueRead(Section):
@@ -251,7 +256,7 @@ class ValueRead(Section):
 class ColumnRead(Section):
     column: str
     values: list[ValueRead]
-    cautions: tuple[str, ...] = ()
+    cautions: tuple[str, ...] = ()  # Only in the files of earlier releases.
 
 
 class LeftOut(Section):
@@ -275,6 +280,16 @@ class _OfTask(Section):
     cautions: list[str] = []
     caution_codes: list[str] = []
     has_patients: bool = True
+
+    @property
+    def unit(self) -> Level:
+        """What a report counts: it speaks of patients only if it knows them."""
+        return "patient" if self.has_patients else "slide"
+
+    def cautioned(self, cautions: Iterable[Caution]) -> Self:
+        ordered = most_serious_first(cautions)
+        texts = [caution.text for caution in ordered]
+        return self.having(cautions=texts, caution_codes=[c.kind.code for c in ordered])
 
 
 class Metrics(_OfMainMeasure, _OfTask):
@@ -316,7 +331,7 @@ class Metrics(_OfMainMeasure, _OfTask):
     adjusted: Adjusted | None = None
     labels_changed_after_call: list[str] = []
     changed_labels: list[str] = []
-    changed_covariates: list[str] = []
+    changed_covariates: list[str] = []  # Only in the files of earlier releases.
     evaluation: "Metrics | None" = None
     drift: Drift | None = None
     other_endpoints: dict[str, "Metrics"] = {}
@@ -375,6 +390,7 @@ class Comparison(_OfTask):
     slides: int
     patients: int
     left_out: dict[str, list[str]]
+    in_training: list[str] = []
     results: dict[str, Performance]
     differences: list[Pair]
 

@@ -296,7 +296,7 @@ def patient_digest(salt: str, patient: str) -> str:
 
 
 class _TrainingPatients(Record):
-    """training-patients.json. `salt` is the `inputs_digest` of the model whose patients they are."""
+    """training-patients.json. `salt` is the `inputs_digest` of their model."""
 
     format_version: int = RECORD_VERSION
     salt: str

@@ -5,12 +5,16 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, get_args
 
+from pydantic import model_validator
+
 from patchlight.atomic import until_settled
+from patchlight.cautions import Caution, CautionKind
 from patchlight.concurrency import map_files
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import SlideInputs
 from patchlight.store.records import Record, load_record
 from patchlight.store.tables import write_table
+from patchlight.store.upgrades import upgraded_outcome
 
 Status = Literal["done", "no_tissue", "failed", "excluded", "pending"]
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -33,7 +37,8 @@ class Outcome(Record):
         features_id: Identifies the features that `predict` was given, if `inputs` does not.
         scanner: Its maker, model and serial number, as far as the header states them.
         detector: The version of the detector that found its tissue.
-        notes: What was done with its file, and what is doubtful about its tissue.
+        notes: What was done with its file.
+        caution_codes: The cautions that tiling found, which no other field shows.
     """
 
     format_version: int = 1
@@ -52,6 +57,7 @@ class Outcome(Record):
     scanner: str = ""
     detector: int = 1
     notes: tuple[str, ...] = ()
+    caution_codes: tuple[str, ...] = ()
     has_icc_profile: bool | None = None
     crashes: int = 0
     is_encoder_cleared: bool = False
@@ -61,6 +67,11 @@ class Outcome(Record):
     features_from: str = ""
     features_id: str = ""
     inputs: SlideInputs | None = None
+
+    _upgraded = model_validator(mode="before")(upgraded_outcome)
+
+    def cautions_from_tiling(self) -> list[Caution]:
+        return [CautionKind[code.upper()]() for code in self.caution_codes]
 
     @property
     def scan_id(self) -> str:
@@ -124,9 +135,13 @@ def write_outcomes(folder: OutputFolder, outcomes: Iterable[Outcome]) -> None:
     map_files(write, outcomes)
 
 
+def _notes_cell(outcome: Outcome) -> str:
+    return " ".join([*outcome.notes, *map(str, outcome.cautions_from_tiling())])
+
+
 def write_slides_table(folder: OutputFolder) -> None:
     columns = ("slide", "path", "status", "reason", "mpp", "patches")
     quality = ("tissue_mm2", "ink_mm2", "blurred_share", "stain_density", "stain_hue", "notes")
     for outcomes in until_settled(lambda: read_outcomes(folder)):
-        rows = (dict(outcome) | {"notes": " ".join(outcome.notes)} for outcome in outcomes.values())
+        rows = (dict(outcome) | {"notes": _notes_cell(outcome)} for outcome in outcomes.values())
         write_table(folder.slides, (*columns, *quality, "precision", "scanner"), rows)

@@ -126,6 +126,10 @@ class SlidePrediction(Record):
         return None if self.novelty is None else self.novelty > 1
 
     @property
+    def is_in_shifted_cohort(self) -> bool:
+        return self.novelty_limit > 1
+
+    @property
     def is_outlier(self) -> bool | None:
         """Whether it is, and also stands out from the slides that were predicted with it."""
         return None if self.novelty is None else self.novelty > self.novelty_limit

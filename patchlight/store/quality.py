@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from statistics import median
 
+from patchlight.cautions import Caution, CautionKind, most_serious_first, named, said_once
 from patchlight.store.outcomes import Outcome
-from patchlight.text import count, listing
+from patchlight.text import count
 
 MUCH_BLUR, MUCH_INK = 0.25, 0.1
+NOTABLE_ENLARGEMENT = 1.15
 FEWEST_COMPARED = 8
 # Of notes that differ only after a colon, so many are said.
 MOST_ALIKE = 3
@@ -20,10 +22,10 @@ _STAIN_WORDS = {
 }
 
 
-def doubts(outcomes: Collection[Outcome]) -> dict[str, list[str]]:
-    """The sentences about each slide that has any. Stain is judged against the other slides'."""
-    used = [outcome for outcome in outcomes if outcome.status in ("done", "pending", "no_tissue")]
-    said = {outcome.slide: [*outcome.notes, *_own_faults(outcome)] for outcome in used}
+def tissue_cautions(outcomes: Collection[Outcome]) -> dict[str, list[Caution]]:
+    """The cautions of each slide that has any. Stain is judged against the other slides'."""
+    used = _used(outcomes)
+    found = {outcome.slide: list(_own_cautions(outcome)) for outcome in used}
     for name, words in _STAIN_WORDS.items():
         values = {
             o.slide: math.log(max(v, 0.01)) for o in used if (v := getattr(o, name)) is not None
@@ -33,48 +35,57 @@ def doubts(outcomes: Collection[Outcome]) -> dict[str, list[str]]:
             spread = 1.4826 * median(abs(value - usual) for value in values.values())
             for slide, value in values.items():
                 if abs(value - usual) > max(OUTLYING_DEVIATIONS * spread, LEAST_GAP):
-                    said[slide].append(
-                        f"The stain is much {words[value > usual]} than the others'."
-                    )
-    return {slide: texts for slide, texts in said.items() if texts}
+                    found[slide].append(CautionKind.UNUSUAL_STAIN(how=words[value > usual]))
+    return {slide: cautions for slide, cautions in found.items() if cautions}
 
 
-def quality_notes(outcomes: Collection[Outcome]) -> list[str]:
-    """The doubts, each said once with its slides."""
+def quality_cautions(outcomes: Collection[Outcome]) -> list[Caution]:
+    """The slides' cautions, each once with its slides, and those about the slides together."""
+    return most_serious_first([*said_once(tissue_cautions(outcomes)), *_of_mixtures(outcomes)])
+
+
+def file_notes(outcomes: Collection[Outcome]) -> list[str]:
+    """What was done with the slides' files, each note once with its slides."""
     alike: dict[str, dict[str, str]] = defaultdict(dict)
-    for slide, sentences in doubts(outcomes).items():
-        for sentence in sentences:
-            alike[sentence.partition(": ")[0]][slide] = sentence
+    for outcome in _used(outcomes):
+        for note in outcome.notes:
+            alike[note.partition(": ")[0]][outcome.slide] = note
     notes = []
     for said in alike.values():
         texts = list(dict.fromkeys(said.values()))
         shown = {text: [s for s in said if said[s] == text] for text in texts[:MOST_ALIKE]}
-        notes += [
-            f"{count(len(slides), 'slide')} ({listing(slides)}): {text}"
-            for text, slides in shown.items()
-        ]
+        notes += [f"{named(slides)}: {text}" for text, slides in shown.items()]
         if more := len(said) - sum(map(len, shown.values())):
             notes[-1] += f" The like holds for {more:,} more."
-    versions = [
-        outcome.detector for outcome in outcomes if outcome.status == "done" and outcome.inputs
-    ]
-    if 0 < (older := sum(version < 2 for version in versions)) < len(versions):
-        notes.append(
-            "The features are mixed: an earlier release found the tissue of "
-            f"{count(older, 'slide')}, and this one that of {len(versions) - older:,}. 'patchlight "
-            "extract --retile' does the former again."
-        )
     return notes
 
 
-def _own_faults(outcome: Outcome) -> Iterator[str]:
-    ink, tissue = outcome.ink_mm2 or 0, outcome.tissue_mm2 or 0
+def _used(outcomes: Collection[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome.status in ("done", "pending", "no_tissue")]
+
+
+def _own_cautions(outcome: Outcome) -> Iterator[Caution]:
+    yield from outcome.cautions_from_tiling()
+    if outcome.damaged_patches and CautionKind.DAMAGED_TILES.code not in outcome.caution_codes:
+        yield CautionKind.DAMAGED_TILES()
     if outcome.roi_path and outcome.detector < 3 and outcome.status != "pending":
-        yield (
-            "An earlier release read its --roi, without closed lines, derived classes or HALO's "
-            "regions. --retile does it again."
-        )
+        yield CautionKind.OLD_TILING()
     if (outcome.blurred_share or 0) > MUCH_BLUR:
-        yield f"Over {MUCH_BLUR:.0%} of the tissue is out of focus."
+        yield CautionKind.BLURRED(share=MUCH_BLUR)
+    ink, tissue = outcome.ink_mm2 or 0, outcome.tissue_mm2 or 0
     if ink > MUCH_INK * (ink + tissue):
-        yield f"Over {MUCH_INK:.0%} of what is on the glass is left out as ink."
+        yield CautionKind.MUCH_INK(share=MUCH_INK)
+    if outcome.mpp and outcome.inputs and outcome.mpp > NOTABLE_ENLARGEMENT * outcome.inputs.mpp:
+        yield CautionKind.ENLARGED(times=outcome.mpp / outcome.inputs.mpp)
+
+
+def _of_mixtures(outcomes: Collection[Outcome]) -> Iterator[Caution]:
+    detectors = [o.detector for o in outcomes if o.status == "done" and o.inputs]
+    older = sum(version < 2 for version in detectors)
+    if 0 < older < len(detectors):
+        yield CautionKind.MIXED_DETECTORS(older=count(older, "slide"), newer=len(detectors) - older)
+    has_profile = [outcome.has_icc_profile for outcome in outcomes]
+    if True in has_profile and False in has_profile:
+        yield CautionKind.MIXED_PROFILES(
+            with_profile=count(has_profile.count(True), "slide"), without=has_profile.count(False)
+        )

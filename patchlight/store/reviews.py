@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 
+from patchlight.cautions import Caution, CautionKind
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest, load_record
@@ -84,18 +85,17 @@ class ReadersWork:
     def reviews(self) -> list[Review]:
         return _reviews(self.entries, self.names)
 
-    def left_out(self, only: str | None = None) -> list[str]:
+    def left_out(self, only: str | None = None) -> list[Caution]:
         """A caution that names the reviews of replaced slides, or of one, if there are any."""
         readers = defaultdict(list)
         for review in _reviews(self.outdated, self.names):
             if only in (None, review.slide):
                 readers[review.slide].append(review.reader)
         named = (f"{slide} by {' and '.join(names)}" for slide, names in readers.items())
-        return [
-            f"The file of {count(len(readers), 'slide')} was replaced after it was reviewed, so "
-            f"these reviews are left out: {listing(named, 20)}. They stay in review-log/, and "
-            "count again if the earlier file is put back."
-        ] * bool(readers)
+        if not readers:
+            return []
+        slides = count(len(readers), "slide")
+        return [CautionKind.OUTDATED_REVIEWS(slides=slides, reviews=listing(named, 20))]
 
 
 def read_reviews(folder: OutputFolder) -> list[Review]:

@@ -272,7 +272,8 @@ class ResultSettings(_Group):
     annotation_class: Several = ()
     """The annotations' class that marks positive tissue, if not the label. It can be repeated."""
     overwrite: bool = False
-    """Replace the different result that the output folder holds. Features are kept."""
+    """Replace the different result that the output folder holds; features are kept. In predict,
+    also let a new scan replace the result of an earlier one with its name."""
 
     @field_validator("horizon")
     @classmethod

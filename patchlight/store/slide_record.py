@@ -84,7 +84,9 @@ class SlideRecord(_Published):
     """The share of the scored tissue that is hot."""
     positive_mm2: float | None = None
     cautions: tuple[str, ...] = ()
-    """Sentences to be shown wherever the prediction is."""
+    """Sentences to be shown wherever the prediction is, with the most serious first."""
+    caution_codes: tuple[str, ...] = ()
+    """The code of each caution, which stays the same when its wording changes."""
 
 
 def record_schema() -> dict[str, Any]:

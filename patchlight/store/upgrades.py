@@ -1,4 +1,4 @@
-"""model.json and result.json of earlier format versions, as today's. This runs as they are opened.
+"""Models, results and outcomes of earlier releases, as today's. This runs as they are opened.
 
 What those releases decided on loading is written out here, so that it stays as it was.
 """
@@ -11,6 +11,27 @@ RECORD_VERSION = 4
 FIRST_VERSION = "0.1.0"
 _RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
 _POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
+# Up to version 3, a slide's cautions were among its notes, as sentences that began like these.
+_CODES_OF_NOTES = {
+    "The stain does not look like H&E": "other_stain",
+    "A red stroke": "red_stroke",
+    "No glass is found": "no_glass",
+    "Some of its tiles cannot be decoded": "damaged_tiles",
+    "Two dyes could not be told apart": "not_normalised",
+    "The header states two scales": "old_tiling",
+}
+
+
+def upgraded_outcome(outcome: dict[str, Any]) -> dict[str, Any]:
+    if "caution_codes" in outcome:
+        return outcome
+    notes, codes = [], []
+    for note in outcome.get("notes", ()):
+        found = [code for start, code in _CODES_OF_NOTES.items() if note.startswith(start)]
+        codes += found
+        if not found:
+            notes.append(note)
+    return outcome | {"notes": notes, "caution_codes": codes}
 
 
 def upgraded_result(result: dict[str, Any]) -> dict[str, Any]:

@@ -80,14 +80,11 @@ class ClassDisplay(Display):
             least = percent(prediction.threshold or 0)
             facts["Rule"] = f"It calls {self.task.outputs[1]} from {least}."
         rivals = [name for name in ranked[1:] if name in (prediction.prediction_set or ())]
-        rivals = rivals or ranked[1:2] * (self.doubt(prediction) > UNDECIDED_DOUBT)
-        caution = (
-            f"The model is undecided. It cannot rule out {listing(rivals)}, so read this slide as "
-            "if there were no call."
-        )
+        if not rivals and self.doubt(prediction) > UNDECIDED_DOUBT:
+            rivals = ranked[1:2]
         likely.pop(self.task.background or "", None)
         drawn = self.task.positive or max(likely, key=likely.__getitem__)
-        return Legend(drawn, Summary(prediction.prediction, facts, [caution] if rivals else []))
+        return Legend(drawn, Summary(prediction.prediction, facts), rivals=tuple(rivals))
 
     def doubt(self, prediction: BagPrediction) -> float:
         """The odds of the runner-up against the call, at the model's own threshold."""

@@ -13,11 +13,15 @@ if TYPE_CHECKING:
 
 
 class Legend(NamedTuple):
-    """The output that a slide's map shows, its page's words about it, and how to read it."""
+    """The output that a slide's map shows, its page's words about it, and how to read it.
+
+    `rivals` are the classes that an undecided prediction cannot rule out.
+    """
 
     drawn: str
     summary: Summary
     scale: Scale | None = None
+    rivals: tuple[str, ...] = ()
 
 
 class Methods(NamedTuple):

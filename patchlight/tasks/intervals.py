@@ -18,11 +18,13 @@ Z = 1.959964
 # In a larger stratum, patients are left out several at a time.
 MOST_LEFT_OUT = 250
 UNIT, SIGNED = (0.0, 1.0), (-1.0, 1.0)
-IN_WORDS = (
-    "Intervals of proportions are Wilson's, at an effective size from the estimated correlation of "
-    "a patient's slides. Those of other measures are from a jackknife over patients, on the logit "
-    "or log scale with Student's t."
-)
+IN_WORDS = {
+    "patient": "Intervals of proportions are Wilson's, at an effective size from the estimated "
+    "correlation of a patient's slides. Those of other measures are from a jackknife over "
+    "patients, on the logit or log scale with Student's t.",
+    "slide": "Intervals of proportions are Wilson's. Those of other measures are from a jackknife "
+    "over slides, on the logit or log scale with Student's t.",
+}
 Statistic = Callable[[NDArray[np.bool_]], Mapping[str, float]]
 """Gives the measures of the chosen rows of a table. One that those rows cannot give is NaN."""
 

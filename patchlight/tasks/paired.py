@@ -11,11 +11,15 @@ from patchlight.tasks.intervals import Jackknife, Share, Z, student
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
 SIGN_FLIPS = 9999
-IN_WORDS = (
+_PROPORTIONS = (
     "Differences are paired. Those of proportions have Bonett and Price's interval and McNemar's "
-    "exact test, in which a patient's slides change sides together. The others have a "
-    "jackknife over patients, and a two-sided t-test."
+    "exact test"
 )
+IN_WORDS = {
+    "patient": f"{_PROPORTIONS}, in which a patient's slides change sides together. The others "
+    "have a jackknife over patients, and a two-sided t-test.",
+    "slide": f"{_PROPORTIONS}. The others have a jackknife over slides, and a two-sided t-test.",
+}
 Scored = tuple[LabelledPredictions, Performance]
 
 

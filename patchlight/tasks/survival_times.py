@@ -57,9 +57,6 @@ def read_times(labels: Labels, slides: Collection[str]) -> tuple[Times, list[Rea
     _refuse_lopsided(status, times)
     if all(_states(status).values()):
         _refuse_empty_states(status.column, labels)
-        status = status.with_cautions(
-            [f"Nobody is censored: every value of '{status.column.name}' is read as an event."]
-        )
     return times, labels.read(slides, *clocks, status)
 
 

@@ -85,7 +85,7 @@ def test_a_model_of_version_1_is_replaced_only_when_asked(tmp_path, caplog):
     with pytest.raises(InputError, match=r"background.*--overwrite"):
         train(study, background="normal")
     train(study, overwrite=True)
-    assert (model_json(study)["format_version"], model_json(study)["background"]) == (3, "normal")
+    assert (model_json(study)["format_version"], model_json(study)["background"]) == (4, "normal")
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])
@@ -96,7 +96,7 @@ def test_training_in_an_earlier_folder_uses_todays_model_and_says_so(version, tm
     train(study)
     assert "from patchlight 0.1.0. Today's model takes its place" in caplog.text
     info, now = model_json(study), by_slide(study / "trained" / "predictions.csv")
-    assert (info["patchlight_version"], info["folds"][0]["kind"]) == ("0.3.0", "lesion-detector")
+    assert (info["patchlight_version"], info["folds"][0]["kind"]) == ("0.4.0", "lesion-detector")
     assert [row["fold"] for row in now.values()] == [row["fold"] for row in then.values()]
     before = snapshot(study / "trained")
     caplog.clear()

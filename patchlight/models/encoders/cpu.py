@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from patchlight.cautions import CautionKind
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError
 from patchlight.models.devices import has_bfloat16, has_vnni
@@ -138,11 +139,8 @@ def _heed_int8(verdict: onnx_export.Verdict) -> None:
             "auto, or another --encoder."
         )
     if verdict.fault:
-        log.warning(
-            "%s loses much in int8: %s on trial patches, and real tissue may lose more. Compare "
-            "its results with those of --precision auto.",
-            *(verdict.identity.encoder, verdict.fault),
-        )
+        encoder = verdict.identity.encoder
+        log.warning("%s", CautionKind.INT8_LOSS(encoder=encoder, loss=verdict.fault))
     if verdict.gain < WORTHWHILE_GAIN:
         log.warning(
             "int8 is not faster here to speak of: %.1f times the speed of float32%s. Unless the "

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from patchlight.cautions import CautionKind
 from patchlight.errors import InputError
 from patchlight.models.encoders.catalog import (
     HUB_PREFIX,
@@ -45,11 +46,7 @@ class Weights:
             return self
         statistics = (earlier.mean, earlier.std)
         if record.statistics not in (None, statistics):
-            log.warning(
-                "Earlier features of %s have other colour statistics than its makers give. New "
-                "ones are made alike, so that they agree. For the right ones, use a new folder.",
-                record.name,
-            )
+            log.warning("%s", CautionKind.EARLIER_STATISTICS(encoder=record.name))
         kept: dict[str, Any] = {"statistics": statistics, "pooling": earlier.pooling}
         is_same = record.statistics in (None, statistics) and record.pooling == earlier.pooling
         return self if is_same else replace(self, record=replace(record, **kept))
@@ -126,12 +123,7 @@ def _warn_if_a_port(record: EncoderRecord, path: Path) -> None:
         if preset.architecture == record.architecture and preset.statistics != IMAGENET
     ]
     if alike and record.statistics == IMAGENET and "swiglu" not in record.arguments:
-        log.warning(
-            "%s states ImageNet's colour statistics, which are wrong for %s. If it holds one of "
-            "those, say so with --encoder NAME=PATH.",
-            path,
-            listing(alike),
-        )
+        log.warning("%s", CautionKind.PORT_STATISTICS(path=path, presets=listing(alike)))
 
 
 def _described(name: str, fetch: Callable[[str], Path]) -> EncoderRecord:

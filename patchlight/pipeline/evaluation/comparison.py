@@ -1,11 +1,12 @@
 """Paired differences between results on the same patients."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
 
+from patchlight.cautions import Caution, CautionKind
 from patchlight.errors import InputError
 from patchlight.pipeline.evaluation.labelled import Levels, labelled_levels, main_level
 from patchlight.release import VERSION
@@ -52,7 +53,7 @@ def _concluded(scoring: Scoring, pair: Pair) -> Pair:
 
 
 def compare_predictions(
-    task: Task, results: Mapping[str, Collection[SlidePrediction]], cautions: list[str]
+    task: Task, results: Mapping[str, Collection[SlidePrediction]], cautions: list[Caution]
 ) -> Comparison:
     """The results' metrics and differences, on the labelled slides that all of them have."""
     labelled = {name: {p.slide: p for p in results[name] if p.label} for name in results}
@@ -71,27 +72,44 @@ def compare_predictions(
     )
     performances = {name: task.scoring.performance(result) for name, result in paired.items()}
     left_out = {name: sorted(labelled[name].keys() - set(shared)) for name in results}
-    lacking = [
-        f"{name}: {count(len(slides), 'slide')} that the others lack are left out."
-        for name, slides in left_out.items()
-        if slides
-    ]
-    return Comparison(
+    seen = {p.slide for predictions in results.values() for p in predictions if p.was_seen}
+    first = next(iter(paired.values()))
+    comparison = Comparison(
         format_version=1,
         patchlight_version=VERSION,
         kind="comparison",
         task=task.name,
         classes=task.outputs,
         positive=task.positive,
-        cautions=lacking + cautions,
+        has_patients=len(set(first.patients) - set(shared)) > 0,
         models={name: labelled[name][shared[0]].model_id for name in results},
         level=level,
         slides=len(shared),
-        patients=len(set(next(iter(paired.values())).patients)),
+        patients=len(set(first.patients)),
         left_out=left_out,
+        in_training=sorted(seen),
         results=performances,
         differences=paired_differences(task.scoring, paired, performances),
     )
+    folds = {name: [labelled[name][slide].fold for slide in shared] for name in results}
+    return comparison.cautioned([*_of_other_folds(folds), *cautions])
+
+
+def _of_other_folds(folds: Mapping[str, list[str | None]]) -> Iterator[Caution]:
+    """From each result's fold of each slide. Only trainings have folds, whose names may differ."""
+    trained = {name: of_slides for name, of_slides in folds.items() if all(of_slides)}
+    divisions = set()
+    for of_slides in trained.values():
+        number = {fold: index for index, fold in enumerate(dict.fromkeys(of_slides))}
+        divisions.add(tuple(number[fold] for fold in of_slides))
+    if len(divisions) < 2:
+        return
+    sizes = {name: len(set(of_slides)) for name, of_slides in trained.items()}
+    if len(set(sizes.values())) > 1:
+        said = listing(f"{name} has {count(size, 'fold')}" for name, size in sizes.items())
+    else:
+        said = f"{listing(trained)} divide the slides differently"
+    yield CautionKind.OTHER_FOLDS(folds=said)
 
 
 def _paired(results: Mapping[str, Levels]) -> tuple[Level, dict[str, LabelledPredictions]]:

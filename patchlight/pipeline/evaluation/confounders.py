@@ -9,9 +9,10 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.cautions import Caution
 from patchlight.cohort.cohort import Cohort
 from patchlight.models.dealing import assign_folds
-from patchlight.pipeline.cautions import NOTABLE_FALL, site_cautions
+from patchlight.pipeline.cautions import NOTABLE_FALL, confounder_cautions
 from patchlight.pipeline.evaluation.labelled import Levels, main_level
 from patchlight.pipeline.evaluation.subgroups import NOT_GIVEN
 from patchlight.store.metrics import Sites
@@ -130,17 +131,19 @@ def _with_within(sites: Sites, scoring: Scoring, rows: LabelledPredictions) -> S
     fall = overall - (within.measures[sites.measure] or 0)
     alone, halfway = sites.alone or 0, (scoring.chance + scoring.notable) / 2
     predicts_label = alone >= scoring.notable or (alone >= halfway and fall >= NOTABLE_FALL)
-    return sites.having(within=within, predicts_label=predicts_label)
+    return sites.having(within=within, predicts_label=bool(predicts_label))
 
 
-def site_warnings(task: Task, cohort: Cohort, settings: Settings) -> list[str]:
+def site_cautions(
+    task: Task, cohort: Cohort, site: str | None, settings: Settings
+) -> list[Caution]:
     """What the label table alone says of the sites, before any slide is encoded."""
-    if not any(row.site for row in cohort.rows.values()):
+    if not site or settings.folds_by_site:
         return []
     rows = cohort_rows(task, cohort, [("", bag) for bag in cohort.bags(cohort.rows)])
     sites = np.array([cohort.rows[slide].site or NOT_GIVEN for slide in rows.names])
-    blank = Sites(column=settings.site or "site", measure=task.scoring.main_measure())
-    return list(site_cautions(task.scoring, site_alone(task, rows, sites, blank)))
+    blank = Sites(column=site, measure=task.scoring.main_measure())
+    return list(confounder_cautions(task.scoring, "site", site_alone(task, rows, sites, blank)))
 
 
 def _usual(

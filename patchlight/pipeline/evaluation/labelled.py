@@ -140,7 +140,7 @@ def _why_by_slide(slides: list[SlidePrediction]) -> str:
 
 
 def relabelled(
-    predictions: Mapping[str, SlidePrediction], truth: Truth, table: Labels, _: None = None
+    predictions: Mapping[str, SlidePrediction], truth: Truth, table: Labels
 ) -> list[SlidePrediction]:
     """The predictions with this table's labels and patients."""
     labels = {slide: row.label for slide, row in truth.rows.items()}

@@ -25,7 +25,7 @@ from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.class_metrics import average_precision, binary_auroc
 from patchlight.tasks.intervals import json_number
-from patchlight.text import count, listing, same_text
+from patchlight.text import listing, same_text
 from patchlight.tiling.annotations import (
     IGNORED,
     Annotations,
@@ -40,6 +40,8 @@ from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.named_classes import require_classes
 
 log = logging.getLogger(__name__)
+
+MOST_REASONS = 3
 
 
 @dataclass(frozen=True)
@@ -136,21 +138,14 @@ def patch_metrics(
     require_classes("--annotation-class", annotation_classes, drawn, annotations)
     # In a positive slide with nothing marked, no patch is known to be negative.
     unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
-    notes = unused_notes(drawn)
-    if unmarked:
-        named = f"{count(len(unmarked), f'{positive!r} slide')} ({listing(unmarked)})"
-        notes.append(f"Left out of the patch figures, as nothing in them is annotated: {named}.")
-    if marked := [
+    in_background = [
         n for n, s in slides.items() if labels[n] == task.background and marking in s.marked
-    ]:
-        named = f"{count(len(marked), f'{task.background!r} slide')} ({listing(marked)})"
-        notes.append(f"'{positive}' is annotated in {named}. Check the labels, and the classes.")
-    for name, reason in list(unreadable.items())[:1]:
-        notes.append(
-            f"Left out of the patch figures: {count(len(unreadable), 'slide')} "
-            f"({listing(unreadable)}). For one, "
-            + reason.replace(str(files[name]), files[name].name)
-        )
+    ]
+    notes = unused_notes(drawn)
+    for name, reason in list(unreadable.items())[:MOST_REASONS]:
+        notes.append(reason.replace(str(files[name]), files[name].name))
+    for note in notes:
+        log.warning("%s", note)
     used = {name: slide for name, slide in slides.items() if name not in unmarked}
     values = np.concatenate([slide.values for slide in used.values()])
     truth = np.concatenate([slide.is_positive(marking) for slide in used.values()])
@@ -160,6 +155,7 @@ def patch_metrics(
         slides=len(used),
         unannotated_positive_slides=unmarked,
         unreadable_annotations=list(unreadable),
+        annotated_background_slides=in_background,
         notes=notes,
         of_class=positive,
         ranked_by=next(iter(used.values())).ranked_by,

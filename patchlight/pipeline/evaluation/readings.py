@@ -85,8 +85,9 @@ def readings(
 
 def for_page(work: ReadersWork, slide: str, shown: Readings | None) -> dict[str, Any]:
     """What readers_work.js shows on a slide's page."""
+    cautions = [caution.text for caution in work.left_out(slide)]
     if shown is None:
-        return {"cautions": work.left_out(slide), "note": "", "readers": []}
+        return {"cautions": cautions, "note": "", "readers": []}
     readers = [
         {
             "id": review.reader_id,
@@ -105,7 +106,7 @@ def for_page(work: ReadersWork, slide: str, shown: Readings | None) -> dict[str,
         }
         for review in shown.reviews
     ]
-    return {"cautions": work.left_out(slide), "note": shown.note, "readers": readers}
+    return {"cautions": cautions, "note": shown.note, "readers": readers}
 
 
 def region_colours(task: Task) -> dict[str, str]:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.cautions import CautionKind
 from patchlight.cohort.column_names import is_no_column
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.patients import patient_in_name
@@ -92,11 +93,7 @@ class SlideCollection:
                 if unknown == self.names
                 else f"{count(len(unknown), 'slide')} ({listing(unknown, 3)})"
             )
-            yield (
-                f"The patient is not known for {which}, so each counts as a patient of its own. If "
-                "some patients have several slides, the balanced accuracies are too high and the "
-                "most similar slides may be the patient's own. Give --labels with a patient column."
-            )
+            yield CautionKind.PATIENTS_UNKNOWN(slides=which).text
 
 
 def known_patients(

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.cautions import CautionKind
 from patchlight.models.dealing import assign_folds
 from patchlight.pipeline.exploration.collection import SlideCollection
 from patchlight.pipeline.exploration.columns import Groups
@@ -53,11 +54,9 @@ def going_together(
         found = _probe(slides, indicators, Groups(told.values, both), seed)
         if found.is_above_chance and found.skill >= NOTABLE_SKILL:
             counts = _patients_by_values(slides, given, both)
-            sentence = (
-                f"'{finer}' and '{coarser}' go together: '{finer}' alone tells '{coarser}' with "
-                f"{_figures(found)}.{_one_sided(finer, counts)} A model of one can score "
-                "well by recognising the other."
-            )
+            shown = f"{_figures(found)}.{_one_sided(finer, counts)}"
+            caution = CautionKind.COLUMNS_GO_TOGETHER(finer=finer, coarser=coarser, figures=shown)
+            sentence = caution.text
             figures = found.model_dump(exclude={"sentence"})
             yield Together(**figures, sentence=sentence, columns=(finer, coarser), counts=counts)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.cautions import CautionKind
 from patchlight.pipeline.exploration.collection import SlideCollection, drawn_rows, mean_feature
 from patchlight.pipeline.exploration.columns import Columns, Groups
 from patchlight.pipeline.exploration.drivers import SlideEvidence, find_drivers
@@ -104,7 +105,6 @@ def survey(
             *(pair.sentence for pair in together),
             *_leaks(duplicates),
             *slides.cautions(),
-            *(caution for column in columns.read for caution in column.cautions),
         ),
         missing=(
             *missing_pictures(slides, [patch.slide for patch in shown if patch not in pictures]),
@@ -236,11 +236,8 @@ def _encoder_name(slides: SlideCollection) -> str | None:
 
 def _leaks(duplicates: Sequence[Duplicate]) -> Iterator[str]:
     if pairs := [" and ".join(pair.slides) for pair in duplicates if not pair.same_patient]:
-        yield (
-            f"Near duplicates count as different patients in {count(len(pairs), 'pair')}: "
-            f"{listing(pairs, 3)}. If a pair is the same tissue, a model can be tested on what it "
-            "was trained on. Exclude one slide, or give both one patient."
-        )
+        named = f"{count(len(pairs), 'pair')}: {listing(pairs, 3)}"
+        yield CautionKind.NEAR_DUPLICATES(pairs=named).text
 
 
 def _missing_evidence(typed: Mapping[str, _Typed]) -> Iterator[str]:

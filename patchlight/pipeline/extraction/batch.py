@@ -19,7 +19,6 @@ from patchlight.pipeline.extraction.reused_names import (
     guard_predictions,
     withdraw_predictions,
 )
-from patchlight.pipeline.extraction.slide_notes import enlargement_note, mixed_profiles_note
 from patchlight.pipeline.extraction.supervisor import Setup, Step
 from patchlight.pipeline.extraction.tally import Tally
 from patchlight.progress import Progress
@@ -27,7 +26,7 @@ from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import migrate_predictions
 from patchlight.store.outcomes import Outcome, add_to_manifest, write_slides_table
-from patchlight.store.quality import quality_notes
+from patchlight.store.quality import file_notes, quality_cautions
 from patchlight.store.recipe import Recipe, require_recipe
 from patchlight.store.settings import Settings
 from patchlight.text import count
@@ -117,16 +116,9 @@ class SlideBatch:
                 tally = Tally(self.folder, _STAGES[step], len(jobs), self.progress)
                 workers.run(jobs, tally)
                 outcomes |= tally.outcomes
-        if (
-            step != "check"
-            and jobs
-            and (note := enlargement_note(outcomes.values(), self.settings.mpp))
-        ):
-            log.warning("%s", note)
-        for note in quality_notes(outcomes.values()) if step != "check" else ():
-            log.warning("%s", note)
-        if encode and (note := mixed_profiles_note(outcomes.values())):
-            log.warning("%s", note)
+        if step != "check":
+            for remark in (*quality_cautions(outcomes.values()), *file_notes(outcomes.values())):
+                log.warning("%s", remark)
         return outcomes
 
     def _start_workers(self, step: Step, stored: Recipe | None, like: Recipe | None) -> Workers:

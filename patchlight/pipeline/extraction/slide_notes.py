@@ -1,13 +1,12 @@
 """What both `check` and extraction say of slides."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from patchlight.cautions import CautionKind
 from patchlight.errors import ScaleError, SlideError
-from patchlight.store.outcomes import Outcome
-from patchlight.text import count, listing
 from patchlight.tiling.reader import UNKNOWN_CAUSE
 
 if TYPE_CHECKING:
@@ -17,14 +16,12 @@ if TYPE_CHECKING:
     from patchlight.tiling.slide import Slide
     from patchlight.tiling.tissue import TissueMask
 
-NOTABLE_ENLARGEMENT = 1.15
 LARGEST_ENLARGEMENT = 4.1
 NOTABLE_OTHER_STAIN = 0.2
 DARK_FIELD = (
     "It glows on black, as a fluorescence or dark-field scan does, and so is no H&E slide. Leave "
     "it out, or give --min-tissue 0 to encode all of it as it is."
 )
-NOT_NORMALISED = "Two dyes could not be told apart, so the stain is not normalised."
 REFITTED = (
     "Blood, pigment or the like would have led the fit of the stain, so its squares are left out "
     "of it."
@@ -42,7 +39,7 @@ def check_damage(damaged: int, total: int) -> None:
         )
 
 
-def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[str]:
+def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[CautionKind]:
     """Refuse a slide that is plainly too damaged. A cut file lacks its last patch."""
     if len(grid) and not len(sample.squares):
         try:
@@ -60,19 +57,16 @@ def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[str]:
         for _ in slide.patches(grid, lost):
             check_damage(len(lost), len(grid))
         check_damage(len(lost), len(grid))
-    return ["Some of its tiles cannot be decoded."] if lost or sample.lost else []
+    return [CautionKind.DAMAGED_TILES] if lost or sample.lost else []
 
 
-def tissue_notes(mask: "TissueMask", overview: "Overview") -> list[str]:
-    """What is doubtful about a mask. Slides with the same doubt get the same sentence."""
-    holds = {
-        "The stain does not look like H&E.": mask.other_stain > NOTABLE_OTHER_STAIN,
-        "A red stroke that may be ink is kept; --masks can remove it.": mask.doubtful.any(),
-        "No glass is found on the whole canvas, so all of it counts as tissue.": (
-            mask.tissue.mean() > 0.97 and overview.area_mm2(mask.tissue) > 10
-        ),
-    }
-    return [text for text in holds if holds[text]]
+def mask_cautions(mask: "TissueMask", overview: "Overview") -> Iterator[CautionKind]:
+    if mask.other_stain > NOTABLE_OTHER_STAIN:
+        yield CautionKind.OTHER_STAIN
+    if mask.doubtful.any():
+        yield CautionKind.RED_STROKE
+    if mask.tissue.mean() > 0.97 and overview.area_mm2(mask.tissue) > 10:
+        yield CautionKind.NO_GLASS
 
 
 def check_enlargement(slide_mpp: float, mpp: float) -> None:
@@ -82,24 +76,3 @@ def check_enlargement(slide_mpp: float, mpp: float) -> None:
             f"The slide has {slide_mpp:.4g} µm per pixel, so patches at {mpp:g} are enlarged "
             f"{slide_mpp / mpp:.1f} times. Check its scale, or raise --mpp."
         )
-
-
-def enlargement_note(outcomes: Iterable[Outcome], mpp: float) -> str | None:
-    coarse = {o.slide: o.mpp for o in outcomes if o.mpp and o.mpp / mpp > NOTABLE_ENLARGEMENT}
-    if not coarse:
-        return None
-    return (
-        f"Patches at {mpp:g} µm per pixel are enlarged up to {max(coarse.values()) / mpp:.1f} "
-        f"times in {count(len(coarse), 'coarser slide')}: {listing(coarse)}."
-    )
-
-
-def mixed_profiles_note(outcomes: Iterable[Outcome]) -> str | None:
-    has_profile = [outcome.has_icc_profile for outcome in outcomes]
-    if not (True in has_profile and False in has_profile):
-        return None
-    return (
-        f"{count(has_profile.count(True), 'slide')} with a colour profile and "
-        f"{has_profile.count(False):,} without suggest several scanners, which a model can learn. "
-        "--colour icc applies the profiles, and --site reports results by scanner."
-    )

@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from patchlight.atomic import atomic
+from patchlight.cautions import CautionKind
 from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
 from patchlight.models.encoders.encoder import Stains
 from patchlight.models.encoders.stain import Restain, random_stain, steady_macenko
 from patchlight.pipeline.extraction.slide_notes import (
     DARK_FIELD,
-    NOT_NORMALISED,
     REFITTED,
     check_decoding,
     check_enlargement,
-    tissue_notes,
+    mask_cautions,
 )
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
@@ -98,12 +98,15 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
         write_tissue_picture(job.slide, overview, mask, grid, private)
 
     inputs, sample = job.inputs, Sample.of(slide, grid, mask.glass)
-    notes = [*slide.notes, *check_decoding(slide, grid, sample), *tissue_notes(mask, overview)]
-    notes += unused_notes(filter(None, (roi, corrections)))
+    cautions = [*check_decoding(slide, grid, sample), *mask_cautions(mask, overview)]
+    notes = [*slide.notes, *unused_notes(filter(None, (roi, corrections)))]
     standard, (density, hue) = None, sample.stain()
     if settings.stain == "macenko" and len(grid):
         standard, is_refitted = steady_macenko(sample.densities_by_square(), sample.glass)
-        notes += [REFITTED] * is_refitted + [NOT_NORMALISED] * (standard is None)
+        if is_refitted:
+            notes.append(REFITTED)
+        if standard is None:
+            cautions.append(CautionKind.NOT_NORMALISED)
     stains = _stains(standard, sample, settings.views, inputs.fingerprint)
     if slide.mpp_source != "fallback":
         inputs = inputs.model_copy(update={"fallback_mpp": None})
@@ -121,6 +124,7 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
         stain_hue=hue,
         detector=DETECTOR_VERSION,
         notes=tuple(notes),
+        caution_codes=tuple(kind.code for kind in cautions),
         inputs=inputs,
     )
     return Tiled(outcome, slide, overview, grid, stains)

@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from patchlight.cautions import CautionKind, Scope
+from patchlight.pipeline.cautions import new_slide_cautions
+from patchlight.pipeline.prediction.summary import page_cautions
 from patchlight.store.folder import OutputFolder
 from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import ModelInfo
@@ -39,14 +42,8 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
 
     def case(prediction: SlidePrediction) -> Case:
         call, label, findings = prediction.of_slide, prediction.label, prediction.findings
-        is_known_patient = prediction.patient_in_training and not prediction.in_training
-        flags = {
-            "looks different from the training slides": prediction.is_unlike,
-            "stands out in this cohort": prediction.novelty_limit > 1 and prediction.is_outlier,
-            "the model was trained on it": prediction.in_training,
-            "the model was trained on this patient id": is_known_patient,
-            "undecided": display.legend(call, info, info.calibration).summary.is_undecided,
-        }
+        own = [*page_cautions(task, info, prediction), *new_slide_cautions(info, prediction, None)]
+        own = [caution for caution in own if caution.kind.scope == Scope.SLIDE]
         error, doubt = display.error(call, label) if label else None, display.doubt(call)
         unsure, (heading, value) = findings.unsure_patches if findings else 0, display.listed(call)
         return Case(
@@ -57,8 +54,8 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             value=value,
             label=label,
             error=error,
-            flags="; ".join(text for text, holds in flags.items() if holds),
-            is_undecided=bool(flags["undecided"]),
+            flags=" ".join(caution.first_sentence for caution in own),
+            is_undecided=any(caution.kind == CautionKind.UNDECIDED for caution in own),
             has_page=prediction.slide in drawn,
             findings=findings.cells() if findings else {},
             doubt=doubt,

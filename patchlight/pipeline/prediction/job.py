@@ -133,6 +133,9 @@ class PredictionJob:
         metrics = read_metrics(folder)
         if not metrics.model_id:
             metrics = metrics_of(self.info, self.task, "prediction")
+        if not metrics.slide:
+            has_patients = any(p.patient != p.slide for p in predictions.values())
+            metrics |= Metrics(has_patients=has_patients)
         outcomes = read_outcomes(folder).values()
         drift = measure_drift(self._with_cohort(), predictions, outcomes, metrics.drift)
         metrics |= Metrics(drift=drift)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from patchlight.cohort.columns import columns_text
 from patchlight.cohort.covariates import new_covariates
-from patchlight.cohort.joining import barcode_patient
 from patchlight.cohort.labels import Labels
+from patchlight.cohort.patients import patient_in_name
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, reopened_features
 from patchlight.features.geometry import with_geometry
@@ -59,7 +59,7 @@ def plan_patients(
     settings: Settings,
 ) -> Plan:
     """The patients whose predictions or heatmaps are missing or stale."""
-    patient_of = _patients(features, stored, labels)
+    patient_of = _patients(features, stored, labels, settings)
     touched = {patient_of[slide] for slide in features.files}
     touched |= {stored[s].patient for s in features.outcomes if s in stored}
     touched |= {p.patient for p in stored.values() if p.inputs_digest == PATIENT_CHANGED}
@@ -130,11 +130,16 @@ def _refuse_lost(folder: OutputFolder, lost: list[str]) -> None:
 
 
 def _patients(
-    features: FeatureSet, stored: Mapping[str, SlidePrediction], labels: Labels | None
+    features: FeatureSet,
+    stored: Mapping[str, SlidePrediction],
+    labels: Labels | None,
+    settings: Settings,
 ) -> dict[str, str]:
     """Each slide's patient. What an earlier table said stands, unless this one says otherwise."""
-    named = {slide: barcode_patient(slide) or slide for slide in features.files}
-    named |= {slide: prediction.patient for slide, prediction in stored.items()}
+    named = {slide: patient_in_name(slide, settings) or slide for slide in features.files}
+    for slide, prediction in stored.items():
+        if prediction.patient != slide or slide not in named:
+            named[slide] = prediction.patient
     spelt = {same_id(p.patient): p.patient for p in stored.values() if p.patient != p.slide}
     if labels and labels.has_patients:
         rows = (row for slide, row in labels.rows.items() if slide in features.files)

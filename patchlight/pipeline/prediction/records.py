@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from patchlight.cautions import Caution, CautionKind, Scope, most_serious_first
 from patchlight.errors import SlideError
-from patchlight.pipeline.cautions import cautions_of, metrics_of, tiling_cautions
-from patchlight.pipeline.extraction.slide_notes import enlargement_note
+from patchlight.pipeline.cautions import metrics_of, new_slide_cautions, result_cautions
 from patchlight.pipeline.prediction.dates import week_of
 from patchlight.pipeline.prediction.drift import scanner_name
-from patchlight.pipeline.prediction.summary import slide_summary
+from patchlight.pipeline.prediction.summary import page_cautions
 from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder, is_foreign, name_problem
 from patchlight.store.metrics import Metrics, read_metrics
@@ -18,28 +18,12 @@ from patchlight.store.migration import stored_predictions
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome, read_outcomes
 from patchlight.store.predictions import SlideFindings, SlidePrediction
-from patchlight.store.quality import doubts
+from patchlight.store.quality import tissue_cautions
 from patchlight.store.result import require_result
 from patchlight.store.slide_record import Finding, SlideRecord
 from patchlight.store.upgrades import FIRST_VERSION
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
-
-SHIFTED = (
-    "This cohort has shifted: most of its slides are unlike those that the model was trained on. "
-    "Check it against labels from this cohort before relying on its probabilities and threshold."
-)
-OUTLIER = "This slide also stands out from the rest of that cohort."
-# The cautions of these parts of the metrics are about certain slides, or about the figures alone.
-_NOT_OF_MODEL = (
-    "drift",
-    "predictions_id",
-    "labels_changed_after_call",
-    "changed_covariates",
-    "marks",
-    "patch",
-    "has_patients",
-)
 
 
 def slide_records(folder: OutputFolder) -> dict[str, SlideRecord]:
@@ -47,7 +31,9 @@ def slide_records(folder: OutputFolder) -> dict[str, SlideRecord]:
     kind, info = require_result(folder.root)
     outcomes, predictions = read_outcomes(folder), stored_predictions(folder)
     outcomes |= {s: Outcome(slide=s, path="", status="done") for s in predictions.keys() - outcomes}
-    result = _Result(folder, info, kind == "train", read_metrics(folder), doubts(outcomes.values()))
+    result = _Result(
+        folder, info, kind == "train", read_metrics(folder), tissue_cautions(outcomes.values())
+    )
     return {
         slide: result.record(outcome, predictions.get(slide))
         for slide, outcome in outcomes.items()
@@ -69,23 +55,18 @@ class _Result:
     info: ModelInfo
     is_training: bool
     metrics: Metrics
-    doubts: dict[str, list[str]]
+    of_tissue: dict[str, list[Caution]]
 
     @cached_property
     def task(self) -> Task:
         return task_of(self.info)
 
     @cached_property
-    def of_model(self) -> list[str]:
+    def of_model(self) -> list[Caution]:
         """The cautions that concern every slide."""
-        ignored = (*_NOT_OF_MODEL, *["columns"] * (not self.is_training))
-
-        def pruned(metrics: Metrics) -> Metrics:
-            beneath = {str(index): pruned(part) for index, part in enumerate(metrics.evaluations)}
-            return metrics.without(*ignored, "evaluation") | Metrics(other_endpoints=beneath)
-
-        about = metrics_of(self.info, self.task, "prediction")
-        return cautions_of(about | pruned(self.metrics), self.info, [], [])
+        metrics = metrics_of(self.info, self.task, "prediction") | self.metrics
+        cautions = result_cautions(metrics, self.info)
+        return [caution for caution in cautions if caution.kind.scope == Scope.MODEL]
 
     def record(self, outcome: Outcome, prediction: SlidePrediction | None) -> SlideRecord:
         about: dict[str, Any] = {
@@ -98,6 +79,7 @@ class _Result:
             status = "not_predicted" if outcome.status == "done" else outcome.status
             reason = self._why_none(outcome.slide) if outcome.status == "done" else outcome.reason
             return SlideRecord(**about, status=status, reason=reason, patchlight_version=VERSION)
+        cautions = most_serious_first(self._cautions(outcome, prediction))
         return SlideRecord(
             **about,
             **prediction.model_dump(
@@ -107,7 +89,8 @@ class _Result:
             **(_findings(prediction.findings) if prediction.findings else {}),
             status="done",
             patchlight_version=prediction.predicted_by or FIRST_VERSION,
-            cautions=tuple(dict.fromkeys(self._cautions(outcome, prediction))),
+            cautions=tuple(caution.text for caution in cautions),
+            caution_codes=tuple(caution.kind.code for caution in cautions),
         )
 
     def _why_none(self, slide: str) -> str:
@@ -133,22 +116,17 @@ class _Result:
             "values": exact | others,
         }
 
-    def _cautions(self, outcome: Outcome, prediction: SlidePrediction) -> Iterator[str]:
-        """The slide's own come first. None holds a count that would grow with the folder."""
-        for caution in slide_summary(self.task, self.info, prediction).cautions:
-            if not any(fuller.startswith(caution) for fuller in self.of_model):
-                yield caution
-        yield from self.doubts.get(outcome.slide, ())
-        yield from [outcome.reason] * bool(outcome.damaged_patches)
-        if outcome.inputs and (note := enlargement_note([outcome], outcome.inputs.mpp)):
-            yield note
+    def _cautions(self, outcome: Outcome, prediction: SlidePrediction) -> Iterator[Caution]:
+        """None holds a count that would grow with the folder, and so change the record."""
+        yield from page_cautions(self.task, self.info, prediction)
+        yield from self.of_tissue.get(outcome.slide, ())
         if not self.is_training:
-            yield from tiling_cautions(self.info, [outcome])
-        if prediction.novelty_limit > 1:
-            yield from [SHIFTED, *[OUTLIER] * bool(prediction.is_outlier)]
+            yield from new_slide_cautions(self.info, prediction, outcome)
+        if prediction.is_in_shifted_cohort:
+            yield CautionKind.COHORT_SHIFT()
         if (drift := self.metrics.drift) and prediction.predicted_at:
             place = (week_of(prediction.predicted_at), scanner_name(outcome))
-            yield from (drift.statement(c) for c in drift.changes if c.concerns(*place))
+            yield from (drift.caution(c) for c in drift.changes if c.concerns(*place))
         yield from self.of_model
 
 

@@ -9,14 +9,17 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from patchlight.cautions import named
 from patchlight.class_names import named_background, names_a_lesion
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.discovery import find_annotations
+from patchlight.cohort.labels import Labels
 from patchlight.cohort.selection import renamings
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import Layout
 from patchlight.models.catalog import find_record
+from patchlight.store.config import is_given
 from patchlight.store.metrics import MarkCounts
 from patchlight.store.reviews import is_other_file, slide_fingerprint
 from patchlight.store.settings import Settings
@@ -82,6 +85,21 @@ def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list
     return [f"Regions are read: {read}.", *unused_notes(_usable(file, classes) for file in files)]
 
 
+def refuse_unmatched_classes(labels: Labels, settings: Settings) -> None:
+    """With annotations, each --classes must match a label or a region's class."""
+    if settings.annotations is None or not is_given(settings, "classes"):
+        return
+    names = {row.written[name] for row in labels.rows.values() for name in labels.columns.of_label}
+    names |= {row.written[name] for row in labels.unmatched for name in labels.columns.of_label}
+    for file in _annotations(labels.rows, settings).values():
+        names |= {region.name or "" for region in file.regions}
+    if unmatched := renamings(settings.classes, names)[1]:
+        raise InputError(
+            f"--classes {listing(unmatched)} matches no label and no region's class. Those are "
+            f"{listing(sorted(filter(None, names)), 20)}. Correct it, or leave it out."
+        )
+
+
 def outlines(slides: Collection[str], settings: Settings) -> dict[str, list[list[str]]]:
     """Each marked slide's classes and outlines as text, and nothing else of its file."""
     return {
@@ -119,23 +137,26 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
         elif usable:
             unused.append(slide)
     clash = f"they show a lesion, and the label is '{task.background}'. Correct one of the two"
-    notes = {
+    reasons = {
         "they were drawn on another file than the slide has now": outdated,
         clash: contradicting,
         "no region covers half of a patch without another contradicting it": unused,
     }
-    said = [
-        f"The marks of {count(len(slides), 'slide')} ({listing(slides)}) are left out, as {why}."
-        for why, slides in notes.items()
-        if slides
-    ] + unused_notes(files)
+    left_out = {why: slides for why, slides in reasons.items() if slides}
+    notes = unused_notes(files)
     if not by_slide:
-        raise InputError(" ".join(["No marked region can be learned from.", *said]))
+        said = [
+            f"Those of {named(slides)} are left out, as {why}." for why, slides in left_out.items()
+        ]
+        raise InputError(" ".join(["No marked region can be learned from.", *said, *notes]))
+    for note in notes:
+        log.warning("%s", note)
     every = np.concatenate(list(by_slide.values()))
     patches = {name: int(np.sum(every == k)) for k, name in enumerate(task.outputs)}
     counted = listing((f"{n:,} {name}" for name, n in patches.items() if n), 20)
     log.info("Marked patches in %s: %s.", count(len(by_slide), "slide"), counted)
-    return PatchMarks(by_slide, MarkCounts(slides=len(by_slide), patches=patches, notes=said))
+    counts = MarkCounts(slides=len(by_slide), patches=patches, notes=notes, left_out=left_out)
+    return PatchMarks(by_slide, counts)
 
 
 def patch_classes(

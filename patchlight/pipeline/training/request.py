@@ -18,7 +18,7 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.models.catalog import MODELS, choose_kind, describe_kind, find_record, network_class
 from patchlight.models.own_code import is_own_code
 from patchlight.pipeline.evaluation.subgroups import subgroups_of
-from patchlight.pipeline.training.marks import check_marks, outlines
+from patchlight.pipeline.training.marks import check_marks, outlines, refuse_unmatched_classes
 from patchlight.pipeline.training.version_1 import as_first_asked, first_folds
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
@@ -74,6 +74,7 @@ class Request:
         if settings.prevalence:
             task.require_threshold("--prevalence")
         check_marks(task, self.labels.rows, settings)
+        refuse_unmatched_classes(self.labels, settings)
         self.check_folder()
 
     def check_folder(self) -> None:
@@ -124,7 +125,7 @@ class Request:
         """How the table was read for these slides, as paragraphs for the terminal."""
         columns = task.truth(self.labels, slides).columns
         said = [f"{cohort.describe()} {columns_text(columns)}", task.display.choices()]
-        return list(filter(None, [*said, *(caution for c in columns for caution in c.cautions)]))
+        return list(filter(None, said))
 
     def inputs_digest(self, features: FeatureSet, cohort: Cohort) -> str:
         contents = features.content_ids(cohort.rows, self.settings.needs_positions)

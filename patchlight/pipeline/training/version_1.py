@@ -52,7 +52,8 @@ def first_folds(
 
 def remeasured(metrics: Metrics, task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
     """A training's metrics. Those of a release, or lost ones, are measured in today's way."""
-    if metrics.target:
+    counts_slides_as_patients = metrics.main_level == "patient" and not metrics.has_patients
+    if metrics.target and not counts_slides_as_patients:
         return metrics
     for baseline in metrics.mean_pooling_baseline.values():
         baseline.intervals.clear()  # Its predictions were not kept, so they cannot be renewed.

@@ -17,6 +17,7 @@ from patchlight.pipeline.extraction import supervisor
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import load_record
+from patchlight.store.settings import Settings
 from tests import faults
 from tests.cohorts import by_slide, read_csv, stored_features
 
@@ -213,16 +214,18 @@ def test_a_file_system_without_locks_or_links(
 
 def test_shards_are_balanced_cover_the_cohort_and_ignore_its_order():
     sizes = {f"s{index}": index**2 for index in range(40)}
-    shards = [shard_of(sizes, None, f"{index}/3") for index in range(3)]
+    shards = [shard_of(sizes, None, Settings(shard=f"{index}/3")) for index in range(3)]
     assert sorted(name for shard in shards for name in shard) == sorted(sizes)
     loads = [sum(sizes[name] for name in shard) for shard in shards]
     assert max(loads) < 1.02 * min(loads)
-    assert shard_of(dict(reversed(sizes.items())), None, "1/3") == shards[1]
+    assert shard_of(dict(reversed(sizes.items())), None, Settings(shard="1/3")) == shards[1]
 
 
 def test_shards_keep_a_tcga_patients_slides_together_with_no_table():
     sizes = {f"TCGA-A1-{p:04d}-01Z-00-DX{s}": 1 + p * s for p in range(12) for s in (1, 2)}
-    patients = [{slide[:12] for slide in shard_of(sizes, None, f"{i}/5")} for i in range(5)]
+    patients = [
+        {slide[:12] for slide in shard_of(sizes, None, Settings(shard=f"{i}/5"))} for i in range(5)
+    ]
     assert sum(map(len, patients)) == len(set.union(*patients)) == 12
 
 

@@ -115,4 +115,4 @@ def test_several_classes_of_annotations_count_together(trained_copy, cohort, tmp
     roi = {"roi": tmp_path / "marks", "roi_class": ["_0", "_1"]}
     patchlight.tile(cohort / "slides" / "s01.tiff", out=tmp_path / "out", **roi, **TILING)
     assert by_slide(tmp_path / "out" / "slides.csv")["s01"]["patches"] == "8"
-    assert "format_version: 3" in (tmp_path / "out" / "config.yaml").read_text()
+    assert "format_version: 4" in (tmp_path / "out" / "config.yaml").read_text()
