@@ -167,7 +167,7 @@ def test_a_slide_keeps_its_date_until_it_changes(trained, new_cohort, tmp_path, 
     (out / "heatmaps" / "s20.png").unlink()
     write_svs(inbox / "s22.svs", scene(tumour=True, seed=99))
     (table := tmp_path / "patients.csv").write_text("slide,patient\ns21,p\ns22,p\n")
-    assert days(2, labels=table) == ["01-07", "01-07", "01-21", "01-07"]
+    assert days(2, labels=table, overwrite=True) == ["01-07", "01-07", "01-21", "01-07"]
     assert by_slide(out / "slides.csv")["s22"]["scanner"] == "aperio"
 
 
