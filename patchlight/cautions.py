@@ -175,8 +175,8 @@ class CautionKind(Enum):
     )
     NOT_CALIBRATED = MODEL, MEDIUM, "The model is not calibrated, because {why}. {consequence}"
     PARTLY_CALIBRATED = MODEL, MEDIUM, (
-        "The model is only partly calibrated, because {why}. Distrust the size of its "
-        "probabilities or risks; their ranking is not affected."
+        "The model is only partly calibrated, because its outputs tell either very little or "
+        "nearly everything. Distrust the size of its probabilities or risks, not their ranking."
     )
     EQUAL_PREVALENCE = MODEL, MEDIUM, (
         "This model is from an earlier patchlight, and takes all classes to be equally common. "

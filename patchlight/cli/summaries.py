@@ -30,7 +30,8 @@ MOST_REASONS = 10
 def print_result(result: "Result", *to_open: str, pending: str = "pending") -> int:
     names = {"pending": pending, "no_tissue": "with no tissue"}
     counts = (f"{n:,} {names.get(status, status)}" for status, n in result.counts.items() if n)
-    say(f"{count(sum(result.counts.values()), 'slide')}: {', '.join(counts) or 'nothing to do'}.")
+    if slides := sum(result.counts.values()):
+        say(f"{count(slides, 'slide')}: {', '.join(counts)}.")
     _print_failures(result.failed, MOST_REASONS)
     _print_metrics(Metrics.model_validate(result.metrics))
     for note in result.notes:

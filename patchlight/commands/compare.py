@@ -85,6 +85,8 @@ def compare(
         cautions += [caution.about(name) for caution in own]
     described = {name: describe_model(info) for name, (*_, info) in sources.items()}
     comparison = compare_predictions(task, results, cautions).having(descriptions=described)
+    covariates = {name: info.covariates for name, (*_, info) in sources.items()}
+    comparison = comparison.having(covariates=covariates)
     write_comparison(as_path(out), task, comparison)
     progress("Reading results", len(sources), len(sources))
     return Result(as_path(out), {"done": comparison.slides}, {}, comparison.document())

@@ -178,12 +178,8 @@ def _of_older_figures(
 def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]:
     why_not = in_terms_of(unit, info.deciding.why_not)
     if info.deciding.is_at_limit:
-        yield CautionKind.PARTLY_CALIBRATED(
-            why="its outputs tell either very little or nearly everything"
-        )
-    if why_not and info.lab and "calls" in info.lab.fitted:
-        yield CautionKind.PARTLY_CALIBRATED(why=why_not)
-    elif why_not:
+        yield CautionKind.PARTLY_CALIBRATED()
+    if why_not:
         consequence = in_terms_of(unit, task.display.uncalibrated)
         yield CautionKind.NOT_CALIBRATED(why=why_not, consequence=consequence)
     if not info.calibration.offset:

@@ -1,11 +1,12 @@
 """The report's figures and the data of its tables, from whatever the metrics hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from patchlight.cohort.accounting import STATUS_WORDS
 from patchlight.report import class_figures, forests, number_figures, survival_figures
+from patchlight.report.covariate_note import name_covariates
 from patchlight.report.plotting import COLOURS, Plot, new_axes, shortened
 from patchlight.report.tables import further_tables, prefixed
 from patchlight.store.metrics import (
@@ -28,12 +29,14 @@ _STEPS = {
 }
 
 
-def report_plots(task: Task, metrics: Metrics) -> dict[str, Plot]:
+def report_plots(task: Task, metrics: Metrics, covariates: Sequence[str] = ()) -> dict[str, Plot]:
     """Every figure and table by its file's name. Those of further evaluations have a prefix."""
     plots = {
         prefix + name: plot
         for prefix, part in prefixed(metrics).items()
-        for name, plot in _of_result(replace(task, target=part.target or task.target), part).items()
+        for name, plot in _of_result(
+            replace(task, target=part.target or task.target), part, covariates
+        ).items()
     }
     if by_fold := metrics.by_fold.items():
         plots["folds"] = Plot(None, [{"fold": f, metrics.measure: value} for f, value in by_fold])
@@ -56,19 +59,22 @@ def comparison_plots(task: Task, comparison: Comparison) -> dict[str, Plot]:
     for number, (name, performance) in enumerate(comparison.results.items(), 1):
         if performance.curves.kaplan_meier:
             curves = survival_figures.kaplan_meier(performance, str(task.target), shortened(name))
+            name_covariates(curves, comparison.covariates.get(name, ()))
             plots |= {f"{kind}_{number}": plot for kind, plot in curves.items()}
     return plots | {"results": results, "differences": differences}
 
 
-def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
+def _of_result(task: Task, metrics: Metrics, covariates: Sequence[str]) -> dict[str, Plot]:
     rows: list[dict[str, Any]] = []
     for level, performance in metrics.levels.items():
         rows += _result_rows(task, performance, result="model", level=level)
     for name, performance in list(metrics.models.items())[1:]:
         rows += _result_rows(task, performance, result=name.lower(), level=metrics.main_level)
-    plots = (
-        _overlaid(task, metrics.models) | _alone(task, metrics.main) | {"results": Plot(None, rows)}
-    )
+    alone = _alone(task, metrics.main)
+    if metrics.subgroups:
+        alone["subgroups"] = _subgroups(task, metrics.subgroups)
+    name_covariates(alone, covariates)
+    plots = _overlaid(task, metrics.models) | alone | {"results": Plot(None, rows)}
     for name, table in further_tables(task.scoring, metrics).items():
         plots[name] = Plot(None, [{k: str(cell) for k, cell in row.items()} for row in table.rows])
     if metrics.characteristics:
@@ -77,8 +83,6 @@ def _of_result(task: Task, metrics: Metrics) -> dict[str, Plot]:
         plots["forest"] = forests.of_effects(task.scoring, metrics.adjusted)
     if metrics.flow:
         plots["flow"] = _flow(metrics.flow.counts, metrics.patients if metrics.has_patients else 0)
-    if metrics.subgroups:
-        plots["subgroups"] = _subgroups(task, metrics.subgroups)
     if sites := metrics.sites:
         plots["sites"] = _sites(sites, task.scoring.measures[sites.measure])
         plots["per_site"] = Plot(

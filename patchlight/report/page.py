@@ -47,6 +47,8 @@ def write_report(folder: OutputFolder) -> None:
     errors = sorted((c for c in cases if c.error is not None), key=lambda c: -(c.error or 0))
     readers = Readers.read(folder, task, result.model.model_id)
     masks, mask_count = contact_sheet(folder, outcomes.values())
+    covariates = result.model.covariates
+    figures = _figures(folder, task, metrics, errors, covariates) if metrics.slide else {}
     page = _render(
         "report.html",
         task,
@@ -54,7 +56,7 @@ def write_report(folder: OutputFolder) -> None:
         info=result.model,
         metrics=metrics,
         unit=metrics.unit,
-        figures=_figures(folder, task, metrics, errors) if metrics.slide else {},
+        figures=figures,
         drift_figure=drift_figure(folder.figures, metrics.drift),
         cases=cases,
         pages={case.slide: readers.address(case.slide) for case in cases if case.has_page},
@@ -109,7 +111,11 @@ def _render(template: str, task: Task, **values: Any) -> str:
 
 
 def _figures(
-    folder: OutputFolder, task: Task, metrics: Metrics, errors: list[Case]
+    folder: OutputFolder,
+    task: Task,
+    metrics: Metrics,
+    errors: list[Case],
+    covariates: tuple[str, ...],
 ) -> dict[str, dict[str, str]]:
     """The figures' URLs, by the prefix of their part of the metrics and then by name."""
     from patchlight.report.figures import report_plots
@@ -127,7 +133,7 @@ def _figures(
     tables = {"errors": Plot(None, rows)}
     urls: dict[str, dict[str, str]] = {prefix: {} for prefix in prefixed(metrics)}
     for name, url in write_plots(
-        folder.figures, lambda: report_plots(task, metrics) | tables
+        folder.figures, lambda: report_plots(task, metrics, covariates) | tables
     ).items():
         prefix = max(filter(name.startswith, urls), key=len)
         urls[prefix][name.removeprefix(prefix)] = url

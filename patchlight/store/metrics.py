@@ -386,6 +386,7 @@ class Comparison(_OfTask):
     patchlight_version: str
     models: dict[str, str]
     descriptions: dict[str, str] = {}
+    covariates: dict[str, tuple[str, ...]] = {}
     level: Level
     slides: int
     patients: int

@@ -32,7 +32,8 @@ def stored_predictions(folder: OutputFolder) -> dict[str, SlidePrediction]:
         return {prediction.slide: prediction for prediction in stored}
     done = {slide for slide, outcome in read_outcomes(folder).items() if outcome.status == "done"}
     stored = [p for p in stored if p.slide in done and p.model_id == model_id]
-    limit = {"novelty_limit": novelty_limit(prediction.novelty for prediction in stored)}
+    novelties = [prediction.novelty for prediction in stored]
+    limit = {"novelty_limit": novelty_limit(novelties, result.model.ordinary_novelty)}
     return {prediction.slide: prediction.model_copy(update=limit) for prediction in stored}
 
 

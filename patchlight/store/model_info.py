@@ -267,6 +267,15 @@ class ModelInfo(Fitted):
     def needs_positions(self) -> bool:
         return self.options.get("neighbours") or self.options.get("position", "none") != "none"
 
+    @property
+    def ordinary_novelty(self) -> float:
+        """The novelty that 95% of ordinary slides stay under, from the training's quartiles."""
+        cohort = self.training_cohort
+        if cohort is None or not cohort.values.get("novelty") or (self.lab and self.lab.centre):
+            return 1.0
+        median, upper = cohort.values["novelty"], cohort.quartiles["novelty"][1]
+        return upper * (upper / median) ** 1.44  # As in a log-normal distribution.
+
     def require_named(self, model_class: str | None) -> None:
         """Refuse to import a user's own class unless the user has just named it."""
         if is_own_code(self.model) and model_class != self.model:

@@ -139,14 +139,15 @@ class SlidePrediction(Record):
         return [column for column, value in self.covariates.items() if value is None]
 
 
-def novelty_limit(novelties: Iterable[float | None]) -> float:
+def novelty_limit(novelties: Iterable[float | None], ordinary: float) -> float:
     """The novelty from which one of these new slides is an outlier.
 
-    If most are unlike the training cohort, it is their cohort that has shifted, and only a slide
-    that stands out from it is worth a look.
+    If most are over the `ordinary` novelty, it is their cohort that has shifted, and only a slide
+    that stands out from it is worth a look. A cohort shows a smaller shift than one slide can.
     """
     logs = np.log([max(novelty, 1e-9) for novelty in novelties if novelty is not None])
-    if len(logs) < FEWEST_SHIFTED or (usual := np.median(logs)) <= 0:
+    shifted = np.log(np.clip(ordinary, 1 / LEAST_STANDING_OUT, 1))
+    if len(logs) < FEWEST_SHIFTED or (usual := np.median(logs)) <= shifted:
         return 1.0
     spread = 1.4826 * np.median(np.abs(logs - usual))
     return float(np.exp(usual + max(3 * spread, np.log(LEAST_STANDING_OUT))))

@@ -107,7 +107,7 @@ class ClassDisplay(Display):
 
     def methods(self, info: ModelInfo) -> Methods:
         fitted = info.deciding
-        parts = ["offsets for the classes' prevalence in training"] if fitted.offset else []
+        parts = ["offsets for the classes' prevalence"] if fitted.offset else []
         if len(self.task.outputs) == 2:
             parts.append(f"a threshold of {fitted.threshold:.3g}")
         if not fitted.why_not:

@@ -25,8 +25,9 @@ LEAST_SPREAD = 0.01
 TRAINED_BAGS_WORTH = 20
 IN_WORDS = (
     "The clinical model was a ridge regression of the task's kind on {columns}. The combined model "
-    "added the image model's held-out output, with the other weights shrunk towards the clinical "
-    "model's. A missing value counted as the training patients' mean."
+    "added the part of the image model's held-out output that those columns did not predict, with "
+    "the other weights shrunk towards the clinical model's. A missing value counted as the "
+    "training patients' mean."
 )
 Bags = Sequence[Sequence[Covariates]]
 """For each bag, the covariates of each of its slides."""

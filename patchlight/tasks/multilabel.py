@@ -254,7 +254,9 @@ class Multilabel(Task):
         each = []
         for k, (rows, values) in enumerate(_known(held_out.targets)):
             logits, patients = _two(held_out.outputs[rows, k]), min(held_out.patients, len(values))
-            of_target = HeldOut(logits, values, patients, held_out.doubt)
+            of_target = HeldOut(
+                logits, values, patients, held_out.doubt, bias_doubt=held_out.bias_doubt
+            )
             each.append(_ONE.calibrate(of_target, _known(trained)[k][1], 0.9))
         skipped = {n: fit.why_not for n, fit in zip(self.outputs, each, strict=True) if fit.why_not}
         calibration = Calibration(
