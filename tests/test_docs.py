@@ -6,7 +6,7 @@ from pathlib import Path
 from docs import make_cautions, make_options
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", PROJECT / "CHANGELOG.md", *sorted((PROJECT / "docs").glob("*.md"))]
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -91,4 +91,6 @@ class SlideRecord(_Published):
 
 def record_schema() -> dict[str, Any]:
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    return dialect | SlideRecord.model_json_schema(mode="serialization")
+    schema = SlideRecord.model_json_schema(mode="serialization")
+    schema["required"].remove("caution_codes")  # Records from before 0.4.0 must stay valid.
+    return dialect | schema

@@ -167,7 +167,7 @@ def test_a_new_caution_changes_the_report_alone_even_if_the_original_is_gone(
     exported, exported_copy
 ):
     path = exported_copy / "outcomes" / "aperio.json"
-    changes = {"notes": ["A new doubt."], "path": "/gone/aperio.svs"}
+    changes = {"caution_codes": ["red_stroke"], "path": "/gone/aperio.svs"}
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     assert not patchlight.export(exported_copy, to="dicom").failed
     changed = uids(exported_copy).items() - uids(exported).items()

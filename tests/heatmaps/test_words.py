@@ -11,7 +11,9 @@ from patchlight.heatmaps.geojson import write_geojson
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import Summary
 from patchlight.heatmaps.support import support
+from patchlight.pipeline.prediction.summary import slide_summary
 from patchlight.store.model_info import Calibration, find_model
+from patchlight.store.predictions import SlidePrediction
 from patchlight.tiling.overview import blank_overview
 from tests.cohorts import task_for
 
@@ -49,7 +51,11 @@ def test_an_undecided_call_has_a_caution(trained):
 
     def caution(odds, **fitted):
         prediction = task.predict(np.array([0, odds]), Calibration(**fitted))
-        return " ".join(task.display.legend(prediction, info, Calibration()).summary.cautions)
+        slide = SlidePrediction(
+            slide="s", patient="p", model_id="", of_slide=prediction, of_patient=prediction
+        )
+        summary = slide_summary(task, info, slide)
+        return " ".join(summary.cautions) if summary.is_undecided else ""
 
     assert "cannot rule out normal" in caution(0.2)
     assert "cannot rule out normal" in caution(2, least_probability=0.05)

@@ -1,7 +1,5 @@
 """One mean pooling, which is the blend's part and the report's baseline."""
 
-import json
-
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
@@ -53,17 +51,20 @@ def test_a_detector_that_ranks_well_keeps_its_say_though_it_calls_every_slide_tu
 
 
 @pytest.mark.parametrize("task", [*TASK_SETTINGS, "classification"])
-def test_with_no_network_the_model_is_its_baseline_and_says_so_first(task, tmp_path, monkeypatch):
+def test_with_no_network_the_model_is_its_baseline_and_its_heatmaps_say_so(
+    task, tmp_path, monkeypatch
+):
     monkeypatch.setattr("patchlight.models.fold.mean_pooling_share", lambda *_, refit: 1.0)
     write_outcome_bags(tmp_path, 48)
     settings = TASK_SETTINGS.get(task, {"target": "ER", "background": "0"})
     result = train(tmp_path, folds=2, epochs=1, **settings, **GEOMETRY)
     for paired in result.metrics["against_baseline"].values():
         assert paired["difference"] == pytest.approx(0, abs=1e-4)
-    assert "network's share of the predictions is 0%" in result.metrics["cautions"][0]
-    report = (result.folder / "report.html").read_text()
-    assert report.index("share of the predictions is 0%") < report.index("<h2")
+    assert result.metrics["network_share"] == 0
+    # Only patch probabilities are the network's alone. Other maps show the baseline's part too.
+    is_unexplained = task == "classification"
+    assert ("map_explains_little" in result.metrics["caution_codes"]) == is_unexplained
     page = (result.folder / "heatmaps" / "s001.html").read_text()
-    assert ("which the colours do not show" in page) == (task == "classification")
-    patchlight.predict(result.folder, tmp_path / "bags" / "s001.h5", out=tmp_path / "new")
-    assert "is 0%" in json.loads((tmp_path / "new" / "metrics.json").read_text())["cautions"][0]
+    assert ("which the heatmap does not show" in page) == is_unexplained
+    new = patchlight.predict(result.folder, tmp_path / "bags" / "s001.h5", out=tmp_path / "new")
+    assert ("map_explains_little" in new.metrics["caution_codes"]) == is_unexplained

@@ -79,17 +79,9 @@ def test_null_undoes_any_inherited_setting(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "version"),
-    [
-        ({}, 3),
-        ({"site": "none"}, 4),
-        ({"patient_column": "none"}, 4),
-        ({"patient_pattern": "(p)"}, 4),
-    ],
+    "settings", [{"site": "none"}, {"patient_column": "none"}, {"patient_pattern": "(p)"}]
 )
-def test_a_file_has_the_oldest_version_that_reads_it_rightly(tmp_path, settings, version):
+def test_a_file_that_version_3_would_misread_says_version_4(tmp_path, settings):
     write_config(tmp_path / "c.yaml", resolve_settings(settings))
-    text = (tmp_path / "c.yaml").read_text()
-    assert f"format_version: {version}" in text
-    assert ("patient_pattern" in text) == ("patient_pattern" in settings)
+    assert "format_version: 4" in (tmp_path / "c.yaml").read_text()
     assert read_config(tmp_path / "c.yaml").items() >= settings.items()

@@ -185,7 +185,7 @@ def test_training_and_evaluation_take_derived_classes_and_count_the_rest(trained
     assert result.metrics["marks"]["slides"] == 6
     assert (
         "Not used of the annotations: 6 lines left open, 6 regions of 'Fold'."
-        in result.metrics["cautions"]
+        in result.metrics["marks"]["notes"]
     )
     patch = patchlight.evaluate(tmp_path / "out", **named).metrics["patch"]
     assert patch["positives"] == result.metrics["marks"]["patches"]["tumor"]

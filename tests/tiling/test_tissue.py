@@ -4,7 +4,7 @@ import shapely
 from PIL import Image, ImageDraw
 
 from benchmarks.make_cohort import restain
-from patchlight.pipeline.extraction.slide_notes import tissue_notes
+from patchlight.pipeline.extraction.slide_notes import mask_cautions
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.reader import Box
@@ -163,8 +163,8 @@ def test_other_stains_are_kept_and_named(colour, is_other):
 def test_a_section_rich_in_haematoxylin_is_he_and_ihc_is_not(data, name, mpp, is_other):
     with Slide(data / name, mpp=mpp) as slide:
         overview = slide.overview()
-    notes = tissue_notes(find_tissue(overview), overview)
-    assert any("H&E" in note for note in notes) == is_other
+    codes = [kind.code for kind in mask_cautions(find_tissue(overview), overview)]
+    assert ("other_stain" in codes) == is_other
 
 
 def test_on_real_uneven_glass_the_mask_keeps_to_the_section(data):

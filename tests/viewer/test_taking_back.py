@@ -142,9 +142,9 @@ def test_a_label_changed_with_the_call_in_sight_is_a_caution(trained_copy, cohor
     retrained = patchlight.train(trained_copy, labels=labels, out=tmp_path / "b", folds=2, epochs=1)
     for result in (evaluated, retrained):
         (caution,) = (
-            text for text in result.metrics["cautions"] if "seen the model's call" in text
+            text for text in result.metrics["cautions"] if "after seeing the prediction" in text
         )
-        assert caution.endswith(": s01.")
+        assert "1 slide (s01)" in caution
 
 
 def test_regions_with_no_area_off_the_slide_or_past_the_limit_are_named_and_the_rest_is_taken(

@@ -15,7 +15,7 @@ from patchlight.store.records import digest
 from patchlight.store.result import ResultRecord, read_result, refuse_replacing
 from patchlight.text import count
 
-_CAUSES = "another --roi, --roi-class, tissue setting or encoder"
+_CAUSES = "another --roi, --roi-class, tissue setting, --views or encoder"
 
 
 def feature_digests(features: FeatureSet, slides: Iterable[str]) -> dict[str, str]:
@@ -37,7 +37,8 @@ def refuse_other_tiling(batch: SlideBatch) -> None:
     changed = []
     for job in plan_slides(batch.folder, slides, batch.labels, batch.settings):
         before = earlier.get(job.slide, job).inputs
-        if before and job.inputs and not before.still_hold(job.inputs):
+        is_stale = before and job.inputs and not before.still_hold(job.inputs)
+        if is_stale or batch.settings.views > result.model.views:
             changed.append(job.slide)
     _refuse_if_most(batch.folder, changed, trained)
 

@@ -1,6 +1,7 @@
 """A prognostic study and a pre-screening test, from training to a new cohort."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -11,7 +12,8 @@ from lifelines.utils import concordance_index
 import patchlight
 from patchlight import InputError
 from patchlight.heatmaps.scores import PatchScores
-from tests.cohorts import GEOMETRY, TASK_SETTINGS, snapshot, train, write_outcome_bags
+from patchlight.store.model_info import find_model
+from tests.cohorts import GEOMETRY, TASK_SETTINGS, by_slide, snapshot, train, write_outcome_bags
 
 SURVIVAL = {"task": "survival", "target": "os_days", "event": "os_event"}
 CLINICAL = {"covariate": ["age", "stage"]}
@@ -96,7 +98,7 @@ def test_locked_models_are_applied_to_new_patients_whatever_their_outcomes(
         prognostic.folder, home, tmp_path / "a", table[["slide", "age", "stage"]]
     )
     assert list(calls.missing_covariates.dropna()) == ["age", "age"]
-    assert any("'age' is not known for 2 of the 100" in c for c in result.metrics["cautions"])
+    assert any(re.match("2 slides .* has no age", c) for c in result.metrics["cautions"])
     metrics = patchlight.evaluate(tmp_path / "a", labels=table).metrics
     for model, column in (
         ("patient", "risk"),
@@ -215,11 +217,13 @@ def test_each_endpoint_keeps_its_own_evaluation_under_its_name(prognostic, home,
 def test_a_table_that_does_not_suit_the_predictions_is_cautioned(prognostic, home, tmp_path):
     table = new_table(home)
     predicted(prognostic.folder, home, tmp_path)
-    slipped = table.assign(stage="I", os_days=table.os_days / 30)
+    with pytest.raises(InputError, match=r"other covariates for 62 slides.*patchlight predict"):
+        patchlight.evaluate(tmp_path, labels=table.assign(stage="I"))
+    slipped = table.assign(os_days=table.os_days / 30).drop(columns=["age", "stage"])
     said = " ".join(
         patchlight.evaluate(tmp_path, labels=slipped, event="pfi_event").metrics["cautions"]
     )
-    for part in ("other covariates for", "really in days", "against os_days, pfi_event"):
+    for part in ("really in days", "against os_days, pfi_event"):
         assert part in said
 
 
@@ -286,8 +290,13 @@ def test_a_lab_sets_its_own_operating_point_for_a_combined_model(home, tmp_path)
         model, new / "bags", labels=new / "labels.csv", out=tmp_path / "lab", specificity=0.9
     )
     predicted(tmp_path / "lab", home, tmp_path / "out")
-    metrics = patchlight.evaluate(tmp_path / "out", labels=new / "labels.csv").metrics
-    assert 0.9 <= metrics["patient"]["specificity"] < 0.95
+    with pytest.raises(InputError, match="trained on all 100"):  # It was calibrated on them.
+        patchlight.evaluate(tmp_path / "out", labels=new / "labels.csv")
+    info, calls = find_model(tmp_path / "lab")[1], by_slide(tmp_path / "out" / "predictions.csv")
+    negative = next(name for name in info.classes if name != info.positive)
+    truth = by_slide(new / "labels.csv").items()
+    right = [calls[s]["prediction"] == negative for s, row in truth if row[info.target] == negative]
+    assert 0.9 <= sum(right) / len(right) < 0.95
     assert "external cohort" not in (tmp_path / "out" / "report.html").read_text()
 
 

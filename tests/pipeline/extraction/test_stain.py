@@ -79,7 +79,9 @@ def test_asking_for_views_encodes_again_and_the_model_says_that_it_had_them(
     trained_copy, cohort, tiny
 ):
     named = {"labels": cohort / "labels.csv", "out": trained_copy, "views": 1}
-    patchlight.run(cohort / "slides", **named, **tiny)
+    with pytest.raises(patchlight.InputError, match=r"--views.*--overwrite"):
+        patchlight.run(cohort / "slides", **named, **tiny)
+    patchlight.run(cohort / "slides", overwrite=True, **named, **tiny)
     assert "1 randomly restained view" in (trained_copy / "report.html").read_text()
     assert all(
         r["label"] == r["prediction"] for r in by_slide(trained_copy / "predictions.csv").values()

@@ -104,7 +104,7 @@ def test_a_change_of_one_scanner_names_it(info):
         info, lambda week, of: {"stain": 1.25} if week >= 4 and of == "B" else {}, scanners="ABC"
     )
     assert found(drift) == [("stain_density", "up", ("B",), FIFTH_WEEK)]
-    assert "the stain is darker than before (scanner: B)." in drift.cautions()[0]
+    assert "the stain is darker than before (scanner: B)." in drift.cautions()[0].text
 
 
 def test_a_calibrated_model_is_not_held_against_the_calls_of_its_parent(info):

@@ -141,14 +141,14 @@ def test_a_prevalence_alone_moves_the_odds_by_bayes_rule(home, tmp_path, states_
         assert new["prediction"] == old["prediction"]
 
 
-def test_new_slides_of_training_patients_are_left_out(home, tmp_path):
+def test_new_slides_of_training_patients_are_left_out(home, tmp_path, caplog):
     given = write_lab(tmp_path, range(100, 124), shift=2)
     rows = read_csv(given / "labels.csv")
     write_csv(given / "labels.csv", [rows[0] | {"patient": "p0"}, *rows[1:]])
     options = {"labels": given / "labels.csv", "out": tmp_path / "out"}
-    result = patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
+    patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
     assert model_json(tmp_path / "out")["lab"]["slides"] == 23
-    assert any("s100. They were left out" in caution for caution in result.metrics["cautions"])
+    assert "s100. They were left out" in caplog.text
 
 
 def test_calibrate_refuses_what_would_give_a_wrong_model(home, tmp_path):

@@ -67,16 +67,18 @@ def test_another_slide_of_a_training_patient_is_flagged_though_the_model_holds_n
         "False",
     ]
     (caution,) = (
-        text for text in result.metrics["cautions"] if "same ids as 1 of the 2 slides" in text
+        text
+        for text in result.metrics["cautions"]
+        if "1 slide (a): The model was trained on a patient" in text
     )
-    assert caution[-40:] in (tmp_path / "out" / "report.html").read_text()
+    assert caution[:60] in (tmp_path / "out" / "report.html").read_text()
     assert "p17" not in (model / "model" / "model.json").read_text()
 
 
 def test_a_shifted_cohort_is_named_once_and_only_what_stands_out_is_flagged(model, tmp_path):
     bags = {f"n{i}": bag(i % 2, 100 + i) + np.arange(12) % 2 * 2 for i in range(12)}
     cautions = predict(model, tmp_path, bags | {"odd": bag(0, 99) + 40}).metrics["cautions"]
-    assert sum("has shifted: 13 of its 13" in text for text in cautions) == 1
+    assert sum("This cohort has shifted" in text for text in cautions) == 1
     rows = by_slide(tmp_path / "out" / "predictions.csv")
     assert {row["unlike_training"] for row in rows.values()} == {"True"}
     assert [slide for slide in rows if rows[slide]["outlier_in_cohort"] == "True"] == ["odd"]

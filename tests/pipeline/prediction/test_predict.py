@@ -63,7 +63,8 @@ def test_a_second_run_changes_nothing_and_new_slides_join_the_table(
     rows = read_csv(out / "predictions.csv")
     assert [row["in_training"] for row in rows] == ["True"] + ["False"] * 4
     assert all(
-        text in caplog.text for text in ("included 1 of the 5 slides", "overlap is 0.0, not 0.5")
+        text in caplog.text
+        for text in ("): The model was trained on this slide", "overlap is 0.0, not 0.5")
     )
 
 

@@ -86,7 +86,7 @@ def test_a_lesion_on_a_normal_slide_is_a_caution_and_other_classes_can_be_mapped
     write_annotations(study / "marks" / "s002.geojson", square(0, 0, 64, "Stroma"))
     metrics = marked(study, classes="Stroma=normal").metrics
     assert metrics["marks"]["patches"] == {"normal": 4, "tumor": 0}
-    assert any("(s000) are left out" in caution for caution in metrics["cautions"])
+    assert any("annotations of 1 slide (s000)" in caution for caution in metrics["cautions"])
 
 
 @pytest.mark.parametrize(

@@ -158,4 +158,4 @@ def test_a_note_on_scale_is_given_once_for_all_slides(cohort, tmp_path, capsys):
     for words in (["check"], ["tile", "--out", str(tmp_path)]):
         execute([*words, str(cohort / "slides"), "--mpp", "0.3", "--workers", "1"])
         said = "".join(capsys.readouterr())
-        assert (said.count("enlarged"), "12 coarser slides" in said) == (1, True)
+        assert (said.count("enlarged"), "12 slides (s00" in said) == (1, True)
