@@ -17,18 +17,20 @@ import torch
 from benchmarks.common import print_table
 from benchmarks.speed.feeding import worker_rate
 from patchlight.concurrency import available_cpus
+from patchlight.devices import resolve_devices
+from patchlight.encoders.catalog import IMAGENET, PRESETS, EncoderIdentity, EncoderRecord
+from patchlight.encoders.encoder import trial_patches
+from patchlight.encoders.gpu import BATCH_SIZE, GpuEncoder
+from patchlight.encoders.network import EncoderNetwork, timm_backbone
 from patchlight.models import Bag, ModelSpec, Schedule, fit
-from patchlight.models.devices import resolve_devices
-from patchlight.models.encoders.catalog import IMAGENET, PRESETS, EncoderIdentity, EncoderRecord
-from patchlight.models.encoders.encoder import trial_patches
-from patchlight.models.encoders.gpu import BATCH_SIZE, GpuEncoder
-from patchlight.models.encoders.network import EncoderNetwork
-from patchlight.models.encoders.timm_backbone import timm_backbone
 from tests import slides
 
 TESTS = [
-    f"tests/models/test_{name}.py"
-    for name in ("devices", "gpu_encoder", "gpu_training", "trainer", "detector")
+    "tests/encoders/test_gpu_encoder.py",
+    *(
+        f"tests/models/test_{name}.py"
+        for name in ("devices", "gpu_training", "trainer", "detector")
+    ),
 ]
 ENCODERS = [PRESETS["resnet50-stage3"], PRESETS["uni"]]
 TINY = EncoderRecord("tiny", "test_vit", pooling="cls", dimensions=64)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from patchlight.cli.app import app
-from patchlight.store.settings import GROUPS
+from patchlight.settings import GROUPS
 
 PAGE = Path(__file__).with_name("options.md")
 INTRODUCTION = """# Options

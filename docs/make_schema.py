@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from patchlight.store.slide_record import record_schema
+from patchlight.report.records import record_schema
 
 PATH = Path(__file__).parent / "result.schema.json"
 

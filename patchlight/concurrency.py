@@ -1,4 +1,4 @@
-"""The CPUs and memory that this job has, and ways to keep the CPUs busy with threads."""
+"""The CPUs and memory that this job has, ways to keep them busy, and reporting progress."""
 
 import os
 from collections import deque
@@ -71,3 +71,11 @@ def prefetch(items: Iterable[Item], ahead: int) -> Generator[Item, None, None]:
     iterator = iter(items)
     with closing(threaded_map(lambda _: next(iterator, _END), repeat(None), 1, ahead)) as results:
         yield from takewhile(lambda item: item is not _END, results)
+
+
+Progress = Callable[[str, float, int], None]
+"""Called with a stage's name, how much of it is done, and its total."""
+
+
+def silent(stage: str, done: float, total: int) -> None:
+    """Report nothing."""

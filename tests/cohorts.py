@@ -9,7 +9,7 @@ import pandas
 
 import patchlight
 from patchlight.cohort.labels import read_labels
-from patchlight.store.settings import Settings
+from patchlight.settings import Settings
 from patchlight.tasks.base import HeldOut
 from patchlight.tasks.catalog import read_task
 from tests.slides import scene, square, write_annotations, write_svs, write_tiff

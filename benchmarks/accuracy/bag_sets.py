@@ -12,12 +12,12 @@ from sklearn.metrics import average_precision_score, f1_score
 from torch import Tensor
 
 from benchmarks.common import remembered
-from patchlight.cohort.folds import validation_mask
+from patchlight.cohort.splits import validation_mask
+from patchlight.folds import assign_folds
 from patchlight.models import Bag, BagScores, MILModel, ModelSpec, Schedule, score_bags, train_fold
-from patchlight.models.dealing import assign_folds
 from patchlight.models.inference import bag_logits
+from patchlight.stats.classes import auroc
 from patchlight.tasks.calibration import softmax
-from patchlight.tasks.class_metrics import auroc
 
 
 @dataclass(frozen=True)

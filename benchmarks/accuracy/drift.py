@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchmarks.common import data_folder, print_table, remembered
-from patchlight.pipeline.prediction.drift import FAILED, NOVELTY, QUALITY
-from patchlight.pipeline.prediction.sustained import Test, sustained_runs
+from patchlight.addons.drift.measures import FAILED, NOVELTY, QUALITY, Test, sustained_runs
 from patchlight.tiling.quality import SAMPLE_PX, Sample
 
 GLASS, STREAMS, FIRST_CHANGED = 243, 200, 4

@@ -12,10 +12,10 @@ from PIL import Image
 import patchlight
 from benchmarks.accuracy import ocelot
 from benchmarks.common import WORK, data_folder, print_table
-from patchlight.features.reopening import features_behind
-from patchlight.pipeline.exploration.collection import SlideCollection
-from patchlight.pipeline.exploration.survey import sample_cohort
-from patchlight.progress import silent
+from patchlight.addons.explore.collection import SlideCollection
+from patchlight.addons.explore.survey import sample_cohort
+from patchlight.concurrency import silent
+from patchlight.features.geometry import features_behind
 
 RUNS = WORK / "runs" / "exploring"
 SHUFFLES, QUERIES, COPIES = 40, 20, 8

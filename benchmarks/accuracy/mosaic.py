@@ -9,8 +9,8 @@ import patchlight
 from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.figures import HEADINGS, map_figures
 from benchmarks.common import WORK, column, print_table, remembered
+from patchlight.encoders.catalog import DEFAULT_ENCODER
 from patchlight.models.catalog import MODELS
-from patchlight.models.encoders.catalog import DEFAULT_ENCODER
 
 # Encoder, settings, seeds.
 Runs = list[tuple[str, dict[str, Any], int]]

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from benchmarks.accuracy.bag_sets import Method
 from patchlight.models import Schedule
-from patchlight.models.backbones import Dropout
 from patchlight.models.mivae import MIVAE
+from patchlight.models.poolings import Dropout
 
 PIXEL_MEAN, PIXEL_STD = (123.68, 116.779, 103.939), 127.5
 

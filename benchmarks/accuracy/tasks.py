@@ -16,8 +16,8 @@ from benchmarks.accuracy.tcga import bag_files
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.stats.intervals import estimate
 from patchlight.store.metrics import Performance
-from patchlight.tasks.estimates import estimate
 
 SURVIVAL = {"task": "survival", "target": ["os_days"], "event": "os_event"}
 PROLIFERATION = {"task": "regression", "target": ["proliferation"]}

@@ -10,12 +10,12 @@ import numpy as np
 from benchmarks.common import print_table
 from benchmarks.speed.measuring import in_own_process
 from benchmarks.speed.slides import huge_slide
-from patchlight.dicom.export import DicomExport
+from patchlight.addons.dicom.export import DicomExport
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import Summary
+from patchlight.report.records import SlideRecord
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
-from patchlight.store.slide_record import SlideRecord
 from patchlight.tiling.slide import Slide
 
 FOOTPRINT_PX = 224

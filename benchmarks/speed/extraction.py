@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks.common import WORK, print_table
 from benchmarks.speed.slides import benchmark_slide
 from patchlight.concurrency import available_cpus
-from patchlight.models.devices import has_bfloat16
-from patchlight.models.encoders.catalog import DEFAULT_ENCODER
-from patchlight.models.encoders.load import load_encoder
+from patchlight.devices import has_bfloat16
+from patchlight.encoders.catalog import DEFAULT_ENCODER
+from patchlight.encoders.load import load_encoder
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import read_outcomes
 

@@ -14,13 +14,13 @@ import psutil
 
 from benchmarks.common import print_table
 from benchmarks.speed.slides import benchmark_slide
-from patchlight.models.encoders.catalog import IMAGENET, EncoderIdentity
-from patchlight.models.encoders.encoder import Encoder, Features, Patches, Stains
+from patchlight.encoders.catalog import IMAGENET, EncoderIdentity
+from patchlight.encoders.encoder import Encoder, Features, Patches, Stains
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.slide_work import SlideWork
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
-from patchlight.store.settings import Settings
 
 COPIES, SAMPLES_A_SECOND = 8, 100
 

@@ -19,12 +19,12 @@ from benchmarks.speed.measuring import in_own_process, private_mb
 from benchmarks.speed.slides import huge_slide, tissue
 from benchmarks.speed.training import PROJECT, RELEASE, released_source
 from patchlight.concurrency import available_cpus
-from patchlight.models.encoders.catalog import PRESETS
-from patchlight.models.encoders.timm_backbone import timm_backbone
+from patchlight.encoders.catalog import PRESETS
+from patchlight.encoders.network import timm_backbone
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.tiled import tile_slide
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
-from patchlight.store.settings import Settings
 
 # Width, height, pyramid. The last is ten times the area.
 CANVASES = (
@@ -38,8 +38,8 @@ JOB_MB = 2000
 # Its peak counts mapped files too, since the weights are one.
 LOAD_WEIGHTS = """
 import sys, timm, psutil
-from patchlight.models.encoders.network import build_network
-from patchlight.models.encoders.weights import find_weights
+from patchlight.encoders.network import build_network
+from patchlight.encoders.weights import find_weights
 idle = psutil.Process().memory_info().rss
 build_network(find_weights(sys.argv[1]), 224)
 peak_kb = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]

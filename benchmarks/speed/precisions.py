@@ -6,11 +6,11 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.common import data_folder, print_table
+from patchlight.devices import has_bfloat16
+from patchlight.encoders.catalog import DEFAULT_ENCODER
+from patchlight.encoders.encoder import Features, Patches, Precision, cosines
+from patchlight.encoders.load import load_encoder
 from patchlight.errors import InputError
-from patchlight.models.devices import has_bfloat16
-from patchlight.models.encoders.catalog import DEFAULT_ENCODER
-from patchlight.models.encoders.encoder import Features, Patches, Precision, cosines
-from patchlight.models.encoders.load import load_encoder
 
 ENCODERS = (DEFAULT_ENCODER, "resnet18.a1_in1k", "dinov2-s")
 TILE_STEP = 20

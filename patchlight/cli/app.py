@@ -1,22 +1,28 @@
 """The command line."""
 
+import inspect
 import signal
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, get_type_hints
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 import patchlight
 from patchlight.cli import summaries
-from patchlight.cli.exploring import print_exploration, print_hits
-from patchlight.cli.flags import with_flags
-from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
+from patchlight.cli.summaries import (
+    DONE,
+    REFUSED,
+    STOPPED,
+    print_exploration,
+    print_hits,
+    print_result,
+)
 from patchlight.cli.terminal import reporting, say
-from patchlight.commands.keywords import (
+from patchlight.pipeline.keywords import (
     CalibrateKeywords,
     CompareKeywords,
     EncodeKeywords,
@@ -32,6 +38,37 @@ from patchlight.commands.keywords import (
     TrainKeywords,
 )
 from patchlight.release import VERSION
+from patchlight.settings import GROUPS
+
+Command = Callable[..., int]
+# In Python, `predict` has an argument called model already.
+_FLAGS = {"model_class": ["--model", "--model-class"]}
+_HEADINGS = {group: Group(str(group.__doc__), sort_key=i) for i, group in enumerate(GROUPS, 1)}
+
+
+def with_flags(keywords: type) -> Callable[[Command], Command]:
+    """Show a command's `**settings` as these keywords. It is given only those that are typed."""
+
+    def decorate(command: Command) -> Command:
+        *parameters, _ = inspect.signature(command).parameters.values()
+        for group, heading in _HEADINGS.items():
+            # Without their limits, which `Settings` checks and words, as it does for a YAML file.
+            types = get_type_hints(group)
+            for name, field in group.model_fields.items():
+                if name in keywords.__annotations__:
+                    names = None if "model" in keywords.__annotations__ else _FLAGS.get(name)
+                    flag = Parameter(names, help=field.description, group=heading)
+                    hint = Annotated[types[name], flag]  # type: ignore[valid-type]
+                    kind = inspect.Parameter.KEYWORD_ONLY
+                    parameters.append(
+                        inspect.Parameter(name, kind, default=field.default, annotation=hint)
+                    )
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
 
 app = App(
     name="patchlight",

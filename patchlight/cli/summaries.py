@@ -1,10 +1,15 @@
 """What is printed when a command ends. Each function gives the exit status."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
+from patchlight.addons.explore.records import Exploration
 from patchlight.cli.terminal import say
 from patchlight.report.verdict import left_out_of, within_groups
+from patchlight.stats import survival as horizons
+from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.metrics import (
     Agreement,
     Comparison,
@@ -13,10 +18,8 @@ from patchlight.store.metrics import (
     Performance,
     ReaderPair,
 )
-from patchlight.tasks import horizons
 from patchlight.tasks.catalog import TASKS
-from patchlight.tasks.class_scoring import ClassScoring
-from patchlight.tasks.estimates import estimate, p_text, paired_estimate
+from patchlight.tasks.classification import ClassScoring
 from patchlight.tasks.scoring import Scoring
 from patchlight.text import aligned, count, listing
 
@@ -215,3 +218,38 @@ def _print_difference(what: str, scoring: type[Scoring], each: Mapping[str, Diff
 def _print_cautions(cautions: Sequence[str]) -> None:
     for caution in cautions:
         say(f"Caution: {caution}", style="yellow")
+
+
+MOST_HITS = 20
+
+
+def print_exploration(result: "Result") -> int:
+    found = Exploration.model_validate(result.metrics)
+    for column in found.predictable.values():
+        say(column.sentence)
+    say(f"{count(len(found.types), 'tissue type')}.")
+    for one in filter(attrgetter("marks"), found.types):
+        say(f"Type {one.type}: {' '.join(one.marks)}")
+    say(f"Odd slides: {listing(found.odd_slides) or 'none'}.")
+    pairs = (" and ".join(pair.slides) for pair in found.duplicates)
+    say(f"Near duplicates: {listing(pairs, 3) or 'none'}.")
+    for driver in found.drivers.outputs if found.drivers else ():
+        ends = ((driver.types[0], driver.ends[1], 1), (driver.types[-1], driver.ends[0], -1))
+        parts = (
+            f"type {t.type} ({t.evidence:+.3g}, {end})"
+            for t, end, sign in ends
+            if sign * t.evidence > 0
+        )
+        say(f"Most evidence on {driver.output}: {' and '.join(parts) or 'none'}.")
+    return _print_end(result, "explore.html", "clusters.csv")
+
+
+def print_hits(result: "Result") -> int:
+    if hits := result.metrics["hits"][:MOST_HITS]:
+        rows = [["" if cell is None else str(cell) for cell in hit.values()] for hit in hits]
+        say("\n".join(aligned([list(hits[0]), *rows])))
+    return _print_end(result, "similar.html", "similar.csv")
+
+
+def _print_end(result: "Result", *to_open: str) -> int:
+    return print_result(replace(result, metrics={"cautions": result.metrics["cautions"]}), *to_open)

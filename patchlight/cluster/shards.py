@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.patients import patient_in_name
-from patchlight.store.settings import Settings
+from patchlight.settings import Settings
 
 
 def shard_of(sizes: Mapping[str, int], labels: Labels | None, settings: Settings) -> list[str]:

@@ -15,14 +15,13 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from patchlight.atomic import write_text
+from patchlight.encoders.catalog import SlideEncoderName, split_local
 from patchlight.errors import InputError
 from patchlight.features.feature_set import vectors_label
-from patchlight.models.encoders.catalog import split_local
-from patchlight.models.encoders.slide_catalog import SlideEncoderName
-from patchlight.models.own_code import is_own_code
+from patchlight.own_code import is_own_code
+from patchlight.settings import Settings
 from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder
-from patchlight.store.settings import Settings
 
 SLIDES_A_TASK, MOST_TASKS = 50, 500
 MOST_REQUEUES = 20

@@ -7,20 +7,30 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
 from patchlight.cohort import vocabulary
-from patchlight.cohort.column_names import is_no_column, names_codes
-from patchlight.cohort.columns import Column, Reading, refuse_lost_numbers, require_read
-from patchlight.cohort.discovery import slide_named
-from patchlight.cohort.patients import refuse_unmatched_pattern, with_patients
+from patchlight.cohort.columns import (
+    Column,
+    LabelRow,
+    Reading,
+    refuse_lost_numbers,
+    require_read,
+    usual_spellings,
+)
+from patchlight.cohort.patients import (
+    SAMPLE_COLUMN,
+    find_sites,
+    normal_with_cancer_label,
+    refuse_unmatched_pattern,
+    with_patients,
+)
 from patchlight.cohort.repeated_patients import refuse_repeated_patients
-from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.selection import dropped_rows, recodings, same_value, unselected_rows
-from patchlight.cohort.sites import find_sites
-from patchlight.cohort.spelling import usual_spellings
+from patchlight.cohort.slide_files import slide_named
 from patchlight.cohort.table_layout import Columns, chooses_samples, find_columns, read_by_slide
-from patchlight.cohort.tables import Table, TableSource
-from patchlight.cohort.tcga import SAMPLE_COLUMN, normal_with_cancer_label
+from patchlight.cohort.tables import Table, TableSource, key
+from patchlight.cohort.vocabulary import is_no_column, named_column, names_a_site, names_codes
 from patchlight.errors import InputError
-from patchlight.store.settings import Settings
+from patchlight.settings import Settings
+from patchlight.store.config import flag
 from patchlight.text import count, listing, same_id, same_text
 
 log = logging.getLogger(__name__)
@@ -373,3 +383,52 @@ def _unlabelled_note(rows: Iterable[LabelRow]) -> list[str]:
     if not names:
         return []
     return [f"The label is empty or unknown for {count(len(names), 'slide')}: {listing(names)}."]
+
+
+MOST_OTHER_COLUMNS = 200
+
+
+def asked_columns(settings: Settings) -> dict[str, str]:
+    """The columns that the user named, each with its option."""
+    named = {"by": settings.by, "site": [named_column(settings.site)], "target": settings.target}
+    return {name: flag(option) for option, names in named.items() for name in names if name}
+
+
+def read_every_column(
+    path: TableSource,
+    slides: Collection[str],
+    settings: Settings,
+    with_known_patient: Collection[str] = (),
+) -> Labels:
+    """Labels whose `subgroups` are the columns that were asked for, and then the table's others."""
+    notes: list[str] = []
+    table = read_by_slide(path, slides, settings, notes)
+    found = find_columns(table, settings, need_labels=False)
+    asked = {
+        name: table.columns[table.require([name], option)]
+        for name, option in asked_columns(settings).items()
+    }
+    taken = {found.slide, found.patient, found.exclude, *asked.values()}
+    keys = list(map(key, table.columns))
+    others = [n for n in table.columns if n and n not in taken and keys.count(key(n)) == 1]
+    if settings.site:
+        site = asked.get(settings.site)
+    else:
+        site = next(filter(names_a_site, [*asked.values(), *others]), None)
+
+    def read(names: list[str], notes: list[str]) -> Labels:
+        by = asked | {name: name for name in names}
+        columns = replace(found, by=by, site=site if site in by.values() else None)
+        return labels_of(table, columns, slides, settings, notes)
+
+    usual = [name for name in others if name in (*found.targets, site)]
+    try:
+        labels = read([*usual, *others[:MOST_OTHER_COLUMNS]], notes.copy())
+    except InputError:
+        # A slide's rows may differ in a column that nobody asked for. Any other fault recurs.
+        note = "Some slides have several rows that differ, so other columns are shown only by --by."
+        labels = read(usual, [*notes, note])
+    rows = [r for r in labels.rows.values() if not r.exclude and r.slide not in with_known_patient]
+    require_patients(table, replace(found, by=asked), rows, settings)
+    # A column counts only the rows that have a label, and here no row needs one.
+    return replace(labels, rows={s: replace(row, label=s) for s, row in labels.rows.items()})

@@ -13,10 +13,9 @@ from functools import cached_property
 from itertools import groupby
 
 from patchlight.cohort import vocabulary
-from patchlight.cohort.column_names import GROUP_WORDS, ID_WORDS, name_words, names_a_site
-from patchlight.cohort.dates import date_readings
-from patchlight.cohort.rows import LabelRow
-from patchlight.cohort.tables import Table
+from patchlight.cohort.columns import LabelRow
+from patchlight.cohort.tables import Table, date_readings
+from patchlight.cohort.vocabulary import GROUP_WORDS, ID_WORDS, name_words, names_a_site
 from patchlight.errors import InputError
 from patchlight.text import count, listing, same_id, word_set
 

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from patchlight.cohort.redcap import is_of_visits
-from patchlight.cohort.table_layout import Columns
+from patchlight.cohort.table_layout import Columns, is_of_visits
 from patchlight.cohort.tables import Table, allowed_values
 from patchlight.cohort.vocabulary import number, numbers
 from patchlight.errors import InputError
+from patchlight.settings import Settings
 from patchlight.store.config import is_given
-from patchlight.store.settings import Settings
 from patchlight.text import listing, same_id
 
 # --classes leaves a survival time alone, unless it is as large as this code for a missing one.

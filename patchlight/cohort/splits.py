@@ -1,25 +1,96 @@
-"""Which slides each fold trains on, stops on and is tested on."""
+"""Which slides each fold trains on, stops on and is tested on. A patient is never split."""
 
 import logging
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, compress
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.folds import stable_folds, validation_mask
-from patchlight.cohort.rows import LabelRow
-from patchlight.cohort.split_files import read_split_files
-from patchlight.cohort.tables import key
+from patchlight.cohort.columns import LabelRow
+from patchlight.cohort.slide_files import slide_named
+from patchlight.cohort.tables import key, read_table
 from patchlight.errors import InputError
-from patchlight.models.dealing import assign_folds
+from patchlight.folds import assign_folds
+from patchlight.settings import Settings
 from patchlight.store.records import digest
-from patchlight.store.settings import Settings
 from patchlight.text import count, listing, same_id
 
 log = logging.getLogger(__name__)
+
+VALIDATION_SHARE = 0.2
+
+
+def validation_mask(groups: Sequence[str], strata: Sequence[int], seed: int) -> NDArray[np.bool_]:
+    """Marks about a fifth of a fold's training part, leaving each stratum something to train on."""
+    inner = assign_folds(groups, strata, round(1 / VALIDATION_SHARE), seed)
+    totals = Counter(strata)
+
+    def merit(fold: int) -> tuple[bool, int]:
+        taken = Counter(np.asarray(strata)[inner == fold].tolist())
+        return all(taken[stratum] < totals[stratum] for stratum in totals), len(taken)
+
+    best = max(range(inner.max() + 1), key=merit)
+    return (inner == best) & merit(best)[0]
+
+
+def stable_folds(
+    strata: Mapping[str, str], folds: int, seed: int, earlier: Mapping[str, int]
+) -> dict[str, int]:
+    """A fold for each patient, which a change to other patients seldom moves.
+
+    Those in `earlier` stay. Each other patient ranks the folds by a hash of their id, and takes the
+    first that has room for their stratum.
+    """
+    fold_of = {patient: earlier[patient] for patient in strata if patient in earlier}
+    for stratum, size in Counter(strata.values()).items():
+        patients = [patient for patient in strata if strata[patient] == stratum]
+        sizes = Counter(fold_of[patient] for patient in patients if patient in fold_of)
+        share, spare = divmod(size, folds)
+        waiting = (patient for patient in patients if patient not in fold_of)
+        wishes = [(digest(seed, same_id(p), f), p, f) for p in waiting for f in range(folds)]
+        for _, patient, fold in sorted(wishes):
+            if patient in fold_of:
+                continue
+            has_spare = sum(max(n - share, 0) for n in sizes.values()) < spare
+            if sizes[fold] < share + has_spare:
+                fold_of[patient] = fold
+                sizes[fold] += 1
+    return fold_of
+
+
+PARTS = ("train", "val", "test")
+
+
+def read_split_files(path: Path, slides: Collection[str] = ()) -> dict[str, list[list[str]]]:
+    """For each split, by its number, the slides of its three parts."""
+    if not path.is_dir():
+        return {"0": _read_parts(path, slides)}
+    named = ((re.fullmatch(r"splits_(\d+)\.csv", file.name), file) for file in path.iterdir())
+    files = sorted((int(match[1]), file) for match, file in named if match)
+    if not files:
+        raise InputError(f"{path} has no splits_0.csv. Give the folder of CLAM's split files.")
+    return {str(number): _read_parts(file, slides) for number, file in files}
+
+
+def _read_parts(path: Path, slides: Collection[str]) -> list[list[str]]:
+    table = read_table(path, PARTS)
+    columns = [table.find([name]) for name in PARTS]
+    if columns[0] is None or columns[2] is None:
+        raise InputError(f"{path} needs the columns train and test, as in CLAM's splits_0.csv.")
+    parts = [
+        [] if i is None else [cells[i] for _, cells in table.rows if cells[i]] for i in columns
+    ]
+    if set(parts[0]) <= {"True", "False"}:
+        raise InputError(f"{path} lists no slides under 'train'. Give splits_0.csv and the like.")
+    return [[slide_named(cell, slides) for cell in part] for part in parts]
+
 
 # One patient of each class to test, one to stop on and one to learn from.
 FEWEST_PATIENTS = 3

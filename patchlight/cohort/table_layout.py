@@ -1,25 +1,207 @@
-"""Finding a label table's columns, and bringing it to one row for each slide."""
+"""Finding a label table's columns, and joining its rows so that there is one for each slide."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
+from typing import Any
 
-from patchlight.cohort.column_names import is_no_column, named_column
-from patchlight.cohort.discovery import slide_named
-from patchlight.cohort.joining import barcode_column, join_by_name, join_by_patient
 from patchlight.cohort.patients import (
     PATIENT_COLUMNS,
+    SAMPLE_COLUMN,
+    barcode_patient,
+    barcode_sample,
     find_patient_column,
     patient_columns,
     patient_in_name,
 )
-from patchlight.cohort.redcap import flattened, record_column
-from patchlight.cohort.tables import Table, TableSource, key, read_table
-from patchlight.cohort.tcga import SAMPLE_COLUMN, barcode_patient, barcode_sample
+from patchlight.cohort.slide_files import slide_named
+from patchlight.cohort.tables import (
+    NumberedRows,
+    Table,
+    TableSource,
+    allowed_values,
+    key,
+    read_table,
+)
+from patchlight.cohort.vocabulary import is_no_column, named_column, names_a_site
 from patchlight.errors import InputError
+from patchlight.settings import TIME_SETTINGS, Settings
 from patchlight.store.config import flag, is_given
-from patchlight.store.settings import TIME_SETTINGS, Settings
-from patchlight.text import words
+from patchlight.text import count, listing, same_id, words
+
+
+def barcode_column(table: Table) -> int | None:
+    """The first column that mostly holds TCGA patient barcodes."""
+    for place in range(len(table.columns)):
+        cells = table.column(place)[:100]
+        if 2 * sum(barcode_patient(cell) == cell.upper() for cell in cells) > len(cells):
+            return place
+    return None
+
+
+def join_by_name(
+    table: Table,
+    place: int,
+    slides: Collection[str],
+    patient_of: Callable[[str], str | None],
+    notes: list[str],
+) -> Table:
+    """A row for each slide of each patient. A patient with no slide keeps one, under their id."""
+    slides_of = defaultdict(list)
+    for slide in slides:
+        if patient := patient_of(slide):
+            slides_of[same_id(patient)].append(slide)
+    others = [i for i, name in enumerate(table.columns) if key(name) not in ("slide", "patient")]
+    rows = [
+        (number, [slide, cells[place], *(cells[i] for i in others)])
+        for number, cells in table.rows
+        if same_id(cells[place]) in slides_of or patient_of(cells[place])
+        for slide in slides_of.get(same_id(cells[place]), [cells[place]])
+    ]
+    notes.append(
+        f"Slides are joined by their names to the patients in '{table.columns[place]}' of "
+        f"{table.source}."
+    )
+    return Table(table.source, ["slide", "patient", *(table.columns[i] for i in others)], rows)
+
+
+def join_by_patient(slides: Table, patients: Table, asked: str | None, notes: list[str]) -> Table:
+    """The slides' rows with their patients' cells. A patient listed twice gives the slide twice."""
+    in_slides, in_patients = _shared_ids(slides, patients, asked)
+    # Where both tables have a column, such as 'mpp', the slide's own value is the one that counts.
+    taken = set(map(key, slides.columns))
+    added = [
+        i for i, name in enumerate(patients.columns) if i != in_patients and key(name) not in taken
+    ]
+    cells_of = defaultdict(list)
+    for _, cells in patients.rows:
+        if cells[in_patients]:
+            cells_of[same_id(cells[in_patients])].append([cells[i] for i in added])
+    rows = [
+        (number, cells + more)
+        for number, cells in slides.rows
+        for more in cells_of.get(same_id(cells[in_slides]), [[""] * len(added)])
+    ]
+    with_slides = {same_id(cells[in_slides]): cells[in_slides] for _, cells in slides.rows}
+    listed = (cells[in_patients] for _, cells in patients.rows)
+    if idle := [name for name in listed if name and same_id(name) not in with_slides]:
+        notes.append(
+            f"{slides.source} has no slide of {count(len(idle), 'patient')}: {listing(idle)}."
+        )
+    if unknown := [name for plain, name in with_slides.items() if plain not in cells_of]:
+        notes.append(
+            f"{patients.source} lacks {count(len(unknown), 'patient')}: {listing(unknown)}."
+        )
+    columns = slides.columns + [patients.columns[i] for i in added]
+    columns[in_slides] = asked or columns[in_slides]
+    return Table(f"{slides.source} (with {patients.source})", columns, rows)
+
+
+def _shared_ids(slides: Table, patients: Table, asked: str | None) -> tuple[int, int]:
+    """The place of the patient in each table. The two may call the patient differently."""
+
+    def places(table: Table) -> list[int]:
+        if asked and (place := table.find([asked])) is not None:
+            return [place]
+        if names := patient_columns(table):
+            return [table.columns.index(name) for name in names]
+        return [table.require([asked] if asked else PATIENT_COLUMNS, "--patient-column")]
+
+    def shared(pair: tuple[int, int]) -> int:
+        in_slides = set(map(same_id, slides.column(pair[0])))
+        return len(in_slides.intersection(map(same_id, patients.column(pair[1]))))
+
+    return max(product(places(slides), places(patients)), key=shared)
+
+
+Row = tuple[int, list[str]]
+_REPEATS = ("redcap_repeat_instance", "redcap_repeat_instrument", "Repeat Instance")
+_EVENTS = ("redcap_event_name", "Event Name")
+
+
+def record_column(table: Table) -> str | None:
+    """In an export with several rows for a record, the first column is the record's id."""
+    return table.columns[0] if table.named(*_REPEATS, _EVENTS[0]) else None
+
+
+def is_of_visits(table: Table, column: str) -> bool:
+    return table.find(_EVENTS[:1]) is not None and table.find([column.strip()]) == table.find(
+        _EVENTS
+    )
+
+
+def flattened(
+    table: Table, slide: int | None, used: Iterable[str], where: Sequence[str], notes: list[str]
+) -> Table:
+    """The slides' rows, with what their record's other rows say in the `used` columns.
+
+    With no column of slides, each record's first row stands for it. A visit that `where` leaves
+    out says nothing.
+    """
+    if record_column(table) is None:
+        return table
+    event = table.find(_EVENTS)
+    places = [p for name in used if (p := table.find([name])) not in (None, slide, event)]
+    visits_wanted = [c for c in where if is_of_visits(table, c.partition("=")[0])]
+    chosen = allowed_values(table, visits_wanted).get(event) if event is not None else None
+    records: dict[str, NumberedRows] = defaultdict(list)
+    for row in table.rows:
+        records[row[1][0]].append(row)
+    sites = [place for place, name in enumerate(table.columns) if names_a_site(name)]
+    rows = []
+    for record in records.values():
+        named = [row for row in record if slide is not None and row[1][slide]] or record[:1]
+        # What was entered at another visit that has slides is about those slides.
+        visits = set() if event is None else {cells[event] for _, cells in named}
+        for own in named:
+            others = [row for row in record if row not in named]
+            if event is not None:
+                others = [row for row in others if row[1][event] not in visits - {own[1][event]}]
+                others = [row for row in others if not chosen or same_id(row[1][event]) in chosen]
+            rows.append(_with_site(_filled(table, own, others, places, notes), record, sites))
+    if len(rows) < len(table.rows):
+        notes.append(
+            f"{table.source} is a REDCap export, so an empty cell is filled from its record's "
+            "other rows."
+        )
+    return Table(table.source, table.columns, sorted(rows))
+
+
+def _with_site(row: Row, record: NumberedRows, places: list[int]) -> Row:
+    """A site that nobody asked for is taken from the record if that has one, and never refused."""
+    number, cells = row[0], list(row[1])
+    for place in places:
+        values = {other[place] for _, other in record} - {""}
+        if len(values) == 1:
+            cells[place] = values.pop()
+    return number, cells
+
+
+def _filled(
+    table: Table, own: Row, others: NumberedRows, places: list[Any], notes: list[str]
+) -> Row:
+    """A row with its empty cells filled. It takes no time from a visit whose status is another."""
+    (number, cells), filled = own, list(own[1])
+    lending = [row for row in others if any(row[1][p] and not cells[p] for p in places)]
+    for place in places:
+        values = {row[1][place]: row[0] for row in (own, *lending) if row[1][place]}
+        if len(values) > 1:
+            raise InputError(
+                f"{table.source}: rows {listing(values.values())} are of one record, and give "
+                f"'{table.columns[place]}' as {listing(map(repr, values))}. Export it with one "
+                "value for each record, or write the value in each slide's row."
+            )
+        filled[place] = next(iter(values), "")
+        note = (
+            f"In {table.source}, other rows of a record give '{table.columns[place]}' another "
+            "value than its slide's own row, which is the one that counts."
+        )
+        if note not in notes and any(row[1][place] not in ("", filled[place]) for row in others):
+            notes.append(note)
+    return number, filled
+
 
 SLIDE_COLUMNS = ("slide", "slide_id", "filename", "slide_name")
 LABEL_COLUMNS = ("label",)

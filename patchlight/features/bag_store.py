@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.concurrency import free_memory, threaded_map
+from patchlight.concurrency import Progress, free_memory, silent, threaded_map
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, Views, checksum
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import UNMARKED, Bag, Rows
-from patchlight.progress import Progress, silent
 
 # The rest of the memory is for training and drawing.
 MEMORY_SHARE = 0.5

@@ -1,4 +1,4 @@
-"""The feature cache: one immutable HDF5 file or zarr group per slide, behind one interface."""
+"""The feature cache: one immutable file of patch features, or of a slide vector, for each slide."""
 
 import zlib
 from collections.abc import Iterator
@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.errors import SlideError
-from patchlight.features.rows import read_rows
-from patchlight.features.stored import Layout, Rows, StoredFeatures
+from patchlight.features.stored import Layout, Rows, StoredFeatures, read_rows
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Origin, Recipe, SlideInputs
 from patchlight.store.records import Record, parse_record
@@ -249,3 +248,91 @@ def _reading(path: Path) -> Iterator[Any]:
             f"{path} is not a whole patchlight feature file ({error}). "
             "Run 'patchlight extract' again to replace it."
         ) from error
+
+
+VECTOR_ATTRIBUTE = "patchlight_vector"
+
+
+class VectorInfo(Record):
+    """`source` identifies the patch features that the vector was made from."""
+
+    format_version: int = 3
+    recipe: Recipe
+    inputs: SlideInputs
+    source: str
+    crc32: int
+
+
+@dataclass(frozen=True)
+class VectorFile(StoredFeatures):
+    path: Path
+    info: VectorInfo
+    vector: NDArray[np.float32]
+
+    @classmethod
+    def open(cls, path: Path) -> "VectorFile":
+        try:
+            with h5py.File(path, "r", locking=False) as file:
+                info = parse_record(VectorInfo, file.attrs[VECTOR_ATTRIBUTE], path)
+                vector = file["features"][:]
+            if checksum(vector) != info.crc32:
+                raise ValueError("it has changed since it was written")
+        except (OSError, KeyError, ValueError) as error:
+            raise SlideError(
+                f"{path} is not a whole slide vector ({error}). Run 'patchlight extract' again."
+            ) from error
+        return cls(path, info, vector)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return 1, len(self.vector)
+
+    def __getitem__(self, rows: Rows) -> NDArray[np.float32]:
+        return self.vector[None][rows].copy()
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.of(self.info.recipe)
+
+    @property
+    def inputs(self) -> SlideInputs:
+        return self.info.inputs
+
+    @property
+    def content_id(self) -> str:
+        return f"{self.info.source}-{self.info.crc32}"
+
+    @property
+    def slide_id(self) -> str:
+        return self.info.inputs.fingerprint
+
+    @property
+    def why_no_layout(self) -> str:
+        return "each file is one vector for a whole slide. For maps, give its patch features"
+
+    def layout(self) -> Layout:
+        raise SlideError(f"{self.path} is one vector for a whole slide, and has no patches.")
+
+    def overview(self) -> Overview:
+        raise SlideError(f"{self.path} is one vector for a whole slide, and has no picture.")
+
+
+def write_vector(path: Path, vector: NDArray, recipe: Recipe, source: FeatureFile) -> None:
+    """As a 1-D `features`, which is how TRIDENT stores one."""
+    info = VectorInfo(
+        recipe=recipe, inputs=source.inputs, source=source.content_id, crc32=checksum(vector)
+    )
+    with atomic(path) as private, h5py.File(private, "w", locking=False) as file:
+        file["features"] = vector
+        file.attrs.update(
+            {"format_version": info.format_version, VECTOR_ATTRIBUTE: info.model_dump_json()}
+        )
+
+
+def current_vector(path: Path, source: StoredFeatures) -> VectorFile | None:
+    """The vector, if it is whole and was made from these very features."""
+    try:
+        file = VectorFile.open(path)
+    except SlideError:
+        return None
+    return file if file.info.source == source.content_id else None

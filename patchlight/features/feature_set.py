@@ -1,4 +1,4 @@
-"""The features that `train` or `predict` was pointed at."""
+"""Finding and opening the features that a command was pointed at."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -8,22 +8,76 @@ from typing import Any
 
 import h5py
 
-from patchlight.cohort.discovery import holds_scans, slide_name
+from patchlight.cohort.slide_files import FEATURE_SUFFIXES, holds_scans, slide_name, walk
 from patchlight.concurrency import map_files
+from patchlight.encoders.catalog import SlideEncoderName
 from patchlight.errors import InputError, SlideError
-from patchlight.features import cache, vectors
-from patchlight.features.cache import FeatureFile, finished
-from patchlight.features.discovery import feature_paths, find_feature_files, find_patch_files
+from patchlight.features.cache import (
+    INFO_ATTRIBUTE,
+    VECTOR_ATTRIBUTE,
+    FeatureFile,
+    VectorFile,
+    current_vector,
+    finished,
+)
 from patchlight.features.foreign import ForeignFile
 from patchlight.features.stored import StoredFeatures
-from patchlight.features.vectors import VectorFile, current_vector
-from patchlight.models.encoders.slide_catalog import SlideEncoderName
 from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import load_record
 from patchlight.store.replacement import finish_replacement
 from patchlight.text import listing
+
+
+def feature_paths(source: Path) -> list[Path]:
+    if not source.is_dir() or source.suffix == ".zarr":
+        return [source] if source.name.lower().endswith(FEATURE_SUFFIXES) else []
+    return [path for path in walk(source) if path.name.lower().endswith(FEATURE_SUFFIXES)]
+
+
+def find_feature_files(source: Path) -> tuple[dict[str, Path], dict[str, Path]]:
+    """By slide: the files with features, and CLAM's files that give their patches' size."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Give the output folder of 'extract'.")
+    source = source.absolute()
+    paths = feature_paths(source)
+    by_slide = defaultdict(list)
+    for path in paths:
+        if not _holds_something_else(path, source):
+            by_slide[slide_name(path.name).casefold()].append(path)
+    if not by_slide:
+        raise InputError(
+            f"{source} has no patch features ({listing(FEATURE_SUFFIXES)}). For slides, use "
+            "'patchlight run', or 'extract' first."
+        )
+    chosen = {slide_name(path.name): path for path in map(_one_of, by_slide.values())}
+    return dict(sorted(chosen.items())), find_patch_files(source, paths)
+
+
+def find_patch_files(source: Path, inside: Iterable[Path] = ()) -> dict[str, Path]:
+    beside = (parent / "patches" for parent in list(source.parents)[:2])
+    paths = [*inside, *(path for folder in beside for path in folder.glob("*.h5"))]
+    return {slide_name(p.name): p for p in reversed(paths) if p.parent.name == "patches"}
+
+
+def _holds_something_else(path: Path, source: Path) -> bool:
+    """Whether a file has another tool's coordinates, slide vectors or attention maps."""
+    folders = path.relative_to(source).parts[:-1]
+    is_in_side_folder = any(f == "patches" or f.startswith("slide_features_") for f in folders)
+    return is_in_side_folder or path.name.endswith(("_patches.h5", "_blockmap.h5"))
+
+
+def _one_of(paths: list[Path]) -> Path:
+    """A slide's one feature file. Of CLAM's two, only the .h5 has coordinates."""
+    twins = {path.parent.parent / "pt_files" for path in paths if path.parent.name == "h5_files"}
+    paths = [path for path in paths if path.parent not in twins]
+    if len(paths) > 1:
+        raise InputError(
+            f"These files would all be the slide '{slide_name(paths[0].name)}': {listing(paths)}. "
+            "Give the folder of one encoder's features, or rename all but one."
+        )
+    return paths[0]
 
 
 @dataclass(frozen=True)
@@ -189,10 +243,10 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
             return outcome.with_status("failed", problem), None
         try:
             attributes = _root_attributes(path)
-            if path.suffix == ".zarr" or cache.INFO_ATTRIBUTE in attributes:
+            if path.suffix == ".zarr" or INFO_ATTRIBUTE in attributes:
                 ours = FeatureFile.open(path)
                 return finished(outcome, ours), ours
-            if vectors.INFO_ATTRIBUTE in attributes:
+            if VECTOR_ATTRIBUTE in attributes:
                 return outcome, VectorFile.open(path)
             file = ForeignFile.open(path, patch_files.get(name))
         except SlideError as error:

@@ -14,15 +14,15 @@ from markupsafe import Markup
 from PIL import Image
 from xstatic.pkg import leaflet
 
-from patchlight.tiling.planes import Mask
+from patchlight.tiling.glass import Mask
 
 _IMPORTED = re.compile(r'(?:(?<=from )|(?<=import\())"\.[./\w]*/(\w+)\.js"')
 
 
 @cache
-def templates(package: str) -> Environment:
-    """A package's templates/, which may extend those of this one."""
-    loaders = [PackageLoader(name) for name in (package, "patchlight.heatmaps")]
+def templates(package: str, *others: str) -> Environment:
+    """A package's templates/, which may use those of the `others` and of this one."""
+    loaders = [PackageLoader(name) for name in (package, *others, "patchlight.heatmaps")]
     environment = Environment(
         loader=ChoiceLoader(loaders),
         autoescape=True,

@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.paint import paint
+from patchlight.heatmaps.paint import SAMPLES, between_centres, paint
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.smoothing import SAMPLES, between_centres
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 

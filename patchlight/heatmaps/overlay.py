@@ -12,12 +12,10 @@ from isal import isal_zlib
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from patchlight.errors import InputError
-from patchlight.heatmaps.backdrop import Backdrop
-from patchlight.heatmaps.fonts import font
-from patchlight.heatmaps.footer import Footer
+from patchlight.heatmaps.footer import Footer, font
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import OPACITY, tint
+from patchlight.heatmaps.paint import OPACITY, Backdrop, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels

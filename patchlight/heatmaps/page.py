@@ -12,15 +12,12 @@ import shapely
 from numpy.typing import NDArray
 from PIL import Image
 
-from patchlight.heatmaps.backdrop import Backdrop
-from patchlight.heatmaps.close_ups import close_ups
-from patchlight.heatmaps.false_alarms import in_words
+from patchlight.heatmaps.close_ups import close_ups, patch_pictures, support, top_sections
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
-from patchlight.heatmaps.paint import OPACITY
+from patchlight.heatmaps.paint import OPACITY, Backdrop
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.support import support, top_sections
-from patchlight.heatmaps.top_patches import patch_pictures
+from patchlight.heatmaps.summary import in_words
 from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide
 

@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 from scipy.special import logsumexp, softmax
 
 from patchlight.errors import InputError
-from patchlight.heatmaps.false_alarms import FalseAlarms
-from patchlight.heatmaps.lesions import Findings, find_lesions
-from patchlight.heatmaps.scored_tissue import ScoredTissue
-from patchlight.heatmaps.summary import Scale, Summary
+from patchlight.heatmaps.lesions import Findings, ScoredTissue, find_lesions
+from patchlight.heatmaps.summary import FalseAlarms, Scale, Summary
+from patchlight.tiling.glass import Mask
 from patchlight.tiling.overview import Overview
-from patchlight.tiling.planes import Mask
 
 FORMAT_VERSION = 3
 _OPTIONAL = ("logits", "score", "weight", "evidence")

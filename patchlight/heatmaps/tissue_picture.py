@@ -5,9 +5,9 @@ from pathlib import Path
 from PIL import Image, ImageDraw
 
 from patchlight.heatmaps.footer import Footer
+from patchlight.tiling.glass import grown, shrunk
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview
-from patchlight.tiling.planes import grown, shrunk
 from patchlight.tiling.tissue import TissueMask
 
 PATCH, TISSUE, INK = (0, 70, 200), (0, 170, 60), (255, 160, 0)

@@ -9,18 +9,16 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from patchlight.devices import stopping_without_memory
 from patchlight.errors import InputError
+from patchlight.folds import assign_folds
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
-from patchlight.models.blend import Blend, fit_mean_pooling, mean_pooling_share
-from patchlight.models.catalog import ModelSpec, find_record, in_study
-from patchlight.models.committee import Committee
-from patchlight.models.dealing import assign_folds
-from patchlight.models.devices import stopping_without_memory
+from patchlight.models.catalog import ModelSpec, Schedule, find_record, in_study
+from patchlight.models.ensemble import Blend, Committee, fit_mean_pooling, mean_pooling_share
 from patchlight.models.inference import bag_logits
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import CrossEntropy, Objective
-from patchlight.models.schedule import Schedule
 from patchlight.models.trainer import checked_targets, fit
 
 # A member that sees only some hospitals' patients learns less of their stain if it is held back.

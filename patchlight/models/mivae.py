@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from patchlight.errors import InputError
-from patchlight.models.backbones import Dropout, image_convolutions, image_decoder
 from patchlight.models.bags import Bag, Batch
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, masked_mean, one_of, per_instance
-from patchlight.models.witnesses import find_lesions
+from patchlight.models.detector import find_lesions
+from patchlight.models.poolings import Dropout, image_convolutions, image_decoder
 
 LOG_VARIANCE_LIMIT = 8.0
 

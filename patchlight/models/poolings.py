@@ -1,17 +1,149 @@
 """Models that embed each instance with a backbone and differ in how they pool."""
 
 from abc import abstractmethod
+from itertools import product
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from patchlight.errors import InputError
-from patchlight.models.backbones import Dropout, instance_network
 from patchlight.models.bags import Batch
 from patchlight.models.base import MILModel, Output, even_weights, masked_mean, one_of, per_instance
-from patchlight.models.position import neighbourhood_mean, require_positions, sinusoid
 from patchlight.models.series import SERIES_BACKBONES, per_series
+
+IMAGE_CHANNELS = 48
+SMALLEST_IMAGE_PX = 11
+
+
+class Dropout(nn.Module):
+    """Draws a byte for each value. On a CPU, torch's own dropout is 40% of a training step."""
+
+    def __init__(self, share: float) -> None:
+        super().__init__()
+        if not 0 <= share <= 0.99:
+            raise InputError(f"A dropout of {share} is not between 0 and 0.99.")
+        self._dropped = round(256 * share)
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and self._dropped):
+            return values
+        words = values.new_empty(-(-values.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        draws = words.view(torch.uint8)[: values.numel()].view(values.shape)
+        # 1 from the first byte that is kept, and 0 below it.
+        kept = (
+            draws.clamp_(self._dropped - 1, self._dropped).sub_(self._dropped - 1).to(values.dtype)
+        )
+        return values * kept.mul_(256 / (256 - self._dropped))
+
+
+def instance_network(instance_shape: tuple[int, ...], width: int) -> nn.Module:
+    """(n, ...) to (n, width)."""
+    if len(instance_shape) == 1:
+        return nn.Sequential(nn.Linear(instance_shape[0], width), nn.ReLU())
+    convolutions, flat = image_convolutions(instance_shape)
+    return nn.Sequential(convolutions, nn.Linear(flat, width), nn.ReLU())
+
+
+def image_convolutions(instance_shape: tuple[int, ...]) -> tuple[nn.Module, int]:
+    """MIVAE's image encoder, and the number of values that it gives: 1,200 at 27 px."""
+    height, width = _encoded_size(instance_shape)
+    layers = nn.Sequential(
+        # Pooling before the ReLU gives the same values from a quarter of the work.
+        nn.Conv2d(instance_shape[0], 32, 4),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+        nn.Conv2d(32, IMAGE_CHANNELS, 3),
+        nn.MaxPool2d(2),
+        nn.ReLU(),
+    )
+    return nn.Sequential(_ChannelsLast(), layers, nn.Flatten()), IMAGE_CHANNELS * height * width
+
+
+def image_decoder(inputs: int, instance_shape: tuple[int, ...]) -> nn.Module:
+    """MIVAE's image decoder, which mirrors the encoder."""
+    colours, full_height, full_width = instance_shape
+    height, width = _encoded_size(instance_shape)
+    return nn.Sequential(
+        nn.Linear(inputs, 200),
+        nn.ReLU(),
+        nn.Linear(200, 512),
+        nn.ReLU(),
+        nn.Linear(512, IMAGE_CHANNELS * height * width),
+        nn.Unflatten(1, (IMAGE_CHANNELS, height, width)),
+        _ChannelsLast(),
+        nn.Upsample(scale_factor=2),
+        nn.ConvTranspose2d(IMAGE_CHANNELS, 32, 3),
+        nn.ReLU(),
+        nn.Upsample((full_height - 3, full_width - 3)),
+        nn.ConvTranspose2d(32, colours, 4),
+        nn.ReLU(),
+        nn.Conv2d(colours, colours, 1),
+    )
+
+
+class _ChannelsLast(nn.Module):
+    """The layout in which small convolutions and pooling run fastest."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+def _encoded_size(instance_shape: tuple[int, ...]) -> tuple[int, int]:
+    if len(instance_shape) != 3 or min(instance_shape[1:]) < SMALLEST_IMAGE_PX:
+        raise InputError(
+            f"Instances of shape {instance_shape} are neither (features,) nor (colours, height, "
+            f"width) with sides of at least {SMALLEST_IMAGE_PX} px."
+        )
+    height, width = (((side - 3) // 2 - 2) // 2 for side in instance_shape[1:])
+    return height, width
+
+
+def require_positions(positions: Tensor | None) -> Tensor:
+    if positions is None:
+        raise InputError("This model uses position, and a bag has none. Give each its positions.")
+    return positions
+
+
+def sinusoid(positions: Tensor, width: int) -> Tensor:
+    """(B, N, axes) to (B, N, width). Each axis has an equal share of alternating sin and cos."""
+    share = width // positions.shape[-1]
+    rates = 10_000 ** (-torch.arange(0, share, 2, device=positions.device) / share)
+    angles = positions[..., None] * rates
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(-3)
+
+
+def neighbourhood_mean(values: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+    """For each instance, the mean over its own grid cell and the cells that touch it.
+
+    Only occupied cells exist, so the cost follows the instances and not the area that they span.
+    """
+    keys, steps = _cell_keys(positions[mask].round().long(), mask.nonzero()[:, 0])
+    cells, cell_of = keys.unique(return_inverse=True)
+    real = values[mask]
+    counted = torch.cat([real, torch.ones_like(real[:, :1])], dim=1)
+    # The extra row stays empty and stands for every cell that is not there.
+    sums = counted.new_zeros(len(cells) + 1, counted.shape[1]).index_add(0, cell_of, counted)
+    around = torch.zeros_like(sums[:-1])
+    for step in steps:
+        nearest = torch.searchsorted(cells, cells + step).clamp(max=len(cells) - 1)
+        around = around + sums.index_select(
+            0, nearest.where(cells[nearest] == cells + step, len(cells))
+        )
+    means = (around[:, :-1] / around[:, -1:]).index_select(0, cell_of)
+    return torch.zeros_like(values).index_put((mask,), means)
+
+
+def _cell_keys(cells: Tensor, bag: Tensor) -> tuple[Tensor, list[int]]:
+    """A number for each (bag, cell), and what to add to it to reach each touching cell."""
+    cells = cells - cells.min(dim=0).values + 1
+    span = int(cells.max()) + 2
+    keys = bag
+    for axis in cells.T:
+        keys = keys * span + axis
+    moves = product((-1, 0, 1), repeat=cells.shape[1])
+    return keys, [sum(move * span**power for power, move in enumerate(offset)) for offset in moves]
+
 
 Position = Literal["none", "weights", "predictor", "both"]
 

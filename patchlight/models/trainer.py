@@ -2,29 +2,148 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+from torch.nn import functional
 from torch.optim.adamw import adamw
 
 from patchlight.concurrency import threaded_map
+from patchlight.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
 from patchlight.errors import InputError, StoppedError
-from patchlight.models.bags import Bag, Batch, collate, kept_on, sent
+from patchlight.models.bags import UNMARKED, Bag, Batch, collate, kept_on, sent, similar_sizes
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import ModelSpec
-from patchlight.models.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
-from patchlight.models.inference import bag_logits
-from patchlight.models.marks import Marks
+from patchlight.models.catalog import ModelSpec, Schedule
+from patchlight.models.inference import bag_logits, instances_per_pass
 from patchlight.models.objective import CrossEntropy, Objective
-from patchlight.models.sampling import Pass, plan_epoch, sample_rows
-from patchlight.models.schedule import Schedule
 
 log = logging.getLogger(__name__)
+
+NEIGHBOURHOOD_BLOCK = 8
+# A step that cannot be split may take the memory of so many passes. Beyond that, bags are sampled.
+WHOLE_STEP_PASSES = 8
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass: its bags, the rows of each, and whether it is the last of its step."""
+
+    bags: list[int]
+    rows: list[NDArray | slice]
+    ends_step: bool
+
+
+def plan_epoch(
+    bags: Sequence[Bag], model: MILModel, schedule: Schedule, rng: np.random.Generator
+) -> Iterator[Pass]:
+    dropout = (
+        model.instance_dropout if schedule.instance_dropout is None else schedule.instance_dropout
+    )
+
+    def size_of(bag: Bag) -> int:
+        if model.reads_series:  # Leaving out steps would put jumps into a series.
+            return len(bag)
+        kept = math.ceil(len(bag) * (1 - dropout))
+        return min(kept, schedule.instances_per_bag)
+
+    def rows_of(bag: Bag, size: int) -> NDArray | slice:
+        if model.reads_neighbours and bag.positions is not None and size < len(bag):
+            return _sample_blocks(bag.positions, size, rng)
+        return sample_rows(len(bag), size, rng)
+
+    order = rng.permutation(len(bags)).tolist()
+    budget = instances_per_pass(bags[0])
+    per_step = schedule.step_size(len(bags), model.objective.least_step)
+    for start in range(0, len(order), per_step):
+        step = order[start : start + per_step]
+        sizes = [size_of(bags[index]) for index in step]
+        groups = list(similar_sizes(sizes, budget))
+        if model.objective.needs_whole_step:
+            groups = [list(range(len(step)))]
+            sizes = [min(size, max(1, WHOLE_STEP_PASSES * budget // len(step))) for size in sizes]
+        for group in groups:
+            rows = [rows_of(bags[step[i]], sizes[i]) for i in group]
+            yield Pass([step[i] for i in group], rows, group is groups[-1])
+
+
+def sample_rows(length: int, size: int, rng: np.random.Generator) -> NDArray | slice:
+    return slice(None) if size >= length else np.sort(rng.permutation(length)[:size])
+
+
+def _sample_blocks(positions: NDArray, size: int, rng: np.random.Generator) -> NDArray:
+    """Rows in whole blocks: instances drawn one by one would have no neighbours left."""
+    side = NEIGHBOURHOOD_BLOCK if len(positions) > 16 * NEIGHBOURHOOD_BLOCK**2 else 1
+    shift = rng.integers(side, size=positions.shape[1])
+    cells = ((positions - positions.min(axis=0) + shift) // side).astype(np.int64)
+    keys = np.ravel_multi_index(tuple(cells.T), cells.max(axis=0) + 1)
+    blocks, block_of = np.unique(keys, return_inverse=True)
+    return np.sort(np.argsort(rng.permutation(len(blocks))[block_of], kind="stable")[:size])
+
+
+MOST_VALUES = 32_000_000
+MARKS_PER_STEP = 256
+MARK_LOSS = 2.0
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Marked instances of all bags together, so that every step learns from the few marked bags.
+
+    `chances` makes classes count alike, and a large region count less than its size.
+    """
+
+    instances: Tensor
+    classes: Tensor
+    chances: Tensor
+
+    @classmethod
+    def of(
+        cls, bags: Sequence[Bag], outputs: int, model: MILModel, rng: np.random.Generator
+    ) -> "Marks | None":
+        groups = [
+            (Bag(view), int(label), np.flatnonzero(bag.marks == label))
+            for bag in bags
+            if bag.marks is not None
+            for view in (bag.instances, *bag.views)
+            for label in np.unique(_checked(bag, outputs))
+            if label != UNMARKED
+        ]
+        if not groups:
+            return None
+        if not model.independent_instances:
+            raise InputError("Marks need a model that scores each instance alone.")
+        most = max(1, MOST_VALUES // (len(groups) * int(np.prod(bags[0].instances.shape[1:]))))
+        instances, classes, chances = [], [], []
+        for bag, label, rows in groups:
+            kept = rows[sample_rows(len(rows), most, rng)]
+            instances.append(collate([bag], [kept]).instances[0].cpu())
+            classes.append(torch.full((len(kept),), label))
+            chances.append(torch.full((len(kept),), len(rows) ** 0.5 / len(kept)))
+        labels, weights = torch.cat(classes), torch.cat(chances)
+        weights = weights / labels.bincount(weights)[labels]
+        return cls(*(part.to(model.device) for part in (torch.cat(instances), labels, weights)))
+
+    def loss(self, model: MILModel) -> Tensor:
+        rows = self.chances.multinomial(MARKS_PER_STEP, replacement=True)
+        # Each is a bag of its own, whose place cannot move its logits.
+        mask = torch.ones(len(rows), 1, dtype=torch.bool, device=rows.device)
+        batch = Batch(self.instances[rows, None], mask, self.instances.new_zeros(len(rows), 1, 2))
+        logits = model(model.varied(batch)).instance_logits[:, 0]
+        return MARK_LOSS * functional.cross_entropy(logits, self.classes[rows])
+
+
+def _checked(bag: Bag, outputs: int) -> np.ndarray:
+    marks = np.asarray(bag.marks)
+    if marks.shape != (len(bag),) or not np.isin(marks, np.arange(UNMARKED, outputs)).all():
+        raise InputError(f"Marks must be one for each instance: -1, or from 0 to {outputs - 1}.")
+    return marks
+
 
 SCALING_VALUES = 16_000_000
 READING_THREADS = 2

@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from patchlight.cohort.accounting import STATUS_WORDS
-from patchlight.report import class_figures, forests, number_figures, survival_figures
-from patchlight.report.covariate_note import name_covariates
-from patchlight.report.plotting import COLOURS, Plot, new_axes, shortened
-from patchlight.report.tables import further_tables, prefixed
+from patchlight.cohort.cohort import STATUS_WORDS
+from patchlight.report import (
+    task_figures as class_figures,
+    task_figures as forests,
+    task_figures as number_figures,
+    task_figures as survival_figures,
+)
+from patchlight.report.plotting import COLOURS, Plot, name_covariates, new_axes, shortened
+from patchlight.report.verdict import further_tables, prefixed
 from patchlight.store.metrics import (
     Comparison,
     Difference,

@@ -10,11 +10,10 @@ from PIL import Image
 
 from patchlight.atomic import write_text
 from patchlight.cautions import CautionKind
-from patchlight.cohort.accounting import without_paths
+from patchlight.cohort.cohort import without_paths
 from patchlight.heatmaps.html import data_url, jpeg_bytes, templates
 from patchlight.store.folder import OutputFolder
-from patchlight.store.outcomes import Outcome, read_outcomes
-from patchlight.store.quality import tissue_cautions
+from patchlight.store.outcomes import Outcome, read_outcomes, tissue_cautions
 
 MOST_MASKS = 96
 THUMBNAIL_PX = 320

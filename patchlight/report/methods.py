@@ -4,18 +4,18 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from patchlight.cohort.accounting import STATUS_WORDS
+from patchlight.cohort.cohort import STATUS_WORDS
 from patchlight.models.catalog import BURDEN, DETECTOR
-from patchlight.pipeline.prediction.cases import Case
 from patchlight.release import VERSION
+from patchlight.report.slides import Case
+from patchlight.stats import intervals
 from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import SlideRecipe
 from patchlight.store.result import ResultRecord
-from patchlight.tasks import clinical, intervals, paired
-from patchlight.tasks.base import Task
-from patchlight.tasks.display import Methods
+from patchlight.tasks import clinical, scoring as paired
+from patchlight.tasks.base import Methods, Task
 from patchlight.text import count, in_terms_of, listing
 
 

@@ -3,24 +3,30 @@
 from pathlib import Path
 from typing import Any
 
+from patchlight.addons.drift.figure import drift_figure
+from patchlight.addons.review.agreement import Readers
 from patchlight.atomic import write_text
-from patchlight.cohort.accounting import STATUS_WORDS, flow, read_accounts
+from patchlight.cohort.cohort import STATUS_WORDS, flow, read_accounts
 from patchlight.heatmaps.html import templates
-from patchlight.pipeline.prediction.cases import Case, list_cases
-from patchlight.report.drift import drift_figure
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
-from patchlight.report.readers import Readers
-from patchlight.report.tables import further_tables, prefixed
-from patchlight.report.verdict import left_out_of, of_errors, of_folds, verdict
+from patchlight.report.slides import Case, list_cases
+from patchlight.report.verdict import (
+    further_tables,
+    left_out_of,
+    of_errors,
+    of_folds,
+    prefixed,
+    verdict,
+)
+from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Comparison, Metrics, read_metrics
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.result import read_result
-from patchlight.tasks import paired
+from patchlight.tasks import scoring as paired
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
-from patchlight.tasks.estimates import estimate, p_text, paired_estimate
 from patchlight.text import in_terms_of
 
 MOST_ERRORS, MOST_ROWS = 15, 1000
@@ -106,7 +112,9 @@ def _render(template: str, task: Task, **values: Any) -> str:
         in_terms_of,
     )
     values |= {function.__name__: function for function in functions}
-    page = templates(__package__).get_template(template)
+    page = templates(
+        __package__, "patchlight.addons.review", "patchlight.addons.drift"
+    ).get_template(template)
     return page.render(display=task.display, scoring=task.scoring, **values)
 
 

@@ -1,8 +1,9 @@
 """The one style of all figures, and their SVG."""
 
 import io
+import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from matplotlib.figure import Figure
 
 from patchlight.atomic import write_text
 from patchlight.heatmaps.html import data_url
-from patchlight.store.tables import write_rows
+from patchlight.store.records import write_rows
+from patchlight.text import listing
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -71,3 +73,19 @@ def _svg(axes: Axes) -> str:
     assert isinstance(axes.figure, Figure)
     axes.figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()
+
+
+LETTERS_IN_A_LINE = 56
+
+
+def name_covariates(plots: Mapping[str, Plot], covariates: Sequence[str]) -> None:
+    """Say at the top of each figure that these columns are in its predictions, if any are."""
+    if not covariates:
+        return
+    columns = listing(map(shortened, covariates), 20)
+    for name, plot in plots.items():
+        if plot.axes is None:
+            continue
+        subject = "risk groups" if name.startswith("kaplan_meier") else "predictions"
+        note = f"The {subject} combine the image with {columns}."
+        plot.axes.figure.suptitle(textwrap.fill(note, LETTERS_IN_A_LINE), size="small")

@@ -11,20 +11,24 @@ import yaml
 from pydantic import ValidationError
 
 from patchlight.atomic import write_text
+from patchlight.encoders.catalog import (
+    SlideEncoderName,
+    anchored,
+    anchored_slide_encoder,
+    preset_named_by,
+)
 from patchlight.errors import InputError
-from patchlight.models.encoders.catalog import anchored, preset_named_by
-from patchlight.models.encoders.slide_catalog import SlideEncoderName, anchored_slide_encoder
-from patchlight.models.own_code import is_own_code
-from patchlight.store.folder import OutputFolder
-from patchlight.store.records import check_version
-from patchlight.store.result import read_result
-from patchlight.store.settings import (
+from patchlight.own_code import is_own_code
+from patchlight.settings import (
     AIMS,
     ResultSettings,
     Settings,
     TableSettings,
     TrainingSettings,
 )
+from patchlight.store.folder import OutputFolder
+from patchlight.store.records import check_version
+from patchlight.store.result import read_result
 from patchlight.text import read_text
 
 FORMAT_VERSION = 4

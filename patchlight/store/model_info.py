@@ -11,9 +11,9 @@ from pydantic import Field, model_validator
 
 from patchlight.atomic import atomic
 from patchlight.errors import InputError
-from patchlight.heatmaps.false_alarms import FalseAlarms
+from patchlight.heatmaps.summary import FalseAlarms
 from patchlight.models.catalog import BURDEN, MODELS
-from patchlight.models.own_code import is_own_code
+from patchlight.own_code import is_own_code
 from patchlight.release import VERSION
 from patchlight.store.drift import TrainingCohort
 from patchlight.store.folder import OutputFolder

@@ -1,8 +1,8 @@
-"""Predictions for slides and patients, as they are stored."""
+"""Predictions for slides and patients as they are stored, each with its date."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from datetime import datetime
+from datetime import date, datetime, timedelta
 from functools import partial
 from typing import Self
 
@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from patchlight.concurrency import map_files
+from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import IMAGE
 from patchlight.store.records import Record, load_record
@@ -176,3 +177,35 @@ def read_predictions(folder: OutputFolder, model_id: str) -> dict[str, SlidePred
     stored = map_files(partial(load_record, SlidePrediction), folder.prediction_files())
     of_model = {p.slide: p for p in stored if p and p.model_id == model_id}
     return dict(sorted(of_model.items()))
+
+
+def now() -> datetime:
+    """The local time with its offset, so that weeks are the lab's own."""
+    return datetime.now().astimezone().replace(microsecond=0)
+
+
+def week_of(moment: datetime | None = None) -> date:
+    """The Monday on which its week, or else this one, begins."""
+    day = (moment or now()).date()
+    return day - timedelta(day.weekday())
+
+
+def dated(prediction: SlidePrediction, earlier: SlidePrediction | None) -> SlidePrediction:
+    """A slide that is only scored again, for its patient or a lost heatmap, keeps its date."""
+    is_same = earlier and np.allclose(
+        earlier.of_slide.logits, prediction.of_slide.logits, 1e-4, 1e-4
+    )
+    return prediction.model_copy(update=_stamp(earlier if is_same else None))
+
+
+def dated_together(
+    predictions: Iterable[SlidePrediction], earlier: Iterable[SlidePrediction]
+) -> list[SlidePrediction]:
+    """A training's predictions have one date, which any that is left of them still tells."""
+    stamp = _stamp(next(iter(earlier), None))
+    return [prediction.model_copy(update=stamp) for prediction in predictions]
+
+
+def _stamp(kept: SlidePrediction | None) -> dict[str, object]:
+    new = {"predicted_at": now(), "predicted_by": VERSION}
+    return kept.model_dump(include=set(new)) if kept else new

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, Literal
 
+from patchlight.encoders.catalog import EncoderIdentity
 from patchlight.errors import InputError
-from patchlight.models.encoders.catalog import EncoderIdentity
-from patchlight.models.own_code import is_own_code
+from patchlight.own_code import is_own_code
 from patchlight.store.records import Record
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection
 from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
+from patchlight.settings import TIME_SETTINGS, Settings
 from patchlight.store.config import flag
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.settings import TIME_SETTINGS, Settings
 from patchlight.tasks.base import Task
 from patchlight.tasks.classification import Classification
 from patchlight.tasks.multilabel import Multilabel

@@ -11,28 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort import vocabulary
-from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.columns import Column, Reading
+from patchlight.cohort.cohort import Cohort, pooled_strata
+from patchlight.cohort.columns import Column, LabelRow, Reading
 from patchlight.cohort.labels import Labels
-from patchlight.cohort.rows import LabelRow
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
 from patchlight.heatmaps.summary import Scale, Summary
+from patchlight.settings import Settings
+from patchlight.stats.classes import NOTABLE_AUROC, average_precision, binary_auroc
+from patchlight.stats.intervals import Statistic, estimate
 from patchlight.store.metrics import Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
-from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, Loss, Task, Truth
-from patchlight.tasks.calibration import softmax
-from patchlight.tasks.class_metrics import NOTABLE_AUROC, average_precision, binary_auroc
-from patchlight.tasks.class_scoring import ClassScoring
-from patchlight.tasks.classification import Classification
-from patchlight.tasks.display import Display, Legend, Methods
-from patchlight.tasks.estimates import estimate
-from patchlight.tasks.intervals import Statistic
-from patchlight.tasks.operating_point import threshold_for
+from patchlight.tasks.base import Display, HeldOut, Legend, Loss, Methods, Task, Truth
+from patchlight.tasks.calibration import softmax, threshold_for
+from patchlight.tasks.classification import Classification, ClassScoring
 from patchlight.tasks.scoring import LabelledPredictions, Part, Scoring, mean_of_known
-from patchlight.tasks.strata import pooled_strata
 from patchlight.text import count, listing, percent
 
 if TYPE_CHECKING:

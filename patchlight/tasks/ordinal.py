@@ -8,25 +8,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort import vocabulary
-from patchlight.cohort.cohort import Cohort
-from patchlight.cohort.columns import Reading
+from patchlight.cohort.cohort import Cohort, pooled_strata
+from patchlight.cohort.columns import LabelRow, Reading
 from patchlight.cohort.labels import Labels
-from patchlight.cohort.rows import LabelRow
 from patchlight.errors import InputError
 from patchlight.heatmaps.summary import Summary
+from patchlight.settings import Settings
+from patchlight.stats.classes import confusion
+from patchlight.stats.intervals import Share, Statistic, estimate
 from patchlight.store.metrics import Curves, Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
-from patchlight.store.settings import Settings
-from patchlight.tasks.base import HeldOut, Truth
+from patchlight.tasks.base import Display, HeldOut, Legend, Methods, Truth
 from patchlight.tasks.calibration import softmax, too_few
-from patchlight.tasks.class_metrics import confusion
-from patchlight.tasks.display import Display, Legend, Methods
-from patchlight.tasks.estimates import estimate
-from patchlight.tasks.intervals import Share, Statistic
-from patchlight.tasks.numeric import NumericScoring, NumericTask, scale_around_mean, spearman
+from patchlight.tasks.regression import NumericScoring, NumericTask, scale_around_mean, spearman
 from patchlight.tasks.scoring import LabelledPredictions
-from patchlight.tasks.strata import pooled_strata
 from patchlight.text import count, listing, percent
 
 MOST_GRADES = 30

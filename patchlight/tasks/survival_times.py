@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 
 from patchlight.cohort import vocabulary
 from patchlight.cohort.columns import Column, Reading
-from patchlight.cohort.dates import date_readings
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.table_layout import is_time_of_death
+from patchlight.cohort.tables import date_readings
 from patchlight.errors import InputError
-from patchlight.tasks.horizons import IN_A_YEAR
+from patchlight.stats.survival import IN_A_YEAR
 from patchlight.text import count, listing
 
 Times = dict[str, tuple[float, bool]]

@@ -5,20 +5,20 @@ import io
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import contourpy
 import numpy as np
 import shapely
 from numpy.typing import NDArray
 from shapely.errors import ShapelyError
 
 from patchlight.errors import InputError
-from patchlight.text import count, decode, listing
-from patchlight.tiling.drawings import DEEPEST_NESTING, Region, drawn_objects
-from patchlight.tiling.qupath_origin import UnknownOriginError
+from patchlight.text import count, decode, listing, same_text
+from patchlight.tiling.drawings import DEEPEST_NESTING, Region, UnknownOriginError, drawn_objects
 from patchlight.tiling.reader import Canvas
 
 LARGEST_ANNOTATION_BYTES = 100_000_000
@@ -169,3 +169,46 @@ def _unpacked(path: Path) -> bytes:
             raise ValueError(f"it holds {len(names)} files, not one")
         return limited(archive.open(names[0]))
     return data
+
+
+def require_classes(
+    option: str, wanted: Collection[str], files: Iterable[Annotations], source: Path
+) -> None:
+    """Each wanted class must be in at least one file. Files are read only until all are found."""
+    missing = {same_text(name): name for name in wanted}
+    present: set[str] = set()
+    has_files = False
+    for file in files:
+        has_files = True
+        present |= file.class_names()
+        for name in present:
+            missing.pop(same_text(name), None)
+        if not missing:
+            return
+    if has_files:
+        raise InputError(
+            f"{option} names {listing(map(repr, missing.values()))}, which no region in {source} "
+            f"has. Its classes are: {listing(map(repr, sorted(present)), 30) or 'none'}. Correct "
+            f"the option. To undo one that a folder or model remembers, give {option} ''."
+        )
+
+
+def mask_classes(values: Iterable[str]) -> list[str]:
+    """The classes of pairs such as 2=cancer. Masks that have nothing to ignore are ordinary."""
+    names = (pair.partition("=")[2].strip() for pair in values)
+    return [name for name in dict.fromkeys(names) if name != IGNORED]
+
+
+def contours(field: NDArray, level: float) -> shapely.Geometry:
+    """The area above a level, in pixels from the centre of the field's first."""
+    generator = contourpy.contour_generator(z=field, fill_type="ChunkCombinedOffsetOffset")
+    (points,), (rings,), (polygons,) = generator.filled(level, np.inf)  # type: ignore[misc]
+    if points is None:
+        return shapely.MultiPolygon()
+    kind = shapely.GeometryType.POLYGON
+    return shapely.multipolygons(shapely.from_ragged_array(kind, points, (rings, polygons)))
+
+
+def area_of(mask: NDArray[np.bool_]) -> shapely.Geometry:
+    """A mask's true pixels, in pixels from its corner."""
+    return shapely.transform(contours(np.pad(mask, 1), 0.5), lambda points: points - 0.5)

@@ -1,5 +1,7 @@
-"""Which files are slides, and which reader opens each."""
+"""Which files are slides, whether they are complete, and which reader opens each."""
 
+import os
+import re
 import struct
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,12 +16,11 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from patchlight.errors import SlideError
-from patchlight.tiling.czi_reader import CziReader
-from patchlight.tiling.image_reader import ImageReader
+from patchlight.tiling.dicom import is_cut_short, is_dicom
 from patchlight.tiling.openslide_reader import OpenSlideReader
+from patchlight.tiling.other_readers import CziReader, ImageReader
 from patchlight.tiling.reader import BIO_FORMATS, UNKNOWN_CAUSE, Reader, UnsupportedError
-from patchlight.tiling.tiff_images import is_plain
-from patchlight.tiling.tiff_reader import open_tiff
+from patchlight.tiling.tiff_reader import is_plain, open_tiff
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _EXPORT = "to SVS or tiled TIFF with the scanner's own software"
@@ -141,3 +142,39 @@ def _is_cut(path: Path) -> bool:
         return True
     except ValueError:
         return False
+
+
+# Windows gives a copy its whole size at once, and fills it in from the start.
+_ZEROS = bytes(4096)
+_PICTURE_ENDS = {b"\x89P": b"IEND", b"\xff\xd8": b"\xff\xd9"}
+_CZI_DIRECTORY = struct.Struct("<84xq")
+
+
+def is_unfinished(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(132)
+        file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - len(_ZEROS)))
+        end = file.read()
+    if not size or end == _ZEROS:
+        return True
+    if path.suffix.lower() == ".mrxs":
+        return _lacks_data(path.with_suffix(""))
+    if is_dicom(path):
+        return is_cut_short(path)
+    if start[:2] in _PICTURE_ENDS:
+        return _PICTURE_ENDS[start[:2]] not in end
+    if start.startswith(b"ZISR"):
+        return len(start) < _CZI_DIRECTORY.size or _CZI_DIRECTORY.unpack_from(start)[0] >= size
+    try:
+        check_whole(path)
+    except SlideError:
+        return True
+    return False
+
+
+def _lacks_data(folder: Path) -> bool:
+    """Whether a MIRAX slide lacks any of the files that its index lists."""
+    if not (index := folder / "Slidedat.ini").is_file():
+        return True
+    names = re.findall(r"(?m)^(?:FILE_\d+|INDEXFILE)\s*=\s*(\S+)", index.read_text("latin-1"))
+    return not all((folder / name).is_file() for name in names)

@@ -1,12 +1,58 @@
-"""A slide's own glass, which may be tinted and unevenly lit. All colour is judged against it."""
+"""A slide's glass, and its overview as optical density, in which stains and ink are told apart."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.tiling.planes import Mask, Plane, blurred, components, grain, opened
+from patchlight.tiling.reader import Colour, Pixels
+
+Mask = NDArray[np.bool_]
+Plane = NDArray[np.float32]
+
+
+def blurred(plane: Any, sigma: float) -> Any:
+    return cv2.GaussianBlur(plane, (0, 0), sigma, borderType=cv2.BORDER_REPLICATE)
+
+
+def averaged(plane: Any, side: int = 3) -> Any:
+    return cv2.blur(plane, (side, side), borderType=cv2.BORDER_REFLECT)
+
+
+def grain(plane: Plane) -> Plane:
+    """Fine texture, which tissue has and glass, glue and pen strokes lack."""
+    return averaged(np.abs(plane - averaged(plane)))
+
+
+def opened(mask: Mask, radius: int) -> Mask:
+    return _morphed(mask, cv2.MORPH_OPEN, radius)
+
+
+def closed(mask: Mask, radius: int) -> Mask:
+    return _morphed(mask, cv2.MORPH_CLOSE, radius)
+
+
+def grown(mask: Mask, radius: int) -> Mask:
+    return _morphed(mask, cv2.MORPH_DILATE, radius)
+
+
+def shrunk(mask: Mask, radius: int) -> Mask:
+    return _morphed(mask, cv2.MORPH_ERODE, radius)
+
+
+def components(mask: Mask) -> tuple[NDArray, NDArray, NDArray]:
+    """Each pixel's component, counted from 1; their sizes; and their x, y, width and height."""
+    _, labels, facts, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8), connectivity=4)
+    return labels, facts[1:, 4], facts[1:, :4]
+
+
+def _morphed(mask: Mask, operation: int, radius: int) -> Mask:
+    disc = np.hypot(*np.ogrid[-radius : radius + 1, -radius : radius + 1]) <= radius
+    return cv2.morphologyEx(mask.view(np.uint8), operation, disc.view(np.uint8)) > 0
+
 
 USUAL_GLASS = 245.0
 DARKEST_GLASS, MOST_TINT = 150, 45
@@ -80,3 +126,68 @@ def _field(planes: Plane, witness: Mask) -> Plane:
     return np.stack(
         [cv2.resize(coarse(plane * witness) / weight, (width, height)) for plane in planes]
     )
+
+
+# Grey levels added before the logarithm, so that noise near black is not blown up.
+_STRAY_LIGHT = 8
+
+
+@dataclass(frozen=True)
+class Absorbance:
+    """How much of each colour is absorbed, against the slide's own glass, at `mpp`."""
+
+    red: Plane
+    green: Plane
+    blue: Plane
+    is_glass: Mask
+    glass: Colour
+    mpp: float
+
+    @classmethod
+    def of(cls, pixels: Pixels, mpp: float) -> "Absorbance":
+        planes = np.moveaxis(pixels, 2, 0).astype(np.float32, order="C")
+        glass = Glass.of(planes, mpp)
+        planes += _STRAY_LIGHT
+        np.log(np.divide(glass.colour + _STRAY_LIGHT, planes, planes), planes)
+        # A white fill is lighter than tinted glass, which must not count as the opposite colour.
+        red, green, blue = planes.clip(-0.02, None, planes)
+        r, g, b = np.median(glass.colour[:, ::16, ::16], axis=(1, 2)).round().astype(int).tolist()
+        return cls(red, green, blue, glass.is_bare, (r, g, b), mpp)
+
+    @cached_property
+    def stain(self) -> Plane:
+        """Green above red and blue. Haematoxylin and eosin both raise it; grey leaves it at 0."""
+        return self.green - (self.red + self.blue) / 2
+
+    @cached_property
+    def density(self) -> Plane:
+        return np.divide(self.red + self.green + self.blue, 3, dtype=np.float32)
+
+    @property
+    def chroma(self) -> Plane:
+        """How much more of one colour is absorbed than of another. Grey leaves it at 0."""
+        most = np.maximum(np.maximum(self.red, self.green), self.blue)
+        return most - np.minimum(np.minimum(self.red, self.green), self.blue)
+
+    @property
+    def grain(self) -> Plane:
+        return grain(self.green)
+
+    @cached_property
+    def roughness(self) -> Plane:
+        """Grain over density. A section's median is 0.05 to 0.3, and a pen stroke's 0 to 0.04."""
+        return grain(self.density) / np.maximum(averaged(self.density), 0.05)
+
+    @cached_property
+    def is_cold(self) -> Mask:
+        """Blue or green: more red than green is absorbed, which neither H nor E does."""
+        return self.red > 1.15 * self.green + 0.08
+
+    @cached_property
+    def is_warm(self) -> Mask:
+        """Yellow, orange or brown: more blue than green is absorbed."""
+        return self.blue > 1.15 * self.green + 0.05
+
+    def pixels(self, length_um: float) -> int:
+        """A length in whole pixels, at least one."""
+        return max(1, round(length_um / self.mpp))

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from patchlight.errors import ScaleError
 from patchlight.tiling.overview import Overview
-from patchlight.tiling.reader import Header
-from patchlight.tiling.sampling import choose_sampling
+from patchlight.tiling.reader import Header, choose_sampling
 
 MOST_GRID_CELLS = 20_000_000
 

@@ -14,8 +14,7 @@ from PIL import Image
 
 from patchlight.errors import InputError
 from patchlight.text import listing
-from patchlight.tiling.annotations import Annotations, read_annotations
-from patchlight.tiling.contours import area_of
+from patchlight.tiling.annotations import Annotations, area_of, read_annotations
 from patchlight.tiling.drawings import Region
 from patchlight.tiling.reader import Canvas
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import openslide
 import tifffile
 
-from patchlight.tiling.czi_reader import SCENES_IN_QUPATH
+from patchlight.tiling.other_readers import SCENES_IN_QUPATH
 from patchlight.tiling.reader import (
     WHITE,
     Box,

@@ -6,8 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from patchlight.tiling.glass import blurred
 from patchlight.tiling.grid import Grid
-from patchlight.tiling.planes import blurred
 from patchlight.tiling.reader import Colour, Pixels
 from patchlight.tiling.slide import Slide
 

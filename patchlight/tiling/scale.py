@@ -1,7 +1,10 @@
-"""Microns per pixel: reading it from headers, and refusing values that cannot be true."""
+"""What a header says of the scan: its microns per pixel, if they can be true, and its scanner."""
 
 import math
 import re
+from pathlib import Path
+
+import openslide
 
 from patchlight.errors import ScaleError
 from patchlight.tiling.reader import Header, StatedScale
@@ -150,3 +153,38 @@ def _checked_by_size(mpp: float, header: Header) -> float:
 
 def _long_side_mm(header: Header, mpp: float) -> float:
     return max(header.bounds.width, header.bounds.height) * mpp / 1000
+
+
+LONGEST_PART = 40
+# OpenSlide's properties with the maker, the model and the serial number. The first stated counts.
+_PARTS = (
+    ("dicom.Manufacturer", "philips.DICOM_MANUFACTURER", "tiff.Make", "openslide.vendor"),
+    (
+        "dicom.ManufacturerModelName",
+        "philips.DICOM_MANUFACTURERS_MODEL_NAME",
+        "aperio.ScannerType",
+        "leica.device-model",
+        "ventana.ScannerModel",
+        "tiff.Model",
+    ),
+    (
+        "dicom.DeviceSerialNumber",
+        "philips.DICOM_DEVICE_SERIAL_NUMBER",
+        "aperio.ScanScope ID",
+        "hamamatsu.NDP.S/N",
+        "mirax.NONHIERLAYER_0_SECTION.SCANNER_HARDWARE_ID",
+        "ventana.UnitNumber",
+    ),
+)
+
+
+def scanner_of(path: Path) -> str:
+    """Such as "Hamamatsu C9600-12 950291", or nothing if OpenSlide does not read the header."""
+    try:
+        with openslide.OpenSlide(path) as slide:
+            properties = dict(slide.properties)
+    except (openslide.OpenSlideError, UnicodeError):
+        return ""
+    parts = (next(filter(None, map(properties.get, names)), "") for names in _PARTS)
+    words = " ".join(part[:LONGEST_PART] for part in parts).split()
+    return "".join(filter(str.isprintable, " ".join(words)))

@@ -1,22 +1,94 @@
 """The slide reader: a file and its scale in, an overview and patches out."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from patchlight.errors import PatchlightError, SlideError
-from patchlight.tiling.colour import srgb_converter
 from patchlight.tiling.formats import open_reader
 from patchlight.tiling.grid import Grid, lay_grid
 from patchlight.tiling.overview import Overview
-from patchlight.tiling.overview_reading import build_overview
-from patchlight.tiling.reader import UNKNOWN_CAUSE, Box, Canvas, Header, Pixels
-from patchlight.tiling.region import Region
-from patchlight.tiling.sampling import choose_sampling
+from patchlight.tiling.reader import (
+    FINE_ENOUGH,
+    UNKNOWN_CAUSE,
+    Box,
+    Canvas,
+    Header,
+    Pixels,
+    choose_sampling,
+)
 from patchlight.tiling.scale import resolve_mpp
-from patchlight.tiling.squares import SquareReader, Squares
+from patchlight.tiling.squares import Region, SquareReader, Squares, srgb_converter
+
+OVERVIEW_SIDE_PX = 2048
+FINEST_OVERVIEW_MPP = 1.9
+STORED_BLOCK_PX = 512
+
+
+def build_overview(source: SquareReader, header: Header, slide_mpp: float) -> Overview:
+    bounds = header.bounds
+    finest = max(max(bounds[2:]) / OVERVIEW_SIDE_PX, FINEST_OVERVIEW_MPP / slide_mpp, 1)
+    sampling = choose_sampling(header.levels, 1.98 * finest / FINE_ENOUGH)
+    side = max(8, STORED_BLOCK_PX // sampling.reduction)
+    left, top = sampling.from_level0(bounds[:2]).tolist()
+    width, height = (math.ceil(length / sampling.downsample) for length in bounds[2:])
+    xs, ys = np.arange(0, width, side), np.arange(0, height, side)
+    corners = np.stack(np.meshgrid(left + xs, top + ys), axis=-1).reshape(-1, 2)
+    blocks, lost = _read_blocks(source, header, Squares(sampling, corners, side, side))
+
+    rows = blocks.reshape(len(ys), len(xs), side, side, 3).swapaxes(1, 2)
+    pixels = rows.reshape(len(ys) * side, len(xs) * side, 3)[:height, :width].copy()
+    unreadable = None
+    if lost:
+        is_lost = np.isin(np.arange(len(corners)), lost).reshape(len(ys), len(xs))
+        unreadable = is_lost.repeat(side, 0).repeat(side, 1)[:height, :width]
+    origin = (left * sampling.downsample, top * sampling.downsample)
+    return Overview(
+        pixels,
+        origin,
+        sampling.downsample,
+        slide_mpp,
+        bounds,
+        unreadable,
+        header.qupath_corner,
+        header.glass,
+        header.qupath_views,
+    )
+
+
+def _read_blocks(
+    source: SquareReader, header: Header, squares: Squares
+) -> tuple[Pixels, list[int]]:
+    """The blocks, and which are lost. One on a damaged tile is taken from the next finer level."""
+    blocks, lost = _read_or_blank(source, header, squares)
+    coarse = squares.sampling
+    if not lost or coarse.level == 0:
+        return blocks, lost
+    finer = choose_sampling(header.levels[: coarse.level], coarse.downsample)
+    corners = finer.from_level0(squares.corners[lost] * coarse.downsample)
+    side_px = int(finer.from_level0(squares.side_px * coarse.downsample))
+    again = Squares(finer, corners, side_px, squares.size_px)
+    blocks[lost], still_lost = _read_or_blank(source, header, again)
+    return blocks, [lost[index] for index in still_lost]
+
+
+def _read_or_blank(
+    source: SquareReader, header: Header, squares: Squares
+) -> tuple[Pixels, list[int]]:
+    lost: list[int] = []
+    pieces = list(chain.from_iterable(source.read(squares, lost)))
+    shape = (len(squares.corners), squares.size_px, squares.size_px, 3)
+    blocks = np.full(shape, header.background, np.uint8)
+    if pieces:
+        blocks[np.delete(np.arange(len(blocks)), lost)] = pieces
+    return blocks, lost
+
 
 # A whole-mount slide of 200 by 150 mm at 20x has 120 gigapixels.
 MOST_GIGAPIXELS, MOST_GIGAPIXELS_FOR_OVERVIEW = 200, 20

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import patchlight
-from patchlight.viewer.pseudonyms import ShareKey
+from patchlight.addons.review.result import ShareKey
 from tests.browser.pages import change_reader, give_name, ready, saved, send_back
 from tests.cohorts import read_csv
 
@@ -163,7 +163,7 @@ class Session:
 def test_no_entry_is_lost_or_moved(
     another_browser, trained_copy, tmp_path, monkeypatch, seed, where
 ):
-    monkeypatch.setattr("patchlight.commands.collect.write_report", lambda folder: None)
+    monkeypatch.setattr("patchlight.addons.review.collect.write_report", lambda folder: None)
     slides, visits = {1: "s00", 2: "s01"}, [another_browser(), another_browser()]
     with patchlight.view(trained_copy) as viewer:
         addresses = {n: f"{viewer.url}heatmaps/{slide}.html" for n, slide in slides.items()}

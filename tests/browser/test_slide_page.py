@@ -11,11 +11,10 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import patchlight
-from patchlight.heatmaps.false_alarms import FalseAlarms
 from patchlight.heatmaps.html import jpeg_bytes
 from patchlight.heatmaps.page import render_page
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import Summary
+from patchlight.heatmaps.summary import FalseAlarms, Summary
 from patchlight.tiling import Slide
 from tests.browser.pages import (
     colour_at,

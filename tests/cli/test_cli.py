@@ -5,7 +5,7 @@ import pytest
 
 import patchlight
 from patchlight.cli.app import execute
-from patchlight.cohort import synthetic
+from patchlight.pipeline import demo as synthetic
 from tests.slides import scene, write_tiff
 
 COMMANDS = [

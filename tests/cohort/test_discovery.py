@@ -4,7 +4,7 @@ import pytest
 
 import patchlight
 from patchlight import InputError
-from patchlight.cohort.discovery import find_slides
+from patchlight.cohort.slide_files import find_slides
 from tests.cohorts import write_csv
 from tests.slides import scene, square, write_annotations, write_svs, write_tiff
 

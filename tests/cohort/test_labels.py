@@ -10,10 +10,10 @@ from hypothesis import given, strategies as st
 from patchlight import InputError
 from patchlight.cohort import tables
 from patchlight.cohort.labels import read_labels
-from patchlight.cohort.split_files import read_split_files
+from patchlight.cohort.splits import read_split_files
 from patchlight.cohort.tables import read_table
-from patchlight.store.settings import Settings
-from patchlight.store.tables import write_table
+from patchlight.settings import Settings
+from patchlight.store.records import write_table
 
 CLEAN = "slide,patient,label\n007,José,None\n07,José,None\n7,p2,tumor\n1E5,p3,tumor\n"
 SLIDES = ["007", "07", "7", "1E5"]

@@ -12,8 +12,8 @@ import patchlight
 from patchlight import InputError
 from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import read_labels
+from patchlight.settings import Settings
 from patchlight.store.config import as_inherited
-from patchlight.store.settings import Settings
 from patchlight.tasks.catalog import read_task
 from tests.cohorts import bag, read_csv, train, write_csv
 

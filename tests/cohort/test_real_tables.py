@@ -6,11 +6,11 @@ import pytest
 
 from patchlight import InputError
 from patchlight.cohort.labels import read_labels
-from patchlight.cohort.split_files import read_split_files
+from patchlight.cohort.splits import read_split_files
 from patchlight.cohort.tables import LARGEST_TABLE_BYTES
+from patchlight.settings import Settings
 from patchlight.store.config import resolve_settings, write_config
 from patchlight.store.folder import OutputFolder
-from patchlight.store.settings import Settings
 from tests.cohorts import task_for
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from patchlight.cohort.labels import read_labels
 from patchlight.cohort.splits import make_splits
-from patchlight.store.settings import Settings
+from patchlight.settings import Settings
 from patchlight.tasks.catalog import read_task
 
 SLIDES = [f"s{index:02d}" for index in range(24)]

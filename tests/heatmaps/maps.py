@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from patchlight.heatmaps.backdrop import whole_slide
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
+from patchlight.heatmaps.paint import whole_slide
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import Summary
 

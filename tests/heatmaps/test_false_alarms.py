@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import shapely
 
-from patchlight.heatmaps.false_alarms import FalseAlarms
-from patchlight.heatmaps.geojson import write_geojson
+from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.paint import tint
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.summary import FalseAlarms
 from tests.heatmaps.test_lesions import with_hot
 
 BLOCK = [(x, y) for x in range(4, 8) for y in range(5, 8)]

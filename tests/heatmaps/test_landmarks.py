@@ -15,12 +15,11 @@ from PIL import Image
 from scipy import ndimage
 
 import patchlight
-from patchlight.heatmaps.geojson import write_geojson
+from patchlight.heatmaps.close_ups import patch_pictures, strongest
+from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
 from patchlight.heatmaps.layers import layers, main_layer
-from patchlight.heatmaps.ome_tiff import write_blended, write_raw
 from patchlight.heatmaps.paint import paint
 from patchlight.heatmaps.summary import Summary
-from patchlight.heatmaps.top_patches import patch_pictures, strongest
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Window, blank_overview
 from tests.cohorts import read_csv

@@ -12,7 +12,7 @@ import shapely
 import patchlight
 from patchlight.heatmaps import lesions
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.pipeline.evaluation.froc import Detections, froc, match_lesions
+from patchlight.pipeline.evaluation.patch_metrics import Detections, froc, match_lesions
 from patchlight.tiling.overview import blank_overview
 from tests.cohorts import by_slide, read_csv
 from tests.heatmaps.maps import scores_of

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from patchlight.heatmaps import fonts
-from patchlight.heatmaps.geojson import write_geojson
+from patchlight.heatmaps import footer as fonts
+from patchlight.heatmaps.close_ups import support
+from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import Summary
-from patchlight.heatmaps.support import support
-from patchlight.pipeline.prediction.summary import slide_summary
+from patchlight.report.slides import slide_summary
 from patchlight.store.model_info import Calibration, find_model
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tiling.overview import blank_overview

@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 
 import patchlight
 from patchlight.models import Bag
-from patchlight.models.blend import fit_mean_pooling, mean_pooling_share
+from patchlight.models.ensemble import fit_mean_pooling, mean_pooling_share
 from patchlight.models.objective import CrossEntropy
 from tests.cohorts import GEOMETRY, TASK_SETTINGS, train, write_outcome_bags
 

@@ -5,9 +5,9 @@ import pytest
 
 from patchlight import InputError, StoppedError
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
-from patchlight.models.blend import Blend, fit_mean_pooling
+from patchlight.models.ensemble import Blend, fit_mean_pooling
 from patchlight.models.objective import CrossEntropy
-from tests.models.simulated_gpu import DEVICES, reaching
+from tests.simulated_gpu import DEVICES, reaching
 
 WIDTH = 24
 TISSUES = 2 * np.random.default_rng(0).normal(size=(8, WIDTH))

@@ -4,10 +4,8 @@ import pytest
 import torch
 
 import patchlight
-from patchlight import InputError
-from patchlight.models import cuda
-from patchlight.models.cuda import Driver, Gpu, why_unusable
-from patchlight.models.devices import resolve_devices
+from patchlight import InputError, devices as cuda
+from patchlight.devices import Driver, Gpu, resolve_devices, why_unusable
 
 V100, A100, L40, B200 = (
     Gpu("V100", (7, 0)),

@@ -6,11 +6,11 @@ import torch
 
 import patchlight
 from patchlight import StoppedError
+from patchlight.devices import free_gpu_memory
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags, train_fold
 from patchlight.models.bags import collate, kept_on
 from patchlight.models.catalog import MODELS
-from patchlight.models.devices import free_gpu_memory
-from patchlight.models.faithfulness import aopcr
+from patchlight.models.inference import aopcr
 from patchlight.models.objective import CrossEntropy
 from tests.cohorts import (
     GEOMETRY,
@@ -136,7 +136,7 @@ def test_folds_spread_over_devices_give_the_same_result(tmp_path, monkeypatch):
     results, device = [], "cuda:0" if torch.cuda.is_available() else "cpu"
     for count in (1, 2):
         devices = [device] * count
-        monkeypatch.setattr("patchlight.pipeline.training.job.resolve_devices", lambda _: devices)  # noqa: B023
+        monkeypatch.setattr("patchlight.pipeline.train.resolve_devices", lambda _: devices)  # noqa: B023
         train(tmp_path, out=f"on {count}")
         rows = read_csv(tmp_path / f"on {count}" / "predictions.csv")
         results.append([float(row["p_tumor"]) for row in rows])

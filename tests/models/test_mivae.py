@@ -4,7 +4,7 @@ import torch
 
 from patchlight.errors import InputError
 from patchlight.models import Bag, ModelSpec, Schedule, collate, fit, score_bags
-from patchlight.models.blend import Blend
+from patchlight.models.ensemble import Blend
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.mivae import Gaussian
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings, strategies as st
 from patchlight import InputError
 from patchlight.models import Bag, ModelSpec, collate, inference, score_bags
 from patchlight.models.catalog import MODELS
-from patchlight.models.position import neighbourhood_mean, sinusoid
+from patchlight.models.poolings import neighbourhood_mean, sinusoid
 
 CONTEXTS = [
     ("conjunctive", {"neighbours": True}),

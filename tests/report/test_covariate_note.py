@@ -1,7 +1,6 @@
 """A combined model's figures name its covariates."""
 
-from patchlight.report.covariate_note import name_covariates
-from patchlight.report.plotting import Plot, new_axes
+from patchlight.report.plotting import Plot, name_covariates, new_axes
 
 
 def test_the_kaplan_meier_figure_says_what_is_in_its_groups():

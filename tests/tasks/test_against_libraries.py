@@ -17,9 +17,9 @@ from torchsurv.metrics.cindex import ConcordanceIndex
 from torchsurv.stats.ipcw import get_ipcw
 
 from patchlight.models.mean_pooling import ridge_cox
-from patchlight.pipeline.evaluation.adjustment import adjusted
+from patchlight.pipeline.evaluation.with_table import adjusted
+from patchlight.stats import survival as survival_metrics
 from patchlight.store.model_info import Calibration
-from patchlight.tasks import survival_metrics
 from patchlight.tasks.base import HeldOut
 from patchlight.tasks.ordinal import Ordinal
 from patchlight.tasks.regression import Regression

@@ -14,7 +14,7 @@ from hypothesis import given, strategies as st
 from patchlight import InputError
 from patchlight.cohort import vocabulary
 from patchlight.cohort.labels import read_labels
-from patchlight.store.settings import Settings
+from patchlight.settings import Settings
 from tests.cohorts import TASK_SETTINGS, posed, read_csv, train, write_csv, write_outcome_bags
 
 OF_TASK = {"survival": {"event": "b"}, "multilabel": {"target": ["a", "b"]}}

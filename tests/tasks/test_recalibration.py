@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.calibration import softmax
-from patchlight.tasks.recalibration import (
+from patchlight.tasks.calibration import (
     Sample,
     moved_to,
     rescaled,
     sets_fall_short,
+    softmax,
     with_prevalence,
     with_sets,
 )

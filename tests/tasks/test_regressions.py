@@ -10,9 +10,9 @@ import statsmodels.api as sm
 from lifelines import CoxPHFitter
 from scipy.stats import chi2
 
-from patchlight.pipeline.evaluation.adjustment import IMAGE_TERM, adjusted
+from patchlight.pipeline.evaluation.with_table import IMAGE_TERM, adjusted
+from patchlight.stats.regressions import SEPARATES, cox, linear
 from patchlight.store.model_info import Calibration
-from patchlight.tasks.regressions import SEPARATES, cox, linear
 from patchlight.tasks.scoring import LabelledPredictions
 from tests.cohorts import task_for
 from tests.tasks.test_against_libraries import SURVIVAL, frame, labelled, patients

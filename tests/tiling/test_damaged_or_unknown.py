@@ -13,7 +13,7 @@ from pydicom.fileset import FileSet
 
 import patchlight
 from patchlight import SlideError
-from patchlight.cohort.discovery import find_slides, holds_scans
+from patchlight.cohort.slide_files import find_slides, holds_scans
 from patchlight.tiling import Slide
 from tests.slides import (
     cut_tile_short,

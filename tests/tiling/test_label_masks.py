@@ -7,7 +7,7 @@ from PIL import Image
 
 import patchlight
 from patchlight import InputError
-from patchlight.cohort.discovery import find_annotations
+from patchlight.cohort.slide_files import find_annotations
 from patchlight.tiling.annotations import is_annotated, known_shares
 from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.reader import Canvas

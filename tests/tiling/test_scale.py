@@ -5,8 +5,7 @@ from PIL import Image
 
 from patchlight import ScaleError, SlideError
 from patchlight.tiling import Slide
-from patchlight.tiling.reader import Level
-from patchlight.tiling.sampling import choose_sampling
+from patchlight.tiling.reader import Level, choose_sampling
 from tests.slides import mean_error, scene, texture, whole, write_philips, write_svs, write_tiff
 
 PIXELS = scene()

@@ -4,7 +4,7 @@ import shapely
 from PIL import Image, ImageDraw
 
 from benchmarks.make_cohort import restain
-from patchlight.pipeline.extraction.slide_notes import mask_cautions
+from patchlight.pipeline.extraction.tiled import mask_cautions
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.reader import Box

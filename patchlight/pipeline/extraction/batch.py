@@ -7,28 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from patchlight.cohort.labels import Labels
-from patchlight.concurrency import map_files
+from patchlight.concurrency import Progress, map_files
+from patchlight.encoders.catalog import is_general_purpose
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile
 from patchlight.features.feature_set import FeatureSet, folder_features, vectors_label, with_vectors
-from patchlight.models.encoders.catalog import is_general_purpose
-from patchlight.pipeline.extraction.node import NodeWorkers, Workers
-from patchlight.pipeline.extraction.plan import plan_slides
-from patchlight.pipeline.extraction.reused_names import (
+from patchlight.pipeline.extraction.plan import (
     guard_features,
     guard_predictions,
+    plan_slides,
     withdraw_predictions,
 )
-from patchlight.pipeline.extraction.supervisor import Setup, Step
-from patchlight.pipeline.extraction.tally import Tally
-from patchlight.progress import Progress
+from patchlight.pipeline.extraction.supervisor import NodeWorkers, Setup, Step, Tally, Workers
+from patchlight.settings import Settings
 from patchlight.store.config import write_stage_config
 from patchlight.store.folder import OutputFolder
-from patchlight.store.migration import migrate_predictions
-from patchlight.store.outcomes import Outcome, add_to_manifest, write_slides_table
-from patchlight.store.quality import file_notes, quality_cautions
+from patchlight.store.outcomes import (
+    Outcome,
+    add_to_manifest,
+    file_notes,
+    quality_cautions,
+    write_slides_table,
+)
 from patchlight.store.recipe import Recipe, require_recipe
-from patchlight.store.settings import Settings
+from patchlight.store.result import migrate_predictions
 from patchlight.text import count
 
 log = logging.getLogger(__name__)

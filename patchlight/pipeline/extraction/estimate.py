@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from patchlight.cohort.labels import Labels
+from patchlight.concurrency import Progress
 from patchlight.pipeline.extraction.batch import SlideBatch
-from patchlight.pipeline.extraction.node import NodeWorkers
 from patchlight.pipeline.extraction.plan import plan_slides
-from patchlight.pipeline.extraction.supervisor import Ready, Setup
-from patchlight.pipeline.extraction.tally import Tally
-from patchlight.progress import Progress
+from patchlight.pipeline.extraction.supervisor import NodeWorkers, Ready, Setup, Tally
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
-from patchlight.store.settings import Settings
 from patchlight.text import count
 
 SAMPLED_SLIDES = 8

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.concurrency import prefetch
+from patchlight.encoders.encoder import Encoder
 from patchlight.errors import SlideError
 from patchlight.features.cache import (
     FeatureFile,
@@ -26,17 +27,15 @@ from patchlight.features.cache import (
     oldest_version,
     write_features,
 )
-from patchlight.models.encoders.encoder import Encoder
 from patchlight.pipeline.extraction.plan import current_features
-from patchlight.pipeline.extraction.slide_notes import check_damage
-from patchlight.pipeline.extraction.tiled import Tiled, tile_slide
+from patchlight.pipeline.extraction.tiled import Tiled, check_damage, tile_slide
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Recipe
-from patchlight.store.settings import Settings
-from patchlight.tiling.cutter import SQUARES_PER_TASK
 from patchlight.tiling.reader import Pixels
-from patchlight.tiling.scanners import scanner_of
+from patchlight.tiling.scale import scanner_of
+from patchlight.tiling.squares import SQUARES_PER_TASK
 
 READ_AHEAD_BYTES = 150_000_000
 

@@ -12,16 +12,20 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
+from patchlight.concurrency import Progress
 from patchlight.errors import InputError, StoppedError
 from patchlight.pipeline.extraction.plan import MOST_CRASHES
+from patchlight.settings import Settings
+from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Recipe
 from patchlight.store.records import Record
-from patchlight.store.settings import Settings
+from patchlight.text import count
 
 log = logging.getLogger(__name__)
 
@@ -249,3 +253,92 @@ def _environment() -> dict[str, str]:
     # The worker's threads are all its own: a library's pool for each of them would only compete.
     one_thread = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
     return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+
+# An encoder that waits for pixels for more than this share of its time is held back by reading.
+STARVED_SHARE = 0.2
+
+
+class Tally:
+    """The count of all workers' progress. It stores each outcome as that arrives."""
+
+    def __init__(self, folder: OutputFolder, stage: str, total: int, progress: Progress) -> None:
+        self.outcomes: dict[str, Outcome] = {}
+        self._folder = folder
+        self._report = lambda done: progress(stage, done, total)
+        self._shares: dict[str, float] = {}
+        self._patches, self._waited_s = 0, 0.0
+        self._lock = threading.Lock()
+        self._started = time.perf_counter()
+        self._report(0)
+
+    def on_outcome(self, outcome: Outcome) -> None:
+        outcome.save(self._folder.outcome(outcome.slide))
+        with self._lock:
+            self.outcomes[outcome.slide] = outcome
+            self._shares.pop(outcome.slide, None)
+            self._report_progress()
+
+    def on_progress(self, message: dict[str, Any]) -> None:
+        with self._lock:
+            self._patches += message["patches"]
+            self._waited_s += message["waited_s"]
+            self._shares[message["slide"]] = min(message["share"], 0.99)
+            self._report_progress()
+
+    def log_speed(self, ready: Ready, workers: int) -> None:
+        if self._patches == 0:
+            return
+        seconds = time.perf_counter() - self._started
+        waiting = self._waited_s / (seconds * workers)
+        limit, advice = ("Reading", "") if waiting > STARVED_SHARE else ("Encoding", ready.advice)
+        log.info(
+            f"Encoded {count(self._patches, 'patch')} in {seconds:.1f} s, "
+            f"{self._patches / seconds:.0f} a second ({ready.backend}). {limit} was the limit: "
+            f"the encoder waited for pixels {waiting:.0%} of the time.{advice}"
+        )
+
+    def _report_progress(self) -> None:
+        self._report(len(self.outcomes) + sum(self._shares.values()))
+
+
+class Workers(Protocol):
+    ready: Ready
+
+    def run(self, jobs: list[Outcome], tally: Tally) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class NodeWorkers:
+    """This machine's workers. The first starts at once, so that its recipe can be checked."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._supervisors = [Supervisor(setup)]
+        self.ready = self._supervisors[0].ready
+
+    def run(self, jobs: list[Outcome], tally: Tally) -> None:
+        waiting = deque(jobs)
+        workers = min(self.ready.workers, len(jobs))
+
+        def work(index: int) -> None:
+            supervisor = self._supervisors[0]
+            if index > 0:
+                supervisor = Supervisor(self._setup.model_copy(update={"index": index}))
+                self._supervisors.append(supervisor)
+            supervisor.run(waiting, tally.on_outcome, tally.on_progress)
+
+        with ThreadPoolExecutor(workers) as pool:
+            try:
+                for running in as_completed([pool.submit(work, i) for i in range(workers)]):
+                    running.result()
+            except BaseException:
+                waiting.clear()
+                self.close()
+                raise
+        tally.log_speed(self.ready, workers)
+
+    def close(self) -> None:
+        for supervisor in self._supervisors:
+            supervisor.close()

@@ -1,36 +1,99 @@
 """From a slide file to the patches worth encoding, and a picture of that choice."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from patchlight.atomic import atomic
 from patchlight.cautions import CautionKind
-from patchlight.errors import InputError, PatchlightError, SlideError
+from patchlight.encoders.encoder import Stains
+from patchlight.encoders.stain import Restain, random_stain, steady_macenko
+from patchlight.errors import InputError, PatchlightError, ScaleError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
-from patchlight.models.encoders.encoder import Stains
-from patchlight.models.encoders.stain import Restain, random_stain, steady_macenko
-from patchlight.pipeline.extraction.slide_notes import (
-    DARK_FIELD,
-    REFITTED,
-    check_decoding,
-    check_enlargement,
-    mask_cautions,
-)
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
-from patchlight.store.settings import Settings
 from patchlight.text import same_text
 from patchlight.tiling.annotations import Annotations, is_annotated, unused_notes
-from patchlight.tiling.corrections import corrected, read_corrections
 from patchlight.tiling.formats import check_whole
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.quality import Sample
+from patchlight.tiling.reader import UNKNOWN_CAUSE
 from patchlight.tiling.slide import Slide, canvas_of
-from patchlight.tiling.tissue import find_tissue, is_dark_field
+from patchlight.tiling.tissue import corrected, find_tissue, is_dark_field, read_corrections
+
+if TYPE_CHECKING:
+    from patchlight.tiling.grid import Grid
+    from patchlight.tiling.overview import Overview
+    from patchlight.tiling.quality import Sample
+    from patchlight.tiling.slide import Slide
+    from patchlight.tiling.tissue import TissueMask
+
+LARGEST_ENLARGEMENT = 4.1
+NOTABLE_OTHER_STAIN = 0.2
+DARK_FIELD = (
+    "It glows on black, as a fluorescence or dark-field scan does, and so is no H&E slide. Leave "
+    "it out, or give --min-tissue 0 to encode all of it as it is."
+)
+REFITTED = (
+    "Blood, pigment or the like would have led the fit of the stain, so its squares are left out "
+    "of it."
+)
+MOST_DAMAGED_SHARE = 0.05
+# One bad tile costs up to nine patches, which should not fail a small slide.
+ALWAYS_TOLERATED_PATCHES = 9
+
+
+def check_damage(damaged: int, total: int) -> None:
+    if damaged > max(MOST_DAMAGED_SHARE * total, min(ALWAYS_TOLERATED_PATCHES, total // 2)):
+        raise SlideError(
+            f"At least {damaged:,} of its {total:,} patches lie on tiles that cannot be decoded; "
+            f"the limit is {MOST_DAMAGED_SHARE:.0%}. Copy the file again, or scan it again."
+        )
+
+
+def check_decoding(slide: "Slide", grid: "Grid", sample: "Sample") -> list[CautionKind]:
+    """Refuse a slide that is plainly too damaged. A cut file lacks its last patch."""
+    if len(grid) and not len(sample.squares):
+        try:
+            next(slide.patches(grid))
+        except SlideError as error:
+            raise SlideError(
+                f"None of its tiles can be decoded ({error.__cause__}). {UNKNOWN_CAUSE}"
+            ) from error
+    lost: list[int] = []
+    list(slide.patches(grid.select(np.arange(len(grid))[-1:]), lost))
+    try:
+        check_damage(sample.lost, sample.lost + len(sample.squares))
+    except SlideError:  # On a small slide one tile can spoil many squares, so the patches decide.
+        lost.clear()
+        for _ in slide.patches(grid, lost):
+            check_damage(len(lost), len(grid))
+        check_damage(len(lost), len(grid))
+    return [CautionKind.DAMAGED_TILES] if lost or sample.lost else []
+
+
+def mask_cautions(mask: "TissueMask", overview: "Overview") -> Iterator[CautionKind]:
+    if mask.other_stain > NOTABLE_OTHER_STAIN:
+        yield CautionKind.OTHER_STAIN
+    if mask.doubtful.any():
+        yield CautionKind.RED_STROKE
+    if mask.tissue.mean() > 0.97 and overview.area_mm2(mask.tissue) > 10:
+        yield CautionKind.NO_GLASS
+
+
+def check_enlargement(slide_mpp: float, mpp: float) -> None:
+    """Refuse patches that are much finer than the scan, and so hold no detail of their own."""
+    if slide_mpp / mpp > LARGEST_ENLARGEMENT:
+        raise ScaleError(
+            f"The slide has {slide_mpp:.4g} µm per pixel, so patches at {mpp:g} are enlarged "
+            f"{slide_mpp / mpp:.1f} times. Check its scale, or raise --mpp."
+        )
 
 
 @dataclass(frozen=True)

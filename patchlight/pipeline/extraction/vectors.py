@@ -3,17 +3,16 @@
 import logging
 from collections.abc import Mapping
 
+from patchlight.concurrency import Progress
+from patchlight.devices import resolve_devices, use_cpus
+from patchlight.encoders.catalog import SlideEncoderName
+from patchlight.encoders.slide_encoder import SlideEncoder
 from patchlight.errors import SlideError
-from patchlight.features.cache import FeatureFile, checksum
-from patchlight.features.vectors import current_vector, write_vector
-from patchlight.models.devices import resolve_devices, use_cpus
-from patchlight.models.encoders.slide_catalog import SlideEncoderName
-from patchlight.models.encoders.slide_encoder import SlideEncoder
-from patchlight.progress import Progress
+from patchlight.features.cache import FeatureFile, checksum, current_vector, write_vector
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Recipe, SlideRecipe
-from patchlight.store.settings import Settings
 from patchlight.text import count
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ import time
 from typing import Any, NoReturn
 
 from patchlight.concurrency import available_cpus
+from patchlight.encoders.load import encoding_devices, load_encoder
 from patchlight.errors import InputError, PatchlightError, disk_problem
-from patchlight.models.encoders.load import encoding_devices, load_encoder
 from patchlight.pipeline.extraction.slide_work import SlideWork
 from patchlight.pipeline.extraction.supervisor import Ready, Setup
 from patchlight.pipeline.extraction.tiled import check_slide

@@ -8,15 +8,15 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from patchlight.cohort.discovery import files_of, fingerprint
+from patchlight.cohort.slide_files import files_of, fingerprint
 from patchlight.concurrency import map_files
 from patchlight.pipeline.extraction.batch import SlideBatch
-from patchlight.pipeline.extraction.reused_names import TurnedAway
+from patchlight.pipeline.extraction.plan import TurnedAway
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, forget_slides, printable, read_outcomes
 from patchlight.text import count, listing
 from patchlight.tiling.dicom import is_dicom, series_files
-from patchlight.tiling.unfinished import is_unfinished
+from patchlight.tiling.formats import is_unfinished
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from patchlight.atomic import atomic
 from patchlight.concurrency import available_cpus
 from patchlight.features.foreign import ForeignFile
+from patchlight.features.slide_files import opened_slide
 from patchlight.features.stored import StoredFeatures
-from patchlight.heatmaps.backdrop import whole_slide
-from patchlight.heatmaps.geojson import write_geojson
+from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.page import shows_reviews, write_page
+from patchlight.heatmaps.paint import whole_slide
 from patchlight.heatmaps.scores import PatchScores, stored_ids
-from patchlight.pipeline.prediction.slide_files import opened_slide
 from patchlight.store.folder import DRAWN, OutputFolder, is_whole
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome

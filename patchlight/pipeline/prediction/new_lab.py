@@ -16,23 +16,24 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.errors import InputError
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
-from patchlight.heatmaps.false_alarms import FEWEST_SLIDES, FalseAlarms
+from patchlight.heatmaps.summary import FEWEST_SLIDES, FalseAlarms
 from patchlight.models.inference import bag_logits
-from patchlight.pipeline.prediction.calls import raw_outputs
-from patchlight.pipeline.prediction.glances import Glance, false_alarms_of, glances
+from patchlight.pipeline.prediction.held_out_maps import Glance, false_alarms_of, glances
 from patchlight.pipeline.prediction.novelty import USUAL_SHARE, NoveltyMeter, limit_for
-from patchlight.pipeline.prediction.saved_model import SavedModel
+from patchlight.pipeline.prediction.outputs import raw_outputs
+from patchlight.pipeline.prediction.predictor import SavedModel
+from patchlight.stats.classes import auroc
 from patchlight.store.model_info import COMBINED, IMAGE, Calibration, Lab, ModelInfo, patient_digest
 from patchlight.store.predictions import Covariates
 from patchlight.store.records import digest
 from patchlight.tasks.base import HeldOut, Task
-from patchlight.tasks.calibration import softmax, too_few
-from patchlight.tasks.class_metrics import auroc
-from patchlight.tasks.recalibration import (
+from patchlight.tasks.calibration import (
     SIGNIFICANCE,
     Sample,
     rescaled,
     sets_fall_short,
+    softmax,
+    too_few,
     with_sets,
 )
 from patchlight.tasks.scoring import LabelledPredictions

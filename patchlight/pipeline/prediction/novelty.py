@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.models.dealing import assign_folds
+from patchlight.folds import assign_folds
 
 FEWEST_PATIENTS = 20
 MOST_SLIDES = 1500

@@ -1,27 +1,27 @@
-"""Which patients `predict` has to score, with all of their slides that the folder knows of."""
+"""Which patients `predict` has to score, and the slides that it refuses."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.columns import columns_text
-from patchlight.cohort.covariates import new_covariates
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.patients import patient_in_name
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, reopened_features
 from patchlight.features.geometry import with_geometry
-from patchlight.pipeline.extraction.reused_names import PATIENT_CHANGED
+from patchlight.pipeline.extraction.plan import PATIENT_CHANGED
 from patchlight.pipeline.prediction.heatmap_files import needs_drawing
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.store.records import digest
-from patchlight.store.settings import Settings
 from patchlight.tasks.base import Task
-from patchlight.text import listing, same_id
+from patchlight.text import count, listing, same_id
 
 log = logging.getLogger(__name__)
 
@@ -145,3 +145,28 @@ def _patients(
         rows = (row for slide, row in labels.rows.items() if slide in features.files)
         named |= {row.slide: spelt.get(same_id(row.patient), row.patient) for row in rows}
     return named
+
+
+def require_roi_option(info: ModelInfo, settings: Settings) -> None:
+    """Before slides are tiled."""
+    if info.used_roi and settings.roi is None:
+        raise InputError(f"{_trained_inside(info)} Give these slides' regions with --roi.")
+
+
+def require_regions(info: ModelInfo, features: FeatureSet) -> None:
+    """Of stored features. Another tool's do not say how they were tiled, and so they pass."""
+    files = features.files.items()
+    whole = [slide for slide, file in files if file.inputs and not file.inputs.roi_sha256]
+    if info.used_roi and whole:
+        raise InputError(
+            f"{_trained_inside(info)} These features are of the whole of "
+            f"{count(len(whole), 'slide')}: {listing(whole)}. Extract them again with --roi."
+        )
+
+
+def _trained_inside(info: ModelInfo) -> str:
+    of_classes = f" of {listing(info.roi_classes)}" if info.roi_classes else ""
+    return (
+        f"The model was trained inside annotated regions{of_classes}, and has never seen the "
+        "tissue around them."
+    )

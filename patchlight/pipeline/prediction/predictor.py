@@ -1,25 +1,45 @@
-"""Scoring a patient's slides with a model. It reads features, and writes and draws nothing."""
+"""Loading a saved model, scoring a patient's slides with it, and drawing their heatmaps."""
 
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
+import safetensors.torch
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from patchlight.devices import stopping_without_memory
+from patchlight.errors import InputError, SlideError
 from patchlight.features.bag_store import BagStore
+from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
+from patchlight.heatmaps.lesions import Findings
 from patchlight.heatmaps.scores import PatchScores, shares
 from patchlight.models.base import MILModel
+from patchlight.models.catalog import BURDEN, ModelSpec
+from patchlight.models.ensemble import Blend, Burden, Committee
 from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
-from patchlight.pipeline.prediction.calls import call, raw_outputs
-from patchlight.pipeline.prediction.heatmap_files import heatmap_digest
+from patchlight.pipeline.prediction.heatmap_files import (
+    heatmap_digest,
+    needs_drawing,
+    write_heatmaps,
+)
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
-from patchlight.pipeline.prediction.summary import slide_summary
-from patchlight.store.model_info import Calibration, Fitted, ModelInfo
-from patchlight.store.predictions import Covariates, SlidePrediction
+from patchlight.pipeline.prediction.outputs import call, raw_outputs
+from patchlight.report.slides import slide_summary
+from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import Calibration, Fitted, FoldInfo, ModelInfo
+from patchlight.store.predictions import Covariates, LesionRow, SlideFindings, SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import softmax
+from patchlight.tasks.catalog import task_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -115,3 +135,112 @@ def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:
     assert scores.instance_logits is not None
     logits = scores.instance_logits
     return softmax(logits[:, -1] if logits.shape[1] == 2 else logits.max(axis=1)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    info: ModelInfo
+    folds: list[MILModel]
+    meter: NoveltyMeter | None
+    baseline: LinearModel | None
+
+    @classmethod
+    @stopping_without_memory()
+    def load(cls, folder: Path, info: ModelInfo, device: str) -> "SavedModel":
+        """The model with its weights. For a user's own class, `require_named` must come first."""
+        tensors = safetensors.torch.load(info.read_weights(folder))
+        spec = ModelSpec(info.model, (info.origin.dimensions,), len(info.classes), info.options)
+        folds = [
+            restore(spec, task_of(info), fold, _under(f"fold{index}.", tensors)).to(device)
+            for index, fold in enumerate(info.folds)
+        ]
+        meter = {name: array.numpy() for name, array in _under("novelty.", tensors).items()}
+        if meter and info.lab and info.lab.centre:
+            meter |= {"mean": np.array(info.lab.centre), "limit": np.array([info.lab.limit])}
+        baseline = {name: array.numpy() for name, array in _under("baseline.", tensors).items()}
+        return cls(
+            info,
+            folds,
+            NoveltyMeter(**meter) if meter else None,
+            LinearModel(**baseline) if baseline else None,
+        )
+
+
+def stored_tensors(model: MILModel) -> dict[str, Tensor]:
+    """Copies of a model's weights, since safetensors takes no views or shared tensors."""
+    return {name: tensor.cpu().clone().contiguous() for name, tensor in model.state_dict().items()}
+
+
+def pack_weights(
+    folds: Sequence[MILModel], meter: NoveltyMeter | None, baseline: LinearModel
+) -> bytes:
+    tensors = {
+        f"fold{index}.{name}": tensor
+        for index, model in enumerate(folds)
+        for name, tensor in stored_tensors(model).items()
+    }
+    for part, arrays in (
+        ("novelty", asdict(meter) if meter else {}),
+        ("baseline", baseline._asdict()),
+    ):
+        for name, array in arrays.items():
+            tensors[f"{part}.{name}"] = torch.from_numpy(np.ascontiguousarray(array))
+    return safetensors.torch.save(tensors)
+
+
+def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tensor]) -> MILModel:
+    """A fold's model, of the kind that `fold` states."""
+    features, network = spec.instance_shape[0], replace(spec, name=fold.kind)
+    model: MILModel = Burden(features)
+    if fold.kind != BURDEN:
+        model = Committee.of([network.build(task.objective(None)) for _ in range(fold.members)])
+    if fold.mean_pooling_share:
+        model = Blend(model, features, spec.classes)
+    model.load_state_dict(tensors)
+    return model.eval()
+
+
+def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def draw_slide(
+    folder: OutputFolder,
+    features: FeatureSet,
+    predictor: Predictor,
+    prediction: SlidePrediction,
+    scores: BagScores,
+) -> SlidePrediction:
+    """Write the slide's heatmaps unless they are there. Gives the prediction with its findings."""
+    slide, file = prediction.slide, features.files[prediction.slide]
+    if file.why_no_layout or not predictor.info.has_maps:
+        return prediction
+    if not needs_drawing(folder, slide, file, predictor.info, predictor.task.positive):
+        with suppress(InputError):
+            return _with_findings(prediction, PatchScores.load(folder.scores(slide)).findings)
+    try:
+        patch_scores = predictor.patch_scores(prediction, scores, file)
+        write_heatmaps(folder, patch_scores, features.outcomes[slide])
+    except SlideError as error:
+        log.warning("%s has no heatmap: %s", slide, error)
+        return prediction
+    return _with_findings(prediction, patch_scores.findings)
+
+
+def _with_findings(prediction: SlidePrediction, findings: Findings | None) -> SlidePrediction:
+    if findings is None:
+        return prediction
+    rows = [
+        {"of_class": lesion.of_class, "x": lesion.peak_px[0], "y": lesion.peak_px[1]}
+        | lesion.measurements()
+        for lesion in findings.lesions + findings.candidates
+    ]
+    recorded = SlideFindings(
+        lesions=findings.count,
+        positive_share=findings.positive_share,
+        candidates=findings.candidate_count,
+        positive_mm2=findings.positive_mm2,
+        unsure_patches=findings.unsure_patches,
+        largest=tuple(map(LesionRow.model_validate, rows)),
+    )
+    return prediction.model_copy(update={"findings": recorded})

@@ -15,9 +15,8 @@ from patchlight.store.predictions import (
     SlidePrediction,
     by_patient,
 )
-from patchlight.store.tables import write_table
-from patchlight.tasks.base import Task
-from patchlight.tasks.display import Display
+from patchlight.store.records import write_table
+from patchlight.tasks.base import Display, Task
 
 _NOVELTY = ("unlike_training", "novelty")
 _LAST_COLUMNS = ("threshold", "prediction_set", *_NOVELTY, "in_training")

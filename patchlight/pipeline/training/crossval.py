@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -12,31 +14,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
+import torch
+from joblib.externals import loky
 from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.cohort.splits import Split
-from patchlight.errors import InputError
+from patchlight.concurrency import Progress, silent
+from patchlight.devices import stopping_without_memory
+from patchlight.errors import InputError, StoppedError
 from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import find_record
-from patchlight.models.devices import stopping_without_memory
+from patchlight.models.catalog import Schedule, find_record
 from patchlight.models.fold import train_fold
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
-from patchlight.models.schedule import Schedule
-from patchlight.pipeline.evaluation.map_check import check_maps
-from patchlight.pipeline.prediction.glances import Glance, false_alarms_of
-from patchlight.pipeline.prediction.saved_model import (
+from patchlight.pipeline.evaluation.labelled import check_maps
+from patchlight.pipeline.prediction.held_out_maps import Glance, false_alarms_of
+from patchlight.pipeline.prediction.predictor import (
     SavedModel,
     pack_weights,
     restore,
     stored_tensors,
 )
-from patchlight.pipeline.training.processes import on_each_device
 from patchlight.pipeline.training.study import Study, Tried
-from patchlight.progress import Progress, silent
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import (
     BASELINE,
@@ -52,6 +54,33 @@ from patchlight.store.records import Record, digest
 from patchlight.tasks.base import FOLD_DOUBT
 
 log = logging.getLogger(__name__)
+
+
+def on_each_device(
+    work: Callable[[int, str], None], jobs: Iterable[int], devices: Sequence[str]
+) -> Iterator[None]:
+    """Call `work(job, device)` on whichever device is free, and yield as each job ends."""
+    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}
+    # loky, unlike multiprocessing, does not run the user's script again in each process.
+    pools = [loky.ProcessPoolExecutor(1, env=threads) for _ in devices]
+    waiting, idle = deque(jobs), list(range(len(devices)))
+    running: dict[Future[None], int] = {}
+    try:
+        while waiting or running:
+            while waiting and idle:
+                free = idle.pop()
+                running[pools[free].submit(work, waiting.popleft(), devices[free])] = free
+            for ended in wait(running, return_when=FIRST_COMPLETED).done:
+                idle.append(running.pop(ended))
+                yield ended.result()
+    except loky.BrokenProcessPool as error:
+        raise StoppedError(
+            "A process that trained a fold has died, perhaps for lack of memory. Run the command "
+            "again, with more memory or with --device cuda:0."
+        ) from error
+    finally:
+        for pool in pools:
+            pool.shutdown(kill_workers=True)
 
 
 class _Tried(Record):

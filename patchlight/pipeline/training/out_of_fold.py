@@ -1,24 +1,79 @@
 """Each slide predicted by the fold that did not see its patient, and the metrics of that."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from patchlight.concurrency import threaded_map
-from patchlight.models.faithfulness import aopcr
-from patchlight.pipeline.cautions import metrics_of
-from patchlight.pipeline.evaluation.confounders import ink_auroc, pooling_misleads
+from patchlight.cohort.splits import splits_by_group, splits_by_site, with_validation
+from patchlight.concurrency import Progress, threaded_map
+from patchlight.errors import InputError
+from patchlight.models.inference import aopcr
+from patchlight.pipeline.evaluation.confounders import cohort_rows, ink_auroc, pooling_misleads
 from patchlight.pipeline.evaluation.labelled import labelled_levels, main_rows, metrics_by_level
-from patchlight.pipeline.prediction.drawing import draw_slide
 from patchlight.pipeline.prediction.heatmap_files import drawing_threads
-from patchlight.pipeline.prediction.predictor import Predictor
-from patchlight.pipeline.prediction.saved_model import SavedModel
-from patchlight.pipeline.training.sites_apart import baseline_by_site
+from patchlight.pipeline.prediction.predictor import Predictor, SavedModel, draw_slide
 from patchlight.pipeline.training.study import Study
-from patchlight.progress import Progress
+from patchlight.report.cautions import metrics_of
 from patchlight.store.folder import OutputFolder
-from patchlight.store.metrics import Metrics, PatchMetrics
+from patchlight.store.metrics import Level, Metrics, PatchMetrics, Sites
 from patchlight.store.model_info import BASELINE
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
+
+
+def baseline_by_site(study: Study, column: str, level: Level, tested: LabelledPredictions) -> Sites:
+    """The study's own folds give one of the two figures, so that a report has one baseline.
+
+    `tested` are its out-of-fold predictions, at the report's `level`.
+    """
+    scoring, keeps_whole = study.task.scoring, _keeps_sites_whole(study)
+    own, other = ("apart", "mixed") if keeps_whole else ("mixed", "apart")
+    about = Sites(column=column, measure=scoring.main_measure(), mixed=None, apart=None)
+    sites = about.having(folds_keep_sites_whole=keeps_whole)
+    results = {own: tested.of_model(BASELINE)}
+    try:
+        results[other] = _in_other_folds(study, level, keep_sites_whole=not keeps_whole)
+    except InputError as error:
+        reason = f"The baseline could not be tested with sites {other}. {error}"
+        sites = sites.having(why_not_apart=reason)
+    targets: dict[str, Sites] = {}
+    for way, result in results.items():
+        if result is None:
+            continue
+        sites = sites.having(**{way: scoring.main(result)})
+        for name, (of_target, rows) in scoring.by_target(result).items():
+            targets[name] = targets.get(name, about).having(**{way: of_target.main(rows)})
+    return sites.having(targets=targets) if targets else sites
+
+
+def _keeps_sites_whole(study: Study) -> bool:
+    """The user's own folds may do so too."""
+    rows = study.cohort.rows
+    for split in study.splits:
+        if {rows[slide].site for slide in split.seen} & {rows[slide].site for slide in split.test}:
+            return False
+    return True
+
+
+def _in_other_folds(study: Study, level: Level, keep_sites_whole: bool) -> LabelledPredictions:
+    cohort, folds, seed = study.cohort, study.settings.folds, study.settings.seed
+    if keep_sites_whole:
+        splits = splits_by_site(cohort, folds, seed)
+    else:
+        splits = splits_by_group(cohort, lambda row: row.patient, folds, seed)
+    tested, predictions = [], []
+    for split in splits:
+        baseline = study.baseline(with_validation(cohort, split, seed))
+        bags = cohort.bags(split.test) if level == "patient" else [[s] for s in split.test]
+        outputs = baseline.model.of_bags([study.bags.bag(slides) for slides in bags])
+        predictions += [study.task.predict(row, baseline.calibration) for row in outputs]
+        tested += [(split.name, slides) for slides in bags]
+    rows = cohort_rows(study.task, cohort, tested)
+    rows = replace(rows, predictions=np.fromiter(predictions, object))
+    if keep_sites_whole and pooling_misleads(study.task, rows):
+        return rows
+    return replace(rows, within=None)
+
 
 # AOPCR scores a slide 41 times, so it is measured on a sample.
 AOPCR_SLIDES, AOPCR_PATCHES = 50, 250_000

@@ -1,5 +1,6 @@
 """What a user asks of `train`, set against the result that the folder holds."""
 
+import logging
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,30 +8,83 @@ from functools import cached_property
 from typing import Any
 
 from patchlight.class_names import NO_BACKGROUND
-from patchlight.cohort.cohort import Cohort
+from patchlight.cohort.cohort import Cohort, training_covariates
 from patchlight.cohort.columns import columns_text
-from patchlight.cohort.covariates import training_covariates
 from patchlight.cohort.labels import Labels
-from patchlight.cohort.split_files import read_split_files
-from patchlight.cohort.splits import Split, make_splits
+from patchlight.cohort.splits import Split, make_splits, read_split_files, splits_by_group
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.catalog import MODELS, choose_kind, describe_kind, find_record, network_class
-from patchlight.models.own_code import is_own_code
-from patchlight.pipeline.evaluation.subgroups import subgroups_of
-from patchlight.pipeline.training.marks import check_marks, outlines, refuse_unmatched_classes
-from patchlight.pipeline.training.version_1 import as_first_asked, first_folds
+from patchlight.own_code import is_own_code
+from patchlight.pipeline.evaluation.confounders import subgroups_of
+from patchlight.pipeline.evaluation.labelled import metrics_by_level
+from patchlight.pipeline.training.annotations import check_marks, outlines, refuse_unmatched_classes
+from patchlight.release import VERSION
+from patchlight.settings import AIMS, NO_COLUMN, TIME_SETTINGS, Settings, TrainingSettings
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
-from patchlight.store.migration import stored_predictions
+from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.records import digest
-from patchlight.store.result import check_result, read_result, refuse_replacing
-from patchlight.store.settings import AIMS, NO_COLUMN, TIME_SETTINGS, Settings, TrainingSettings
+from patchlight.store.result import (
+    ResultRecord,
+    check_result,
+    read_result,
+    refuse_replacing,
+    stored_predictions,
+)
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task, task_of
 from patchlight.text import count, listing
+
+log = logging.getLogger(__name__)
+
+# Going on in a training folder of format version 1, which knew no background and no flow.
+# Its model is kept for as long as it is whole and of the same inputs. Any training is today's.
+
+
+def as_first_asked(
+    asked: dict[str, Any], result: ResultRecord | None, settings: Settings
+) -> dict[str, Any]:
+    """What is asked, in the terms of a folder of version 1 if the user goes on with one."""
+    if not result or result.kind != "train" or "background" in result.asked:
+        return asked
+    if settings.overwrite or settings.background is not None or settings.annotations:
+        return asked
+    if result.model and result.model.patchlight_version != VERSION:
+        log.warning(
+            "This folder is from an earlier patchlight. If its model is whole, that is kept, and "
+            "--overwrite trains today's model on the same features."
+        )
+    asked = asked | {
+        "positive": asked["positive"] if settings.positive else result.asked["positive"]
+    }
+    return {name: value for name, value in asked.items() if name != "background"}
+
+
+def first_folds(
+    asked: dict[str, Any], result: ResultRecord | None, cohort: Cohort, settings: Settings
+) -> dict[str, str] | None:
+    """The patients' folds, if the folder's model is of this request and does not record them."""
+    if not (result and result.model) or result.model.splits_digest or result.asked != asked:
+        return None
+    splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
+    folds = {cohort.rows[slide].patient: split.name for split in splits for slide in split.test}
+    return {} if settings.folds_by_site else folds
+
+
+def remeasured(metrics: Metrics, task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
+    """A training's metrics. Those of a release, or lost ones, are measured in today's way."""
+    counts_slides_as_patients = metrics.main_level == "patient" and not metrics.has_patients
+    if metrics.target and not counts_slides_as_patients:
+        return metrics
+    for baseline in metrics.mean_pooling_baseline.values():
+        baseline.intervals.clear()  # Its predictions were not kept, so they cannot be renewed.
+        if not metrics.flow:
+            baseline.measures.pop("calibration_error", None)  # It had another definition.
+    return metrics.without("patient") | metrics_by_level(task, predictions)
+
 
 # An option that is newer than a stored result must not make that look like another.
 _ASKED_IF_GIVEN = {

@@ -18,14 +18,14 @@ from patchlight.models.catalog import ModelSpec, find_record, in_study
 from patchlight.models.fold import FoldBags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import Objective
-from patchlight.pipeline.prediction.glances import Glance, glances
+from patchlight.pipeline.prediction.held_out_maps import Glance, glances
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
-from patchlight.pipeline.training.marks import PatchMarks
+from patchlight.pipeline.training.annotations import PatchMarks
 from patchlight.release import VERSION
+from patchlight.settings import Settings
 from patchlight.store.model_info import CLINICAL, COMBINED, Calibration, Fitted
 from patchlight.store.predictions import Covariates
 from patchlight.store.records import digest
-from patchlight.store.settings import Settings
 from patchlight.tasks.base import FOLD_DOUBT, HeldOut, Task
 from patchlight.tasks.clinical import fit_clinical, with_covariates
 

@@ -14,10 +14,10 @@ import patchlight
 from patchlight import StoppedError
 from patchlight.cluster.shards import shard_of
 from patchlight.pipeline.extraction import supervisor
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import load_record
-from patchlight.store.settings import Settings
 from tests import faults
 from tests.cohorts import by_slide, read_csv, stored_features
 
@@ -264,7 +264,7 @@ def test_concurrent_shards_of_predict_leave_complete_tables(
 def failing_encoder(after_batches):
     return f"""
         import itertools
-        from patchlight.models.encoders.cpu import CpuEncoder
+        from patchlight.encoders.cpu import CpuEncoder
         original, calls = CpuEncoder.__init__, itertools.count()
         def faulty(self, *arguments):
             original(self, *arguments)

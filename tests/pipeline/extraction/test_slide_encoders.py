@@ -15,12 +15,11 @@ import torch
 
 import patchlight
 from patchlight import InputError, SlideError
-from patchlight.features.cache import FeatureFile
+from patchlight.encoders import slide_encoder as makers_slide_encoders
+from patchlight.encoders.catalog import SLIDE_PRESETS
+from patchlight.encoders.slide_encoder import SlideEncoder
+from patchlight.features.cache import FeatureFile, VectorFile
 from patchlight.features.feature_set import find_features
-from patchlight.features.vectors import VectorFile
-from patchlight.models.encoders import makers_slide_encoders
-from patchlight.models.encoders.slide_catalog import SLIDE_PRESETS
-from patchlight.models.encoders.slide_encoder import SlideEncoder
 from patchlight.store.config import resolve_settings
 from tests.cohorts import by_slide, snapshot, write_csv
 

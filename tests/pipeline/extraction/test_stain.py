@@ -10,10 +10,10 @@ from PIL import Image
 
 import patchlight
 from patchlight import InputError
+from patchlight.encoders.stain import DYES, macenko, random_stain, steady_macenko
 from patchlight.features import bag_store
 from patchlight.features.feature_set import find_features
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
-from patchlight.models.encoders.stain import DYES, macenko, random_stain, steady_macenko
 from patchlight.tiling.quality import Sample
 from tests.cohorts import by_slide, stored_features
 from tests.slides import GLASS, mean_error, write_tiff

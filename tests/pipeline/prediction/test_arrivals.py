@@ -8,7 +8,7 @@ from PIL import Image
 
 import patchlight
 from patchlight.pipeline.extraction.batch import SlideBatch
-from patchlight.tiling.unfinished import is_unfinished
+from patchlight.tiling.formats import is_unfinished
 from tests.cohorts import by_slide
 from tests.slides import scene, write_svs, write_tiff
 

@@ -10,7 +10,7 @@ import patchlight
 from patchlight import InputError
 from patchlight.features.cache import FeatureFile
 from patchlight.models import Bag, score_bags
-from patchlight.pipeline.prediction.saved_model import SavedModel
+from patchlight.pipeline.prediction.predictor import SavedModel
 from patchlight.store.model_info import find_model
 from tests.cohorts import by_slide, read_csv, snapshot, write_csv
 

@@ -204,7 +204,7 @@ def test_a_stopped_training_on_another_cohort_leaves_no_file_of_its_own(tmp_path
         (other / "bags" / f"{row['slide']}.npy").rename(other / "bags" / f"n{row['slide']}.npy")
     write_csv(other / "labels.csv", [row | {"slide": f"n{row['slide']}"} for row in rows])
     with monkeypatch.context() as patch, pytest.raises(Killed):  # noqa: PT012
-        patch.setattr("patchlight.pipeline.training.job.replace_result", stop)
+        patch.setattr("patchlight.pipeline.train.replace_result", stop)
         train(other, out=tmp_path / "out", epochs=1, overwrite=True)
     assert files(tmp_path / "out") == before
     train(other, out=tmp_path / "out", epochs=1, overwrite=True)

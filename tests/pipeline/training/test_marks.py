@@ -9,7 +9,7 @@ from patchlight import InputError
 from patchlight.features.stored import Layout
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags, train_fold
 from patchlight.pipeline.training import crossval
-from patchlight.pipeline.training.marks import patch_classes
+from patchlight.pipeline.training.annotations import patch_classes
 from patchlight.tiling.annotations import Region
 from tests.cohorts import GEOMETRY, by_slide, train, write_csv, write_outcome_bags
 from tests.slides import square, write_annotations

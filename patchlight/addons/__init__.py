@@ -1,0 +1,1 @@
+"""Reviewing, exploring, DICOM and drift. They use the core, and the core does not know them."""

@@ -1,0 +1,249 @@
+"""A slide's folder in dicom/: its results and, unless it is DICOM already, the slide itself."""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from patchlight.addons.dicom.names import made_up_patient
+from patchlight.atomic import PARTIAL_SUFFIX, atomic, discard
+from patchlight.cohort.slide_files import fingerprint
+from patchlight.concurrency import available_cpus
+from patchlight.errors import InputError, SlideError
+from patchlight.features.slide_files import is_as_scored, why_no_pixels
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.report.records import SlideRecord, require_scores
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
+from patchlight.store.records import Record, digest, load_record
+from patchlight.tiling.dicom import is_dicom
+from patchlight.tiling.slide import Slide
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
+
+    from patchlight.addons.dicom.source import Source
+
+log = logging.getLogger(__name__)
+
+# They say when and with what a result was made, and not what it is.
+_NOT_THE_RESULT = {"predicted_at", "patchlight_version", "patient", "scanner"}
+_UNFINISHED = ".dicom-unfinished"
+
+
+class _Part(Record):
+    identity: str
+    sizes: dict[str, int]
+
+
+class _Contents(Record):
+    """What was written for a slide, by subfolder. It lets a daily export pass over old slides."""
+
+    format_version: int = 1
+    parts: dict[str, _Part]
+
+
+def require_libraries() -> None:
+    if not all(map(find_spec, ("highdicom", "wsidicomizer"))):
+        raise InputError(
+            "--to dicom needs highdicom and wsidicomizer. Install them with pip install '.[dicom]' "
+            "in patchlight's folder."
+        )
+
+
+def remove_partial_objects(folder: OutputFolder) -> None:
+    """Killed exports of earlier releases left unfinished objects among those that are sent."""
+    for path in list(folder.dicom("*").parent.glob(f"*/.*{PARTIAL_SUFFIX}")):
+        if folder.dicom_contents(path.parent.name).exists():
+            discard(path)
+
+
+@dataclass(frozen=True)
+class DicomExport:
+    """One slide's export. The libraries take seconds to import, so only writing imports them.
+
+    `has_map` says that the slide was given a heatmap, even if its scores are now missing.
+    """
+
+    folder: OutputFolder
+    record: SlideRecord
+    outcome: Outcome
+    has_map: bool
+
+    def write(self) -> None:
+        report_identity = self._report_identity  # Lost scores fail the slide before any writing.
+        if self._has_exported_map and not self.outcome.path:
+            raise SlideError(
+                "Its heatmap was exported with the slide's file, and a report alone would replace "
+                "it. Say where that file is with --slide-folder."
+            )
+        self._claim()
+        discard(self._aside)
+        try:
+            needs_conversion = self._has_made_up_patient and self._path.is_file()
+            if needs_conversion and not self._holds("slide", self._slide_identity):
+                self._write("slide", self._slide_identity, self._convert)
+            if not self._holds("results", report_identity):
+                self._write("results", report_identity, self._write_results)
+        finally:
+            with suppress(OSError):  # They are not there, or another export is using them.
+                self._aside.rmdir()
+                self._aside.parent.rmdir()
+
+    @cached_property
+    def _aside(self) -> Path:
+        """Where objects are until they are complete, since all that is in dicom/ may be sent."""
+        objects = self.folder.dicom(self.record.slide).parent.resolve()
+        # No file can be renamed onto another disk.
+        home = objects if objects.is_mount() else objects.parent
+        return home / _UNFINISHED / self.record.slide
+
+    @property
+    def _has_exported_map(self) -> bool:
+        return any(self.folder.dicom(self.record.slide).glob("results/heatmap-*.dcm"))
+
+    @cached_property
+    def _has_made_up_patient(self) -> bool:
+        """Whether the slide is no DICOM object. If its file is gone, an earlier export tells."""
+        if self._path.is_file():
+            return not is_dicom(self._path)
+        return not self.outcome.path or "slide" in self._parts()
+
+    @property
+    def _path(self) -> Path:
+        return Path(self.outcome.path)
+
+    @cached_property
+    def _slide_identity(self) -> str:
+        """It holds nothing of the model, so that several models' results join one study."""
+        known = self.record.fingerprint or (self._path.is_file() and fingerprint(self._path))
+        # An archive would keep an earlier object of the same UID, under its earlier patient.
+        name = self.record.slide
+        named = made_up_patient(name) if self._has_made_up_patient else name
+        return digest(named, known, self.outcome.mpp)
+
+    @cached_property
+    def _scores_ids(self) -> tuple[str, str] | None:
+        """None if the model gave the slide no map."""
+        if not (self.has_map or self._has_exported_map):
+            return None
+        return require_scores(self.folder, self.record.slide, self.record.model_id)
+
+    @cached_property
+    def _report_identity(self) -> str:
+        said = self.record.model_dump_json(exclude=_NOT_THE_RESULT)
+        # The last digits differ from one machine to the next.
+        rounded = json.loads(said, parse_float=lambda text: f"{float(text):.3g}")
+        return digest(self._slide_identity, self._scores_ids, rounded)
+
+    def _claim(self) -> None:
+        home, contents = self.folder.dicom(self.record.slide), self._contents_path
+        if not contents.exists():
+            if any(home.glob("*")):
+                raise SlideError(f"{home} holds files that patchlight did not write. Move them.")
+            _Contents(parts={}).save(contents)
+
+    @property
+    def _contents_path(self) -> Path:
+        return self.folder.dicom_contents(self.record.slide)
+
+    def _parts(self) -> dict[str, _Part]:
+        return (load_record(_Contents, self._contents_path) or _Contents(parts={})).parts
+
+    def _found(self, part: str, identity: str) -> _Part:
+        paths = (self.folder.dicom(self.record.slide) / part).glob("*.dcm")
+        return _Part(identity=identity, sizes={path.name: path.stat().st_size for path in paths})
+
+    def _holds(self, part: str, identity: str) -> bool:
+        return self._parts().get(part) == self._found(part, identity)
+
+    def _write(self, part: str, identity: str, write: Callable[[Path], None]) -> None:
+        with atomic(self.folder.dicom(self.record.slide) / part, aside=self._aside) as private:
+            private.mkdir()
+            try:
+                write(private)
+            except (AttributeError, TypeError, ValueError) as error:  # Such are highdicom's.
+                raise SlideError(
+                    f"No DICOM object can be made of it ({error}). If the slide is DICOM, have "
+                    "its header checked, such as with dciodvfy."
+                ) from error
+        _Contents(parts=self._parts() | {part: self._found(part, identity)}).save(
+            self._contents_path
+        )
+
+    def _open(self) -> Slide:
+        if not is_as_scored(self.outcome):
+            raise SlideError(why_no_pixels(self.outcome))
+        return Slide(self._path, mpp=self.outcome.mpp, threads=available_cpus())
+
+    def _convert(self, folder: Path) -> None:
+        from patchlight.addons.dicom.conversion import convert
+
+        with self._open() as slide:
+            convert(slide, self.record.slide, self._slide_identity, folder)
+
+    def _write_results(self, folder: Path) -> None:
+        from patchlight.addons.dicom.objects import report
+        from patchlight.addons.dicom.source import Series, without_image
+
+        images = []
+        if self.outcome.path:
+            scores = self._scores_ids and PatchScores.load(self.folder.scores(self.record.slide))
+            images.append((source := self._source(scores)).header)
+            for name, made in self._on_slide(scores, source) if scores else ():
+                made.save_as(folder / f"{name}.dcm", enforce_file_format=True)
+                made.pop("PixelData", None)
+                images.append(made)
+        else:
+            log.warning(
+                "%s gets a report alone, in a study of its own, as only its features are known. "
+                "Give its slide with --slide-folder.",
+                self.record.slide,
+            )
+        study = images[0] if images else without_image(self.record.slide, self._report_identity)
+        made = report(Series(self.record, "report", self._report_identity), study, images)
+        made.save_as(folder / "report.dcm", enforce_file_format=True)
+
+    def _source(self, scores: PatchScores | None) -> "Source":
+        """The converted slide, which serves even if its original is gone, or the slide itself."""
+        from patchlight.addons.dicom.source import Source, finest_level, read_header
+
+        name = self.record.slide
+        if self._holds("slide", self._slide_identity):
+            path = self.folder.dicom(name) / "slide" / "level-0.dcm"
+            corner = scores.overview.bounds[:2] if scores else (0, 0)
+            source = Source(read_header(path, name, self.outcome.mpp or 0), corner)
+        else:
+            with self._open() as slide:
+                source = Source(read_header(finest_level(self._path), name, slide.mpp))
+        if scores and scores.overview.is_blank:
+            self._check_placed(scores)
+        return source
+
+    def _check_placed(self, scores: PatchScores) -> None:
+        """Another tool's patches that were scored without their slide may not lie on this one."""
+        with self._open() as slide:
+            if any(slide.bounds[:2]) or (scores.coords >= slide.size_px).any():
+                raise SlideError(
+                    "Its patches were scored without the slide, and cannot be placed on it. Check "
+                    "the file, and predict again with --slide-folder."
+                )
+
+    def _on_slide(self, scores: PatchScores, source: "Source") -> Iterator[tuple[str, "Dataset"]]:
+        """A caution that comes later, as drift does, changes the report and not these."""
+        from patchlight.addons.dicom.objects import annotations, heatmaps
+        from patchlight.addons.dicom.source import Series
+
+        identity = digest(
+            self._slide_identity, self._scores_ids, self.record.fold, scores.summary.cautions
+        )
+        maps = heatmaps(scores, source, Series(self.record, "heatmap", identity))
+        for number, made in enumerate(maps, 1):
+            yield f"heatmap-{number}", made
+        if (found := scores.findings) and (found.lesions or found.candidates):
+            yield "findings", annotations(found, source, Series(self.record, "findings", identity))

@@ -1,0 +1,303 @@
+"""A slide's results as DICOM objects: its heatmap, its findings and its structured report."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import highdicom
+import numpy as np
+import shapely
+from highdicom import sr
+from numpy.typing import NDArray
+from pydicom import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+
+from patchlight.addons.dicom.names import short, uid
+from patchlight.addons.dicom.source import GREEN, NO_UNITS, SQUARE_MM, Series, Source, own_code
+from patchlight.heatmaps.exports import LEAST_PATCH_PX
+from patchlight.heatmaps.layers import Layer, main_layer
+from patchlight.heatmaps.lesions import Findings, Lesion
+from patchlight.heatmaps.paint import TILE_PX, paint
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.report.records import INTENDED_USE, SlideRecord
+from patchlight.tiling.overview import Window
+
+# The pixels are stored uncompressed, which every archive takes. This bounds them, and memory.
+MOST_PIXELS = 16_000_000
+_LARGEST = np.iinfo(np.uint16).max
+_NOMINAL_THICKNESS_MM = 0.004
+
+
+def heatmaps(scores: PatchScores, source: Source, series: Series) -> Iterator[Dataset]:
+    if (probabilities := scores.probabilities()) is not None:
+        names = [name for name in scores.classes if name != scores.background]
+        shown = names if scores.background else [scores.drawn_class]
+        by_class = {name: probabilities[:, scores.classes.index(name)] for name in shown}
+        yield _segmentation(by_class, _Raster(scores, source, len(shown)), series)
+        return
+    # Of two classes, each one's scores are the other's with their sign turned.
+    is_pair = len(scores.classes) == 2 and not scores.scale
+    layers = [main_layer(scores, c) for c in ([scores.drawn_class] if is_pair else scores.classes)]
+    raster = _Raster(scores, source, 1)
+    for index, layer in enumerate({layer.title: layer for layer in layers}.values()):
+        yield _parametric_map(layer, raster, replace(series, index=index))
+
+
+@dataclass(frozen=True)
+class _Raster:
+    """The grid of a slide's maps. It starts at the source's corner, where viewers expect it."""
+
+    scores: PatchScores
+    source: Source
+    maps: int
+
+    @cached_property
+    def window(self) -> Window:
+        footprint_px, (width, height) = self.scores.footprint_px, self.source.size_px
+        step = 2 ** max(0, math.floor(math.log2(footprint_px / LEAST_PATCH_PX)))
+        while self.maps * width * height > MOST_PIXELS * step**2 and 2 * step <= footprint_px:
+            step *= 2
+        return Window(self.source.corner_px, step, (-(-width // step), -(-height // step)))
+
+    def painted(self, values: NDArray) -> NDArray[np.float32]:
+        """Each patch's value on its tissue, and 0 elsewhere."""
+        scores = self.scores
+        pixels = paint(values, scores.coords, scores.footprint_px, self.window, _known)
+        return np.multiply(pixels, scores.tissue.within(self.window), out=pixels)
+
+    def keywords(self) -> dict[str, Any]:
+        step, measures = self.window.downsample, self.source.measures
+        # A pixel's position is that of its centre.
+        ((x, y, z_mm),) = self.source.on_glass([np.add(self.source.corner_px, step / 2)])
+        return {
+            "source_images": [self.source.header],
+            "pixel_measures": highdicom.PixelMeasuresSequence(
+                [step * float(spacing) for spacing in measures.PixelSpacing],
+                measures.get("SliceThickness") or _NOMINAL_THICKNESS_MM,
+            ),
+            "plane_positions": [
+                highdicom.PlanePositionSequence("SLIDE", (x, y, 1000 * z_mm), (1, 1))
+            ],
+            "tile_pixel_array": True,
+            "tile_size": (TILE_PX, TILE_PX),
+            # Every tile is there, but each states its place, which older readers insist on.
+            "dimension_organization_type": "TILED_SPARSE",
+            "content_label": "HEATMAP",
+        }
+
+
+def _known(cells: NDArray) -> NDArray[np.float32]:
+    return np.nan_to_num(cells).astype(np.float32)
+
+
+def _segmentation(probabilities: dict[str, NDArray], raster: _Raster, series: Series) -> Dataset:
+    segments = [
+        highdicom.seg.SegmentDescription(
+            segment_number=number,
+            segment_label=short(f"Patch probability of {name}"),
+            segmented_property_category=codes.SCT.Tissue,
+            segmented_property_type=own_code(name),
+            algorithm_type="AUTOMATIC",
+            algorithm_identification=series.algorithm,
+            tracking_id=short(name),
+            tracking_uid=series.uid("segment", number),
+            display_color=GREEN if len(probabilities) == 1 else None,
+        )
+        for number, name in enumerate(probabilities, 1)
+    ]
+    pixels = np.stack([raster.painted(values) for values in probabilities.values()], axis=-1)
+    made = highdicom.seg.Segmentation(
+        pixel_array=pixels.clip(0, 1, out=pixels)[None],
+        segmentation_type="FRACTIONAL",
+        segment_descriptions=segments,
+        omit_empty_frames=False,
+        content_description=INTENDED_USE,
+        **raster.keywords() | series.keywords(),
+    )
+    return _commented(series.settled(made), raster.scores)
+
+
+def _parametric_map(layer: Layer, raster: _Raster, series: Series) -> Dataset:
+    """Whole numbers with a slope, as archives serve no floating-point frames. Nothing is clipped.
+
+    The window is the colour scale that all slides share.
+    """
+    shown = float(layer.cutoffs[-1])
+    reach = max(shown, float(np.abs(layer.raw).max()))
+    zero = _LARGEST // 2 if layer.is_signed else 0
+    slope = reach / (_LARGEST - zero - 1)
+    mapping = highdicom.pm.RealWorldValueMapping(
+        lut_label=layer.kind,
+        lut_explanation=short(layer.title),
+        unit=NO_UNITS,
+        value_range=(0, int(_LARGEST)),
+        slope=slope,
+        intercept=-zero * slope,
+        quantity_definition=own_code(layer.title),
+    )
+    width = round(shown / slope) * (2 if layer.is_signed else 1)
+    window = highdicom.VOILUTTransformation(zero or width // 2, max(width, 2))
+    made = highdicom.pm.ParametricMap(
+        pixel_array=np.rint(raster.painted(layer.raw / slope) + zero).astype(np.uint16)[None],
+        contains_recognizable_visual_features=False,
+        real_world_value_mappings=[mapping],
+        voi_lut_transformations=[window],
+        content_description=short(layer.title),
+        **raster.keywords() | series.keywords(),
+    )
+    scale = f"{layer.title}: from {layer.ticks[0]} to {layer.ticks[-1]}."
+    return _commented(series.settled(made), raster.scores, scale)
+
+
+def _commented(made: Dataset, scores: PatchScores, *sentences: str) -> Dataset:
+    made.PatientOrientation = None
+    made.ImageComments = " ".join([INTENDED_USE, *sentences, *scores.summary.cautions])
+    return made
+
+
+MOST_PARTS = 30
+_MEASURES = {
+    "area_mm2": (codes.SCT.Area, SQUARE_MM),
+    "diameter_mm": (codes.SCT.LongAxis, codes.UCUM.Millimeter),
+    "peak_probability": (own_code("Peak probability"), NO_UNITS),
+    "false_alarm_rate": (own_code("False-alarm rate"), NO_UNITS),
+    "number": (own_code("Finding number"), NO_UNITS),
+}
+_GREY = highdicom.color.CIELabColor.from_rgb(150, 150, 150)
+
+
+def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
+    """A group for the lesions of each class, and one for its candidates. There must be some."""
+    groups: dict[tuple[str, bool], dict[int, Lesion]] = defaultdict(dict)
+    for number, lesion in enumerate(findings.lesions + findings.candidates, 1):
+        groups[lesion.of_class, number > len(findings.lesions)][number] = lesion
+
+    def group(number: int, name: str, is_faint: bool) -> highdicom.ann.AnnotationGroup:
+        lesions = groups[name, is_faint]
+        return highdicom.ann.AnnotationGroup(
+            number=number,
+            uid=series.uid("group", number),
+            # As in the GeoJSON, a model's lesion must not pass for a reader's.
+            label=short(f"Predicted {name}{', faint' * is_faint}"),
+            description=f"{INTENDED_USE} Read the cautions in the report.",
+            annotated_property_category=codes.SCT.Tissue,
+            annotated_property_type=own_code(name),
+            graphic_type="POLYGON",
+            graphic_data=[_on_glass(_one_ring(each.outline), source) for each in lesions.values()],
+            algorithm_type="AUTOMATIC",
+            algorithm_identification=series.algorithm,
+            measurements=_measurements(lesions),
+            display_color=_GREY if is_faint else GREEN,
+        )
+
+    made = highdicom.ann.MicroscopyBulkSimpleAnnotations(
+        source_images=[source.header],
+        annotation_coordinate_type="3D",
+        annotation_groups=[group(number, *key) for number, key in enumerate(groups, 1)],
+        content_label="FINDINGS",
+        content_description=INTENDED_USE,
+        **series.keywords(),
+    )
+    return series.settled(made)
+
+
+def _measurements(lesions: dict[int, Lesion]) -> list[highdicom.ann.Measurements]:
+    rows = [lesion.measurements() | {"number": number} for number, lesion in lesions.items()]
+    return [
+        highdicom.ann.Measurements(concept, np.array([row[key] for row in rows], float), unit)
+        for key, (concept, unit) in _MEASURES.items()
+        if all(key in row for row in rows)
+    ]
+
+
+def _one_ring(outline: shapely.Geometry) -> shapely.LinearRing:
+    """DICOM's polygons have no holes and one part, so bridges join a lesion's largest parts."""
+    parts = sorted(shapely.get_parts(outline), key=lambda part: -part.area)[:MOST_PARTS]
+    joined, *others = (shapely.Polygon(part.exterior) for part in parts)
+    while others:
+        nearest = others.pop(int(shapely.distance(joined, others).argmin()))
+        bridge = shapely.shortest_line(joined, nearest).buffer(1, quad_segs=1)
+        joined = shapely.union_all([joined, bridge, nearest])
+    return joined.exterior
+
+
+def _on_glass(ring: shapely.LinearRing, source: Source) -> NDArray[np.float64]:
+    """Its corners, not closed, and clockwise as seen from above the glass."""
+    points = source.on_glass(shapely.get_coordinates(ring)[:-1])
+    return points[::-1] if shapely.LinearRing(points[:, :2]).is_ccw else points
+
+
+_QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
+
+
+def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset:
+    """The report in the study of that header. `images` are the slide and its other results."""
+    record = series.record
+    device = sr.DeviceObserverIdentifyingAttributes(uid(record.model_id), name=series.model)
+    observer = sr.ObserverContext(codes.DCM.Device, device)
+    group = sr.MeasurementsAndQualitativeEvaluations(
+        tracking_identifier=sr.TrackingIdentifier(series.uid("slide"), "Whole slide"),
+        algorithm_id=sr.AlgorithmIdentification(series.model, record.patchlight_version),
+        measurements=[
+            sr.Measurement(own_code(name), n, unit) for name, n, unit in _numbers(record)
+        ],
+        qualitative_evaluations=[
+            sr.QualitativeEvaluation(own_code("Call"), own_code(str(record.prediction)))
+        ],
+        source_images=list(map(sr.SourceImageForMeasurementGroup.from_source_image, images[:1])),
+    )
+    (root,) = sr.MeasurementReport(
+        sr.ObservationContext(observer_device_context=observer),
+        codes.DCM.WholeSlideImaging,
+        [group],
+    )
+    words = sr.ContainerContentItem(_QUALITATIVE_EVALUATIONS, relationship_type="CONTAINS")
+    words.ContentSequence = sr.ContentSequence(
+        [sr.TextContentItem(own_code(name), text, "CONTAINS") for name, text in _sentences(record)]
+    )
+    root.ContentSequence.append(words)
+    made = sr.Comprehensive3DSR(
+        [study, *images[1:]],
+        root,
+        is_complete=True,
+        record_evidence=bool(images),
+        **series.keywords(),
+    )
+    if not images:
+        made.pop("CurrentRequestedProcedureEvidenceSequence", None)
+    return series.settled(made)
+
+
+def _numbers(record: SlideRecord) -> Iterator[tuple[str, float, Code]]:
+    plain = {
+        **{f"Probability of {name}": p for name, p in record.probabilities.items()},
+        **{f"Threshold for {name}": least for name, least in record.thresholds.items()},
+        **{name: value for name, value in record.values.items() if not name.startswith("logit_")},
+        "Novelty": record.novelty,
+        "Lesions": record.lesion_count,
+        "Hot share of the tissue": record.positive_share,
+    }
+    for name, value in plain.items():
+        if isinstance(value, int | float):
+            yield name, float(f"{value:.6g}"), NO_UNITS
+    if record.positive_mm2 is not None:
+        yield "Hot area", float(f"{record.positive_mm2:.6g}"), SQUARE_MM
+
+
+def _sentences(record: SlideRecord) -> Iterator[tuple[str, str]]:
+    yield "Intended use", INTENDED_USE
+    yield "Target", f"{record.target} ({record.task})"
+    yield "Call", str(record.prediction)
+    for name, value in record.covariates.items():
+        yield (
+            "The call, but not the heatmap, also rests on",
+            f"{name}: {'unknown' if value is None else value}",
+        )
+    yield from (
+        ("Not ruled out", name) for name in record.prediction_set or () if name != record.prediction
+    )
+    yield from (("Caution", caution) for caution in record.cautions)

@@ -1,0 +1,1 @@
+"""How the slides of a prediction folder change from week to week."""

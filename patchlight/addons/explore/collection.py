@@ -1,0 +1,185 @@
+"""The slides that are explored, the passes over their features, and how those are compared."""
+
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.cautions import CautionKind
+from patchlight.cohort.labels import Labels
+from patchlight.cohort.patients import patient_in_name
+from patchlight.cohort.vocabulary import is_no_column
+from patchlight.concurrency import Progress, threaded_map
+from patchlight.errors import InputError, SlideError
+from patchlight.features.cache import checksum
+from patchlight.features.feature_set import FeatureSet
+from patchlight.features.stored import StoredFeatures
+from patchlight.settings import Settings
+from patchlight.store.predictions import SlidePrediction
+from patchlight.text import count, listing
+
+Found = TypeVar("Found")
+VALUES_PER_READ = 2_000_000
+
+
+@dataclass(frozen=True)
+class SlideCollection:
+    """Slides with features. One that `known_patients` lacks is a patient of its own."""
+
+    features: FeatureSet
+    known_patients: Mapping[str, str]
+    threads: int
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        if not self.features.files:
+            reasons = self.features.why_unusable() or "All are excluded, or not yet extracted."
+            raise InputError(f"No slide has usable features.\n{reasons}")
+
+    @cached_property
+    def names(self) -> list[str]:
+        return sorted(self.features.files)
+
+    @cached_property
+    def patients(self) -> NDArray[np.str_]:
+        return np.array([self.patient(slide) for slide in self.names])
+
+    @cached_property
+    def weights(self) -> NDArray[np.float64]:
+        """Each slide's share of the cohort, if every patient counts the same."""
+        slides = Counter(self.patients)
+        return np.array([1 / slides[patient] for patient in self.patients]) / len(slides)
+
+    @property
+    def has_patches(self) -> bool:
+        """False if each slide is one vector, as a slide encoder gives."""
+        return any(file.shape[0] > 1 for file in self.features.files.values())
+
+    def patient(self, slide: str) -> str:
+        return self.known_patients.get(slide, slide)
+
+    def each(
+        self, stage: str, read: Callable[[str], Found], slides: Collection[str] | None = None
+    ) -> tuple["SlideCollection", dict[str, Found]]:
+        """What `read` gives for each slide, and the collection without those that it failed on."""
+
+        def attempt(slide: str) -> Found | SlideError:
+            try:
+                return read(slide)
+            except SlideError as error:
+                return SlideError(str(error))  # Its traceback would keep the slide's arrays.
+
+        slides = self.names if slides is None else slides
+        found, failed = dict[str, Found](), dict[str, str]()
+        results = threaded_map(attempt, slides, self.threads, ahead=2 * self.threads)
+        for slide, result in zip(slides, results, strict=True):
+            if isinstance(result, SlideError):
+                failed[slide] = str(result)
+            else:
+                found[slide] = result
+            self.progress(stage, len(found) + len(failed), len(slides))
+        return replace(self, features=self.features.with_failures(failed)), found
+
+    def cautions(self) -> Iterator[str]:
+        if unknown := [slide for slide in self.names if slide not in self.known_patients]:
+            which = (
+                "any slide"
+                if unknown == self.names
+                else f"{count(len(unknown), 'slide')} ({listing(unknown, 3)})"
+            )
+            yield CautionKind.PATIENTS_UNKNOWN(slides=which).text
+
+
+def known_patients(
+    slides: Collection[str],
+    labels: Labels | None,
+    predictions: Mapping[str, SlidePrediction],
+    settings: Settings,
+) -> dict[str, str]:
+    """From the table or --patient-pattern, or else the folder's result, or else a TCGA barcode."""
+    if is_no_column(settings.patient_column) and not settings.patient_pattern:
+        return {slide: slide for slide in slides}
+    named = {slide: patient_in_name(slide, settings) for slide in slides}
+    known = {slide: patient for slide, patient in named.items() if patient}
+    if not settings.patient_pattern:
+        known |= {slide: p.patient for slide, p in predictions.items() if p.patient != slide}
+    if labels and (labels.columns.patient or settings.patient_pattern):
+        known |= {slide: row.patient for slide, row in labels.rows.items() if row.has_patient}
+    return known
+
+
+def pieces(file: StoredFeatures) -> Iterator[NDArray[np.float32]]:
+    """A slide's features, a few megabytes at a time. Damage raises `SlideError`."""
+    (rows, width), crc = file.shape, 0
+    step = max(1, VALUES_PER_READ // width)
+    for start in range(0, rows, step):
+        piece = file[start : start + step]
+        require_finite(file, piece)
+        crc = crc if file.crc32 is None else checksum(piece, crc)
+        yield piece
+    if file.crc32 not in (None, crc):
+        raise SlideError(f"{file.path} has changed since it was written. Delete it, and extract.")
+
+
+def require_finite(file: StoredFeatures, values: NDArray) -> None:
+    if not np.isfinite(values).all():
+        raise SlideError(f"{file.path} holds NaN or infinite values. Extract its features again.")
+
+
+def mean_feature(file: StoredFeatures) -> NDArray[np.float64]:
+    return (
+        np.sum([piece.sum(axis=0, dtype=np.float64) for piece in pieces(file)], axis=0)
+        / file.shape[0]
+    )
+
+
+def drawn_rows(slide: str, patches: int, most: int, seed: int) -> NDArray[np.int64]:
+    """Some of a slide's patches. The draw does not depend on which other slides there are."""
+    rng = np.random.default_rng([seed, zlib.crc32(slide.encode())])
+    return np.sort(rng.choice(patches, min(most, patches), replace=False))
+
+
+@dataclass(frozen=True)
+class Space:
+    """Features less the cohort's mean, and divided by their spread."""
+
+    centre: NDArray
+    scale: NDArray
+
+    @classmethod
+    def of(cls, vectors: NDArray) -> "Space":
+        centre, spread = vectors.mean(axis=0, dtype=np.float64), vectors.std(axis=0)
+        # A feature that hardly varies in the cohort must not decide a distance alone.
+        scale = spread + 0.25 * spread.mean() + 1e-12
+        return cls(centre.astype(vectors.dtype), scale.astype(vectors.dtype))
+
+    def standardised(self, vectors: NDArray) -> NDArray:
+        centred = vectors - self.centre
+        centred /= self.scale
+        return centred
+
+    def directions(self, vectors: NDArray) -> NDArray:
+        """Of length 1, so that the product of two is their cosine."""
+        rows = self.standardised(vectors)
+        rows /= _lengths(rows)[:, None]
+        return rows
+
+    def cosines(self, vectors: NDArray, direction: NDArray) -> NDArray:
+        rows = self.standardised(vectors)
+        return rows @ direction / _lengths(rows)
+
+
+def _lengths(rows: NDArray) -> NDArray:
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows)).clip(min=1e-12)
+
+
+def principal_axes(centred: NDArray, most: int) -> NDArray:
+    """(features, axes). Unlike scikit-learn's PCA, it takes a single row, or rows all alike."""
+    from sklearn.utils.extmath import randomized_svd
+
+    return randomized_svd(centred, min(most, *centred.shape), n_iter=3, random_state=0)[2].T

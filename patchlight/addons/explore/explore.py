@@ -1,0 +1,163 @@
+"""`explore` and `similar`: a cohort's features, looked at with no need of labels or a model."""
+
+import difflib
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+from threadpoolctl import threadpool_limits
+
+from patchlight.addons.explore.collection import SlideCollection, known_patients
+from patchlight.addons.explore.drivers import HeldOutResult
+from patchlight.addons.explore.pages import hit_rows, write_search, write_survey
+from patchlight.addons.explore.probes import Columns
+from patchlight.addons.explore.records import ExplorationFolder
+from patchlight.addons.explore.search import search
+from patchlight.addons.explore.survey import survey
+from patchlight.cautions import CAUTIONS_LOGGER
+from patchlight.cohort.columns import columns_text
+from patchlight.cohort.labels import asked_columns, read_every_column
+from patchlight.cohort.slide_files import slide_named
+from patchlight.concurrency import Progress, available_cpus, silent
+from patchlight.errors import InputError, SlideError
+from patchlight.features.geometry import features_behind, relocated
+from patchlight.pipeline.arguments import (
+    as_path,
+    as_table,
+    passed_over_slides,
+    require_table,
+    settings_for,
+    stopping_on_disk_errors,
+)
+from patchlight.pipeline.keywords import AnyPath, AnyTable, ExploreKeywords, SimilarKeywords
+from patchlight.pipeline.result import Result, summarise
+from patchlight.settings import Settings
+from patchlight.store.folder import OutputFolder
+from patchlight.text import listing
+
+log = logging.getLogger(__name__)
+# Reading is soon bound by the disk, and each thread holds a slide's overview.
+MOST_THREADS = 4
+
+
+@stopping_on_disk_errors()
+def explore(
+    features: AnyPath,
+    *,
+    out: AnyPath,
+    labels: AnyTable | None = None,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[ExploreKeywords],
+) -> Result:
+    """Map a cohort's slides and tissue types and, for a trained folder, what drives its model.
+
+    The result's `metrics` are the contents of explore.json.
+    """
+    resolved = _settings(ExploreKeywords, settings, config, labels)
+    (folder := ExplorationFolder(as_path(out))).require_free(*folder.explore_files)
+    slides, columns, result = _open_cohort(as_path(features), labels, resolved, progress)
+    if columns.read:
+        log.info("%s", columns_text(columns.read))
+    with _one_thread_for_arithmetic():
+        surveyed = survey(slides, columns, result, resolved.clusters, resolved.seed)
+    write_survey(folder, surveyed)
+    _log_cautions(surveyed.found.cautions)
+    summary = summarise(folder.root, surveyed.slides.features.outcomes.values())
+    metrics = surveyed.found.model_dump(mode="json")
+    return replace(summary, metrics=metrics, notes=list(surveyed.found.missing))
+
+
+@stopping_on_disk_errors()
+def similar(
+    features: AnyPath,
+    *,
+    slide: str,
+    out: AnyPath,
+    labels: AnyTable | None = None,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[SimilarKeywords],
+) -> Result:
+    """Find other patients' slides that are like a slide, or their patches like the one `at` X,Y.
+
+    The result's `metrics` have the rows of similar.csv as `hits`.
+    """
+    resolved = _settings(SimilarKeywords, settings, config, labels)
+    (folder := ExplorationFolder(as_path(out))).require_free(*folder.similar_files)
+    slides, columns, _ = _open_cohort(as_path(features), labels, resolved, progress, str(slide))
+    query = _slide_called(str(slide), slides.features.outcomes)
+    if query not in slides.features.files:
+        outcome = slides.features.outcomes[query]
+        raise InputError(f"{query} has no features: it is {outcome.status}. {outcome.reason}")
+    try:
+        found = search(slides, query, resolved.place, resolved.top, columns.examined)
+    except SlideError as error:
+        raise InputError(f"{query} cannot be searched for: {error}") from error
+    write_search(folder, found)
+    _log_cautions(found.cautions)
+    summary = summarise(folder.root, found.slides.features.outcomes.values())
+    metrics = {"slide": query, "hits": hit_rows(found), "cautions": found.cautions}
+    return replace(summary, metrics=metrics, notes=found.missing)
+
+
+def _settings(
+    accepted: type, given: Mapping[str, Any], config: AnyPath | None, labels: AnyTable | None
+) -> Settings:
+    require_table(labels, given)
+    settings = settings_for(accepted, given, config)
+    if labels is None and (
+        options := [o for o in asked_columns(settings).values() if given.get(o[2:])]
+    ):
+        raise InputError(f"{options[0]} names a table's column. Give the table with --labels.")
+    return settings
+
+
+def _open_cohort(
+    source: Path, table: AnyTable | None, settings: Settings, progress: Progress, query: str = ""
+) -> tuple[SlideCollection, Columns, HeldOutResult | None]:
+    """The slides that the table leaves, and always the `query`. Nothing is read through yet."""
+    features, labels = features_behind(source), None
+    query = query and _slide_called(query, features.outcomes)
+    result = HeldOutResult.find(OutputFolder(source))
+    predictions = result.predictions if result else {}
+    if table is not None:
+        # A training has already settled who its slides' patients are.
+        settled = [s for s, p in predictions.items() if p.fold is not None or p.patient != s]
+        labels = read_every_column(as_table(table), features.outcomes, settings, settled)
+        labels.report()
+        if row := labels.rows.get(query):
+            labels = replace(labels, rows=labels.rows | {query: replace(row, exclude=False)})
+    passed_over = passed_over_slides(features.outcomes, labels, settings) - {query}
+    features = features.only([slide for slide in features.outcomes if slide not in passed_over])
+    features = relocated(features, labels, settings)
+    patients = known_patients(features.files, labels, predictions, settings)
+    threads = min(settings.workers or available_cpus(), MOST_THREADS)
+    slides = SlideCollection(features, patients, threads, progress)
+    features.origin()
+    columns = Columns.of(labels, slides.names, asked_columns(settings)) if labels else Columns()
+    return slides, columns.with_predictions(result) if result else columns, result
+
+
+def _slide_called(name: str, slides: Collection[str]) -> str:
+    if (slide := slide_named(name, slides)) in slides:
+        return slide
+    near = [s for s in slides if s.startswith(name)] or difflib.get_close_matches(
+        name, list(slides)
+    )
+    hint = f"Did you mean {listing(near, 3)}?" if name and near else f"They are {listing(slides)}."
+    raise InputError(f"--slide is '{name}', which is none of the features' slides. {hint}")
+
+
+def _one_thread_for_arithmetic() -> threadpool_limits:
+    """Sums that are split among threads differ in their last digits, which t-SNE would magnify."""
+    import sklearn.cluster  # noqa: F401  Only libraries that are loaded can be limited.
+
+    return threadpool_limits(1)
+
+
+def _log_cautions(cautions: Collection[str]) -> None:
+    for caution in cautions:
+        logging.getLogger(CAUTIONS_LOGGER).warning("%s", caution)

@@ -1,0 +1,193 @@
+"""A folder's result as readers are shown it, and the pseudonyms under which copies show it."""
+
+import random
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from patchlight.addons.review.agreement import OTHER_COLOUR, Readings, readings, region_colours
+from patchlight.addons.review.log import Review, slide_fingerprint
+from patchlight.atomic import atomic
+from patchlight.errors import InputError
+from patchlight.heatmaps.scores import PatchScores
+from patchlight.report.records import was_scored
+from patchlight.report.slides import Case, list_cases, slide_summary
+from patchlight.store.folder import OutputFolder, check_writable
+from patchlight.store.metrics import read_metrics
+from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import read_outcomes
+from patchlight.store.predictions import SlidePrediction
+from patchlight.store.records import Record, load_record
+from patchlight.store.result import require_result, stored_predictions
+from patchlight.tasks.base import Task
+from patchlight.tasks.catalog import task_of
+from patchlight.tiling.drawings import MOST_CROSSINGS
+from patchlight.tiling.overview import blank_overview
+from patchlight.tiling.reader import Canvas
+from patchlight.tiling.slide import Slide
+from patchlight.tiling.tissue import find_tissue
+
+
+@dataclass(frozen=True)
+class ShownResult:
+    """`fingerprints` has every slide of the folder, also those with no prediction."""
+
+    folder: OutputFolder
+    info: ModelInfo
+    task: Task
+    predictions: dict[str, SlidePrediction]
+    cases: list[Case]
+    fingerprints: dict[str, str]
+
+    @classmethod
+    def read(cls, folder: OutputFolder) -> "ShownResult":
+        info = require_result(folder.root)[1]
+        task = task_of(info).showing(read_metrics(folder).positive)
+        predictions, outcomes = stored_predictions(folder), read_outcomes(folder)
+        fingerprints = {s: slide_fingerprint(outcomes.get(s)) for s in (*outcomes, *predictions)}
+        return cls(folder, info, task, predictions, list_cases(folder, task, info), fingerprints)
+
+    @cached_property
+    def calls(self) -> dict[str, str]:
+        return {slide: p.of_slide.prediction for slide, p in self.predictions.items()}
+
+    @property
+    def study(self) -> str:
+        """What is predicted, by which a file that was read for another study is known."""
+        return f"{self.task.target} ({', '.join(sorted(self.task.outputs))})"
+
+    def readings(self, reviews: Iterable[Review]) -> dict[str, Readings]:
+        return readings(self.task, self.info.model_id, self.calls, reviews)
+
+    def scores(self, name: str, slide: Slide | None, with_label: bool = True) -> PatchScores:
+        """A slide's scores with today's words and labels, in place of those stored with them."""
+        prediction = self.predictions[name]
+        prediction = prediction if with_label else prediction.model_copy(update={"label": None})
+        path = self.folder.scores(name)
+        has_map = was_scored(self.folder, prediction)
+        scores = PatchScores.load(path) if has_map else self._without_map(name, slide)
+        return replace(scores, summary=slide_summary(self.task, self.info, prediction))
+
+    def canvas(self, name: str) -> Canvas:
+        """Where a slide lies, as far as its scores tell."""
+        with suppress(InputError):
+            return PatchScores.load(self.folder.scores(name)).overview.canvas
+        return Canvas()
+
+    def site(
+        self, name: str, pages: Mapping[str, str], slides: Mapping[str, str], **facts: Any
+    ) -> dict[str, Any]:
+        """What site.js reads. The browser keeps a reader's work under `name`.
+
+        `slides` has the slide of each page that goes by a pseudonym.
+        """
+        return {
+            "id": name,
+            "model_id": self.info.model_id,
+            "study": self.study,
+            "pages": list(pages.items()),
+            "fingerprints": [self.fingerprints[slides.get(page, page)] for page in pages],
+            "diagnoses": list(self.task.display.diagnoses()),
+            "region_colours": list(region_colours(self.task).items()),
+            "other_colour": OTHER_COLOUR,
+            "most_crossings": MOST_CROSSINGS,
+            "background": self.task.background or "",
+            "server": "",
+            "pseudonyms": "",
+            "is_blind": False,
+        } | facts
+
+    def _without_map(self, name: str, slide: Slide | None) -> PatchScores:
+        """Scores of no patch, so that a slide with no heatmap can still be read and reviewed."""
+        overview = slide.overview() if slide else blank_overview(1, 1, None)
+        return PatchScores(
+            slide=name,
+            model_id=self.info.model_id,
+            inputs_digest="",
+            classes=self.task.outputs,
+            drawn_class=self.task.outputs[-1],
+            slide_logits=np.array(self.predictions[name].of_slide.logits, np.float32),
+            summary=slide_summary(self.task, self.info, self.predictions[name]),
+            coords=np.zeros((0, 2), np.int64),
+            footprint_px=slide.grid().footprint_px if slide else 1,
+            overview=overview,
+            tissue_mask=find_tissue(overview).tissue if slide else np.zeros((1, 1), bool),
+        )
+
+
+# The key to shared copies' pseudonyms, which stays in the sender's folder.
+# A key only grows, so that a slide keeps its pseudonym, and a reader's work its slide, in every
+# copy.
+
+OWNER_ONLY = 0o600
+
+
+class ShareKey(Record):
+    """`slides` has each pseudonym's slide, in an order that says nothing of them.
+
+    Blind copies have a key of their own, so that no other copy shows what their cases are. A key of
+    format version 1 is always a blind copy's, and names no `study`.
+    """
+
+    format_version: int = 4
+    copy_id: str
+    model_id: str
+    study: str = ""
+    is_blind: bool = True
+    slides: dict[str, str]
+
+    def including(self, slides: Collection[str]) -> Self:
+        """The key with a pseudonym for each of these slides. New ones get the next numbers."""
+        new = sorted(set(slides) - set(self.slides.values()))
+        random.SystemRandom().shuffle(new)
+        first_name = next(iter(self.slides), f"Case {len(new)}")
+        digits = len(first_name.removeprefix("Case "))
+        numbered = enumerate(new, len(self.slides) + 1)
+        added = {f"Case {number:0{digits}}": slide for number, slide in numbered}
+        return self.model_copy(update={"slides": self.slides | added})
+
+    def write(self, folder: OutputFolder) -> None:
+        with atomic(folder.share_key(self.copy_id)) as private:
+            private.touch(OWNER_ONLY)
+            private.write_text(self.model_dump_json(indent=1) + "\n", "utf-8")
+
+    def is_stored(self, folder: OutputFolder) -> bool:
+        """Whether the folder's key gives each of these pseudonyms the same slide."""
+        stored = load_record(ShareKey, folder.share_key(self.copy_id))
+        return stored is not None and self.slides.items() <= stored.slides.items()
+
+
+def check_key_place(folder: OutputFolder) -> None:
+    keys = folder.share_key("*").parent
+    try:
+        check_writable(keys)
+    except InputError as error:
+        raise InputError(
+            f"{keys} cannot be written, and the key to the pseudonyms must be kept there. Export "
+            "from a copy of the folder that you can write to, or give --with-names."
+        ) from error
+
+
+def key_for(result: ShownResult, slides: Collection[str], is_blind: bool) -> ShareKey:
+    """The study's key, with these slides in it."""
+    model_id, wanted = result.info.model_id, set(slides)
+    paths = sorted(result.folder.share_key("*").parent.glob("*.json"))
+    stored = filter(None, (load_record(ShareKey, path) for path in paths))
+    earlier = [
+        key
+        for key in stored
+        if key.is_blind == is_blind and (key.study == result.study or key.model_id == model_id)
+    ]
+
+    def fit(key: ShareKey) -> tuple[int, int]:
+        """Format version 1 had a key for each set of slides, so there may be several."""
+        return len(wanted.intersection(key.slides.values())), -len(key.slides)
+
+    empty = ShareKey(copy_id=secrets.token_hex(8), model_id=model_id, is_blind=is_blind, slides={})
+    key = max(earlier, key=fit, default=empty)
+    return key.including(wanted).model_copy(update={"study": result.study})

@@ -1,0 +1,105 @@
+// The list of cases: its search, filter, order and scroll, which last through Back and a reload.
+import { byId } from "../../../heatmaps/scripts/dom.js";
+import { recall, remember } from "../../../heatmaps/scripts/memory.js";
+import { sortByColumn, sortRows } from "../../../heatmaps/scripts/sortable.js";
+import { changes, standing } from "./journal.js";
+import { readerId } from "./reader.js";
+import { addSaving } from "./saving.js";
+import { site } from "./site.js";
+
+const KEY = `list:${site.id}`;
+const SCROLL = `scroll:${site.id}`;
+const table = document.querySelector(".sortable");
+const rows = [...table.tBodies[0].rows];
+const places = new Map(rows.map((row, place) => [row, place]));
+const chosen = { ...recall(KEY) };
+const reviewCell = (row) => row.querySelector(".review");
+const byOthers = (row) =>
+  [...row.querySelectorAll("[data-reader]")].some(({ dataset }) => dataset.reader !== readerId);
+const hasOthers = rows.some(byOthers);
+const FILTERS = {
+  all: () => true,
+  unreviewed: (row) => !FILTERS.reviewed(row),
+  reviewed: (row) => reviewCell(row).textContent || byOthers(row),
+  left: (row) => !reviewCell(row).textContent,
+  disputed: (row) => row.dataset.dispute > 0,
+  wrong: (row) => row.dataset.error >= 0,
+  cautioned: (row) => "cautioned" in row.dataset,
+};
+const FIRST = {
+  listed: () => 0,
+  dispute: (row) => row.dataset.dispute ?? -1,
+  doubt: (row) => row.dataset.doubt,
+  error: (row) => row.dataset.error,
+  marks: (row) => (row.dataset.isMarked ? -1 : row.dataset.need),
+};
+
+function inWords(entries) {
+  const said = (kind) => entries.find((entry) => entry.kind === kind);
+  const verdict = said("verdict")?.model_id === site.model_id && said("verdict").text;
+  const choice = said("choice") && `${said("choice").text} (before seeing the call)`;
+  const words = [verdict, said("diagnosis")?.text ?? choice].filter(Boolean).join(": ");
+  return words || (entries.length ? "begun" : "");
+}
+
+function showReviews() {
+  const bySlide = new Map(rows.map((row) => [row.dataset.slide, []]));
+  for (const entry of standing) bySlide.get(entry.slide)?.push(entry);
+  for (const row of rows) {
+    const all = bySlide.get(row.dataset.slide);
+    const text = inWords(all.filter((entry) => entry.reader === readerId));
+    if (reviewCell(row).textContent !== text) reviewCell(row).textContent = text;
+    row.dataset.isMarked = all.some(({ polygons }) => polygons?.length) ? "yes" : "";
+  }
+}
+
+// What was chosen may no longer be offered. Others' reviews put the disagreements first.
+function settings() {
+  const offered = (id, usual) =>
+    [...(byId(id)?.options ?? [])].some(({ value }) => value === chosen[id]) ? chosen[id] : usual;
+  return {
+    search: chosen.search ?? "",
+    filter: offered("filter", "all"),
+    order: offered("order", hasOthers ? "dispute" : "listed"),
+    column: chosen.column?.[0] < table.rows[0].cells.length ? chosen.column : null,
+  };
+}
+
+function arrange() {
+  const { search, filter, order, column } = settings();
+  if (column) sortByColumn(table, ...column);
+  else
+    sortRows(table, (a, b) => FIRST[order](b) - FIRST[order](a) || places.get(a) - places.get(b));
+  const words = search.toLowerCase().split(/\s+/);
+  for (const row of rows) {
+    const text = [...row.cells].map((cell) => cell.textContent.toLowerCase()).join("\n");
+    row.hidden = !(FILTERS[filter](row) && words.every((word) => text.includes(word)));
+  }
+  const shown = rows.filter((row) => !row.hidden).length;
+  const reviewed = rows.filter(FILTERS.reviewed).length;
+  byId("count").textContent =
+    shown < rows.length
+      ? `${shown} of ${rows.length} are shown.`
+      : `${reviewed} of ${rows.length} are reviewed.`;
+  if (byId("order")) byId("order").value = column ? "column" : order;
+}
+
+function change(update) {
+  remember(KEY, Object.assign(chosen, update));
+  arrange();
+}
+
+if (!hasOthers) document.querySelector("#filter [value=left]")?.remove();
+for (const control of ["search", "filter", "order"].map(byId).filter(Boolean)) {
+  const { id } = control;
+  control.value = settings()[id];
+  control.oninput = () => change({ [id]: control.value, ...(id === "order" && { column: null }) });
+}
+table.addEventListener("sorted", ({ detail }) => change({ column: detail }));
+changes.addEventListener("change", () => [showReviews(), arrange()]);
+showReviews();
+arrange();
+await addSaving();
+scrollTo(0, recall(SCROLL, "sessionStorage") ?? 0);
+addEventListener("pagehide", () => remember(SCROLL, scrollY, "sessionStorage"));
+document.body.dataset.ready = "true";

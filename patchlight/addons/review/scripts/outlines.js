@@ -1,0 +1,47 @@
+// Whether an outline that was drawn can be a region.
+import { at, slideBox } from "../../../heatmaps/scripts/slide.js";
+import { site } from "./site.js";
+
+const turn = ([ax, ay], [bx, by], [x, y]) => (bx - ax) * (y - ay) - (by - ay) * (x - ax);
+const straddles = ([a, b], [c, d]) => turn(a, b, c) * turn(a, b, d) < 0;
+
+function crossings(ring) {
+  const sides = ring.map((point, place) => [point, ring.at(place - 1)]);
+  let count = 0;
+  for (let i = 0; i < sides.length; i++)
+    for (let j = 0; j < i; j++)
+      count += straddles(sides[i], sides[j]) && straddles(sides[j], sides[i]);
+  return count;
+}
+
+// No point lies `least` or more from the line between the two that are furthest apart.
+function isFlat(ring, least) {
+  const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
+  const furthest = (from) => ring.reduce((a, b) => (distance(from, b) > distance(from, a) ? b : a));
+  const a = furthest(ring[0]);
+  const b = furthest(a);
+  return ring.every((point) => Math.abs(turn(a, b, point)) <= least * distance(a, b));
+}
+
+function isOffSlide(ring) {
+  const slide = L.bounds(
+    [slideBox.getWest(), -slideBox.getNorth()],
+    [slideBox.getEast(), -slideBox.getSouth()],
+  );
+  if (ring.some(([x, y]) => slideBox.contains(at(x, y)))) return false;
+  const inside = L.PolyUtil.clipPolygon(
+    ring.map((point) => L.point(point)),
+    slide,
+  );
+  const points = inside.map(({ x, y }) => [x, y]);
+  const area = points.reduce((sum, p, place) => sum + turn(points[0], points.at(place - 1), p), 0);
+  return Math.abs(area) < 1;
+}
+
+// Why not, if it cannot. `screenPixel` is the size of one, in level-0 pixels.
+export function outlineFault(ring, screenPixel) {
+  if (ring.length < 3 || isFlat(ring, Math.max(screenPixel, 1))) return "it encloses no area";
+  if (isOffSlide(ring)) return "it lies off the slide";
+  const isTangled = crossings(ring) > 0.9 * site.most_crossings; // Rounding may add some.
+  return isTangled ? "it crosses itself too often. Draw around the area, once" : "";
+}

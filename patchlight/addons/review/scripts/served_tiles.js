@@ -1,0 +1,21 @@
+// The slide's own pixels, from the server.
+import { addPatchPictures, notice, sharpFrom } from "../../../heatmaps/scripts/pixels.js";
+import { CLOSEST_ZOOM, data, map, slideBox } from "../../../heatmaps/scripts/slide.js";
+import { ask } from "./saving.js";
+
+export function addTiles() {
+  if (data.whyNoPixels) {
+    addPatchPictures(data.whyNoPixels);
+    return;
+  }
+  const options = { minZoom: sharpFrom, maxNativeZoom: 0, maxZoom: CLOSEST_ZOOM, bounds: slideBox };
+  const address = `tiles/${encodeURIComponent(data.slide)}/`;
+  const tiles = L.tileLayer(`../${address}{z}/{x}/{y}.jpg`, options).addTo(map);
+  // An image cannot tell why it failed, so the first of a view is asked for again, as text.
+  const explain = ({ coords: { z, x, y } }) =>
+    ask(`${address}${z}/${x}/${y}.jpg`).catch((error) => {
+      if (!(error instanceof SyntaxError)) notice(`This view is not sharp. ${error.message}`);
+    });
+  tiles.on("loading", () => [notice(""), tiles.off("tileerror").once("tileerror", explain)]);
+  tiles.once("tileerror", explain);
+}

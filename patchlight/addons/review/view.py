@@ -1,0 +1,160 @@
+"""`view`: serving a result over its slides on loopback, to whoever has the token."""
+
+import logging
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from typing import Any, Self
+
+from patchlight.addons.review.log import Batch, ReadersWork
+from patchlight.addons.review.site import HTML, JSON, TEXT, Reply, Site
+from patchlight.errors import InputError, PatchlightError
+from patchlight.features.slide_files import located_outcomes
+from patchlight.pipeline.arguments import as_path
+from patchlight.pipeline.keywords import AnyPath
+from patchlight.report.page import write_report
+from patchlight.store.folder import OutputFolder
+from patchlight.store.result import require_result
+from patchlight.text import count
+
+log = logging.getLogger(__name__)
+
+LARGEST_REQUEST_BYTES = 20_000_000
+USUAL_PORTS = range(20_000, 32_000)
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+
+
+class Viewer:
+    """A running viewer at `url`. Close it, or use it in a `with` block."""
+
+    def __init__(self, site: Site, port: int) -> None:
+        self._server = _listen(site, port)
+        self.url = f"http://127.0.0.1:{self._server.server_port}/{self._server.token}/"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+        with suppress(OSError):  # The page has told the reader if the folder cannot be written.
+            self._server.site.update_report()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _listen(site: Site, port: int) -> "_Server":
+    # A browser keeps unsaved work by port, so a folder gets the same one again whenever it can.
+    with suppress(OSError):
+        if port == 0:
+            return _Server(site, USUAL_PORTS[int(site.id, 16) % len(USUAL_PORTS)])
+    try:
+        return _Server(site, port)
+    except (OSError, OverflowError) as error:
+        raise InputError(f"Port {port} cannot be used ({error}). Choose another --port.") from error
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self, site: Site, port: int) -> None:
+        super().__init__(("127.0.0.1", port), _Handler)
+        self.site = site
+        # It goes in the path, because a cookie would go to every other port of a shared node.
+        self.token = secrets.token_urlsafe(24)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 60
+
+    def do_GET(self) -> None:
+        self._answer(self.server.site.reply)
+
+    def do_POST(self) -> None:
+        self._answer(self._take)
+
+    def _answer(self, reply_to: Callable[[str], Reply | None]) -> None:
+        given, _, address = self.path.partition("?")[0].removeprefix("/").partition("/")
+        if not secrets.compare_digest(given.encode(), self.server.token.encode()):
+            text = "Open the address that 'patchlight view' printed."
+            return self._send(_refusal(HTTPStatus.FORBIDDEN, text))
+        if self.path == f"/{given}":
+            return self._send(Reply(HTML, b"", HTTPStatus.FOUND), Location=f"/{given}/")
+        try:
+            reply = reply_to(address)
+        except FileNotFoundError:
+            reply = None
+        except PatchlightError as error:
+            text = str(error).replace(self.server.site.root, "")
+            reply = _refusal(HTTPStatus.INTERNAL_SERVER_ERROR, text)
+        except OSError as error:
+            text = f"The output folder cannot be used: {error.strerror}."
+            reply = _refusal(HTTPStatus.INSUFFICIENT_STORAGE, text)
+        self._send(reply or _refusal(HTTPStatus.NOT_FOUND, "This run has no such page."))
+
+    def _take(self, address: str) -> Reply | None:
+        if address != "entries":
+            return None
+        # Another site's page can send JSON only after asking, which is never answered.
+        is_own = self.headers["Origin"] in (None, f"http://{self.headers['Host']}")
+        if not is_own or self.headers.get_content_type() != JSON:
+            return _refusal(HTTPStatus.FORBIDDEN, "Only this viewer's own pages can save reviews.")
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal() or int(length) > LARGEST_REQUEST_BYTES:
+            limit = f"A request may have {LARGEST_REQUEST_BYTES // 10**6} MB."
+            return _refusal(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, limit)
+        try:
+            batch = Batch.model_validate_json(self.rfile.read(int(length)))
+        except ValueError:
+            return _refusal(HTTPStatus.BAD_REQUEST, "That is no review.")
+        self.server.site.take(batch)
+        return Reply(JSON, b"{}")
+
+    def _send(self, reply: Reply, **more: str) -> None:
+        headers = {"Content-Type": reply.kind, "Content-Length": str(len(reply.body))}
+        # A browser drops its requests for tiles that have left the screen.
+        with suppress(ConnectionError):
+            self.send_response(reply.status)
+            for name, value in (headers | _HEADERS | more).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(reply.body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Log nothing, because addresses hold the token."""
+
+
+def _refusal(status: HTTPStatus, text: str) -> Reply:
+    return Reply(TEXT, text.encode(errors="replace"), status)
+
+
+def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None) -> Viewer:
+    """Serve a folder's heatmaps over the slides at full resolution, for review.
+
+    Port 0 takes a free one.
+    """
+    output = OutputFolder(as_path(folder))
+    require_result(output.root)
+    outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
+    scored = (outcomes[name] for name in output.scored_slides() if name in outcomes)
+    if missing := sum(not Path(outcome.path).is_file() for outcome in scored):
+        log.warning(
+            "The files of %s are not found, so those show only their overview. Say where they are "
+            "with --slide-folder.",
+            count(missing, "slide"),
+        )
+    for caution in ReadersWork.read(output).left_out():
+        log.warning("%s", caution)
+    return Viewer(Site(output, outcomes, write_report), port)

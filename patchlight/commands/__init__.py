@@ -1,1 +1,0 @@
-"""One function for each command. These are the public API."""

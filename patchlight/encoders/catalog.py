@@ -1,0 +1,350 @@
+"""The encoders that have a name of their own, one record each, and their files on the hub."""
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from patchlight.errors import InputError, first_line
+from patchlight.own_code import is_own_code
+
+log = logging.getLogger(__name__)
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def cached_file(repository: str, names: Sequence[str], revision: str | None = None) -> Path | None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = [try_to_load_from_cache(repository, name, revision=revision) for name in names]
+    except (ValueError, OSError):
+        return None
+    return next((Path(path) for path in cached if isinstance(path, str)), None)
+
+
+def hub_file(
+    repository: str, names: Sequence[str], revision: str | None = None, gated: bool = False
+) -> Path:
+    """The first of these files that the repository has."""
+    if path := cached_file(repository, names, revision):
+        return path
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
+
+    if not names[0].endswith(".json"):
+        log.info("Downloading the weights of %s; later runs reuse them.", repository)
+    for name in names:
+        try:
+            return Path(hf_hub_download(repository, name, revision=revision))
+        except Exception as error:
+            is_absent = isinstance(error, EntryNotFoundError)
+            if not is_absent or isinstance(error, LocalEntryNotFoundError):
+                is_gated = gated or isinstance(error, GatedRepoError)
+                raise InputError(_failure(repository, error, is_gated)) from error
+    raise InputError(f"{repository} has no {' or '.join(names)}. Check the encoder's name.")
+
+
+def hub_folder(repository: str, names: Sequence[str], revision: str) -> Path:
+    """The folder with these files of a gated repository, and all of its Python modules."""
+    cached = [cached_file(repository, [name], revision) for name in names]
+    if all(cached) and cached[0]:
+        return cached[0].parent
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading the code and weights of %s; later runs reuse them.", repository)
+    try:
+        wanted = [*names, "*.py"]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+    except Exception as error:
+        raise InputError(_failure(repository, error, is_gated=True)) from error
+
+
+def _failure(repository: str, error: Exception, is_gated: bool) -> str:
+    access = (
+        "The model is gated: ask for access on its page at the Hugging Face hub, then log in with "
+        "'hf auth login' or set HF_TOKEN. "
+    )
+    return (
+        f"{repository} is not on this machine and could not be downloaded ({first_line(error)}). "
+        f"{access if is_gated else ''}For a node with no internet, run 'patchlight encoders "
+        "--download NAME' on one that has it, with HF_HOME set to a writable folder that both see."
+    )
+
+
+# "timm" is a timm model's own pooling, as it feeds its classifier, and "own" any other model's.
+Pooling = Literal["timm", "own", "stage3-mean", "cls", "cls+mean", "two scales"]
+Library = Literal["timm", "transformers", "conch", "conch-v1.5", "musk", "own code"]
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]
+
+DEFAULT_ENCODER = "resnet50-stage3"
+HUB_PREFIX = "hf-hub:"
+
+IMAGENET: Statistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+HALF: Statistics = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+BIOPTIMUS: Statistics = ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517))
+HIBOU: Statistics = ((0.7068, 0.5755, 0.722), (0.195, 0.2316, 0.1816))
+CLIP: Statistics = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+LUNIT: Statistics = ((0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464))
+
+
+@dataclass(frozen=True)
+class EncoderRecord:
+    """How to build one encoder.
+
+    Attributes:
+        architecture: Its name in the `library` that builds it.
+        repository: Where its weights are on the Hugging Face hub.
+        statistics: Mean and standard deviation. None takes timm's, which several ports have wrong.
+        arguments: For timm. `swiglu` stands for packed SwiGLU layers with SiLU, and `conv_stem`
+            for CTransPath's first layers.
+        input_px: The size to which patches are brought, if it takes only one.
+        resampling: How they are brought to it.
+        files: The names that its weights may have, if not the usual ones.
+        tried: Whether patchlight has been run with the real weights.
+    """
+
+    name: str
+    architecture: str
+    repository: str = ""
+    licence: str = ""
+    statistics: Statistics | None = None
+    pooling: Pooling = "timm"
+    arguments: dict[str, Any] = field(default_factory=dict)
+    dimensions: int | None = None
+    gated: bool = False
+    revision: str | None = None
+    library: Library = "timm"
+    input_px: int | None = None
+    resampling: Literal["bicubic", "bilinear"] = "bicubic"
+    files: tuple[str, ...] = WEIGHT_FILES
+    pathology: bool = True
+    tried: bool = False
+
+
+@dataclass(frozen=True)
+class EncoderIdentity:
+    """All that decides which numbers an encoder gives for a patch."""
+
+    encoder: str
+    weights_sha256: str
+    pooling: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    dimensions: int
+
+
+_NC_ND, _APACHE = "CC BY-NC-ND 4.0", "Apache-2.0"
+_SCALED = {"init_values": 1e-5}
+_VIRCHOW = {**_SCALED, "swiglu": True, "mlp_ratio": 5.3375}
+_UNI2_SIZE = {"embed_dim": 1536, "depth": 24, "num_heads": 24, "mlp_ratio": 2.66667 * 2}
+_UNI2 = {**_SCALED, **_UNI2_SIZE, "swiglu": True, "reg_tokens": 8, "no_embed_class": True}
+
+
+def _gated(
+    name: str, architecture: str, repository: str, licence: str, **rest: Any
+) -> EncoderRecord:
+    usual: dict[str, Any] = {"statistics": IMAGENET, "pooling": "cls", "gated": True}
+    return EncoderRecord(name, architecture, repository, licence, **usual | rest)
+
+
+def _kaiko(size: str, port: str, dimensions: int, architecture: str = "") -> EncoderRecord:
+    repository = f"1aurent/{port}.kaiko_ai_towards_large_pathology_fms"
+    licence = "Kaiko non-commercial"
+    return EncoderRecord(
+        f"kaiko-{size}", architecture or port, repository, licence, HALF, "cls", {}, dimensions
+    )
+
+
+def _lunit(patch: int) -> EncoderRecord:
+    port = f"vit_small_patch{patch}_224"
+    repository, licence = f"1aurent/{port}.lunit_dino", "Lunit non-commercial"
+    return EncoderRecord(f"lunit-s{patch}", port, repository, licence, LUNIT, "cls", {}, 384)
+
+
+def _phikon(name: str, architecture: str, dimensions: int) -> EncoderRecord:
+    rest: dict[str, Any] = {"dimensions": dimensions, "library": "transformers"}
+    return EncoderRecord(
+        name, architecture, f"owkin/{name}", "Owkin non-commercial", IMAGENET, "cls", **rest
+    )
+
+
+WITH_REGISTERS = "Dinov2WithRegistersModel"
+_OPTIMUS = "vit_giant_patch14_reg4_dinov2"
+# fmt: off
+_RECORDS = (
+    EncoderRecord(DEFAULT_ENCODER, "resnet50", "timm/resnet50.a1_in1k", _APACHE, IMAGENET,
+                  "stage3-mean", dimensions=1024, pathology=False, tried=True),
+    EncoderRecord("dinov2-s", "vit_small_patch14_dinov2", "facebook/dinov2-small", _APACHE,
+                  IMAGENET, "cls", dimensions=384, pathology=False, tried=True),
+    _gated("uni", "vit_large_patch16_224", "MahmoodLab/UNI", _NC_ND,
+           arguments=_SCALED, dimensions=1024),
+    _gated("uni2-h", "vit_giant_patch14_224", "MahmoodLab/UNI2-h", _NC_ND,
+           arguments=_UNI2, dimensions=1536),
+    _gated("virchow", "vit_huge_patch14_224", "paige-ai/Virchow", _APACHE,
+           arguments=_VIRCHOW, pooling="cls+mean", dimensions=2560),
+    _gated("virchow2", "vit_huge_patch14_224", "paige-ai/Virchow2", _NC_ND,
+           arguments={**_VIRCHOW, "reg_tokens": 4}, pooling="cls+mean", dimensions=2560),
+    _gated("h-optimus-0", _OPTIMUS, "bioptimus/H-optimus-0", _APACHE,
+           statistics=BIOPTIMUS, dimensions=1536),
+    _gated("h-optimus-1", _OPTIMUS, "bioptimus/H-optimus-1", _NC_ND,
+           statistics=BIOPTIMUS, dimensions=1536),
+    _gated("h0-mini", "vit_base_patch14_reg4_dinov2", "bioptimus/H0-mini", _NC_ND,
+           statistics=BIOPTIMUS, arguments={"swiglu": True, "mlp_ratio": 5.33334}, dimensions=768),
+    _gated("prov-gigapath", "vit_giant_patch14_dinov2", "prov-gigapath/prov-gigapath",
+           "Apache-2.0 with use terms", arguments={"patch_size": 16}, dimensions=1536),
+    _kaiko("s16", "vit_small_patch16_224", 384),
+    _kaiko("s8", "vit_small_patch8_224", 384),
+    _kaiko("b16", "vit_base_patch16_224", 768),
+    _kaiko("b8", "vit_base_patch8_224", 768),
+    _kaiko("l14", "vit_large_patch14_reg4_224", 1024, "vit_large_patch14_reg4_dinov2"),
+    _lunit(16),
+    _lunit(8),
+    EncoderRecord("midnight", "vit_giant_patch14_dinov2", "kaiko-ai/midnight", "MIT", HALF,
+                  "cls+mean", dimensions=3072, revision="adc6b15679c981cce6f9b018bbad09d16eeeda9f"),
+    _phikon("phikon", "ViTModel", 768),
+    _phikon("phikon-v2", "Dinov2Model", 1024),
+    _gated("hibou-b", WITH_REGISTERS, "histai/hibou-b", _APACHE,
+           statistics=HIBOU, dimensions=768, library="transformers"),
+    _gated("hibou-l", WITH_REGISTERS, "histai/hibou-L", _APACHE,
+           statistics=HIBOU, dimensions=1024, library="transformers"),
+    EncoderRecord("ctranspath", "swin_tiny_patch4_window7_224",
+                  "1aurent/swin_tiny_patch4_window7_224.CTransPath", "GPL-3.0", IMAGENET,
+                  arguments={"conv_stem": True}, dimensions=768, input_px=224),
+    _gated("conch", "conch_ViT-B-16", "MahmoodLab/conch", _NC_ND,
+           statistics=CLIP, pooling="own", dimensions=512, library="conch", input_px=448),
+    _gated("conch-v1.5", "vit_large_patch16_224", "MahmoodLab/conchv1_5", _NC_ND,
+           arguments=_SCALED, pooling="own", dimensions=768, library="conch-v1.5", input_px=448,
+           resampling="bilinear", files=("pytorch_model_vision.bin",)),
+    _gated("musk", "musk_large_patch16_384", "xiangjx/musk", _NC_ND,
+           statistics=HALF, dimensions=1024, library="musk", input_px=384),
+    _gated("musk-multiscale", "musk_large_patch16_384", "xiangjx/musk", _NC_ND,
+           statistics=HALF, pooling="two scales", dimensions=2048, library="musk", input_px=384),
+)
+# fmt: on
+PRESETS = {record.name: record for record in _RECORDS}
+
+
+def find_preset(name: str) -> EncoderRecord | None:
+    """The preset of this name or hub address. The hub's own settings for it may be wrong."""
+    addressed = (
+        r for r in _RECORDS if r.pathology and name.lower() == f"{HUB_PREFIX}{r.repository}".lower()
+    )
+    return PRESETS.get(name.lower()) or next(addressed, None)
+
+
+def preset_of_folder(folder: Path) -> EncoderRecord | None:
+    """The preset whose repository this is a copy of, as a clone or the hub's cache names it."""
+    names = {folder.name.lower(), *(part.lower() for part in folder.parts if "--" in part)}
+    for record in _RECORDS:
+        owner, name = record.repository.lower().split("/")
+        if record.pathology and names & {name, f"{owner}_{name}", f"models--{owner}--{name}"}:
+            return record
+    return None
+
+
+def split_local(name: str) -> tuple[str | None, Path | None]:
+    """Of "PATH" or "NAME=PATH", the name and the path. Any other name has no path."""
+    if name.startswith(HUB_PREFIX) or is_own_code(name):
+        return name, None
+    if named := re.fullmatch(r"([\w.-]+)=(.+)", name):
+        return named[1], Path(named[2]).expanduser()
+    is_path = re.search(r"[/\\]|^[.~]|\.(safetensors|bin|pth?)$", name)
+    return (None, Path(name).expanduser()) if is_path else (name, None)
+
+
+def preset_named_by(name: str) -> EncoderRecord | None:
+    """The preset that any way of naming an encoder means, as far as the name tells."""
+    known, path = split_local(name)
+    if path is not None and known is None:
+        return preset_of_folder(path) or preset_of_folder(path.parent)
+    return find_preset(str(known).partition("@")[0])
+
+
+def anchored(name: str, base: Path) -> str:
+    """The same encoder, named so that it is found from any working folder."""
+    known, path = split_local(name)
+    if path is None:
+        preset = find_preset(name)
+        return preset.name if preset else name
+    return f"{f'{known}=' if known else ''}{(base / path).absolute()}"
+
+
+def is_general_purpose(name: str) -> bool:
+    """Whether the encoder is known to have learned from photographs, as timm's own have."""
+    preset = find_preset(name)
+    if preset:
+        return not preset.pathology
+    return split_local(name)[1] is None and ":" not in name
+
+
+@dataclass(frozen=True)
+class SlideEncoderRecord:
+    """Where a slide encoder's code and weights are, and the patches that it was trained on.
+
+    Attributes:
+        revision: The commit of `repository` that is run, unless the user names another.
+        sources: The modules there that its vision part is built from.
+        needs: The settings that it takes no other value of.
+    """
+
+    name: str
+    repository: str
+    revision: str
+    sources: tuple[str, ...]
+    needs: dict[str, Any]
+
+
+_SLIDE_RECORDS = (
+    SlideEncoderRecord(
+        "titan",
+        "MahmoodLab/TITAN",
+        "dac6773d9961cfc75503440676ff157a2c6e8d2e",
+        ("configuration_titan", "vision_transformer"),
+        # It puts patches on a grid, and would add up those that overlap.
+        {"encoder": "conch-v1.5", "mpp": 0.5, "patch_size": 512, "overlap": 0.0},
+    ),
+    SlideEncoderRecord(
+        "prism",
+        "paige-ai/Prism",
+        "b5ef311e78a0811c71ecf618f6f7140e9ebb5fc6",
+        ("configuring_prism", "perceiver"),
+        {"encoder": "virchow", "mpp": 0.5, "patch_size": 224},
+    ),
+)
+SLIDE_PRESETS = {record.name: record for record in _SLIDE_RECORDS}
+
+
+@dataclass(frozen=True)
+class SlideEncoderName:
+    """What --slide-encoder says: PRESET, PRESET@REVISION, PRESET=FOLDER or MODULE:FUNCTION.
+
+    `label` is what the folder of its vectors is called.
+    """
+
+    label: str
+    record: SlideEncoderRecord | None = None
+    revision: str | None = None
+    folder: Path | None = None
+
+    @classmethod
+    def parse(cls, name: str) -> "SlideEncoderName":
+        if is_own_code(name):
+            return cls(name.replace(":", "."))
+        parts = re.fullmatch(r"(\w+)(?:@([\w./-]+)|=(.+))?", name)
+        if not parts or not (record := SLIDE_PRESETS.get(parts[1].lower())):
+            raise ValueError(
+                f"choose from {', '.join(SLIDE_PRESETS)}, perhaps with @REVISION or =FOLDER, or "
+                "give MODULE:FUNCTION"
+            )
+        return cls(record.name, record, parts[2], Path(parts[3]) if parts[3] else None)
+
+
+def anchored_slide_encoder(name: str, base: Path) -> str:
+    """The same slide encoder, named so that it is found from any working folder."""
+    preset, _, folder = name.partition("=")
+    return f"{preset}={(base / Path(folder).expanduser()).absolute()}" if folder else name

@@ -1,0 +1,43 @@
+"""From an encoder's name to one that is ready on a device."""
+
+import logging
+
+from patchlight.devices import resolve_devices
+from patchlight.encoders.catalog import EncoderIdentity
+from patchlight.encoders.cpu import CpuEncoder
+from patchlight.encoders.encoder import Encoder, Precision
+from patchlight.encoders.weights import find_weights
+
+log = logging.getLogger(__name__)
+
+
+def encoding_devices(device: str, precision: Precision) -> list[str]:
+    """The devices that encode. int8 is part of the recipe, and only a CPU gives its features."""
+    devices = resolve_devices(device)
+    if precision == "int8" and devices != ["cpu"]:
+        log.warning("int8 is encoded on the CPUs. To use the GPU, choose --precision auto.")
+        return ["cpu"]
+    return devices
+
+
+def load_encoder(
+    name: str,
+    size_px: int,
+    device: str,
+    cpus: int,
+    precision: Precision = "auto",
+    earlier: EncoderIdentity | None = None,
+) -> Encoder:
+    """`earlier` made the features with which the new ones will be used."""
+    weights = find_weights(name).as_in(earlier)
+    if device == "cpu":
+        return CpuEncoder(weights, size_px, cpus, precision)
+
+    import torch
+
+    from patchlight.encoders.gpu import GpuEncoder
+    from patchlight.encoders.network import build_network
+
+    # The CPUs belong to the readers.
+    torch.set_num_threads(1)
+    return GpuEncoder(*build_network(weights, size_px), device, precision)

@@ -1,0 +1,150 @@
+"""Encoders that timm does not build. Each is a module from normalised images to their features."""
+
+import inspect
+import math
+from importlib import import_module
+from pathlib import Path
+from typing import Any, cast
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from patchlight.encoders.catalog import EncoderRecord
+from patchlight.encoders.checkpoints import read_checkpoint, require_fit
+from patchlight.errors import InputError
+
+WIDTH, HEADS, PATCH_PX = 768, 8, 16
+TRAINED_SIDE = 14
+
+
+class ConchV15(nn.Module):
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        assert record.input_px is not None
+        with torch.device("meta"):
+            self.trunk: Any = timm.create_model(
+                record.architecture, num_classes=0, img_size=record.input_px, **record.arguments
+            )
+            self.attn_pool_contrast = _Pooler(cast(int, self.trunk.embed_dim))
+            self.ln_contrast = nn.LayerNorm(WIDTH)
+        tensors = read_checkpoint(path)
+        if (positions := tensors.get("trunk.pos_embed")) is not None:
+            tensors["trunk.pos_embed"] = _as_its_makers_resize(positions, record.input_px)
+        require_fit(*self.load_state_dict(tensors, strict=False, assign=True))
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.trunk.forward_features(images)
+        return self.ln_contrast(self.attn_pool_contrast(tokens))
+
+
+class _Pooler(nn.Module):
+    def __init__(self, token_width: int) -> None:
+        super().__init__()
+        self.query = nn.Parameter(torch.empty(1, WIDTH))
+        self.ln_q, self.ln_k = nn.LayerNorm(WIDTH), nn.LayerNorm(token_width)
+        self.to_q, self.to_out = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
+        self.to_kv = nn.Linear(token_width, 2 * WIDTH, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query = self.to_q(self.ln_q(self.query)).expand(tokens.shape[0], 1, WIDTH)
+        parts = (query, *self.to_kv(self.ln_k(tokens)).chunk(2, dim=-1))
+        by_head = (part.unflatten(-1, (HEADS, WIDTH // HEADS)).transpose(1, 2) for part in parts)
+        return self.to_out(functional.scaled_dot_product_attention(*by_head).flatten(1))
+
+
+def _as_its_makers_resize(positions: Tensor, input_px: int) -> Tensor:
+    """TRIDENT brings them to the grid of 224 px, and from there to the input's as DINO does."""
+    stored = math.isqrt(positions.shape[1] - 1)
+    grid = positions[:, 1:].unflatten(1, (stored, stored)).permute(0, 3, 1, 2)
+    grid = functional.interpolate(grid, TRAINED_SIDE, mode="bilinear")
+    scale = (input_px // PATCH_PX + 0.1) / TRAINED_SIDE
+    grid = functional.interpolate(grid, scale_factor=scale, mode="bicubic")
+    return torch.cat([positions[:, :1], grid.flatten(2).transpose(1, 2)], dim=1)
+
+
+class FromTransformers(nn.Module):
+    """The class token of a vision model, a CLIP's image embedding, or else its pooled output."""
+
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        transformers = _package(record, "transformers", 'pip install ".[transformers]"')
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        if record.architecture:
+            kind = getattr(transformers, record.architecture)
+            config = kind.config_class.from_json_file(path.with_name("config.json"))
+        else:
+            config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+            kind = transformers.MODEL_MAPPING[type(config)]
+        if getattr(config, "mask_ratio", 0):  # A masked autoencoder would hide most of the patch.
+            config.mask_ratio = 0.0
+        self.model, loading = kind.from_pretrained(
+            None, config=config, state_dict=read_checkpoint(path), output_loading_info=True
+        )
+        require_fit(loading["missing_keys"], loading["unexpected_keys"])
+        self._has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
+        self._method = "get_image_features" if hasattr(kind, "get_image_features") else "forward"
+        accepted = inspect.signature(getattr(kind, self._method)).parameters
+        self._options = dict.fromkeys(accepted.keys() & {"interpolate_pos_encoding"}, True)
+        if not self._has_class_token and any("pooler" in name for name in loading["missing_keys"]):
+            raise ValueError("it has neither a class token nor trained pooling")
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = getattr(self.model, self._method)(pixel_values=images, **self._options)
+        if self._has_class_token:
+            return output.last_hidden_state[:, 0]
+        return output.pooler_output.flatten(1)
+
+
+class Conch(nn.Module):
+    """CONCH's attention pooling, before the projection that serves only to match it with text."""
+
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        conch = _package(record, "conch.open_clip_custom", "install mahmoodlab/CONCH from GitHub")
+        # Read here first, since its own loader neither refuses code nor says what is missing.
+        stored = read_checkpoint(path)
+        self.visual = conch.create_model_from_pretrained(record.architecture, str(path))[0].visual
+        require_fit({f"visual.{name}" for name in self.visual.state_dict()} - stored.keys(), ())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.visual.forward_no_head(images, normalize=False)
+
+
+class Musk(nn.Module):
+    """MUSK's class token, with no head and no normalising, at one scale or at two."""
+
+    def __init__(self, record: EncoderRecord, path: Path) -> None:
+        super().__init__()
+        # Importing it makes the architecture known to timm.
+        remedy = "install lilab-stanford/MUSK from GitHub, and fairscale and einops"
+        _package(record, "musk.modeling", remedy)
+        self._has_two_scales = record.pooling == "two scales"
+        self.model = timm.create_model(record.architecture)
+        loading = self.model.load_state_dict(read_checkpoint(path), strict=False, assign=True)
+        require_fit(loading.missing_keys, ())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model(
+            image=images, with_head=False, out_norm=False, ms_aug=self._has_two_scales
+        )[0]
+
+
+OTHER_BACKBONES = {
+    "transformers": FromTransformers,
+    "conch": Conch,
+    "conch-v1.5": ConchV15,
+    "musk": Musk,
+}
+
+
+def _package(record: EncoderRecord, module: str, remedy: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"The encoder {record.name} needs a package that is not here ({error}). To add it, "
+            f"{remedy}."
+        ) from error

@@ -1,0 +1,423 @@
+"""`calibrate`: a saved model, for another operating point, prevalence or lab."""
+
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from patchlight.cautions import CautionKind
+from patchlight.cohort.cohort import Cohort, new_covariates
+from patchlight.cohort.columns import columns_text
+from patchlight.cohort.labels import Labels
+from patchlight.cohort.slide_files import find_slides
+from patchlight.concurrency import Progress, silent
+from patchlight.devices import resolve_devices, use_cpus
+from patchlight.errors import InputError
+from patchlight.features.feature_set import (
+    FeatureSet,
+    find_features,
+    holds_features,
+)
+from patchlight.features.geometry import with_geometry
+from patchlight.pipeline.arguments import (
+    as_path,
+    read_truth,
+    require_named_encoder,
+    slide_batch,
+    stopping_on_disk_errors,
+    writable_folder,
+)
+from patchlight.pipeline.evaluation.labelled import check_maps, relabelled
+from patchlight.pipeline.keywords import AnyPath, AnyTable, CalibrateKeywords
+from patchlight.pipeline.predict import require_recipe_of, settings_of_model
+from patchlight.pipeline.prediction.outputs import raw_outputs
+from patchlight.pipeline.prediction.plan import require_regions, require_roi_option
+from patchlight.pipeline.result import Result, summarise
+from patchlight.release import VERSION
+from patchlight.report.cautions import result_cautions
+from patchlight.settings import AIMS, Settings
+from patchlight.store.folder import OutputFolder, check_writable
+from patchlight.store.metrics import Metrics
+from patchlight.store.model_info import BASELINE, ModelInfo, find_model, save_model
+from patchlight.store.predictions import BagPrediction, SlidePrediction, by_patient
+from patchlight.store.recipe import Origin, require_origin
+from patchlight.store.records import digest
+from patchlight.store.result import stored_predictions
+from patchlight.tasks.base import HeldOut, Task
+from patchlight.tasks.calibration import (
+    FEWEST_PATIENTS,
+    PREVALENCE,
+    Sample,
+    moved_to,
+    prevalence_of,
+    softmax,
+    with_prevalence,
+    with_sets,
+)
+from patchlight.tasks.catalog import task_of
+from patchlight.text import listing
+
+log = logging.getLogger(__name__)
+
+
+def at_operating_point(
+    info: ModelInfo, task: Task, held_out: Iterable[SlidePrediction]
+) -> ModelInfo:
+    """The model with the thresholds that `train` would have given it for the task's aim."""
+    aimed = {
+        name: task.aimed(
+            info.calibrations[name], HeldOut(each.outputs, each.labels, len(each.labels))
+        )
+        for name, each in _samples(info, task, held_out).items()
+    }
+    return info.recalibrated(aimed)
+
+
+def stating_prevalence(
+    info: ModelInfo, task: Task, held_out: Collection[SlidePrediction]
+) -> ModelInfo:
+    """A classifier's description with its prevalence, if that can be found. Early ones lack it."""
+    own = info.calibration
+    if PREVALENCE in own.parameters or not task.display.tissue_classes():
+        return info
+    if not own.offset:  # Its probabilities take all classes to be equally common.
+        shares = np.ones(len(task.outputs))
+    elif held_out:
+        labels = task.targets([str(slides[0].label) for _, slides in _bags(held_out)])
+        shares = np.bincount(labels, minlength=len(task.outputs)).clip(min=0.5)
+    elif task.has_threshold and not info.aim:  # This threshold estimates the prevalence.
+        shares = np.array([1 - own.threshold, own.threshold])
+    elif not task.background:  # Its network has next to no bias of its own to be offset.
+        shares = softmax(own.offset)
+    else:
+        return info
+    shares = shares / shares.sum()
+    stated = {name: with_prevalence(each, shares) for name, each in info.calibrations.items()}
+    return info.recalibrated(stated)
+
+
+def at_prevalence(
+    info: ModelInfo, task: Task, share: float | None, held_out: Collection[SlidePrediction]
+) -> ModelInfo:
+    """The model for a population of which this share is positive, if one is given.
+
+    Its prediction sets are fitted again, if there are held-out predictions.
+    """
+    if share is None:
+        return info
+    shares = _class_shares(task, prevalence_of(info.calibration), share)
+    if np.allclose(shares, prevalence_of(info.calibration)):
+        return info
+    samples, moved = _samples(info, task, held_out), {}
+    for name, earlier in info.calibrations.items():
+        moved[name] = moved_to(earlier, shares)
+        if task.aim and task.aim.measure == "threshold":  # The user chose that very probability.
+            moved[name] = moved[name].model_copy(update={"threshold": earlier.threshold})
+        if held_out and earlier.least_probability is not None:
+            moved[name] = with_sets(moved[name], samples[name], info.coverage)
+    return info.recalibrated(moved)
+
+
+def require_positives(task: Task) -> None:
+    """Refuse --prevalence where one number does not say how common each class is."""
+    if not (task.display.tissue_classes() and (task.has_threshold or task.background)):
+        raise InputError(
+            "In 'calibrate', --prevalence is for a classification with two classes, or with a "
+            "background, where it is the share of all other classes. Leave it out."
+        )
+
+
+def _class_shares(task: Task, earlier: NDArray, share: float) -> NDArray:
+    """Of more than two classes, all but the background are positive, and keep their proportions."""
+    classes = np.array(task.outputs)
+    is_positive = classes != task.background
+    if task.has_threshold:
+        is_positive = classes == (task.positive or classes[1])
+    return np.where(is_positive, share * earlier / earlier[is_positive].sum(), 1 - share)
+
+
+def _bags(held_out: Iterable[SlidePrediction]) -> list[tuple[BagPrediction, list[SlidePrediction]]]:
+    """The bags as training made them, each with its prediction and its slides."""
+    bags: list[tuple[BagPrediction, list[SlidePrediction]]] = []
+    for slides in by_patient(p for p in held_out if p.label).values():
+        is_one_bag = len({slide.label for slide in slides}) == 1
+        bags += (
+            [(slides[0].of_patient, slides)] if is_one_bag else [(s.of_slide, [s]) for s in slides]
+        )
+    return bags
+
+
+def _samples(info: ModelInfo, task: Task, held_out: Iterable[SlidePrediction]) -> dict[str, Sample]:
+    """Each of the models' raw outputs for the held-out bags, by the name of its calibration."""
+    bags = _bags(held_out)
+    image, baseline = np.zeros((2, len(bags), len(task.outputs)))
+    for row, (call, slides) in enumerate(bags):
+        fold = info.fitted_for(slides[0].fold)
+        image[row] = fold.calibration.undo(call.of_image.logits)
+        if BASELINE in fold.other_calibrations:
+            baseline[row] = fold.other_calibrations[BASELINE].undo(call.others[BASELINE].logits)
+    outputs = raw_outputs(
+        info, image, baseline, [[s.covariates for s in slides] for _, slides in bags]
+    )
+    targets = task.targets([str(slides[0].label) for _, slides in bags])
+    patients = np.array([slides[0].patient for _, slides in bags])
+    return {name: Sample(outputs[name], targets, patients) for name in outputs}
+
+
+def derived(info: ModelInfo, task: Task) -> ModelInfo:
+    """A changed description, as that of a model of its own."""
+    about = {"patchlight_version": VERSION, "parent_id": info.model_id, "aim": task.aim}
+    return info.model_copy(update=about).identified()
+
+
+@stopping_on_disk_errors()
+def calibrate(
+    model: AnyPath,
+    slides: AnyPath | None = None,
+    *,
+    labels: AnyTable | None = None,
+    out: AnyPath,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[CalibrateKeywords],
+) -> Result:
+    """Make a model with the same weights, for another operating point, prevalence or lab.
+
+    With `slides` and their `labels`, its predictions, false-alarm rates and novelty are each fitted
+    again if the slides show a shift. The probabilities keep the training cohort's prevalence,
+    unless `prevalence` is given. With no slides, the training's held-out predictions set the
+    threshold.
+    """
+    (model_folder, info), folder = find_model(as_path(model)), OutputFolder(as_path(out))
+    extracted = OutputFolder(folder.root / "calibration")
+    resolved = settings_of_model(info, CalibrateKeywords, settings, config, extracted)
+    task, weights = task_of(info).aiming(resolved), info.read_weights(model_folder)
+    if task.display.tissue_classes() and task.showing(resolved.positive).positive != task.positive:
+        raise InputError(
+            f"This model's positive class is '{task.positive}', and it stays so. Leave --positive "
+            "out: the other class's sensitivity is this one's --specificity."
+        )
+    if resolved.prevalence:
+        require_positives(task)
+    _check_out(folder, model_folder)
+    result = summarise(folder.root, ())
+    held_out = _out_of_fold(OutputFolder(model_folder.parent), info)
+    given = stating_prevalence(info, task, held_out)
+    fitted = at_prevalence(given, task, resolved.prevalence, held_out)
+    if slides is None:
+        fitted = _aimed(fitted, task, held_out, labels, resolved)
+    elif labels is None:
+        raise InputError("Give the slides' labels with --labels.")
+    else:
+        info.require_named(resolved.model_class)
+        if not holds_features(source := as_path(slides)):
+            require_named_encoder(resolved, settings, config)
+        features, table = _lab(source, labels, info, extracted, resolved, progress)
+        fitted, features = _for_lab(model_folder, fitted, task, features, table, resolved, progress)
+        result = summarise(folder.root, features.outcomes.values())
+    is_unchanged = fitted == given
+    fitted = derived(info if is_unchanged else fitted, task)
+    if folder.model.exists() and not resolved.overwrite and find_model(folder.model)[1] != fitted:
+        raise InputError(
+            f"{folder.root} holds another calibration. Choose another folder with --out, or "
+            "replace it with --overwrite."
+        )
+    save_model(folder.model, fitted, weights)
+    _tell(fitted, is_unchanged, resolved.prevalence)
+    metrics = Metrics(model_id=fitted.model_id)
+    cautions = result_cautions(metrics, fitted)
+    if info.deciding.least_probability is not None and fitted.deciding.least_probability is None:
+        cautions.append(CautionKind.NO_PREDICTION_SETS(needed=FEWEST_PATIENTS))
+    return replace(result, metrics=metrics.cautioned(cautions).document())
+
+
+def _tell(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None) -> None:
+    if is_unchanged:
+        log.info("Nothing has to change, so the saved model predicts just as the given one does.")
+    if prevalence:
+        log.info("The probabilities are for a prevalence of %g%%.", 100 * prevalence)
+    if fitted.aim:
+        thresholds = fitted.deciding.parameters.get("thresholds", [fitted.deciding.threshold])
+        log.info(
+            "For %s, model %s calls from %s.",
+            fitted.aim,
+            fitted.model_id,
+            listing(f"{t:.3g}" for t in thresholds),
+        )
+
+
+def _is_aimed(settings: Settings) -> bool:
+    return any(getattr(settings, name) for name in AIMS)
+
+
+def _out_of_fold(training: OutputFolder, info: ModelInfo) -> list[SlidePrediction]:
+    """The predictions beside the model, unless they are of a test part that was kept apart."""
+    if info.calibrated_on != "test":
+        return []
+    stored = stored_predictions(training).values()
+    return [p for p in stored if p.fold and p.model_id == info.model_id]
+
+
+def _aimed(
+    info: ModelInfo,
+    task: Task,
+    held_out: list[SlidePrediction],
+    labels: AnyTable | None,
+    settings: Settings,
+) -> ModelInfo:
+    """The model at the operating point that is asked for, set on its own held-out predictions."""
+    if not _is_aimed(settings):
+        if settings.prevalence:
+            return info
+        raise InputError(
+            "Give --sensitivity, --specificity, --threshold or --prevalence; or another lab's "
+            "slides, with --labels."
+        )
+    if settings.threshold:
+        return at_operating_point(info, task, [])
+    if info.calibrated_on != "test":
+        raise InputError(
+            "This model was tested on a part that was kept apart, and a threshold must not be "
+            "chosen on that. Give the option to 'patchlight train', or give other labelled "
+            "slides here."
+        )
+    if not held_out:
+        raise InputError(
+            "This model has no held-out predictions beside it. Give the whole output folder of "
+            "'patchlight train', or some labelled slides."
+        )
+    if labels is not None:
+        stored = {prediction.slide: prediction for prediction in held_out}
+        table = read_truth(labels, stored, settings, info, predictions=stored)
+        held_out = relabelled(stored, task.truth(table, table.rows), table)
+    return at_operating_point(info, task, held_out)
+
+
+def _lab(
+    source: Path,
+    labels: AnyTable,
+    info: ModelInfo,
+    extracted: OutputFolder,
+    settings: Settings,
+    progress: Progress,
+) -> tuple[FeatureSet, Labels]:
+    """The features of the lab's labelled slides, and its table."""
+    if holds_features(source):
+        features = find_features(source)
+    else:
+        features = _extracted(source, labels, info, extracted, settings, progress)
+    table = read_truth(labels, features.outcomes, settings, info, with_covariates=True)
+    return with_geometry(_usable(features, table, info), table, settings, info.origin), table
+
+
+def _for_lab(
+    model_folder: Path,
+    info: ModelInfo,
+    task: Task,
+    features: FeatureSet,
+    table: Labels,
+    settings: Settings,
+    progress: Progress,
+) -> tuple[ModelInfo, FeatureSet]:
+    """The model for the lab, and the features that could be read."""
+    # Imported only now, so that a refusal does not wait for torch.
+    from patchlight.features.bag_store import BagStore
+    from patchlight.pipeline.prediction.new_lab import for_lab
+    from patchlight.pipeline.prediction.predictor import SavedModel
+
+    features = _unseen(features, table, info)
+    bags = BagStore(features, features.files, info.needs_positions, progress)
+    features = features.with_failures(bags.damaged)
+    rows, columns = task.truth(table, features.files)
+    log.info("%s", columns_text(columns))
+    cohort = Cohort(rows, task.outputs, {slide: str(row.label) for slide, row in rows.items()})
+    covariates = new_covariates(table, rows, info)[0]
+    with use_cpus(settings.workers):
+        saved = SavedModel.load(model_folder, info, resolve_devices(settings.local_device)[0])
+        fitted, seen = for_lab(saved, task, cohort, features, bags, covariates, _is_aimed(settings))
+    rates = fitted.calibration.false_alarms
+    check = check_maps([glance.judged(rates) for glance in seen])
+    # So few slides can raise the caution about the map, but cannot clear it.
+    if check and not check.tells_apart and rates != info.calibration.false_alarms:
+        fitted = fitted.model_copy(update={"map_check": check})
+    return fitted, features
+
+
+def _check_out(folder: OutputFolder, model_folder: Path) -> None:
+    is_source = model_folder.resolve() in (folder.model.resolve(), folder.root.resolve())
+    is_trained = folder.model.exists() and not find_model(folder.model)[1].parent_id
+    if folder.is_ours() or is_source or is_trained:
+        raise InputError(
+            f"{folder.root} holds a result or a trained model. Choose another folder with --out."
+        )
+    check_writable(folder.root)
+
+
+def _extracted(
+    source: Path,
+    labels: AnyTable,
+    info: ModelInfo,
+    folder: OutputFolder,
+    settings: Settings,
+    progress: Progress,
+) -> FeatureSet:
+    """The features of the slides that the table lists, made as the model's own were."""
+    recipe, listed = require_recipe_of(info), settings.model_copy(update={"only_listed": True})
+    require_roi_option(info, settings)
+    table = read_truth(labels, find_slides(source), settings, info)
+    task_of(info).truth(table, table.rows)
+    batch = slide_batch(
+        source,
+        labels,
+        writable_folder(folder.root),
+        listed,
+        progress,
+        trained_classes=info.roi_classes,
+    )
+    outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
+    return batch.features(outcomes)
+
+
+def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
+    """The labelled slides."""
+    labelled = features.only(list(table.labelled(features.outcomes)))
+    if not labelled.files:
+        raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
+    _check_origin(info, labelled.origin())
+    require_regions(info, labelled)
+    return labelled
+
+
+def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
+    """The slides of new patients.
+
+    On its training patients the model is too sure and too often right, which would hide a shift.
+    """
+    patient_of = {slide: table.rows[slide].patient for slide in features.files}
+    known = {
+        patient
+        for slide, patient in patient_of.items()
+        if info.was_trained_on(patient)
+        or digest(features.files[slide].slide_id) in info.training_slides
+    }
+    seen = [slide for slide, patient in patient_of.items() if patient in known]
+    if not seen:
+        return features
+    why = (
+        f"The model was fitted on {len(seen):,} of these slides, or on patients with the "
+        f"same ids: {listing(seen)}."
+    )
+    remedy = "If these are other people, give them other ids in the table."
+    if len(seen) == len(patient_of):
+        raise InputError(f"{why} Give slides that it has not seen. {remedy}")
+    log.warning("%s They were left out. %s", why, remedy)
+    return features.only([slide for slide in features.outcomes if slide not in seen])
+
+
+def _check_origin(info: ModelInfo, origin: Origin) -> None:
+    remedy = "Give features, or an --encoder, of the model's recipe."
+    require_origin(info.origin, origin, "The model", remedy)

@@ -1,0 +1,194 @@
+"""`check`: every problem that `run` would meet, from headers alone."""
+
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar, Unpack
+
+from patchlight.cohort.columns import LabelRow
+from patchlight.cohort.labels import Labels, read_labels
+from patchlight.cohort.slide_files import (
+    name_clashes,
+    named_slides,
+)
+from patchlight.cohort.tables import TableSource
+from patchlight.concurrency import Progress, silent
+from patchlight.errors import InputError
+from patchlight.pipeline.arguments import (
+    as_path,
+    as_table,
+    encoders_for,
+    passed_over_slides,
+    require_table,
+    settings_for,
+)
+from patchlight.pipeline.evaluation.confounders import site_cautions
+from patchlight.pipeline.extraction.batch import SlideBatch
+from patchlight.pipeline.extraction.estimate import estimate_extraction
+from patchlight.pipeline.extraction.plan import check_drawn_files
+from patchlight.pipeline.extraction.supervisor import Setup
+from patchlight.pipeline.keywords import AnyPath, AnyTable, RunKeywords
+from patchlight.pipeline.training.annotations import check_marks
+from patchlight.pipeline.training.request import Request, check_model, describe_model
+from patchlight.settings import Settings
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome, file_notes, quality_cautions
+from patchlight.text import count, listing
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """What `run` would meet. Each text has its remedy.
+
+    Attributes:
+        slides: How many were found.
+        refusals: Problems that would stop `run`.
+        failed: For each slide that would fail, the reason.
+        notes: What would go through, but should be known.
+    """
+
+    slides: int
+    refusals: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def check(
+    slides: AnyPath,
+    *,
+    labels: AnyTable | None = None,
+    estimate: bool = False,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[RunKeywords],
+) -> CheckReport:
+    """Find every problem with slides and their table at once, from headers alone.
+
+    An encoder, precision or device that is named is also tried. With `estimate`, a few slides are
+    tiled and encoded, and a note gives the hours and the disk.
+    """
+    require_table(labels, settings)
+    resolved = settings_for(RunKeywords, settings, config)
+    table = None if labels is None else as_table(labels)
+    report = check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
+    # Left alone, these work anywhere, and trying them would only cost a download.
+    if resolved.model_dump(
+        include={"encoder", "slide_encoder", "precision", "device", "engine"}, exclude_defaults=True
+    ):
+        _attempt(report, lambda: _try_encoder(resolved))
+    return report
+
+
+def _try_encoder(settings: Settings) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(folder=Path(scratch), settings=settings, step="encode", earlier=None)
+        (workers := encoders_for(settings)(setup)).close()
+    if settings.slide_encoder and workers.ready.recipe:
+        from patchlight.pipeline.extraction.vectors import VectorJob
+
+        VectorJob(settings).recipe_after(workers.ready.recipe)
+
+
+def check_inputs(
+    source: Path,
+    labels: TableSource | None,
+    settings: Settings,
+    progress: Progress,
+    need_labels: bool = True,
+    estimate: bool = False,
+) -> CheckReport:
+    named, notes = named_slides(source)
+    report = CheckReport(len(named), refusals=name_clashes(named), notes=notes)
+    table = (
+        None if labels is None else _read_table(report, labels, dict(named), settings, need_labels)
+    )
+    _attempt(report, lambda: check_model(settings))
+    left_out = _attempt(report, lambda: passed_over_slides(dict(named), table, settings)) or ()
+    paths = {slide: path for slide, path in named if slide not in left_out}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = OutputFolder(Path(scratch))
+        _attempt(report, lambda: check_drawn_files(folder, dict(named), settings))
+        batch = SlideBatch(folder, paths, table, settings, progress)
+        outcomes = _attempt(report, batch.read_headers) or {}
+        report.failed.update({s: o.reason for s, o in outcomes.items() if o.status == "failed"})
+        passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
+        _note_slides(report, passed, table.rows if table else {})
+        if table and table.target and outcomes:
+            _attempt(
+                report, lambda: _check_cohort(report, Request(folder, table, settings), passed)
+            )
+    if estimate and passed:
+        usable = {slide: Path(header.path) for slide, header in passed.items()}
+        if note := _attempt(report, lambda: estimate_extraction(usable, table, settings, progress)):
+            report.notes.append(note)
+    return report
+
+
+def _attempt(report: CheckReport, step: Callable[[], Value]) -> Value | None:
+    try:
+        return step()
+    except InputError as error:
+        problems = re.split(r"\n(?! )", str(error))  # An indented line goes on with a problem.
+        report.refusals.extend([s for s in problems if s not in report.refusals])
+        return None
+
+
+def _read_table(
+    report: CheckReport,
+    path: TableSource,
+    slides: Mapping[str, Path],
+    settings: Settings,
+    need_labels: bool,
+) -> Labels | None:
+    """The label table. If its labels are refused, its scales and exclusions still serve."""
+    table = _attempt(report, lambda: read_labels(path, slides, settings, need_labels=need_labels))
+    ignored = CheckReport(0)
+    table = table or _attempt(
+        ignored, lambda: read_labels(path, slides, settings, need_labels=False)
+    )
+    report.notes.extend(table.notes if table else [])
+    return table
+
+
+def _note_slides(
+    report: CheckReport, headers: Mapping[str, Outcome], rows: Mapping[str, LabelRow]
+) -> None:
+    copies = defaultdict(list)
+    for name, header in headers.items():
+        copies[header.inputs.fingerprint if header.inputs else name].append(name)
+    for names in (names for names in copies.values() if len(names) > 1):
+        fact = f"The slides {listing(names)} are copies of one file"
+        if len({rows[name].patient for name in names if name in rows and rows[name].label}) > 1:
+            report.refusals.append(f"{fact} under different patients. Exclude all but one.")
+        else:
+            report.notes.append(f"{fact}.")
+    report.notes.extend(map(str, quality_cautions(headers.values())))
+    report.notes.extend(file_notes(headers.values()))
+    if headers:
+        scales = sorted({float(f"{header.mpp:.3g}") for header in headers.values()})
+        report.notes.append(f"Scales in µm per pixel: {listing(scales, 12)}.")
+
+
+def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, Outcome]) -> None:
+    """What `run` checks of the whole table, and then of the slides that can be used."""
+    request.check()
+    try:
+        task, cohort = request.read(headers)
+        request.splits(cohort)
+        report.notes.extend(request.describe(task, cohort, headers))
+        report.notes.append(describe_model(task, request.settings))
+        report.notes.extend(check_marks(task, cohort.rows, request.settings))
+        report.notes.extend(
+            map(str, site_cautions(task, cohort, request.labels.site, request.settings))
+        )
+    except InputError as error:
+        consequence = f" {error}" if headers else ""
+        raise InputError(
+            f"Only {len(headers):,} of {count(report.slides, 'slide')} can be used, which is too "
+            f"few to train on. Mend those that failed.{consequence}"
+        ) from error

@@ -1,0 +1,169 @@
+"""`submit`: extraction and training, or prediction, as Slurm jobs."""
+
+import logging
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+from patchlight.atomic import write_text
+from patchlight.cluster.slurm import SlurmPlan, require_sbatch, submit_jobs
+from patchlight.cohort.labels import read_labels
+from patchlight.cohort.slide_files import find_slides
+from patchlight.cohort.tables import TableSource, frame_text
+from patchlight.concurrency import Progress, silent
+from patchlight.encoders.catalog import SlideEncoderName
+from patchlight.encoders.weights import find_makers_files, find_weights
+from patchlight.errors import InputError
+from patchlight.own_code import import_own_code
+from patchlight.pipeline.arguments import (
+    as_path,
+    as_table,
+    passed_over_slides,
+    require_named_encoder,
+    require_table,
+    settings_for,
+    stopping_on_disk_errors,
+    writable_folder,
+)
+from patchlight.pipeline.check import check_inputs
+from patchlight.pipeline.extraction.batch import stored_recipe
+from patchlight.pipeline.keywords import AnyPath, AnyTable, SubmitKeywords
+from patchlight.pipeline.predict import PredictionJob, require_recipe_of, settings_of_model
+from patchlight.pipeline.prediction.plan import require_roi_option
+from patchlight.pipeline.training.request import Request
+from patchlight.settings import Settings
+from patchlight.store.config import write_stage_config
+from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import find_model
+from patchlight.store.outcomes import add_to_manifest
+from patchlight.store.recipe import Origin, Recipe
+
+log = logging.getLogger(__name__)
+
+# An estimate: CUDA's libraries, the patches read ahead, and one slide's features.
+WORKER_GB = 3
+
+
+@dataclass(frozen=True)
+class Submission:
+    """The script that queues the jobs, the array's size, and the jobs' ids if they are queued."""
+
+    script: Path
+    tasks: int
+    job_ids: list[str]
+
+
+@stopping_on_disk_errors()
+def submit(
+    slides: AnyPath,
+    *,
+    out: AnyPath,
+    labels: AnyTable | None = None,
+    predict: AnyPath | None = None,
+    dry_run: bool = False,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Unpack[SubmitKeywords],
+) -> Submission:
+    """Queue extraction as a Slurm job array and, if there are labels, training after it.
+
+    With `predict`, which is a model's folder, the array predicts and nothing is trained.
+    """
+    folder = writable_folder(out)
+    require_table(labels, settings)
+    model, info = (None, None) if predict is None else find_model(as_path(predict).absolute())
+    if info is None:
+        resolved = settings_for(SubmitKeywords, settings, config, folder)
+    else:
+        resolved = settings_of_model(info, SubmitKeywords, settings, config, folder)
+    require_named_encoder(resolved, settings, config)
+    source, table = as_path(slides).absolute(), None if labels is None else as_table(labels)
+    if not dry_run:
+        require_sbatch()
+    if resolved.image and not resolved.image.exists():
+        raise InputError(f"The image {resolved.image} does not exist. Check --image.")
+    paths = find_slides(source)
+    rows = read_labels(table, paths, resolved, need_labels=False) if table is not None else None
+    trains = info is None and rows is not None and bool(rows.target or resolved.target)
+    _check_slides(source, table, resolved, progress, trains)
+    if table is not None and trains:
+        labelled = read_labels(table, paths, resolved, need_labels=True)
+        Request(folder, labelled, resolved).check()
+    elif model and info:
+        job = PredictionJob(folder, model, info, rows, resolved, progress)
+        job.check()
+        require_roi_option(info, resolved)
+        job.check_origin(Origin.of(require_recipe_of(info).model_copy(update=resolved.pixels())))
+    elif rows:
+        log.warning("%s has no 'label' column, so nothing is trained. See --target.", rows.source)
+    _fetch_slide_encoder(resolved.slide_encoder)
+    _check_encoder(folder, resolved, info.origin.recipe if info else None)
+
+    write_stage_config(folder, resolved)
+    passed_over = passed_over_slides(paths, rows, resolved)
+    paths = {slide: path for slide, path in paths.items() if slide not in passed_over}
+    add_to_manifest(folder, paths)
+    plan = SlurmPlan(
+        source,
+        paths.values(),
+        _as_file(table, folder),
+        trains,
+        folder.root.absolute(),
+        resolved,
+        model,
+    )
+    script = plan.write()
+    return Submission(script, plan.tasks, [] if dry_run else submit_jobs(script))
+
+
+def _as_file(table: TableSource | None, folder: OutputFolder) -> Path | None:
+    """A place at which the jobs find the table."""
+    if table is None or isinstance(table, Path):
+        return table and table.absolute()
+    write_text(path := folder.root.absolute() / "slurm" / "labels.csv", frame_text(table))
+    return path
+
+
+def _check_slides(
+    source: Path, labels: TableSource | None, settings: Settings, progress: Progress, trains: bool
+) -> None:
+    report = check_inputs(source, labels, settings, progress, need_labels=trains)
+    problems = [f"{slide} will fail: {reason}" for slide, reason in report.failed.items()]
+    if report.refusals or len(report.failed) == report.slides:
+        raise InputError("\n".join([*report.refusals, *problems[:10], "Nothing is queued."]))
+    for text in (*report.notes, *problems):
+        log.warning("%s", text)
+
+
+def _fetch_slide_encoder(name: str | None) -> None:
+    if name and (parsed := SlideEncoderName.parse(name)).record:
+        find_makers_files(parsed)
+    elif name:
+        import_own_code("--slide-encoder", name)
+
+
+def _check_encoder(folder: OutputFolder, settings: Settings, trained_on: Recipe | None) -> None:
+    """Fetch the weights, since nodes often have no internet, and refuse another recipe."""
+    recipe, weights = stored_recipe(folder, settings) or trained_on, find_weights(settings.encoder)
+    if settings.precision == "int8" and settings.gpus:
+        raise InputError("int8 is encoded on CPUs. Add --gpus 0, or choose --precision auto.")
+    if weights.path is None:  # A user's own code says what it is only when it runs.
+        import_own_code("--encoder", settings.encoder)
+        return
+    pooling = weights.as_in(recipe.identity if recipe else None).record.pooling
+    if recipe and (recipe.weights_sha256, recipe.pooling) != (weights.sha256, pooling):
+        holder = "The model" if recipe is trained_on else folder.root
+        raise InputError(
+            f"{holder} has another recipe: its encoder is {recipe.encoder}, with other weights or "
+            f"pooling than {settings.encoder}. Give that encoder, or another folder with --out."
+        )
+    needed_gb = math.ceil(weights.path.stat().st_size / 2**30 + WORKER_GB * max(1, settings.gpus))
+    if 0 < _gigabytes(settings.memory) < needed_gb:
+        log.warning("This encoder may need --memory %dG, and not %s.", needed_gb, settings.memory)
+
+
+def _gigabytes(memory: str) -> float:
+    """Of Slurm's way to write memory, in which a bare number is megabytes."""
+    unit = "M" if memory.isdecimal() else memory[-1]
+    return int(memory.rstrip("KMGT")) * 1024.0 ** ("KMGT".index(unit) - 2)

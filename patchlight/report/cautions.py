@@ -1,0 +1,270 @@
+"""Finding the cautions of a result: of its slides, its model and its figures."""
+
+import logging
+from collections.abc import Collection, Iterable, Iterator
+
+from patchlight.addons.review.log import ReadersWork
+from patchlight.cautions import (
+    CAUTIONS_LOGGER,
+    Caution,
+    CautionKind,
+    most_serious_first,
+    named,
+    said_once,
+)
+from patchlight.settings import TIME_SETTINGS
+from patchlight.stats.classes import NOTABLE_AUROC
+from patchlight.stats.intervals import estimate
+from patchlight.stats.regressions import FEWEST_EVENTS
+from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import MarkCounts, Metrics, MetricsKind, PatchMetrics, Sites
+from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import Outcome, quality_cautions
+from patchlight.store.predictions import SlidePrediction
+from patchlight.store.recipe import differences
+from patchlight.store.records import digest
+from patchlight.tasks.base import Task
+from patchlight.tasks.calibration import fewest_for
+from patchlight.tasks.catalog import task_of
+from patchlight.tasks.scoring import Scoring
+from patchlight.text import count, in_terms_of, listing
+
+NOTABLE_FALL = 0.05
+# A calibration slope in this range changes no decision.
+FAIR_SLOPES = (0.8, 1.25)
+
+
+def metrics_of(info: ModelInfo, task: Task, kind: MetricsKind) -> Metrics:
+    """What metrics say of their model and task, before any figure."""
+    about = Metrics(kind=kind, task=task.name, classes=task.outputs, positive=task.positive)
+    about |= Metrics(map_check=info.map_check) if info.map_check else Metrics()
+    return about | Metrics(model_id=info.model_id, network_share=info.network_share())
+
+
+def predictions_id(predictions: Iterable[SlidePrediction]) -> str:
+    return digest(sorted((p.slide, p.inputs_digest) for p in predictions))
+
+
+def with_cautions(
+    metrics: Metrics,
+    info: ModelInfo,
+    predictions: Collection[SlidePrediction],
+    outcomes: Collection[Outcome],
+    folder: OutputFolder,
+) -> Metrics:
+    """The metrics with their cautions, each of which is also logged."""
+    cautions = [
+        *_of_older_figures(metrics, predictions),
+        *result_cautions(metrics, info),
+        *_of_predictions(info, predictions, outcomes, metrics.kind == "cross-validation"),
+        *(metrics.drift.cautions() if metrics.drift else ()),
+        *quality_cautions(outcomes),
+        *ReadersWork.read(folder).left_out(),
+    ]
+    metrics = metrics.cautioned(cautions)
+    for text in metrics.cautions:
+        logging.getLogger(CAUTIONS_LOGGER).warning("%s", text)
+    return metrics
+
+
+def slide_cautions(info: ModelInfo, prediction: SlidePrediction) -> Iterator[Caution]:
+    """What limits one slide's prediction, as the model's history and the table show it."""
+    if prediction.in_training:
+        yield CautionKind.TRAINED_ON_SLIDE()
+    elif prediction.patient_in_training:
+        yield CautionKind.TRAINED_ON_PATIENT()
+    if prediction.is_unlike:
+        yield CautionKind.UNLIKE_TRAINING()
+    if missing := prediction.missing_covariates:
+        yield CautionKind.MISSING_COVARIATE(columns=listing(missing))
+    if far := info.far_covariates(prediction.covariates):
+        yield CautionKind.FAR_COVARIATE(columns=listing(far))
+
+
+def new_slide_cautions(
+    info: ModelInfo, prediction: SlidePrediction, outcome: Outcome | None
+) -> Iterator[Caution]:
+    """What sets a new slide apart from the rest of its cohort, or from the model's tiling."""
+    if prediction.is_in_shifted_cohort and prediction.is_outlier:
+        yield CautionKind.OUTLIER_IN_COHORT()
+    if info.tissue and outcome and outcome.inputs:
+        changed = differences(dict(info.tissue), dict(outcome.inputs.tissue))
+        if changed:
+            yield CautionKind.OTHER_TILING(differences="; ".join(changed))
+
+
+def heatmap_cautions(info: ModelInfo, fold: str | None = None) -> Iterator[Caution]:
+    """The model's cautions that every slide's page and picture repeat."""
+    if info.map_check and not info.map_check.tells_apart:
+        yield CautionKind.BAD_MAP()
+    if info.is_edited:
+        yield CautionKind.EDITED()
+    if info.runs_hot:
+        yield CautionKind.RUNS_HOT()
+    if info.gives_patch_probability and info.network_share(fold) < 0.5:
+        yield CautionKind.MAP_EXPLAINS_LITTLE()
+
+
+def result_cautions(metrics: Metrics, info: ModelInfo) -> list[Caution]:
+    """The cautions of the model, and of each set of figures in the metrics."""
+    task = task_of(info)
+    cautions = [*heatmap_cautions(info), *_of_calibration(task, info, metrics.unit)]
+    if metrics.map_check and not metrics.map_check.tells_apart:
+        cautions.append(CautionKind.BAD_MAP())
+    if metrics.kind == "cross-validation":
+        cautions += _of_folds(info, metrics.unit)
+    for part in (metrics, *metrics.evaluations):
+        for group, confounder in part.confounders.items():
+            cautions += confounder_cautions(task.scoring, group, confounder)
+        if part.slide:
+            cautions += _of_figures(task.scoring, info, part)
+    cautions += _of_annotations(metrics.patch, metrics.marks)
+    return most_serious_first(cautions)
+
+
+def confounder_cautions(scoring: Scoring, group: str, whole: Sites) -> Iterator[Caution]:
+    """Folds that keep each site whole leave a model nothing to gain from recognising one."""
+    if whole.folds_keep_sites_whole:
+        return
+    about = {
+        "column": whole.column,
+        "measure": scoring.measures[whole.measure].removeprefix("Mean "),
+    }
+    remedy = f"Rely on the figure within one {group}"
+    remedy += ", or train with --folds-by-site." if group == "site" else ", or use one kind only."
+    for target, sites in (whole.targets or {"": whole}).items():
+        if sites.predicts_label or (sites.alone or 0) >= scoring.notable:
+            yield CautionKind.CONFOUNDED(
+                **about, target=target or "the label", alone=sites.alone, group=group, remedy=remedy
+            )
+        mixed, apart = sites.mixed, sites.apart
+        if mixed is not None and apart is not None and mixed - apart >= NOTABLE_FALL:
+            of_target = f" of {target}" if target else ""
+            yield CautionKind.WORSE_AT_NEW_SITES(
+                **about, of_target=of_target, mixed=mixed, apart=apart
+            )
+
+
+def _of_predictions(
+    info: ModelInfo,
+    predictions: Collection[SlidePrediction],
+    outcomes: Collection[Outcome],
+    is_training: bool,
+) -> list[Caution]:
+    outcome_of = {outcome.slide: outcome for outcome in outcomes}
+    has_shifted = any(prediction.is_in_shifted_cohort for prediction in predictions)
+    by_slide = {}
+    for prediction in predictions:
+        own = list(slide_cautions(info, prediction))
+        if is_training or has_shifted:  # One sentence of the report then covers all such slides.
+            own = [caution for caution in own if caution.kind != CautionKind.UNLIKE_TRAINING]
+        if not is_training:
+            own += new_slide_cautions(info, prediction, outcome_of.get(prediction.slide))
+        by_slide[prediction.slide] = own
+    cautions = said_once(by_slide)
+    return [CautionKind.COHORT_SHIFT(), *cautions] if has_shifted else cautions
+
+
+def _of_older_figures(
+    metrics: Metrics, predictions: Collection[SlidePrediction]
+) -> Iterator[Caution]:
+    for part in (metrics, *metrics.evaluations):
+        if part.predictions_id not in ("", predictions_id(predictions)):
+            of_endpoint = f" for {part.endpoint}" if metrics.evaluations else ""
+            yield CautionKind.FIGURES_ARE_OLDER(of_endpoint=of_endpoint)
+
+
+def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]:
+    why_not = in_terms_of(unit, info.deciding.why_not)
+    if info.deciding.is_at_limit:
+        yield CautionKind.PARTLY_CALIBRATED()
+    if why_not:
+        consequence = in_terms_of(unit, task.display.uncalibrated)
+        yield CautionKind.NOT_CALIBRATED(why=why_not, consequence=consequence)
+    if not info.calibration.offset:
+        yield CautionKind.EQUAL_PREVALENCE()
+    aim, cases = info.aim, info.deciding.threshold_set_on
+    if aim and aim.measure != "threshold" and cases < fewest_for(aim.value):
+        yield CautionKind.FEW_FOR_THRESHOLD(
+            aim=aim,
+            cases=count(cases, "held-out case"),
+            needed=fewest_for(aim.value),
+            measure=aim.measure,
+        )
+    if (rates := info.calibration.false_alarms) and rates.why_no_rates:
+        yield CautionKind.NO_FALSE_ALARM_RATES(where="", why=rates.why_no_rates)
+
+
+def _of_folds(info: ModelInfo, unit: str) -> Iterator[Caution]:
+    """What the saved model has and some folds lack, so that only their predictions are limited."""
+    reasons = [fold.deciding.why_not for fold in info.folds if fold.deciding.why_not]
+    if reasons and not info.deciding.why_not:
+        folds = f"{len(reasons)} of {count(len(info.folds), 'fold')}"
+        yield CautionKind.FOLDS_NOT_CALIBRATED(folds=folds, why=in_terms_of(unit, reasons[0]))
+    of_model = info.calibration.false_alarms
+    of_folds = (fold.calibration.false_alarms for fold in info.folds)
+    reasons = [rates.why_no_rates for rates in of_folds if rates and rates.why_no_rates]
+    if reasons and not (of_model and of_model.why_no_rates):
+        yield CautionKind.NO_FALSE_ALARM_RATES(where=" in some folds", why=reasons[0])
+
+
+def _of_figures(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[Caution]:
+    if slides := metrics.labels_changed_after_call:
+        yield CautionKind.LABELS_SAW_PREDICTION(slides=named(slides))
+    if not metrics.are_patients_checked:
+        yield CautionKind.PATIENTS_NOT_CHECKED()
+    if (ink := metrics.ink_alone_auroc or 0) >= NOTABLE_AUROC:
+        yield CautionKind.INK_PREDICTS_LABEL(auroc=ink)
+    if metrics.pooled is not None:
+        yield CautionKind.RANKED_WITHIN_FOLDS(
+            measure=scoring.measures[metrics.measure], pooled=metrics.pooled, target=metrics.target
+        )
+    if aim := info.aim_for(metrics.positive):
+        for target, test in (metrics.main.targets or {metrics.target: metrics.main}).items():
+            _, at_best = test.intervals.get(aim.measure, (1, 1))
+            if at_best < aim.value:
+                reached = estimate(test, aim.measure)
+                yield CautionKind.MISSES_AIM(aim=aim, target=target, reached=reached)
+    if metrics.main.events is not None:
+        yield from _of_survival(info, metrics)
+
+
+def _of_survival(info: ModelInfo, metrics: Metrics) -> Iterator[Caution]:
+    main, target = metrics.main, metrics.target
+    trained = [str(info.target), *(name for s in TIME_SETTINGS for name in info.details.get(s, ()))]
+    if metrics.endpoint and not all(name in metrics.endpoint for name in trained):
+        yield CautionKind.OTHER_ENDPOINT(endpoint=metrics.endpoint, trained=listing(trained))
+    if (events := main.events or 0) < FEWEST_EVENTS:
+        yield CautionKind.FEW_EVENTS(target=target, events=count(events, "event"))
+    if events == main.n:
+        yield CautionKind.NOBODY_CENSORED(target=target)
+    for horizon, at in main.horizons.items():
+        expected, observed = at.measures["expected"] or 0, at.measures["observed"]
+        low, high = at.intervals.get("observed", (0, 1))
+        about = {"horizon": horizon, "target": target}
+        if observed is None:
+            yield CautionKind.SHORT_FOLLOW_UP(**about, time_unit=metrics.time_unit)
+        elif not low <= expected <= high:
+            yield CautionKind.RISKS_ARE_OFF(
+                **about, expected=expected, observed=observed, low=low, high=high
+            )
+    low, high = main.intervals.get("calibration_slope", (1, 1))
+    if high < FAIR_SLOPES[0] or low > FAIR_SLOPES[1]:
+        yield CautionKind.RISK_SPREAD(
+            how="alike" if low > 1 else "extreme",
+            target=target,
+            slope=estimate(main, "calibration_slope"),
+        )
+
+
+def _of_annotations(patch: PatchMetrics, marks: MarkCounts | None) -> Iterator[Caution]:
+    if slides := patch.unannotated_positive_slides:
+        why = f"which are labelled '{patch.of_class}' and have nothing annotated"
+        yield CautionKind.PATCH_FIGURES_LACK_SLIDES(slides=named(slides), why=why)
+    if slides := patch.unreadable_annotations:
+        why = "whose annotations cannot be read"
+        yield CautionKind.PATCH_FIGURES_LACK_SLIDES(slides=named(slides), why=why)
+    if slides := patch.annotated_background_slides:
+        yield CautionKind.LESION_IN_BACKGROUND(positive=patch.of_class, slides=named(slides))
+    for why, slides in marks.left_out.items() if marks else ():
+        yield CautionKind.ANNOTATIONS_LEFT_OUT(slides=named(slides), why=why)

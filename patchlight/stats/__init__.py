@@ -1,0 +1,1 @@
+"""Statistics that know no task: intervals, regressions, folds and measures."""
