@@ -340,7 +340,7 @@ def most_serious_first(cautions: Iterable[Caution]) -> list[Caution]:
     return sorted(dict.fromkeys(cautions), key=lambda caution: caution.kind.severity)
 
 
-def said_once(by_slide: Mapping[str, Iterable[Caution]]) -> list[Caution]:
+def grouped_by_caution(by_slide: Mapping[str, Iterable[Caution]]) -> list[Caution]:
     """Each of the slides' cautions once, with the slides that have it."""
     slides_of = defaultdict(list)
     for slide, cautions in by_slide.items():

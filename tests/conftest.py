@@ -10,7 +10,6 @@ from hypothesis import settings
 import patchlight
 from tests import slides
 from tests.cohorts import write_csv, write_slides
-from tests.simulated_gpu import DEVICES, SimulatedGpu, reaching
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -132,15 +131,3 @@ def large_result(trained, tmp_path_factory):
     slides.write_tiff(folder / "large.tiff", pixels, downsamples=(1, 4, 16))
     patchlight.predict(trained, folder / "large.tiff", out=folder / "out", workers=1, device="cpu")
     return folder / "out"
-
-
-@pytest.fixture
-def simulated_gpu(monkeypatch):
-    with SimulatedGpu().installed(monkeypatch) as gpu:
-        yield gpu
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    with reaching(request.param):
-        yield request.param

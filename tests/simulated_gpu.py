@@ -133,3 +133,15 @@ class SimulatedGpu(TorchFunctionMode):
             self._sizes[id(storage)] = storage.nbytes()
             weakref.finalize(storage, self._sizes.pop, id(storage))
         return tensor
+
+
+@pytest.fixture
+def simulated_gpu(monkeypatch):
+    with SimulatedGpu().installed(monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    with reaching(request.param):
+        yield request.param

@@ -14,7 +14,7 @@ from scipy.special import logit
 from skimage.morphology import remove_small_holes
 
 from patchlight.heatmaps.paint import resampled, smooth_outline, unshared
-from patchlight.heatmaps.summary import FalseAlarms, are_faint, in_words
+from patchlight.heatmaps.summary import FalseAlarms, are_candidates, in_words
 from patchlight.text import count
 from patchlight.tiling.annotations import area_of
 from patchlight.tiling.glass import Absorbance, Mask
@@ -196,7 +196,7 @@ def find_lesions(
     ]
     strengths = np.array([_strength(probabilities[name][patches]) for name, patches in groups])
     rates = false_alarms.rates(strengths, len(coords)) if false_alarms else None
-    is_faint = np.zeros(len(groups), bool) if rates is None else are_faint(rates)
+    is_candidate = np.zeros(len(groups), bool) if rates is None else are_candidates(rates)
     areas = tissue.areas(coords, footprint_px)
     sizes = np.array([areas[patches].sum() for _, patches in groups])
     mm = (tissue.overview.slide_mpp or 0) / 1000
@@ -218,13 +218,13 @@ def find_lesions(
             false_alarm_rate=None if rates is None else float(rates[index]),
         )
 
-    listed = np.lexsort((-strengths, -sizes.round() * ~is_faint, is_faint))[:MOST_LESIONS]
+    listed = np.lexsort((-strengths, -sizes.round() * ~is_candidate, is_candidate))[:MOST_LESIONS]
     unsure = sum(np.sum(np.abs(p - HOT_PROBABILITY) < 0.3) for p in probabilities.values())
     return Findings(
-        lesions=[measure(index) for index in listed if not is_faint[index]],
-        count=int(np.sum(~is_faint)),
-        candidates=[measure(index) for index in listed if is_faint[index]],
-        candidate_count=int(is_faint.sum()),
+        lesions=[measure(index) for index in listed if not is_candidate[index]],
+        count=int(np.sum(~is_candidate)),
+        candidates=[measure(index) for index in listed if is_candidate[index]],
+        candidate_count=int(is_candidate.sum()),
         positive_share=float(sizes.sum() / areas.sum()) if sizes.any() else 0.0,
         positive_mm2=float(sizes.sum()) * mm**2 if mm else None,
         unsure_patches=int(unsure),

@@ -114,7 +114,7 @@ class Backdrop(NamedTuple):
     window: Window
 
 
-def whole_slide(overview: Overview, slide: Slide | None, size_px: int) -> Backdrop:
+def slide_backdrop(overview: Overview, slide: Slide | None, size_px: int) -> Backdrop:
     """The slide with a longer side of `size_px`, or its own if that is less."""
     size_px = min(size_px, max(overview.bounds[2:]))
     height, width = overview.pixels.shape[:2]

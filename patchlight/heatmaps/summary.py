@@ -91,7 +91,7 @@ class FalseAlarms:
         return np.maximum((as_strong + 1) / (len(seen) + 1), in_larger)
 
 
-def are_faint(rates: NDArray) -> NDArray[np.bool_]:
+def are_candidates(rates: NDArray) -> NDArray[np.bool_]:
     """Which findings are only candidates. A rate of just the limit must survive rounding."""
     return rates > MOST_FALSE_ALARMS + 1e-9
 

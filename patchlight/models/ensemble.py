@@ -15,7 +15,7 @@ from patchlight.models.objective import Objective
 from patchlight.models.poolings import weighted_sum
 
 
-class Committee(MILModel):
+class Ensemble(MILModel):
     """The mean of its members' outputs. Their evidence adds up, and so does the mean's."""
 
     def __init__(self, members: Sequence[MILModel]) -> None:

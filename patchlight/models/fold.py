@@ -15,7 +15,7 @@ from patchlight.folds import assign_folds
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import ModelSpec, Schedule, find_record, in_study
-from patchlight.models.ensemble import Blend, Committee, fit_mean_pooling, mean_pooling_share
+from patchlight.models.ensemble import Blend, Ensemble, fit_mean_pooling, mean_pooling_share
 from patchlight.models.inference import bag_logits
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import CrossEntropy, Objective
@@ -149,7 +149,7 @@ def train_fold(
         for number, rows in enumerate(data.parts)
     ]
     members = [(fitted.model, rows) for fitted, rows in zip(fits, data.parts, strict=True)]
-    network = model = Committee.of([fitted.model for fitted in fits])
+    network = model = Ensemble.of([fitted.model for fitted in fits])
     each = (bag_logits(member, data.only(rows)[0]) for member, rows in members)
     logits, share = np.concatenate([part.reshape(-1, spec.classes) for part in each]), 0.0
     has_means = len(spec.instance_shape) == 1 and not network.reads_series

@@ -21,7 +21,7 @@ from patchlight.features.slide_files import located_outcomes, opened_slide, why_
 from patchlight.heatmaps.close_ups import patch_pictures, strongest
 from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
-from patchlight.heatmaps.paint import whole_slide
+from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.arguments import as_path, stopping_on_disk_errors, writable_folder
 from patchlight.pipeline.keywords import AnyPath, ExportForm
@@ -219,7 +219,7 @@ class _Export:
 
     def png(self) -> None:
         with self._slide() as slide, atomic(self._path(".png")) as private:
-            backdrop = whole_slide(self.scores.overview, slide, self.style.size_px)
+            backdrop = slide_backdrop(self.scores.overview, slide, self.style.size_px)
             write_overlay(self.scores, backdrop, private, self.style)
 
     def ome_tiff(self) -> None:

@@ -10,7 +10,7 @@ from patchlight.class_names import find_class
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.slide_files import opened_slide
-from patchlight.heatmaps.paint import resampled, whole_slide
+from patchlight.heatmaps.paint import resampled, slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.arguments import as_path
 from patchlight.pipeline.keywords import AnyPath
@@ -40,7 +40,7 @@ def plot_heatmap(
     scores = stored_scores(folder, slide)
     shown = find_class(output, scores.classes, "output") if output else scores.drawn_class
     with opened_slide(read_outcomes(OutputFolder(as_path(folder)))[slide]) as pixels:
-        backdrop = whole_slide(scores.overview, pixels, PLOTTED_PX)
+        backdrop = slide_backdrop(scores.overview, pixels, PLOTTED_PX)
     if ax is None:
         from matplotlib import pyplot
 

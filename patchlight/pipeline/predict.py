@@ -51,7 +51,7 @@ from patchlight.report.cautions import metrics_of, with_cautions
 from patchlight.report.page import write_report
 from patchlight.settings import Settings
 from patchlight.store.config import write_config, write_stage_config
-from patchlight.store.folder import OutputFolder, is_whole, name_problem
+from patchlight.store.folder import OutputFolder, is_intact, name_problem
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.model_info import ModelInfo, find_model
 from patchlight.store.outcomes import (
@@ -171,7 +171,7 @@ class PredictionJob:
         drift = measure_drift(self._with_cohort(), predictions, outcomes, metrics.drift)
         metrics |= Metrics(drift=drift)
         metrics = with_cautions(metrics, self.info, predictions.values(), outcomes, folder)
-        if write_metrics(folder, metrics) or plan.patients or not is_whole(folder.report):
+        if write_metrics(folder, metrics) or plan.patients or not is_intact(folder.report):
             report(folder)
         return features.with_failures({s: why for s, why in damaged.items() if s in features.files})
 
@@ -247,7 +247,7 @@ def _said_on_maps(prediction: SlidePrediction) -> object:
 
 
 def _require_whole(staged: OutputFolder) -> None:
-    if read_result(staged) is None or not is_whole(staged.report):
+    if read_result(staged) is None or not is_intact(staged.report):
         raise StoppedError(
             f"Another job has written {staged.root} meanwhile. Run the command again."
         )

@@ -9,7 +9,7 @@ from patchlight.pipeline.arguments import as_path
 from patchlight.pipeline.keywords import AnyPath
 from patchlight.pipeline.result import Result, summarise
 from patchlight.pipeline.training.stored_result import damage
-from patchlight.store.folder import OutputFolder, is_whole
+from patchlight.store.folder import OutputFolder, is_intact
 from patchlight.store.metrics import read_metrics
 from patchlight.store.replacement import finish_replacement
 from patchlight.store.result import has_unrecorded_result, read_result, stored_predictions
@@ -49,7 +49,7 @@ def _states(folder: OutputFolder) -> Iterator[str]:
         yield f"A training is unfinished, with {count(folds, 'fold')} done"
     elif record and record.kind == "train" and (problem := damage(folder)):
         yield problem
-    elif record and not is_whole(folder.report):
+    elif record and not is_intact(folder.report):
         yield "The report is missing or damaged"
     if record and record.model and folder.checkpoints.exists():
         yield "The result that is to replace this one is unfinished, in checkpoints/"

@@ -45,7 +45,7 @@ from patchlight.report.cautions import with_cautions
 from patchlight.report.page import write_report
 from patchlight.settings import NO_COLUMN
 from patchlight.store.config import write_config
-from patchlight.store.folder import OutputFolder, is_whole
+from patchlight.store.folder import OutputFolder, is_intact
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.model_info import INFO_FILE, find_model, save_training_patients
 from patchlight.store.outcomes import write_outcomes, write_slides_table
@@ -220,7 +220,7 @@ class TrainingJob:
         """Bring a finished result up to date with --by and the table, if that needs no model."""
         folder, settings = self.request.folder, self.request.settings
         if not (metrics := read_metrics(folder)).flow:  # Summing up again needs the slides' flow.
-            return not settings.by and is_whole(folder.report)
+            return not settings.by and is_intact(folder.report)
         prevalence = next(
             (at.prevalence["positive"] for at in metrics.at_prevalence.values()), None
         )
@@ -259,7 +259,7 @@ class TrainingJob:
 
 def _is_drawn(folder: OutputFolder) -> bool:
     figures = list(folder.figures.glob("*.svg"))
-    return bool(figures) and all(map(is_whole, [folder.report, *figures]))
+    return bool(figures) and all(map(is_intact, [folder.report, *figures]))
 
 
 def _is_whole_from_earlier_release(folder: OutputFolder) -> bool:

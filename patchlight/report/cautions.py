@@ -8,16 +8,16 @@ from patchlight.cautions import (
     CAUTIONS_LOGGER,
     Caution,
     CautionKind,
+    grouped_by_caution,
     most_serious_first,
     named,
-    said_once,
 )
 from patchlight.settings import TIME_SETTINGS
 from patchlight.stats.classes import NOTABLE_AUROC
 from patchlight.stats.intervals import estimate
 from patchlight.stats.regressions import FEWEST_EVENTS
 from patchlight.store.folder import OutputFolder
-from patchlight.store.metrics import MarkCounts, Metrics, MetricsKind, PatchMetrics, Sites
+from patchlight.store.metrics import AnnotationCounts, Metrics, MetricsKind, PatchMetrics, Sites
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome, quality_cautions
 from patchlight.store.predictions import SlidePrediction
@@ -161,7 +161,7 @@ def _of_predictions(
         if not is_training:
             own += new_slide_cautions(info, prediction, outcome_of.get(prediction.slide))
         by_slide[prediction.slide] = own
-    cautions = said_once(by_slide)
+    cautions = grouped_by_caution(by_slide)
     return [CautionKind.COHORT_SHIFT(), *cautions] if has_shifted else cautions
 
 
@@ -257,7 +257,7 @@ def _of_survival(info: ModelInfo, metrics: Metrics) -> Iterator[Caution]:
         )
 
 
-def _of_annotations(patch: PatchMetrics, marks: MarkCounts | None) -> Iterator[Caution]:
+def _of_annotations(patch: PatchMetrics, marks: AnnotationCounts | None) -> Iterator[Caution]:
     if slides := patch.unannotated_positive_slides:
         why = f"which are labelled '{patch.of_class}' and have nothing annotated"
         yield CautionKind.PATCH_FIGURES_LACK_SLIDES(slides=named(slides), why=why)

@@ -45,7 +45,7 @@ def page_cautions(task: Task, info: ModelInfo, prediction: SlidePrediction) -> l
 class Case:
     """One slide's row. `value` is the number by which its task lists it, under `heading`.
 
-    `need_of_marks` grows with a wrong or doubtful call, and with patches of unsure class.
+    `need_of_annotation` grows with a wrong or doubtful call, and with patches of unsure class.
     """
 
     slide: str
@@ -60,7 +60,7 @@ class Case:
     has_page: bool
     findings: dict[str, object]
     doubt: float
-    need_of_marks: float
+    need_of_annotation: float
     was_seen: bool
 
 
@@ -86,7 +86,7 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
             has_page=prediction.slide in drawn,
             findings=findings.cells() if findings else {},
             doubt=doubt,
-            need_of_marks=(error is not None) + doubt + math.log10(1 + unsure),
+            need_of_annotation=(error is not None) + doubt + math.log10(1 + unsure),
             was_seen=prediction.was_seen,
         )
 

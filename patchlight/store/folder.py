@@ -190,7 +190,7 @@ def is_foreign(record: Path) -> bool:
         return False
 
 
-def is_whole(path: Path) -> bool:
+def is_intact(path: Path) -> bool:
     """Whether a page or picture is there, and ends as such a file does."""
     try:
         with path.open("rb") as file:

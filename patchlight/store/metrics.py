@@ -235,7 +235,7 @@ class MapCheck(Section):
     tells_apart: bool
 
 
-class MarkCounts(Section):
+class AnnotationCounts(Section):
     """`left_out` has the slides whose annotations were not used, by the reason."""
 
     slides: int
@@ -321,7 +321,7 @@ class Metrics(_OfMainMeasure, _OfTask):
     ink_alone_auroc: float | None = None
     map_check: MapCheck | None = None
     doubted_labels: list[str] = []
-    marks: MarkCounts | None = None
+    marks: AnnotationCounts | None = None
     sites: Sites | None = None
     preparation: Sites | None = None
     are_patients_checked: bool = True

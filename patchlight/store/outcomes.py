@@ -11,7 +11,7 @@ from typing import Literal, get_args
 from pydantic import model_validator
 
 from patchlight.atomic import until_settled
-from patchlight.cautions import Caution, CautionKind, most_serious_first, named, said_once
+from patchlight.cautions import Caution, CautionKind, grouped_by_caution, most_serious_first, named
 from patchlight.concurrency import map_files
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import SlideInputs
@@ -182,7 +182,9 @@ def tissue_cautions(outcomes: Collection[Outcome]) -> dict[str, list[Caution]]:
 
 def quality_cautions(outcomes: Collection[Outcome]) -> list[Caution]:
     """The slides' cautions, each once with its slides, and those about the slides together."""
-    return most_serious_first([*said_once(tissue_cautions(outcomes)), *_of_mixtures(outcomes)])
+    return most_serious_first(
+        [*grouped_by_caution(tissue_cautions(outcomes)), *_of_mixtures(outcomes)]
+    )
 
 
 def file_notes(outcomes: Collection[Outcome]) -> list[str]:

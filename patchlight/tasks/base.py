@@ -117,16 +117,16 @@ class Display(ABC):
 
 # On a weak signal the folds' temperatures differ by chance, which misorders their pooled
 # predictions. A prior of this width holds each near 1 unless its validation part is clear.
-FOLD_DOUBT = 0.2
+FOLD_TEMPERATURE_SD = 0.2
 # How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
-BIAS_DOUBT = 3.0
+OFFSET_SD = 3.0
 
 
 class HeldOut(NamedTuple):
     """A model's raw outputs for bags that it was not trained on, and their targets.
 
     `doubt` is how far the logarithm of the temperature is expected to lie from 0.
-    `bias_doubt` is the same for the outputs' offsets.
+    `offset_sd` is the same for the outputs' offsets.
     `of_trained` gives the outputs for the bags that it was trained on, which takes a pass.
     `folds` says which fold's model gave each output, if they are from several.
     """
@@ -137,7 +137,7 @@ class HeldOut(NamedTuple):
     doubt: float = math.inf
     of_trained: Callable[[], NDArray] | None = None
     folds: NDArray | None = None
-    bias_doubt: float = BIAS_DOUBT
+    offset_sd: float = OFFSET_SD
 
 
 Loss = Callable[[NDArray], tuple[float, NDArray]]
@@ -169,13 +169,13 @@ class Task(ABC):
         background: The output whose slides hold no positive patch, if there is one.
         details: What else was read from the table that a saved model needs.
         aim: What its threshold is to achieve, if the user has said so.
-        fold_doubt: The `doubt` of a fold's calibration, where no mean pooling sets its scale.
+        fold_temperature_sd: The `doubt` of a fold's calibration, where no mean pooling sets its scale.
     """
 
     name: ClassVar[str]
     display_type: ClassVar[type[Display]]
     scoring_type: ClassVar[type[Scoring]]
-    fold_doubt: ClassVar[float] = FOLD_DOUBT
+    fold_temperature_sd: ClassVar[float] = FOLD_TEMPERATURE_SD
     target: str | None
     outputs: tuple[str, ...]
     positive: str | None = None

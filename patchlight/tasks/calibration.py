@@ -96,7 +96,7 @@ def _scaling(
     def loss(values: NDArray) -> float:
         logits = held_out.outputs / math.exp(values[0]) + prior + values[1:]
         fit = weights @ log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
-        bias = np.square(values[1:] / held_out.bias_doubt).sum()
+        bias = np.square(values[1:] / held_out.offset_sd).sum()
         return (values[0] / held_out.doubt) ** 2 / 2 + bias - fit
 
     bounds = [tuple(np.log(TEMPERATURES) * fits_temperature), *[(None, None)] * len(prior)]

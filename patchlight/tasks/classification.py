@@ -244,7 +244,7 @@ class Classification(Task):
 
     name = "classification"
     display_type, scoring_type = ClassDisplay, ClassScoring
-    fold_doubt = math.inf
+    fold_temperature_sd = math.inf
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from patchlight.store.model_info import CLINICAL, COMBINED, Clinical, Term
 from patchlight.store.predictions import Covariates
-from patchlight.tasks.base import FOLD_DOUBT, HeldOut, Loss, Task
+from patchlight.tasks.base import FOLD_TEMPERATURE_SD, HeldOut, Loss, Task
 
 # The prior standard deviations of a term's weight in the clinical model, and of a bias.
 WEIGHT_SD, BIAS_SD = 1.0, 10.0
@@ -69,8 +69,8 @@ def fit_clinical(
     return clinical, held_out._replace(
         outputs=with_covariates(clinical, held_out.outputs, tried)[COMBINED],
         of_trained=with_covariates(clinical, image_of_seen, bags)[COMBINED].copy,
-        doubt=FOLD_DOUBT * min(spread.max(), 1),
-        bias_doubt=BIAS_SHIFT * spread.max(),
+        doubt=FOLD_TEMPERATURE_SD * min(spread.max(), 1),
+        offset_sd=BIAS_SHIFT * spread.max(),
     )
 
 

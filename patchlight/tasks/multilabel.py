@@ -249,7 +249,7 @@ class Multilabel(Task):
         for k, (rows, values) in enumerate(_known(held_out.targets)):
             logits, patients = _two(held_out.outputs[rows, k]), min(held_out.patients, len(values))
             of_target = HeldOut(
-                logits, values, patients, held_out.doubt, bias_doubt=held_out.bias_doubt
+                logits, values, patients, held_out.doubt, offset_sd=held_out.offset_sd
             )
             each.append(_ONE.calibrate(of_target, _known(trained)[k][1], 0.9))
         skipped = {n: fit.why_not for n, fit in zip(self.outputs, each, strict=True) if fit.why_not}

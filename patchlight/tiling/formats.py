@@ -105,7 +105,7 @@ def open_reader(path: Path) -> Reader:
             try:
                 return format.open(path)
             except Exception:
-                check_whole(path)  # Damage is named only where it can be shown.
+                check_complete(path)  # Damage is named only where it can be shown.
                 raise
     if path.suffix.lower() == ".mrxs":
         raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
@@ -114,7 +114,7 @@ def open_reader(path: Path) -> Reader:
     raise SlideError(f"The file starts like no slide that patchlight reads. {UNKNOWN_CAUSE}")
 
 
-def check_whole(path: Path) -> None:
+def check_complete(path: Path) -> None:
     """From the header alone, refuse a TIFF whose tiles or pages lie past the end of the file."""
     with path.open("rb") as file:
         # NDPI keeps the high bits of its offsets elsewhere.
@@ -166,7 +166,7 @@ def is_unfinished(path: Path) -> bool:
     if start.startswith(b"ZISR"):
         return len(start) < _CZI_DIRECTORY.size or _CZI_DIRECTORY.unpack_from(start)[0] >= size
     try:
-        check_whole(path)
+        check_complete(path)
     except SlideError:
         return True
     return False

@@ -79,9 +79,9 @@ def test_every_listed_finding_of_a_10_mm_slide_opens_sharp(visit, tmp_path):
         column, row = (coords // 224).T
         is_large = (abs(column - 10) < 6) & (abs(row - 12) < 6)
         is_small = (column > 20) & (column % 8 < 2) & (row == 5)
-        is_faint = (column % 30 == 25) & (row == 20)
+        is_candidate = (column % 30 == 25) & (row == 20)
         rates = FalseAlarms((0,) * 15 + (9,) * 5, len(coords))
-        scores = scores_of(coords, 224, slide.overview(), is_large | is_small | is_faint)
+        scores = scores_of(coords, 224, slide.overview(), is_large | is_small | is_candidate)
         mask = np.ones(scores.overview.pixels.shape[:2], bool)
         scores = replace(scores, background="normal", false_alarms=rates, tissue_mask=mask)
         page = lone_page(visit, tmp_path, scores, slide)

@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
-from patchlight.heatmaps.paint import whole_slide
+from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import Summary
 
@@ -23,7 +23,7 @@ def scores_of(coords, side, overview, is_hot, **fields):
 def png_of(scores, folder, slide=None, **style):
     """The PNG's pixels, footer and all, and its downsample."""
     chosen = OverlayStyle(**style)
-    backdrop = whole_slide(scores.overview, slide, chosen.size_px)
+    backdrop = slide_backdrop(scores.overview, slide, chosen.size_px)
     write_overlay(scores, backdrop, folder / "a.png", chosen)
     with Image.open(folder / "a.png") as picture:
         return np.asarray(picture, np.int16), float(picture.info["downsample"])

@@ -9,7 +9,7 @@ import pytest
 import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
-from patchlight.tasks.base import FOLD_DOUBT
+from patchlight.tasks.base import FOLD_TEMPERATURE_SD
 from tests.cohorts import calibrated, read_csv, task_for, write_csv
 
 
@@ -164,5 +164,5 @@ def test_a_folds_temperature_stays_near_one_unless_its_validation_part_is_clear(
         labels = (rng.logistic(size=size) < signal * odds).astype(int)
         return calibrated(np.column_stack([0 * odds, odds]), labels, doubt).temperature
 
-    assert temperature(60, 0, FOLD_DOUBT) < 1.4 < 3 < temperature(60, 0, np.inf)
-    assert temperature(5000, 0.5, FOLD_DOUBT) == pytest.approx(2, rel=0.15)
+    assert temperature(60, 0, FOLD_TEMPERATURE_SD) < 1.4 < 3 < temperature(60, 0, np.inf)
+    assert temperature(5000, 0.5, FOLD_TEMPERATURE_SD) == pytest.approx(2, rel=0.15)

@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 
 from patchlight.store.model_info import CLINICAL, COMBINED
-from patchlight.tasks.base import FOLD_DOUBT, HeldOut
+from patchlight.tasks.base import FOLD_TEMPERATURE_SD, HeldOut
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.clinical import fit_clinical, with_covariates
 from patchlight.tasks.survival import Survival
@@ -29,13 +29,15 @@ def errors(kind, added, seed):
         task, truth, image = task_for("ab"), expit(risk), image * [-0.5, 0.5]
         targets = 1 * (rng.random(400) < truth)
     bags = [[{"age": 60 + 10 * value}] for value in age]
-    held_out = HeldOut(image[HELD_OUT], targets[HELD_OUT], 40, FOLD_DOUBT, image[TRAINED].copy)
+    held_out = HeldOut(
+        image[HELD_OUT], targets[HELD_OUT], 40, FOLD_TEMPERATURE_SD, image[TRAINED].copy
+    )
     clinical, combined = fit_clinical(
         task, (bags[TRAINED], targets[TRAINED]), bags[HELD_OUT], held_out
     )
     outputs = with_covariates(clinical, image, bags)
     own = outputs[CLINICAL][TRAINED]
-    alone = HeldOut(own, targets[TRAINED], 200, FOLD_DOUBT, own.copy)
+    alone = HeldOut(own, targets[TRAINED], 200, FOLD_TEMPERATURE_SD, own.copy)
     for name, calibrated_on in ((CLINICAL, alone), (COMBINED, combined)):
         calibration = task.calibrate(calibrated_on, targets[TRAINED], 0.9)
         each = [task.predict(row, calibration) for row in outputs[name][NEW]]

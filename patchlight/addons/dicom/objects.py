@@ -176,13 +176,13 @@ def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
     for number, lesion in enumerate(findings.lesions + findings.candidates, 1):
         groups[lesion.of_class, number > len(findings.lesions)][number] = lesion
 
-    def group(number: int, name: str, is_faint: bool) -> highdicom.ann.AnnotationGroup:
-        lesions = groups[name, is_faint]
+    def group(number: int, name: str, is_candidate: bool) -> highdicom.ann.AnnotationGroup:
+        lesions = groups[name, is_candidate]
         return highdicom.ann.AnnotationGroup(
             number=number,
             uid=series.uid("group", number),
             # As in the GeoJSON, a model's lesion must not pass for a reader's.
-            label=short(f"Predicted {name}{', faint' * is_faint}"),
+            label=short(f"Predicted {name}{', faint' * is_candidate}"),
             description=f"{INTENDED_USE} Read the cautions in the report.",
             annotated_property_category=codes.SCT.Tissue,
             annotated_property_type=own_code(name),
@@ -191,7 +191,7 @@ def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
             algorithm_type="AUTOMATIC",
             algorithm_identification=series.algorithm,
             measurements=_measurements(lesions),
-            display_color=_GREY if is_faint else GREEN,
+            display_color=_GREY if is_candidate else GREEN,
         )
 
     made = highdicom.ann.MicroscopyBulkSimpleAnnotations(

@@ -19,7 +19,7 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.features.slide_files import open_slide
 from patchlight.features.stored import Layout
 from patchlight.heatmaps.html import data_url, jpeg_bytes
-from patchlight.heatmaps.paint import whole_slide
+from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.text import count, listing
 from patchlight.tiling.overview import Overview, Window
 
@@ -68,7 +68,7 @@ def thumbnail(
     """None if there is neither a picture of the slide nor a place for its patches."""
     if (overview := _overview(features, slide)) is None:
         return None
-    (pixels, window), layout = whole_slide(overview, None, side_px), layout_of(features, slide)
+    (pixels, window), layout = slide_backdrop(overview, None, side_px), layout_of(features, slide)
     drawn = None if layout is None or types is None else _type_numbers(types, layout, window)
     url = data_url(jpeg_bytes(Image.fromarray(pixels), QUALITY))
     return Thumbnail(url, window, layout.footprint_px if layout else None, drawn)

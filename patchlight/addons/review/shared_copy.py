@@ -280,12 +280,12 @@ class SharedCopy:
 
 def _pseudonymous(case: Case, name: str) -> Case:
     """A row without its names, its label, or any number from which the label follows."""
-    need = case.need_of_marks
+    need = case.need_of_annotation
     if case.error is not None:
         need -= 1  # What a wrong prediction has added.
     # The last digits would still show the subtraction.
     return replace(
-        case, slide=name, patient=name, label=None, error=None, need_of_marks=round(need, 6)
+        case, slide=name, patient=name, label=None, error=None, need_of_annotation=round(need, 6)
     )
 
 

@@ -41,8 +41,12 @@ def adjusted(
     sites: NDArray | None,
 ) -> Adjusted | None:
     """For the rows that have every column. It describes these patients, and predicts no others."""
-    is_whole = np.array([None not in row.values() for row in cells])
-    rows, whole, names = labelled.select(is_whole), list(compress(cells, is_whole)), list(cells[0])
+    is_intact = np.array([None not in row.values() for row in cells])
+    rows, whole, names = (
+        labelled.select(is_intact),
+        list(compress(cells, is_intact)),
+        list(cells[0]),
+    )
     terms: dict[str, NDArray] = {}
     for name in names:
         terms.update(_terms(name, [row[name] for row in whole], rows.patients))
@@ -66,7 +70,7 @@ def adjusted(
         fit = scoring.regress(compared, design)
         effects += _effects(scoring, name, list(columns), fit)
         reasons += _reasons(of_outcome, list(columns), fit)
-        of_sites = None if sites is None else sites[is_whole][known]
+        of_sites = None if sites is None else sites[is_intact][known]
         found = scoring.adjusted(compared, design, of_sites) or found
     if not (names or found.measures):
         return None

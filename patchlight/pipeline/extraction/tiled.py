@@ -18,7 +18,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
 from patchlight.text import same_text
 from patchlight.tiling.annotations import Annotations, is_annotated, unused_notes
-from patchlight.tiling.formats import check_whole
+from patchlight.tiling.formats import check_complete
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.overview import Overview
@@ -111,7 +111,7 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
     """From headers alone. A slide that passes stays pending."""
     try:
         with _open(job, settings, threads=1) as slide:
-            check_whole(slide.path)
+            check_complete(slide.path)
             check_enlargement(slide.mpp, settings.mpp)
             notes = (*slide.notes, *unused_notes(filter(None, _drawn(job, slide, settings))))
             facts = {"mpp": slide.mpp, "has_icc_profile": slide.has_icc_profile}
@@ -123,7 +123,7 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
 def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: int) -> Tiled:
     slide = _open(job, settings, threads)
     try:
-        check_whole(slide.path)
+        check_complete(slide.path)
         check_enlargement(slide.mpp, settings.mpp)
         return _tile(folder, job, slide, settings)
     except BaseException as error:

@@ -11,9 +11,9 @@ from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.page import shows_reviews, write_page
-from patchlight.heatmaps.paint import whole_slide
+from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores, stored_ids
-from patchlight.store.folder import DRAWN, OutputFolder, is_whole
+from patchlight.store.folder import DRAWN, OutputFolder, is_intact
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
@@ -36,7 +36,7 @@ def needs_drawing(
         return False
     if stored_ids(folder.scores(slide)) != (info.model_id, heatmap_digest(file, positive)):
         return True
-    return not all(is_whole(folder.heatmap(slide, suffix)) for suffix in DRAWN)
+    return not all(is_intact(folder.heatmap(slide, suffix)) for suffix in DRAWN)
 
 
 def drawing_threads(workers: int | None) -> int:
@@ -49,7 +49,7 @@ def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) 
         remove_heatmaps(folder, scores.slide)
     with opened_slide(outcome) as slide:
         style = OverlayStyle()
-        backdrop = whole_slide(scores.overview, slide, style.size_px)
+        backdrop = slide_backdrop(scores.overview, slide, style.size_px)
         with atomic(folder.heatmap(scores.slide, ".png")) as private:
             write_overlay(scores, backdrop, private, style)
         with atomic(folder.heatmap(scores.slide, ".html")) as private:
@@ -68,7 +68,7 @@ def renew_page(folder: OutputFolder, outcome: Outcome) -> None:
     with opened_slide(outcome) as slide:
         if slide:  # Without it, the page would lose its sharp pictures.
             scores = PatchScores.load(folder.scores(outcome.slide))
-            backdrop = whole_slide(scores.overview, slide, OverlayStyle.size_px)
+            backdrop = slide_backdrop(scores.overview, slide, OverlayStyle.size_px)
             with atomic(path) as private:
                 write_page(scores, slide, backdrop, private)
 

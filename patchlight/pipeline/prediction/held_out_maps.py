@@ -9,13 +9,13 @@ import numpy as np
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.heatmaps.lesions import HOT_PROBABILITY, strongest_lesion
-from patchlight.heatmaps.summary import FalseAlarms, are_faint
+from patchlight.heatmaps.summary import FalseAlarms, are_candidates
 from patchlight.models.base import MILModel
 from patchlight.models.inference import score_bags
 from patchlight.tasks.calibration import softmax
 
 
-class Glance(NamedTuple):
+class HeldOutMap(NamedTuple):
     """A slide's map in a few numbers."""
 
     is_background: bool
@@ -27,7 +27,7 @@ class Glance(NamedTuple):
         """Whether it is background, its hot share, and whether it has a lesion."""
         strength = np.array([self.strongest])
         rates = false_alarms.rates(strength, self.patches) if false_alarms else None
-        has_lesion = self.strongest > 0 and (rates is None or not are_faint(rates)[0])
+        has_lesion = self.strongest > 0 and (rates is None or not are_candidates(rates)[0])
         return self.is_background, self.hot_share, has_lesion
 
 
@@ -37,7 +37,7 @@ def glances(
     bags: BagStore,
     is_background: Mapping[str, bool],
     background: int,
-) -> Iterator[Glance]:
+) -> Iterator[HeldOutMap]:
     """At each of these slides' maps. A slide whose patches have no places has none."""
     for slide in is_background:
         if models[0].independent_instances and not features.files[slide].why_no_layout:
@@ -50,10 +50,10 @@ def glances(
             )
             hot_share = float(np.mean(likely.max(axis=0) > HOT_PROBABILITY))
             strongest = strongest_lesion(likely, layout.coords, layout.footprint_px)
-            yield Glance(is_background[slide], len(logits), hot_share, strongest)
+            yield HeldOutMap(is_background[slide], len(logits), hot_share, strongest)
 
 
-def false_alarms_of(seen: Sequence[Glance]) -> FalseAlarms | None:
+def false_alarms_of(seen: Sequence[HeldOutMap]) -> FalseAlarms | None:
     """None if there are no maps at all."""
     normal = [glance for glance in seen if glance.is_background]
     strengths = tuple(sorted(round(glance.strongest, 4) for glance in normal))

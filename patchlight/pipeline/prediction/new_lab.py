@@ -18,7 +18,7 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.heatmaps.summary import FEWEST_SLIDES, FalseAlarms
 from patchlight.models.inference import bag_logits
-from patchlight.pipeline.prediction.held_out_maps import Glance, false_alarms_of, glances
+from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of, glances
 from patchlight.pipeline.prediction.novelty import USUAL_SHARE, NoveltyMeter, limit_for
 from patchlight.pipeline.prediction.outputs import raw_outputs
 from patchlight.pipeline.prediction.predictor import SavedModel
@@ -54,7 +54,7 @@ def for_lab(
     bags: BagStore,
     covariates: Mapping[str, Covariates],
     is_aimed: bool,
-) -> tuple[ModelInfo, list[Glance]]:
+) -> tuple[ModelInfo, list[HeldOutMap]]:
     """The model's description with the parts that have shifted fitted again, and the slides' maps.
 
     With `is_aimed`, the user has asked that the task's operating point be set on these slides.
@@ -211,7 +211,7 @@ def _misses_aim(task: Task, calibration: Calibration, sample: Sample) -> bool:
 
 def _glances(
     saved: SavedModel, task: Task, cohort: Cohort, features: FeatureSet, bags: BagStore
-) -> list[list[Glance]]:
+) -> list[list[HeldOutMap]]:
     """Each patient's maps."""
     if not (task.background and saved.info.gives_patch_probability):
         return []
@@ -222,7 +222,7 @@ def _glances(
     return by_patient
 
 
-def _alarms_have_shifted(earlier: FalseAlarms | None, by_patient: list[list[Glance]]) -> bool:
+def _alarms_have_shifted(earlier: FalseAlarms | None, by_patient: list[list[HeldOutMap]]) -> bool:
     """Whether the background slides' strongest findings rank apart from the model's own."""
     from scipy.stats import mannwhitneyu
 

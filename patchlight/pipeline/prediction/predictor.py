@@ -21,7 +21,7 @@ from patchlight.heatmaps.lesions import Findings
 from patchlight.heatmaps.scores import PatchScores, shares
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import BURDEN, ModelSpec
-from patchlight.models.ensemble import Blend, Burden, Committee
+from patchlight.models.ensemble import Blend, Burden, Ensemble
 from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.pipeline.prediction.heatmap_files import (
@@ -193,7 +193,7 @@ def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tens
     features, network = spec.instance_shape[0], replace(spec, name=fold.kind)
     model: MILModel = Burden(features)
     if fold.kind != BURDEN:
-        model = Committee.of([network.build(task.objective(None)) for _ in range(fold.members)])
+        model = Ensemble.of([network.build(task.objective(None)) for _ in range(fold.members)])
     if fold.mean_pooling_share:
         model = Blend(model, features, spec.classes)
     model.load_state_dict(tensors)

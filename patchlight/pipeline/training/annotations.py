@@ -22,7 +22,7 @@ from patchlight.features.stored import Layout
 from patchlight.models.catalog import find_record
 from patchlight.settings import Settings
 from patchlight.store.config import is_given
-from patchlight.store.metrics import MarkCounts
+from patchlight.store.metrics import AnnotationCounts
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import (
@@ -46,11 +46,11 @@ DETAIL_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class PatchMarks:
+class PatchAnnotations:
     """Each marked slide's patches' class numbers, and what metrics.json says of them."""
 
     by_slide: dict[str, NDArray[np.int64]] = field(default_factory=dict)
-    counts: MarkCounts | None = None
+    counts: AnnotationCounts | None = None
 
 
 def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list[str]:
@@ -110,9 +110,11 @@ def outlines(slides: Collection[str], settings: Settings) -> dict[str, list[list
     }
 
 
-def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Settings) -> PatchMarks:
+def read_marks(
+    task: Task, cohort: Cohort, features: FeatureSet, settings: Settings
+) -> PatchAnnotations:
     if settings.annotations is None:
-        return PatchMarks()
+        return PatchAnnotations()
     log.info("%s", check_marks(task, cohort.rows, settings)[0])
     classes = _classes(task, _annotations(cohort.rows, settings).values(), settings)
     by_slide, contradicting, unused, files, outdated = {}, [], [], [], []
@@ -156,8 +158,8 @@ def read_marks(task: Task, cohort: Cohort, features: FeatureSet, settings: Setti
     patches = {name: int(np.sum(every == k)) for k, name in enumerate(task.outputs)}
     counted = listing((f"{n:,} {name}" for name, n in patches.items() if n), 20)
     log.info("Marked patches in %s: %s.", count(len(by_slide), "slide"), counted)
-    counts = MarkCounts(slides=len(by_slide), patches=patches, notes=notes, left_out=left_out)
-    return PatchMarks(by_slide, counts)
+    counts = AnnotationCounts(slides=len(by_slide), patches=patches, notes=notes, left_out=left_out)
+    return PatchAnnotations(by_slide, counts)
 
 
 def patch_classes(

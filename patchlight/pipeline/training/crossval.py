@@ -31,7 +31,7 @@ from patchlight.models.fold import train_fold
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.pipeline.evaluation.labelled import check_maps
-from patchlight.pipeline.prediction.held_out_maps import Glance, false_alarms_of
+from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of
 from patchlight.pipeline.prediction.predictor import (
     SavedModel,
     pack_weights,
@@ -51,7 +51,7 @@ from patchlight.store.model_info import (
     save_model,
 )
 from patchlight.store.records import Record, digest
-from patchlight.tasks.base import FOLD_DOUBT
+from patchlight.tasks.base import FOLD_TEMPERATURE_SD
 
 log = logging.getLogger(__name__)
 
@@ -83,18 +83,18 @@ def on_each_device(
             pool.shutdown(kill_workers=True)
 
 
-class _Tried(Record):
+class _HeldOutOutputs(Record):
     """A model on bags that it has not seen: their slides, its raw outputs, and its maps."""
 
     bags: list[list[str]]
     logits: list[list[float]]
-    glances: list[Glance]
+    glances: list[HeldOutMap]
 
 
 class _Fold(NamedTuple):
     model: MILModel
     info: FoldInfo
-    held_out: _Tried
+    held_out: _HeldOutOutputs
 
 
 def stored_model(folder: OutputFolder, study: Study, device: str) -> SavedModel | None:
@@ -164,13 +164,13 @@ class CrossValidation:
         )
         rows, held_out = (
             study.rows(split),
-            _Tried(bags=[], logits=trained.held_out_logits.tolist(), glances=[]),
+            _HeldOutOutputs(bags=[], logits=trained.held_out_logits.tolist(), glances=[]),
         )
         for member, unseen in trained.members:
             held_out.bags.extend(bags := [rows[row] for row in unseen])
             held_out.glances.extend(study.glances(member, self._worth_a_glance([*chain(*bags)])))
         is_blended = find_record(trained.kind).is_blended(study.background is not None)
-        doubt = FOLD_DOUBT if is_blended else study.task.fold_doubt
+        doubt = FOLD_TEMPERATURE_SD if is_blended else study.task.fold_temperature_sd
         info = FoldInfo(
             name=split.name,
             kind=trained.kind,
@@ -209,15 +209,21 @@ class CrossValidation:
             return None
         info = FoldInfo.model_validate_json(about["fold"])
         model = restore(study.spec, study.task, info, tensors).to(self.device)
-        return _Fold(model, info, _Tried.model_validate_json(about["held_out"]))
+        return _Fold(model, info, _HeldOutOutputs.model_validate_json(about["held_out"]))
 
-    def _tested(self, fold: _Fold, split: Split) -> _Tried:
+    def _tested(self, fold: _Fold, split: Split) -> _HeldOutOutputs:
         logits = bag_logits(fold.model, self.study.labelled(split.test)[0]).tolist()
         glances = self.study.glances(fold.model, split.test)
-        return _Tried(bags=self.study.cohort.bags(split.test), logits=logits, glances=glances)
+        return _HeldOutOutputs(
+            bags=self.study.cohort.bags(split.test), logits=logits, glances=glances
+        )
 
     def _fitted(
-        self, models: list[MILModel], tried: list[_Tried], trained: Sequence[str], doubt: float
+        self,
+        models: list[MILModel],
+        tried: list[_HeldOutOutputs],
+        trained: Sequence[str],
+        doubt: float,
     ) -> Fitted:
         parts = [
             (part.bags, np.reshape(part.logits, (-1, self.study.spec.classes))) for part in tried

@@ -18,15 +18,15 @@ from patchlight.models.catalog import ModelSpec, find_record, in_study
 from patchlight.models.fold import FoldBags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import Objective
-from patchlight.pipeline.prediction.held_out_maps import Glance, glances
+from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, glances
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
-from patchlight.pipeline.training.annotations import PatchMarks
+from patchlight.pipeline.training.annotations import PatchAnnotations
 from patchlight.release import VERSION
 from patchlight.settings import Settings
 from patchlight.store.model_info import CLINICAL, COMBINED, Calibration, Fitted
 from patchlight.store.predictions import Covariates
 from patchlight.store.records import digest
-from patchlight.tasks.base import FOLD_DOUBT, HeldOut, Task
+from patchlight.tasks.base import FOLD_TEMPERATURE_SD, HeldOut, Task
 from patchlight.tasks.clinical import fit_clinical, with_covariates
 
 
@@ -61,7 +61,7 @@ class Study:
     bags: BagStore
     settings: Settings
     inputs_digest: str
-    marks: PatchMarks
+    marks: PatchAnnotations
     covariates: dict[str, Covariates]
 
     @property
@@ -107,7 +107,7 @@ class Study:
         """The slides of each of those bags."""
         return self.cohort.bags(split.training) + self.cohort.bags(split.validation)
 
-    def glances(self, model: MILModel, slides: Iterable[str]) -> list[Glance]:
+    def glances(self, model: MILModel, slides: Iterable[str]) -> list[HeldOutMap]:
         if self.background is None:
             return []
         is_background = {s: self.cohort.rows[s].label == self.task.background for s in slides}
@@ -132,7 +132,7 @@ class Study:
         alone = with_covariates(clinical, held_out.of_trained(), seen)[CLINICAL]
         patients = len(self.cohort.patients(trained))
         others = {
-            CLINICAL: calibrate(HeldOut(alone, targets, patients, FOLD_DOUBT, alone.copy)),
+            CLINICAL: calibrate(HeldOut(alone, targets, patients, FOLD_TEMPERATURE_SD, alone.copy)),
             COMBINED: calibrate(combined),
         }
         return Fitted(calibration=calibrate(held_out), clinical=clinical, other_calibrations=others)
@@ -162,7 +162,7 @@ class Study:
         assert fitted
         (model, logits), rows = fitted, self.rows(split)
         tried = Tried([rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags)
-        return Baseline(model, tried, self.calibrate(tried, split.seen, FOLD_DOUBT))
+        return Baseline(model, tried, self.calibrate(tried, split.seen, FOLD_TEMPERATURE_SD))
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:
         means = self.bags.means([slide] for slide in slides)

@@ -1,4 +1,6 @@
-"""Debian's Orthanc as the archive: `python -m tests.addons.dicom.orthanc WORK STOW_FOLDER C_STORE_FOLDER`.
+"""Debian's Orthanc as the archive.
+
+Run `python -m tests.addons.dicom.orthanc WORK STOW_FOLDER C_STORE_FOLDER`.
 
 It cannot be told on which address to listen. So it runs, with its clients, in a network namespace
 that has none but 127.0.0.1.
