@@ -50,7 +50,7 @@ def write_geojson(scores: PatchScores, path: Path, *, whole: bool = True) -> Non
         about |= {"lesions": findings.count, "candidates": findings.candidate_count}
         about |= {"positive_share": round(findings.positive_share, 8)}
         about |= {"positive_mm2": findings.positive_mm2, "cautions": scores.summary.cautions}
-    about |= {"is_intact": False} if is_cut else {}
+    about |= {"is_whole": False} if is_cut else {}
     with path.open("w", encoding="utf-8") as file:
         file.write(f'{json.dumps(about, separators=(",", ":"))[:-1]},"features":[')
         for index, feature in enumerate(

@@ -169,7 +169,7 @@ class Task(ABC):
         background: The output whose slides hold no positive patch, if there is one.
         details: What else was read from the table that a saved model needs.
         aim: What its threshold is to achieve, if the user has said so.
-        fold_temperature_sd: The `doubt` of a fold's calibration, where no mean pooling sets its scale.
+        fold_temperature_sd: The prior SD of a fold's log temperature, with no mean pooling.
     """
 
     name: ClassVar[str]

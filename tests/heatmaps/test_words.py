@@ -74,7 +74,7 @@ def test_the_geojson_that_is_always_written_stays_small(tmp_path):
     write_geojson(scores := scores_of(logits, "tumor"), tmp_path / "a", whole=False)
     assert (tmp_path / "a").stat().st_size < 7e6
     document = json.loads((tmp_path / "a").read_text())
-    assert document["is_intact"] is False
+    assert document["is_whole"] is False
     assert document["features"][-2]["properties"]["measurements"]["p_tumor"] > 0.99
     few = replace(scores, coords=scores.coords[:2000], logits=logits[:2000], evidence=logits[:2000])
     write_geojson(few, tmp_path / "a")

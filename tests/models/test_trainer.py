@@ -4,7 +4,7 @@ import torch
 from sklearn.metrics import average_precision_score
 
 from patchlight import InputError, StoppedError
-from patchlight.models import Bag, ModelSpec, Schedule, fit, sampling, score_bags
+from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags, trainer
 from patchlight.models.catalog import MODELS
 from tests.cohorts import bag
 
@@ -76,7 +76,7 @@ def test_bags_of_one_and_constant_features_train():
 def test_large_bags_are_sampled_in_blocks_when_neighbours_matter():
     cells = np.indices((200, 200)).reshape(2, -1).T
     model = ModelSpec("conjunctive", (1,), 2, {"neighbours": True}).build()
-    plan = sampling.plan_epoch(
+    plan = trainer.plan_epoch(
         [Bag(np.zeros((len(cells), 1)), cells)], model, Schedule(), np.random.default_rng(0)
     )
     (rows,) = next(plan).rows
