@@ -11,8 +11,7 @@ from patchlight.stats import survival as horizons
 from patchlight.stats.intervals import Estimate, estimate, p_text, paired_estimate
 from patchlight.store.metrics import Adjusted, Comparison, Difference, Metrics, Performance
 from patchlight.store.model_info import ModelInfo
-from patchlight.tasks.classification import ClassScoring
-from patchlight.tasks.scoring import Scoring
+from patchlight.tasks.scoring import MEASURE_NAMES, Scoring
 from patchlight.text import count, in_terms_of, listing
 
 
@@ -208,7 +207,7 @@ def _targets(metrics: Metrics) -> Table:
             "Target": Estimate(name),
             f"{metrics.main_level.capitalize()}s": Estimate(str(target.n)),
             "Positive": Estimate(f"{target.prevalence['positive']:.0%}"),
-            **{ClassScoring.measures[key]: estimate(target, key) for key in _OF_A_TARGET},
+            **{MEASURE_NAMES[key]: estimate(target, key) for key in _OF_A_TARGET},
         }
         if metrics.baseline:
             row["Baseline's AUROC"] = estimate(metrics.baseline.targets[name], "auroc")
@@ -239,7 +238,7 @@ def _at_prevalence(tests: Mapping[str, Performance]) -> Table:
             "Positive": Estimate(name),
             "Prevalence": Estimate(f"{100 * test.prevalence['positive']:g}%"),
         }
-        | {ClassScoring.measures[key]: estimate(test, key) for key in test.measures}
+        | {MEASURE_NAMES[key]: estimate(test, key) for key in test.measures}
         for name, test in tests.items()
     ]
     return Table(

@@ -12,9 +12,14 @@ from numpy.typing import NDArray
 from patchlight.stats.intervals import UNIT, Jackknife, Share, Statistic, Z, json_numbers, student
 from patchlight.stats.regressions import Fit
 from patchlight.store.metrics import Adjusted, Difference, Interval, Performance
+from patchlight.tasks.measures import ALL_MEASURES
 
 if TYPE_CHECKING:
     from patchlight.tasks.base import Task
+
+
+# Where tasks share a key, the first name wins: "AUROC", and not "Mean AUROC".
+MEASURE_NAMES = {measure.key: measure.name for measure in reversed(ALL_MEASURES)}
 
 
 @dataclass(frozen=True)
