@@ -1,19 +1,22 @@
-"""A slide's findings: its hot patches joined into lesions, and measured."""
+"""Joining a slide's hot patches into lesions and candidates, and measuring them on its tissue."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from pydantic import ConfigDict
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import pdist
 from scipy.special import logit
 from skimage.morphology import remove_small_holes
 
-from patchlight.heatmaps.paint import resampled, smooth_outline, unshared
+from patchlight.heatmaps.paint import resampled, smooth_outline, unshared_fractions
+from patchlight.heatmaps.records import FindingsRecord, LesionRecord
 from patchlight.heatmaps.summary import FalseAlarms, are_candidates, in_words
 from patchlight.text import count
 from patchlight.tiling.annotations import area_of
@@ -23,21 +26,33 @@ from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.tissue import FAT_CELL_UM, LEAST_GRAIN, find_tissue
 
-# Another tool, or `--min-tissue 0`, may have kept a patch in which we find no tissue. Such a patch
-# is painted whole, so that a fault of the mask can never hide a score.
+HOT_PROBABILITY = 0.5
+# A patch is unsure if its probability is closer than this to HOT_PROBABILITY.
+UNSURE_MARGIN = 0.3
+# The number of findings that are listed and outlined. All are counted.
+MOST_LESIONS = 100
+# Probabilities are clipped to this, so that their log-odds are finite.
+HIGHEST_PROBABILITY = 1 - 1e-6
+# Rounding can leave a pixel between neighbouring patches. Growing and shrinking closes the gap.
+GROWTH_PX = 0.75
+
+# Another tool, or `--min-tissue 0`, may have kept a patch in which we find less tissue than this.
+# All of such a patch is coloured, so that a fault of the mask can never hide a score.
 LEAST_SHARE = 0.1
 # In optical density: about ten grey levels below the glass.
 LEAST_ABSORBANCE = 0.04
-# In a coarser overview, fat is as pale as glass and shows only by its grain.
+# In an overview that is coarser than this, fat is as pale as glass and shows only by its grain.
 FAT_WALL_UM = 4.0
 
 
 @dataclass(frozen=True)
 class ScoredTissue:
-    """The tissue of a scored slide, as masks that lie pixel for pixel on its overview.
+    """The tissue of a scored slide, as masks of the same shape as its overview.
 
-    Paint and outlines keep to `mask`. `counted`, where it is given, is the part of it that is
-    neither glass nor ink, and only that has an area.
+    Attributes:
+        mask: The area to which colours and outlines are clipped.
+        counted: The part of `mask` that is neither glass nor ink, and so counts towards areas.
+            None if all of `mask` counts.
     """
 
     mask: Mask
@@ -49,19 +64,22 @@ class ScoredTissue:
         if overview.slide_mpp is None or overview.is_blank:
             return cls(np.ones(overview.pixels.shape[:2], bool), overview)
         found = find_tissue(overview)
-        is_bare = cls(found.tissue, overview).shares(coords, footprint_px) < LEAST_SHARE
-        bare = np.zeros_like(found.tissue)
-        for left, top, right, bottom in overview.boxes(coords[is_bare], footprint_px).tolist():
-            bare[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
-        counted = _without_glass(found.tissue | bare, overview) & ~found.ink
-        return cls(counted | bare, overview, counted if bare.any() else None)
+        is_empty = cls(found.tissue, overview).shares(coords, footprint_px) < LEAST_SHARE
+        empty_patches = np.zeros_like(found.tissue)
+        for left, top, right, bottom in overview.boxes(coords[is_empty], footprint_px).tolist():
+            empty_patches[max(top - 1, 0) : bottom + 1, max(left - 1, 0) : right + 1] = True
+        counted = _without_glass(found.tissue | empty_patches, overview) & ~found.ink
+        if not empty_patches.any():
+            return cls(counted, overview)
+        return cls(counted | empty_patches, overview, counted)
 
     def areas(self, coords: NDArray, footprint_px: int) -> NDArray[np.float64]:
-        """Each patch's tissue in square level-0 pixels. Patches share what they have in common."""
+        """Each patch's tissue in square level-0 pixels. Overlaps are divided among the patches."""
         counted = self if self.counted is None else ScoredTissue(self.counted, self.overview)
-        gaps = (np.diff(np.unique(axis)).min(initial=footprint_px) for axis in coords.T)
-        alone = unshared(coords, footprint_px) if min(gaps) < footprint_px - 1 else 1
-        return footprint_px**2 * alone * counted.shares(coords, footprint_px)
+        stride_px = min(np.diff(np.unique(axis)).min(initial=footprint_px) for axis in coords.T)
+        may_overlap = stride_px < footprint_px - 1
+        own_fractions = unshared_fractions(coords, footprint_px) if may_overlap else 1
+        return footprint_px**2 * own_fractions * counted.shares(coords, footprint_px)
 
     def shares(self, coords: NDArray, footprint_px: int) -> NDArray[np.float64]:
         """How much of each patch is tissue, from 0 to 1."""
@@ -69,19 +87,25 @@ class ScoredTissue:
         return tissue_share(grid, self.mask, self.overview)
 
     def within(self, window: Window) -> Mask:
+        """The mask, resampled to the window's pixels."""
         return resampled(self._grey, self.overview, window) > 127
 
     def clip(self, shape: shapely.Geometry) -> shapely.Geometry:
-        """The part of an area, in level-0 pixels, that is tissue."""
+        """The part of an area, in level-0 pixels, that is tissue. With no tissue, all of it."""
         x0, y0, x1, y1 = shape.bounds
-        ((left, top, right, bottom),) = self.overview.boxes([x0, y0], max(x1 - x0, y1 - y0) + 1)
-        left, top = max(left - 1, 0), max(top - 1, 0)
-        if (near := self.mask[top : bottom + 1, left : right + 1]).all():
+        side_px = max(x1 - x0, y1 - y0) + 1
+        left, top, right, bottom = self.overview.boxes([x0, y0], side_px)[0]
+        left = max(left - 1, 0)
+        top = max(top - 1, 0)
+        nearby = self.mask[top : bottom + 1, left : right + 1]
+        if nearby.all():
             return shape
-        origin, step = self.overview.origin_px, self.overview.downsample
-        tissue = shapely.transform(
-            area_of(near), lambda xy: (xy + np.array([left, top])) * step + origin
-        )
+
+        def to_level_0(points: NDArray) -> NDArray:
+            in_overview = points + np.array([left, top])
+            return in_overview * self.overview.downsample + self.overview.origin_px
+
+        tissue = shapely.transform(area_of(nearby), to_level_0)
         # A buffer of 0 drops the lines and points that are left where the two only touch.
         clipped = shape.intersection(tissue).buffer(0)
         return shape if clipped.is_empty else clipped
@@ -92,93 +116,110 @@ class ScoredTissue:
 
 
 def _without_glass(mask: Mask, overview: Overview) -> Mask:
-    """The mask for tiling is generous: it takes in a rim of glass, and bridges tears and bays."""
-    light = Absorbance.of(overview.pixels, overview.mpp)
-    shows = light.green > LEAST_ABSORBANCE
+    """Tighten the mask for tiling, which takes in a rim of glass and bridges tears and bays."""
+    absorbance = Absorbance.of(overview.pixels, overview.mpp)
+    is_visible = absorbance.green > LEAST_ABSORBANCE
     if overview.mpp > FAT_WALL_UM:
-        shows |= light.grain > LEAST_GRAIN
-    return remove_small_holes(mask & shows, max_size=light.pixels(FAT_CELL_UM) ** 2) & mask
+        is_visible |= absorbance.grain > LEAST_GRAIN
+    fat_cell_px = absorbance.pixels(FAT_CELL_UM)
+    return remove_small_holes(mask & is_visible, max_size=fat_cell_px**2) & mask
 
 
-HOT_PROBABILITY = 0.5
-MOST_LESIONS = 100
-SUREST = 1 - 1e-6
-# Rounding can leave a pixel between neighbours, which growing and shrinking closes.
-GROWTH_PX = 0.75
+class Lesion(LesionRecord):
+    """A lesion or candidate, with what is needed to draw it."""
 
+    model_config = ConfigDict(arbitrary_types_allowed=True)
 
-@dataclass(frozen=True)
-class Lesion:
-    """Hot patches that touch. `outline` is smooth, in level-0 pixels and clipped to the tissue.
-
-    `peak_px` is the centre of the likeliest patch, whose index is `peak_patch`.
-    A slide with no known scale has no sizes.
-    """
-
-    of_class: str
     outline: shapely.Geometry
-    patches: int
+    """Smooth, in level-0 pixels, and clipped to the tissue."""
     peak_patch: int
-    peak_px: tuple[int, int]
-    peak_probability: float
-    area_mm2: float | None
-    diameter_mm: float | None
-    false_alarm_rate: float | None = None
+    """The index of its likeliest patch."""
 
-    def measurements(self) -> dict[str, float]:
-        """What is known of it, under the exported names."""
-        names = ("area_mm2", "diameter_mm", "peak_probability", "patches", "false_alarm_rate")
-        values = {name: getattr(self, name) for name in names}
-        return {name: round(value, 6) for name, value in values.items() if value is not None}
+    @property
+    def peak_px(self) -> tuple[int, int]:
+        return self.x, self.y
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a slide's map shows.
+    """What a slide's heatmap shows.
 
     Attributes:
-        lesions: The largest of the `count` lesions that background slides seldom show the like of.
-        candidates: The strongest of the `candidate_count` others.
-        positive_share: The share of the scored tissue that is hot, be it lesion or candidate.
-        positive_mm2: That tissue's area.
-        unsure_patches: How many have a probability near a half.
+        lesions: The listed lesions, largest first.
+        candidates: The listed candidates, strongest first.
+        record: The totals and the listed findings, as they are stored.
     """
 
     lesions: list[Lesion]
-    count: int
     candidates: list[Lesion]
-    candidate_count: int
-    positive_share: float
-    positive_mm2: float | None
-    unsure_patches: int
+    record: FindingsRecord
+
+    @property
+    def listed(self) -> list[Lesion]:
+        """The lesions and candidates, in the order of their numbers."""
+        return self.lesions + self.candidates
+
+    @property
+    def count(self) -> int:
+        return self.record.lesions
+
+    @property
+    def candidate_count(self) -> int:
+        return self.record.candidates
+
+    @property
+    def positive_share(self) -> float:
+        return self.record.positive_share
+
+    @property
+    def positive_mm2(self) -> float | None:
+        return self.record.positive_mm2
+
+    @property
+    def unsure_patches(self) -> int:
+        return self.record.unsure_patches
 
     def describe(self) -> str:
-        if not self.count + self.candidate_count:
+        """How many findings there are and how large they are, in words."""
+        record = self.record
+        if not record.lesions and not record.candidates:
             return f"No lesion: no patch has a probability over {HOT_PROBABILITY:.0%}."
-        share = "under 0.01" if self.positive_share < 1e-4 else f"{100 * self.positive_share:.3g}"
-        others = count(self.candidate_count, "candidate")
-        if not self.count:
-            return f"{others}, in {share}% of the tissue, but none stands out as a lesion."
-        found = count(self.count, "lesion") + (f" and {others}" if self.candidate_count else "")
-        longest = max(lesion.diameter_mm or 0 for lesion in self.lesions)
-        size = f" Longest diameter {longest:.2f} mm." if longest else ""
-        return f"{found}, in {share}% of the tissue.{size}"
+        if record.positive_share < 1e-4:
+            share = "under 0.01%"
+        else:
+            share = f"{100 * record.positive_share:.3g}%"
+        candidates = count(record.candidates, "candidate")
+        if not record.lesions:
+            return f"{candidates}, in {share} of the tissue, but none stands out as a lesion."
+        found = count(record.lesions, "lesion")
+        if record.candidates:
+            found += f" and {candidates}"
+        text = f"{found}, in {share} of the tissue."
+        longest_mm = max(lesion.diameter_mm or 0 for lesion in self.lesions)
+        if longest_mm:
+            text += f" Longest diameter {longest_mm:.2f} mm."
+        return text
 
     def describe_risk(self) -> str:
-        """How often the clearest finding's like is a false alarm."""
-        if not (rates := [found.false_alarm_rate for found in self.lesions or self.candidates]):
+        """How often a normal slide has a finding as strong as the clearest one, in words."""
+        clearest = self.lesions if self.lesions else self.candidates
+        if not clearest:
             return ""
+        rates = [finding.false_alarm_rate for finding in clearest]
         if None in rates:
-            return "How often normal slides show the like has not been measured."
-        how_many = in_words(min(filter(None, rates)))
-        doubt = "" if self.lesions else " That does not clear this slide."
-        return f"Of normal slides, {how_many} would show one as strong as the clearest.{doubt}"
+            return "How often normal slides show such a finding has not been measured."
+        how_many = in_words(min(rate for rate in rates if rate))
+        text = f"Of normal slides, {how_many} would show one as strong as the clearest."
+        if not self.lesions:
+            text += " That does not clear this slide."
+        return text
 
 
-def strongest_lesion(probabilities: Iterable[NDArray], coords: NDArray, footprint_px: int) -> float:
-    """The greatest strength of any class's lesion, or 0."""
-    groups = (p[rows] for p in probabilities for rows in hot_groups(p, coords, footprint_px))
-    return max(map(_strength, groups), default=0.0)
+class _HotRegion(NamedTuple):
+    """The indices of touching hot patches of one class, likeliest first."""
+
+    of_class: str
+    patches: NDArray
 
 
 def find_lesions(
@@ -188,51 +229,64 @@ def find_lesions(
     tissue: ScoredTissue,
     false_alarms: FalseAlarms | None,
 ) -> Findings:
-    """A slide's lesions, from each patch's probability of every class that a lesion can be of."""
-    groups = [
-        (name, patches)
-        for name, likely in probabilities.items()
-        for patches in hot_groups(likely, coords, footprint_px)
-    ]
-    strengths = np.array([_strength(probabilities[name][patches]) for name, patches in groups])
+    """A slide's findings, from the patches' probabilities of each class that can be a lesion."""
+    regions = []
+    for name, of_class in probabilities.items():
+        for patches in hot_groups(of_class, coords, footprint_px):
+            regions.append(_HotRegion(name, patches))
+    strengths = np.array([_strength(probabilities[name][patches]) for name, patches in regions])
     rates = false_alarms.rates(strengths, len(coords)) if false_alarms else None
-    is_candidate = np.zeros(len(groups), bool) if rates is None else are_candidates(rates)
-    areas = tissue.areas(coords, footprint_px)
-    sizes = np.array([areas[patches].sum() for _, patches in groups])
-    mm = (tissue.overview.slide_mpp or 0) / 1000
+    is_candidate = np.zeros(len(regions), bool) if rates is None else are_candidates(rates)
+    patch_areas = tissue.areas(coords, footprint_px)
+    region_areas = np.array([patch_areas[region.patches].sum() for region in regions])
+    mm_per_px = (tissue.overview.slide_mpp or 0) / 1000
+
+    def in_mm2(area_px: float) -> float | None:
+        return float(area_px) * mm_per_px**2 if mm_per_px else None
 
     def measure(index: int) -> Lesion:
-        (name, patches), likely = groups[index], probabilities[groups[index][0]]
-        squares = tissue.clip(_squares(coords[patches], footprint_px))
-        x, y = (coords[patches[0]] + footprint_px // 2).tolist()
+        name, patches = regions[index]
+        peak = int(patches[0])
+        x, y = (coords[peak] + footprint_px // 2).tolist()
+        squares = tissue.clip(_merged_squares(coords[patches], footprint_px))
         diameter_px = float(pdist(shapely.get_coordinates(squares.convex_hull)).max())
         return Lesion(
             of_class=name,
-            outline=tissue.clip(smooth_outline(likely, patches, coords, footprint_px)),
+            area_mm2=in_mm2(region_areas[index]),
+            diameter_mm=diameter_px * mm_per_px if mm_per_px else None,
+            peak_probability=float(probabilities[name][peak]),
             patches=len(patches),
-            peak_patch=int(patches[0]),
-            peak_px=(x, y),
-            peak_probability=float(likely[patches[0]]),
-            area_mm2=float(sizes[index]) * mm**2 if mm else None,
-            diameter_mm=diameter_px * mm or None,
+            x=x,
+            y=y,
             false_alarm_rate=None if rates is None else float(rates[index]),
+            outline=tissue.clip(smooth_outline(probabilities[name], patches, coords, footprint_px)),
+            peak_patch=peak,
         )
 
-    listed = np.lexsort((-strengths, -sizes.round() * ~is_candidate, is_candidate))[:MOST_LESIONS]
-    unsure = sum(np.sum(np.abs(p - HOT_PROBABILITY) < 0.3) for p in probabilities.values())
-    return Findings(
-        lesions=[measure(index) for index in listed if not is_candidate[index]],
-        count=int(np.sum(~is_candidate)),
-        candidates=[measure(index) for index in listed if is_candidate[index]],
-        candidate_count=int(is_candidate.sum()),
-        positive_share=float(sizes.sum() / areas.sum()) if sizes.any() else 0.0,
-        positive_mm2=float(sizes.sum()) * mm**2 if mm else None,
-        unsure_patches=int(unsure),
+    # Lesions come first, by area and then by strength. Candidates follow, by strength alone.
+    ranked_areas = np.where(is_candidate, 0, region_areas.round())
+    listed = np.lexsort((-strengths, -ranked_areas, is_candidate))[:MOST_LESIONS]
+    lesions = [measure(index) for index in listed if not is_candidate[index]]
+    candidates = [measure(index) for index in listed if is_candidate[index]]
+    hot_area = region_areas.sum()
+    record = FindingsRecord(
+        lesions=int(np.sum(~is_candidate)),
+        positive_share=float(hot_area / patch_areas.sum()) if region_areas.any() else 0.0,
+        largest=tuple(finding.stored() for finding in lesions + candidates),
+        unsure_patches=sum(_count_unsure(of_class) for of_class in probabilities.values()),
+        candidates=int(is_candidate.sum()),
+        positive_mm2=in_mm2(hot_area),
     )
+    return Findings(lesions, candidates, record)
 
 
-def _strength(probabilities: NDArray) -> float:
-    return float(logit(probabilities.clip(max=SUREST)).sum())
+def strongest_lesion(probabilities: Iterable[NDArray], coords: NDArray, footprint_px: int) -> float:
+    """The strength of the strongest finding of any class, or 0 if there is none."""
+    strengths = []
+    for of_class in probabilities:
+        for patches in hot_groups(of_class, coords, footprint_px):
+            strengths.append(_strength(of_class[patches]))
+    return max(strengths, default=0.0)
 
 
 def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: int) -> list[NDArray]:
@@ -240,28 +294,44 @@ def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: int) -> li
     hot = np.flatnonzero(probabilities > HOT_PROBABILITY)
     if not len(hot):
         return []
-    boxes, run_of = _runs(coords[hot], footprint_px)
-    pairs = shapely.STRtree(boxes).query(boxes)
-    links = coo_array((np.ones(pairs.shape[1]), pairs), (len(boxes),) * 2)
-    group_of = connected_components(links, directed=False)[1][run_of]
-    order = np.lexsort((-probabilities[hot], group_of))
-    return np.split(hot[order], np.flatnonzero(np.diff(group_of[order])) + 1)
+    boxes, box_of_patch = _row_boxes(coords[hot], footprint_px)
+    touching = shapely.STRtree(boxes).query(boxes)
+    graph = coo_array((np.ones(touching.shape[1]), touching), (len(boxes), len(boxes)))
+    _, group_of_box = connected_components(graph, directed=False)
+    group_of_patch = group_of_box[box_of_patch]
+    order = np.lexsort((-probabilities[hot], group_of_patch))
+    group_starts = np.flatnonzero(np.diff(group_of_patch[order])) + 1
+    return np.split(hot[order], group_starts)
 
 
-def _squares(coords: NDArray, footprint_px: int) -> shapely.Geometry:
-    merged = shapely.union_all(_runs(coords, footprint_px)[0])
-    shrunk = merged.buffer(-GROWTH_PX, join_style="mitre").simplify(0, preserve_topology=False)
-    return shapely.set_precision(shrunk, 1)
+def _strength(probabilities: NDArray) -> float:
+    """The sum of the patches' log-odds."""
+    return float(logit(probabilities.clip(max=HIGHEST_PROBABILITY)).sum())
 
 
-def _runs(coords: NDArray, side_px: int) -> tuple[NDArray, NDArray]:
-    """A grown box for each unbroken row of patches, and each patch's box: far fewer shapes."""
+def _count_unsure(probabilities: NDArray) -> int:
+    return int(np.sum(np.abs(probabilities - HOT_PROBABILITY) < UNSURE_MARGIN))
+
+
+def _merged_squares(coords: NDArray, footprint_px: int) -> shapely.Geometry:
+    """The area that these patches cover."""
+    boxes, _ = _row_boxes(coords, footprint_px)
+    shrunk = shapely.union_all(boxes).buffer(-GROWTH_PX, join_style="mitre")
+    return shapely.set_precision(shrunk.simplify(0, preserve_topology=False), 1)
+
+
+def _row_boxes(coords: NDArray, side_px: int) -> tuple[NDArray, NDArray]:
+    """A slightly grown box for each unbroken row of patches, and the index of each patch's box.
+
+    There are far fewer rows than patches, which makes the geometry fast.
+    """
     order = np.lexsort(coords.T)
     x, y = coords[order].T
     is_first = np.append(True, (np.diff(y) != 0) | (np.diff(x) > side_px + 1))
     is_last = np.roll(is_first, -1)
-    far = side_px + GROWTH_PX
+    reach = side_px + GROWTH_PX
     boxes = shapely.box(
-        x[is_first] - GROWTH_PX, y[is_first] - GROWTH_PX, x[is_last] + far, y[is_last] + far
+        x[is_first] - GROWTH_PX, y[is_first] - GROWTH_PX, x[is_last] + reach, y[is_last] + reach
     )
-    return boxes, (np.cumsum(is_first) - 1)[np.argsort(order)]
+    box_in_order = np.cumsum(is_first) - 1
+    return boxes, box_in_order[np.argsort(order)]

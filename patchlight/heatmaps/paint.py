@@ -1,4 +1,4 @@
-"""Putting patch values onto a slide's own pixels, and between the patches' centres."""
+"""Rasterising patch values, blending their colours with a slide, and reading the slide for it."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,91 +20,19 @@ from patchlight.tiling.reader import Pixels
 from patchlight.tiling.slide import Slide, stored_pixels
 
 OPACITY = 0.5
-SHARING_SAMPLES, MOST_SHARING_PX = 20, 3000
-# Dense tissue is nearly black in grey, and would hide the colours.
-_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.65).astype(np.uint8)
-
-
-def paint(
-    values: NDArray,
-    coords: NDArray[np.int64],
-    footprint_px: float,
-    window: Window,
-    shown_as: Callable[[NDArray], NDArray] = np.asarray,
-) -> NDArray:
-    """The mean value of the patches over each pixel of the window, and NaN where there is none.
-
-    The work, with `shown_as`, is done once for each cell between the patches' edges.
-    """
-    # A patch far smaller than a pixel touches no window, and must still show in its own.
-    margin = window.downsample / 2 if footprint_px < window.downsample else 0
-    inside = window.touches(coords - margin, footprint_px + 2 * margin)
-    values, (width, height) = values[inside], window.size_px
-    boxes = window.boxes(coords[inside], footprint_px)
-    across, down = np.union1d(boxes[:, ::2], (0, width)), np.union1d(boxes[:, 1::2], (0, height))
-    boxes[:, ::2], boxes[:, 1::2] = (
-        across.searchsorted(boxes[:, ::2]),
-        down.searchsorted(boxes[:, 1::2]),
-    )
-    shape = (len(down) - 1, len(across) - 1)
-    counts = _sum_over_boxes(np.ones(len(boxes)), boxes, shape)
-    totals = _sum_over_boxes(values, boxes, shape)
-    cells = shown_as(np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0.5))
-    return cells.repeat(np.diff(across), axis=1).repeat(np.diff(down), axis=0)
-
-
-def unshared(coords: NDArray[np.int64], footprint_px: int) -> NDArray[np.float64]:
-    """How much of its square is each patch's own, if patches share what they have in common."""
-    corner, step = coords.min(axis=0), footprint_px / SHARING_SAMPLES
-    step = max(step, np.ptp(coords, axis=0).max() / MOST_SHARING_PX)
-    width, height = np.ceil((np.ptp(coords, axis=0) + footprint_px) / step).astype(int)
-    boxes = Window(tuple(corner), step, (width, height)).boxes(coords, footprint_px)
-    sums = cv2.integral(1 / _sum_over_boxes(np.ones(len(boxes)), boxes, (height, width)).clip(1))
-    left, top, right, bottom = boxes.T
-    inside = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
-    return inside / ((right - left) * (bottom - top))
-
-
-def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY) -> Pixels:
-    """The pixels under their RGBA colours. Glass and cold tissue stay exactly as they are."""
-    strength = colours[..., 3] * tissue
-    left, top, width, height = cv2.boundingRect(strength)
-    if not width:
-        return pixels
-    warm = np.s_[top : top + height, left : left + width]
-    bare, tinted = pixels[warm], pixels.copy()
-    # Yellow over pink would be a skin tone, so the stain fades to grey under the paint.
-    grey = cv2.cvtColor(
-        cv2.LUT(cv2.cvtColor(bare, cv2.COLOR_RGB2GRAY), _LIGHTENED), cv2.COLOR_GRAY2RGB
-    )
-    under = cv2.addWeighted(bare, max(0, 1 - 2 * opacity), grey, min(1, 2 * opacity), 0)
-    # Up to half opacity the colour is a filter and not a sheet, so that nuclei stay dark.
-    solid = max(0, 2 * opacity - 1)
-    light = cv2.convertScaleAbs(grey, alpha=1 - solid, beta=255 * solid)
-    hues = cv2.multiply(cv2.cvtColor(colours[warm], cv2.COLOR_RGBA2RGB), light, scale=1 / 255)
-    heat = cv2.addWeighted(under, 1 - opacity, hues, opacity, 0)
-    share = cv2.cvtColor(strength[warm], cv2.COLOR_GRAY2RGB)
-    tinted[warm] = cv2.add(
-        cv2.multiply(heat, share, scale=1 / 255), cv2.multiply(bare, 255 - share, scale=1 / 255)
-    )
-    return tinted
-
-
-def _sum_over_boxes(values: NDArray, boxes: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray:
-    """Each pixel's sum over its boxes, integrated from their corners, whatever their size."""
-    left, top, right, bottom = boxes.T
-    steps = np.zeros((shape[0] + 1, shape[1] + 1))
-    corners = ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1))
-    for rows, columns, sign in corners:
-        np.add.at(steps, (rows, columns), sign * values)
-    return cv2.integral(steps)[1:-1, 1:-1]
-
-
 TILE_PX = 256
-# Enlarging the overview by less than this looks no worse than reading the slide again.
+# Smoothing takes this many samples along a patch's side. It is odd, so that the blur has a centre.
+SAMPLES = 7
+# Overlaps are measured with this many samples along a patch's side, on a raster of limited size.
+OVERLAP_SAMPLES = 20
+LARGEST_OVERLAP_RASTER_PX = 3000
+# Enlarging a picture by less than this looks no worse than reading the slide again.
 UNSEEN_ENLARGEMENT = 1.25
 # A large slide with no pyramid would take minutes and gigabytes to read again.
 MOST_READ_PIXELS = 150_000_000
+# Dense tissue is nearly black in grey, and would hide the colours.
+_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.65).astype(np.uint8)
+_WARP_FLAGS = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
 class Backdrop(NamedTuple):
@@ -114,28 +42,184 @@ class Backdrop(NamedTuple):
     window: Window
 
 
+def paint(
+    values: NDArray,
+    coords: NDArray[np.int64],
+    footprint_px: float,
+    window: Window,
+    convert: Callable[[NDArray], NDArray] = np.asarray,
+) -> NDArray:
+    """Rasterise patches: each pixel gets the mean value of the patches over it, or else NaN.
+
+    The patches' edges cut the window into cells. The means are computed, and passed through
+    `convert`, once for each cell and not for each pixel.
+    """
+    # A patch far smaller than a pixel touches no window, and must still show in its own.
+    margin = window.downsample / 2 if footprint_px < window.downsample else 0
+    inside = window.touches(coords - margin, footprint_px + 2 * margin)
+    boxes = window.boxes(coords[inside], footprint_px)
+    width, height = window.size_px
+    x_edges = np.union1d(boxes[:, ::2], (0, width))
+    y_edges = np.union1d(boxes[:, 1::2], (0, height))
+    # From here on, the boxes are in cells.
+    boxes[:, ::2] = x_edges.searchsorted(boxes[:, ::2])
+    boxes[:, 1::2] = y_edges.searchsorted(boxes[:, 1::2])
+    shape = (len(y_edges) - 1, len(x_edges) - 1)
+    counts = _sum_over_boxes(np.ones(len(boxes)), boxes, shape)
+    totals = _sum_over_boxes(values[inside], boxes, shape)
+    means = np.divide(totals, counts, out=np.full(shape, np.nan), where=counts > 0.5)
+    return convert(means).repeat(np.diff(x_edges), axis=1).repeat(np.diff(y_edges), axis=0)
+
+
+def unshared_fractions(coords: NDArray[np.int64], footprint_px: int) -> NDArray[np.float64]:
+    """The fraction of its square that each patch keeps, if overlaps are divided equally."""
+    extent_px = np.ptp(coords, axis=0)
+    step = max(footprint_px / OVERLAP_SAMPLES, extent_px.max() / LARGEST_OVERLAP_RASTER_PX)
+    width, height = np.ceil((extent_px + footprint_px) / step).astype(int)
+    boxes = Window(tuple(coords.min(axis=0)), step, (width, height)).boxes(coords, footprint_px)
+    patches_over_pixel = _sum_over_boxes(np.ones(len(boxes)), boxes, (height, width))
+    sums = cv2.integral(1 / patches_over_pixel.clip(1))
+    left, top, right, bottom = boxes.T
+    kept = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return kept / ((right - left) * (bottom - top))
+
+
+def _sum_over_boxes(values: NDArray, boxes: NDArray[np.int64], shape: tuple[int, ...]) -> NDArray:
+    """For each pixel, the sum of the values of the boxes that cover it.
+
+    Only the boxes' corners are written and then integrated, so a large box costs no more.
+    """
+    left, top, right, bottom = boxes.T
+    steps = np.zeros((shape[0] + 1, shape[1] + 1))
+    corners = ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1))
+    for rows, columns, sign in corners:
+        np.add.at(steps, (rows, columns), sign * values)
+    return cv2.integral(steps)[1:-1, 1:-1]
+
+
+def between_centres(values: NDArray, coords: NDArray, footprint_px: int, window: Window) -> NDArray:
+    """Rasterise as `paint` does, but interpolate from each patch's centre to the next."""
+    top_left = np.array(window.origin_px)
+    bottom_right = top_left + np.multiply(window.size_px, window.downsample)
+    coarse = _sampling_window(top_left, bottom_right, coords, footprint_px)
+    field = _blurred(paint(values, coords, footprint_px, coarse))
+    matrix = _warp_matrix(coarse, window)
+    fine = cv2.warpAffine(field, matrix, window.size_px, flags=_WARP_FLAGS)
+    is_unscored = paint(values, coords, footprint_px, window, np.isnan)
+    fine[is_unscored] = np.nan
+    return fine
+
+
+def smooth_outline(
+    probabilities: NDArray, patches: NDArray, coords: NDArray, footprint_px: int
+) -> shapely.Geometry:
+    """A smooth contour around the hot `patches` that encloses the same area as they do."""
+    hot = coords[patches]
+    window = _sampling_window(hot.min(axis=0), hot.max(axis=0) + footprint_px, hot, footprint_px)
+    near = np.flatnonzero(window.touches(coords, footprint_px))
+    # All of the lesion's patches get one height, or the outline would leave out the weaker ones.
+    heights = np.where(np.isin(near, patches), 1, probabilities[near].clip(max=0.5))
+    field = paint(heights, coords[near], footprint_px, window)
+    covered = ~np.isnan(paint(np.ones(len(hot)), hot, footprint_px, window))
+    in_reach = cv2.dilate(covered.astype(np.uint8), np.ones((SAMPLES, SAMPLES), np.uint8)) > 0
+    blurred = _blurred(field) * (in_reach & ~np.isnan(field))
+    area = covered.sum()
+    level = np.partition(blurred.ravel(), -area)[-area] - 1e-4
+    # Where the scored patches end, the outline must run along their edge.
+    rings = contours(np.where(blurred > 0, blurred, 2 * level - 1), level)
+    placed = shapely.transform(rings, lambda xy: (xy + 0.5) * window.downsample + window.origin_px)
+    return placed.simplify(window.downsample / 20)
+
+
+def _sampling_window(
+    top_left: NDArray, bottom_right: NDArray, coords: NDArray, footprint_px: int
+) -> Window:
+    """A window around a box, with a margin of one patch and pixels aligned to the first patch."""
+    step = footprint_px / SAMPLES
+    anchor = coords[0] if len(coords) else top_left
+    start = anchor + np.floor((top_left - footprint_px - anchor) / step) * step
+    width, height = np.ceil((bottom_right + footprint_px - start) / step).astype(int).tolist()
+    return Window(tuple(start), step, (width, height))
+
+
+def _blurred(field: NDArray) -> NDArray[np.float32]:
+    """A box blur that is one patch wide and ignores NaN."""
+    kernel = (SAMPLES, SAMPLES)
+    is_known = ~np.isnan(field)
+    total = cv2.blur(np.nan_to_num(field).astype(np.float32), kernel)
+    known_share = cv2.blur(is_known.astype(np.float32), kernel)
+    return total / np.maximum(known_share, 1e-6)
+
+
+def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY) -> Pixels:
+    """Blend RGBA colours into the pixels. Glass and cold tissue stay exactly as they are."""
+    alpha = colours[..., 3] * tissue
+    left, top, width, height = cv2.boundingRect(alpha)
+    if not width:
+        return pixels
+    region = np.s_[top : top + height, left : left + width]
+    original = pixels[region]
+
+    # Yellow over pink would be a skin tone, so the stain fades to grey under the colours.
+    lightened = cv2.LUT(cv2.cvtColor(original, cv2.COLOR_RGB2GRAY), _LIGHTENED)
+    grey = cv2.cvtColor(lightened, cv2.COLOR_GRAY2RGB)
+    faded = cv2.addWeighted(original, max(0, 1 - 2 * opacity), grey, min(1, 2 * opacity), 0)
+
+    # Up to half opacity the colour multiplies the tissue, so that nuclei stay dark.
+    solid = max(0, 2 * opacity - 1)
+    brightness = cv2.convertScaleAbs(grey, alpha=1 - solid, beta=255 * solid)
+    rgb = cv2.cvtColor(colours[region], cv2.COLOR_RGBA2RGB)
+    shaded = cv2.multiply(rgb, brightness, scale=1 / 255)
+    coloured = cv2.addWeighted(faded, 1 - opacity, shaded, opacity, 0)
+
+    share = cv2.cvtColor(alpha[region], cv2.COLOR_GRAY2RGB)
+    tinted = pixels.copy()
+    tinted[region] = cv2.add(
+        cv2.multiply(coloured, share, scale=1 / 255),
+        cv2.multiply(original, 255 - share, scale=1 / 255),
+    )
+    return tinted
+
+
 def slide_backdrop(overview: Overview, slide: Slide | None, size_px: int) -> Backdrop:
-    """The slide with a longer side of `size_px`, or its own if that is less."""
+    """A picture of the slide whose longer side is `size_px`, or the slide's own if that is less."""
     size_px = min(size_px, max(overview.bounds[2:]))
     height, width = overview.pixels.shape[:2]
     scale = size_px / max(height, width)
-    is_quick = slide and stored_pixels(slide, overview.downsample / scale) <= MOST_READ_PIXELS
-    if slide and is_quick and scale > UNSEEN_ENLARGEMENT:
+    downsample = overview.downsample / scale
+    is_too_coarse = scale > UNSEEN_ENLARGEMENT
+    if slide and is_too_coarse and stored_pixels(slide, downsample) <= MOST_READ_PIXELS:
         with suppress(SlideError):  # A slide with a damaged tile still has its overview.
-            return _read_whole(slide, size_px)
+            return _read_backdrop(slide, size_px)
     size = (max(1, round(width * scale)), max(1, round(height * scale)))
     method = cv2.INTER_AREA if scale < 1 else cv2.INTER_CUBIC
     pixels = np.asarray(cv2.resize(overview.pixels, size, interpolation=method), np.uint8)
-    return Backdrop(pixels, Window(overview.origin_px, overview.downsample / scale, size))
+    return Backdrop(pixels, Window(overview.origin_px, downsample, size))
+
+
+def _read_backdrop(slide: Slide, size_px: int) -> Backdrop:
+    x, y, slide_width, slide_height = slide.bounds
+    # Each tile must start at an integer level-0 coordinate.
+    downsample = math.ceil(TILE_PX * max(slide_width, slide_height) / size_px) / TILE_PX
+    width = math.ceil(slide_width / downsample)
+    height = math.ceil(slide_height / downsample)
+    window = Window((x, y), downsample, (width, height))
+    tiles = np.stack(list(read_tiles(slide, tile_windows(window))))
+    tile_rows = math.ceil(height / TILE_PX)
+    grid = tiles.reshape(tile_rows, -1, TILE_PX, TILE_PX, 3)
+    pixels = grid.swapaxes(1, 2).reshape(tile_rows * TILE_PX, -1, 3)
+    return Backdrop(pixels[:height, :width], window)
 
 
 def tile_windows(level: Window) -> list[Window]:
     """The square tiles that cover a window, row by row."""
-    (left, top), step = level.origin_px, level.downsample
+    left, top = level.origin_px
+    width, height = level.size_px
+    step = level.downsample
     return [
         Window((left + x * step, top + y * step), step, (TILE_PX, TILE_PX))
-        for y in range(0, level.size_px[1], TILE_PX)
-        for x in range(0, level.size_px[0], TILE_PX)
+        for y in range(0, height, TILE_PX)
+        for x in range(0, width, TILE_PX)
     ]
 
 
@@ -147,84 +231,19 @@ def read_tiles(slide: Slide, tiles: list[Window]) -> Iterator[Pixels]:
 
 
 def resampled(pixels: Pixels, overview: Overview, window: Window) -> Pixels:
-    """A picture that lies as the overview does, as seen through another window."""
-    scale = window.downsample / overview.downsample
-    x, y = np.subtract(window.origin_px, overview.origin_px) / overview.downsample + (scale - 1) / 2
-    seen = cv2.warpAffine(
+    """Resample a picture of the overview's shape and position to another window."""
+    warped = cv2.warpAffine(
         pixels,
-        np.array([[scale, 0, x], [0, scale, y]]),
+        _warp_matrix(overview, window),
         window.size_px,
-        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
+        flags=_WARP_FLAGS,
         borderMode=cv2.BORDER_REPLICATE,
     )
-    return np.asarray(seen, np.uint8)
+    return np.asarray(warped, np.uint8)
 
 
-def _read_whole(slide: Slide, size_px: int) -> Backdrop:
-    x, y, *sides = slide.bounds
-    # Each tile must start on a whole level-0 pixel.
-    step = math.ceil(TILE_PX * max(sides) / size_px) / TILE_PX
-    width, height = (math.ceil(side / step) for side in sides)
-    window = Window((x, y), step, (width, height))
-    tiles = np.stack(list(read_tiles(slide, tile_windows(window))))
-    rows = tiles.reshape(math.ceil(height / TILE_PX), -1, TILE_PX, TILE_PX, 3).swapaxes(1, 2)
-    return Backdrop(rows.reshape(len(rows) * TILE_PX, -1, 3)[:height, :width], window)
-
-
-# Along a patch's side. It is odd, so that a blur of one side has a middle.
-SAMPLES = 7
-
-
-def between_centres(values: NDArray, coords: NDArray, footprint_px: int, window: Window) -> NDArray:
-    """As `paint`, but running evenly from each patch's centre to the next."""
-    corner, (width, height) = np.array(window.origin_px), window.size_px
-    coarse = _around(
-        corner, corner + np.multiply(window.size_px, window.downsample), coords, footprint_px
-    )
-    scale = window.downsample / coarse.downsample
-    x, y = (corner - coarse.origin_px) / coarse.downsample + (scale - 1) / 2
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    field = _blurred(paint(values, coords, footprint_px, coarse))
-    fine = cv2.warpAffine(
-        field, np.array([[scale, 0, x], [0, scale, y]]), (width, height), flags=flags
-    )
-    fine[paint(values, coords, footprint_px, window, np.isnan)] = np.nan
-    return fine
-
-
-def smooth_outline(
-    probabilities: NDArray, patches: NDArray, coords: NDArray, footprint_px: int
-) -> shapely.Geometry:
-    """The contour of the probabilities around some hot patches that encloses as much as they do."""
-    inside = coords[patches]
-    window = _around(inside.min(axis=0), inside.max(axis=0) + footprint_px, inside, footprint_px)
-    near = np.flatnonzero(window.touches(coords, footprint_px))
-    is_lesion = np.isin(near, patches)
-    # The lesion's own height is evened out, or its outline would leave its weaker patches.
-    heights = np.where(is_lesion, 1, probabilities[near].clip(max=0.5))
-    field = paint(heights, coords[near], footprint_px, window)
-    covered = ~np.isnan(paint(np.ones(len(inside)), inside, footprint_px, window))
-    reach = cv2.dilate(covered.astype(np.uint8), np.ones((SAMPLES, SAMPLES), np.uint8)) > 0
-    blurred = _blurred(field) * (reach & ~np.isnan(field))
-    level = np.partition(blurred.ravel(), -covered.sum())[-covered.sum()] - 1e-4
-    # Where the scored patches end, the outline must run along their edge.
-    rings = contours(np.where(blurred > 0, blurred, 2 * level - 1), level)
-    placed = shapely.transform(rings, lambda xy: (xy + 0.5) * window.downsample + window.origin_px)
-    return placed.simplify(window.downsample / 20)
-
-
-def _around(low: NDArray, high: NDArray, coords: NDArray, footprint_px: int) -> Window:
-    """A window a patch wider than a box, whose pixels' edges are those of the first patch."""
-    step, anchor = footprint_px / SAMPLES, coords[0] if len(coords) else low
-    start = anchor + np.floor((low - footprint_px - anchor) / step) * step
-    width, height = np.ceil((high + footprint_px - start) / step).astype(int).tolist()
-    return Window(tuple(start), step, (width, height))
-
-
-def _blurred(painted: NDArray) -> NDArray[np.float32]:
-    """The mean over a patch's side, of whatever is painted there."""
-    known = ~np.isnan(painted)
-    total, share = (
-        cv2.blur(a.astype(np.float32), (SAMPLES, SAMPLES)) for a in (np.nan_to_num(painted), known)
-    )
-    return total / np.maximum(share, 1e-6)
+def _warp_matrix(source: Overview | Window, target: Window) -> NDArray:
+    """The affine map from the centres of the target's pixels to the source's pixels."""
+    scale = target.downsample / source.downsample
+    x, y = np.subtract(target.origin_px, source.origin_px) / source.downsample + (scale - 1) / 2
+    return np.array([[scale, 0, x], [0, scale, y]])

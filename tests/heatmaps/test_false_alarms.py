@@ -46,7 +46,7 @@ def test_a_faint_candidate_is_not_measured_like_a_lesion_but_its_area_counts(tmp
     scores = PatchScores.load(tmp_path / "a.h5")
     (lesion,), (faint,) = scores.findings.lesions, scores.findings.candidates
     assert (lesion.false_alarm_rate, faint.false_alarm_rate) == pytest.approx((0.05, 0.25))
-    assert scores.findings.positive_mm2 == pytest.approx(lesion.area_mm2 + faint.area_mm2)
+    assert scores.findings.record.positive_mm2 == pytest.approx(lesion.area_mm2 + faint.area_mm2)
     assert "1 in 20" in scores.findings.describe_risk()
     write_geojson(scores, tmp_path / "a.geojson")
     features = json.loads((tmp_path / "a.geojson").read_text())["features"]

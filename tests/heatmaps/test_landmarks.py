@@ -187,7 +187,7 @@ def test_a_cold_slide_is_not_stretched_to_look_hot():
     scores = scores_of([[0, 0], [9, 0]], 9, blank_overview(20, 20, 0.5), [False, False])
     scores.logits[0] = [3, -3]
     assert main_layer(scores).values.max() < 0.01
-    assert scores.findings.count == 0
+    assert scores.findings.record.lesions == 0
 
 
 @pytest.mark.parametrize("absent", ["evidence", "weight"])

@@ -35,7 +35,7 @@ def test_lesions_are_measured_in_millimetres_and_the_largest_comes_first():
     assert (small.area_mm2, small.diameter_mm) == pytest.approx((0.01, 0.1 * math.sqrt(2)))
     assert (large.patches, large.peak_px) == (12, (1100, 1300))
     assert large.peak_probability == pytest.approx(1 / (1 + math.exp(-10)))
-    assert (scores.findings.count, scores.findings.positive_share) == (2, pytest.approx(0.13))
+    assert (scores.findings.record.lesions, scores.findings.record.positive_share) == (2, pytest.approx(0.13))
 
 
 def test_patches_that_touch_at_a_corner_are_one_lesion():
@@ -66,7 +66,7 @@ def test_glass_is_no_part_of_a_lesion_and_a_saved_file_measures_the_same(tmp_pat
     assert findings.lesions[0].area_mm2 == pytest.approx(0.01, rel=0.01)
     assert findings.lesions[0].outline.bounds[:2] == pytest.approx((0, 100), abs=1)
     assert findings.lesions[0].outline.bounds[2:] == pytest.approx((400, 200), abs=20)
-    assert findings.positive_share == pytest.approx(1 / 95)
+    assert findings.record.positive_share == pytest.approx(1 / 95)
 
 
 def test_with_no_scale_a_lesion_has_no_size_in_millimetres():
@@ -78,7 +78,7 @@ def test_past_the_limit_the_largest_are_listed_and_all_are_counted(monkeypatch):
     monkeypatch.setattr(lesions, "MOST_LESIONS", 1)
     findings = with_hot((0, 0), (5, 5), (5, 6), (9, 9)).findings
     assert [lesion.patches for lesion in findings.lesions] == [2]
-    assert (findings.count, findings.positive_share) == (3, pytest.approx(0.04))
+    assert (findings.record.lesions, findings.record.positive_share) == (3, pytest.approx(0.04))
 
 
 def test_every_class_but_the_background_has_lesions_whichever_is_drawn():
