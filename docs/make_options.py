@@ -4,7 +4,9 @@ import inspect
 from collections import defaultdict
 from pathlib import Path
 
-from patchlight.cli.app import app
+from cyclopts import Argument
+
+from patchlight.cli.app import COMMANDS, build_app
 from patchlight.settings import GROUPS
 
 PAGE = Path(__file__).with_name("options.md")
@@ -17,39 +19,56 @@ Those under [Settings](#settings) can also be in a [YAML file](tables.md#setting
 """
 
 
-def _row(*cells: object) -> str:
-    return "| " + " | ".join(" ".join(str(c).split()).replace("|", "\\|") for c in cells) + " |"
+def _row(*cells: str) -> str:
+    escaped = [" ".join(cell.split()).replace("|", "\\|") for cell in cells]
+    return f"| {' | '.join(escaped)} |"
 
 
-def _cells(argument: object) -> tuple[str, str, str]:
-    default, choices = argument.field_info.default, argument.get_choices()
-    has_default = default not in (None, (), False, inspect.Parameter.empty) or type(default) in (
-        int,
-        float,
-    )
-    shown = " ".join(default) if isinstance(default, tuple) else default
-    meaning = argument.parameter.help + (f" One of {', '.join(choices)}." if choices else "")
-    return f"`{argument.name}`", f"`{shown}`" if has_default else "", meaning
+def _header(*titles: str) -> list[str]:
+    return [_row(*titles), _row(*("---" for _ in titles))]
+
+
+def _default_text(default: object) -> str:
+    if default is False or default in (None, (), inspect.Parameter.empty):
+        return ""
+    if isinstance(default, tuple):
+        return f"`{' '.join(default)}`"
+    return f"`{default}`"
+
+
+def _cells(argument: Argument) -> tuple[str, str, str]:
+    """An argument's name, default and meaning."""
+    meaning = argument.parameter.help
+    choices = argument.get_choices()
+    if choices:
+        meaning += f" One of {', '.join(choices)}."
+    return f"`{argument.name}`", _default_text(argument.field_info.default), meaning
 
 
 def page() -> str:
-    lines, groups = [INTRODUCTION], {str(group.__doc__): defaultdict(list) for group in GROUPS}
-    for command in (name for name in app if not name.startswith("-")):
-        rows = []
-        for argument in app[command].assemble_argument_collection():
-            if (group := argument.parameter.group[0].name) in groups:
-                groups[group][_cells(argument)].append(command)
+    app = build_app()
+    lines = [INTRODUCTION]
+    # For each heading, the cells of each setting and the commands that take it.
+    settings = {str(group.__doc__): defaultdict(list) for group in GROUPS}
+    for command in COMMANDS:
+        parser = app[command.name]
+        description = inspect.getdoc(parser.default_command).partition("\n\nArgs:")[0]
+        lines += [f"### {command.name}", "", description, ""]
+        lines += _header("Argument", "Default", "Meaning")
+        for argument in parser.assemble_argument_collection(parse_docstring=True):
+            heading = argument.parameter.group[0].name
+            if heading in settings:
+                settings[heading][_cells(argument)].append(command.name)
             else:
-                rows.append(_row(*_cells(argument)))
-        lines += [f"### {command}", "", inspect.getdoc(app[command].default_command), ""]
-        lines += [_row("Argument", "Default", "Meaning"), _row(*["---"] * 3), *rows, ""]
+                lines.append(_row(*_cells(argument)))
+        lines.append("")
+
     lines.append("## Settings")
-    for group, options in groups.items():
-        lines += ["", f"### {group}", "", _row("Option", "Default", "Meaning", "Commands")]
-        lines += [
-            _row(*["---"] * 4),
-            *(_row(*c, ", ".join(commands)) for c, commands in options.items()),
-        ]
+    for heading, options in settings.items():
+        lines += ["", f"### {heading}", ""]
+        lines += _header("Option", "Default", "Meaning", "Commands")
+        for cells, commands in options.items():
+            lines.append(_row(*cells, ", ".join(commands)))
     return "\n".join(lines) + "\n"
 
 

@@ -1,9 +1,20 @@
-"""Every setting, with its default and its limits. The command line's help is made from these."""
+"""Every setting, each declared once, as a field of its group.
 
+A field gives the flag, the Python keyword and the YAML key, with their type, limits, default and
+help. Its group gives the heading in `--help` and the commands that take it. A field that differs
+from its group says so with a `Usage`. A field of type `Path` is made absolute, and is mounted in a
+cluster job's container.
+
+To add a setting, add a field, use it, and run `python docs/make_options.py`.
+"""
+
+import inspect
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Final, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal, get_args, get_type_hints
 
 from pydantic import (
     BaseModel,
@@ -18,18 +29,55 @@ from patchlight.encoders.catalog import DEFAULT_ENCODER, SlideEncoderName
 from patchlight.models.catalog import DEFAULT_MODEL, MODELS, Schedule
 from patchlight.own_code import is_own_code
 
-
-def _as_list(given: object) -> object:
-    values = [given] if isinstance(given, str | int | float) else [] if given is None else given
-    return [value for value in values if value != ""] if isinstance(values, list | tuple) else given
-
-
-# An option that can be repeated. One value need not be in a list, and an empty one is none.
-Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 # As the value of --patient-column or --site, this says that the table has no such column.
 NO_COLUMN = "none"
 TIME_SETTINGS = ("event", "censored", "follow_up", "start")
+# The ways to set the operating point. Only one can be given.
 AIMS: Final = ("sensitivity", "specificity", "threshold")
+
+# Commands by the work that they do. `check` and `submit` take all that `run` takes.
+_RUN = frozenset({"run", "check", "submit"})
+_TRAINING = _RUN | {"train"}
+_EXTRACTING = _RUN | {"extract"}
+_APPLYING_A_MODEL = frozenset({"predict", "calibrate"})
+_EXPLORING = frozenset({"explore", "similar"})
+_ENCODING = _EXTRACTING | _APPLYING_A_MODEL
+_TILING = _ENCODING | {"tile"}
+_READING_LABELS = _TILING | {"train", "evaluate", "compare"}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Where a setting is used. It goes in the field's `Annotated`.
+
+    Attributes:
+        commands: The commands that take the setting. By default, those of its group.
+        in_result: Whether the setting identifies a training's result, so that another value asks
+            for another result. By default, as in its group. A new setting must not be "always":
+            results that were stored without it would then look like different ones.
+        inherited: Whether a later command takes the value from the output folder's config.yaml.
+        stored: Whether the value is written to config.yaml at all.
+    """
+
+    commands: Iterable[str] | None = None
+    in_result: Literal["always", "unless default", "never"] | None = None
+    inherited: bool = True
+    stored: bool = True
+
+
+def _as_list(given: object) -> object:
+    """Put a single value in a list, and drop empty values."""
+    if given is None:
+        return []
+    if isinstance(given, str | int | float):
+        given = [given]
+    if isinstance(given, list | tuple):
+        return [value for value in given if value != ""]
+    return given
+
+
+# An option that can be repeated.
+Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 TimeUnit = Literal["days", "months", "years"]
 TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
@@ -45,23 +93,26 @@ class _Group(BaseModel):
         use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
     )
+    default_usage: ClassVar[Usage]
 
 
 class TableSettings(_Group):
     """Label table"""
 
+    default_usage = Usage(_READING_LABELS | _EXPLORING, in_result="never")
+
     target: Several = ()
     """The table's label column, if it is not called 'label'. In survival it is the time; for
     multilabel, repeat it."""
-    event: str | None = None
+    event: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
     """In survival, the table's column that says whether the event happened."""
-    censored: str | None = None
+    censored: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
     """In place of --event, a column in which 1 or yes means that there was no event."""
-    follow_up: str | None = None
+    follow_up: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
     """In survival, the column with the time of those who had no event, if --target lacks it."""
-    start: str | None = None
+    start: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
     """In survival, the column of the date from which the dates in --target count, in days."""
-    time_unit: TimeUnit | None = None
+    time_unit: Annotated[TimeUnit | None, Usage(_READING_LABELS, in_result="unless default")] = None
     """In survival, the unit of the times, if the name of their column does not say it."""
     slide_column: str | None = None
     """The table's slide column, if it is not called slide, slide_id or filename."""
@@ -75,17 +126,19 @@ class TableSettings(_Group):
     """The sheet of an Excel workbook to read, if several would do."""
     slide_table: Path | None = None
     """A table of slides and their patients, if --labels has a row for each patient."""
-    where: Several = ()
+    where: Annotated[Several, Usage(in_result="unless default")] = ()
     """COLUMN=VALUE keeps only such rows. Repeat it for other values, or further columns."""
-    classes: Several = ()
+    classes: Annotated[Several, Usage(in_result="unless default")] = ()
     """OLD=NEW renames or merges a label, and OLD= leaves its slides out. It can be repeated."""
     recode: Several = ()
     """COLUMN:OLD=NEW changes a value in one column, and COLUMN:OLD= makes it unknown. It can be
     repeated."""
     missing: Several = ()
     """A value that means unknown in any column, such as -999. It can be repeated."""
-    only_listed: bool = False
-    """Pass over slides that have no row in the table."""
+    only_listed: Annotated[
+        bool, Usage(_APPLYING_A_MODEL | _EXPLORING | {"extract"}, inherited=False)
+    ] = False
+    """Skip slides that have no row in the table."""
 
     @field_validator("patient_pattern")
     @classmethod
@@ -118,11 +171,13 @@ class TableSettings(_Group):
 class TilingSettings(_Group):
     """Tiling"""
 
-    mpp: Annotated[float, Field(gt=0)] = 0.5
+    default_usage = Usage(_TILING, in_result="never")
+
+    mpp: Annotated[float, Field(gt=0), Usage(_EXTRACTING | {"tile"})] = 0.5
     """Microns per pixel of the patches: 0.5 is 20x."""
-    patch_size: Annotated[int, Field(ge=16, le=2048)] = 224
+    patch_size: Annotated[int, Field(ge=16, le=2048), Usage(_EXTRACTING | {"tile"})] = 224
     """The side of a patch in pixels."""
-    slide_mpp: Annotated[float, Field(gt=0)] | None = None
+    slide_mpp: Annotated[float | None, Field(gt=0), Usage(_TILING | _EXPLORING | {"train"})] = None
     """Microns per pixel of slides that state no believable scale."""
     overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.0
     """The share of a patch's side that it has in common with its neighbour."""
@@ -134,48 +189,53 @@ class TilingSettings(_Group):
     """A folder of annotations or label masks, named like the slides. Only they are tiled."""
     roi_class: Several = ()
     """Tile only the annotations of this class. It can be repeated."""
-    annotation_value: Several = ()
+    annotation_value: Annotated[Several, Usage(_TILING | {"train", "evaluate"})] = ()
     """NUMBER=CLASS says what a value means, if --annotations or --roi are PNG or TIFF masks. The
     class 'ignore' counts for nothing. It can be repeated."""
     masks: Path | None = None
     """A folder of annotations that correct some slides' masks: 'tissue' adds, 'ignore' removes."""
-    retile: bool = False
+    retile: Annotated[bool, Usage(inherited=False)] = False
     """Find the tissue again, and encode again, in slides that an earlier release has tiled."""
 
     @field_validator("annotation_value")
     @classmethod
     def _are_values(cls, pairs: tuple[str, ...]) -> tuple[str, ...]:
-        matches = [re.fullmatch(r"\s*(\d{1,9})\s*=\s*([^=,]*[^=,\s])\s*", pair) for pair in pairs]
-        named = {int(match[1]): match[2] for match in matches if match}
-        if len(named) < len(pairs):
-            raise ValueError("name each number once, each in an option of its own, as in 2=cancer")
-        return tuple(
-            f"{n}={'ignore' if name.lower() == 'ignore' else name}" for n, name in named.items()
-        )
+        classes: dict[int, str] = {}
+        for pair in pairs:
+            match = re.fullmatch(r"\s*(\d{1,9})\s*=\s*([^=,]*[^=,\s])\s*", pair)
+            if not match or int(match[1]) in classes:
+                raise ValueError(
+                    "name each number once, each in an option of its own, as in 2=cancer"
+                )
+            name = match[2]
+            classes[int(match[1])] = "ignore" if name.lower() == "ignore" else name
+        return tuple(f"{number}={name}" for number, name in classes.items())
 
 
 class EncodingSettings(_Group):
     """Encoding"""
 
+    default_usage = Usage(_ENCODING | {"doctor"}, in_result="never")
+
     encoder: str = DEFAULT_ENCODER
     """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, a path to weights, or
     MODULE:FUNCTION."""
-    slide_encoder: str | None = None
+    slide_encoder: Annotated[str | None, Usage(in_result="unless default")] = None
     """Also store one vector for each slide: titan, prism or MODULE:FUNCTION. A preset chooses the
     encoder, --mpp and --patch-size."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Usage(inherited=False, stored=False)] = False
     """Let a slide encoder's preset run its makers' code. No folder remembers this."""
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     """What the encoder computes in. auto is float16 on a GPU and float32 on a CPU. On recent CPUs
     int8 is the fastest; its features cannot be mixed with others."""
     store: Literal["float32", "float16"] = "float32"
     """float16 halves the size of the features."""
-    colour: Literal["as-scanned", "icc"] = "as-scanned"
+    colour: Annotated[Literal["as-scanned", "icc"], Usage(_EXTRACTING)] = "as-scanned"
     """icc converts to sRGB by the slide's colour profile, where it has one."""
-    stain: Literal["none", "macenko"] = "none"
+    stain: Annotated[Literal["none", "macenko"], Usage(_EXTRACTING)] = "none"
     """macenko brings each slide to one standard stain."""
-    views: Annotated[int, Field(ge=0, le=16)] = 0
-    """Also store so many randomly restained copies of the features, from which training draws."""
+    views: Annotated[int, Field(ge=0, le=16), Usage(_EXTRACTING)] = 0
+    """Also store this many randomly restained copies of the features, from which training draws."""
     format: Literal["h5", "zarr"] = "h5"
     """How features are stored."""
 
@@ -190,7 +250,9 @@ class EncodingSettings(_Group):
 class ImportSettings(_Group):
     """Stored features"""
 
-    slide_folder: Path | None = None
+    default_usage = Usage(_APPLYING_A_MODEL | _EXPLORING | {"train"}, in_result="never")
+
+    slide_folder: Annotated[Path | None, Usage(inherited=False)] = None
     """Where the slides are, if they have moved or another tool made the features."""
     footprint_px: Annotated[int, Field(ge=1)] | None = None
     """A patch's side in level-0 pixels, for other tools' features that do not state it."""
@@ -199,48 +261,56 @@ class ImportSettings(_Group):
 class TrainingSettings(_Group):
     """Training"""
 
+    default_usage = Usage(_TRAINING, in_result="unless default")
+
     task: TaskName = "classification"
     """What is predicted: a class, a number, a grade, the risk of an event, or biomarkers."""
-    model: str = Field(
+    model: Annotated[str, Usage(in_result="always")] = Field(
         DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}; or your own, as MODULE:CLASS."
     )
     covariate: Several = ()
     """A clinical column, such as age, to combine with the image. It can be repeated."""
-    sensitivity: Probability | None = None
+    sensitivity: Annotated[Probability | None, Usage(_TRAINING | {"calibrate"})] = None
     """Set the threshold so that this share of held-out positives is found, such as 0.95."""
-    specificity: Probability | None = None
-    """Set the threshold so that this share of held-out negatives is called negative."""
-    threshold: Probability | None = None
-    """Call a case positive from this probability."""
-    background: str | None = None
+    specificity: Annotated[Probability | None, Usage(_TRAINING | {"calibrate"})] = None
+    """Set the threshold so that this share of held-out negatives is predicted negative."""
+    threshold: Annotated[Probability | None, Usage(_TRAINING | {"calibrate"})] = None
+    """Predict a case positive from this probability."""
+    background: Annotated[str | None, Usage(in_result="always")] = None
     """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
-    default it is told from the classes' names."""
+    default it is inferred from the classes' names."""
     annotations: Path | None = None
-    """A folder of marked regions, such as reviews/, to learn from beside the slides' labels."""
-    position: Literal["none", "weights", "predictor", "both"] = "none"
+    """A folder of annotated regions, such as reviews/, to learn from beside the slides' labels."""
+    position: Annotated[
+        Literal["none", "weights", "predictor", "both"], Usage(in_result="always")
+    ] = "none"
     """Which part of the model sees where a patch lies."""
-    neighbours: bool = False
+    neighbours: Annotated[bool, Usage(in_result="always")] = False
     """Let a patch's neighbours move its weight, never its own probability."""
-    folds: Annotated[int, Field(ge=2, le=100)] = 5
+    folds: Annotated[int, Field(ge=2, le=100), Usage(in_result="always")] = 5
     """Cross-validation folds. A patient is never split between them."""
-    fold_column: str | None = None
+    fold_column: Annotated[str | None, Usage(in_result="always")] = None
     """The table's column of your own folds, or of train, val and test."""
-    splits: Path | None = None
+    splits: Annotated[Path | None, Usage(in_result="always")] = None
     """A folder of CLAM's split files, or one of them."""
-    site: str | None = None
+    site: Annotated[
+        str | None, Usage(_TRAINING | _EXPLORING | {"evaluate"}, in_result="always")
+    ] = None
     """The table's hospital or scanner column, for results by site; or none. By default it is a
     column named for a site, centre or hospital, or the code in TCGA barcodes."""
-    folds_by_site: bool = False
-    """Keep each site whole in one fold."""
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    folds_by_site: Annotated[bool, Usage(in_result="always")] = False
+    """Keep all slides of a site in one fold."""
+    seed: Annotated[
+        int, Field(ge=0, lt=2**31), Usage(_TRAINING | {"explore"}, in_result="always")
+    ] = 0
     """Seeds the folds and the training, or the sample that is explored."""
-    epochs: Annotated[int, Field(ge=1)] = Schedule.epochs
+    epochs: Annotated[int, Field(ge=1), Usage(in_result="always")] = Schedule.epochs
     """The most epochs per fold. All but the lesion detector may stop sooner."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] = Schedule.learning_rate
-    """Of the AdamW optimiser."""
+    """The learning rate of the AdamW optimiser."""
     width: Annotated[int, Field(ge=4, le=8192, multiple_of=4)] | None = None
     """The size of the model's hidden layers. By default 128, or 64 in the lesion detector."""
-    coverage: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
+    coverage: Annotated[float, Field(ge=0.5, le=0.999), Usage(in_result="always")] = 0.9
     """How often a prediction set, or a value's interval, should hold the truth."""
 
     @field_validator("model")
@@ -254,22 +324,32 @@ class TrainingSettings(_Group):
 class ResultSettings(_Group):
     """Results"""
 
-    positive: str | None = None
+    default_usage = Usage(_TRAINING | {"evaluate"}, in_result="never")
+
+    positive: Annotated[
+        str | None, Usage(_TRAINING | _APPLYING_A_MODEL | {"evaluate", "compare"})
+    ] = None
     """The class that is drawn and scored."""
-    by: Several = ()
+    by: Annotated[Several, Usage(_TRAINING | _EXPLORING | {"evaluate"})] = ()
     """A column of the table, for results by subgroup or to be explored. It can be repeated, and
     needs no training."""
-    horizon: Several = ()
+    horizon: Annotated[
+        Several, Usage(_TRAINING | {"predict", "evaluate"}, in_result="unless default")
+    ] = ()
     """In survival, a time such as 3y, 18m or 90d at which to give absolute risks. It can be
     repeated."""
-    prevalence: Probability | None = None
+    prevalence: Annotated[Probability | None, Usage(_TRAINING | {"calibrate", "evaluate"})] = None
     """The share of cases that are positive where the model is used. A report gives predictive
     values and tests saved at it, and 'calibrate' sets the probabilities for it."""
-    model_class: str | None = None
+    model_class: Annotated[str | None, Usage(_APPLYING_A_MODEL | {"submit"}, inherited=False)] = (
+        None
+    )
     """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
     annotation_class: Several = ()
-    """The annotations' class that marks positive tissue, if not the label. It can be repeated."""
-    overwrite: bool = False
+    """The annotations' class that outlines positive tissue, if not the label. It can be repeated."""
+    overwrite: Annotated[
+        bool, Usage(_TRAINING | _APPLYING_A_MODEL, inherited=False, stored=False)
+    ] = False
     """Replace the different result that the output folder holds; features are kept. In predict,
     also let a new scan replace the result of an earlier one with its name."""
 
@@ -277,20 +357,26 @@ class ResultSettings(_Group):
     @classmethod
     def _are_horizons(cls, given: tuple[str, ...]) -> tuple[str, ...]:
         pattern = r"(\d{1,6}(?:\.\d+)?) ?(d|m|y|days?|months?|years?)"
-        matches = [re.fullmatch(pattern, horizon.strip().lower()) for horizon in given]
-        if not all(match and float(match[1]) for match in matches):
-            raise ValueError("write one number with its unit each time, as in 3y, 18m or 90d")
-        return tuple(dict.fromkeys(f"{float(m[1]):g}{m[2][0]}" for m in matches if m))
+        horizons = []
+        for text in given:
+            match = re.fullmatch(pattern, text.strip().lower())
+            if not match or float(match[1]) == 0:
+                raise ValueError("write one number with its unit each time, as in 3y, 18m or 90d")
+            number, unit = match.groups()
+            horizons.append(f"{float(number):g}{unit[0]}")
+        return tuple(dict.fromkeys(horizons))
 
 
 class ExploringSettings(_Group):
     """Exploring"""
 
-    clusters: Annotated[int, Field(ge=2, le=40)] | None = None
-    """How many tissue types to tell apart. By default 12, or fewer in a tiny cohort."""
-    at: str | None = None
+    default_usage = Usage(_EXPLORING, in_result="never")
+
+    clusters: Annotated[int | None, Field(ge=2, le=40), Usage({"explore"})] = None
+    """How many tissue types to distinguish. By default 12, or fewer in a tiny cohort."""
+    at: Annotated[str | None, Usage({"similar"})] = None
     """X,Y in level-0 pixels: look for patches like the one there, and not for whole slides."""
-    top: Annotated[int, Field(ge=1, le=500)] = 12
+    top: Annotated[int, Field(ge=1, le=500), Usage({"similar"})] = 12
     """How many similar slides or patches to list."""
 
     @field_validator("at", mode="before")
@@ -298,29 +384,44 @@ class ExploringSettings(_Group):
     def _is_a_place(cls, given: object) -> str | None:
         if given is None:
             return None
-        parts = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if isinstance(given, Iterable) and not isinstance(given, str):
+            text = ",".join(str(part) for part in given)
+        else:
+            text = str(given)
         number = r"\s*(-?\d{1,10}(?:\.\d+)?)\s*"
-        if not (match := re.fullmatch(rf"\(?{number},{number}\)?", ",".join(map(str, parts)))):
+        match = re.fullmatch(rf"\(?{number},{number}\)?", text)
+        if not match:
             raise ValueError("write X,Y in level-0 pixels, such as 10400,5200")
         return f"{match[1]},{match[2]}"
 
     @property
     def place(self) -> tuple[float, ...] | None:
-        return tuple(map(float, self.at.split(","))) if self.at else None
+        """The coordinates that --at gives."""
+        if not self.at:
+            return None
+        return tuple(float(coordinate) for coordinate in self.at.split(","))
 
 
 class MachineSettings(_Group):
     """Machine"""
 
-    device: str = "auto"
+    default_usage = Usage(_ENCODING | {"doctor"}, in_result="never")
+
+    device: Annotated[str, Usage(_ENCODING | {"train", "doctor"}, inherited=False)] = "auto"
     """auto, cpu, cuda (every GPU) or cuda:N."""
-    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    workers: Annotated[
+        int | None,
+        Field(ge=1, le=1024),
+        Usage(_TILING | _EXPLORING | {"train", "doctor"}, inherited=False),
+    ] = None
     """How many CPUs to use. By default, all that this job was given."""
-    engine: Literal["local", "ray"] = "local"
+    engine: Annotated[Literal["local", "ray"], Usage(inherited=False)] = "local"
     """Where slides are encoded: on this machine, or on the Ray cluster at RAY_ADDRESS."""
-    shard: str | None = None
+    shard: Annotated[str | None, Usage({"extract", "predict"}, inherited=False, stored=False)] = (
+        None
+    )
     """I/N does the Ith of N parts of the cohort, counting from 0."""
-    slide_timeout: Annotated[float, Field(gt=0, le=1e6)] = 900.0
+    slide_timeout: Annotated[float, Field(gt=0, le=1e6), Usage(_TILING)] = 900.0
     """Seconds without progress after which a slide's reader is taken to hang."""
 
     @field_validator("device")
@@ -333,7 +434,9 @@ class MachineSettings(_Group):
     @field_validator("shard")
     @classmethod
     def _is_a_shard(cls, shard: str | None) -> str | None:
-        match = re.fullmatch(r"(\d+)/(\d{1,5})", "0/1" if shard is None else shard)
+        if shard is None:
+            return None
+        match = re.fullmatch(r"(\d+)/(\d{1,5})", shard)
         if not match or int(match[1]) >= int(match[2]):
             raise ValueError("write I/N with I from 0 to N-1, such as 0/4")
         return shard
@@ -341,6 +444,8 @@ class MachineSettings(_Group):
 
 class SlurmSettings(_Group):
     """Slurm"""
+
+    default_usage = Usage({"submit"}, in_result="never")
 
     shards: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Tasks in the job array. By default one for every 50 slides, and at most 500."""
@@ -356,7 +461,7 @@ class SlurmSettings(_Group):
     """The kind of GPU, as the cluster names it."""
     throttle: Annotated[int, Field(ge=1)] | None = None
     """The most tasks of the array that run at once."""
-    sbatch: Several = ()
+    sbatch: Annotated[Several, Usage(inherited=False)] = ()
     """Another option for sbatch, without its dashes, such as mail-type=END. It can be repeated."""
     gpus: Annotated[int, Field(ge=0, le=64)] = 1
     """GPUs for each task."""
@@ -396,20 +501,23 @@ class Settings(
 
     @field_serializer("target", "roi_class", "annotation_class")
     def _bare_if_single(self, values: tuple[str, ...]) -> object:
-        return list(values) if len(values) > 1 else next(iter(values), None)
+        if len(values) > 1:
+            return list(values)
+        return values[0] if values else None
 
     def pixels(self) -> dict[str, Any]:
-        """The part of the recipe that is not the encoder's."""
+        """The part of the feature recipe that does not depend on the encoder."""
         precision = "int8" if self.precision == "int8" else "floating-point"
         pixels = self.model_dump(include={"mpp", "patch_size", "colour", "stain"})
         return pixels | {"precision": precision}
 
     def model_options(self) -> dict[str, Any]:
+        """The settings that are passed to the MIL model's class, unless at their defaults."""
         return self.model_dump(include={"position", "neighbours", "width"}, exclude_defaults=True)
 
     @property
     def local_device(self) -> str:
-        """With Ray, `device` is the cluster's, and the machine that calls it may have no GPU."""
+        """The device on this machine. With Ray, `device` is the cluster's, and may be absent."""
         return "auto" if self.engine == "ray" and self.device != "cpu" else self.device
 
     @property
@@ -417,4 +525,61 @@ class Settings(
         return self.neighbours or self.position != "none"
 
 
+# Everything below is derived from the fields.
 GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]
+
+
+def _usage_of(group: type[_Group], name: str) -> Usage:
+    """A field's own `Usage`, completed with its group's."""
+    usage = Usage()
+    for annotation in group.model_fields[name].metadata:
+        if isinstance(annotation, Usage):
+            usage = annotation
+    return replace(
+        usage,
+        commands=usage.commands or group.default_usage.commands,
+        in_result=usage.in_result or group.default_usage.in_result,
+    )
+
+
+def _is_path(name: str) -> bool:
+    annotation = Settings.model_fields[name].annotation
+    return annotation is Path or Path in get_args(annotation)
+
+
+_USAGES = {name: _usage_of(group, name) for group in GROUPS for name in group.model_fields}
+PATHS = {name for name in _USAGES if _is_path(name)}
+NOT_INHERITED = {name for name, usage in _USAGES.items() if not usage.inherited}
+NOT_STORED = {name for name, usage in _USAGES.items() if not usage.stored}
+ALWAYS_IN_RESULT = {name for name, usage in _USAGES.items() if usage.in_result == "always"}
+IN_RESULT_UNLESS_DEFAULT = {
+    name for name, usage in _USAGES.items() if usage.in_result == "unless default"
+}
+
+
+def settings_taken_by(command: str) -> list[str]:
+    """The names of a command's settings, in the order of `--help`."""
+    return [name for name, usage in _USAGES.items() if command in (usage.commands or ())]
+
+
+def setting_parameters(command: str) -> list[inspect.Parameter]:
+    """A command's settings as keyword parameters, with their types and defaults.
+
+    The types are without their limits. `Settings` checks those, so that a flag, a keyword and a
+    YAML key get the same message.
+    """
+    types = _plain_types()
+    return [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=Settings.model_fields[name].default,
+            annotation=types[name],
+        )
+        for name in settings_taken_by(command)
+    ]
+
+
+@cache
+def _plain_types() -> dict[str, Any]:
+    return get_type_hints(Settings)

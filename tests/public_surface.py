@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from importlib import import_module
 
-from patchlight.cli.app import app
+from patchlight.cli.app import build_app
 
 MODULES = ("patchlight", "patchlight.models", "patchlight.tiling")
 
@@ -12,6 +12,7 @@ MODULES = ("patchlight", "patchlight.models", "patchlight.tiling")
 def surface():
     """For each public thing, the words that describe it. A release may only add words."""
     found = {}
+    app = build_app()
     for module in map(import_module, MODULES):
         for name in module.__all__:
             found |= _describe(f"{module.__name__}.{name}", getattr(module, name))
@@ -37,7 +38,7 @@ def _describe(name, thing):
 
 
 def _parameters(function):
-    """Each with its place and default. Settings given as ** are the command's flags."""
+    """Each with its place and default."""
     words = []
     for place, one in enumerate(inspect.signature(function).parameters.values()):
         if one.kind is not one.VAR_KEYWORD:

@@ -1,14 +1,14 @@
 """What is printed when a command ends. Each function gives the exit status."""
 
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from patchlight.addons.explore.records import Exploration
-from patchlight.cli.terminal import say
+from patchlight.cli.terminal import reporting, say
 from patchlight.report.verdict import left_out_of, within_groups
-from patchlight.stats import survival as horizons
 from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.metrics import (
     Agreement,
@@ -19,29 +19,86 @@ from patchlight.store.metrics import (
     ReaderPair,
 )
 from patchlight.tasks.catalog import TASKS
-from patchlight.tasks.classification import ClassScoring
-from patchlight.tasks.scoring import Scoring
+from patchlight.tasks.scoring import MEASURE_NAMES, Scoring
 from patchlight.text import aligned, count, listing
 
 if TYPE_CHECKING:
-    from patchlight import CheckReport, Finding, Preset, Result
+    from patchlight import CheckReport, Finding, Preset, Result, Submission, Viewer
 
-DONE, SOME_FAILED, REFUSED, STOPPED = range(4)
+# Exit statuses.
+DONE = 0
+SOME_FAILED = 1
+REFUSED = 2
+STOPPED = 3
+
 MOST_REASONS = 10
+MOST_SUBGROUPS = 10
+MOST_HITS = 20
+# Where each form of `export` is written, if not in heatmaps/.
+_EXPORTED_TO = {
+    "share": "index.html",
+    "patches": "patches",
+    "scores-tiff": "scores",
+    "json": "results",
+    "dicom": "dicom",
+}
 
 
-def print_result(result: "Result", *to_open: str, pending: str = "pending") -> int:
-    names = {"pending": pending, "no_tissue": "with no tissue"}
-    counts = (f"{n:,} {names.get(status, status)}" for status, n in result.counts.items() if n)
-    if slides := sum(result.counts.values()):
-        say(f"{count(slides, 'slide')}: {', '.join(counts)}.")
+def print_result(result: "Result", files: Sequence[str] = (), pending: str = "pending") -> int:
+    """Print a result's counts, failures, metrics and notes, and those of `files` that exist.
+
+    `pending` is the wording for slides of that status.
+    """
+    wording = {"pending": pending, "no_tissue": "with no tissue"}
+    counts = [f"{n:,} {wording.get(status, status)}" for status, n in result.counts.items() if n]
+    if counts:
+        say(f"{count(sum(result.counts.values()), 'slide')}: {', '.join(counts)}.")
     _print_failures(result.failed, MOST_REASONS)
     _print_metrics(Metrics.model_validate(result.metrics))
     for note in result.notes:
         say(f"Note: {note}", style="yellow")
-    if paths := [str(result.folder / name) for name in to_open if (result.folder / name).exists()]:
+    paths = [str(result.folder / name) for name in files if (result.folder / name).exists()]
+    if paths:
         say(f"See {', '.join(paths)}")
     return SOME_FAILED if result.failed else DONE
+
+
+def print_demo(result: "Result") -> int:
+    status = print_result(result)
+    heatmap = result.folder / "heatmaps" / "synthetic-01.html"
+    say(f"Open {result.folder / 'report.html'} or {heatmap} in a browser.")
+    return status
+
+
+def print_evaluation(result: "Result") -> int:
+    """Slides that failed did so in an earlier command, so they do not change the exit status."""
+    print_result(result, ("report.html", "metrics.json"))
+    return DONE
+
+
+def print_export(result: "Result", to: Sequence[str], dry_run: bool) -> int:
+    written = sorted({_EXPORTED_TO.get(form, "heatmaps") for form in to})
+    return print_result(result, written, pending="not copied" if dry_run else "with no prediction")
+
+
+def print_submission(submission: "Submission", dry_run: bool) -> int:
+    script = submission.script
+    if dry_run:
+        say(f"Nothing is queued. To queue an array of {submission.tasks}, run {script} with bash.")
+    else:
+        jobs = " and ".join(submission.job_ids)
+        say(f"Queued as job {jobs}, the first an array of {submission.tasks}.")
+        say(f"Logs go to {script.parent / 'logs'}; 'patchlight status' counts the slides.")
+    return DONE
+
+
+def serve_until_stopped(viewer: "Viewer") -> int:
+    """Print the viewer's address, and keep it open until Ctrl-C."""
+    with reporting(), viewer, suppress(KeyboardInterrupt):
+        say(f"Open {viewer.url}")
+        say("Anyone on this machine with that address can see and review the slides. Ctrl-C stops.")
+        threading.Event().wait()
+    return DONE
 
 
 def print_comparison(result: "Result") -> int:
@@ -65,13 +122,15 @@ def print_readers(result: "Result") -> int:
     _print_failures(result.failed, most=len(result.failed))
     for name, values in result.metrics["readers"].items():
         reader = Agreement.model_validate(values)
-        agrees = reader.agrees and f" Agrees with {reader.agrees.yes} of {reader.agrees.n} calls."
-        say(
+        line = (
             f"{name}: {count(reader.slides, 'slide')}, {count(reader.regions, 'region')}, "
-            f"{count(reader.accepted, 'finding')} accepted and {reader.rejected:,} "
-            f"rejected.{agrees or ''}"
+            f"{count(reader.accepted, 'finding')} accepted and {reader.rejected:,} rejected."
         )
-    for pair in map(ReaderPair.model_validate, result.metrics["between_readers"]):
+        if reader.agrees:
+            line += f" Agrees with {reader.agrees.yes} of {reader.agrees.n} predictions."
+        say(line)
+    for values in result.metrics["between_readers"]:
+        pair = ReaderPair.model_validate(values)
         if pair.agree:
             say(f"{' and '.join(pair.readers)} agree on {pair.agree.yes} of {pair.agree.n} slides.")
     _print_cautions(result.metrics["cautions"])
@@ -86,23 +145,30 @@ def print_check(report: "CheckReport") -> int:
     _print_failures(report.failed, most=len(report.failed))
     for refusal in report.refusals:
         say(f"Problem: {refusal}", style="red")
-    usable = report.slides - len(report.failed)
-    stops = (
-        f" {count(len(report.refusals), 'problem')} would stop 'run'." if report.refusals else ""
-    )
-    say(f"{usable:,} of {count(report.slides, 'slide')} passed.{stops}")
-    return REFUSED if report.refusals else SOME_FAILED if report.failed else DONE
+    passed = f"{report.slides - len(report.failed):,} of {count(report.slides, 'slide')} passed."
+    if report.refusals:
+        say(f"{passed} {count(len(report.refusals), 'problem')} would stop 'run'.")
+        return REFUSED
+    say(passed)
+    return SOME_FAILED if report.failed else DONE
 
 
-def print_presets(presets: Sequence["Preset"]) -> int:
+def print_presets(presets: Sequence["Preset"], download: str | None) -> int:
+    if download is not None:
+        say(f"The weights of {download} are on this machine.")
+        return DONE
     rows = [("Name", "Trained on", "Size", "Licence", "Access", "Tried", "Here")]
     for preset in presets:
-        subject = "pathology" if preset.pathology else "photographs"
-        tried, is_here = ("yes" if flag else "no" for flag in (preset.tried, preset.downloaded))
-        access = "gated" if preset.gated else "open"
-        rows.append(
-            (preset.name, subject, str(preset.dimensions), preset.licence, access, tried, is_here)
+        row = (
+            preset.name,
+            "pathology" if preset.pathology else "photographs",
+            str(preset.dimensions),
+            preset.licence,
+            "gated" if preset.gated else "open",
+            "yes" if preset.tried else "no",
+            "yes" if preset.downloaded else "no",
         )
+        rows.append(row)
     say("\n".join(aligned(rows)))
     say("\nTried: run with its real weights. Here: downloaded (see --download).")
     say("--encoder also takes any pretrained timm model, hf-hub:REPO, a folder, NAME=FILE,")
@@ -112,11 +178,51 @@ def print_presets(presets: Sequence["Preset"]) -> int:
 
 def print_findings(findings: Sequence["Finding"]) -> int:
     for finding in findings:
-        say(
-            f"{'ok  ' if finding.passed else 'FAIL'} {finding.name}: {finding.text}",
-            style=None if finding.passed else "red",
-        )
+        if finding.passed:
+            say(f"ok   {finding.name}: {finding.text}")
+        else:
+            say(f"FAIL {finding.name}: {finding.text}", style="red")
     return DONE if all(finding.passed for finding in findings) else SOME_FAILED
+
+
+def print_exploration(result: "Result") -> int:
+    found = Exploration.model_validate(result.metrics)
+    for column in found.predictable.values():
+        say(column.sentence)
+    say(f"{count(len(found.types), 'tissue type')}.")
+    for tissue in found.types:
+        if tissue.marks:
+            say(f"Type {tissue.type}: {' '.join(tissue.marks)}")
+    say(f"Odd slides: {listing(found.odd_slides) or 'none'}.")
+    pairs = [" and ".join(pair.slides) for pair in found.duplicates]
+    say(f"Near duplicates: {listing(pairs, 3) or 'none'}.")
+    drivers = found.drivers.outputs if found.drivers else ()
+    for driver in drivers:
+        low_end, high_end = driver.ends
+        highest = driver.types[0]
+        lowest = driver.types[-1]
+        parts = []
+        if highest.evidence > 0:
+            parts.append(f"type {highest.type} ({highest.evidence:+.3g}, {high_end})")
+        if lowest.evidence < 0:
+            parts.append(f"type {lowest.type} ({lowest.evidence:+.3g}, {low_end})")
+        say(f"Most evidence on {driver.output}: {' and '.join(parts) or 'none'}.")
+    return _print_without_metrics(result, ("explore.html", "clusters.csv"))
+
+
+def print_hits(result: "Result") -> int:
+    hits = result.metrics["hits"][:MOST_HITS]
+    if hits:
+        rows = [list(hits[0])]
+        for hit in hits:
+            rows.append(["" if cell is None else str(cell) for cell in hit.values()])
+        say("\n".join(aligned(rows)))
+    return _print_without_metrics(result, ("similar.html", "similar.csv"))
+
+
+def _print_without_metrics(result: "Result", files: Sequence[str]) -> int:
+    """Print a result whose `metrics` are not those of a model. Its cautions are still printed."""
+    return print_result(replace(result, metrics={"cautions": result.metrics["cautions"]}), files)
 
 
 def _print_failures(failed: Mapping[str, str], most: int) -> None:
@@ -132,124 +238,110 @@ def _print_failures(failed: Mapping[str, str], most: int) -> None:
 def _print_metrics(metrics: Metrics) -> None:
     scoring = TASKS[metrics.task].scoring_type
     if metrics.slide:
-        heading = "Out of fold, by" if metrics.kind == "cross-validation" else "By"
-        of = f", for {metrics.target}" if metrics.other_endpoints else ""
-        headline = f"{heading} {metrics.main_level}{of}: {scoring.headline(metrics.main)}."
-        say(" ".join([headline, *within_groups(scoring, metrics)]))
-        _print_left_out(metrics)
-        _print_further(metrics, scoring)
-    for other in metrics.evaluations:
-        if other.slide != metrics.slide or other.subgroups or other.sites or other.at_prevalence:
-            against = f"Against {other.endpoint or 'the labels'}, as given to 'evaluate'"
-            headline = f"{against}: {scoring.headline(other.main)}."
-            say(" ".join([headline, *within_groups(scoring, other)]))
-            _print_left_out(other)
-            if other is metrics.evaluation:
-                _print_further(other, scoring)
-    if (patch := metrics.patch).average_precision is not None:
-        say(f"By patch: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
-    if patch.dice is not None:
-        froc = "" if patch.froc is None else f", lesion FROC {patch.froc:.3f}"
-        false = patch.false_patches
-        normal = f"; false patches on the median normal slide: {false.median:g}" if false else ""
-        say(f"Over a probability of 0.5: Dice {patch.dice:.3f}{froc}{normal}.")
-    if area := patch.area:
-        size = "" if area.mean_error_mm2 is None else f", or {area.mean_error_mm2:.3g} mm²"
-        say(f"Mean error of a slide's positive share: {area.mean_error_of_share:.3f}{size}.")
-    if check := metrics.map_check:
-        normal, others = (f"{maps.with_findings:.0%}" for maps in (check.background, check.others))
-        say(f"The maps show a lesion on {normal} of background slides, and {others} of the others.")
+        by = "Out of fold, by" if metrics.kind == "cross-validation" else "By"
+        heading = f"{by} {metrics.main_level}"
+        if metrics.other_endpoints:
+            heading += f", for {metrics.target}"
+        _print_headline(heading, metrics, scoring)
+        _print_secondary_measures(metrics, scoring)
+    for evaluation in metrics.evaluations:
+        has_more = evaluation.subgroups or evaluation.sites or evaluation.at_prevalence
+        if evaluation.slide == metrics.slide and not has_more:
+            continue
+        heading = f"Against {evaluation.endpoint or 'the labels'}, as given to 'evaluate'"
+        _print_headline(heading, evaluation, scoring)
+        if evaluation is metrics.evaluation:
+            _print_secondary_measures(evaluation, scoring)
+    _print_heatmap_measures(metrics)
     if metrics.doubted_labels:
-        say(f"Labels that the model doubts most: {listing(metrics.doubted_labels)}.")
+        say(f"Suspected label errors: {listing(metrics.doubted_labels)}.")
     _print_cautions(metrics.cautions)
 
 
-def _print_left_out(metrics: Metrics) -> None:
-    if metrics.flow and (seen := metrics.flow.counts.get("in_training")):
-        say(f"Left out of the figures, as known from training: {count(seen, 'slide')}.")
+def _print_headline(heading: str, metrics: Metrics, scoring: type[Scoring]) -> None:
+    """Print the main measure, and how many slides it leaves out."""
+    headline = f"{heading}: {scoring.headline(metrics.main)}."
+    say(" ".join([headline, *within_groups(scoring, metrics)]))
+    in_training = metrics.flow.counts.get("in_training") if metrics.flow else None
+    if in_training:
+        say(f"Left out of the figures, as known from training: {count(in_training, 'slide')}.")
 
 
-def _print_further(metrics: Metrics, scoring: type[Scoring]) -> None:
-    """What stands beside the main measure."""
-
-    def said(performance: Performance, *keys: str) -> str:
-        names = scoring.measures | ClassScoring.measures | horizons.MEASURES
-        known = (key for key in keys if performance.measures.get(key) is not None)
-        return ", ".join(f"{names[key].lower()} {estimate(performance, key)}" for key in known)
-
-    if calls := said(metrics.main, "sensitivity", "specificity"):
-        say(f"The calls: {calls}.")
+def _print_secondary_measures(metrics: Metrics, scoring: type[Scoring]) -> None:
+    at_threshold = _measures_text(metrics.main, "sensitivity", "specificity")
+    if at_threshold:
+        say(f"The predictions: {at_threshold}.")
     for name, test in metrics.at_prevalence.items():
-        say(f"If {100 * test.prevalence['positive']:g}% are {name}: {said(test, *test.measures)}.")
-    for horizon, at in metrics.main.horizons.items():
-        say(f"By {horizon}: {said(at, 'expected', 'observed', 'brier')}.")
+        percent = 100 * test.prevalence["positive"]
+        say(f"If {percent:g}% are {name}: {_measures_text(test, *test.measures)}.")
+    for horizon, performance in metrics.main.horizons.items():
+        say(f"By {horizon}: {_measures_text(performance, 'expected', 'observed', 'brier')}.")
     _print_difference("Combined minus clinical model", scoring, metrics.added_value)
-    _print_difference(
-        f"{'Image' if metrics.image_model else 'Model'} minus baseline",
-        scoring,
-        metrics.against_baseline,
-    )
-    _print_by_group(metrics, scoring)
-
-
-def _print_by_group(metrics: Metrics, scoring: type[Scoring]) -> None:
+    model = "Image" if metrics.image_model else "Model"
+    _print_difference(f"{model} minus baseline", scoring, metrics.against_baseline)
     for groups in metrics.confounders.values():
         if groups.within and not groups.predicts_label:
             within = estimate(groups.within, groups.measure)
             say(f"Within each {groups.column}: {scoring.measures[groups.measure]} {within}.")
-    for way, words in (("", ""), ("_within_sites", ", within sites")):
-        if (adjusted := metrics.adjusted) and f"hazard_ratio_per_sd{way}" in adjusted.measures:
-            ratio, p_value = (
-                estimate(adjusted, k)
-                for k in (f"hazard_ratio_per_sd{way}", f"likelihood_ratio{way}_p")
-            )
-            lead = f"Adjusted for {listing(adjusted.columns)}" if adjusted.columns else "Unadjusted"
-            say(f"{lead}{words}: hazard ratio {ratio} per standard deviation, {p_value}.")
+    _print_hazard_ratios(metrics)
     for column, subgroups in metrics.subgroups.items():
-        for name, group in list(subgroups.groups.items())[:MOST_REASONS]:
+        for name, group in list(subgroups.groups.items())[:MOST_SUBGROUPS]:
             say(f"{column} {name}, {count(group.n, subgroups.level)}: {scoring.headline(group)}.")
 
 
-def _print_difference(what: str, scoring: type[Scoring], each: Mapping[str, Difference]) -> None:
-    if paired := each.get(key := scoring.main_measure()):
-        say(f"{what}: {scoring.measures[key]} {paired_estimate(paired)}, {p_text(paired.p_value)}.")
+def _measures_text(performance: Performance, *keys: str) -> str:
+    """The name and estimate of each of these measures that is known."""
+    known = [key for key in keys if performance.measures.get(key) is not None]
+    return ", ".join(f"{MEASURE_NAMES[key].lower()} {estimate(performance, key)}" for key in known)
+
+
+def _print_hazard_ratios(metrics: Metrics) -> None:
+    adjusted = metrics.adjusted
+    if not adjusted:
+        return
+    heading = f"Adjusted for {listing(adjusted.columns)}" if adjusted.columns else "Unadjusted"
+    for suffix, scope in (("", ""), ("_within_sites", ", within sites")):
+        if f"hazard_ratio_per_sd{suffix}" in adjusted.measures:
+            ratio = estimate(adjusted, f"hazard_ratio_per_sd{suffix}")
+            p_value = estimate(adjusted, f"likelihood_ratio{suffix}_p")
+            say(f"{heading}{scope}: hazard ratio {ratio} per standard deviation, {p_value}.")
+
+
+def _print_heatmap_measures(metrics: Metrics) -> None:
+    patch = metrics.patch
+    if patch.average_precision is not None:
+        say(f"By patch: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
+    if patch.dice is not None:
+        line = f"Over a probability of 0.5: Dice {patch.dice:.3f}"
+        if patch.froc is not None:
+            line += f", lesion FROC {patch.froc:.3f}"
+        if patch.false_patches:
+            line += f"; false patches on the median normal slide: {patch.false_patches.median:g}"
+        say(f"{line}.")
+    if patch.area:
+        line = f"Mean error of a slide's positive share: {patch.area.mean_error_of_share:.3f}"
+        if patch.area.mean_error_mm2 is not None:
+            line += f", or {patch.area.mean_error_mm2:.3g} mm²"
+        say(f"{line}.")
+    check = metrics.map_check
+    if check:
+        say(
+            f"The maps show a lesion on {check.background.with_findings:.0%} of background slides, "
+            f"and {check.others.with_findings:.0%} of the others."
+        )
+
+
+def _print_difference(
+    heading: str, scoring: type[Scoring], differences: Mapping[str, Difference]
+) -> None:
+    """Print the paired difference in the task's main measure, if there is one."""
+    key = scoring.main_measure()
+    difference = differences.get(key)
+    if difference:
+        text = f"{scoring.measures[key]} {paired_estimate(difference)}"
+        say(f"{heading}: {text}, {p_text(difference.p_value)}.")
 
 
 def _print_cautions(cautions: Sequence[str]) -> None:
     for caution in cautions:
         say(f"Caution: {caution}", style="yellow")
-
-
-MOST_HITS = 20
-
-
-def print_exploration(result: "Result") -> int:
-    found = Exploration.model_validate(result.metrics)
-    for column in found.predictable.values():
-        say(column.sentence)
-    say(f"{count(len(found.types), 'tissue type')}.")
-    for one in filter(attrgetter("marks"), found.types):
-        say(f"Type {one.type}: {' '.join(one.marks)}")
-    say(f"Odd slides: {listing(found.odd_slides) or 'none'}.")
-    pairs = (" and ".join(pair.slides) for pair in found.duplicates)
-    say(f"Near duplicates: {listing(pairs, 3) or 'none'}.")
-    for driver in found.drivers.outputs if found.drivers else ():
-        ends = ((driver.types[0], driver.ends[1], 1), (driver.types[-1], driver.ends[0], -1))
-        parts = (
-            f"type {t.type} ({t.evidence:+.3g}, {end})"
-            for t, end, sign in ends
-            if sign * t.evidence > 0
-        )
-        say(f"Most evidence on {driver.output}: {' and '.join(parts) or 'none'}.")
-    return _print_end(result, "explore.html", "clusters.csv")
-
-
-def print_hits(result: "Result") -> int:
-    if hits := result.metrics["hits"][:MOST_HITS]:
-        rows = [["" if cell is None else str(cell) for cell in hit.values()] for hit in hits]
-        say("\n".join(aligned([list(hits[0]), *rows])))
-    return _print_end(result, "similar.html", "similar.csv")
-
-
-def _print_end(result: "Result", *to_open: str) -> int:
-    return print_result(replace(result, metrics={"cautions": result.metrics["cautions"]}), *to_open)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import os
 import shlex
 import shutil
@@ -19,11 +20,12 @@ from patchlight.encoders.catalog import SlideEncoderName, split_local
 from patchlight.errors import InputError
 from patchlight.features.feature_set import vectors_label
 from patchlight.own_code import is_own_code
-from patchlight.settings import Settings
+from patchlight.settings import PATHS, Settings
 from patchlight.store.config import write_config
 from patchlight.store.folder import OutputFolder
 
-SLIDES_A_TASK, MOST_TASKS = 50, 500
+SLIDES_PER_TASK = 50
+MOST_TASKS = 500
 MOST_REQUEUES = 20
 
 
@@ -48,31 +50,57 @@ class SlurmPlan:
 
     @property
     def tasks(self) -> int:
-        usual = min(-(-len(self.slides) // SLIDES_A_TASK), MOST_TASKS)
-        return min(self.settings.shards or usual, len(self.slides))
+        """The size of the job array."""
+        by_default = min(math.ceil(len(self.slides) / SLIDES_PER_TASK), MOST_TASKS)
+        return min(self.settings.shards or by_default, len(self.slides))
+
+    @property
+    def _config(self) -> Path:
+        return self.folder / "settings.yaml"
 
     def write(self) -> Path:
-        """Write the scripts, and give the one that submits the jobs."""
+        """Write the scripts, and return the one that submits the jobs."""
+        settings = self.settings
         # A task that was given a GPU must not carry on quietly without it.
-        device = "cuda" if self.settings.gpus else "cpu"
-        config = self.folder / "settings.yaml"
-        write_config(config, self.settings.model_copy(update={"device": device, "engine": "local"}))
+        device = "cuda" if settings.gpus else "cpu"
+        write_config(
+            self._config, settings.model_copy(update={"device": device, "engine": "local"})
+        )
         (self.folder / "logs").mkdir(exist_ok=True)
-        shared = [f"--out={self.out}", f"--config={config}"]
-        shared += [f"--labels={self.labels}"] if self.labels else []
-        overwrite = ["--overwrite"] if self.settings.overwrite else []
-        words = ["extract", self.source, *shared]
-        if self.model:
-            words = ["predict", self.model, self.source, *shared, *overwrite]
-        words += ["--trust-remote-code"] if self.settings.trust_remote_code else []
-        gpus, first = self.settings.gpus, f"{words[0]}.sbatch"
-        self._render("job.sbatch", first, tasks=self.tasks, gpus=gpus, words=words)
+
+        words = self._array_command()
+        array_script = f"{words[0]}.sbatch"
+        self._render("job.sbatch", array_script, tasks=self.tasks, gpus=settings.gpus, words=words)
         if self.trains:
-            label = vectors_label(self.settings.slide_encoder)
-            features = OutputFolder(self.out).vectors / label if label else self.out
-            words, gpus = ["train", features, *shared, *overwrite], min(gpus, self.settings.folds)
+            gpus = min(settings.gpus, settings.folds)
+            words = self._training_command()
             self._render("job.sbatch", "train.sbatch", tasks=0, gpus=gpus, words=words)
-        return self._render("submit.sh", "submit.sh", first=first, trains=self.trains)
+        return self._render("submit.sh", "submit.sh", first=array_script, trains=self.trains)
+
+    def _array_command(self) -> list[str]:
+        if self.model:
+            words = ["predict", str(self.model), str(self.source), *self._common_flags()]
+            if self.settings.overwrite:
+                words.append("--overwrite")
+        else:
+            words = ["extract", str(self.source), *self._common_flags()]
+        if self.settings.trust_remote_code:
+            words.append("--trust-remote-code")
+        return words
+
+    def _training_command(self) -> list[str]:
+        label = vectors_label(self.settings.slide_encoder)
+        features = OutputFolder(self.out).vectors / label if label else self.out
+        words = ["train", str(features), *self._common_flags()]
+        if self.settings.overwrite:
+            words.append("--overwrite")
+        return words
+
+    def _common_flags(self) -> list[str]:
+        flags = [f"--out={self.out}", f"--config={self._config}"]
+        if self.labels:
+            flags.append(f"--labels={self.labels}")
+        return flags
 
     def _render(self, template: str, name: str, **values: object) -> Path:
         environment = Environment(
@@ -96,16 +124,15 @@ class SlurmPlan:
     def _imports_own_code(self) -> bool:
         settings = self.settings
         names = (settings.model, settings.encoder, settings.model_class, settings.slide_encoder)
-        return any(map(is_own_code, filter(None, names)))
+        return any(is_own_code(name) for name in names if name)
 
     def _variables(self) -> dict[str, str]:
         """The environment in which tasks find the weights that were fetched ahead, offline."""
         prefix = "APPTAINERENV_" if self.settings.image else ""
         variables = {"HF_HUB_CACHE": _hub_cache(), "HF_HUB_OFFLINE": "1"}
         if self._imports_own_code:
-            variables["PYTHONPATH"] = os.pathsep.join(
-                filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())])
-            )
+            search_path = [os.environ.get("PYTHONPATH"), str(Path.cwd())]
+            variables["PYTHONPATH"] = os.pathsep.join(entry for entry in search_path if entry)
         return {prefix + name: value for name, value in variables.items()}
 
     @cached_property
@@ -118,26 +145,27 @@ class SlurmPlan:
         return [["apptainer", "exec", *gpu], *mounts, [str(self.settings.image), "patchlight"]]
 
     def _needed_folders(self) -> list[Path]:
-        settings = self.settings
-        named = [
-            self.source,
-            self.labels,
-            self.model,
-            self.out,
-            settings.roi,
-            settings.masks,
-            settings.annotations,
-            settings.splits,
-            settings.slide_table,
-        ]
-        named += [Path(_hub_cache()), split_local(settings.encoder)[1]]
-        if settings.slide_encoder:
-            named += [SlideEncoderName.parse(settings.slide_encoder).folder]
-        named += [Path.cwd()] if self._imports_own_code else []
-        paths = [path for path in (*named, *self.slides) if path and path.exists()]
-        real = {Path(os.path.normpath(p)) for path in paths for p in (path, path.resolve())}
-        folders = {path if path.is_dir() else path.parent for path in real}
+        """The outermost folders that the container must mount, with the targets of links."""
+        folders = set()
+        for path in self._needed_paths():
+            for spelling in (path, path.resolve()):
+                normalised = Path(os.path.normpath(spelling))
+                folders.add(normalised if normalised.is_dir() else normalised.parent)
         return sorted(folder for folder in folders if folders.isdisjoint(folder.parents))
+
+    def _needed_paths(self) -> list[Path]:
+        """The existing files and folders that the jobs read or write."""
+        settings = self.settings
+        paths = [self.source, self.labels, self.model, self.out, Path(_hub_cache()), *self.slides]
+        # The image is opened from outside the container.
+        paths += [getattr(settings, name) for name in PATHS if name != "image"]
+        _, local_weights = split_local(settings.encoder)
+        paths.append(local_weights)
+        if settings.slide_encoder:
+            paths.append(SlideEncoderName.parse(settings.slide_encoder).folder)
+        if self._imports_own_code:
+            paths.append(Path.cwd())
+        return [path for path in paths if path and path.exists()]
 
 
 def _hub_cache() -> str:
@@ -159,7 +187,7 @@ def require_sbatch() -> None:
 
 
 def submit_jobs(script: Path) -> list[str]:
-    """The ids of the array and, if there is one, of the training job."""
+    """Queue the jobs. Return the id of the array and, if there is one, of the training job."""
     done = subprocess.run(["bash", script], capture_output=True, text=True, check=False)
     if done.returncode:
         raise InputError(

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,15 +24,17 @@ from patchlight.features.feature_set import (
 )
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     read_truth,
     require_named_encoder,
     slide_batch,
     stopping_on_disk_errors,
+    takes_settings,
     writable_folder,
 )
 from patchlight.pipeline.evaluation.labelled import check_maps, relabelled
-from patchlight.pipeline.keywords import AnyPath, AnyTable, CalibrateKeywords
 from patchlight.pipeline.predict import require_recipe_of, settings_of_model
 from patchlight.pipeline.prediction.outputs import raw_outputs
 from patchlight.pipeline.prediction.plan import require_regions, require_roi_option
@@ -175,6 +177,7 @@ def derived(info: ModelInfo, task: Task) -> ModelInfo:
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def calibrate(
     model: AnyPath,
     slides: AnyPath | None = None,
@@ -183,18 +186,25 @@ def calibrate(
     out: AnyPath,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[CalibrateKeywords],
+    **settings: Any,
 ) -> Result:
-    """Make a model with the same weights, for another operating point, prevalence or lab.
+    """Set a model's operating point, or fit its predictions to a few of another lab's slides.
 
-    With `slides` and their `labels`, its predictions, false-alarm rates and novelty are each fitted
-    again if the slides show a shift. The probabilities keep the training cohort's prevalence,
-    unless `prevalence` is given. With no slides, the training's held-out predictions set the
-    threshold.
+    The new model has the same weights. With slides and their labels, its predictions, false-alarm
+    rates and novelty are each fitted again if the slides show a shift. The probabilities keep the
+    training cohort's prevalence, unless another is given. With no slides, the training's held-out
+    predictions set the threshold.
+
+    Args:
+        model: The output folder of train, run or calibrate, or its model/.
+        slides: Another lab's slides or features.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        out: The output folder.
+        config: A YAML file of settings. A flag beats it.
     """
     (model_folder, info), folder = find_model(as_path(model)), OutputFolder(as_path(out))
     extracted = OutputFolder(folder.root / "calibration")
-    resolved = settings_of_model(info, CalibrateKeywords, settings, config, extracted)
+    resolved = settings_of_model(info, "calibrate", settings, config, extracted)
     task, weights = task_of(info).aiming(resolved), info.read_weights(model_folder)
     if task.display.tissue_classes() and task.showing(resolved.positive).positive != task.positive:
         raise InputError(

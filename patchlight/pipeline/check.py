@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar
 
 from patchlight.cohort.columns import LabelRow
 from patchlight.cohort.labels import Labels, read_labels
@@ -18,19 +18,21 @@ from patchlight.cohort.tables import TableSource
 from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     as_table,
     encoders_for,
     passed_over_slides,
     require_table,
     settings_for,
+    takes_settings,
 )
 from patchlight.pipeline.evaluation.confounders import site_cautions
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.estimate import estimate_extraction
 from patchlight.pipeline.extraction.plan import check_drawn_files
 from patchlight.pipeline.extraction.supervisor import Setup
-from patchlight.pipeline.keywords import AnyPath, AnyTable, RunKeywords
 from patchlight.pipeline.training.annotations import check_marks
 from patchlight.pipeline.training.request import Request, check_model, describe_model
 from patchlight.settings import Settings
@@ -58,6 +60,7 @@ class CheckReport:
     notes: list[str] = field(default_factory=list)
 
 
+@takes_settings
 def check(
     slides: AnyPath,
     *,
@@ -65,15 +68,20 @@ def check(
     estimate: bool = False,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[RunKeywords],
+    **settings: Any,
 ) -> CheckReport:
-    """Find every problem with slides and their table at once, from headers alone.
+    """Find every problem with slides and their table, from headers alone.
 
-    An encoder, precision or device that is named is also tried. With `estimate`, a few slides are
-    tiled and encoded, and a note gives the hours and the disk.
+    An encoder, precision or device that is named is also tried.
+
+    Args:
+        slides: A slide, a folder of slides, or a table of their paths.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        estimate: Also time a few slides here, for hours and disk.
+        config: A YAML file of settings. A flag beats it.
     """
     require_table(labels, settings)
-    resolved = settings_for(RunKeywords, settings, config)
+    resolved = settings_for("check", settings, config)
     table = None if labels is None else as_table(labels)
     report = check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
     # Left alone, these work anywhere, and trying them would only cost a download.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from patchlight.cautions import Caution, CautionKind
 from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     read_truth,
     require_table,
     settings_for,
     stopping_on_disk_errors,
+    takes_settings,
 )
 from patchlight.pipeline.evaluation.labelled import (
     Levels,
@@ -26,7 +29,6 @@ from patchlight.pipeline.evaluation.labelled import (
     relabelled,
     without_seen_labels,
 )
-from patchlight.pipeline.keywords import AnyPath, AnyTable, CompareKeywords
 from patchlight.pipeline.result import Result
 from patchlight.release import VERSION
 from patchlight.report.cautions import result_cautions
@@ -149,20 +151,27 @@ def _paired(results: Mapping[str, Levels]) -> tuple[Level, dict[str, LabelledPre
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def compare(
     *folders: AnyPath,
     out: AnyPath,
     labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[CompareKeywords],
+    **settings: Any,
 ) -> Result:
-    """Compare results on the slides that they share, with paired differences and overlaid curves.
+    """Compare results on the same patients, with paired differences.
 
-    Without `labels`, each has those that it was trained with, or last evaluated against.
+    Without a table, each result has the labels that it was trained with, or last evaluated against.
+
+    Args:
+        folders: Two or more output folders.
+        out: The output folder.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        config: A YAML file of settings. A flag beats it.
     """
     require_table(labels, settings)
-    resolved = settings_for(CompareKeywords, settings, config).model_copy(update={"site": None})
+    resolved = settings_for("compare", settings, config).model_copy(update={"site": None})
     roots = [as_path(folder).absolute() for folder in folders]
     if len({root.resolve() for root in roots}) < max(len(roots), 2):
         raise InputError("Give two or more different output folders to compare.")

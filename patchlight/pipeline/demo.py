@@ -13,29 +13,59 @@ from PIL import Image, ImageDraw
 
 from patchlight.atomic import atomic, write_text
 from patchlight.concurrency import Progress, silent
-from patchlight.pipeline.arguments import stopping_on_disk_errors, writable_folder
+from patchlight.pipeline.arguments import (
+    AnyPath,
+    stopping_on_disk_errors,
+    writable_folder,
+)
 from patchlight.pipeline.evaluate import evaluate
-from patchlight.pipeline.keywords import AnyPath
 from patchlight.pipeline.result import Result
 from patchlight.pipeline.train import run
 from patchlight.store.records import write_table
 
 log = logging.getLogger(__name__)
 
+DEMO_ENCODER = "resnet18.a1_in1k"
 SLIDES = 24
-WIDTH_PX, HEIGHT_PX, MPP = 2464, 1792, 0.5
-GLASS, STROMA, FIBRE = (244, 243, 245), (232, 170, 200), (214, 136, 178)
-CYTOPLASM, NUCLEUS, TUMOUR = (205, 140, 190), (88, 48, 128), (176, 116, 178)
+WIDTH_PX = 2464
+HEIGHT_PX = 1792
+MPP = 0.5
+
+GLASS = (244, 243, 245)
+STROMA = (232, 170, 200)
+FIBRE = (214, 136, 178)
+CYTOPLASM = (205, 140, 190)
+LUMEN = (240, 226, 238)
+NUCLEUS = (88, 48, 128)
+TUMOUR = (176, 116, 178)
+
+
+@stopping_on_disk_errors()
+def demo(*, out: AnyPath = "patchlight-demo", progress: Progress = silent) -> Result:
+    """Run the whole pipeline on a small synthetic cohort.
+
+    Args:
+        out: The output folder.
+    """
+    folder = writable_folder(out)
+    cohort = folder.root / "synthetic"
+    log.info("The slides are synthetic: drawn to look like H&E, so the figures prove nothing.")
+    draw_cohort(cohort, progress)
+    labels = cohort / "labels.csv"
+    result = run(cohort / "slides", labels=labels, out=out, encoder=DEMO_ENCODER, progress=progress)
+    if result.failed:
+        return result
+    return evaluate(out, labels=labels, annotations=cohort / "annotations", progress=progress)
 
 
 def draw_cohort(folder: Path, progress: Progress) -> None:
-    """slides/, annotations/ and labels.csv. Every second slide has a tumour."""
+    """Write slides/, annotations/ and labels.csv. Every second slide has a tumour."""
     rows = []
     for index in range(SLIDES):
-        name, has_tumour = f"synthetic-{index:02d}", index % 2 == 1
-        rows.append(
-            {"slide": name, "patient": f"p{index}", "label": ("normal", "tumor")[has_tumour]}
-        )
+        name = f"synthetic-{index:02d}"
+        has_tumour = index % 2 == 1
+        label = "tumor" if has_tumour else "normal"
+        rows.append({"slide": name, "patient": f"p{index}", "label": label})
         path = folder / "slides" / f"{name}.tiff"
         if not path.exists():
             pixels, tumour = _draw_slide(np.random.default_rng(index), has_tumour)
@@ -47,6 +77,7 @@ def draw_cohort(folder: Path, progress: Progress) -> None:
 
 
 def _draw_slide(rng: np.random.Generator, has_tumour: bool) -> tuple[NDArray, shapely.Polygon]:
+    """The pixels of a slide, and the outline of its tumour, which may be empty."""
     size = np.array([WIDTH_PX, HEIGHT_PX])
     tissue = _blob(rng, size / 2, size * 0.41)
     tumour = shapely.Polygon()
@@ -71,11 +102,11 @@ def _draw_slide(rng: np.random.Generator, has_tumour: bool) -> tuple[NDArray, sh
 
 
 def _blob(rng: np.random.Generator, centre: NDArray, radii: NDArray) -> shapely.Polygon:
+    """An ellipse with a wavy outline."""
     angles = np.linspace(0, 2 * np.pi, 120, endpoint=False)
     reach = 1 + sum(0.14 / k * np.sin(k * angles + rng.uniform(0, 7)) for k in (2, 3, 5))
-    return shapely.Polygon(
-        centre + radii * np.transpose(reach * np.array([np.cos(angles), np.sin(angles)]))
-    )
+    directions = np.column_stack([np.cos(angles), np.sin(angles)])
+    return shapely.Polygon(centre + radii * (directions.T * reach).T)
 
 
 def _draw_stroma(draw: ImageDraw.ImageDraw, rng: np.random.Generator) -> None:
@@ -83,14 +114,16 @@ def _draw_stroma(draw: ImageDraw.ImageDraw, rng: np.random.Generator) -> None:
     angles = np.sin(starts @ rng.normal(0, 0.003, 2)) * 2 + rng.normal(0, 0.2, len(starts))
     steps = np.column_stack([np.cos(angles), np.sin(angles)])
     for index, (start, step) in enumerate(zip(starts, steps, strict=True)):
-        colour, length, width = (NUCLEUS, 14, 5) if index % 7 == 0 else (FIBRE, 60, 3)
-        draw.line([*start, *(start + length * step)], colour, width)
+        if index % 7 == 0:
+            draw.line([*start, *(start + 14 * step)], NUCLEUS, width=5)
+        else:
+            draw.line([*start, *(start + 60 * step)], FIBRE, width=3)
 
 
 def _draw_gland(draw: ImageDraw.ImageDraw, rng: np.random.Generator, centre: NDArray) -> None:
     radii = rng.uniform(55, 95, 2)
     draw.ellipse([*(centre - radii), *(centre + radii)], CYTOPLASM)
-    draw.ellipse([*(centre - 0.45 * radii), *(centre + 0.45 * radii)], (240, 226, 238))
+    draw.ellipse([*(centre - 0.45 * radii), *(centre + 0.45 * radii)], LUMEN)
     angles = np.linspace(0, 2 * np.pi, 30, endpoint=False)
     ring = centre + 0.86 * radii * np.column_stack([np.cos(angles), np.sin(angles)])
     _draw_nuclei(draw, rng, ring, (4, 6))
@@ -100,8 +133,10 @@ def _draw_nuclei(
     draw: ImageDraw.ImageDraw, rng: np.random.Generator, centres: NDArray, radii_px: tuple[int, int]
 ) -> None:
     for centre in centres:
-        radii, shade = rng.uniform(*radii_px, 2), rng.uniform(0.75, 1.3)
-        draw.ellipse([*(centre - radii), *(centre + radii)], tuple(int(shade * c) for c in NUCLEUS))
+        radii = rng.uniform(*radii_px, 2)
+        shade = rng.uniform(0.75, 1.3)
+        colour = tuple(int(shade * channel) for channel in NUCLEUS)
+        draw.ellipse([*(centre - radii), *(centre + radii)], colour)
 
 
 def _write_annotation(tumour: shapely.Polygon, path: Path) -> None:
@@ -121,30 +156,14 @@ def _write_annotation(tumour: shapely.Polygon, path: Path) -> None:
 def _write_pyramid(pixels: NDArray, path: Path) -> None:
     with tifffile.TiffWriter(path) as tiff:
         for downsample in (1, 4, 16):
+            pixels_per_cm = 1e4 / MPP / downsample
             tiff.write(
                 np.asarray(Image.fromarray(pixels).reduce(downsample)),
                 tile=(256, 256),
                 compression="jpeg",
                 photometric="rgb",
                 subfiletype=int(downsample > 1),
-                resolution=(1e4 / MPP / downsample,) * 2,
+                resolution=(pixels_per_cm, pixels_per_cm),
                 resolutionunit="CENTIMETER",
                 metadata=None,
             )
-
-
-DEMO_ENCODER = "resnet18.a1_in1k"
-
-
-@stopping_on_disk_errors()
-def demo(*, out: AnyPath = "patchlight-demo", progress: Progress = silent) -> Result:
-    """Draw a small synthetic cohort, and run the real pipeline on it."""
-    folder = writable_folder(out)
-    cohort = folder.root / "synthetic"
-    log.info("The slides are synthetic: drawn to look like H&E, so the figures prove nothing.")
-    draw_cohort(cohort, progress)
-    labels = cohort / "labels.csv"
-    result = run(cohort / "slides", labels=labels, out=out, encoder=DEMO_ENCODER, progress=progress)
-    if result.failed:
-        return result
-    return evaluate(out, labels=labels, annotations=cohort / "annotations", progress=progress)

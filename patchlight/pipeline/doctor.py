@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from patchlight.encoders.catalog import PRESETS, SLIDE_PRESETS, SlideEncoderName
 from patchlight.encoders.load import encoding_devices, load_encoder
 from patchlight.encoders.weights import find_makers_files, find_weights
 from patchlight.errors import InputError, PatchlightError
-from patchlight.pipeline.arguments import as_path, settings_for
-from patchlight.pipeline.keywords import AnyPath, EncodeKeywords
+from patchlight.pipeline.arguments import AnyPath, as_path, settings_for, takes_settings
 from patchlight.settings import Settings
 from patchlight.store.folder import check_writable
 
@@ -31,11 +30,28 @@ class Finding:
     text: str
 
 
-def doctor(
-    *, out: AnyPath = ".", config: AnyPath | None = None, **settings: Unpack[EncodeKeywords]
-) -> list[Finding]:
-    """Try the GPU, the codecs, the encoder's weights and write access on this machine."""
-    resolved = settings_for(EncodeKeywords, settings, config)
+@dataclass(frozen=True)
+class Preset:
+    """One named encoder. `tried` says whether patchlight has been run with its real weights."""
+
+    name: str
+    dimensions: int | None
+    pathology: bool
+    licence: str
+    gated: bool
+    tried: bool
+    downloaded: bool
+
+
+@takes_settings
+def doctor(*, out: AnyPath = ".", config: AnyPath | None = None, **settings: Any) -> list[Finding]:
+    """Try the GPU, codecs, weights and write access on this machine.
+
+    Args:
+        out: The output folder.
+        config: A YAML file of settings. A flag beats it.
+    """
+    resolved = settings_for("doctor", settings, config)
     checks: dict[str, Callable[[], str]] = {
         "Devices": lambda: _devices(resolved),
         "Codecs": _codecs,
@@ -45,7 +61,34 @@ def doctor(
     return [_finding(name, check) for name, check in checks.items()]
 
 
+def encoders(*, download: str | None = None) -> list[Preset]:
+    """List the encoders, or download one for nodes with no internet.
+
+    A slide encoder is downloaded with its patch encoder, and none of its code is run.
+
+    Args:
+        download: Fetch this encoder's weights now.
+    """
+    if download is not None and download.lower().partition("@")[0] in SLIDE_PRESETS:
+        download = find_makers_files(SlideEncoderName.parse(download)).record.needs["encoder"]
+    if download is not None:
+        find_weights(download)
+    return [
+        Preset(
+            name=preset.name,
+            dimensions=preset.dimensions,
+            pathology=preset.pathology,
+            licence=preset.licence,
+            gated=preset.gated,
+            tried=preset.tried,
+            downloaded=cached_file(preset.repository, preset.files, preset.revision) is not None,
+        )
+        for preset in PRESETS.values()
+    ]
+
+
 def _finding(name: str, check: Callable[[], str]) -> Finding:
+    """Run a check, which returns what it found or raises an error."""
     try:
         return Finding(name, True, check())
     except PatchlightError as error:
@@ -57,21 +100,25 @@ def _finding(name: str, check: Callable[[], str]) -> Finding:
 def _devices(settings: Settings) -> str:
     import torch
 
-    if settings.device != "cpu" and (problems := [why for why in find_gpus().values() if why]):
-        raise InputError(" ".join(dict.fromkeys(problems)))
-    devices, cpus = resolve_devices(settings.device), settings.workers or available_cpus()
+    if settings.device != "cpu":
+        problems = [problem for problem in find_gpus().values() if problem]
+        if problems:
+            raise InputError(" ".join(dict.fromkeys(problems)))
+    devices = resolve_devices(settings.device)
+    cpus = settings.workers or available_cpus()
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     if devices == ["cpu"]:
         return f"{cpus} CPUs and no GPU in use (torch {torch.__version__}, {build})."
     for device in devices:
         try:
             ones = torch.ones(8, 8, dtype=torch.float16, device=device)
-            if (ones @ ones).sum().item() != 512:
+            if (ones @ ones).sum().item() != 8**3:
                 raise RuntimeError("it computes wrongly")
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise InputError(f"{device} fails: {cause}. Tell the node's administrators.") from error
-    return f"{cpus} CPUs; {', '.join(map(torch.cuda.get_device_name, devices))} ({build})."
+    names = ", ".join(torch.cuda.get_device_name(device) for device in devices)
+    return f"{cpus} CPUs; {names} ({build})."
 
 
 def _codecs() -> str:
@@ -91,7 +138,7 @@ def _codecs() -> str:
                 raise InputError(
                     f"{codec} tiles decode to wrong colours. Install patchlight again."
                 )
-    return f"OpenSlide {openslide.__library_version__}; {', '.join(_CODECS)} decode rightly."
+    return f"OpenSlide {openslide.__library_version__}; {', '.join(_CODECS)} decode correctly."
 
 
 def _encoder(settings: Settings) -> str:
@@ -104,46 +151,11 @@ def _encoder(settings: Settings) -> str:
         return found
     from patchlight.encoders.slide_encoder import SlideEncoder
 
-    of_slides = SlideEncoder(settings.slide_encoder, settings.trust_remote_code)
-    return f"{found} From them {of_slides.name} gives {of_slides.dimensions(identity.dimensions)}."
+    slide_encoder = SlideEncoder(settings.slide_encoder, settings.trust_remote_code)
+    dimensions = slide_encoder.dimensions(identity.dimensions)
+    return f"{found} From them {slide_encoder.name} gives {dimensions}."
 
 
 def _writing(out: AnyPath) -> str:
     check_writable(as_path(out))
     return f"{as_path(out).absolute()} can be written."
-
-
-@dataclass(frozen=True)
-class Preset:
-    """One named encoder. `tried` says whether patchlight has been run with its real weights."""
-
-    name: str
-    dimensions: int | None
-    pathology: bool
-    licence: str
-    gated: bool
-    tried: bool
-    downloaded: bool
-
-
-def encoders(*, download: str | None = None) -> list[Preset]:
-    """List the presets, after fetching the weights of any encoder named by `download`.
-
-    A slide encoder is fetched with its patch encoder, and none of its code is run.
-    """
-    if download is not None and download.lower().partition("@")[0] in SLIDE_PRESETS:
-        download = find_makers_files(SlideEncoderName.parse(download)).record.needs["encoder"]
-    if download is not None:
-        find_weights(download)
-    return [
-        Preset(
-            name=preset.name,
-            dimensions=preset.dimensions,
-            pathology=preset.pathology,
-            licence=preset.licence,
-            gated=preset.gated,
-            tried=preset.tried,
-            downloaded=cached_file(preset.repository, preset.files, preset.revision) is not None,
-        )
-        for preset in PRESETS.values()
-    ]

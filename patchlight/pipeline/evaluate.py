@@ -1,7 +1,7 @@
 """`evaluate`: a folder's predictions against labels and annotations."""
 
 import logging
-from typing import Unpack
+from typing import Any
 
 from patchlight.addons.review.agreement import labels_changed_after_call
 from patchlight.cautions import named
@@ -10,12 +10,15 @@ from patchlight.cohort.columns import columns_text
 from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     changed_covariates,
     names_own_target,
     read_truth,
     settings_for,
     stopping_on_disk_errors,
+    takes_settings,
     writable_folder,
 )
 from patchlight.pipeline.evaluation.labelled import (
@@ -27,7 +30,6 @@ from patchlight.pipeline.evaluation.labelled import (
 )
 from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
 from patchlight.pipeline.evaluation.with_table import with_table
-from patchlight.pipeline.keywords import AnyPath, AnyTable, EvaluateKeywords
 from patchlight.pipeline.prediction.outputs import at_horizons
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
@@ -47,6 +49,7 @@ log = logging.getLogger(__name__)
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def evaluate(
     folder: AnyPath,
     *,
@@ -54,17 +57,24 @@ def evaluate(
     annotations: AnyPath | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[EvaluateKeywords],
+    **settings: Any,
 ) -> Result:
-    """Score a folder's predictions against labels, and its patches against annotations."""
+    """Score a folder's predictions against labels and annotations.
+
+    Args:
+        folder: An output folder.
+        labels: A CSV, TSV or Excel table: slide, patient, label.
+        annotations: Outlines or masks, by slide.
+        config: A YAML file of settings. A flag beats it.
+    """
     kind, info = require_result(as_path(folder))
     output = writable_folder(folder)
     resolved = settings_for(
-        EvaluateKeywords,
+        "evaluate",
         settings,
         config,
         output,
-        not_inherited=_asked_anew(settings_for(EvaluateKeywords, settings, config), info),
+        not_inherited=_asked_anew(settings_for("evaluate", settings, config), info),
     )
     if not resolved.site and resolve_settings({}, folder=output).site == NO_COLUMN:
         resolved = resolved.model_copy(update={"site": NO_COLUMN})

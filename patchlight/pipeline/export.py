@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import tifffile
 
@@ -23,8 +24,12 @@ from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
 from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
 from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.pipeline.arguments import as_path, stopping_on_disk_errors, writable_folder
-from patchlight.pipeline.keywords import AnyPath, ExportForm
+from patchlight.pipeline.arguments import (
+    AnyPath,
+    as_path,
+    stopping_on_disk_errors,
+    writable_folder,
+)
 from patchlight.pipeline.result import Result, summarise
 from patchlight.report.records import (
     SlideRecord,
@@ -42,6 +47,10 @@ from patchlight.text import listing
 from patchlight.tiling.slide import Slide
 
 log = logging.getLogger(__name__)
+
+ExportForm = Literal[
+    "png", "ome-tiff", "scores-tiff", "geojson", "table", "patches", "json", "dicom", "share"
+]
 
 
 @stopping_on_disk_errors()
@@ -63,10 +72,25 @@ def export(
     dry_run: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Write stored results in other forms, for all slides or those named. Encodes nothing.
+    """Write stored results as pictures, tables, records or DICOM, or as a copy to share.
 
-    "share" writes a copy for a reader to `out`, or to share/ in the folder. It has pseudonyms and
-    no labels, unless `with_names`. A slide that has no prediction is counted as pending.
+    Nothing is encoded. A slide that has no prediction is counted as pending.
+
+    Args:
+        folder: An output folder.
+        to: What to write: one or several.
+        slides: Only these slides, by name.
+        mpp: The OME-TIFF is about this fine, or finer.
+        top: How many patches for, and how many against.
+        size: The slide's longer side in the PNG, in pixels.
+        opacity: The opacity of the colours, from 0 to 1.
+        side_by_side: Put the bare slide beside the PNG's heatmap.
+        slide_folder: Where the slides are, if they have moved.
+        out: The shared copy's folder; or else share/.
+        blind: Let the reader decide before the model is shown.
+        with_names: Share slide names, patients and labels, not pseudonyms.
+        max_mb: The copy's largest size. Findings get full resolution first.
+        dry_run: Only say the copy's size.
     """
     model_id = require_result(as_path(folder))[1].model_id
     formats = [to] if isinstance(to, str) else list(to)

@@ -1,22 +1,25 @@
-"""`tile` and `extract`."""
+"""`tile` and `extract`: from slides to tissue masks and patch grids, and on to features."""
 
-from typing import Unpack
+from typing import Any
 
 from patchlight.concurrency import Progress, silent
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     require_named_encoder,
     require_table,
     settings_for,
     slide_batch,
     stopping_on_disk_errors,
+    takes_settings,
     writable_folder,
 )
-from patchlight.pipeline.keywords import AnyPath, AnyTable, ExtractKeywords, TileKeywords
 from patchlight.pipeline.result import Result, summarise
 from patchlight.report.masks import write_contact_sheet
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def tile(
     slides: AnyPath,
     *,
@@ -24,18 +27,26 @@ def tile(
     labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[TileKeywords],
+    **settings: Any,
 ) -> Result:
-    """Draw each slide's tissue mask and patch grid, to review before encoding."""
+    """Draw tissue masks and patch grids, to review before encoding.
+
+    Args:
+        slides: A slide, a folder of slides, or a table of their paths.
+        out: The output folder.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        config: A YAML file of settings. A flag beats it.
+    """
     folder = writable_folder(out)
     require_table(labels, settings)
-    resolved = settings_for(TileKeywords, settings, config, folder)
+    resolved = settings_for("tile", settings, config, folder)
     outcomes = slide_batch(slides, labels, folder, resolved, progress).tile()
     write_contact_sheet(folder)
     return summarise(folder.root, outcomes.values())
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def extract(
     slides: AnyPath,
     *,
@@ -43,12 +54,21 @@ def extract(
     labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[ExtractKeywords],
+    **settings: Any,
 ) -> Result:
-    """Store the features of each slide's tissue patches. Finished slides are skipped."""
+    """Store the features of each slide's patches.
+
+    Finished slides are skipped.
+
+    Args:
+        slides: A slide, a folder of slides, or a table of their paths.
+        out: The output folder.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        config: A YAML file of settings. A flag beats it.
+    """
     folder = writable_folder(out)
     require_table(labels, settings)
-    resolved = settings_for(ExtractKeywords, settings, config, folder)
+    resolved = settings_for("extract", settings, config, folder)
     require_named_encoder(resolved, settings, config)
     outcomes = slide_batch(slides, labels, folder, resolved, progress).extract()
     return summarise(folder.root, outcomes.values())

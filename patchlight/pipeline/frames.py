@@ -11,29 +11,29 @@ from patchlight.store.records import read_own_table, unescaped
 from patchlight.store.result import read_result, stored_predictions
 from patchlight.tasks.catalog import task_of
 
-_FLAGS = {"True": True, "False": False}
+_BOOLEANS = {"True": True, "False": False}
 
 
 class NoTableError(InputError, AttributeError):
-    """Also an AttributeError, so that `hasattr` and inspectors pass over a missing table."""
+    """Also an AttributeError, so that `hasattr` and inspectors skip a missing table."""
 
 
 def read_frame(root: Path, name: str) -> pd.DataFrame:
+    """Read one of an output folder's tables, such as "predictions"."""
     folder = OutputFolder(root)
     if not folder.table(name).is_file():
         raise NoTableError(f"{root} has no {name}.csv. That comes from train, run or predict.")
-    frame, texts = (
-        pd.DataFrame(read_own_table(folder.table(name)), dtype=object),
-        _text_columns(folder),
-    )
-    frame = frame.rename(columns=unescaped)
-    return pd.DataFrame({column: _typed(cells, column in texts) for column, cells in frame.items()})
+    frame = pd.DataFrame(read_own_table(folder.table(name)), dtype=object).rename(columns=unescaped)
+    texts = _text_columns(folder)
+    columns = {column: _typed(cells, is_text=column in texts) for column, cells in frame.items()}
+    return pd.DataFrame(columns)
 
 
 def _text_columns(folder: OutputFolder) -> set[str]:
     """The ids, and whatever the task gives as text, such as a class that is called 01."""
     texts = {"slide", "patient", "fold"}
-    if (result := read_result(folder)) and result.model:
+    result = read_result(folder)
+    if result and result.model:
         display = task_of(result.model).display
         for one in stored_predictions(folder).values():
             cells = display.cells(one.of_slide) | display.label_cells(one.label)
@@ -42,10 +42,13 @@ def _text_columns(folder: OutputFolder) -> set[str]:
 
 
 def _typed(cells: pd.Series, is_text: bool) -> pd.Series:
+    """A column as booleans or numbers if all its cells are such. Empty cells become missing."""
     known = cells.where(cells != "")
-    if not is_text:
-        if known.notna().any() and known.dropna().isin(_FLAGS).all():
-            return known.map(_FLAGS).astype("boolean" if known.hasnans else bool)
-        if (numbers := pd.to_numeric(known, errors="coerce")).count() == known.count():
-            return numbers
+    if is_text:
+        return known.infer_objects()
+    if known.notna().any() and known.dropna().isin(_BOOLEANS).all():
+        return known.map(_BOOLEANS).astype("boolean" if known.hasnans else bool)
+    numbers = pd.to_numeric(known, errors="coerce")
+    if numbers.count() == known.count():
+        return numbers
     return known.infer_objects()

@@ -12,8 +12,7 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.features.slide_files import opened_slide
 from patchlight.heatmaps.paint import resampled, slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.pipeline.arguments import as_path
-from patchlight.pipeline.keywords import AnyPath
+from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.pipeline.reading import located, slide_features, stored_scores
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import read_outcomes

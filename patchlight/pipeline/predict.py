@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from patchlight.addons.drift.measures import measure_drift, with_training_cohort
 from patchlight.atomic import until_settled
@@ -19,6 +19,8 @@ from patchlight.features.feature_set import FeatureSet, holds_features
 from patchlight.features.geometry import with_geometry
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     labels_for,
     passed_over_slides,
@@ -28,11 +30,11 @@ from patchlight.pipeline.arguments import (
     slide_batch,
     stopping_on_disk_errors,
     stored_features,
+    takes_settings,
     writable_folder,
 )
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.plan import guard_predictions, withdraw_predictions
-from patchlight.pipeline.keywords import AnyPath, AnyTable, PredictKeywords
 from patchlight.pipeline.prediction.arrivals import extract_arrived
 from patchlight.pipeline.prediction.heatmap_files import (
     drawing_threads,
@@ -254,6 +256,7 @@ def _require_whole(staged: OutputFolder) -> None:
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def predict(
     model: AnyPath,
     slides: AnyPath,
@@ -262,13 +265,23 @@ def predict(
     labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[PredictKeywords],
+    **settings: Any,
 ) -> Result:
-    """Give labels and heatmaps for new slides, or for their stored features."""
+    """Give labels and heatmaps for new slides.
+
+    The encoder, overlap and tissue settings are the model's own, whatever default is shown below.
+
+    Args:
+        model: The output folder of train, run or calibrate, or its model/.
+        slides: Slides as for run, or features as for train.
+        out: The output folder.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        config: A YAML file of settings. A flag beats it.
+    """
     model_folder, info = find_model(as_path(model))
     folder, source = writable_folder(out), as_path(slides)
     require_table(labels, settings)
-    resolved = settings_of_model(info, PredictKeywords, settings, config, folder)
+    resolved = settings_of_model(info, "predict", settings, config, folder)
     job = partial(PredictionJob, folder, model_folder, info, settings=resolved, progress=progress)
 
     if holds_features(source):
@@ -299,7 +312,7 @@ def predict(
 
 def settings_of_model(
     info: ModelInfo,
-    accepted: type,
+    command: str,
     given: Mapping[str, Any],
     config: AnyPath | None,
     folder: OutputFolder,
@@ -313,7 +326,7 @@ def settings_of_model(
     result = read_result(folder)
     is_continued = result and result.model and result.model.model_id == info.model_id
     settings = settings_for(
-        accepted, given, config, folder, as_trained, () if is_continued else as_trained
+        command, given, config, folder, as_trained, () if is_continued else as_trained
     )
     return settings.model_copy(update={"covariate": info.covariates, "site": None})
 

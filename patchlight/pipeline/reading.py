@@ -15,8 +15,7 @@ from patchlight.features.foreign import ForeignFile
 from patchlight.features.geometry import features_behind, relocated
 from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.scores import PatchScores, shares
-from patchlight.pipeline.arguments import as_path
-from patchlight.pipeline.keywords import AnyPath
+from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import find_model

@@ -40,7 +40,7 @@ class Result:
 
     @property
     def patients(self) -> "DataFrame":
-        """The same for patients.csv."""
+        """The folder's patients.csv as it is now. Ids and classes are text."""
         return self._frame("patients")
 
     def _frame(self, name: str) -> "DataFrame":
@@ -50,14 +50,17 @@ class Result:
 
     def __repr__(self) -> str:
         parts = [f"{number:,} {status}" for status, number in self.counts.items() if number]
-        parts += [count(len(self.notes), "note")] * bool(self.notes)
-        if cautions := self.metrics.get("cautions"):
+        if self.notes:
+            parts.append(count(len(self.notes), "note"))
+        cautions = self.metrics.get("cautions")
+        if cautions:
             parts.append(count(len(cautions), "caution"))
         metrics = f"; metrics: {listing(self.metrics, 4)}" if self.metrics else ""
         return f"<Result in {self.folder}: {', '.join(parts) or 'no slides'}{metrics}>"
 
 
 def summarise(folder: Path, outcomes: Iterable[Outcome], metrics: Metrics | None = None) -> Result:
+    """Count the slides' outcomes into a `Result`."""
     counts: dict[str, int] = dict.fromkeys(STATUSES, 0)
     failed = {}
     for outcome in outcomes:

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, folder_features, with_vectors
-from patchlight.pipeline.arguments import as_path
-from patchlight.pipeline.keywords import AnyPath
+from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.pipeline.result import Result, summarise
 from patchlight.pipeline.training.stored_result import damage
 from patchlight.store.folder import OutputFolder, is_intact
@@ -17,7 +16,11 @@ from patchlight.text import count
 
 
 def status(folder: AnyPath) -> Result:
-    """Count an output folder's slides by status, from the files themselves."""
+    """Count an output folder's slides by status.
+
+    Args:
+        folder: An output folder.
+    """
     finish_replacement(output := OutputFolder(as_path(folder)))
     if not output.is_ours():
         raise InputError(

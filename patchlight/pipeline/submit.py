@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Unpack
+from typing import Any
 
 from patchlight.atomic import write_text
 from patchlight.cluster.slurm import SlurmPlan, require_sbatch, submit_jobs
@@ -17,6 +17,8 @@ from patchlight.encoders.weights import find_makers_files, find_weights
 from patchlight.errors import InputError
 from patchlight.own_code import import_own_code
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     as_table,
     passed_over_slides,
@@ -24,11 +26,11 @@ from patchlight.pipeline.arguments import (
     require_table,
     settings_for,
     stopping_on_disk_errors,
+    takes_settings,
     writable_folder,
 )
 from patchlight.pipeline.check import check_inputs
 from patchlight.pipeline.extraction.batch import stored_recipe
-from patchlight.pipeline.keywords import AnyPath, AnyTable, SubmitKeywords
 from patchlight.pipeline.predict import PredictionJob, require_recipe_of, settings_of_model
 from patchlight.pipeline.prediction.plan import require_roi_option
 from patchlight.pipeline.training.request import Request
@@ -43,6 +45,8 @@ log = logging.getLogger(__name__)
 
 # An estimate: CUDA's libraries, the patches read ahead, and one slide's features.
 WORKER_GB = 3
+MOST_FAILURES_LISTED = 10
+_GB_IN_UNIT = {"K": 2**-20, "M": 2**-10, "G": 1, "T": 2**10}
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class Submission:
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def submit(
     slides: AnyPath,
     *,
@@ -64,25 +69,38 @@ def submit(
     dry_run: bool = False,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[SubmitKeywords],
+    **settings: Any,
 ) -> Submission:
-    """Queue extraction as a Slurm job array and, if there are labels, training after it.
+    """Queue extraction as a Slurm job array, with training after it; or queue prediction.
 
-    With `predict`, which is a model's folder, the array predicts and nothing is trained.
+    A model is trained only if the table has labels.
+
+    Args:
+        slides: A slide, a folder of slides, or a table of their paths.
+        out: The output folder.
+        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        predict: Predict with this model's folder, and train nothing.
+        dry_run: Only write the scripts.
+        config: A YAML file of settings. A flag beats it.
     """
     folder = writable_folder(out)
     require_table(labels, settings)
-    model, info = (None, None) if predict is None else find_model(as_path(predict).absolute())
+    model = None
+    info = None
+    if predict is not None:
+        model, info = find_model(as_path(predict).absolute())
     if info is None:
-        resolved = settings_for(SubmitKeywords, settings, config, folder)
+        resolved = settings_for("submit", settings, config, folder)
     else:
-        resolved = settings_of_model(info, SubmitKeywords, settings, config, folder)
+        resolved = settings_of_model(info, "submit", settings, config, folder)
     require_named_encoder(resolved, settings, config)
-    source, table = as_path(slides).absolute(), None if labels is None else as_table(labels)
+    source = as_path(slides).absolute()
+    table = None if labels is None else as_table(labels)
     if not dry_run:
         require_sbatch()
     if resolved.image and not resolved.image.exists():
         raise InputError(f"The image {resolved.image} does not exist. Check --image.")
+
     paths = find_slides(source)
     rows = read_labels(table, paths, resolved, need_labels=False) if table is not None else None
     trains = info is None and rows is not None and bool(rows.target or resolved.target)
@@ -101,54 +119,65 @@ def submit(
     _check_encoder(folder, resolved, info.origin.recipe if info else None)
 
     write_stage_config(folder, resolved)
-    passed_over = passed_over_slides(paths, rows, resolved)
-    paths = {slide: path for slide, path in paths.items() if slide not in passed_over}
+    skipped = passed_over_slides(paths, rows, resolved)
+    paths = {slide: path for slide, path in paths.items() if slide not in skipped}
     add_to_manifest(folder, paths)
     plan = SlurmPlan(
-        source,
-        paths.values(),
-        _as_file(table, folder),
-        trains,
-        folder.root.absolute(),
-        resolved,
-        model,
+        source=source,
+        slides=paths.values(),
+        labels=_as_file(table, folder),
+        trains=trains,
+        out=folder.root.absolute(),
+        settings=resolved,
+        model=model,
     )
     script = plan.write()
-    return Submission(script, plan.tasks, [] if dry_run else submit_jobs(script))
+    job_ids = [] if dry_run else submit_jobs(script)
+    return Submission(script, plan.tasks, job_ids)
 
 
 def _as_file(table: TableSource | None, folder: OutputFolder) -> Path | None:
-    """A place at which the jobs find the table."""
-    if table is None or isinstance(table, Path):
-        return table and table.absolute()
-    write_text(path := folder.root.absolute() / "slurm" / "labels.csv", frame_text(table))
+    """The path at which the jobs find the table. A DataFrame is written to a file for them."""
+    if table is None:
+        return None
+    if isinstance(table, Path):
+        return table.absolute()
+    path = folder.root.absolute() / "slurm" / "labels.csv"
+    write_text(path, frame_text(table))
     return path
 
 
 def _check_slides(
     source: Path, labels: TableSource | None, settings: Settings, progress: Progress, trains: bool
 ) -> None:
+    """Refuse what `check` would refuse, and warn of slides that will fail."""
     report = check_inputs(source, labels, settings, progress, need_labels=trains)
     problems = [f"{slide} will fail: {reason}" for slide, reason in report.failed.items()]
     if report.refusals or len(report.failed) == report.slides:
-        raise InputError("\n".join([*report.refusals, *problems[:10], "Nothing is queued."]))
+        raise InputError(
+            "\n".join([*report.refusals, *problems[:MOST_FAILURES_LISTED], "Nothing is queued."])
+        )
     for text in (*report.notes, *problems):
         log.warning("%s", text)
 
 
 def _fetch_slide_encoder(name: str | None) -> None:
-    if name and (parsed := SlideEncoderName.parse(name)).record:
+    if not name:
+        return
+    parsed = SlideEncoderName.parse(name)
+    if parsed.record:
         find_makers_files(parsed)
-    elif name:
+    else:
         import_own_code("--slide-encoder", name)
 
 
 def _check_encoder(folder: OutputFolder, settings: Settings, trained_on: Recipe | None) -> None:
     """Fetch the weights, since nodes often have no internet, and refuse another recipe."""
-    recipe, weights = stored_recipe(folder, settings) or trained_on, find_weights(settings.encoder)
+    recipe = stored_recipe(folder, settings) or trained_on
+    weights = find_weights(settings.encoder)
     if settings.precision == "int8" and settings.gpus:
         raise InputError("int8 is encoded on CPUs. Add --gpus 0, or choose --precision auto.")
-    if weights.path is None:  # A user's own code says what it is only when it runs.
+    if weights.path is None:  # A user's own encoder has no weights file to compare.
         import_own_code("--encoder", settings.encoder)
         return
     pooling = weights.as_in(recipe.identity if recipe else None).record.pooling
@@ -164,6 +193,7 @@ def _check_encoder(folder: OutputFolder, settings: Settings, trained_on: Recipe 
 
 
 def _gigabytes(memory: str) -> float:
-    """Of Slurm's way to write memory, in which a bare number is megabytes."""
-    unit = "M" if memory.isdecimal() else memory[-1]
-    return int(memory.rstrip("KMGT")) * 1024.0 ** ("KMGT".index(unit) - 2)
+    """Convert Slurm's way to write memory, in which a bare number is megabytes."""
+    if memory.isdecimal():
+        return int(memory) * _GB_IN_UNIT["M"]
+    return int(memory[:-1]) * _GB_IN_UNIT[memory[-1]]

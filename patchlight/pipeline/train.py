@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any
 
 from patchlight.addons.drift.measures import with_training_cohort
 from patchlight.addons.review.agreement import labels_changed_after_call
@@ -17,6 +17,8 @@ from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet, split_source
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     labels_for,
     require_named_encoder,
@@ -24,11 +26,11 @@ from patchlight.pipeline.arguments import (
     slide_batch,
     stopping_on_disk_errors,
     stored_features,
+    takes_settings,
     writable_folder,
 )
 from patchlight.pipeline.evaluation.confounders import site_cautions
 from patchlight.pipeline.evaluation.with_table import with_table
-from patchlight.pipeline.keywords import AnyPath, AnyTable, RunKeywords, TrainKeywords
 from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
@@ -307,6 +309,7 @@ def _with_evaluation(metrics: Metrics, earlier: Metrics) -> Metrics:
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def train(
     features: AnyPath,
     *,
@@ -314,13 +317,20 @@ def train(
     out: AnyPath,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[TrainKeywords],
+    **settings: Any,
 ) -> Result:
-    """Cross-validate a model on stored features, save it, and draw out-of-fold heatmaps."""
+    """Cross-validate and save a model on stored features.
+
+    Args:
+        features: An output folder, or a folder of feature files.
+        labels: A CSV, TSV or Excel table: slide, patient, label.
+        out: The output folder.
+        config: A YAML file of settings. A flag beats it.
+    """
     folder = writable_folder(out)
     stored = stored_features(as_path(features), folder)
     recipe = stored.recipe_settings()
-    resolved = settings_for(TrainKeywords, settings, config, folder, recipe)
+    resolved = settings_for("train", settings, config, folder, recipe)
     # A folder may hold patch features and vectors, and only `features` says which are meant.
     resolved = resolved.model_copy(update={"slide_encoder": recipe.get("slide_encoder")})
     table = labels_for(labels, stored.outcomes, resolved, need_labels=True)
@@ -332,6 +342,7 @@ def train(
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def run(
     slides: AnyPath,
     *,
@@ -339,11 +350,18 @@ def run(
     out: AnyPath,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[RunKeywords],
+    **settings: Any,
 ) -> Result:
-    """From slides and their labels to a model, out-of-fold results and heatmaps."""
+    """Extract features, then train: a model, out-of-fold results and heatmaps.
+
+    Args:
+        slides: A slide, a folder of slides, or a table of their paths.
+        labels: A CSV, TSV or Excel table: slide, patient, label.
+        out: The output folder.
+        config: A YAML file of settings. A flag beats it.
+    """
     folder = writable_folder(out)
-    resolved = settings_for(RunKeywords, settings, config, folder)
+    resolved = settings_for("run", settings, config, folder)
     require_named_encoder(resolved, settings, config)
     batch = slide_batch(slides, labels, folder, resolved, progress, need_labels=True)
     assert batch.labels is not None

@@ -21,6 +21,9 @@ from patchlight.errors import InputError
 from patchlight.own_code import is_own_code
 from patchlight.settings import (
     AIMS,
+    NOT_INHERITED,
+    NOT_STORED,
+    PATHS,
     ResultSettings,
     Settings,
     TableSettings,
@@ -33,24 +36,13 @@ from patchlight.text import read_text
 
 FORMAT_VERSION = 4
 LARGEST_CONFIG_BYTES = 100_000
-# These describe one invocation, so the next does not inherit them from the output folder.
-NOT_INHERITED = (
-    "device",
-    "workers",
-    "engine",
-    "shard",
-    "overwrite",
-    "slide_folder",
-    "only_listed",
-    "model_class",
-    "retile",
-    "sbatch",
-    "trust_remote_code",
-)
-# Giving one setting of such a group undoes the others.
+# Giving one setting of such a group unsets the others.
 _ALTERNATIVES = (("event", "censored"), ("patient_column", "patient_pattern"), AIMS)
-_PATHS = ("roi", "masks", "annotations", "splits", "slide_table", "slide_folder", "image")
 _RECORDED_LIBRARIES = ("patchlight", "torch", "timm", "openslide-bin", "numpy", "scikit-learn")
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
 
 
 def resolve_settings(
@@ -61,21 +53,26 @@ def resolve_settings(
     not_inherited: Collection[str] = (),
 ) -> Settings:
     """A flag beats the file, which beats the output folder's config.yaml, which beats a default."""
-    earlier = _folders_config(folder) if folder else {}
-    values = {k: v for k, v in earlier.items() if k not in NOT_INHERITED and k not in not_inherited}
-    if is_own_code(str(values.get("model"))):
-        del values["model"]  # Whoever shares a folder must not choose what its next user imports.
+    from_folder = _inherited_values(folder, not_inherited) if folder else {}
     from_file = read_config(config) if config else {}
-    # A file that repeats what the folder has, as a cluster job's does, says nothing new.
-    inherited = [k for k in values if k not in flags and from_file.get(k, values[k]) == values[k]]
-    named: set[str] = set()
-    for given in (from_file, _absolute_paths(flags, Path())):
-        for group in _ALTERNATIVES:
-            values |= dict.fromkeys(group) if any(map(given.get, group)) else {}
+    from_flags = _absolute_paths(flags, Path())
+
+    values = dict(from_folder)
+    for given in (from_file, from_flags):
+        for alternatives in _ALTERNATIVES:
+            if any(given.get(name) for name in alternatives):
+                values |= dict.fromkeys(alternatives, None)
         values |= given
-        named |= given.keys()
-    settings = _validated(dict(defaults or {}) | _without_undone(values), source=None)
-    return as_inherited(_as_slide_encoder_needs(settings, named), *inherited)
+    settings = _validated(dict(defaults or {}) | _without_unset(values), source=None)
+    settings = _fitted_to_slide_encoder(settings, named={*from_file, *from_flags})
+
+    # A value that the file only repeats from the folder, as a cluster job's does, is inherited too.
+    inherited = [
+        name
+        for name, value in from_folder.items()
+        if name not in flags and from_file.get(name, value) == value
+    ]
+    return as_inherited(settings, *inherited)
 
 
 def is_given(settings: Settings, name: str) -> bool:
@@ -84,37 +81,41 @@ def is_given(settings: Settings, name: str) -> bool:
 
 
 def as_inherited(settings: Settings, *names: str) -> Settings:
-    """The same settings, of which these do not count as given."""
+    """A copy of the settings in which the named ones do not count as given."""
     return Settings.model_construct(settings.model_fields_set - set(names), **dict(settings))
 
 
-def _as_slide_encoder_needs(settings: Settings, named: Collection[str]) -> Settings:
-    """A preset's patch encoder and patches. They beat what is inherited, not what is `named`."""
-    record = settings.slide_encoder and SlideEncoderName.parse(settings.slide_encoder).record
-    if not record:
-        return settings
-    preset = preset_named_by(settings.encoder)
-    values = settings.model_dump() | ({"encoder": preset.name} if preset else {})
-    changed = {name: needed for name, needed in record.needs.items() if values[name] != needed}
-    if refused := [name for name in changed if name in named]:
-        wrong = (f"{flag(name)} {changed[name]}, not {values[name]}" for name in refused)
-        raise InputError(
-            f"The slide encoder {record.name} needs {'; '.join(wrong)}. Leave that out, and it "
-            "chooses its own."
-        )
-    return settings.model_copy(update=changed)
-
-
 def read_config(path: Path) -> dict[str, Any]:
-    """A file's settings. One that is None undoes an inherited value."""
+    """A YAML file's settings. A value of None unsets an inherited value."""
     values = _absolute_paths(_read_mapping(path), path.parent)
     check_version(path, values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    if values.pop("versions", None) is not None:  # A stored file, which may be anyone's.
+    # Only a file that patchlight wrote has versions. It may have come with anyone's folder.
+    if values.pop("versions", None) is not None:
         values.pop("trust_remote_code", None)
-    return values | _validated(_without_undone(values), path).model_dump(exclude_unset=True)
+    return values | _validated(_without_unset(values), path).model_dump(exclude_unset=True)
 
 
-def _folders_config(folder: OutputFolder) -> dict[str, Any]:
+def write_config(path: Path, settings: Settings) -> None:
+    values = settings.model_dump(mode="json", exclude=NOT_STORED)
+    versions = {name: version(name) for name in _RECORDED_LIBRARIES}
+    document = {"format_version": FORMAT_VERSION, **values, "versions": versions}
+    write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
+
+
+def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
+    """Record the settings of tiling or extraction, and keep those of the folder's result."""
+    result = read_result(folder)
+    if result and result.model and folder.has_own_config():
+        kept = (
+            TableSettings.model_fields | TrainingSettings.model_fields | ResultSettings.model_fields
+        )
+        earlier = Settings(**_without_unset(read_config(folder.config)))
+        settings = settings.model_copy(update={name: getattr(earlier, name) for name in kept})
+    write_config(folder.config, settings)
+
+
+def _inherited_values(folder: OutputFolder, not_inherited: Collection[str]) -> dict[str, Any]:
+    """The settings that a command takes over from its output folder's config.yaml."""
     if not folder.config.is_file():
         return {}
     if not folder.has_own_config():
@@ -122,45 +123,64 @@ def _folders_config(folder: OutputFolder) -> dict[str, Any]:
             f"{folder.config} is empty or cut short, so the folder's settings are not known. "
             "Restore it, or delete it and give the settings again."
         )
-    return read_config(folder.config)
+    values = read_config(folder.config)
+    for name in (*NOT_INHERITED, *not_inherited):
+        values.pop(name, None)
+    if is_own_code(str(values.get("model"))):
+        del values["model"]  # Whoever shares a folder must not choose what its next user imports.
+    return values
 
 
-def _without_undone(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in values.items() if v is not None or k not in Settings.model_fields}
+def _fitted_to_slide_encoder(settings: Settings, named: Collection[str]) -> Settings:
+    """Set the patch encoder and the patches that a slide encoder's preset needs.
 
-
-def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
-    """Record the settings of work that comes before a result. A result there keeps its own."""
-    if (result := read_result(folder)) and result.model and folder.has_own_config():
-        kept = (
-            TableSettings.model_fields | TrainingSettings.model_fields | ResultSettings.model_fields
+    They replace inherited values and defaults. A conflict with a `named` setting is refused.
+    """
+    if not settings.slide_encoder:
+        return settings
+    record = SlideEncoderName.parse(settings.slide_encoder).record
+    if record is None:
+        return settings
+    values = settings.model_dump()
+    preset = preset_named_by(settings.encoder)
+    if preset:
+        values["encoder"] = preset.name
+    changed = {name: needed for name, needed in record.needs.items() if values[name] != needed}
+    conflicts = [
+        f"{flag(name)} {needed}, not {values[name]}"
+        for name, needed in changed.items()
+        if name in named
+    ]
+    if conflicts:
+        raise InputError(
+            f"The slide encoder {record.name} needs {'; '.join(conflicts)}. Leave that out, and it "
+            "chooses its own."
         )
-        earlier = Settings(**_without_undone(read_config(folder.config)))
-        settings = settings.model_copy(update={name: getattr(earlier, name) for name in kept})
-    write_config(folder.config, settings)
+    return settings.model_copy(update=changed)
 
 
-def write_config(path: Path, settings: Settings) -> None:
-    values = settings.model_dump(mode="json", exclude={"overwrite", "shard", "trust_remote_code"})
-    versions = {name: version(name) for name in _RECORDED_LIBRARIES}
-    document = {"format_version": FORMAT_VERSION, **values, "versions": versions}
-    write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
-
-
-def flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+def _without_unset(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the settings that are None. An unknown key stays, so that validation reports it."""
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not None or name not in Settings.model_fields
+    }
 
 
 def _absolute_paths(values: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """The path options, and an encoder that is a path. An empty one undoes an inherited value."""
+    """Make the paths among these settings absolute. An empty path unsets an inherited value."""
     values = dict(values)
-    for key in _PATHS:
-        if isinstance(value := values.get(key), str | PathLike):
-            values[key] = (base / Path(value).expanduser()).absolute() if value else None
-    if isinstance(encoder := values.get("encoder"), str | PathLike):
+    for name in PATHS:
+        path = values.get(name)
+        if isinstance(path, str | PathLike):
+            values[name] = (base / Path(path).expanduser()).absolute() if path else None
+    encoder = values.get("encoder")
+    if isinstance(encoder, str | PathLike):
         values["encoder"] = anchored(str(encoder), base)
-    if isinstance(encoder := values.get("slide_encoder"), str):
-        values["slide_encoder"] = anchored_slide_encoder(encoder, base)
+    slide_encoder = values.get("slide_encoder")
+    if isinstance(slide_encoder, str):
+        values["slide_encoder"] = anchored_slide_encoder(slide_encoder, base)
     return values
 
 

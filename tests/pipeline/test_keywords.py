@@ -1,53 +1,61 @@
-"""A command's typed keywords, its flags and the settings are one list."""
+"""One field of `Settings` gives a flag, a keyword and the rest of a setting's behaviour."""
 
 import inspect
-import typing
+import subprocess
+import sys
 
 import pytest
 
 import patchlight
-from patchlight.cli.app import app
-from patchlight.pipeline.keywords import AnyPath, Place, Several
-from patchlight.settings import Settings
+from patchlight import settings
+from patchlight.cli.app import COMMANDS, build_app
+from patchlight.settings import Settings, settings_taken_by
 
-COMMANDS = [
-    "check",
-    "compare",
-    "doctor",
-    "evaluate",
-    "explore",
-    "extract",
-    "predict",
-    "run",
-    "similar",
-    "submit",
-    "tile",
-    "train",
-]
+NAMES = [command.name for command in COMMANDS]
 
 
-def keywords_of(command):
-    (keywords,) = typing.get_args(typing.get_type_hints(getattr(patchlight, command))["settings"])
-    return typing.get_type_hints(keywords)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_command_has_the_same_flags_and_keywords_with_the_same_defaults(name):
+    arguments = build_app([name])[name].assemble_argument_collection(parse_docstring=True)
+    flags = {argument.field_info.name: argument.field_info.default for argument in arguments}
+    parameters = inspect.signature(getattr(patchlight, name)).parameters
+    assert flags == {key: one.default for key, one in parameters.items() if key != "progress"}
+    assert all(argument.parameter.help for argument in arguments)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_a_command_takes_the_same_settings_as_keywords_and_as_flags(command):
-    arguments = app[command].assemble_argument_collection()
-    flags = {flag.field_info.name for flag in arguments if flag.name.startswith("--")}
-    flags -= inspect.signature(getattr(patchlight, command)).parameters.keys() - {"model"}
-    assert flags & set(Settings.model_fields) == set(keywords_of(command))
+def test_every_setting_is_taken_by_a_command():
+    taken = {setting for name in NAMES for setting in settings_taken_by(name)}
+    assert taken == Settings.model_fields.keys()
 
 
-def test_every_setting_is_some_commands_keyword_of_the_same_type():
-    keywords = {name: hint for command in COMMANDS for name, hint in keywords_of(command).items()}
-    settings = typing.get_type_hints(Settings)
-    assert keywords.keys() == Settings.model_fields.keys()
-    for name, hint in keywords.items():
-        assert hint == settings[name] or hint in (
-            AnyPath,
-            AnyPath | None,
-            Place | None,
-            Several,
-            Several | None,
-        ), name
+def test_a_setting_of_another_command_is_refused(tmp_path):
+    with pytest.raises(patchlight.InputError, match="no setting 'epochs'"):
+        patchlight.tile(tmp_path, out=tmp_path / "out", epochs=3)
+
+
+def test_no_new_setting_is_always_part_of_a_result():
+    """Stored results lack a new setting, so they would all look like different results."""
+    assert sorted(settings.ALWAYS_IN_RESULT) == [
+        "background",
+        "coverage",
+        "epochs",
+        "fold_column",
+        "folds",
+        "folds_by_site",
+        "model",
+        "neighbours",
+        "position",
+        "seed",
+        "site",
+        "splits",
+    ]
+
+
+def test_help_imports_no_command():
+    code = (
+        "import sys; from patchlight.cli.app import execute; "
+        "execute(['--help']); execute(['train', '--help']); "
+        "assert not [name for name in sys.modules if name.startswith('patchlight.pipeline.')]"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

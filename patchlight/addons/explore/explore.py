@@ -5,7 +5,7 @@ import logging
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 from threadpoolctl import threadpool_limits
 
@@ -24,14 +24,16 @@ from patchlight.concurrency import Progress, available_cpus, silent
 from patchlight.errors import InputError, SlideError
 from patchlight.features.geometry import features_behind, relocated
 from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
     as_path,
     as_table,
     passed_over_slides,
     require_table,
     settings_for,
     stopping_on_disk_errors,
+    takes_settings,
 )
-from patchlight.pipeline.keywords import AnyPath, AnyTable, ExploreKeywords, SimilarKeywords
 from patchlight.pipeline.result import Result, summarise
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
@@ -43,6 +45,7 @@ MOST_THREADS = 4
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def explore(
     features: AnyPath,
     *,
@@ -50,13 +53,20 @@ def explore(
     labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[ExploreKeywords],
+    **settings: Any,
 ) -> Result:
     """Map a cohort's slides and tissue types and, for a trained folder, what drives its model.
 
-    The result's `metrics` are the contents of explore.json.
+    Args:
+        features: Any output folder, or a folder of feature files.
+        out: The output folder.
+        labels: A table: slide, patient and any columns.
+        config: A YAML file of settings. A flag beats it.
+
+    Returns:
+        A result whose `metrics` are the contents of explore.json.
     """
-    resolved = _settings(ExploreKeywords, settings, config, labels)
+    resolved = _settings("explore", settings, config, labels)
     (folder := ExplorationFolder(as_path(out))).require_free(*folder.explore_files)
     slides, columns, result = _open_cohort(as_path(features), labels, resolved, progress)
     if columns.read:
@@ -71,6 +81,7 @@ def explore(
 
 
 @stopping_on_disk_errors()
+@takes_settings
 def similar(
     features: AnyPath,
     *,
@@ -79,13 +90,21 @@ def similar(
     labels: AnyTable | None = None,
     config: AnyPath | None = None,
     progress: Progress = silent,
-    **settings: Unpack[SimilarKeywords],
+    **settings: Any,
 ) -> Result:
-    """Find other patients' slides that are like a slide, or their patches like the one `at` X,Y.
+    """Find other patients' slides that are like a slide, or their patches like a place in it.
 
-    The result's `metrics` have the rows of similar.csv as `hits`.
+    Args:
+        features: Any output folder, or a folder of feature files.
+        slide: The slide to look for, by its name.
+        out: The output folder.
+        labels: A table: slide, patient and any columns.
+        config: A YAML file of settings. A flag beats it.
+
+    Returns:
+        A result whose `metrics` have the rows of similar.csv as `hits`.
     """
-    resolved = _settings(SimilarKeywords, settings, config, labels)
+    resolved = _settings("similar", settings, config, labels)
     (folder := ExplorationFolder(as_path(out))).require_free(*folder.similar_files)
     slides, columns, _ = _open_cohort(as_path(features), labels, resolved, progress, str(slide))
     query = _slide_called(str(slide), slides.features.outcomes)
@@ -104,10 +123,10 @@ def similar(
 
 
 def _settings(
-    accepted: type, given: Mapping[str, Any], config: AnyPath | None, labels: AnyTable | None
+    command: str, given: Mapping[str, Any], config: AnyPath | None, labels: AnyTable | None
 ) -> Settings:
     require_table(labels, given)
-    settings = settings_for(accepted, given, config)
+    settings = settings_for(command, given, config)
     if labels is None and (
         options := [o for o in asked_columns(settings).values() if given.get(o[2:])]
     ):

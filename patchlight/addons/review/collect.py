@@ -22,8 +22,12 @@ from patchlight.addons.review.taking_back import (
 from patchlight.cautions import Caution, CautionKind
 from patchlight.cohort.slide_files import annotated_slide, walk
 from patchlight.errors import InputError
-from patchlight.pipeline.arguments import as_path, stopping_on_disk_errors, writable_folder
-from patchlight.pipeline.keywords import AnyPath
+from patchlight.pipeline.arguments import (
+    AnyPath,
+    as_path,
+    stopping_on_disk_errors,
+    writable_folder,
+)
 from patchlight.pipeline.prediction.heatmap_files import renew_page
 from patchlight.pipeline.result import Result
 from patchlight.report.page import write_report
@@ -107,11 +111,18 @@ def _refuse_other_study(result: ShownResult, study: str, entries: list[Entry]) -
 
 @stopping_on_disk_errors()
 def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Result:
-    """Take readers' files, or folders of them, into a result. With none, its reviews/ is read.
+    """Take returned reviews and corrected regions into an output folder.
 
-    `reader` is who made the QuPath or ASAP files. In the result, `counts` and `failed` are about
-    files, and `metrics` has each of the `readers`' agreement with the model, that
-    `between_readers`, and `cautions`.
+    With no files, the folder's reviews/ is read.
+
+    Args:
+        folder: An output folder.
+        files: Returned reviews, or QuPath files named by slide; or folders of them.
+        reader: Who made the QuPath or ASAP files.
+
+    Returns:
+        A result whose `counts` and `failed` are about files. Its `metrics` have each reader's
+        agreement with the model as `readers`, and also `between_readers` and `cautions`.
     """
     require_result(as_path(folder))
     result = ShownResult.read(output := writable_folder(folder))

@@ -14,8 +14,7 @@ from patchlight.addons.review.log import Batch, ReadersWork
 from patchlight.addons.review.site import HTML, JSON, TEXT, Reply, Site
 from patchlight.errors import InputError, PatchlightError
 from patchlight.features.slide_files import located_outcomes
-from patchlight.pipeline.arguments import as_path
-from patchlight.pipeline.keywords import AnyPath
+from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
 from patchlight.store.result import require_result
@@ -141,9 +140,12 @@ def _refusal(status: HTTPStatus, text: str) -> Reply:
 
 
 def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None) -> Viewer:
-    """Serve a folder's heatmaps over the slides at full resolution, for review.
+    """Browse and review a folder's heatmaps over the slides, at full resolution.
 
-    Port 0 takes a free one.
+    Args:
+        folder: An output folder.
+        port: The port to serve on. 0 takes a free one.
+        slide_folder: Where the slides are, if they have moved.
     """
     output = OutputFolder(as_path(folder))
     require_result(output.root)

@@ -20,7 +20,7 @@ from patchlight.pipeline.evaluation.confounders import subgroups_of
 from patchlight.pipeline.evaluation.labelled import metrics_by_level
 from patchlight.pipeline.training.annotations import check_marks, outlines, refuse_unmatched_classes
 from patchlight.release import VERSION
-from patchlight.settings import AIMS, NO_COLUMN, TIME_SETTINGS, Settings, TrainingSettings
+from patchlight.settings import ALWAYS_IN_RESULT, IN_RESULT_UNLESS_DEFAULT, NO_COLUMN, Settings
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics
@@ -86,21 +86,6 @@ def remeasured(metrics: Metrics, task: Task, predictions: Collection[SlidePredic
     return metrics.without("patient") | metrics_by_level(task, predictions)
 
 
-# An option that is newer than a stored result must not make that look like another.
-_ASKED_IF_GIVEN = {
-    "task",
-    *TIME_SETTINGS,
-    "time_unit",
-    *AIMS,
-    "covariate",
-    "horizon",
-    "where",
-    "classes",
-    "learning_rate",
-    "width",
-    "annotations",
-    "slide_encoder",
-}
 # Patients keep their folds for as long as these stay the same.
 _DEAL_FOLDS = ("target", "task", "event", "folds", "seed", "folds_by_site", "fold_column", "splits")
 
@@ -159,8 +144,10 @@ class Request:
             "target": task.target,
             "label table": digest(sorted(table)),
             "positive": task.positive,
-            **settings.model_dump(include=TrainingSettings.model_fields.keys() - _ASKED_IF_GIVEN),
-            **settings.model_dump(mode="json", include=_ASKED_IF_GIVEN, exclude_defaults=True),
+            **settings.model_dump(include=ALWAYS_IN_RESULT),
+            **settings.model_dump(
+                mode="json", include=IN_RESULT_UNLESS_DEFAULT, exclude_defaults=True
+            ),
             "site": site,
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
             "background": task.background or NO_BACKGROUND,
