@@ -346,7 +346,7 @@ class ResultSettings(_Group):
     )
     """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
     annotation_class: Several = ()
-    """The annotations' class that outlines positive tissue, if not the label. It can be repeated."""
+    """The annotation class that outlines positive tissue, if not the label. It can be repeated."""
     overwrite: Annotated[
         bool, Usage(_TRAINING | _APPLYING_A_MODEL, inherited=False, stored=False)
     ] = False
