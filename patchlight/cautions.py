@@ -176,7 +176,7 @@ class CautionKind(Enum):
     NOT_CALIBRATED = MODEL, MEDIUM, "The model is not calibrated, because {why}. {consequence}"
     PARTLY_CALIBRATED = MODEL, MEDIUM, (
         "The model is only partly calibrated, because its outputs tell either very little or "
-        "nearly everything. Distrust the size of its probabilities or risks, not their ranking."
+        "nearly everything. Distrust the size of its probabilities or risks."
     )
     EQUAL_PREVALENCE = MODEL, MEDIUM, (
         "This model is from an earlier patchlight, and takes all classes to be equally common. "
@@ -207,7 +207,7 @@ class CautionKind(Enum):
     OTHER_FOLDS = FIGURES, HIGH, (
         "The results were trained in different folds: {folds}. Part of each difference comes from "
         "that, so distrust the differences and their p-values. To compare the models alone, train "
-        "them with the same --folds and --seed."
+        "them with the same --folds, --seed and --folds-by-site."
     )
     LABELS_SAW_PREDICTION = FIGURES, HIGH, (
         "A reader changed the labels of {slides} after seeing the prediction. Every figure "
@@ -226,8 +226,9 @@ class CautionKind(Enum):
         "those predictions. Run 'patchlight evaluate' again."
     )
     PATIENTS_NOT_CHECKED = FIGURES, MEDIUM, (
-        "The model came without its training folder, so it recognises its training slides but not "
-        "its patients. If some of them are in this cohort, the figures are too good."
+        "The training patients could not be looked for in this cohort. That takes the model's "
+        "training folder, and a table that names the patients. If some of them are here, the "
+        "figures are too good."
     )
     INK_PREDICTS_LABEL = FIGURES, MEDIUM, (
         "The area of pen ink alone predicts the label with AUROC {auroc:.2f}. Distrust the "
@@ -243,7 +244,7 @@ class CautionKind(Enum):
     )
     FOLDS_NOT_CALIBRATED = FIGURES, LOW, (
         "In {folds} the predictions are not calibrated; in the first, {why}. Distrust the "
-        "out-of-fold calibration figures. The saved model is calibrated."
+        "out-of-fold calibration figures. This does not concern new slides."
     )
     RANKED_WITHIN_FOLDS = FIGURES, LOW, (
         "The folds differ in their outcomes, so cases are ranked only within their fold. Distrust "
@@ -263,6 +264,10 @@ class CautionKind(Enum):
         "The slides were scanned at {finest:.3g} to {coarsest:.3g} µm per pixel, and their "
         "feature files do not state the size of a patch. Unless all patches have one size in "
         "microns, distrust every figure: the model can learn the scale."
+    )
+    OTHER_REGIONS = FEATURES, HIGH, (
+        "The model was trained inside regions of {trained}, and is given those of {given}. Unless "
+        "that is the same tissue, distrust every prediction."
     )
     INT8_LOSS = FEATURES, MEDIUM, (
         "{encoder} loses much in int8: {loss} on trial patches, and real tissue may lose more. "
@@ -331,6 +336,11 @@ class Caution:
         return Caution(self.kind, f"{subject}: {self.text}")
 
 
+def is_serious(code: str) -> bool:
+    kind = CautionKind.__members__.get(code.upper())
+    return kind is not None and kind.severity == Severity.HIGH
+
+
 def first_sentence(text: str) -> str:
     return f"{text.partition('. ')[0].rstrip('.')}."
 
@@ -350,4 +360,4 @@ def grouped_by_caution(by_slide: Mapping[str, Iterable[Caution]]) -> list[Cautio
 
 
 def named(slides: list[str]) -> str:
-    return f"{count(len(slides), 'slide')} ({listing(slides)})"
+    return f"{count(len(slides), 'slide')} ({listing(slides, 4)})"

@@ -4,9 +4,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from patchlight.addons.explore.records import Exploration
+from patchlight.cautions import is_serious
 from patchlight.cli.terminal import reporting, say
 from patchlight.report.verdict import left_out_of, within_groups
 from patchlight.stats.intervals import estimate, p_text, paired_estimate
@@ -113,7 +115,7 @@ def print_comparison(result: "Result") -> int:
         say(pair.conclusion)
     for sentence in left_out_of(comparison):
         say(sentence)
-    _print_cautions(comparison.cautions)
+    _print_cautions(comparison.cautions, comparison.caution_codes)
     say(f"See {result.folder / 'compare.html'}, {result.folder / 'compare.json'}")
     return DONE
 
@@ -255,7 +257,7 @@ def _print_metrics(metrics: Metrics) -> None:
     _print_heatmap_measures(metrics)
     if metrics.doubted_labels:
         say(f"Suspected label errors: {listing(metrics.doubted_labels)}.")
-    _print_cautions(metrics.cautions)
+    _print_cautions(metrics.cautions, metrics.caution_codes)
 
 
 def _print_headline(heading: str, metrics: Metrics, scoring: type[Scoring]) -> None:
@@ -342,6 +344,7 @@ def _print_difference(
         say(f"{heading}: {text}, {p_text(difference.p_value)}.")
 
 
-def _print_cautions(cautions: Sequence[str]) -> None:
-    for caution in cautions:
-        say(f"Caution: {caution}", style="yellow")
+def _print_cautions(cautions: Sequence[str], codes: Sequence[str] = ()) -> None:
+    """The files of earlier releases, and some add-ons, give no codes."""
+    for caution, code in zip_longest(cautions, codes, fillvalue=""):
+        say(f"Caution: {caution}", style="bold red" if is_serious(code) else "yellow")

@@ -23,6 +23,7 @@ from patchlight.features.feature_set import (
     split_source,
     with_vectors,
 )
+from patchlight.features.geometry import features_behind
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.plan import check_drawn_files
@@ -31,6 +32,7 @@ from patchlight.settings import Settings, setting_parameters, settings_taken_by
 from patchlight.store.config import as_inherited, flag, read_config, resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.replacement import finish_replacement
 from patchlight.tasks.catalog import task_of
@@ -177,6 +179,8 @@ def labels_for(
 def stored_features(source: Path, folder: OutputFolder) -> FeatureSet:
     """The features at `source`. An output folder that has features of its own takes no others."""
     home, vectors_label = split_source(source)
+    if _borrows_features(OutputFolder(home)) and not folder.features.is_dir():
+        return features_behind(home)
     if folder.is_ours() and home.resolve() in (folder.root.resolve(), folder.features.resolve()):
         return with_vectors(folder_features(folder), folder, vectors_label)
     if folder.features.is_dir():
@@ -185,6 +189,13 @@ def stored_features(source: Path, folder: OutputFolder) -> FeatureSet:
             "another folder with --out."
         )
     return find_features(source)
+
+
+def _borrows_features(folder: OutputFolder) -> bool:
+    """Whether the folder holds a result that was made from features which lie elsewhere."""
+    if not folder.is_ours() or folder.features.is_dir():
+        return False
+    return any(outcome.features_from for outcome in read_outcomes(folder).values())
 
 
 def slide_batch(
@@ -235,6 +246,14 @@ def _ray_workers(setup: Setup) -> Workers:
     return RayWorkers(setup)
 
 
+def with_trained_patient_column(settings: Settings, info: ModelInfo) -> Settings:
+    """Look for the training's --patient-column in a later table too, unless the user names one."""
+    if settings.patient_column or settings.patient_pattern or not info.patient_column:
+        return settings
+    named = settings.model_copy(update={"patient_column": info.patient_column})
+    return as_inherited(named, "patient_column")
+
+
 def read_truth(
     path: AnyTable,
     slides: Collection[str],
@@ -248,6 +267,7 @@ def read_truth(
     Without --target, the column that the model was trained on is preferred to one called 'label'.
     The table need not name the patients that the stored `predictions` already have.
     """
+    settings = with_trained_patient_column(settings, info)
     with_patient = [slide for slide, one in (predictions or {}).items() if one.patient != slide]
 
     def read(settings: Settings) -> Labels:

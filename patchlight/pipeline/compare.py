@@ -119,7 +119,20 @@ def compare_predictions(
         differences=paired_differences(task.scoring, paired, performances),
     )
     folds = {name: [labelled[name][slide].fold for slide in shared] for name in results}
-    return comparison.cautioned([*_of_other_folds(folds), *cautions])
+    pairs = [_unless_folds_differ(pair, folds) for pair in comparison.differences]
+    return comparison.having(differences=pairs).cautioned([*_of_other_folds(folds), *cautions])
+
+
+def _unless_folds_differ(pair: Pair, folds: Mapping[str, list[str | None]]) -> Pair:
+    """A lead may come from easier folds, so it then shows no better model."""
+    of_pair = {name: folds[name] for name in (pair.first, pair.second)}
+    if pair.better is None or not any(_of_other_folds(of_pair)):
+        return pair
+    conclusion = (
+        f"Of {pair.first} and {pair.second}, {pair.better} scores higher. As their folds differ, "
+        "that does not show that it is the better model."
+    )
+    return pair.having(better=None, conclusion=conclusion)
 
 
 def _of_other_folds(folds: Mapping[str, list[str | None]]) -> Iterator[Caution]:

@@ -22,6 +22,7 @@ from patchlight.pipeline.arguments import (
     writable_folder,
 )
 from patchlight.pipeline.evaluation.labelled import (
+    Checked,
     check_overlap,
     check_predicted,
     metrics_by_level,
@@ -99,7 +100,7 @@ def evaluate(
     figures = metrics_by_level(task, predictions) | Metrics(
         flow=flow(accounts), columns=read.columns
     )
-    if figures.has_patients and not checked.are_patients_known:
+    if kind == "predict" and not _could_check_patients(info, checked, figures.has_patients):
         figures |= Metrics(are_patients_checked=False)
     figures = with_table(figures, task, predictions, table, resolved)
     if map_check := check_predicted(predictions, task.background):
@@ -126,6 +127,13 @@ def evaluate(
     write_metrics(output, with_cautions(metrics, info, predictions, outcomes.values(), output))
     write_report(output)
     return summarise(output.root, outcomes.values(), read_metrics(output))
+
+
+def _could_check_patients(info: ModelInfo, checked: Checked, has_patients: bool) -> bool:
+    """Whether a slide of a training patient would have been recognised, if either side has any."""
+    if has_patients or info.patient_pattern:
+        return checked.are_patients_known
+    return not info.has_patients
 
 
 def _refuse_annotation_options(settings: Settings) -> None:

@@ -1,5 +1,6 @@
 """`predict`: a saved model on new slides or features."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from patchlight.addons.drift.measures import measure_drift, with_training_cohort
 from patchlight.atomic import until_settled
+from patchlight.cautions import CautionKind
 from patchlight.cluster.shards import shard_of
 from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.labels import Labels
@@ -31,6 +33,7 @@ from patchlight.pipeline.arguments import (
     stopping_on_disk_errors,
     stored_features,
     takes_settings,
+    with_trained_patient_column,
     writable_folder,
 )
 from patchlight.pipeline.extraction.batch import SlideBatch
@@ -81,6 +84,9 @@ from patchlight.store.result import (
 )
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
+from patchlight.text import listing
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -328,6 +334,12 @@ def settings_of_model(
     settings = settings_for(
         command, given, config, folder, as_trained, () if is_continued else as_trained
     )
+    if settings.roi and info.roi_classes and {*settings.roi_class} != {*info.roi_classes}:
+        classes = listing(settings.roi_class) or "every class"
+        log.warning(
+            "%s", CautionKind.OTHER_REGIONS(trained=listing(info.roi_classes), given=classes)
+        )
+    settings = with_trained_patient_column(settings, info)
     return settings.model_copy(update={"covariate": info.covariates, "site": None})
 
 

@@ -46,7 +46,7 @@ from patchlight.release import VERSION
 from patchlight.report.cautions import with_cautions
 from patchlight.report.page import write_report
 from patchlight.settings import NO_COLUMN
-from patchlight.store.config import write_config
+from patchlight.store.config import resolve_settings, write_config
 from patchlight.store.folder import OutputFolder, is_intact
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.model_info import INFO_FILE, find_model, save_training_patients
@@ -330,11 +330,12 @@ def train(
     folder = writable_folder(out)
     stored = stored_features(as_path(features), folder)
     recipe = stored.recipe_settings()
-    resolved = settings_for("train", settings, config, folder, recipe)
+    source, label = split_source(as_path(features))
+    defaults = recipe | _geometry_of(OutputFolder(source))
+    resolved = settings_for("train", settings, config, folder, defaults)
     # A folder may hold patch features and vectors, and only `features` says which are meant.
     resolved = resolved.model_copy(update={"slide_encoder": recipe.get("slide_encoder")})
     table = labels_for(labels, stored.outcomes, resolved, need_labels=True)
-    source, label = split_source(as_path(features))
     if label is None and (vectors := OutputFolder(source).vectors).is_dir():
         log.info("Training on patch features. For the slide vectors, give %s.", vectors)
     request = Request(folder, table, resolved, OutputFolder(source))
@@ -381,6 +382,14 @@ def run(
         raise StoppedError(
             f"{error}\nFeatures are kept, and {folder.slides} has every slide's status."
         ) from error
+
+
+def _geometry_of(source: OutputFolder) -> dict[str, Any]:
+    """The patches' size that an earlier training on imported features was given."""
+    if not source.has_own_config() or source.features.is_dir():
+        return {}
+    earlier = resolve_settings({}, folder=source)
+    return earlier.model_dump(include={"footprint_px", "slide_mpp"}, exclude_none=True)
 
 
 def _train(request: Request, features: FeatureSet, progress: Progress) -> Result:

@@ -130,9 +130,8 @@ def confounder_cautions(scoring: Scoring, group: str, whole: Sites) -> Iterator[
         "column": whole.column,
         "measure": scoring.measures[whole.measure].removeprefix("Mean "),
     }
-    remedy = f"Rely on the figure within one {group}"
-    remedy += ", or train with --folds-by-site." if group == "site" else ", or use one kind only."
     for target, sites in (whole.targets or {"": whole}).items():
+        remedy = _remedy_for_confounding(group, sites)
         if sites.predicts_label or (sites.alone or 0) >= scoring.notable:
             yield CautionKind.CONFOUNDED(
                 **about, target=target or "the label", alone=sites.alone, group=group, remedy=remedy
@@ -143,6 +142,14 @@ def confounder_cautions(scoring: Scoring, group: str, whole: Sites) -> Iterator[
             yield CautionKind.WORSE_AT_NEW_SITES(
                 **about, of_target=of_target, mixed=mixed, apart=apart
             )
+
+
+def _remedy_for_confounding(group: str, sites: Sites) -> str:
+    by_site = " --folds-by-site tests the model on sites that it has not seen."
+    further = by_site if group == "site" else ""
+    if sites.within and sites.within.measures[sites.measure] is None:
+        return f"Only a cohort with different outcomes in one {group} can rule that out.{further}"
+    return f"Rely on the figure within one {group}.{further}"
 
 
 def _of_predictions(

@@ -6,6 +6,7 @@ from typing import Any
 from patchlight.addons.drift.figure import drift_figure
 from patchlight.addons.review.agreement import Readers
 from patchlight.atomic import write_text
+from patchlight.cautions import is_serious
 from patchlight.cohort.cohort import STATUS_WORDS, flow, read_accounts
 from patchlight.heatmaps.html import templates
 from patchlight.report.masks import contact_sheet
@@ -110,6 +111,7 @@ def _render(template: str, task: Task, **values: Any) -> str:
         of_errors,
         left_out_of,
         in_terms_of,
+        is_serious,
     )
     values |= {function.__name__: function for function in functions}
     page = templates(

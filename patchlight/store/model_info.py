@@ -1,6 +1,7 @@
 """model.json: all that there is to know of a saved model without loading its weights."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -181,6 +182,9 @@ class ModelInfo(Fitted):
         classes: The names of the model's outputs.
         used_roi: Whether only annotated regions of its slides were tiled.
         roi_classes: The classes of those regions, if only some were chosen.
+        has_patients: Whether the training knew its slides' patients.
+        patient_column: The --patient-column of the training, which a later table may have too.
+        patient_pattern: Its --patient-pattern, by which later slides' names are checked.
         training_slides: Hashes of the slides' contents, which identify no person.
         training_patients: Hashes of the patients' ids. An id is easily guessed from its hash, so
             these are stored beside model/, and a model that was sent away has none.
@@ -222,6 +226,9 @@ class ModelInfo(Fitted):
     map_check: MapCheck | None = None
     lab: Lab | None = None
     training_cohort: TrainingCohort | None = None
+    has_patients: bool = False
+    patient_column: str | None = None
+    patient_pattern: str | None = None
     training_slides: tuple[str, ...]
     training_patients: tuple[str, ...] = Field(default=(), exclude=True)
 
@@ -289,7 +296,14 @@ class ModelInfo(Fitted):
             )
 
     def was_trained_on(self, patient: str) -> bool:
-        return patient_digest(self.inputs_digest, patient) in self.training_patients
+        """Whether this is a training patient's id, or a slide's name that holds such an id."""
+        if not self.training_patients:
+            return False
+        ids = [patient]
+        in_name = self.patient_pattern and re.search(self.patient_pattern, patient)
+        if in_name and in_name[1]:
+            ids.append(in_name[1])
+        return any(patient_digest(self.inputs_digest, id) in self.training_patients for id in ids)
 
     def read_weights(self, folder: Path) -> bytes:
         """The weights file's bytes. A file that is not this model's is refused."""

@@ -27,7 +27,14 @@ from patchlight.text import listing
 
 Kind = Literal["train", "predict"]
 UNRECORDED = "holds a result whose result.json is damaged or lost, and this is another"
-_CHOOSE_CELLS = {"site", "fold_column", "task", "covariate", *TableSettings.model_fields}
+_CHOOSE_CELLS = {
+    "site",
+    "folds_by_site",
+    "fold_column",
+    "task",
+    "covariate",
+    *TableSettings.model_fields,
+}
 _IDS = ("label table", "model id", "splits")
 
 

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.cohort.splits import Split
+from patchlight.cohort.vocabulary import named_column
 from patchlight.concurrency import Progress, silent
 from patchlight.devices import stopping_without_memory
 from patchlight.errors import InputError, StoppedError
@@ -310,6 +311,9 @@ class CrossValidation:
             coverage=study.settings.coverage,
             weights_sha256=hashlib.sha256(weights).hexdigest(),
             training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),
+            has_patients=any(row.patient != row.slide for row in study.cohort.rows.values()),
+            patient_column=named_column(study.settings.patient_column),
+            patient_pattern=study.settings.patient_pattern,
             training_patients=patient_digests(study),
         ).identified()
         save_model(self.folder.model, info, weights)
