@@ -2,15 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
 
 from patchlight.cohort.cohort import STATUS_WORDS
-from patchlight.report import (
-    task_figures as class_figures,
-    task_figures as forests,
-    task_figures as number_figures,
-    task_figures as survival_figures,
-)
+from patchlight.report import task_figures
 from patchlight.report.plotting import COLOURS, Plot, name_covariates, new_axes, shortened
 from patchlight.report.verdict import further_tables, prefixed
 from patchlight.store.metrics import (
@@ -24,7 +21,9 @@ from patchlight.store.metrics import (
 )
 from patchlight.tasks.base import Task
 
-_STEPS = {
+# The steps of the flow diagram, each with the statuses of the slides that it leaves out.
+
+_FLOW_STEPS = {
     "Slides that were found": ("no_name", "no_slide"),
     "Slides that were to be used": ("excluded",),
     "Slides with features": ("failed", "no_tissue", "pending"),
@@ -32,19 +31,21 @@ _STEPS = {
     "Slides in the results": ("not_tested", "not_predicted", "in_training"),
 }
 
+_FLOW_INK = "#555555"
+
 
 def report_plots(task: Task, metrics: Metrics, covariates: Sequence[str] = ()) -> dict[str, Plot]:
     """Every figure and table by its file's name. Those of further evaluations have a prefix."""
-    plots = {
-        prefix + name: plot
-        for prefix, part in prefixed(metrics).items()
-        for name, plot in _of_result(
-            replace(task, target=part.target or task.target), part, covariates
-        ).items()
-    }
-    if by_fold := metrics.by_fold.items():
-        plots["folds"] = Plot(None, [{"fold": f, metrics.measure: value} for f, value in by_fold])
-    if of_patches := _numbers(metrics.patch):
+    plots = {}
+    for prefix, part in prefixed(metrics).items():
+        evaluated = replace(task, target=part.target or task.target)
+        for name, plot in _of_result(evaluated, part, covariates).items():
+            plots[prefix + name] = plot
+    if metrics.by_fold:
+        rows = [{"fold": fold, metrics.measure: value} for fold, value in metrics.by_fold.items()]
+        plots["folds"] = Plot(None, rows)
+    of_patches = _numbers(metrics.patch)
+    if of_patches:
         plots["patches"] = Plot(None, [of_patches])
     if metrics.against_baseline:
         plots["against_baseline"] = Plot(None, _difference_rows(metrics.against_baseline))
@@ -52,23 +53,25 @@ def report_plots(task: Task, metrics: Metrics, covariates: Sequence[str] = ()) -
 
 
 def comparison_plots(task: Task, comparison: Comparison) -> dict[str, Plot]:
-    results, differences = Plot(None, []), Plot(None, [])
-    for name, performance in comparison.results.items():
-        results.rows.extend(_result_rows(task, performance, result=name))
-    for pair in comparison.differences:
-        differences.rows.extend(
-            _difference_rows(pair.measures, first=pair.first, second=pair.second)
-        )
+    """Every figure and table of a comparison, by its file's name."""
     plots = _overlaid(task, comparison.results)
+    results = []
     for number, (name, performance) in enumerate(comparison.results.items(), 1):
+        results += _result_rows(task, performance, result=name)
         if performance.curves.kaplan_meier:
-            curves = survival_figures.kaplan_meier(performance, str(task.target), shortened(name))
+            curves = task_figures.kaplan_meier(performance, str(task.target), shortened(name))
             name_covariates(curves, comparison.covariates.get(name, ()))
             plots |= {f"{kind}_{number}": plot for kind, plot in curves.items()}
-    return plots | {"results": results, "differences": differences}
+    differences = []
+    for pair in comparison.differences:
+        differences += _difference_rows(pair.measures, first=pair.first, second=pair.second)
+    plots["results"] = Plot(None, results)
+    plots["differences"] = Plot(None, differences)
+    return plots
 
 
 def _of_result(task: Task, metrics: Metrics, covariates: Sequence[str]) -> dict[str, Plot]:
+    """The figures and tables of one set of metrics."""
     rows: list[dict[str, Any]] = []
     for level, performance in metrics.levels.items():
         rows += _result_rows(task, performance, result="model", level=level)
@@ -80,43 +83,39 @@ def _of_result(task: Task, metrics: Metrics, covariates: Sequence[str]) -> dict[
     name_covariates(alone, covariates)
     plots = _overlaid(task, metrics.models) | alone | {"results": Plot(None, rows)}
     for name, table in further_tables(task.scoring, metrics).items():
-        plots[name] = Plot(None, [{k: str(cell) for k, cell in row.items()} for row in table.rows])
+        plots[name] = Plot(None, [_as_text(row) for row in table.rows])
     if metrics.characteristics:
         plots["characteristics"] = Plot(None, metrics.characteristics)
     if metrics.adjusted and metrics.adjusted.effects:
-        plots["forest"] = forests.of_effects(task.scoring, metrics.adjusted)
+        plots["forest"] = task_figures.of_effects(task.scoring, metrics.adjusted)
     if metrics.flow:
         plots["flow"] = _flow(metrics.flow.counts, metrics.patients if metrics.has_patients else 0)
-    if sites := metrics.sites:
-        plots["sites"] = _sites(sites, task.scoring.measures[sites.measure])
-        plots["per_site"] = Plot(
-            None, [{"site": name, **_numbers(site)} for name, site in sites.per_site.items()]
-        )
-    if kinds := metrics.preparation:
-        rows = [{"preparation": name, **_numbers(kind)} for name, kind in kinds.per_site.items()]
-        plots["per_preparation"] = Plot(None, rows)
+    if metrics.sites:
+        plots["sites"] = _sites(metrics.sites, task.scoring.measures[metrics.sites.measure])
+        plots["per_site"] = _per_group("site", metrics.sites)
+    if metrics.preparation:
+        plots["per_preparation"] = _per_group("preparation", metrics.preparation)
     return plots
 
 
 def _overlaid(task: Task, results: Mapping[str, Performance]) -> dict[str, Plot]:
-    """The figures in which several results on the same cases, by name, lie over each other."""
-    first, plots = next(iter(results.values())), {}
+    """The figures that overlay several results on the same cases, which are given by name."""
+    first = next(iter(results.values()))
+    plots = {}
     if first.curves.roc:
-        plots = class_figures.curves(results)
+        plots = task_figures.curves(results)
     if first.curves.net_benefit:
-        plots["decision_curve"] = class_figures.decision_curve(results)
+        plots["decision_curve"] = task_figures.decision_curve(results)
     if first.curves.time_dependent_auroc:
-        plots["time_dependent_auroc"] = survival_figures.time_dependent_auroc(
-            results, str(task.target)
-        )
+        plots["time_dependent_auroc"] = task_figures.time_dependent_auroc(results, str(task.target))
     if first.curves.predicted_against_true:
-        plots["predicted_against_true"] = number_figures.predicted_against_true(
+        plots["predicted_against_true"] = task_figures.predicted_against_true(
             results, str(task.target)
         )
     if first.curves.score_by_grade:
-        plots["score_by_grade"] = number_figures.score_by_grade(results)
+        plots["score_by_grade"] = task_figures.score_by_grade(results)
     for target in first.targets:
-        of_target = {result: whole.targets[target] for result, whole in results.items()}
+        of_target = {name: result.targets[target] for name, result in results.items()}
         plots |= _of_target(
             task, target, _overlaid(task, of_target), "roc", "roc_band", "decision_curve"
         )
@@ -124,25 +123,26 @@ def _overlaid(task: Task, results: Mapping[str, Performance]) -> dict[str, Plot]
 
 
 def _alone(task: Task, performance: Performance) -> dict[str, Plot]:
+    """The figures that show only one result."""
     plots = {}
     if performance.confusion:
-        plots["confusion"] = class_figures.confusion(performance.confusion)
+        plots["confusion"] = task_figures.confusion(performance.confusion)
     if performance.curves.reliability:
-        plots["reliability"] = class_figures.reliability(performance)
+        plots["reliability"] = task_figures.reliability(performance)
     if performance.curves.kaplan_meier:
-        plots |= survival_figures.kaplan_meier(performance, str(task.target), "Kaplan-Meier")
+        plots |= task_figures.kaplan_meier(performance, str(task.target), "Kaplan-Meier")
     for horizon, at in performance.horizons.items():
         if at.curves.risk_calibration:
-            plots[f"calibration_{horizon}"] = survival_figures.calibration(at, horizon)
+            plots[f"calibration_{horizon}"] = task_figures.calibration(at, horizon)
     if performance.curves.predicted_against_true:
-        plots["residuals"] = number_figures.residuals(performance)
+        plots["residuals"] = task_figures.residuals(performance)
     for target, of_target in performance.targets.items():
         plots |= _of_target(task, target, _alone(task, of_target), "reliability")
     return plots
 
 
 def _of_target(task: Task, target: str, plots: dict[str, Plot], *kinds: str) -> dict[str, Plot]:
-    """Some of a target's figures, called by its number, since its name may not suit a file."""
+    """Some of a target's figures. Files get the target's number, as its name may not suit one."""
     titled = {}
     for kind, (axes, rows) in plots.items():
         if axes:
@@ -154,71 +154,107 @@ def _of_target(task: Task, target: str, plots: dict[str, Plot], *kinds: str) -> 
 
 
 def _result_rows(task: Task, performance: Performance, /, **names: str) -> list[dict[str, Any]]:
-    """A row for each measure, with its interval."""
-    return [
-        {**names, "n": performance.n, "measure": key, "value": performance.measures[key]}
-        | dict(zip(("lower", "upper"), performance.intervals.get(key, (None, None)), strict=True))
-        for key in task.scoring.measures
-        if key in performance.measures
-    ]
+    """A row for each measure, with its interval. Every row starts with the cells `names`."""
+    rows = []
+    for key in task.scoring.measures:
+        if key not in performance.measures:
+            continue
+        lower, upper = performance.intervals.get(key, (None, None))
+        measured = {"value": performance.measures[key], "lower": lower, "upper": upper}
+        rows.append({**names, "n": performance.n, "measure": key, **measured})
+    return rows
 
 
 def _difference_rows(differences: Mapping[str, Difference], **names: str) -> list[dict[str, Any]]:
-    return [
-        {**names, "measure": key, "difference": paired.difference}
-        | {"lower": paired.interval[0], "upper": paired.interval[1], "p_value": paired.p_value}
-        for key, paired in differences.items()
-    ]
+    rows = []
+    for key, paired in differences.items():
+        lower, upper = paired.interval
+        measured = {"difference": paired.difference, "lower": lower, "upper": upper}
+        rows.append({**names, "measure": key, **measured, "p_value": paired.p_value})
+    return rows
+
+
+def _as_text(row: Mapping[str, object]) -> dict[str, str]:
+    return {heading: str(cell) for heading, cell in row.items()}
+
+
+def _per_group(heading: str, sites: Sites) -> Plot:
+    return Plot(
+        None, [{heading: name, **_numbers(group)} for name, group in sites.per_site.items()]
+    )
+
+
+class _FlowBox(NamedTuple):
+    """A box of the flow diagram, and what was left out on the way to it."""
+
+    text: str
+    left_out: str = ""
 
 
 def _flow(counts: Mapping[str, int], patients: int) -> Plot:
-    """Boxes from top to bottom, with what was left out at each step beside them."""
-    left = sum(counts.values())
-    boxes, rows = [(f"Slides and table rows: {left:,}", "")], []
-    for title, statuses in _STEPS.items():
+    """A flow diagram from all slides and table rows to the slides in the results."""
+    remaining = sum(counts.values())
+    boxes = [_FlowBox(f"Slides and table rows: {remaining:,}")]
+    rows = []
+    for title, statuses in _FLOW_STEPS.items():
         lost = {status: counts[status] for status in statuses if counts.get(status)}
         for status, number in lost.items():
-            left -= number
-            rows.append({"step": title, "status": status, "left_out": number, "remaining": left})
+            remaining -= number
+            rows.append(
+                {"step": title, "status": status, "left_out": number, "remaining": remaining}
+            )
         if lost:
             reasons = "\n".join(f"{n:,} {STATUS_WORDS[status]}" for status, n in lost.items())
-            boxes.append((f"{title}: {left:,}", reasons))
-    last = f"Slides in the results: {left:,}"
+            boxes.append(_FlowBox(f"{title}: {remaining:,}", reasons))
+    rows.append({"step": "Slides in the results", "left_out": 0, "remaining": remaining})
+    last = f"Slides in the results: {remaining:,}"
     if patients:
         last += f"\nPatients: {patients:,}"
-    boxes[-1] = (last, boxes[-1][1]) if len(boxes) > 1 else boxes[0]
-    boxes += [(last, "")] * (len(boxes) == 1)
+    if len(boxes) == 1:
+        boxes.append(_FlowBox(last))
+    else:
+        boxes[-1] = _FlowBox(last, boxes[-1].left_out)
+    return Plot(_draw_flow(boxes), rows)
+
+
+def _draw_flow(boxes: Sequence[_FlowBox]) -> Axes:
+    """Draw the boxes from top to bottom, with what was left out at each step beside them."""
     axes = new_axes("", "", "", size=(7.0, 0.95 * len(boxes)))
     axes.set(xlim=(0, 1), ylim=(len(boxes) - 0.55, -0.35))
     axes.set_axis_off()
-    frame = {"boxstyle": "round,pad=0.45", "facecolor": "white", "edgecolor": "#555555"}
-    axes.plot([0.24, 0.24], [0, len(boxes) - 1], color="#555555", linewidth=1)
-    for step, (kept, reasons) in enumerate(boxes):
-        axes.text(0.24, step, kept, ha="center", va="center", bbox=frame)
-        if reasons:
-            axes.plot([0.24, 0.56], [step - 0.5] * 2, color="#555555", linewidth=1)
-            grey = frame | {"facecolor": "#f1f2f4"}
-            axes.text(0.56, step - 0.5, reasons, va="center", size="small", bbox=grey)
-    return Plot(axes, [*rows, {"step": "Slides in the results", "left_out": 0, "remaining": left}])
+    frame = {"boxstyle": "round,pad=0.45", "facecolor": "white", "edgecolor": _FLOW_INK}
+    grey_frame = frame | {"facecolor": "#f1f2f4"}
+    axes.plot([0.24, 0.24], [0, len(boxes) - 1], color=_FLOW_INK, linewidth=1)
+    for step, box in enumerate(boxes):
+        axes.text(0.24, step, box.text, ha="center", va="center", bbox=frame)
+        if box.left_out:
+            above = step - 0.5
+            axes.plot([0.24, 0.56], [above, above], color=_FLOW_INK, linewidth=1)
+            axes.text(0.56, above, box.left_out, va="center", size="small", bbox=grey_frame)
+    return axes
 
 
 def _subgroups(task: Task, subgroups: Mapping[str, Subgroups]) -> Plot:
     """A forest plot of the main measure. The rows hold every measure."""
-    rows, groups = [], {}
+    rows = []
+    groups = {}
     for column, of_column in subgroups.items():
         for name, group in of_column.groups.items():
             rows += _result_rows(task, group, column=column, subgroup=name)
             groups[f"{shortened(column)}: {shortened(name, 40)}"] = group
-    return Plot(forests.of_groups(task.scoring, groups), rows)
+    return Plot(task_figures.of_groups(task.scoring, groups), rows)
 
 
 def _numbers(section: Section) -> dict[str, Any]:
+    """A section's single values, which fit into one row of a table."""
     return {k: v for k, v in section.document().items() if not isinstance(v, dict | list)}
 
 
 def _sites(sites: Sites, measure: str) -> Plot:
+    """Bars of the main measure within sites, of the baseline, and of the site alone."""
     axes = new_axes("Does the site explain the result?", measure, "", size=(7.5, 2.2))
-    mixed, apart = "Baseline, sites mixed", "Baseline, sites kept apart"
+    mixed = "Baseline, sites mixed"
+    apart = "Baseline, sites kept apart"
     if sites.folds_keep_sites_whole:
         mixed += " (other folds)"
     else:

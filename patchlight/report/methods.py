@@ -14,7 +14,7 @@ from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import SlideRecipe
 from patchlight.store.result import ResultRecord
-from patchlight.tasks import clinical, scoring as paired
+from patchlight.tasks import clinical, scoring
 from patchlight.tasks.base import Methods, Task
 from patchlight.text import count, in_terms_of, listing
 
@@ -26,6 +26,7 @@ def methods_paragraph(
     outcomes: Collection[Outcome],
     cases: Collection[Case],
 ) -> str:
+    """The methods of a training or a prediction, as a paragraph for a paper."""
     info = result.model
     assert info is not None
     unit = metrics.unit
@@ -63,28 +64,28 @@ def methods_paragraph(
             f"The baseline was a {words.mean_pooling} on each bag's mean feature, fitted in the "
             "same folds."
         )
-        sentences += [baseline, paired.IN_WORDS[unit]]
+        sentences += [baseline, scoring.IN_WORDS[unit]]
     versions = " and ".join(dict.fromkeys([info.patchlight_version, VERSION]))
-    return " ".join([*filter(None, sentences), f"The software was patchlight {versions}."])
+    sentences.append(f"The software was patchlight {versions}.")
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
 def describe_model(info: ModelInfo) -> str:
-    """A model in a phrase, which tells it from others that are compared with it."""
-    parts = [
-        f"{listing(info.kinds)} of {info.target}",
-        f"on {_encoder(info)}" * bool(info.origin.encoder),
-    ]
-    parts += [
-        f"with {listing(info.covariates)}" * bool(info.clinical),
-        f"at {info.aim}" * bool(info.aim),
-    ]
-    return f"{' '.join(filter(None, parts))}, trained on {count(info.slides, 'slide')}"
+    """A model in a phrase that distinguishes it from the others in a comparison."""
+    phrase = f"{listing(info.kinds)} of {info.target}"
+    if info.origin.encoder:
+        phrase += f" on {_encoder(info)}"
+    if info.clinical:
+        phrase += f" with {listing(info.covariates)}"
+    if info.aim:
+        phrase += f" at {info.aim}"
+    return f"{phrase}, trained on {count(info.slides, 'slide')}"
 
 
 def _new_cohort(info: ModelInfo, outcomes: Collection[Outcome], seen: int) -> str:
     done = [outcome for outcome in outcomes if outcome.status == "done"]
     scales = sorted({f"{outcome.mpp:.3g}" for outcome in done if outcome.mpp}, key=float)
-    span = " to ".join(dict.fromkeys(scales[:1] + scales[-1:]))
+    span = f"{scales[0]} to {scales[-1]}" if len(scales) > 1 else "".join(scales)
     inside = " inside annotated regions" if any(outcome.roi_path for outcome in done) else ""
     scanned = f", scanned at {span} µm per pixel" if scales else ""
     cohort = f"an external cohort of {count(len(done), 'slide')}"
@@ -97,15 +98,20 @@ def _new_cohort(info: ModelInfo, outcomes: Collection[Outcome], seen: int) -> st
 
 
 def _evaluated(metrics: Metrics) -> str:
-    shares, counts = metrics.main.prevalence.items(), metrics.flow.counts if metrics.flow else {}
-    groups = listing((f"{round(share * metrics.main.n):,} {name}" for name, share in shares), 20)
+    """A sentence on the cases that the results count, and on the slides that were left out."""
+    main = metrics.main
+    sentence = f"Results are by {metrics.main_level}"
+    if main.prevalence:
+        sizes = [f"{round(share * main.n):,} {name}" for name, share in main.prevalence.items()]
+        sentence += f" ({listing(sizes, 20)})"
+    sentence += f", from {count(metrics.levels['slide'].n, 'slide')}"
+    if metrics.has_patients:
+        sentence += f" of {count(metrics.patients, 'patient')}"
+    counts = metrics.flow.counts if metrics.flow else {}
     lost = [f"{n:,} {STATUS_WORDS[status]}" for status, n in counts.items() if status != "tested"]
-    patients = f" of {count(metrics.patients, 'patient')}" if metrics.has_patients else ""
-    return (
-        f"Results are by {metrics.main_level}{f' ({groups})' if groups else ''}, from "
-        f"{count(metrics.levels['slide'].n, 'slide')}{patients}"
-        f"{f'; left out were {listing(lost, 12)}' if lost else ''}."
-    )
+    if lost:
+        sentence += f"; left out were {listing(lost, 12)}"
+    return f"{sentence}."
 
 
 def _within_groups(metrics: Metrics) -> list[str]:
@@ -116,19 +122,30 @@ def _within_groups(metrics: Metrics) -> list[str]:
 
 
 def _calibration(info: ModelInfo, fitted: str) -> str:
-    source = "out-of-fold outputs" if info.calibrated_on == "test" else "the validation part"
-    source = "another lab's slides" if info.lab and "calls" in info.lab.fitted else source
-    sentence = f"The saved model has {fitted}, from {source}. " if fitted else ""
-    if why_not := info.deciding.why_not:
-        sentence += f"It is not calibrated beyond that, because {why_not}."
+    """Sentences on the saved model's calibration. `fitted` names its parts."""
+    if info.lab and "calls" in info.lab.fitted:
+        source = "another lab's slides"
+    elif info.calibrated_on == "test":
+        source = "out-of-fold outputs"
+    else:
+        source = "the validation part"
+    sentences = []
+    if fitted:
+        sentences.append(f"The saved model has {fitted}, from {source}.")
+    if info.deciding.why_not:
+        sentences.append(f"It is not calibrated beyond that, because {info.deciding.why_not}.")
     elif info.deciding.is_at_limit:
-        sentence += "That fit stopped at its limit, so the model is only partly calibrated."
-    return sentence.strip() + " Its calibration was then edited by its user." * info.is_edited
+        sentences.append("That fit stopped at its limit, so the model is only partly calibrated.")
+    if info.is_edited:
+        sentences.append("Its calibration was then edited by its user.")
+    return " ".join(sentences)
 
 
 def _operating_point(info: ModelInfo) -> str:
-    if not info.aim or info.aim.measure == "threshold":
-        return "The threshold was given by the user." * bool(info.aim)
+    if not info.aim:
+        return ""
+    if info.aim.measure == "threshold":
+        return "The threshold was given by the user."
     cases = count(info.deciding.threshold_set_on, "held-out case")
     return (
         f"The threshold was set for {info.aim}, as the conformal quantile of {cases} of that class."
@@ -136,44 +153,51 @@ def _operating_point(info: ModelInfo) -> str:
 
 
 def _encoder(info: ModelInfo) -> str:
-    """It may be named by a path, which is not for a page that is shared."""
+    """The encoder's name without the folders of its path, which a shared page must not show."""
     return re.sub(r"[^=]*[/\\]", "", str(info.origin.encoder))
 
 
 def _features(info: ModelInfo) -> str:
-    recipe, tissue, encoder = info.origin.recipe, info.tissue, _encoder(info)
+    """Sentences on how slides became features."""
+    recipe = info.origin.recipe
+    tissue = info.tissue
+    encoder = _encoder(info)
     if recipe is None or tissue is None:
         source = f" ({encoder})" if info.origin.encoder else ""
         return (
             f"Another tool{source} gave {info.origin.dimensions:,} features {info.origin.vectors}."
         )
-    normalised = ", and each slide's stain normalised by Macenko's method" * (
-        recipe.stain != "none"
-    )
     overlap = f"{tissue.overlap:.0%}" if tissue.overlap else "no"
-    return (
+    inside = " inside annotated regions" if info.used_roi else ""
+    ink = "" if tissue.keep_ink else ", ink excluded"
+    colours = "converted to sRGB" if recipe.colour == "icc" else "left as scanned"
+    if recipe.stain != "none":
+        colours += ", and each slide's stain normalised by Macenko's method"
+    precision = ", computed in 8-bit integers" if recipe.precision == "int8" else ""
+    text = (
         f"Slides were cut into {recipe.patch_size} px patches at {recipe.mpp:g} µm per pixel with "
-        f"{overlap} overlap{' inside annotated regions' if info.used_roi else ''}, keeping those "
-        f"of at least {tissue.min_tissue:.0%} tissue{'' if tissue.keep_ink else ', ink excluded'}. "
-        f"Colours were {'converted to sRGB' if recipe.colour == 'icc' else 'left as scanned'}"
-        f"{normalised}. The "
-        f"frozen encoder {encoder} (weights SHA-256 {recipe.weights_sha256[:12]}) gave "
-        f"{recipe.dimensions:,} features for each patch"
-        f"{', computed in 8-bit integers' * (recipe.precision == 'int8')}."
-        f"{_slide_encoder(recipe.slide_encoder) if recipe.slide_encoder else ''}"
+        f"{overlap} overlap{inside}, keeping those of at least {tissue.min_tissue:.0%} "
+        f"tissue{ink}. Colours were {colours}. The frozen encoder {encoder} (weights SHA-256 "
+        f"{recipe.weights_sha256[:12]}) gave {recipe.dimensions:,} features for each "
+        f"patch{precision}."
     )
+    if recipe.slide_encoder:
+        text += f" {_slide_encoder(recipe.slide_encoder)}"
+    return text
 
 
 def _slide_encoder(encoder: SlideRecipe) -> str:
-    unplaced = encoder.model_copy(update={"name": encoder.name.partition("=")[0]})
+    name, _, _path = encoder.name.partition("=")
+    without_path = encoder.model_copy(update={"name": name})
     return (
-        f" From those, the frozen slide encoder {unplaced} gave {encoder.dimensions:,} features "
+        f"From those, the frozen slide encoder {without_path} gave {encoder.dimensions:,} features "
         "for each slide."
     )
 
 
 def _training(info: ModelInfo, objective: str) -> str:
-    schedule, options = info.schedule, info.options
+    schedule = info.schedule
+    options = info.options
     context = ", with neighbours in the weights" if options.get("neighbours") else ""
     if options.get("position", "none") != "none":
         context += f", with position ({options['position']})"
@@ -187,6 +211,7 @@ def _training(info: ModelInfo, objective: str) -> str:
 
 
 def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
+    """A sentence for each optional part of training that this model had."""
     sentences = []
     if DETECTOR in info.kinds:
         sentences.append(
@@ -195,12 +220,14 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
             "class. Patches were weighted by rank, and a lesion is a set of touching patches with "
             "a probability over 0.5."
         )
-    if (members := info.folds[0].members) > 1:
+    members = info.folds[0].members
+    if members > 1:
         sentences.append(
             f"Each fold's network was the mean of {members}, each trained without another part "
             "of the fold's patients, who then served as its validation part."
         )
-    if (reference := info.calibration.false_alarms) and not reference.why_no_rates:
+    false_alarms = info.calibration.false_alarms
+    if false_alarms and not false_alarms.why_no_rates:
         sentences.append(
             "A lesion's false-alarm rate is the conformal rank of its summed log-odds among the "
             f"strongest lesions of held-out {info.background} slides, allowing for the slide's "
@@ -217,17 +244,19 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
         )
     if info.marked_slides:
         sentences.append(
-            f"Regions were marked in {count(info.marked_slides, 'slide')}. Patches that lay at "
+            f"Regions were annotated in {count(info.marked_slides, 'slide')}. Patches that lay at "
             "least half in one were trained as its class, in the folds that trained on their "
-            "patient; unmarked tissue was left unknown."
+            "patient; unannotated tissue was left unknown."
         )
-    if any(shares := [fold.mean_pooling_share for fold in info.folds]):
+    shares = [fold.mean_pooling_share for fold in info.folds]
+    if any(shares):
         sentences.append(
             f"The network's outputs were averaged with a {mean_pooling} on the mean feature, "
             f"whose share in each fold ({listing((f'{share:.2f}' for share in shares), 10)}) was "
             "set on that fold's validation part."
         )
-    if burdens := sum(fold.kind == BURDEN for fold in info.folds):
+    burdens = sum(fold.kind == BURDEN for fold in info.folds)
+    if burdens:
         sentences.append(
             f"In {burdens} of {count(len(info.folds), 'fold')}, the network was replaced by a line "
             "on the share of patches that a linear discriminant picks out, which had under half of "
@@ -237,10 +266,11 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
 
 
 def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str, metrics: Metrics) -> str:
-    whole = ", with patients kept whole" if metrics.has_patients else ""
-    how = f"stratified by {strata}{whole} (seed {asked['seed']})"
+    """Sentences on how the cohort was split for testing."""
+    grouped = ", with patients kept whole" if metrics.has_patients else ""
+    how = f"stratified by {strata}{grouped} (seed {asked['seed']})"
     if asked["splits"] or asked["fold_column"]:
-        how = f"given by the user{whole}"
+        how = f"given by the user{grouped}"
     elif asked["folds_by_site"]:
         site = metrics.sites.column if metrics.sites else "site"
         how = f"with each {site} kept whole (seed {asked['seed']})"

@@ -29,6 +29,7 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "legend.fontsize": "small",
 }
+LETTERS_IN_A_LINE = 56
 
 
 class Plot(NamedTuple):
@@ -39,13 +40,13 @@ class Plot(NamedTuple):
 
 
 def table(columns: Mapping[str, Iterable[Any]], **constant: Any) -> list[dict[str, Any]]:
-    """Rows from columns, each after the cells that all of them share."""
+    """Columns as rows. Every row starts with the `constant` cells."""
     rows = zip(*columns.values(), strict=True)
     return [constant | dict(zip(columns, row, strict=True)) for row in rows]
 
 
 def write_plots(folder: Path, draw: Callable[[], Mapping[str, Plot]]) -> dict[str, str]:
-    """Write what `draw` makes as NAME.svg and NAME.csv. Gives each SVG as a URL, by its name."""
+    """Write what `draw` makes as NAME.svg and NAME.csv. Returns each SVG as a data URL."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # Text stays text, and a browser has the fonts.
         plots = draw()
@@ -64,6 +65,7 @@ def new_axes(title: str, x: str, y: str, size: tuple[float, float] = (4.6, 4.0))
 
 
 def shortened(name: str, most: int = 24) -> str:
+    """A name as a label in a figure: printable, and at most `most` letters long."""
     printable = "".join(letter if letter.isprintable() else " " for letter in name)
     return printable if len(name) <= most else f"{printable[: most - 1]}…"
 
@@ -75,11 +77,8 @@ def _svg(axes: Axes) -> str:
     return file.getvalue()
 
 
-LETTERS_IN_A_LINE = 56
-
-
 def name_covariates(plots: Mapping[str, Plot], covariates: Sequence[str]) -> None:
-    """Say at the top of each figure that these columns are in its predictions, if any are."""
+    """Note at the top of each figure which covariates its predictions use, if they use any."""
     if not covariates:
         return
     columns = listing(map(shortened, covariates), 20)

@@ -1,6 +1,6 @@
 """The figures of each kind of target, and forest plots."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,74 +9,102 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from patchlight.report.plotting import GREY, Plot, new_axes, shortened, table
 from patchlight.stats.intervals import estimate
+from patchlight.stats.survival import HIGH_RISK
 from patchlight.store.metrics import Adjusted, Interval, Performance
 from patchlight.tasks.scoring import Scoring
 
 MOST_LABELLED_CLASSES = 12
 _STYLES = ("-", ":", "--", "-.")
+_UNDER_THE_AXIS: dict[str, Any] = {
+    "xycoords": ("data", "axes fraction"),
+    "textcoords": "offset points",
+    "size": "small",
+    "annotation_clip": False,
+}
+MOST_FOREST_LINES = 60
+
+
+class _CurveKind(NamedTuple):
+    """How ROC curves, or precision-recall curves, are drawn and tabulated."""
+
+    x_column: str
+    y_column: str
+    measure: str
+    draw_style: str
+    legend_place: Any
+
+
+_ROC = _CurveKind("false_positive_rate", "sensitivity", "auroc", "default", "lower right")
+_PRECISION_RECALL = _CurveKind(
+    "recall", "precision", "average_precision", "steps-post", "lower left"
+)
 
 
 def curves(results: Mapping[str, Performance]) -> dict[str, Plot]:
+    """The ROC and precision-recall curves of some results, by the names of their files."""
     roc = new_axes("ROC", "1 - specificity", "Sensitivity")
     roc.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
-    first = next(iter(results.values())).measures
-    if (
-        first.get("sensitivity") is not None
-        and (specificity := first.get("specificity")) is not None
-    ):
-        roc.plot(
-            1 - specificity, first["sensitivity"] or 0, "o", color="C0", mec="black", zorder=10
-        )
-        roc.set_title("ROC, with a dot at the calls")
+    first = next(iter(results.values()))
+    sensitivity = first.measures.get("sensitivity")
+    specificity = first.measures.get("specificity")
+    if sensitivity is not None and specificity is not None:
+        roc.plot(1 - specificity, sensitivity, "o", color="C0", mec="black", zorder=10)
+        roc.set_title("ROC, with a dot at the threshold")
     precision = new_axes("Precision and recall", "Recall", "Precision")
     return {
-        "roc": _overlaid(roc, results, is_roc=True),
-        "roc_band": Plot(None, list(_bands(roc, results))),
-        "precision_recall": _overlaid(precision, results, is_roc=False),
+        "roc": _overlaid(roc, results, _ROC),
+        "roc_band": Plot(None, _bands(roc, first, next(iter(results)))),
+        "precision_recall": _overlaid(precision, results, _PRECISION_RECALL),
     }
 
 
-def _overlaid(axes: Axes, results: Mapping[str, Performance], is_roc: bool) -> Plot:
-    """With one curve for each result, colour tells the results; with more, the classes."""
-    x_name, y_name = ("false_positive_rate", "sensitivity") if is_roc else ("recall", "precision")
-    steps, rows, legend = "default" if is_roc else "steps-post", [], []
+def _overlaid(axes: Axes, results: Mapping[str, Performance], kind: _CurveKind) -> Plot:
+    """Draw each result's curves. Colour shows the result or, if it has several, the class."""
+    rows = []
+    lines = []
+    captions = []
     for number, (result, performance) in enumerate(results.items()):
-        by_class = performance.curves.roc if is_roc else performance.curves.precision_recall
+        stored = performance.curves
+        by_class = stored.roc if kind is _ROC else stored.precision_recall
         for k, (name, (x, y)) in enumerate(by_class.items()):
-            value = estimate(performance, "auroc" if is_roc else "average_precision")
-            colour, style, caption = number, "-", f"{shortened(result)}: {value}"
-            if len(by_class) > 1:
-                colour, style = k, _STYLES[number % len(_STYLES)]
-                area = performance.curves.auroc.get(name) if is_roc else None
+            if len(by_class) == 1:
+                colour = f"C{number}"
+                style = "-"
+                caption = f"{shortened(result)}: {estimate(performance, kind.measure)}"
+            else:
+                colour = f"C{k}"
+                style = _STYLES[number % len(_STYLES)]
                 caption = f"{shortened(result)}, {shortened(name)}"
-                caption += "" if area is None else f": {area:.3f}"
-            (line,) = axes.plot(x, y, color=f"C{colour}", ls=style, ds=steps, zorder=9 - number)
-            legend.append((line, caption))
-            thresholds = performance.curves.roc_thresholds.get(name) if is_roc else None
-            columns = {x_name: x, y_name: y} | ({"threshold": thresholds} if thresholds else {})
+                if kind is _ROC and name in stored.auroc:
+                    caption += f": {stored.auroc[name]:.3f}"
+            lines += axes.plot(x, y, color=colour, ls=style, ds=kind.draw_style, zorder=9 - number)
+            captions.append(caption)
+            columns = {kind.x_column: x, kind.y_column: y}
+            if kind is _ROC and stored.roc_thresholds.get(name):
+                columns["threshold"] = stored.roc_thresholds[name]
             rows += table(columns, result=result, **{"class": name})
-    if len(legend) <= MOST_LABELLED_CLASSES:
-        axes.legend(*zip(*legend, strict=True), loc="lower right" if is_roc else "lower left")
+    if len(lines) <= MOST_LABELLED_CLASSES:
+        axes.legend(lines, captions, loc=kind.legend_place)
     axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
     return Plot(axes, rows)
 
 
-def _bands(axes: Axes, results: Mapping[str, Performance]) -> Iterator[dict[str, Any]]:
-    """Draw the first result's bands, since more would hide each other, and give their rows."""
-    result, performance = next(iter(results.items()))
+def _bands(axes: Axes, performance: Performance, result: str) -> list[dict[str, Any]]:
+    """Draw one result's ROC bands, since more would hide each other, and return their rows."""
+    rows = []
     for k, (name, (x, lower, upper)) in enumerate(performance.curves.roc_band.items()):
         axes.fill_between(x, lower, upper, color=f"C{k}", alpha=0.15, linewidth=0)
         band = {"false_positive_rate": x, "lower": lower, "upper": upper}
-        yield from table(band, result=result, **{"class": name})
+        rows += table(band, result=result, **{"class": name})
+    return rows
 
 
 def decision_curve(results: Mapping[str, Performance]) -> Plot:
-    axes, rows = (
-        new_axes("Decision curve", "Probability from which one would act", "Net benefit"),
-        [],
-    )
+    """Each result's net benefit, beside that of acting on all cases and on none."""
+    axes = new_axes("Decision curve", "Probability from which one would act", "Net benefit")
+    rows = []
     for result, performance in results.items():
-        if performance.curves.net_benefit:  # The baseline of a release has none.
+        if performance.curves.net_benefit:  # An earlier release stored none for the baseline.
             thresholds, benefit, of_all = performance.curves.net_benefit
             axes.plot(thresholds, benefit, label=f" {shortened(result)}")
             columns = {"threshold": thresholds, "net_benefit": benefit, "acting_on_all": of_all}
@@ -98,20 +126,25 @@ def confusion(matrix: Mapping[str, Mapping[str, int]]) -> Plot:
     axes.pcolormesh(shares, cmap="Blues", vmin=0, vmax=1)
     axes.invert_yaxis()
     if len(counts) <= MOST_LABELLED_CLASSES:
-        centres, names = np.arange(len(counts)) + 0.5, [shortened(name) for name in matrix]
+        centres = np.arange(len(counts)) + 0.5
+        names = [shortened(name) for name in matrix]
         axes.set_xticks(centres, names, rotation=90 if len("".join(names)) > 36 else 0)
         axes.set_yticks(centres, names)
         for (row, column), number in np.ndenumerate(counts):
             ink = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column + 0.5, row + 0.5, f"{number:,}", ha="center", va="center", c=ink)
-    cells = ((label, *cell) for label, row in matrix.items() for cell in row.items())
-    return Plot(axes, [{"label": true, "prediction": called, "n": n} for true, called, n in cells])
+    rows = []
+    for label, predictions in matrix.items():
+        rows += table({"prediction": predictions.keys(), "n": predictions.values()}, label=label)
+    return Plot(axes, rows)
 
 
 def reliability(performance: Performance) -> Plot:
+    """A calibration plot, with the number of cases at each point."""
     assert performance.curves.reliability
-    drawn, (stated, observed, counts) = list(performance.curves.roc), performance.curves.reliability
-    name = shortened(drawn[0]) if len(performance.confusion) == 2 and drawn else "a class"
+    stated, observed, counts = performance.curves.reliability
+    classes = list(performance.curves.roc)
+    name = shortened(classes[0]) if len(performance.confusion) == 2 and classes else "a class"
     axes = new_axes("Calibration", f"Stated probability of {name}", "Observed share")
     axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
     axes.plot(stated, observed, "o-")
@@ -122,7 +155,8 @@ def reliability(performance: Performance) -> Plot:
 
 
 def predicted_against_true(results: Mapping[str, Performance], target: str) -> Plot:
-    name, rows = shortened(target), []
+    name = shortened(target)
+    rows = []
     axes = new_axes("Predicted against true", f"True {name}", f"Predicted {name}")
     for number, (result, performance) in enumerate(results.items()):
         true, predicted = performance.curves.predicted_against_true
@@ -145,13 +179,15 @@ def residuals(performance: Performance) -> Plot:
 
 
 def score_by_grade(results: Mapping[str, Performance]) -> Plot:
-    axes, rows = new_axes("Score by grade", "True grade", "Median score and quartiles"), []
+    axes = new_axes("Score by grade", "True grade", "Median score and quartiles")
+    rows = []
     for number, (result, performance) in enumerate(results.items()):
-        grades, by_grade = list(performance.confusion), performance.curves.score_by_grade
+        grades = list(performance.confusion)
+        by_grade = performance.curves.score_by_grade
         low, median, high = np.transpose(list(by_grade.values()))
         places = [grades.index(grade) + 0.08 * number for grade in by_grade]
-        reach = [median - low, high - median]
-        axes.errorbar(places, median, reach, fmt="o-", label=f" {shortened(result)}")
+        whiskers = [median - low, high - median]
+        axes.errorbar(places, median, whiskers, fmt="o-", label=f" {shortened(result)}")
         quartiles = {"lower_quartile": low, "median": median, "upper_quartile": high}
         rows += table({"grade": by_grade, **quartiles}, result=result)
     axes.set_xticks(range(len(grades)), map(shortened, grades))
@@ -159,25 +195,18 @@ def score_by_grade(results: Mapping[str, Performance]) -> Plot:
     return Plot(axes, rows)
 
 
-_UNDER_THE_AXIS: dict[str, Any] = {
-    "xycoords": ("data", "axes fraction"),
-    "textcoords": "offset points",
-    "size": "small",
-    "annotation_clip": False,
-}
-
-
 def kaplan_meier(performance: Performance, target: str, title: str) -> dict[str, Plot]:
+    """The risk groups' Kaplan-Meier curves, and the table of their numbers at risk."""
     axes, unit = _over_time(performance, target, title, "Share with no event")
-    times, rows, at_risk = performance.curves.at_risk_times, [], []
+    times = performance.curves.at_risk_times
+    rows = []
+    at_risk = []
     ticks = np.divide(times, unit)
     axes.annotate("At risk", (0, 0), (-8, -42), ha="right", **_UNDER_THE_AXIS)
     for number, (group, curve) in enumerate(performance.curves.kaplan_meier.items()):
-        colour, below, steps = (
-            "C1" if group == "high" else "C0",
-            -55 - 13 * number,
-            np.divide(curve.time, unit),
-        )
+        colour = "C1" if group == HIGH_RISK else "C0"
+        below = -55 - 13 * number
+        steps = np.divide(curve.time, unit)
         axes.step(steps, curve.survival, where="post", color=colour, label=f"{group} risk")
         axes.fill_between(
             steps, curve.lower, curve.upper, step="post", color=colour, alpha=0.15, lw=0
@@ -189,7 +218,8 @@ def kaplan_meier(performance: Performance, target: str, title: str) -> dict[str,
             axes.annotate(f"{n:,}", (tick, 0), (0, below), ha="center", c=colour, **_UNDER_THE_AXIS)
         at_risk += table({"time": times, "at_risk": curve.at_risk}, risk_group=group)
         rows += table(curve.model_dump(exclude={"at_risk", "censored"}), risk_group=group)
-    ratio, test = (estimate(performance, key) for key in ("hazard_ratio", "log_rank_p"))
+    ratio = estimate(performance, "hazard_ratio")
+    test = estimate(performance, "log_rank_p")
     title = f"Hazard ratio {ratio}\nLog-rank {test}"
     axes.legend(loc="lower left", title=title, title_fontsize="small", alignment="left")
     axes.set(ylim=(0, 1.02), xticks=ticks)
@@ -211,6 +241,7 @@ def time_dependent_auroc(results: Mapping[str, Performance], target: str) -> Plo
 
 
 def calibration(at_horizon: Performance, horizon: str) -> Plot:
+    """Predicted against observed absolute risks at one horizon."""
     expected, observed, lower, upper, sizes = np.array(at_horizon.curves.risk_calibration)
     axes = new_axes(
         f"Calibration at {horizon}",
@@ -227,68 +258,71 @@ def calibration(at_horizon: Performance, horizon: str) -> Plot:
 
 
 def _over_time(performance: Performance, target: str, title: str, y: str) -> tuple[Axes, float]:
-    """Axes in years if the times' unit is known, and what a time is divided by for them."""
-    unit = performance.curves.times_in_a_year
-    return new_axes(
-        title, f"Years ({shortened(target)})" if unit else shortened(target), y, size=(4.6, 4.6)
-    ), unit or 1
-
-
-MOST_LINES = 60
+    """Axes in years if the times' unit is known, and the number to divide a time by."""
+    per_year = performance.curves.times_in_a_year
+    x = f"Years ({shortened(target)})" if per_year else shortened(target)
+    return new_axes(title, x, y, size=(4.6, 4.6)), per_year or 1
 
 
 class Line(NamedTuple):
+    """One line of a forest plot."""
+
     caption: str
     value: float
     interval: Interval
 
 
 def of_groups(scoring: Scoring, groups: Mapping[str, Performance]) -> Axes | None:
+    """A forest plot of the main measure in each group."""
     key = scoring.main_measure()
-    lines = [
-        Line(f"{name} ({group.n:,})", value, group.intervals.get(key, (value, value)))
-        for name, group in groups.items()
-        if (value := group.measures.get(key)) is not None
-    ]
+    lines = []
+    for name, group in groups.items():
+        value = group.measures.get(key)
+        if value is not None:
+            interval = group.intervals.get(key, (value, value))
+            lines.append(Line(f"{name} ({group.n:,})", value, interval))
     return _forest("", lines, scoring.measures[key], scoring.chance)
 
 
 def of_effects(scoring: Scoring, adjusted: Adjusted) -> Plot:
-    is_ratio, are_several = (
-        scoring.effect.endswith("ratio"),
-        len({e.outcome for e in adjusted.effects}) > 1,
-    )
-    lines = [
-        Line(
-            f"{shortened(e.outcome)}: " * are_several + shortened(e.term, 48),
-            e.estimate,
-            e.interval,
-        )
-        for e in adjusted.effects
-    ]
+    """A forest plot of a regression's terms."""
+    has_several_outcomes = len({effect.outcome for effect in adjusted.effects}) > 1
+    lines = []
+    rows = []
+    for effect in adjusted.effects:
+        caption = shortened(effect.term, 48)
+        if has_several_outcomes:
+            caption = f"{shortened(effect.outcome)}: {caption}"
+        lines.append(Line(caption, effect.estimate, effect.interval))
+        lower, upper = effect.interval
+        rows.append(effect.model_dump(exclude={"interval"}) | {"lower": lower, "upper": upper})
     title = f"One regression on the {adjusted.n:,} with every value"
-    if (axes := _forest(title, lines, scoring.effect, int(is_ratio))) and is_ratio:
-        low, high = min(line.interval[0] for line in lines), max(line.interval[1] for line in lines)
-        axes.set(xscale="log", xlim=(min(max(low, 0.01), 1) / 1.2, max(min(high, 100), 1) * 1.2))
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    rows = [
-        e.model_dump(exclude={"interval"}) | {"lower": e.interval[0], "upper": e.interval[1]}
-        for e in adjusted.effects
-    ]
+    axes = _forest(title, lines, scoring.effect, neutral=1 if scoring.is_effect_a_ratio else 0)
+    if axes and scoring.is_effect_a_ratio:
+        _use_log_scale(axes, min(row["lower"] for row in rows), max(row["upper"] for row in rows))
     return Plot(axes, rows)
 
 
+def _use_log_scale(axes: Axes, low: float, high: float) -> None:
+    """Show ratios from `low` to `high`, always including 1, and never beyond a hundredfold."""
+    left = np.clip(low, 0.01, 1) / 1.2
+    right = np.clip(high, 1, 100) * 1.2
+    axes.set(xscale="log", xlim=(left, right))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
 def _forest(title: str, lines: Sequence[Line], measure: str, neutral: float) -> Axes | None:
-    if not 0 < len(lines) <= MOST_LINES:
+    """A forest plot with a rule at `neutral`, unless there are no lines or too many."""
+    if not 0 < len(lines) <= MOST_FOREST_LINES:
         return None
     axes = new_axes(
         title, f"{measure}, with its 95% interval", "", size=(9, 1.2 + 0.28 * len(lines))
     )
     axes.axvline(neutral, color=GREY, linewidth=0.8)
     for place, line in enumerate(lines):
-        axes.plot(line.interval, [place] * 2, color="C0")
+        axes.plot(line.interval, [place, place], color="C0")
         axes.plot(line.value, place, "s", color="C0")
     axes.set_yticks(range(len(lines)), [line.caption for line in lines])
     axes.set(ylim=(len(lines) - 0.5, -0.5))

@@ -7,26 +7,31 @@ from typing import NamedTuple
 import numpy as np
 
 from patchlight.report.slides import Case
-from patchlight.stats import survival as horizons
 from patchlight.stats.intervals import Estimate, estimate, p_text, paired_estimate
+from patchlight.stats.survival import FEWEST_FOLLOWED
 from patchlight.store.metrics import Adjusted, Comparison, Difference, Metrics, Performance
 from patchlight.store.model_info import ModelInfo
+from patchlight.tasks.measures import ADJUSTED_MEASURES, CLASS_MEASURES, HORIZON_MEASURES
 from patchlight.tasks.scoring import MEASURE_NAMES, Scoring
 from patchlight.text import count, in_terms_of, listing
 
 
 def verdict(scoring: Scoring, info: ModelInfo, metrics: Metrics, cases: Sequence[Case]) -> str:
-    main, key = metrics.main, scoring.main_measure()
+    """The report's headline: who was tested, the main measure, and how to judge it."""
+    key = scoring.main_measure()
     inputs = f" from the image and {listing(info.covariates)}" if info.clinical else ""
-    result = f"{scoring.measures[key]} {estimate(main, key, '95% interval ')}"
+    result = f"{scoring.measures[key]} {estimate(metrics.main, key, '95% interval ')}"
     target = metrics.target or info.target
-    first = f"In {_who(metrics, cases)}, the model predicted '{target}'{inputs}: {result}."
-    return " ".join(
-        [first, *within_groups(scoring, metrics), *list(_second(scoring, info, metrics))[:1]]
-    )
+    sentences = [f"In {_who(metrics, cases)}, the model predicted '{target}'{inputs}: {result}."]
+    sentences += within_groups(scoring, metrics)
+    context = _context(scoring, info, metrics)
+    if context:
+        sentences.append(context)
+    return " ".join(sentences)
 
 
 def _who(metrics: Metrics, cases: Sequence[Case]) -> str:
+    """The patients or slides that the main measure is of."""
     who = count(metrics.main.n, metrics.main_level)
     if metrics.has_patients and metrics.main_level == "slide":
         who += f" of {count(metrics.patients, 'patient')}"
@@ -42,56 +47,61 @@ def _who(metrics: Metrics, cases: Sequence[Case]) -> str:
 
 
 def within_groups(scoring: Scoring | type[Scoring], metrics: Metrics) -> Iterator[str]:
-    """Where the site or the slides' preparation predicts the label, the figure without its help."""
-    for noun, whole in metrics.confounders.items():
-        measure = scoring.measures[whole.measure].removeprefix("Mean ")
-        for target, groups in (whole.targets or {"": whole}).items():
-            if not (groups.predicts_label and groups.within):
+    """A sentence with the figure within groups, for each confounder that predicts the label."""
+    for noun, overall in metrics.confounders.items():
+        key = overall.measure
+        name = scoring.measures[key].removeprefix("Mean ")
+        by_target = overall.targets if overall.targets else {"": overall}
+        for target, groups in by_target.items():
+            if not groups.predicts_label or not groups.within:
                 continue
-            subject = f"the {measure} of {target}" if target else f"the {measure}"
-            if groups.within.measures[whole.measure] is None:
+            subject = f"the {name} of {target}" if target else f"the {name}"
+            if groups.within.measures[key] is None:
                 yield (
                     f"Within one {noun}, {subject} cannot be measured, as no {noun} has "
                     "different outcomes."
                 )
             else:
-                yield f"Within one {noun}, {subject} is {estimate(groups.within, whole.measure)}."
+                yield f"Within one {noun}, {subject} is {estimate(groups.within, key)}."
 
 
-def _second(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
-    """What else could be said, with the study's own question first."""
-    main, key = metrics.main, scoring.main_measure()
-    that = "The overall figure" if any(within_groups(scoring, metrics)) else "That"
+def _context(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> str:
+    """The one sentence that helps most to judge the main measure, if there is any."""
+    main = metrics.main
+    key = scoring.main_measure()
+    subject = "The overall figure" if any(within_groups(scoring, metrics)) else "That"
     if key in main.intervals and main.intervals[key][0] <= scoring.chance:
-        yield f"{that} is not clearly better than chance."
-    if (aim := info.aim_for(metrics.positive)) and {
-        "sensitivity",
-        "specificity",
-    } <= main.intervals.keys():
-        yield (
+        return f"{subject} is not clearly better than chance."
+    aim = info.aim_for(metrics.positive)
+    if aim and "sensitivity" in main.intervals and "specificity" in main.intervals:
+        return (
             f"Set for {aim}, it had a sensitivity of {estimate(main, 'sensitivity')} and a "
-            f"specificity of {estimate(main, 'specificity')}, and called "
+            f"specificity of {estimate(main, 'specificity')}, and predicted "
             f"{main.measures['tests_saved']:.0%} negative."
         )
-    if metrics.clinical_model and (added := metrics.added_value.get(key)):
-        alone = estimate(metrics.clinical_model, key).value
-        yield f"{that} is {_against(added)} the {alone} of the clinical model alone, {_by(added)}."
-    if metrics.baseline and (gap := metrics.against_baseline.get(key)):
-        linear = estimate(metrics.baseline, key).value
-        yield f"{that} is {_against(gap)} the {linear} of a linear baseline, {_by(gap)}."
+    if metrics.clinical_model and key in metrics.added_value:
+        other = f"the {estimate(metrics.clinical_model, key).value} of the clinical model alone"
+        return f"{subject} is {_compared(metrics.added_value[key], other)}."
+    if metrics.baseline and key in metrics.against_baseline:
+        other = f"the {estimate(metrics.baseline, key).value} of a linear baseline"
+        return f"{subject} is {_compared(metrics.against_baseline[key], other)}."
+    return ""
 
 
-def _against(paired: Difference) -> str:
+def _compared(paired: Difference, other: str) -> str:
+    """How a figure compares with `other`, and by how much."""
     low, high = paired.interval
-    return "better than" if low > 0 else "worse than" if high < 0 else "not clearly different from"
-
-
-def _by(paired: Difference) -> str:
-    return f"by {paired_estimate(paired)}, {p_text(paired.p_value)}"
+    if low > 0:
+        relation = "better than"
+    elif high < 0:
+        relation = "worse than"
+    else:
+        relation = "not clearly different from"
+    return f"{relation} {other}, by {paired_estimate(paired)}, {p_text(paired.p_value)}"
 
 
 def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
-    """Why a fold's figures and calls need not agree with the pooled ones."""
+    """Why a fold's figures and predictions need not agree with the pooled ones."""
     if len(info.folds) > 1 and metrics.by_fold:
         values = ("not defined" if v is None else f"{v:.3f}" for v in metrics.by_fold.values())
         yield f"{scoring.measures[metrics.measure]} in each fold: {listing(values, 100)}."
@@ -102,78 +112,67 @@ def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[st
                 "fold's cases against the other folds', which another model scored."
             )
     thresholds = [f"{fold.deciding.threshold:.3g}" for fold in info.folds]
-    if (
-        "sensitivity" in metrics.main.measures
-        and len({*thresholds, f"{info.deciding.threshold:.3g}"}) > 1
-    ):
+    final = f"{info.deciding.threshold:.3g}"
+    if "sensitivity" in metrics.main.measures and any(fold != final for fold in thresholds):
         yield (
             f"Each fold set its threshold without its test slides ({listing(thresholds, 100)}), so "
-            f"one probability can be called {info.classes[1]} in one fold and not in another. New "
-            f"slides are all called from {info.deciding.threshold:.3g}."
+            f"the same probability can give {info.classes[1]} in one fold and not in another. All "
+            f"new slides get the threshold {final}."
         )
 
 
 def left_out_of(comparison: Comparison) -> Iterator[str]:
-    if seen := comparison.in_training:
+    """A sentence for each reason why a comparison leaves slides out."""
+    seen = comparison.in_training
+    if seen:
         yield f"Left out, as some model knows them from its training: {count(len(seen), 'slide')}."
     for name, slides in comparison.left_out.items():
-        if lacking := set(slides) - set(seen):
+        lacking = set(slides) - set(seen)
+        if lacking:
             yield f"Left out of {name}, as the others lack them: {count(len(lacking), 'slide')}."
 
 
 def of_errors(cases: Sequence[Case]) -> str:
-    """Whose slides the errors are, if patients have several."""
+    """How the wrongly predicted slides are spread over patients, if some patient has several."""
     errors = Counter(case.patient for case in cases if case.error is not None)
-    if not errors or (worst := errors.most_common(1)[0])[1] < 2:
+    if not errors:
+        return ""
+    worst, most = errors.most_common(1)[0]
+    if most < 2:
         return ""
     patients = len({case.patient for case in cases if case.label})
-    return f"They are of {len(errors)} of the {patients} patients, and {worst[0]} has {worst[1]}."
-
-
-_OF_A_TARGET = (
-    "auroc",
-    "average_precision",
-    "sensitivity",
-    "specificity",
-    "tests_saved",
-    "calibration_error",
-)
-_ADJUSTED = {
-    "hazard_ratio_per_sd": "Hazard ratio, per standard deviation of the image's risk",
-    "likelihood_ratio_p": "Likelihood-ratio test",
-    "hazard_ratio_per_sd_within_sites": "The same ratio, stratified by site",
-    "likelihood_ratio_within_sites_p": "Its test",
-}
+    return f"They are of {len(errors)} of the {patients} patients, and {worst} has {most}."
 
 
 class Table(NamedTuple):
+    """A table of the report, whose rows are keyed by the columns' headings."""
+
     heading: str
     rows: list[dict[str, Estimate]]
     note: str = ""
 
 
 def prefixed(metrics: Metrics) -> dict[str, Metrics]:
-    """The figures and the evaluations beneath them, by the start of their files' names."""
-    others = enumerate(metrics.other_endpoints.values(), 2)
-    latest = {"evaluation_": metrics.evaluation} if metrics.evaluation else {}
-    return {"": metrics, **latest, **{f"evaluation{number}_": part for number, part in others}}
+    """The metrics and each of their evaluations, by the prefix of their files' names."""
+    parts = {"": metrics}
+    if metrics.evaluation:
+        parts["evaluation_"] = metrics.evaluation
+    for number, endpoint in enumerate(metrics.other_endpoints.values(), 2):
+        parts[f"evaluation{number}_"] = endpoint
+    return parts
 
 
 def further_tables(scoring: Scoring, metrics: Metrics) -> dict[str, Table]:
-    """By the names of their files."""
+    """The tables that only some results have, by the names of their files."""
+    if metrics.main.targets:
+        first_table = _targets(metrics)
+    else:
+        first_table = _adjusted(metrics.adjusted, metrics.unit)
     tables = {
         "added_value": _added_value(scoring, metrics),
-        "table_1": _targets(metrics)
-        if metrics.main.targets
-        else _adjusted(metrics.adjusted, metrics.unit),
+        "table_1": first_table,
         "at_prevalence": _at_prevalence(metrics.at_prevalence),
-        "horizons": Table(
-            "Absolute risk",
-            list(_horizons(metrics)),
-            "Expected is the mean predicted risk, and observed the Kaplan-Meier estimate. A Brier "
-            "score is the mean squared error, so lower is better. A horizon to which fewer than "
-            f"{horizons.FEWEST_FOLLOWED} patients were followed has no figures.",
-        ),
+        "horizons": _horizons(metrics),
     }
     return {name: table for name, table in tables.items() if table.rows}
 
@@ -207,8 +206,10 @@ def _targets(metrics: Metrics) -> Table:
             "Target": Estimate(name),
             f"{metrics.main_level.capitalize()}s": Estimate(str(target.n)),
             "Positive": Estimate(f"{target.prevalence['positive']:.0%}"),
-            **{MEASURE_NAMES[key]: estimate(target, key) for key in _OF_A_TARGET},
         }
+        for measure in CLASS_MEASURES:
+            if measure.by_target:
+                row[measure.name] = estimate(target, measure.key)
         if metrics.baseline:
             row["Baseline's AUROC"] = estimate(metrics.baseline.targets[name], "auroc")
         rows.append(row)
@@ -219,11 +220,13 @@ def _adjusted(adjusted: Adjusted | None, unit: str) -> Table:
     if not (adjusted and (adjusted.measures or adjusted.why_not)):
         return Table("", [])
     row = {f"{unit.capitalize()}s": Estimate(str(adjusted.n))}
-    row |= {"Events": Estimate(str(adjusted.events))} if adjusted.events else {}
-    row |= {
-        name: estimate(adjusted, key) for key, name in _ADJUSTED.items() if key in adjusted.measures
-    }
-    row |= {"Not tested": Estimate(in_terms_of(unit, adjusted.why_not))} if adjusted.why_not else {}
+    if adjusted.events:
+        row["Events"] = Estimate(str(adjusted.events))
+    for measure in ADJUSTED_MEASURES:
+        if measure.key in adjusted.measures:
+            row[measure.name] = estimate(adjusted, measure.key)
+    if adjusted.why_not:
+        row["Not tested"] = Estimate(in_terms_of(unit, adjusted.why_not))
     return Table(
         f"The image's score, adjusted for {listing(adjusted.columns or ['the site'], 20)}",
         [row],
@@ -233,24 +236,30 @@ def _adjusted(adjusted: Adjusted | None, unit: str) -> Table:
 
 
 def _at_prevalence(tests: Mapping[str, Performance]) -> Table:
-    rows = [
-        {
-            "Positive": Estimate(name),
-            "Prevalence": Estimate(f"{100 * test.prevalence['positive']:g}%"),
-        }
-        | {MEASURE_NAMES[key]: estimate(test, key) for key in test.measures}
-        for name, test in tests.items()
-    ]
-    return Table(
-        "At another prevalence",
-        rows,
-        "These follow from the sensitivity and specificity by Bayes' rule.",
-    )
+    rows = []
+    for name, test in tests.items():
+        prevalence = f"{100 * test.prevalence['positive']:g}%"
+        row = {"Positive": Estimate(name), "Prevalence": Estimate(prevalence)}
+        for key in test.measures:
+            row[MEASURE_NAMES[key]] = estimate(test, key)
+        rows.append(row)
+    note = "These follow from the sensitivity and specificity by Bayes' rule."
+    return Table("At another prevalence", rows, note)
 
 
-def _horizons(metrics: Metrics) -> Iterator[dict[str, Estimate]]:
+def _horizons(metrics: Metrics) -> Table:
+    rows = []
     for horizon in metrics.main.horizons:
         for name, performance in metrics.models.items():
-            if at := performance.horizons.get(horizon):
-                row = {"By": Estimate(horizon), "Model": Estimate(name)}
-                yield row | {words: estimate(at, key) for key, words in horizons.MEASURES.items()}
+            if horizon not in performance.horizons:
+                continue
+            row = {"By": Estimate(horizon), "Model": Estimate(name)}
+            for measure in HORIZON_MEASURES:
+                row[measure.name] = estimate(performance.horizons[horizon], measure.key)
+            rows.append(row)
+    note = (
+        "Expected is the mean predicted risk, and observed the Kaplan-Meier estimate. A Brier "
+        "score is the mean squared error, so lower is better. A horizon to which fewer than "
+        f"{FEWEST_FOLLOWED} patients were followed has no figures."
+    )
+    return Table("Absolute risk", rows, note)

@@ -1,1 +1,1 @@
-"""Statistics that know no task: intervals, regressions, folds and measures."""
+"""Statistics that know no task: intervals, regressions, and measures of classes and survival."""

@@ -5,7 +5,7 @@ patients, on a scale that keeps the interval within what the measure can be.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,9 @@ from patchlight.store.metrics import Adjusted, Difference, Interval, Performance
 Z = 1.959964
 # In a larger stratum, patients are left out several at a time.
 MOST_LEFT_OUT = 250
-UNIT, SIGNED = (0.0, 1.0), (-1.0, 1.0)
+# The ranges of a proportion and of a correlation.
+UNIT = (0.0, 1.0)
+SIGNED = (-1.0, 1.0)
 IN_WORDS = {
     "patient": "Intervals of proportions are Wilson's, at an effective size from the estimated "
     "correlation of a patient's slides. Those of other measures are from a jackknife over "
@@ -30,32 +32,43 @@ Statistic = Callable[[NDArray[np.bool_]], Mapping[str, float]]
 
 
 class Share(NamedTuple):
-    """A measure that is a weighted share of rows. A row that it does not count has no weight."""
+    """A measure that is a weighted proportion of rows. A row with weight 0 does not count."""
 
     hits: NDArray[np.bool_]
     weights: NDArray
 
     def of(self, rows: NDArray[np.bool_] | slice = slice(None)) -> float:
+        """The proportion among the chosen rows, or NaN if none of them counts."""
         total = self.weights[rows].sum()
         return float(self.weights[rows][self.hits[rows]].sum() / total) if total else math.nan
 
     def size(self, patients: NDArray) -> float:
-        """How many independent cases its rows are worth.
+        """The effective sample size: how many independent cases the rows are worth.
 
         This is Kish's design effect, with Korn and Graubard's allowance for few patients.
         """
         counted = self.weights > 0
-        hits, weights = self.hits[counted], self.weights[counted].astype(float)
-        patient_of = np.unique(patients[counted], return_inverse=True)[1]
-        most, least = _kish(weights), _kish(np.bincount(patient_of, weights))
-        if patient_of.max() + 1 in (1, len(hits)) or hits.all() or not hits.any():
-            return least
-        effect = 1 + (most / least - 1) * _intraclass_correlation(hits, patient_of)
-        return max(most / effect * (student(len(hits) - 1) / student(patient_of.max())) ** 2, least)
+        hits = self.hits[counted]
+        weights = self.weights[counted].astype(float)
+        names, patient_of = np.unique(patients[counted], return_inverse=True)
+        if_independent = _kish(weights)
+        if_alike = _kish(np.bincount(patient_of, weights))
+        if len(names) in (1, len(hits)) or hits.all() or not hits.any():
+            return if_alike  # The correlation within patients cannot be estimated.
+        effect = 1 + (if_independent / if_alike - 1) * _intraclass_correlation(hits, patient_of)
+        allowance = (student(len(hits) - 1) / student(len(names) - 1)) ** 2
+        return max(if_independent / effect * allowance, if_alike)
 
     def interval(self, patients: NDArray) -> Interval:
         low, high = wilson_interval(self.of(), self.size(patients))
         return float(low), float(high)
+
+
+class StandardError(NamedTuple):
+    """A standard error, with its degrees of freedom."""
+
+    size: float
+    freedom: float
 
 
 @dataclass(frozen=True)
@@ -64,7 +77,7 @@ class Jackknife:
 
     Attributes:
         strata: The stratum of each patient who was left out.
-        fewest: What the smallest stratum is worth if each patient's rows are all alike.
+        fewest: The effective size of the smallest stratum, if each patient's rows are all alike.
     """
 
     values: Mapping[str, float]
@@ -74,57 +87,86 @@ class Jackknife:
 
     @classmethod
     def of(cls, statistic: Statistic, patients: NDArray, strata: NDArray) -> "Jackknife":
+        """The jackknife of a statistic, given each row's patient and stratum."""
         names, patient_of = np.unique(patients, return_inverse=True)
-        stratum, group = np.zeros((2, len(names)), int)
-        np.maximum.at(stratum, patient_of, strata)
-        for k in np.unique(stratum):
-            group[stratum == k] = k * MOST_LEFT_OUT + np.arange(sum(stratum == k)) % MOST_LEFT_OUT
-        groups = np.unique(group)
+        stratum_of_patient = np.zeros(len(names), int)
+        np.maximum.at(stratum_of_patient, patient_of, strata)
+        # The patients of a group are left out together. No group spans two strata.
+        group_of_patient = np.zeros(len(names), int)
+        for stratum in np.unique(stratum_of_patient):
+            is_member = stratum_of_patient == stratum
+            places = np.arange(is_member.sum()) % MOST_LEFT_OUT
+            group_of_patient[is_member] = stratum * MOST_LEFT_OUT + places
+        groups = np.unique(group_of_patient)
+        if len(groups) == 1:
+            groups = groups[:0]  # Without the only patient, nothing would be left to measure.
         values = statistic(np.ones(len(patients), bool))
-        samples = [statistic(group[patient_of] != g) for g in groups if len(groups) > 1]
+        samples = [statistic(group_of_patient[patient_of] != group) for group in groups]
         left_out = {key: np.array([sample[key] for sample in samples]) for key in values}
         fewest = min(_kish(np.bincount(patient_of[strata == k])) for k in np.unique(strata))
-        return cls(values, left_out, groups[: len(samples)] // MOST_LEFT_OUT, fewest)
+        return cls(values, left_out, groups // MOST_LEFT_OUT, fewest)
 
     def deviations(self, key: str) -> NDArray:
-        """Each patient's part in the measure's standard error, which is their norm."""
-        values, deviations = self.left_out[key], self.left_out[key] - self.values[key]
-        for k in np.unique(self.strata):
-            if (size := np.sum(rows := self.strata == k)) > 1:
+        """Each patient's contribution to the measure's standard error, which is their norm."""
+        values = self.left_out[key]
+        deviations = values - self.values[key]
+        for stratum in np.unique(self.strata):
+            rows = self.strata == stratum
+            size = rows.sum()
+            if size > 1:
                 deviations[rows] = (values[rows] - values[rows].mean()) * math.sqrt(1 - 1 / size)
         return deviations
 
     def interval(self, key: str, ends: Interval = UNIT) -> Interval | None:
         """The interval of a measure that lies between `ends`, of which one may be infinite."""
-        (low, high), value = ends, self.values[key]
+        low, high = ends
+        value = self.values[key]
         error, freedom = self.error(key)
-        reach = error * student(freedom) if low + 1e-9 < value < high - 1e-9 else 0.0
+        is_inside = low + 1e-9 < value < high - 1e-9
+        margin = error * student(freedom) if is_inside else 0.0
         if math.isinf(high - low):
-            end = low if math.isinf(high) else high
-            factor = math.exp(min(reach / abs(value - end), 20)) if reach else 0
-            far, near = end + (value - end) * factor, end + (value - end) / (factor or 1)
-            return (min(far, near), max(far, near)) if reach else None
-        share = min(max((value - low) / (high - low), 0), 1)
-        # A perfect result shows no variance, so it gets the most that its patients allow.
-        shares = wilson_interval(share, self.fewest)
-        if reach:
-            factor = math.exp(min(reach / (high - low) / (share * (1 - share)), 20))
-            shares = (1 / (1 + (1 / share - 1) * factor), 1 / (1 + (1 / share - 1) / factor))
-        return float(low + (high - low) * shares[0]), float(low + (high - low) * shares[1])
+            finite_end = low if math.isinf(high) else high
+            return _on_log_scale(value, margin, finite_end) if margin else None
+        width = high - low
+        share = min(max((value - low) / width, 0), 1)
+        if margin:
+            lower, upper = _on_logit_scale(share, margin / width)
+        else:
+            # A perfect result shows no variance, so it gets the widest that its patients allow.
+            lower, upper = wilson_interval(share, self.fewest)
+        return float(low + width * lower), float(low + width * upper)
 
-    def error(self, key: str) -> tuple[float, float]:
+    def error(self, key: str) -> StandardError:
         """The standard error, which is 0 if none shows, and Satterthwaite's degrees of freedom."""
         variances = np.bincount(self.strata, np.square(self.deviations(key)))
-        if not (total := variances.sum()) > 1e-20:
-            return 0.0, 1.0
-        freedom = total**2 / np.sum(variances**2 / (np.bincount(self.strata) - 1).clip(min=1))
-        return math.sqrt(total), freedom
+        total = variances.sum()
+        if math.isnan(total) or total <= 1e-20:
+            return StandardError(0.0, 1.0)
+        freedom_by_stratum = (np.bincount(self.strata) - 1).clip(min=1)
+        freedom = total**2 / np.sum(variances**2 / freedom_by_stratum)
+        return StandardError(math.sqrt(total), freedom)
 
     def minus(self, other: "Jackknife") -> "Jackknife":
-        """That of the differences from another result on the same patients."""
+        """The jackknife of the differences from another result on the same patients."""
         values = {key: value - other.values[key] for key, value in self.values.items()}
         left_out = {key: self.left_out[key] - other.left_out[key] for key in values}
         return replace(self, values=values, left_out=left_out)
+
+
+def _on_log_scale(value: float, margin: float, end: float) -> Interval:
+    """An interval that is symmetric in the logarithm of the distance from a range's finite end."""
+    distance = value - end
+    factor = math.exp(min(margin / abs(distance), 20))
+    far = end + distance * factor
+    near = end + distance / factor
+    return min(far, near), max(far, near)
+
+
+def _on_logit_scale(share: float, margin: float) -> Interval:
+    """An interval of a number between 0 and 1 that is symmetric in its log-odds."""
+    factor = math.exp(min(margin / (share * (1 - share)), 20))
+    odds_against = 1 / share - 1
+    return 1 / (1 + odds_against * factor), 1 / (1 + odds_against / factor)
 
 
 def wilson_interval(share: Any, size: float, z: float = Z) -> tuple[Any, Any]:
@@ -143,7 +185,16 @@ def exact_interval(share: float, size: float) -> Interval:
     return float(low), float(betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1)
 
 
+def mean_of_known(values: Sequence[float], weights: NDArray | float = 1.0) -> float:
+    """The weighted mean of the values that are not NaN, or NaN if there are none."""
+    weights = np.where(np.isnan(values), 0, weights)
+    if not weights.sum():
+        return math.nan
+    return float(weights @ np.nan_to_num(values) / weights.sum())
+
+
 def json_number(value: float) -> float | None:
+    """The value, or None if JSON cannot hold it."""
     return value if math.isfinite(value) else None
 
 
@@ -152,6 +203,7 @@ def json_numbers(measures: Mapping[str, float]) -> dict[str, float | None]:
 
 
 def _kish(weights: NDArray) -> float:
+    """Kish's effective sample size of weighted cases."""
     return float(weights.sum() ** 2 / np.square(weights).sum())
 
 
@@ -166,7 +218,7 @@ def _intraclass_correlation(values: NDArray, groups: NDArray) -> float:
 
 
 def student(freedom: float) -> float:
-    """How many standard errors a 95% interval reaches."""
+    """The half-width of a 95% interval in standard errors, by Student's t."""
     from scipy.special import stdtrit
 
     return float(stdtrit(freedom, 0.975))
@@ -183,18 +235,27 @@ class Estimate(NamedTuple):
 
 
 def estimate(measured: Performance | Adjusted, key: str, lead: str = "") -> Estimate:
-    if (value := measured.measures.get(key)) is None:
-        return Estimate("not defined" if key in measured.measures else "")
+    """One measure as text. `lead` goes before its interval."""
+    if key not in measured.measures:
+        return Estimate("")
+    value = measured.measures[key]
+    if value is None:
+        return Estimate("not defined")
     if key.endswith("_p"):
         return Estimate(p_text(value))
-    text = "{:.2g}".format if 0 < abs(value) < 0.002 else _number_text
-    bounds = " to ".join(map(text, measured.intervals.get(key, ())))
-    return Estimate(text(value), bounds and lead + bounds)
+    text = _tiny_number_text if 0 < abs(value) < 0.002 else _number_text
+    if not measured.intervals.get(key):
+        return Estimate(text(value))
+    low, high = measured.intervals[key]
+    return Estimate(text(value), f"{lead}{text(low)} to {text(high)}")
 
 
 def paired_estimate(paired: Difference) -> Estimate:
-    value = "+" * (paired.difference >= 0) + _number_text(paired.difference)
-    return Estimate(value, " to ".join(map(_number_text, paired.interval)))
+    """A difference as text, with its sign."""
+    sign = "+" if paired.difference >= 0 else ""
+    low, high = paired.interval
+    interval = f"{_number_text(low)} to {_number_text(high)}"
+    return Estimate(sign + _number_text(paired.difference), interval)
 
 
 def p_text(p_value: float) -> str:
@@ -202,5 +263,13 @@ def p_text(p_value: float) -> str:
 
 
 def _number_text(value: float) -> str:
-    """Three decimals, or as many fewer as a value in its own units needs."""
-    return f"{value:,.{0 if abs(value) >= 1000 else 1 if abs(value) >= 100 else 3}f}"
+    """Three decimals, or fewer for a large value."""
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    if abs(value) >= 100:
+        return f"{value:,.1f}"
+    return f"{value:,.3f}"
+
+
+def _tiny_number_text(value: float) -> str:
+    return f"{value:.2g}"

@@ -33,6 +33,8 @@ DIVERGED = "the fit did not converge"
 
 @dataclass(frozen=True)
 class Coefficient:
+    """One term's estimate, with its 95% interval and p-value."""
+
     value: float
     interval: Interval
     p_value: float
@@ -45,12 +47,12 @@ class Coefficient:
 
 @dataclass(frozen=True)
 class Fit:
-    """A regression. Its terms go by the numbers of their columns.
+    """A fitted regression. Each term is keyed by the number of its column.
 
     Attributes:
-        coefficients: Those of the terms that the data determine.
-        why_not: For each other term, why they do not.
-        log_likelihood: The greatest that there is. It is finite even where a coefficient is not.
+        coefficients: The estimates of the terms that the data determine.
+        why_not: For each other term, why it has no estimate.
+        log_likelihood: Its maximum, which is finite even where a coefficient is not.
         scores: Each row's linear predictor.
         results: What statsmodels gave, for the standardised columns.
     """
@@ -98,7 +100,7 @@ def cox(targets: NDArray, columns: NDArray, strata: NDArray | None = None) -> Fi
 
 
 def linear(outcomes: NDArray, columns: NDArray, patients: NDArray, is_logistic: bool) -> Fit:
-    """Least squares or logistic. If patients have several rows, its errors allow for that."""
+    """Least squares or logistic. If patients have several rows, the errors are clustered."""
     from statsmodels.genmod.families import Binomial, Gaussian
     from statsmodels.genmod.generalized_linear_model import GLM
 
@@ -116,7 +118,8 @@ def linear(outcomes: NDArray, columns: NDArray, patients: NDArray, is_logistic: 
         warnings.simplefilter("ignore")  # Separation is found below, for each term.
         try:
             results = model.fit(**options)
-            means, log_likelihood = results.mu, results.llf
+            means = results.mu
+            log_likelihood = results.llf
         except np.linalg.LinAlgError:  # The columns are independent, so no row has any weight left.
             return Fit.failed(columns, SEPARATES)
     is_infinite = np.zeros(len(kept), bool)
@@ -131,6 +134,7 @@ def linear(outcomes: NDArray, columns: NDArray, patients: NDArray, is_logistic: 
 
 
 def _standardised(columns: NDArray) -> NDArray:
+    """The columns with mean 0 and standard deviation 1. A constant column becomes 0."""
     varies = np.ptp(columns, axis=0) > 0
     return (columns - columns.mean(axis=0)) / np.where(varies, columns.std(axis=0), np.inf)
 
@@ -140,9 +144,9 @@ def _independent(information: NDArray) -> list[int]:
     least = LEAST_OWN_INFORMATION * max(information.diagonal().max(), 1)
     kept: list[int] = []
     for column in range(len(information)):
-        tried = [*kept, column]
-        if np.linalg.eigvalsh(information[np.ix_(tried, tried)])[0] > least:
-            kept = tried
+        candidates = [*kept, column]
+        if np.linalg.eigvalsh(information[np.ix_(candidates, candidates)])[0] > least:
+            kept = candidates
     return kept
 
 
@@ -186,7 +190,8 @@ def _fit(
             continue
         spread = columns[:, column].std()
         low, high = (results.conf_int()[place] / spread).tolist()
-        value, p_value = float(results.params[place] / spread), float(results.pvalues[place])
+        value = float(results.params[place] / spread)
+        p_value = float(results.pvalues[place])
         coefficients[column] = Coefficient(value, (low, high), p_value)
     scores = _standardised(columns)[:, kept] @ results.params[: len(kept)]
     return Fit(coefficients, why_not, float(log_likelihood), scores, results)

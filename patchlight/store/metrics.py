@@ -31,12 +31,15 @@ class Section(Record):
         return self.model_copy(update={key: getattr(other, key) for key in other.model_fields_set})
 
     def having(self, **fields: Any) -> Self:
+        """A copy with these fields set."""
         return self.model_copy(update=fields)
 
     def without(self, *keys: str) -> Self:
+        """A copy in which these fields are not set."""
         return type(self)(**{key: getattr(self, key) for key in self.model_fields_set - {*keys}})
 
     def document(self) -> dict[str, Any]:
+        """The fields that are set, as JSON values."""
         return self.model_dump(mode="json", by_alias=True, exclude_unset=True)
 
     def save(self, path: Path) -> None:
@@ -44,7 +47,7 @@ class Section(Record):
 
 
 class _Measured(Section):
-    """Measures by name, which in the file lie beside the other fields. None is not defined."""
+    """Measures by key, which the file has beside the other fields. None means not defined."""
 
     n: int
     measures: dict[str, float | None]
@@ -52,17 +55,21 @@ class _Measured(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _gathered(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"measures": {k: v for k, v in values.items() if k not in cls.model_fields}} | values
+    def _gather_measures(cls, values: dict[str, Any]) -> dict[str, Any]:
+        measures = {key: value for key, value in values.items() if key not in cls.model_fields}
+        return {"measures": measures} | values
 
     @model_serializer(mode="wrap")
-    def _spread(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+    def _flatten_measures(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
         values = dump(self)
         return {"n": self.n} | values.pop("measures", {}) | values
 
 
 class _OfMainMeasure(Section):
-    """Some of its keys in the file hold the name of the main measure, as `fold_auroc` does."""
+    """A section whose keys in the file hold the main measure's key, as `fold_auroc` does.
+
+    `KEYS` gives the file's key for each such field, with {} in place of the measure.
+    """
 
     KEYS: ClassVar[dict[str, str]]
     measure: str = Field(default="", exclude=True)
@@ -70,17 +77,23 @@ class _OfMainMeasure(Section):
     @model_validator(mode="before")
     @classmethod
     def _by_field(cls, values: dict[str, Any]) -> dict[str, Any]:
+        fields = dict(values)
         for field, pattern in cls.KEYS.items():
-            for match in filter(None, map(re.compile(pattern.format("(.+)")).fullmatch, values)):
-                values = values | {field: values[match[0]], "measure": match[1]}
-        return values
+            for key, value in values.items():
+                if match := re.fullmatch(pattern.format("(.+)"), key):
+                    fields[field] = value
+                    fields["measure"] = match[1]
+        return fields
 
     @model_serializer(mode="wrap")
     def _by_key(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {self.KEYS.get(k, k).format(self.measure): v for k, v in dump(self).items()}
+        keys = {field: pattern.format(self.measure) for field, pattern in self.KEYS.items()}
+        return {keys.get(field, field): value for field, value in dump(self).items()}
 
 
 class SurvivalCurve(Section):
+    """A Kaplan-Meier curve with its 95% band, its numbers at risk and its censoring times."""
+
     time: list[float]
     survival: list[float]
     lower: list[float]
@@ -141,6 +154,8 @@ class Adjusted(_Measured):
 
 
 class Difference(Section):
+    """A paired difference in one measure, with its 95% interval and p-value."""
+
     difference: float
     interval: Interval
     p_value: float
@@ -176,6 +191,8 @@ class Sites(_OfMainMeasure):
 
 
 class FalsePatches(Section):
+    """The numbers of hot patches in negative slides."""
+
     median: float
     mean: float
     most: int
@@ -183,6 +200,8 @@ class FalsePatches(Section):
 
 
 class LesionCounts(Section):
+    """Lesions against annotations, with the sensitivity at each rate of false lesions."""
+
     annotated: int
     found: int
     false: int
@@ -191,6 +210,8 @@ class LesionCounts(Section):
 
 
 class AreaError(Section):
+    """The mean absolute difference between a slide's hot area and its annotated area."""
+
     slides: int
     mean_error_mm2: float | None
     mean_error_of_share: float
@@ -267,11 +288,15 @@ class LeftOut(Section):
 
 
 class Flow(Section):
+    """How many slides have each status, and why slides were left out."""
+
     counts: dict[str, int]
     reasons: list[LeftOut]
 
 
 class _OfTask(Section):
+    """What metrics.json and compare.json share."""
+
     format_version: int = 1
     kind: MetricsKind = "prediction"
     task: str = "classification"
@@ -287,6 +312,7 @@ class _OfTask(Section):
         return "patient" if self.has_patients else "slide"
 
     def cautioned(self, cautions: Iterable[Caution]) -> Self:
+        """A copy with these cautions, the most serious first."""
         ordered = most_serious_first(cautions)
         texts = [caution.text for caution in ordered]
         return self.having(cautions=texts, caution_codes=[c.kind.code for c in ordered])
@@ -338,12 +364,13 @@ class Metrics(_OfMainMeasure, _OfTask):
 
     @property
     def evaluations(self) -> list["Metrics"]:
-        """The figures of `evaluate` that lie beneath these, with the latest first."""
-        return [*filter(None, [self.evaluation]), *self.other_endpoints.values()]
+        """The metrics that `evaluate` has added to these, with the latest first."""
+        latest = [self.evaluation] if self.evaluation else []
+        return [*latest, *self.other_endpoints.values()]
 
     @property
     def confounders(self) -> dict[str, Sites]:
-        """By the word for one of their groups."""
+        """The confounders that were measured, by the noun for one of their groups."""
         both = {"site": self.sites, "kind of slide": self.preparation}
         return {noun: groups for noun, groups in both.items() if groups}
 
@@ -373,6 +400,8 @@ class Metrics(_OfMainMeasure, _OfTask):
 
 
 class Pair(Section):
+    """The differences between two compared results: the first minus the second."""
+
     first: str
     second: str
     measures: dict[str, Difference]
@@ -431,8 +460,10 @@ def read_metrics(folder: OutputFolder) -> Metrics:
 
 
 def write_metrics(folder: OutputFolder, metrics: Metrics) -> bool:
-    """Write the metrics unless the folder has the same. Says whether it did."""
-    metrics |= Metrics(format_version=metrics.format_version)
-    if is_new := metrics.document() != read_metrics(folder).document():
+    """Write the metrics unless the folder has the same. Returns whether it wrote."""
+    # A field that only has its default is not written, so the version is set here.
+    metrics = metrics.having(format_version=metrics.format_version)
+    is_new = metrics.document() != read_metrics(folder).document()
+    if is_new:
         metrics.save(folder.metrics)
     return is_new

@@ -1,10 +1,10 @@
-"""What every task supplies: reading its table, predicting, and words for tables and pages."""
+"""What every task supplies: reading its labels, predicting, and words for tables and pages."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from numpy.typing import NDArray
 
@@ -24,10 +24,25 @@ if TYPE_CHECKING:
     from patchlight.models.objective import Objective
 
 
-class Legend(NamedTuple):
-    """The output that a slide's map shows, its page's words about it, and how to read it.
+# On a weak signal the folds' temperatures differ by chance, which misorders their pooled
+# predictions. A prior of this width holds each near 1 unless its validation part is clear.
+FOLD_TEMPERATURE_SD = 0.2
+# How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
+OFFSET_SD = 3.0
 
-    `rivals` are the classes that an undecided prediction cannot rule out.
+Label = TypeVar("Label")
+Loss = Callable[[NDArray], tuple[float, NDArray]]
+"""Gives the negative log likelihood of some bags' raw outputs, and its gradient."""
+
+
+class Legend(NamedTuple):
+    """What a slide's page says about its prediction and its heatmap.
+
+    Attributes:
+        drawn: The output that the heatmap shows.
+        summary: The prediction in words.
+        scale: How to read the heatmap's values, if they are not the logits of classes.
+        rivals: The classes that an uncertain prediction cannot rule out.
     """
 
     drawn: str
@@ -48,19 +63,23 @@ class Methods(NamedTuple):
 
 @dataclass(frozen=True)
 class Display(ABC):
-    """A task's predictions as cells and words.
+    """Puts a task's predictions and labels into table cells and words.
 
-    `uncalibrated` says what it means for the reader if no calibration could be fitted.
+    A `label` argument is the text that files store, which the task's `parse_label` reads.
+
+    Attributes:
+        uncalibrated: What it means for the reader if no calibration could be fitted.
     """
 
     uncalibrated: ClassVar[str]
     task: "Task"
 
     def title(self) -> str:
+        """What is predicted, as a heading."""
         return f"{self.task.target} ({self.task.name})"
 
     def choices(self) -> str:
-        """What else the user could make of the table's columns."""
+        """A hint at the options that would read the table's columns differently."""
         return ""
 
     @abstractmethod
@@ -78,14 +97,15 @@ class Display(ABC):
     @abstractmethod
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
-    ) -> Legend: ...
+    ) -> Legend:
+        """What the slide's page says about this prediction."""
 
     def error(self, prediction: BagPrediction, label: str) -> float | None:
-        """How badly a prediction is wrong, or None if it cannot be called wrong."""
+        """How badly a prediction is wrong, or None if it does not count as wrong."""
         return None
 
     def doubt(self, prediction: BagPrediction) -> float:
-        """How near a prediction is to another call: 0 is far, and 1 is on the line."""
+        """How uncertain a prediction is: 0 is far from the decision boundary, and 1 is on it."""
         return 0.0
 
     def group(self, label: str) -> str | None:
@@ -93,55 +113,47 @@ class Display(ABC):
         return None
 
     def diagnoses(self) -> tuple[str, ...]:
-        """The calls among which a reader can choose, if they are few."""
+        """The diagnoses among which a reviewer can choose, if they are few."""
         return ()
 
     def positives(self, prediction: BagPrediction) -> dict[str, bool]:
-        """The calls whose rates are worth watching, and whether this prediction makes each."""
-        calls = [call for call in self.diagnoses() if call != self.task.background]
+        """The positive results whose rates are monitored, and whether this prediction is each."""
+        monitored = [name for name in self.diagnoses() if name != self.task.background]
         if len(self.diagnoses()) == 2:
-            calls = [self.task.positive] if self.task.positive in calls else calls[-1:]
-        return {call: prediction.prediction == call for call in calls}
+            monitored = [self.task.positive] if self.task.positive in monitored else monitored[-1:]
+        return {name: prediction.prediction == name for name in monitored}
 
     def thresholds(self, calibration: Calibration) -> dict[str, float]:
-        """The probability from which an output is called, for each that has one."""
+        """The probability from which an output is predicted, for each output that has one."""
         return {}
 
     def tissue_classes(self) -> tuple[str, ...]:
-        """The outputs, if a marked region can be of one of them."""
+        """The outputs, if an annotated region can belong to one of them."""
         return ()
 
     @abstractmethod
-    def methods(self, info: ModelInfo) -> Methods: ...
-
-
-# On a weak signal the folds' temperatures differ by chance, which misorders their pooled
-# predictions. A prior of this width holds each near 1 unless its validation part is clear.
-FOLD_TEMPERATURE_SD = 0.2
-# How far, in log-odds, a model's own bias is expected to lie from the one that was trained for.
-OFFSET_SD = 3.0
+    def methods(self, info: ModelInfo) -> Methods:
+        """The task's phrases for the methods paragraph."""
 
 
 class HeldOut(NamedTuple):
     """A model's raw outputs for bags that it was not trained on, and their targets.
 
-    `doubt` is how far the logarithm of the temperature is expected to lie from 0.
-    `offset_sd` is the same for the outputs' offsets.
-    `of_trained` gives the outputs for the bags that it was trained on, which takes a pass.
-    `folds` says which fold's model gave each output, if they are from several.
+    Attributes:
+        patients: How many patients the bags are from.
+        temperature_sd: The prior standard deviation of the log temperature.
+        of_trained: Computes the outputs for the training bags, which takes a forward pass.
+        folds: The fold whose model gave each output, if the outputs are from several.
+        offset_sd: The prior standard deviation of the outputs' offsets.
     """
 
     outputs: NDArray
     targets: NDArray
     patients: int
-    doubt: float = math.inf
+    temperature_sd: float = math.inf
     of_trained: Callable[[], NDArray] | None = None
     folds: NDArray | None = None
     offset_sd: float = OFFSET_SD
-
-
-Loss = Callable[[NDArray], tuple[float, NDArray]]
-"""Gives the negative log likelihood of some bags' raw outputs, and its gradient in them."""
 
 
 class Truth(NamedTuple):
@@ -150,17 +162,16 @@ class Truth(NamedTuple):
     rows: dict[str, LabelRow]
     columns: list[ColumnRead]
 
-    @classmethod
-    def of(cls, table: Labels, labels: Mapping[str, str], readings: Iterable[Reading]) -> "Truth":
-        rows = {slide: replace(table.rows[slide], label=label) for slide, label in labels.items()}
-        return cls(dict(sorted(rows.items())), [reading.summary() for reading in readings])
-
 
 @dataclass(frozen=True)
-class Task(ABC):
-    """What is predicted. A label is a slide's truth as text, and a target the same as numbers.
+class Task(ABC, Generic[Label]):
+    """What is predicted.
 
-    Its `display` puts predictions into tables and words, and its `scoring` measures them.
+    A slide's truth has three forms. Its label is a value of the task's own type. Files, table rows
+    and stored predictions hold the label as text, which only `format_label` writes and only
+    `parse_label` reads. Models and metrics take targets, which are labels encoded as numbers.
+
+    The task's `display` puts predictions into tables and words, and its `scoring` measures them.
 
     Attributes:
         target: The label table's column.
@@ -168,7 +179,7 @@ class Task(ABC):
         positive: The output that heatmaps show, unless each slide has its own.
         background: The output whose slides hold no positive patch, if there is one.
         details: What else was read from the table that a saved model needs.
-        aim: What its threshold is to achieve, if the user has said so.
+        aim: The operating point that sets the threshold, if the user gave one.
         fold_temperature_sd: The prior SD of a fold's log temperature, with no mean pooling.
     """
 
@@ -197,20 +208,20 @@ class Task(ABC):
 
     def showing(self, output: str | None) -> Self:
         """The task with the output that --positive names, if it names one."""
-        return replace(self, positive=find_class(output, self.outputs)) if output else self
+        if not output:
+            return self
+        return replace(self, positive=find_class(output, self.outputs))
 
     def aiming(self, settings: Settings) -> Self:
         """The task with the operating point that the settings give, if they give one."""
-        aims = [
-            OperatingPoint(measure=name, value=value)
-            for name in AIMS
-            if (value := getattr(settings, name))
-        ]
-        if len(aims) > 1:
+        given = [name for name in AIMS if getattr(settings, name)]
+        if not given:
+            return self
+        if len(given) > 1:
             raise InputError("Give only one of --sensitivity, --specificity and --threshold.")
-        for aim in aims:
-            self.require_threshold(f"--{aim.measure}")
-        return replace(self, aim=aims[0]) if aims else self
+        measure = given[0]
+        self.require_threshold(f"--{measure}")
+        return replace(self, aim=OperatingPoint(measure=measure, value=getattr(settings, measure)))
 
     def at(self, horizons: Sequence[str]) -> Self:
         """The task with absolute risks at the times that --horizon names, if it names any."""
@@ -224,15 +235,17 @@ class Task(ABC):
 
     @property
     def time_unit(self) -> str | None:
-        """That of the targets, if they are times."""
-        return next(iter(self.details.get("time_unit", ())), None)
+        """The unit of the targets, if they are times in a known unit."""
+        stored = self.details.get("time_unit")
+        return stored[0] if stored else None
 
     @property
     def has_threshold(self) -> bool:
-        """Whether its calls are positive or negative."""
+        """Whether a threshold makes each prediction positive or negative."""
         return False
 
     def require_threshold(self, option: str) -> None:
+        """Refuse an option that needs a threshold, unless the task has one."""
         if not self.has_threshold:
             raise InputError(
                 f"{option} is for a classification with two classes, or for --task multilabel. "
@@ -253,14 +266,41 @@ class Task(ABC):
 
     @abstractmethod
     def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
-        """Those of the slides that have a label, which is spelt as the model spells it."""
+        """The slides that have a label, with each label spelt as the model spells it."""
+
+    def _truth_of(
+        self, table: Labels, labels: Mapping[str, Label], readings: Iterable[Reading]
+    ) -> Truth:
+        """The table's rows of the slides in `labels`, each with its label as stored text."""
+        rows = {
+            slide: replace(table.rows[slide], label=self.format_label(labels[slide]))
+            for slide in sorted(labels)
+        }
+        return Truth(rows, [reading.summary() for reading in readings])
+
+    @abstractmethod
+    def format_label(self, label: Label) -> str:
+        """A label as the text that files store."""
+
+    @abstractmethod
+    def parse_label(self, text: str) -> Label:
+        """The label that `format_label` wrote as this text."""
+
+    def labels_of(self, rows: Mapping[str, LabelRow]) -> dict[str, Label]:
+        """The label of each row of a `Truth`."""
+        return {slide: self.parse_label(str(row.label)) for slide, row in rows.items()}
+
+    @abstractmethod
+    def encode(self, labels: Sequence[Label]) -> NDArray:
+        """Labels as targets, with a row for each."""
+
+    def targets(self, texts: Sequence[str]) -> NDArray:
+        """The targets of stored labels."""
+        return self.encode([self.parse_label(text) for text in texts])
 
     @abstractmethod
     def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
-        """The rows of a `Truth`, in strata that so many folds can share."""
-
-    @abstractmethod
-    def targets(self, labels: Sequence[str]) -> NDArray: ...
+        """The rows of a `Truth`, in strata that are large enough for this many folds."""
 
     @abstractmethod
     def objective(self, trained: NDArray | None) -> "Objective":
@@ -271,11 +311,15 @@ class Task(ABC):
         """The calibration of a model that was trained on the targets `trained`."""
 
     @abstractmethod
-    def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction: ...
+    def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
+        """The prediction for one bag's raw outputs."""
 
     @abstractmethod
     def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
-        """For a linear model whose outputs are on the scale of a network's that saw `trained`."""
+        """The loss for fitting a linear model to `targets`.
+
+        The linear model's outputs are on the scale of a network that was trained on `trained`.
+        """
 
     def aimed(self, calibration: Calibration, held_out: HeldOut) -> Calibration:
         """The calibration with the thresholds that meet the `aim`."""
@@ -286,5 +330,5 @@ class Task(ABC):
         return prediction
 
     def restated(self, text: str, other: "Task") -> str:
-        """A label or call of a task that has the same outputs in another order, in this one's."""
+        """Another task's stored label or prediction, with the same outputs in this task's order."""
         return text

@@ -1,4 +1,9 @@
-"""From raw logits to probabilities, thresholds and prediction sets, here or in another lab."""
+"""From raw logits to probabilities, thresholds and prediction sets.
+
+`calibrate_classes` fits them on a training's held-out bags. `moved_to`, `rescaled` and `with_sets`
+adapt them to another lab. A lab chooses how many slides of each class it gives, so the classes'
+shares in its `Sample` say nothing of its prevalence.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,6 +26,14 @@ FEWEST_PER_CLASS = 10
 WRONG_LABELS = 0.05
 # Among a calibration's parameters, the classes' shares for which its probabilities hold.
 PREVALENCE = "prevalence"
+# A threshold keeps this far from the probability at which it was set, and from 0 and 1.
+_MARGIN = 1e-9
+# A part of a calibration is changed if chance would show so large a shift less often than this.
+SIGNIFICANCE = 0.01
+# The priors' standard deviations: of a lab's shift in each logit, and in the log temperature.
+# They only keep a fit finite where the classes are perfectly separated.
+OFFSET_SD = 10.0
+TEMPERATURE_SD = 0.5
 
 
 def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
@@ -33,19 +46,21 @@ def softmax(logits: NDArray | Sequence[float]) -> NDArray[np.float64]:
 def calibrate_classes(held_out: HeldOut, prevalence: NDArray, coverage: float) -> Calibration:
     """A temperature, offsets that bring back the classes' prevalence, a threshold and a set.
 
-    Training counts every class alike, so its logits are those of a cohort with even classes.
+    Training counts every class alike, so its logits are those of a cohort with balanced classes.
     """
-    logits, labels, why_not = held_out.outputs, held_out.targets, too_few(held_out, coverage)
+    logits = held_out.outputs
+    labels = held_out.targets
+    why_not = too_few(held_out, coverage)
     if not why_not and (logits.argmax(axis=1) == labels).all():
         why_not = "no held-out patient was predicted wrongly"
-    temperature, offset = _scaling(held_out, prevalence, fits_temperature=not why_not)
+    temperature, offset = _fit_scaling(held_out, prevalence, fits_temperature=not why_not)
     scaled = logits / temperature + offset
-    of_truth = softmax(scaled)[np.arange(len(labels)), labels]
+    of_label = softmax(scaled)[np.arange(len(labels)), labels]
     return Calibration(
         temperature=temperature,
         offset=tuple(offset.tolist()),
         threshold=_threshold(scaled, labels, prevalence, is_fitted=not why_not),
-        least_probability=None if why_not else -conformal_limit(-of_truth, coverage),
+        least_probability=None if why_not else -conformal_limit(-of_label, coverage),
         parameters={PREVALENCE: tuple(prevalence.tolist())},
         why_not=why_not,
         is_at_limit=is_at_limit(temperature, TEMPERATURES),
@@ -53,7 +68,7 @@ def calibrate_classes(held_out: HeldOut, prevalence: NDArray, coverage: float) -
 
 
 def too_few(held_out: HeldOut, coverage: float) -> str:
-    """Why these patients are too few to calibrate on, or nothing."""
+    """Why these patients are too few to calibrate on, or an empty text if they are enough."""
     needed = max(FEWEST_PATIENTS, fewest_for(coverage))
     if held_out.patients >= FEWEST_PATIENTS and len(held_out.targets) >= needed:
         return ""
@@ -68,40 +83,57 @@ def fewest_for(coverage: float) -> int:
 def conformal_limit(errors: NDArray, coverage: float) -> float:
     """The error that a new patient like these stays within, as often as `coverage` says.
 
-    If they are too few for that, it is their largest.
+    If there are too few errors for that coverage, it is the largest of them.
     """
-    return float(np.sort(errors)[: math.ceil(round((len(errors) + 1) * coverage, 9))][-1])
+    rank = math.ceil(round((len(errors) + 1) * coverage, 9))
+    return float(np.sort(errors)[min(rank, len(errors)) - 1])
 
 
 def is_at_limit(value: float, limits: tuple[float, float]) -> bool:
-    return not limits[0] * 1.005 < value < limits[1] / 1.005
+    """Whether a fitted value stopped at one of its limits, to within half a per cent."""
+    low, high = limits
+    return not low * 1.005 < value < high / 1.005
 
 
-def _scaling(
+def _fit_scaling(
     held_out: HeldOut, prevalence: NDArray, fits_temperature: bool
 ) -> tuple[float, NDArray]:
     """The likeliest temperature and offsets.
 
-    With few bags they stay at 1 and the log prevalence.
+    With few bags they stay near 1 and the log prevalence.
     """
-    from scipy.optimize import minimize
     from scipy.special import log_softmax
 
-    labels, prior = held_out.targets, np.log(prevalence) - np.log(prevalence).mean()
-    # A validation part rounds each class to whole patients, so weights restore its true share.
-    weights = len(labels) * prevalence[labels] / np.bincount(labels)[labels]
+    labels = held_out.targets
+    prior = np.log(prevalence) - np.log(prevalence).mean()
     if len(set(labels)) < len(prevalence):
         weights = np.ones(len(labels))
+    else:
+        # A validation part rounds each class to whole patients, so weights restore its true share.
+        weights = len(labels) * prevalence[labels] / np.bincount(labels)[labels]
 
-    def loss(values: NDArray) -> float:
-        logits = held_out.outputs / math.exp(values[0]) + prior + values[1:]
-        fit = weights @ log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
-        bias = np.square(values[1:] / held_out.offset_sd).sum()
-        return (values[0] / held_out.doubt) ** 2 / 2 + bias - fit
+    def loss(log_temperature: float, offsets: NDArray) -> float:
+        logits = held_out.outputs / math.exp(log_temperature) + prior + offsets
+        likelihood = weights @ log_softmax(logits, axis=1)[np.arange(len(labels)), labels]
+        temperature_penalty = (log_temperature / held_out.temperature_sd) ** 2 / 2
+        offset_penalty = np.square(offsets / held_out.offset_sd).sum()
+        return temperature_penalty + offset_penalty - likelihood
 
-    bounds = [tuple(np.log(TEMPERATURES) * fits_temperature), *[(None, None)] * len(prior)]
-    best = minimize(loss, np.zeros(len(bounds)), bounds=bounds).x
-    return math.exp(best[0]), prior + best[1:] - best[1:].mean()
+    temperature, offsets = _minimise_scaling(loss, len(prior), fits_temperature)
+    return temperature, prior + offsets - offsets.mean()
+
+
+def _minimise_scaling(
+    loss: Callable[[float, NDArray], float], classes: int, fits_temperature: bool
+) -> tuple[float, NDArray]:
+    """The temperature and offsets that minimise a loss of the log temperature and the offsets."""
+    from scipy.optimize import minimize
+
+    log_temperatures = tuple(np.log(TEMPERATURES)) if fits_temperature else (0, 0)
+    bounds = [log_temperatures] + [(None, None)] * classes
+    start = np.zeros(len(bounds))
+    best = minimize(lambda values: loss(values[0], values[1:]), start, bounds=bounds).x
+    return math.exp(best[0]), best[1:]
 
 
 def _threshold(logits: NDArray, labels: NDArray, prevalence: NDArray, is_fitted: bool) -> float:
@@ -110,19 +142,24 @@ def _threshold(logits: NDArray, labels: NDArray, prevalence: NDArray, is_fitted:
         return 0.5
     cut = 0.5
     if is_fitted and np.bincount(labels, minlength=2).min() >= FEWEST_PER_CLASS:
-        cut = _even_cut(np.diff(logits - np.log(prevalence))[:, 0], labels)
-    return round(float(softmax(np.log(prevalence * [1 - cut, cut]))[1]), 4)
+        balanced_log_odds = np.diff(logits - np.log(prevalence))[:, 0]
+        cut = _balanced_cut(balanced_log_odds, labels)
+    # The cut is a probability for balanced classes, which Bayes' rule moves to the prevalence.
+    _, threshold = softmax(np.log(prevalence * [1 - cut, cut]))
+    return round(float(threshold), 4)
 
 
-def _even_cut(log_odds: NDArray, labels: NDArray) -> float:
+def _balanced_cut(log_odds: NDArray, labels: NDArray) -> float:
     """Where a class-balanced logistic curve crosses a half. It is steadier than the best cut."""
     from scipy.optimize import minimize
     from scipy.special import expit
 
-    weights, signs = len(labels) / 2 / np.bincount(labels)[labels], 2 * labels - 1
+    weights = len(labels) / 2 / np.bincount(labels)[labels]
+    signs = 2 * labels - 1
 
     def loss(values: NDArray) -> float:
-        of_label = expit(signs * math.exp(values[0]) * (log_odds - values[1]))
+        log_slope, cut = values
+        of_label = expit(signs * math.exp(log_slope) * (log_odds - cut))
         fit = weights @ np.log(WRONG_LABELS + (1 - 2 * WRONG_LABELS) * of_label)
         return values @ values / 2 - fit
 
@@ -130,63 +167,64 @@ def _even_cut(log_odds: NDArray, labels: NDArray) -> float:
     return float(expit(cut).clip(*THRESHOLDS))
 
 
-# A threshold keeps this far from the probability at which it was set, and from 0 and 1.
-_MARGIN = 1e-9
-
-
 def threshold_for(
     aim: OperatingPoint, probabilities: NDArray, is_positive: NDArray[np.bool_]
 ) -> tuple[float | None, int]:
-    """The threshold at which new cases like these meet the aim on average, and how many set it."""
+    """The threshold at which new cases like these meet the aim on average, and how many set it.
+
+    It is None if no case is of the class that the aim is about.
+    """
     if aim.measure == "threshold":
         return aim.value, 0
-    side = -1 if aim.measure == "sensitivity" else 1
-    if not len(counted := probabilities[is_positive == (side < 0)]):
+    is_for_sensitivity = aim.measure == "sensitivity"
+    counted = probabilities[is_positive] if is_for_sensitivity else probabilities[~is_positive]
+    if not len(counted):
         return None, 0
-    limit = side * (conformal_limit(side * counted, aim.value) + _MARGIN)
+    if is_for_sensitivity:
+        limit = -conformal_limit(-counted, aim.value) - _MARGIN
+    else:
+        limit = conformal_limit(counted, aim.value) + _MARGIN
     return float(np.clip(limit, _MARGIN, 1 - _MARGIN)), len(counted)
 
 
 def at_prevalence(performance: Performance, prevalence: float) -> Performance | None:
-    """What the sensitivity and specificity give by Bayes' rule, with intervals from theirs."""
-    keys, rest = ("sensitivity", "specificity"), 1 - prevalence
-    if not all(key in performance.intervals for key in keys):
+    """The predictive values and tests saved at another prevalence, by Bayes' rule.
+
+    Their intervals follow from those of the sensitivity and the specificity.
+    """
+    known = performance.intervals
+    if "sensitivity" not in known or "specificity" not in known:
         return None
-
-    def share(right: float, wrong: float) -> float:
-        return right / (right + wrong) if right + wrong else math.nan
-
-    rules: dict[str, Callable[[float, float], float]] = {
-        "ppv": lambda found, cleared: share(prevalence * found, rest * (1 - cleared)),
-        "npv": lambda found, cleared: share(rest * cleared, prevalence * (1 - found)),
-        "tests_saved": lambda found, cleared: rest * cleared + prevalence * (1 - found),
-    }
-    found, cleared = (performance.measures[key] or 0 for key in keys)
-    measures: dict[str, float | None] = dict.fromkeys(rules)
+    sensitivity = performance.measures["sensitivity"] or 0
+    specificity = performance.measures["specificity"] or 0
+    at_ends = [_by_bayes(prevalence, end, specificity) for end in known["sensitivity"]]
+    at_ends += [_by_bayes(prevalence, sensitivity, end) for end in known["specificity"]]
+    measures: dict[str, float | None] = {}
     intervals = {}
-    for key, rule in rules.items():
-        if math.isnan(value := rule(found, cleared)):
+    for key, value in _by_bayes(prevalence, sensitivity, specificity).items():
+        if math.isnan(value):
+            measures[key] = None
             continue
-        moved = [rule(end, cleared) for end in performance.intervals["sensitivity"]]
-        moved += [rule(found, end) for end in performance.intervals["specificity"]]
-        below, above = (
-            math.hypot(*(m - value for m in moved if s * m > s * value)) for s in (-1, 1)
-        )
-        measures[key], intervals[key] = value, (max(value - below, 0), min(value + above, 1))
+        shifts = [at_end[key] - value for at_end in at_ends]
+        below = math.hypot(*(shift for shift in shifts if shift < 0))
+        above = math.hypot(*(shift for shift in shifts if shift > 0))
+        measures[key] = value
+        intervals[key] = (max(value - below, 0), min(value + above, 1))
     return Performance(
         n=performance.n, measures=measures, intervals=intervals, prevalence={"positive": prevalence}
     )
 
 
-# Moving a classifier's calibration to another prevalence, or to a lab whose slides have shifted.
-# A lab chooses how many slides of each class it gives, so their shares say nothing of its
-# prevalence.
-
-# A part of a calibration is changed if chance would show so large a shift less often than this.
-SIGNIFICANCE = 0.01
-# The priors' standard deviations: of a lab's shift in each logit, and in the log temperature.
-# They only keep a fit finite where the classes lie wholly apart.
-OFFSET_SD, TEMPERATURE_SD = 10.0, 0.5
+def _by_bayes(prevalence: float, sensitivity: float, specificity: float) -> dict[str, float]:
+    true_positives = prevalence * sensitivity
+    true_negatives = (1 - prevalence) * specificity
+    positives = true_positives + (1 - prevalence) * (1 - specificity)
+    negatives = true_negatives + prevalence * (1 - sensitivity)
+    return {
+        "ppv": true_positives / positives if positives else math.nan,
+        "npv": true_negatives / negatives if negatives else math.nan,
+        "tests_saved": negatives,
+    }
 
 
 @dataclass(frozen=True)
@@ -200,7 +238,8 @@ class Sample:
     @property
     def weights(self) -> NDArray:
         """A patient's bags of one class are alike, and together count as one."""
-        pairs = np.column_stack([np.unique(self.patients, return_inverse=True)[1], self.labels])
+        _, patient_of = np.unique(self.patients, return_inverse=True)
+        pairs = np.column_stack([patient_of, self.labels])
         _, pair, bags = np.unique(pairs, axis=0, return_inverse=True, return_counts=True)
         return 1 / bags[pair]
 
@@ -211,6 +250,7 @@ class Sample:
 
 
 def prevalence_of(calibration: Calibration) -> NDArray:
+    """The classes' shares for which a calibration's probabilities hold."""
     if PREVALENCE not in calibration.parameters:
         raise InputError(
             "This model is from an earlier patchlight, and does not state how common its classes "
@@ -227,9 +267,10 @@ def with_prevalence(calibration: Calibration, prevalence: NDArray) -> Calibratio
 
 
 def moved_to(calibration: Calibration, prevalence: NDArray) -> Calibration:
-    """By Bayes' rule. Of two classes, the threshold moves too, so that no prediction changes.
+    """The calibration for another prevalence, by Bayes' rule.
 
-    The prediction sets' coverage does not carry over, so there are none.
+    Of two classes, the threshold moves too, so that no prediction changes. The coverage of
+    prediction sets does not carry over, so the result has no sets.
     """
     shift = np.log(prevalence / prevalence_of(calibration))
     threshold = calibration.threshold
@@ -244,13 +285,13 @@ def rescaled(calibration: Calibration, sample: Sample, may_fit_temperature: bool
     """The calibration with the sample's own offsets, or temperature too, if those have shifted."""
     prior = np.log(prevalence_of(calibration))
     prior -= prior.mean()
-    even = calibration.apply(sample.outputs) - prior
-    given = _Scaling.of(even, sample, 1.0, np.zeros(len(prior)))
-    offsets = _Scaling.fit(even, sample, fits_temperature=False)
+    balanced = calibration.apply(sample.outputs) - prior
+    given = _Scaling.of(balanced, sample, 1.0, np.zeros(len(prior)))
+    offsets = _Scaling.fit(balanced, sample, fits_temperature=False)
     best = offsets if offsets.beats(given, sample, len(prior) - 1) else given
     # With no errors, the likeliest temperature would be 0.
     if may_fit_temperature and not offsets.is_always_right:
-        both = _Scaling.fit(even, sample, fits_temperature=True)
+        both = _Scaling.fit(balanced, sample, fits_temperature=True)
         had_no_temperature = bool(calibration.why_not) and best is offsets
         if had_no_temperature or both.beats(offsets, sample, 1):
             best = both
@@ -269,10 +310,12 @@ def sets_fall_short(calibration: Calibration, sample: Sample, coverage: float) -
     """Whether the prediction sets miss the sample's classes more often than chance explains."""
     from scipy.stats import binom
 
-    likely = softmax(calibration.apply(sample.outputs))
-    is_binary = likely.shape[1] == 2
-    predicted = likely[:, 1] >= calibration.threshold if is_binary else likely.argmax(axis=1)
-    is_unlikely = _of_truth(likely, sample) < (calibration.least_probability or 0)
+    probabilities = softmax(calibration.apply(sample.outputs))
+    is_binary = probabilities.shape[1] == 2
+    predicted = (
+        probabilities[:, 1] >= calibration.threshold if is_binary else probabilities.argmax(axis=1)
+    )
+    is_unlikely = _of_label(probabilities, sample) < (calibration.least_probability or 0)
     weights = sample.weights_at(prevalence_of(calibration))
     missed = weights @ (is_unlikely & (predicted != sample.labels))
     # Kish's effective number of patients.
@@ -282,20 +325,20 @@ def sets_fall_short(calibration: Calibration, sample: Sample, coverage: float) -
 
 def with_sets(calibration: Calibration, sample: Sample, coverage: float) -> Calibration:
     """The calibration with conformal sets from the sample, weighted to its own prevalence."""
-    of_truth = _of_truth(softmax(calibration.apply(sample.outputs)), sample)
+    of_label = _of_label(softmax(calibration.apply(sample.outputs)), sample)
     weights = sample.weights_at(prevalence_of(calibration))
     missed = max(1 - coverage * (1 + np.square(weights).sum()), 0)
-    least = np.quantile(of_truth, missed, weights=weights, method="inverted_cdf")
+    least = np.quantile(of_label, missed, weights=weights, method="inverted_cdf")
     return calibration.model_copy(update={"least_probability": float(least)})
 
 
-def _of_truth(by_class: NDArray, sample: Sample) -> NDArray:
+def _of_label(by_class: NDArray, sample: Sample) -> NDArray:
     return by_class[np.arange(len(by_class)), sample.labels]
 
 
 @dataclass(frozen=True)
 class _Scaling:
-    """A temperature and offsets for logits of even classes, and each bag's log likelihood."""
+    """A temperature and offsets for logits of balanced classes, and each bag's log likelihood."""
 
     temperature: float
     offset: NDArray
@@ -303,38 +346,36 @@ class _Scaling:
     is_always_right: bool
 
     @classmethod
-    def of(cls, even: NDArray, sample: Sample, temperature: float, offset: NDArray) -> "_Scaling":
+    def of(
+        cls, balanced: NDArray, sample: Sample, temperature: float, offset: NDArray
+    ) -> "_Scaling":
         from scipy.special import log_softmax
 
         weights = sample.weights
-        logits = even / temperature + offset + np.log(np.bincount(sample.labels, weights))
-        likelihoods = weights * _of_truth(log_softmax(logits, axis=1), sample)
+        logits = balanced / temperature + offset + np.log(np.bincount(sample.labels, weights))
+        likelihoods = weights * _of_label(log_softmax(logits, axis=1), sample)
         is_always_right = bool((logits.argmax(axis=1) == sample.labels).all())
         return cls(temperature, offset, likelihoods, is_always_right)
 
     @classmethod
-    def fit(cls, even: NDArray, sample: Sample, fits_temperature: bool) -> "_Scaling":
-        from scipy.optimize import minimize
+    def fit(cls, balanced: NDArray, sample: Sample, fits_temperature: bool) -> "_Scaling":
+        def loss(log_temperature: float, offsets: NDArray) -> float:
+            scaling = cls.of(balanced, sample, math.exp(log_temperature), offsets)
+            penalty = (log_temperature / TEMPERATURE_SD) ** 2 + np.square(offsets / OFFSET_SD).sum()
+            return penalty / 2 - scaling.likelihoods.sum()
 
-        def scaling(values: NDArray) -> _Scaling:
-            return cls.of(even, sample, math.exp(values[0]), values[1:])
-
-        def loss(values: NDArray) -> float:
-            prior = (values[0] / TEMPERATURE_SD) ** 2 + np.square(values[1:] / OFFSET_SD).sum()
-            return prior / 2 - scaling(values).likelihoods.sum()
-
-        temperatures = tuple(np.log(TEMPERATURES)) if fits_temperature else (0, 0)
-        bounds = [temperatures] + [(None, None)] * even.shape[1]
-        return scaling(minimize(loss, np.zeros(len(bounds)), bounds=bounds).x)
+        temperature, offsets = _minimise_scaling(loss, balanced.shape[1], fits_temperature)
+        return cls.of(balanced, sample, temperature, offsets)
 
     def beats(self, simpler: "_Scaling", sample: Sample, further_parameters: int) -> bool:
-        """By a likelihood-ratio test, in which one wrong label cannot decide.
+        """Whether this fits significantly better than a simpler scaling, by likelihood ratio.
 
-        The patient who speaks most for the change counts only as much as the next one.
+        The patient with the largest gain counts only as much as the next one, so that one wrong
+        label cannot decide.
         """
         from scipy.stats import chi2
 
-        patient = np.unique(sample.patients, return_inverse=True)[1]
-        gains = np.sort(np.bincount(patient, self.likelihoods - simpler.likelihoods))
+        _, patient_of = np.unique(sample.patients, return_inverse=True)
+        gains = np.sort(np.bincount(patient_of, self.likelihoods - simpler.likelihoods))
         gain = gains[:-1].sum() + gains[-2]
         return bool(chi2.sf(2 * gain, further_parameters) < SIGNIFICANCE)

@@ -21,7 +21,7 @@ TASKS: dict[str, type[Task]] = {
 
 
 def read_task(labels: Labels, slides: Collection[str], settings: Settings) -> Task:
-    """The task that the settings name. Options that belong to another are refused."""
+    """The task that the settings name. Options that belong to another task are refused."""
     task = TASKS[settings.task]
     given = [name for name in (*TIME_SETTINGS, "time_unit", "horizon") if getattr(settings, name)]
     if given and task is not Survival:
@@ -39,6 +39,7 @@ def read_task(labels: Labels, slides: Collection[str], settings: Settings) -> Ta
 
 
 def task_of(info: ModelInfo) -> Task:
+    """The task of a saved model."""
     if info.task not in TASKS:
         raise InputError(f"This patchlight has no task '{info.task}'. Upgrade patchlight.")
     return TASKS[info.task].of(info)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,6 @@ from patchlight.errors import InputError
 from patchlight.heatmaps.summary import Summary
 from patchlight.settings import Settings
 from patchlight.stats import classes as class_metrics
-from patchlight.stats.classes import average_precision, binary_auroc
 from patchlight.stats.intervals import Share, Statistic, estimate
 from patchlight.stats.regressions import Fit, linear
 from patchlight.store.metrics import Performance
@@ -24,91 +23,82 @@ from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.tasks.base import Display, HeldOut, Legend, Loss, Methods, Task, Truth
 from patchlight.tasks.calibration import calibrate_classes, softmax, threshold_for
-from patchlight.tasks.scoring import LabelledPredictions, Scoring, mean_of_known
+from patchlight.tasks.measures import CLASS_MEASURES
+from patchlight.tasks.scoring import LabelledPredictions, Scoring
 from patchlight.text import count, listing, percent, same_text
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
+MOST_CLASSES = 100
+# From this uncertainty on, a slide's page names the runner-up too.
+NOTABLE_UNCERTAINTY = 0.5
 
 
-class ClassScoring(Scoring):
-    notable, effect = class_metrics.NOTABLE_AUROC, "Odds ratio"
-    measures: ClassVar[dict[str, str]] = {
-        "auroc": "AUROC",
-        "average_precision": "Average precision",
-        "balanced_accuracy": "Balanced accuracy",
-        "accuracy": "Accuracy",
-        "sensitivity": "Sensitivity",
-        "specificity": "Specificity",
-        "ppv": "Positive predictive value",
-        "npv": "Negative predictive value",
-        "tests_saved": "Tests saved",
-        "calibration_error": "Calibration error",
-        "set_coverage": "Sets that hold the label",
-        "single_class_sets": "Sets of one class",
-    }
-    explanations: ClassVar[dict[str, str]] = {
-        "auroc": "AUROC is the area under the ROC curve: 0.5 is chance, and 1 is perfect.",
-        "ppv": "Predictive values hold only at this cohort's prevalence.",
-        "tests_saved": "Tests saved is the share called negative, whom a pre-screening would not "
-        "send on to a confirming test.",
-        "calibration_error": "Calibration error is the mean gap between a class's stated "
-        "probability and how often it was that class.",
-        "set_coverage": "A set is the classes that cannot be ruled out for a case.",
-    }
+class ClassScoring(Scoring["Classification"]):
+    declared = CLASS_MEASURES
+    notable = class_metrics.NOTABLE_AUROC
+    effect = "Odds ratio"
 
     def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        likely, drawn = softmax(labelled.outputs), self._drawn.values()
+        probabilities = softmax(labelled.outputs)
+        classes = self._ranked_classes.values()
 
         def measure(rows: NDArray) -> dict[str, float]:
-            ranked = [(labelled.targets[rows] == k, likely[rows, k]) for k in drawn]
-            return {
-                "auroc": mean_of_known([binary_auroc(*pair) for pair in ranked]),
-                "average_precision": mean_of_known([average_precision(*pair) for pair in ranked]),
-            }
+            rankings = [(labelled.targets[rows] == k, probabilities[rows, k]) for k in classes]
+            return class_metrics.mean_ranking_measures(rankings)
 
         return measure
 
     def shares(self, labelled: LabelledPredictions) -> dict[str, Share]:
-        labels, calls = labelled.targets, self._called(labelled)
-        is_right, sizes, everyone = labels == calls, np.bincount(labels), np.ones(len(labels))
+        labels = labelled.targets
+        predicted = self._predicted(labelled)
+        is_right = labels == predicted
+        everyone = np.ones(len(labels))
+        sizes = np.bincount(labels)
+        # With a single class, no row has a weight, so that balanced accuracy is not defined.
+        has_several_classes = np.count_nonzero(sizes) > 1
+        balanced = 1 / sizes[labels] if has_several_classes else np.zeros(len(labels))
         shares = {
-            "balanced_accuracy": Share(is_right, (np.count_nonzero(sizes) > 1) / sizes[labels]),
+            "balanced_accuracy": Share(is_right, balanced),
             "accuracy": Share(is_right, everyone),
         }
-        if len(self.task.outputs) == 2:
-            is_true, is_called = (
-                np.isin(side, [*self._drawn.values()]) for side in (labels, calls)
-            )
-            counted = {"sensitivity": is_true, "specificity": ~is_true}
-            counted |= {"ppv": is_called, "npv": ~is_called}
-            shares |= {key: Share(is_right, rows) for key, rows in counted.items()}
-            shares["tests_saved"] = Share(~is_called, everyone)
+        if self.task.has_threshold:
+            is_positive = labels == self.task.positive_index
+            is_predicted_positive = predicted == self.task.positive_index
+            shares["sensitivity"] = Share(is_right, is_positive)
+            shares["specificity"] = Share(is_right, ~is_positive)
+            shares["ppv"] = Share(is_right, is_predicted_positive)
+            shares["npv"] = Share(is_right, ~is_predicted_positive)
+            shares["tests_saved"] = Share(~is_predicted_positive, everyone)
         return shares
 
     def strata(self, targets: NDArray) -> NDArray[np.int64]:
         return targets
 
     def pairs(self, targets: NDArray) -> float:
+        """The number of ordered pairs of rows whose classes differ."""
         return float(len(targets) ** 2 - np.square(np.bincount(targets)).sum())
 
     def performance(self, labelled: LabelledPredictions) -> Performance:
-        classes, labels, likely = self.task.outputs, labelled.targets, softmax(labelled.outputs)
+        classes = self.task.outputs
+        labels = labelled.targets
+        probabilities = softmax(labelled.outputs)
         performance = self.estimates(labelled)
-        performance.measures["calibration_error"] = class_metrics.calibration_error(labels, likely)
-        if all(sets := [prediction.prediction_set for prediction in labelled.predictions]):
-            performance.measures.update(
-                set_coverage=float(
-                    np.mean([classes[k] in held for k, held in zip(labels, sets, strict=True)])
-                ),
-                single_class_sets=float(np.mean([len(held) == 1 for held in sets])),
-            )
+        measures = performance.measures
+        measures["calibration_error"] = class_metrics.calibration_error(labels, probabilities)
+        sets = [prediction.prediction_set for prediction in labelled.predictions]
+        if all(sets):
+            is_covered = [classes[k] in members for k, members in zip(labels, sets, strict=True)]
+            measures["set_coverage"] = float(np.mean(is_covered))
+            measures["single_class_sets"] = float(np.mean([len(members) == 1 for members in sets]))
         shares = np.bincount(labels, minlength=len(classes)) / len(labels)
         return performance.having(
             prevalence=dict(zip(classes, shares.tolist(), strict=True)),
-            mean_probability=dict(zip(classes, likely.mean(axis=0).tolist(), strict=True)),
-            confusion=class_metrics.confusion(classes, labels, self._called(labelled)),
-            curves=class_metrics.class_curves(self._drawn, labels, likely, labelled.patients),
+            mean_probability=dict(zip(classes, probabilities.mean(axis=0).tolist(), strict=True)),
+            confusion=class_metrics.confusion(classes, labels, self._predicted(labelled)),
+            curves=class_metrics.class_curves(
+                self._ranked_classes, labels, probabilities, labelled.patients
+            ),
         )
 
     @staticmethod
@@ -124,36 +114,36 @@ class ClassScoring(Scoring):
         return np.log(counts / counts.sum())
 
     def contrasts(self, labelled: LabelledPredictions) -> dict[str, tuple[NDArray, NDArray]]:
-        likely = softmax(labelled.outputs).clip(1e-12, 1 - 1e-12)
-        odds = np.log(likely / (1 - likely))
+        probabilities = softmax(labelled.outputs).clip(1e-12, 1 - 1e-12)
+        log_odds = np.log(probabilities / (1 - probabilities))
         return {
-            name: (1.0 * (labelled.targets == k), odds[:, k]) for name, k in self._drawn.items()
+            name: ((labelled.targets == k).astype(float), log_odds[:, k])
+            for name, k in self._ranked_classes.items()
         }
 
     def regress(self, rows: LabelledPredictions, columns: NDArray) -> Fit:
         return linear(rows.targets, columns, rows.patients, is_logistic=True)
 
     @property
-    def _drawn(self) -> dict[str, int]:
-        """The classes that are each cases against the rest, with their numbers."""
+    def _ranked_classes(self) -> dict[str, int]:
+        """The classes that are each ranked against the rest, with their numbers."""
         classes = self.task.outputs
-        drawn = [self.task.positive or classes[1]] if len(classes) == 2 else classes
-        return {name: classes.index(name) for name in drawn}
+        if len(classes) == 2:
+            return {classes[self.task.positive_index]: self.task.positive_index}
+        return {name: k for k, name in enumerate(classes)}
 
-    def _called(self, labelled: LabelledPredictions) -> NDArray:
+    def _predicted(self, labelled: LabelledPredictions) -> NDArray:
         return self.task.targets([prediction.prediction for prediction in labelled.predictions])
-
-
-MOST_CLASSES = 100
-UNDECIDED_DOUBT = 0.5
 
 
 class ClassDisplay(Display):
     uncalibrated = "Read its probabilities as a ranking; it gives no prediction sets."
 
     def title(self) -> str:
-        classes, target = ", ".join(self.task.outputs), self.task.target
-        return classes if same_text(target or "label") == "label" else f"{target} ({classes})"
+        classes = ", ".join(self.task.outputs)
+        if same_text(self.task.target or "label") == "label":
+            return classes
+        return f"{self.task.target} ({classes})"
 
     def choices(self) -> str:
         if self.task.background:
@@ -167,43 +157,49 @@ class ClassDisplay(Display):
         )
 
     def cells(self, prediction: BagPrediction) -> dict[str, object]:
-        logits = zip(self.task.outputs, prediction.logits, strict=True)
-        return {
-            "prediction": prediction.prediction,
-            **{f"p_{name}": p for name, p in self._probabilities(prediction).items()},
-            **{f"logit_{name}": logit for name, logit in logits},
-            **({"threshold": prediction.threshold} if len(self.task.outputs) == 2 else {}),
-            "prediction_set": prediction.set_text,
-        }
+        cells: dict[str, object] = {"prediction": prediction.prediction}
+        for name, probability in self._probabilities(prediction).items():
+            cells[f"p_{name}"] = probability
+        for name, logit in zip(self.task.outputs, prediction.logits, strict=True):
+            cells[f"logit_{name}"] = logit
+        if self.task.has_threshold:
+            cells["threshold"] = prediction.threshold
+        cells["prediction_set"] = prediction.set_text
+        return cells
 
     def listed(self, prediction: BagPrediction) -> tuple[str, float]:
         probability = self._probabilities(prediction)[self.task.positive or prediction.prediction]
         return f"Probability of {self.task.positive or 'the prediction'}", probability
 
     def error(self, prediction: BagPrediction, label: str) -> float | None:
-        return (
-            None if label == prediction.prediction else 1 - self._probabilities(prediction)[label]
-        )
+        if label == prediction.prediction:
+            return None
+        return 1 - self._probabilities(prediction)[label]
 
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
-        likely = self._probabilities(prediction)
-        ranked = sorted(likely, key=lambda name: (name != prediction.prediction, -likely[name]))
-        facts = {"Probability": ", ".join(f"{name} {percent(likely[name])}" for name in ranked[:3])}
+        probabilities = self._probabilities(prediction)
+        likeliest_first = sorted(probabilities, key=lambda name: -probabilities[name])
+        others = [name for name in likeliest_first if name != prediction.prediction]
+        shown = [prediction.prediction, *others[:2]]
+        chances = [f"{name} {percent(probabilities[name])}" for name in shown]
+        facts = {"Probability": ", ".join(chances)}
         if prediction.threshold not in (None, 0.5):
             least = percent(prediction.threshold or 0)
-            facts["Rule"] = f"It calls {self.task.outputs[1]} from {least}."
-        rivals = [name for name in ranked[1:] if name in (prediction.prediction_set or ())]
-        if not rivals and self.doubt(prediction) > UNDECIDED_DOUBT:
-            rivals = ranked[1:2]
-        likely.pop(self.task.background or "", None)
-        drawn = self.task.positive or max(likely, key=likely.__getitem__)
+            facts["Rule"] = f"It predicts {self.task.outputs[1]} from {least}."
+        rivals = [name for name in others if name in (prediction.prediction_set or ())]
+        if not rivals and self.doubt(prediction) > NOTABLE_UNCERTAINTY:
+            rivals = others[:1]
+        drawn = self.task.positive
+        if not drawn:
+            drawn = next(name for name in likeliest_first if name != self.task.background)
         return Legend(drawn, Summary(prediction.prediction, facts), rivals=tuple(rivals))
 
     def doubt(self, prediction: BagPrediction) -> float:
-        """The odds of the runner-up against the call, at the model's own threshold."""
-        logits, threshold = np.array(prediction.logits), prediction.threshold or 0.5
+        """The odds of the runner-up against the prediction, at the model's own threshold."""
+        logits = np.array(prediction.logits)
+        threshold = prediction.threshold or 0.5
         logits[-1] -= math.log(threshold / (1 - threshold))
         second, first = np.sort(logits)[-2:]
         return math.exp(second - first)
@@ -239,11 +235,15 @@ class ClassDisplay(Display):
         return dict(zip(self.task.outputs, softmax(prediction.logits).tolist(), strict=True))
 
 
-class Classification(Task):
-    """The outputs are the classes' logits. Of two classes, the positive one was trained last."""
+class Classification(Task[str]):
+    """A label is the name of a class, and the outputs are the classes' logits.
+
+    Of two classes, the one that was positive in training comes last.
+    """
 
     name = "classification"
-    display_type, scoring_type = ClassDisplay, ClassScoring
+    display_type = ClassDisplay
+    scoring_type = ClassScoring
     fold_temperature_sd = math.inf
 
     @classmethod
@@ -257,7 +257,7 @@ class Classification(Task):
                 f"'{labels.target}' ({listing(sizes) or 'none has a label'}). Training needs 2 to "
                 f"{MOST_CLASSES}: check the table, or name another column with --target."
             )
-        labels.read(slides, _with_doubtful_classes(column))
+        labels.read(slides, _with_suspect_classes(column))
         classes = sorted(sizes)
         positive = find_class(settings.positive, classes) if settings.positive else None
         background = choose_background(settings.background, classes, labels.target)
@@ -267,24 +267,32 @@ class Classification(Task):
         return cls(labels.target, tuple(classes), positive, background)
 
     def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
-        column, known = (
-            labels.column(str(labels.target), slides),
-            {same_text(c): c for c in self.outputs},
-        )
-        meanings = {v: known[same_text(v)] for v in column.values if same_text(v) in known}
+        column = labels.column(str(labels.target), slides)
+        known = {same_text(name): name for name in self.outputs}
+        meanings = {}
+        misspelt = {}
+        for value in column.values:
+            if same_text(value) in known:
+                meanings[value] = known[same_text(value)]
+            elif similar := spelt_alike(value, self.outputs):
+                misspelt[value] = similar
         expected = f"the model's classes ({listing(self.outputs, 20)})"
-        alike = {v: spelt_alike(v, self.outputs) for v in column.values if v not in meanings}
         reading = Reading(column, meanings, expected, self._role).questioning(
-            f"has what looks like another spelling of one of {expected}:",
-            {value: name for value, name in alike.items() if name},
+            f"has what looks like another spelling of one of {expected}:", misspelt
         )
         readings = labels.read(slides, reading)
-        return Truth.of(labels, reading.of_slide, readings)
+        return self._truth_of(labels, reading.of_slide, readings)
+
+    def format_label(self, label: str) -> str:
+        return label
+
+    def parse_label(self, text: str) -> str:
+        return text
 
     def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
-        return Cohort(rows, self.outputs, {slide: str(row.label) for slide, row in rows.items()})
+        return Cohort(rows, self.outputs, self.labels_of(rows))
 
-    def targets(self, labels: Sequence[str]) -> NDArray:
+    def encode(self, labels: Sequence[str]) -> NDArray:
         return np.array([self.outputs.index(label) for label in labels], np.int64)
 
     def objective(self, trained: NDArray | None) -> "Objective":
@@ -300,57 +308,88 @@ class Classification(Task):
     def has_threshold(self) -> bool:
         return len(self.outputs) == 2
 
+    @property
+    def positive_index(self) -> int:
+        """The number of the positive class, of two."""
+        return self.outputs.index(self.positive) if self.positive else 1
+
     def aimed(self, calibration: Calibration, held_out: HeldOut) -> Calibration:
         if self.aim is None:
             return calibration
-        k = self.outputs.index(self.positive or self.outputs[1])
-        likely = softmax(calibration.apply(held_out.outputs))[:, k]
-        threshold, set_on = threshold_for(self.aim, likely, held_out.targets == k)
-        fitted = {} if threshold is None else {"threshold": threshold if k else 1 - threshold}
-        return calibration.model_copy(update=fitted | {"threshold_set_on": set_on})
+        positive = self.positive_index
+        probabilities = softmax(calibration.apply(held_out.outputs))[:, positive]
+        threshold, set_on = threshold_for(self.aim, probabilities, held_out.targets == positive)
+        fitted: dict[str, object] = {"threshold_set_on": set_on}
+        if threshold is not None:
+            # A stored threshold always applies to the probability of the last class.
+            fitted["threshold"] = threshold if positive == 1 else 1 - threshold
+        return calibration.model_copy(update=fitted)
 
     def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
+        """Cross-entropy in which every class has the same total weight."""
         from scipy.special import log_softmax
 
         sizes = np.bincount(targets)
-        weights = (len(targets) / max(len(set(targets)), 1) / sizes[targets])[:, None]
+        even_size = len(targets) / max(len(set(targets)), 1)
+        weights = (even_size / sizes[targets])[:, None]
         wanted = weights * np.eye(len(self.outputs))[targets]
-        return lambda logits: (
-            -np.sum(wanted * log_softmax(logits, axis=1)),
-            weights * softmax(logits) - wanted,
-        )
+
+        def of_logits(logits: NDArray) -> tuple[float, NDArray]:
+            value = -np.sum(wanted * log_softmax(logits, axis=1))
+            gradient = weights * softmax(logits) - wanted
+            return value, gradient
+
+        return of_logits
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
         logits = calibration.apply(outputs)
-        likely, is_binary = softmax(logits), len(self.outputs) == 2
-        chosen = int(likely[1] >= calibration.threshold if is_binary else likely.argmax())
-        in_set = None
-        if (least := calibration.least_probability) is not None:
-            in_set = tuple(
-                c for i, c in enumerate(self.outputs) if likely[i] >= least or i == chosen
-            )
+        probabilities = softmax(logits)
+        if self.has_threshold:
+            chosen = 1 if probabilities[1] >= calibration.threshold else 0
+        else:
+            chosen = int(probabilities.argmax())
+        prediction_set = None
+        if calibration.least_probability is not None:
+            is_member = probabilities >= calibration.least_probability
+            is_member[chosen] = True
+            prediction_set = tuple(self.outputs[k] for k in np.flatnonzero(is_member))
         return BagPrediction(
             logits=tuple(logits.tolist()),
             prediction=self.outputs[chosen],
-            threshold=calibration.threshold if is_binary else None,
-            prediction_set=in_set,
+            threshold=calibration.threshold if self.has_threshold else None,
+            prediction_set=prediction_set,
         )
 
     def _role(self, name: str) -> str:
-        roles = [f"class '{name}'", *["the positive one"] * (name == self.positive)]
-        return ", ".join(roles + ["the background, with no lesion"] * (name == self.background))
+        """What a class is taken for, in the summary of the label table."""
+        roles = [f"class '{name}'"]
+        if name == self.positive:
+            roles.append("the positive one")
+        if name == self.background:
+            roles.append("the background, with no lesion")
+        return ", ".join(roles)
 
 
 def _positive(column: Column, background: str | None) -> str:
-    """Of two classes: the one that is no background, the higher, the positive, or the rarer."""
-    sizes, sides = column.values, vocabulary.markers(column.values, column.name)
-    if len(ranks := vocabulary.ranks(sizes)) < 2:
+    """Which of two classes is the positive one, if the user has not said."""
+    sizes = column.values
+    markers = vocabulary.markers(column.values, column.name)
+    ranks = vocabulary.ranks(sizes)
+    if len(ranks) < 2:
         ranks = dict.fromkeys(sizes, (0, ""))
-    return max(sizes, key=lambda c: (c != background, ranks[c], sides.get(c, 0.5), -sizes[c], c))
+
+    def preference(name: str) -> tuple:
+        # Each criterion decides only if the earlier ones are tied.
+        is_not_background = name != background
+        reads_as_positive = markers.get(name, 0.5)
+        rarity = -sizes[name]
+        return is_not_background, ranks[name], reads_as_positive, rarity, name
+
+    return max(sizes, key=preference)
 
 
-def _with_doubtful_classes(column: Column) -> Reading[str]:
-    """The column's classes, of which those are in question that may be no class of their own."""
+def _with_suspect_classes(column: Column) -> Reading[str]:
+    """The column's classes, with each value questioned that may not be a class of its own."""
     undecided = [value for value in column.values if vocabulary.is_undecided(value)]
     if any("+" in value for value in column.values):
         undecided = [value for value in undecided if value != "-"]

@@ -1,11 +1,12 @@
 """Several biomarkers from one model: each slide has, lacks or is untested for each target."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from itertools import accumulate, chain
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,40 +19,60 @@ from patchlight.cohort.tables import key
 from patchlight.errors import InputError
 from patchlight.heatmaps.summary import Scale, Summary
 from patchlight.settings import Settings
-from patchlight.stats.classes import NOTABLE_AUROC, average_precision, binary_auroc
+from patchlight.stats.classes import NOTABLE_AUROC, mean_ranking_measures
 from patchlight.stats.intervals import Statistic, estimate
+from patchlight.stats.regressions import Fit
 from patchlight.store.metrics import Performance
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.tasks.base import Display, HeldOut, Legend, Loss, Methods, Task, Truth
 from patchlight.tasks.calibration import softmax, threshold_for
 from patchlight.tasks.classification import Classification, ClassScoring
-from patchlight.tasks.scoring import LabelledPredictions, Part, Scoring, mean_of_known
+from patchlight.tasks.measures import MULTILABEL_MEASURES
+from patchlight.tasks.scoring import LabelledPredictions, Scoring, TargetRows
 from patchlight.text import count, listing, percent
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
 
 MOST_TARGETS = 100
-_VALUES = {"-": 0.0, "+": 1.0, "?": math.nan}
-# Each target is a classification of its own, whose two logits are 0 and the target's output.
-_ONE = Classification(None, ("negative", "positive"), "positive")
+# A stored label has one of these signs after each target's name, as in "ER+, PR-, HER2?".
+_SIGNS = {True: "+", False: "-", None: "?"}
+_STATUS_OF_SIGN = {sign: status for status, sign in _SIGNS.items()}
+# Each target is a classification of its own, whose two logits differ by the target's output.
+_BINARY = Classification(None, ("negative", "positive"), "positive")
+
+Markers = dict[str, bool | None]
+"""A label or a prediction: whether each target is positive, or None if it was not tested."""
+
+
+class _Tested(NamedTuple):
+    """The rows that were tested for one target, and its value in them: 0 or 1."""
+
+    rows: NDArray[np.bool_]
+    values: NDArray[np.int64]
 
 
 class MultilabelDisplay(Display):
     uncalibrated = "Read those probabilities as a ranking."
 
+    task: "Multilabel"
+
     def cells(self, prediction: BagPrediction) -> dict[str, object]:
         cells: dict[str, object] = {}
-        words = self._words(prediction.prediction)
-        for (name, word), logit in zip(words.items(), prediction.logits, strict=True):
-            probability = float(_probabilities(logit))
-            cells |= {f"prediction_{name}": word, f"p_{name}": probability, f"logit_{name}": logit}
-        thresholds = zip(self.task.outputs, prediction.values, strict=False)
-        return cells | {f"threshold_{name}": threshold for name, threshold in thresholds}
+        words = self._words(self.task.predicted(prediction))
+        for name, logit in zip(self.task.outputs, prediction.logits, strict=True):
+            cells[f"prediction_{name}"] = words[name]
+            cells[f"p_{name}"] = float(_probabilities(logit))
+            cells[f"logit_{name}"] = logit
+        for name, threshold in zip(self.task.outputs, prediction.values, strict=False):
+            cells[f"threshold_{name}"] = threshold
+        return cells
 
     def label_cells(self, label: str | None) -> dict[str, object]:
-        words = dict.fromkeys(self.task.outputs) if label is None else self._words(label)
+        if label is None:
+            return {f"label_{name}": None for name in self.task.outputs}
+        words = self._words(self.task.parse_label(label))
         return {f"label_{name}": word for name, word in words.items()}
 
     def listed(self, prediction: BagPrediction) -> tuple[str, float]:
@@ -59,33 +80,41 @@ class MultilabelDisplay(Display):
         return f"Probability of {self.task.positive}", float(_probabilities(logit))
 
     def error(self, prediction: BagPrediction, label: str) -> float | None:
-        true, called = self.task.targets([label, prediction.prediction])
-        misses = np.abs(true - _probabilities(prediction.logits))[np.abs(true - called) == 1]
-        return float(misses.max()) if len(misses) else None
+        """The largest miss in probability among the wrongly predicted targets."""
+        true = self.task.parse_label(label)
+        predicted = self.task.predicted(prediction)
+        probabilities = _probabilities(prediction.logits).tolist()
+        misses = []
+        for name, probability in zip(self.task.outputs, probabilities, strict=True):
+            if true[name] is not None and true[name] != predicted[name]:
+                misses.append(1 - probability if true[name] else probability)
+        return max(misses, default=None)
 
     def positives(self, prediction: BagPrediction) -> dict[str, bool]:
-        calls = zip(self.task.outputs, self.task.targets([prediction.prediction])[0], strict=True)
-        return {f"{name}+": bool(call) for name, call in calls}
+        predicted = self.task.predicted(prediction)
+        return {f"{name}+": bool(status) for name, status in predicted.items()}
 
     def thresholds(self, calibration: Calibration) -> dict[str, float]:
         fitted = calibration.parameters.get("thresholds", [0.5] * len(self.task.outputs))
         return dict(zip(self.task.outputs, fitted, strict=True))
 
     def doubt(self, prediction: BagPrediction) -> float:
-        """Of the target that is nearest to its threshold. Version 2 stored none."""
+        """The uncertainty of the target that is nearest to its threshold."""
+        # Predictions of format version 2 stored no thresholds.
         thresholds = np.array(prediction.values or 0.5)
-        return math.exp(-np.abs(prediction.logits - np.log(thresholds / (1 - thresholds))).min())
+        distances = np.abs(prediction.logits - np.log(thresholds / (1 - thresholds)))
+        return math.exp(-distances.min())
 
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
-        calls = self.task.targets([prediction.prediction])[0]
+        statuses = self.task.predicted(prediction).values()
         texts = [
-            f"{_ONE.outputs[int(call)]} (chance of positive: {percent(p)})"
-            for call, p in zip(calls, _probabilities(prediction.logits), strict=True)
+            f"{_status_word(status)} (chance of positive: {percent(probability)})"
+            for status, probability in zip(statuses, _probabilities(prediction.logits), strict=True)
         ]
         facts = {f"{name}:": text for name, text in zip(self.task.outputs, texts, strict=True)}
-        scale = Scale(texts, _ONE.outputs, calibration.offset)
+        scale = Scale(texts, _BINARY.outputs, calibration.offset)
         return Legend(str(self.task.positive), Summary(prediction.prediction, facts), scale)
 
     def methods(self, info: ModelInfo) -> Methods:
@@ -98,65 +127,63 @@ class MultilabelDisplay(Display):
             "target",
         )
 
-    def _words(self, label: str) -> dict[str, str | None]:
-        """Each target's value as the training table wrote it."""
-        values = zip(self.task.outputs, self.task.targets([label])[0], strict=True)
-        return {
-            name: None if math.isnan(value) else self.task.details[f"words of {name}"][int(value)]
-            for name, value in values
-        }
+    def _words(self, markers: Markers) -> dict[str, str | None]:
+        """Each target's status as the training table wrote it."""
+        words: dict[str, str | None] = dict.fromkeys(markers)
+        for name, status in markers.items():
+            if status is not None:
+                negative, positive = self.task.details[f"words of {name}"]
+                words[name] = positive if status else negative
+        return words
 
 
-class MultilabelScoring(Scoring):
-    notable, effect = NOTABLE_AUROC, ClassScoring.effect
-    measures: ClassVar[dict[str, str]] = {
-        "auroc": "Mean AUROC",
-        "average_precision": "Mean average precision",
-    }
-    explanations: ClassVar[dict[str, str]] = {
-        "auroc": "Means are over the targets, each on those who were tested for it. An AUROC "
-        "of 0.5 is chance."
-    }
+class MultilabelScoring(Scoring["Multilabel"]):
+    declared = MULTILABEL_MEASURES
+    notable = NOTABLE_AUROC
+    effect = ClassScoring.effect
 
     def statistic(self, labelled: LabelledPredictions) -> Statistic:
         outputs = labelled.outputs
 
         def measure(rows: NDArray) -> dict[str, float]:
-            each = zip(_known(labelled.targets[rows]), outputs[rows].T, strict=True)
-            ranked = [(values == 1, logits[is_known]) for (is_known, values), logits in each]
-            return {
-                "auroc": mean_of_known([binary_auroc(*pair) for pair in ranked]),
-                "average_precision": mean_of_known([average_precision(*pair) for pair in ranked]),
-            }
+            logits = outputs[rows]
+            rankings = [
+                (tested.values == 1, logits[tested.rows, k])
+                for k, tested in enumerate(_tested(labelled.targets[rows]))
+            ]
+            return mean_ranking_measures(rankings)
 
         return measure
 
     def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        """By the rarest target that a patient has, whose few positives limit a mean."""
-        order = np.argsort(_shares(targets))
-        return np.column_stack([targets[:, order] == 1, np.ones(len(targets), bool)]).argmax(axis=1)
+        """By the rarest target for which a row is positive, since few positives limit a mean."""
+        rarest_first = np.argsort(_positive_shares(targets))
+        is_positive = targets[:, rarest_first] == 1
+        return np.where(is_positive.any(axis=1), is_positive.argmax(axis=1), len(rarest_first))
 
-    def by_target(self, labelled: LabelledPredictions) -> dict[str, Part]:
-        calls = self.task.targets([p.prediction for p in labelled.predictions])
-        parts: dict[str, Part] = {}
-        for k, (rows, values) in enumerate(_known(labelled.targets)):
-            predictions = (
-                BagPrediction(logits=tuple(logits), prediction=_ONE.outputs[int(call)])
-                for logits, call in zip(
-                    _two(labelled.outputs[rows, k]), calls[rows, k], strict=True
-                )
+    def by_target(self, labelled: LabelledPredictions) -> dict[str, TargetRows]:
+        predicted = self.task.encode([self.task.predicted(p) for p in labelled.predictions])
+        parts = {}
+        for k, tested in enumerate(_tested(labelled.targets)):
+            if not tested.rows.any():
+                continue
+            logits = _two_logits(labelled.outputs[tested.rows, k])
+            predictions = [
+                BagPrediction(logits=tuple(pair), prediction=_status_word(value == 1))
+                for pair, value in zip(logits, predicted[tested.rows, k], strict=True)
+            ]
+            rows = replace(
+                labelled.select(tested.rows),
+                targets=tested.values,
+                predictions=np.fromiter(predictions, object),
             )
-            of_target = replace(
-                labelled.select(rows), targets=values, predictions=np.fromiter(predictions, object)
-            )
-            parts |= {self.task.outputs[k]: (_ONE.scoring, of_target)} if len(values) else {}
+            parts[self.task.outputs[k]] = TargetRows(_BINARY.scoring, rows)
         return parts
 
     def performance(self, labelled: LabelledPredictions) -> Performance:
-        parts = self.by_target(labelled).items()
-        return self.estimates(labelled).having(
-            targets={name: scoring.performance(rows) for name, (scoring, rows) in parts}
-        )
+        parts = self.by_target(labelled)
+        targets = {name: part.scoring.performance(part.rows) for name, part in parts.items()}
+        return self.estimates(labelled).having(targets=targets)
 
     @staticmethod
     def headline(performance: Performance) -> str:
@@ -165,24 +192,26 @@ class MultilabelScoring(Scoring):
         return f"mean AUROC {estimate(performance, 'auroc', '95% interval ')}; {each}"
 
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
-        return np.log(_shares(targets) / (1 - _shares(targets)))
+        shares = _positive_shares(targets)
+        return np.log(shares / (1 - shares))
 
     def contrasts(self, labelled: LabelledPredictions) -> dict[str, tuple[NDArray, NDArray]]:
         pairs = zip(labelled.targets.T, labelled.outputs.T, strict=True)
         return dict(zip(self.task.outputs, pairs, strict=True))
 
-    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Any:
-        return _ONE.scoring.regress(rows, columns)
+    def regress(self, rows: LabelledPredictions, columns: NDArray) -> Fit:
+        return _BINARY.scoring.regress(rows, columns)
 
 
-class Multilabel(Task):
-    """The outputs are the targets' log-odds. A label reads "ER+, PR-, HER2?".
+class Multilabel(Task[Markers]):
+    """The outputs are the targets' log-odds.
 
-    A prediction's `values` are the targets' thresholds.
+    A prediction's `values` are the targets' thresholds, and its text has the form of a label's.
     """
 
     name = "multilabel"
-    display_type, scoring_type = MultilabelDisplay, MultilabelScoring
+    display_type = MultilabelDisplay
+    scoring_type = MultilabelScoring
 
     @classmethod
     def read(cls, labels: Labels, slides: Collection[str], settings: Settings) -> Self:
@@ -206,59 +235,92 @@ class Multilabel(Task):
         readings = {
             key(name): _read_marker(labels.column(name, slides)) for name in labels.columns.targets
         }
-        if unknown := [n for n in labels.columns.targets if key(n) not in map(key, self.outputs)]:
+        known = {key(name) for name in self.outputs}
+        unknown = [name for name in labels.columns.targets if key(name) not in known]
+        if unknown:
             raise InputError(
                 f"The model's targets are {listing(self.outputs, 20)}, and not {listing(unknown)}. "
                 "Check --target, or call the table's columns as the model does."
             )
-        read, signs = labels.read(slides, *readings.values()), {None: "?", False: "-", True: "+"}
-        values = {
-            name: readings[key(name)].of_slide if key(name) in readings else {}
-            for name in self.outputs
-        }
-        texts = {
-            slide: ", ".join(name + signs[values[name].get(slide)] for name in self.outputs)
-            for slide in labels.labelled(slides)
-        }
-        return Truth.of(labels, texts, read)
+        columns_read = labels.read(slides, *readings.values())
+        markers: dict[str, Markers] = {slide: {} for slide in labels.labelled(slides)}
+        for name in self.outputs:
+            status_of = readings[key(name)].of_slide if key(name) in readings else {}
+            for slide, label in markers.items():
+                label[name] = status_of.get(slide)
+        return self._truth_of(labels, markers, columns_read)
+
+    def format_label(self, label: Markers) -> str:
+        return ", ".join(name + _SIGNS[label[name]] for name in self.outputs)
+
+    def parse_label(self, text: str) -> Markers:
+        # A target's name may itself hold commas and signs, so the names are matched literally.
+        pattern = ", ".join(f"{re.escape(name)}([-+?])" for name in self.outputs)
+        match = re.fullmatch(pattern, text)
+        if match is None:
+            raise InputError(
+                f"The stored label '{text}' does not fit the targets {listing(self.outputs, 20)}. "
+                "Run the command that made this result again."
+            )
+        signs = zip(self.outputs, match.groups(), strict=True)
+        return {name: _STATUS_OF_SIGN[sign] for name, sign in signs}
+
+    def predicted(self, prediction: BagPrediction) -> Markers:
+        """The statuses of a stored prediction."""
+        return self.parse_label(prediction.prediction)
 
     def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
-        """Each slide is in the stratum of its rarest value, which folds most need to share."""
-        values = {
-            slide: [name + sign for name, sign in self._signs(str(row.label)) if sign != "?"]
-            for slide, row in rows.items()
-        }
-        sizes = Counter(chain.from_iterable(values.values()))
-        order = sorted(sizes, key=lambda value: (sizes[value], value))
-        rarest = {slide: min(values[slide], key=order.index) for slide in rows}
-        return pooled_strata(rows, rarest, order, folds)
+        """Each slide is in the stratum of its rarest status, which folds most need to share."""
+        statuses = {}
+        for slide, label in self.labels_of(rows).items():
+            statuses[slide] = [
+                name + _SIGNS[status] for name, status in label.items() if status is not None
+            ]
+        sizes = Counter(chain.from_iterable(statuses.values()))
+        rarest_first = sorted(sizes, key=lambda status: (sizes[status], status))
+        stratum_of = {slide: min(statuses[slide], key=rarest_first.index) for slide in rows}
+        return pooled_strata(rows, stratum_of, rarest_first, folds)
 
-    def targets(self, labels: Sequence[str]) -> NDArray:
-        values = [[_VALUES[sign] for _, sign in self._signs(label)] for label in labels]
-        return np.array(values).reshape(-1, len(self.outputs))
+    def encode(self, labels: Sequence[Markers]) -> NDArray:
+        """A column for each target: 1 for positive, 0 for negative, and NaN for not tested."""
+        rows = []
+        for label in labels:
+            rows.append([math.nan if label[name] is None else label[name] for name in self.outputs])
+        return np.array(rows, np.float64).reshape(-1, len(self.outputs))
 
     def objective(self, trained: NDArray | None) -> "Objective":
         from patchlight.models.objective import BinaryCrossEntropy
 
         return BinaryCrossEntropy(
-            np.full(len(self.outputs), 0.5) if trained is None else _shares(trained)
+            np.full(len(self.outputs), 0.5) if trained is None else _positive_shares(trained)
         )
 
     def calibrate(self, held_out: HeldOut, trained: NDArray, coverage: float) -> Calibration:
-        each = []
-        for k, (rows, values) in enumerate(_known(held_out.targets)):
-            logits, patients = _two(held_out.outputs[rows, k]), min(held_out.patients, len(values))
+        """Each target is calibrated as a classification of its own."""
+        in_training = _tested(trained)
+        fits = []
+        for k, tested in enumerate(_tested(held_out.targets)):
             of_target = HeldOut(
-                logits, values, patients, held_out.doubt, offset_sd=held_out.offset_sd
+                outputs=_two_logits(held_out.outputs[tested.rows, k]),
+                targets=tested.values,
+                patients=min(held_out.patients, len(tested.values)),
+                temperature_sd=held_out.temperature_sd,
+                offset_sd=held_out.offset_sd,
             )
-            each.append(_ONE.calibrate(of_target, _known(trained)[k][1], 0.9))
-        skipped = {n: fit.why_not for n, fit in zip(self.outputs, each, strict=True) if fit.why_not}
+            fits.append(_BINARY.calibrate(of_target, in_training[k].values, coverage=0.9))
+        reasons = {
+            name: fit.why_not for name, fit in zip(self.outputs, fits, strict=True) if fit.why_not
+        }
+        why_not = ""
+        if reasons:
+            first_reason = next(iter(reasons.values()))
+            why_not = f"for {listing(reasons)}, {first_reason}"
         calibration = Calibration(
-            temperature=tuple(float(np.mean(fit.temperature)) for fit in each),
-            offset=tuple(fit.offset[1] - fit.offset[0] for fit in each),
-            parameters={"thresholds": tuple(fit.threshold for fit in each)},
-            why_not="".join(f"for {listing(skipped)}, {why}" for why in list(skipped.values())[:1]),
-            is_at_limit=any(fit.is_at_limit for fit in each),
+            temperature=tuple(float(np.mean(fit.temperature)) for fit in fits),
+            offset=tuple(fit.offset[1] - fit.offset[0] for fit in fits),
+            parameters={"thresholds": tuple(fit.threshold for fit in fits)},
+            why_not=why_not,
+            is_at_limit=any(fit.is_at_limit for fit in fits),
         )
         return self.aimed(calibration, held_out)
 
@@ -269,77 +331,93 @@ class Multilabel(Task):
     def aimed(self, calibration: Calibration, held_out: HeldOut) -> Calibration:
         if self.aim is None:
             return calibration
-        likely = _probabilities(calibration.apply(held_out.outputs))
-        each = [
-            threshold_for(self.aim, likely[rows, k], values == 1)
-            for k, (rows, values) in enumerate(_known(held_out.targets))
-        ]
-        pairs = zip(each, calibration.parameters["thresholds"], strict=True)
-        parameters = {"thresholds": tuple(new or old for (new, _), old in pairs)}
-        set_on = min(patients for _, patients in each)
-        return calibration.model_copy(update={"parameters": parameters, "threshold_set_on": set_on})
+        probabilities = _probabilities(calibration.apply(held_out.outputs))
+        thresholds = list(calibration.parameters["thresholds"])
+        cases = []
+        for k, tested in enumerate(_tested(held_out.targets)):
+            threshold, set_on = threshold_for(
+                self.aim, probabilities[tested.rows, k], tested.values == 1
+            )
+            if threshold is not None:
+                thresholds[k] = threshold
+            cases.append(set_on)
+        fitted = {"parameters": {"thresholds": tuple(thresholds)}, "threshold_set_on": min(cases)}
+        return calibration.model_copy(update=fitted)
 
     def loss(self, targets: NDArray, trained: NDArray, folds: NDArray | None = None) -> Loss:
-        shares, wanted = _shares(targets), np.nan_to_num(targets)
+        """Class-balanced binary cross-entropy, in which an untested target has no weight."""
+        shares = _positive_shares(targets)
+        wanted = np.nan_to_num(targets)
         weights = np.nan_to_num(targets / shares + (1 - targets) / (1 - shares)) / 2
-        return lambda logits: (
-            np.sum(weights * (np.logaddexp(0, logits) - wanted * logits)),
-            weights * (_probabilities(logits) - wanted),
-        )
+
+        def of_logits(logits: NDArray) -> tuple[float, NDArray]:
+            value = np.sum(weights * (np.logaddexp(0, logits) - wanted * logits))
+            gradient = weights * (_probabilities(logits) - wanted)
+            return value, gradient
+
+        return of_logits
 
     def restated(self, text: str, other: Task) -> str:
-        assert isinstance(other, Multilabel)
-        signs = dict(other._signs(text))
-        return ", ".join(name + signs[name] for name in self.outputs)
+        return self.format_label(other.parse_label(text))
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
         logits = calibration.apply(outputs)
         thresholds = calibration.parameters.get("thresholds", (0.5,) * len(logits))
-        calls = _probabilities(logits) >= thresholds
-        text = ", ".join(
-            name + "-+"[call] for name, call in zip(self.outputs, calls.tolist(), strict=True)
-        )
+        is_positive = _probabilities(logits) >= thresholds
+        text = self.format_label(dict(zip(self.outputs, is_positive.tolist(), strict=True)))
         return BagPrediction(logits=tuple(logits.tolist()), prediction=text, values=thresholds)
 
-    def _signs(self, label: str) -> list[tuple[str, str]]:
-        """Each target with its sign, which is found by its place: a name may hold any letters."""
-        ends = accumulate(len(name) + 3 for name in self.outputs)
-        return [(name, label[end - 3]) for name, end in zip(self.outputs, ends, strict=True)]
+
+def _status_word(is_positive: bool | None) -> str:
+    return "positive" if is_positive else "negative"
 
 
 def _read_marker(column: Column) -> Reading[bool]:
-    written = {row.written[column.name]: row.cells[column.name] for row in column.rows}
-    weak = {written[cell] for cell in vocabulary.weak_scores(written) if cell not in column.settled}
-    meanings = vocabulary.markers(column.values.keys() - weak, column.name)
-    return Reading(column, meanings, "positive or negative", _ONE.outputs.__getitem__)
+    """Whether each value is positive. The user must say what a weak score, such as 1+, means."""
+    value_of = {row.written[column.name]: row.cells[column.name] for row in column.rows}
+    weak_cells = vocabulary.weak_scores(value_of)
+    unsettled = {value_of[cell] for cell in weak_cells if cell not in column.settled}
+    meanings = vocabulary.markers(column.values.keys() - unsettled, column.name)
+    return Reading(column, meanings, "positive or negative", _status_word)
 
 
 def _usual_words(reading: Reading[bool], labels: Labels, folds: int) -> tuple[str, ...]:
     """How a target's negative and positive are mostly written. Too few of either are refused."""
-    words, values = [], reading.of_slide
-    for side, name in enumerate(_ONE.outputs):
-        slides = [slide for slide in values if values[slide] == side]
-        if (patients := len({labels.rows[slide].patient for slide in slides})) < folds:
+    status_of = reading.of_slide
+    cells = reading.column.cells
+    words = []
+    for status in (False, True):
+        slides = [slide for slide in status_of if status_of[slide] == status]
+        patients = len({labels.rows[slide].patient for slide in slides})
+        if patients < folds:
             raise InputError(
-                f"The target '{reading.column.name}' is {name} in {count(patients, 'patient')}: "
-                f"too few for {folds} folds. Leave it out, or lower --folds."
+                f"The target '{reading.column.name}' is {_status_word(status)} in "
+                f"{count(patients, 'patient')}: too few for {folds} folds. Leave it out, or lower "
+                "--folds."
             )
-        words.append(Counter(map(reading.column.cells.__getitem__, slides)).most_common(1)[0][0])
+        commonest, _ = Counter(cells[slide] for slide in slides).most_common(1)[0]
+        words.append(commonest)
     return tuple(words)
 
 
-def _known(targets: NDArray) -> list[tuple[NDArray[np.bool_], NDArray[np.int64]]]:
-    """For each target, the rows that have it and their values."""
-    return [(~np.isnan(column), column[~np.isnan(column)].astype(np.int64)) for column in targets.T]
+def _tested(targets: NDArray) -> list[_Tested]:
+    """For each target, the rows that were tested for it and their values."""
+    tested = []
+    for column in targets.T:
+        is_known = ~np.isnan(column)
+        tested.append(_Tested(is_known, column[is_known].astype(np.int64)))
+    return tested
 
 
-def _shares(targets: NDArray) -> NDArray:
+def _positive_shares(targets: NDArray) -> NDArray:
+    """Each target's share of positives among the tested rows, smoothed away from 0 and 1."""
     return (np.nansum(targets, axis=0) + 0.5) / (np.sum(~np.isnan(targets), axis=0) + 1)
 
 
-def _two(logits: Any) -> NDArray:
+def _two_logits(logits: Any) -> NDArray:
+    """Log-odds as the logits of the classes negative and positive."""
     return np.stack([-np.asarray(logits), np.asarray(logits)], axis=-1) / 2
 
 
 def _probabilities(logits: Any) -> NDArray:
-    return softmax(_two(logits))[..., 1]
+    return softmax(_two_logits(logits))[..., 1]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,7 @@ from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.store.predictions import BagPrediction
 from patchlight.tasks.base import Display, HeldOut, Legend, Methods, Truth
 from patchlight.tasks.calibration import softmax, too_few
+from patchlight.tasks.measures import ORDINAL_MEASURES
 from patchlight.tasks.regression import NumericScoring, NumericTask, scale_around_mean, spearman
 from patchlight.tasks.scoring import LabelledPredictions
 from patchlight.text import count, listing, percent
@@ -56,58 +57,48 @@ class GradeDisplay(Display):
     def legend(
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
-        likely = ", ".join(f"{g}: {percent(p)}" for g, p in self._probabilities(prediction).items())
-        ends, grade = ("lower grade", "higher grade"), prediction.prediction
-        summary = Summary(grade, {"Probability": likely})
+        probabilities = self._probabilities(prediction)
+        chances = ", ".join(f"{grade}: {percent(p)}" for grade, p in probabilities.items())
+        ends = ("lower grade", "higher grade")
+        grade = prediction.prediction
+        summary = Summary(grade, {"Probability": chances})
         return Legend("grade", summary, scale_around_mean(grade, ends, calibration))
 
     def methods(self, info: ModelInfo) -> Methods:
+        calibration = (
+            "cuts that give each grade its share in training, and probabilities from a normal "
+            "model of the score within each grade"
+        )
         return Methods(
             objective=f"({' < '.join(self.task.grades)}), by Huber's loss on the grade's rank",
             strata="grade",
             mean_pooling="ridge regression",
-            calibration=""
-            if info.calibration.why_not
-            else "cuts that give each grade its share in training, and probabilities from a normal "
-            "model of the score within each grade",
+            calibration="" if info.calibration.why_not else calibration,
         )
 
     def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:
         return dict(zip(self.task.grades, prediction.values, strict=True))
 
 
-class GradeScoring(NumericScoring):
-    measures: ClassVar[dict[str, str]] = {
-        "kappa": "Quadratic kappa",
-        "spearman": "Spearman's correlation",
-        "accuracy": "Exactly right",
-        "within_one": "Within one grade",
-    }
-    explanations: ClassVar[dict[str, str]] = {
-        "kappa": "Quadratic kappa is 0 for chance and 1 for full agreement; far misses count most.",
-        "spearman": "The correlation is of the model's score, before that is cut into grades.",
-    }
-    task: "Ordinal"
+class GradeScoring(NumericScoring["Ordinal"]):
+    declared = ORDINAL_MEASURES
 
     def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        scores, calls = labelled.outputs[:, 0], self._called(labelled)
+        scores = labelled.outputs[:, 0]
+        predicted = self._predicted(labelled)
 
         def measure(rows: NDArray) -> dict[str, float]:
-            true, called = labelled.targets[rows], calls[rows]
-            # Quadratic kappa is one minus the squared error over that of unrelated pairs.
-            chance = true.var() + called.var() + (true.mean() - called.mean()) ** 2
+            true = labelled.targets[rows]
             return {
-                "kappa": 1 - np.mean((true - called) ** 2) / chance if np.ptp(true) else math.nan,
+                "kappa": _quadratic_kappa(true, predicted[rows]),
                 "spearman": spearman(true, scores[rows]),
             }
 
         return measure
 
     def shares(self, labelled: LabelledPredictions) -> dict[str, Share]:
-        misses, everyone = (
-            np.abs(labelled.targets - self._called(labelled)),
-            np.ones(len(labelled.names)),
-        )
+        misses = np.abs(labelled.targets - self._predicted(labelled))
+        everyone = np.ones(len(labelled.names))
         return {
             "accuracy": Share(misses == 0, everyone),
             "within_one": Share(misses <= 1, everyone),
@@ -118,7 +109,7 @@ class GradeScoring(NumericScoring):
         scores = {self.task.grades[k]: labelled.outputs[true == k, 0] for k in np.unique(true)}
         quartiles = {g: np.quantile(scores[g], [0.25, 0.5, 0.75]).tolist() for g in scores}
         return self.estimates(labelled).having(
-            confusion=confusion(self.task.grades, true, self._called(labelled)),
+            confusion=confusion(self.task.grades, true, self._predicted(labelled)),
             curves=Curves(score_by_grade=quartiles),
         )
 
@@ -127,18 +118,31 @@ class GradeScoring(NumericScoring):
         kappa = estimate(performance, "kappa", "95% interval ")
         return f"quadratic kappa {kappa}, Spearman {estimate(performance, 'spearman')}"
 
-    def _called(self, labelled: LabelledPredictions) -> NDArray:
+    def _predicted(self, labelled: LabelledPredictions) -> NDArray:
         return self.task.targets([prediction.prediction for prediction in labelled.predictions])
 
 
-class Ordinal(NumericTask):
-    """The output is a score that counts grades from 0 for the lowest. `details` has the grades."""
+def _quadratic_kappa(true: NDArray, predicted: NDArray) -> float:
+    """One minus the squared error over that of unrelated pairs."""
+    if not np.ptp(true):
+        return math.nan
+    by_chance = true.var() + predicted.var() + (true.mean() - predicted.mean()) ** 2
+    return 1 - np.mean((true - predicted) ** 2) / by_chance
+
+
+class Ordinal(NumericTask[str]):
+    """A label is the name of a grade, and the output is a score that counts grades from 0.
+
+    A prediction's `values` are the grades' probabilities.
+    """
 
     name = "ordinal"
-    display_type, scoring_type = GradeDisplay, GradeScoring
+    display_type = GradeDisplay
+    scoring_type = GradeScoring
 
     @property
     def grades(self) -> tuple[str, ...]:
+        """The grades' names, lowest first."""
         return self.details["grades"]
 
     @classmethod
@@ -146,8 +150,11 @@ class Ordinal(NumericTask):
         column = labels.column(str(labels.target), slides)
         ranks = vocabulary.ranks(column.values)
         labels.read(slides, Reading(column, ranks, _EXPECTED, "a grade").with_codes_questioned())
-        usual = {ranks[cell]: cell for cell, _ in reversed(column.values.most_common())}
-        grades = tuple(usual[rank] for rank in sorted(usual))
+        # A grade that is spelt in several ways gets its commonest spelling.
+        spelling: dict[tuple, str] = {}
+        for value, _ in column.values.most_common():
+            spelling.setdefault(ranks[value], value)
+        grades = tuple(spelling[rank] for rank in sorted(spelling))
         if not 2 <= len(grades) <= MOST_GRADES:
             raise InputError(
                 f"The column '{labels.target}' has {count(len(grades), 'grade')} "
@@ -165,14 +172,18 @@ class Ordinal(NumericTask):
         expected = f"the model's grades ({listing(self.grades, MOST_GRADES)})"
         reading = Reading(column, meanings, expected, self._place)
         readings = labels.read(slides, reading)
-        return Truth.of(labels, reading.of_slide, readings)
+        return self._truth_of(labels, reading.of_slide, readings)
+
+    def format_label(self, label: str) -> str:
+        return label
+
+    def parse_label(self, text: str) -> str:
+        return text
 
     def cohort(self, rows: dict[str, LabelRow], folds: int) -> Cohort:
-        return pooled_strata(
-            rows, {s: str(row.label) for s, row in rows.items()}, self.grades, folds
-        )
+        return pooled_strata(rows, self.labels_of(rows), self.grades, folds)
 
-    def targets(self, labels: Sequence[str]) -> NDArray:
+    def encode(self, labels: Sequence[str]) -> NDArray:
         return np.array([self.grades.index(label) for label in labels], np.int64)
 
     def calibrate(self, held_out: HeldOut, trained: NDArray, coverage: float) -> Calibration:
@@ -182,29 +193,36 @@ class Ordinal(NumericTask):
         """
         line = self.in_own_units(held_out, trained)
         counts = np.bincount(trained, minlength=len(self.grades))
-        scores, shares = line.apply(held_out.outputs)[:, 0], np.cumsum(counts)[:-1] / counts.sum()
-        fitted = {"shares": tuple(((counts + 0.5) / (counts + 0.5).sum()).tolist())}
-        if not (why_not := too_few(held_out, 0.9)) and np.ptp(held_out.targets) > 0:
+        smoothed = counts + 0.5
+        fitted = {"shares": tuple((smoothed / smoothed.sum()).tolist())}
+        why_not = too_few(held_out, coverage=0.9)
+        if not why_not and np.ptp(held_out.targets) > 0:
+            scores = line.apply(held_out.outputs)[:, 0]
+            cumulative_shares = np.cumsum(counts)[:-1] / counts.sum()
             slope = max(np.polyfit(held_out.targets, scores, 1)[0], 0)
-            start = np.mean(scores - slope * held_out.targets)
-            scatter = max(np.std(scores - slope * held_out.targets, ddof=2), 0.05)
-            fitted |= {
-                "cuts": tuple(np.quantile(scores, shares).tolist()),
-                "by_grade": (start, slope, scatter),
-            }
+            residuals = scores - slope * held_out.targets
+            intercept = np.mean(residuals)
+            scatter = max(np.std(residuals, ddof=2), 0.05)
+            fitted["cuts"] = tuple(np.quantile(scores, cumulative_shares).tolist())
+            fitted["by_grade"] = (intercept, slope, scatter)
         return line.model_copy(update={"parameters": line.parameters | fitted, "why_not": why_not})
 
     def predict(self, outputs: NDArray, calibration: Calibration) -> BagPrediction:
-        score, fitted = calibration.apply(outputs).item(), calibration.parameters
+        score = calibration.apply(outputs).item()
+        fitted = calibration.parameters
         ranks = np.arange(len(self.grades))
-        start, slope, scatter = fitted.get("by_grade", (0, 1, 0.6))
-        distances = np.square((score - start - slope * ranks) / scatter) / 2
-        likely = softmax(np.log(fitted.get("shares", 1)) - distances)
-        grade = self.grades[np.searchsorted(fitted.get("cuts", ranks[1:] - 0.5), score)]
-        return BagPrediction(logits=(score,), prediction=grade, values=tuple(likely.tolist()))
+        # Within each grade, the score is normal around a line on the grade's rank.
+        intercept, slope, scatter = fitted.get("by_grade", (0, 1, 0.6))
+        distances = np.square((score - intercept - slope * ranks) / scatter) / 2
+        probabilities = softmax(np.log(fitted.get("shares", 1)) - distances)
+        cuts = fitted.get("cuts", ranks[1:] - 0.5)
+        grade = self.grades[np.searchsorted(cuts, score)]
+        return BagPrediction(
+            logits=(score,), prediction=grade, values=tuple(probabilities.tolist())
+        )
 
     def _place(self, grade: str) -> str:
-        return (
-            f"grade {self.grades.index(grade) + 1:>{len(str(len(self.grades)))}} of "
-            f"{len(self.grades)}"
-        )
+        """What a grade is taken for. Its number is padded, so that these texts sort in order."""
+        total = str(len(self.grades))
+        number = str(self.grades.index(grade) + 1).rjust(len(total))
+        return f"grade {number} of {total}"

@@ -1,32 +1,47 @@
-"""What every task supplies to measure predictions, and paired differences between two results."""
+"""How every task measures its predictions, and paired differences between two results."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.stats.intervals import UNIT, Jackknife, Share, Statistic, Z, json_numbers, student
+from patchlight.stats.intervals import (
+    Jackknife,
+    Share,
+    Statistic,
+    Z,
+    json_numbers,
+    mean_of_known,
+    student,
+)
 from patchlight.stats.regressions import Fit
 from patchlight.store.metrics import Adjusted, Difference, Interval, Performance
-from patchlight.tasks.measures import ALL_MEASURES
-
-if TYPE_CHECKING:
-    from patchlight.tasks.base import Task
-
+from patchlight.tasks.measures import ALL_MEASURES, Measure
 
 # Where tasks share a key, the first name wins: "AUROC", and not "Mean AUROC".
 MEASURE_NAMES = {measure.key: measure.name for measure in reversed(ALL_MEASURES)}
+SIGN_FLIPS = 9999
+_PROPORTIONS = (
+    "Differences are paired. Those of proportions have Bonett and Price's interval and McNemar's "
+    "exact test"
+)
+IN_WORDS = {
+    "patient": f"{_PROPORTIONS}, in which a patient's slides change sides together. The others "
+    "have a jackknife over patients, and a two-sided t-test.",
+    "slide": f"{_PROPORTIONS}. The others have a jackknife over slides, and a two-sided t-test.",
+}
+
+TaskType = TypeVar("TaskType")
 
 
 @dataclass(frozen=True)
 class LabelledPredictions:
-    """Slides' or patients' predictions beside the truth. Each array has a row for each name.
+    """Slides' or patients' predictions beside their targets. Each array has a row for each name.
 
-    With `within`, a row is ranked only against the others of its fold or site.
+    If `within` is set, it holds each row's fold or site, and a row is ranked only within that.
     """
 
     names: NDArray[np.str_]
@@ -40,14 +55,26 @@ class LabelledPredictions:
         return np.array([prediction.logits for prediction in self.predictions])
 
     def select(self, rows: NDArray) -> "LabelledPredictions":
-        return replace(self, **{k: v[rows] for k, v in vars(self).items() if v is not None})
+        """Some of the rows, chosen by a mask or by their numbers."""
+        return LabelledPredictions(
+            names=self.names[rows],
+            patients=self.patients[rows],
+            targets=self.targets[rows],
+            predictions=self.predictions[rows],
+            within=None if self.within is None else self.within[rows],
+        )
+
+    def first_rows(self) -> NDArray[np.int64]:
+        """The number of each patient's first row."""
+        _, rows = np.unique(self.patients, return_index=True)
+        return rows
 
     def once(self) -> "LabelledPredictions":
-        """Each patient's first row, for the tests that take rows to be independent."""
-        return self.select(np.unique(self.patients, return_index=True)[1])
+        """One row for each patient, for the tests that take rows to be independent."""
+        return self.select(self.first_rows())
 
     def of_model(self, name: str) -> "LabelledPredictions | None":
-        """The same rows as one of the `others` predicts them, such as the baseline."""
+        """The same rows as another model, such as the baseline, predicts them, if it does."""
         if not all(name in prediction.others for prediction in self.predictions):
             return None
         others = np.fromiter((prediction.others[name] for prediction in self.predictions), object)
@@ -55,73 +82,84 @@ class LabelledPredictions:
 
 
 @dataclass(frozen=True)
-class Scoring(ABC):
-    """A task's measures.
+class Scoring(ABC, Generic[TaskType]):
+    """Computes a task's measures.
 
     Attributes:
-        measures: Their keys in the metrics, with their names. The first is the main one.
-        explanations: What those measures mean that a co-author may not know.
-        ranges: The ends of those of the `statistic` that do not lie between 0 and 1.
+        declared: The task's table in `tasks.measures`. Its first measure is the main one.
+        measures: The name of each declared measure, by its key.
         chance: The main measure of a model that knows nothing.
         notable: The main measure from which a confounder is worth a caution.
-        effect: What a coefficient of `regress` is called. A ratio is its exponential.
+        effect: What a coefficient of `regress` is called in reports.
+        is_effect_a_ratio: Whether reports show the coefficient's exponential.
     """
 
+    declared: ClassVar[tuple[Measure, ...]] = ()
     measures: ClassVar[dict[str, str]]
-    explanations: ClassVar[dict[str, str]]
-    ranges: ClassVar[dict[str, Interval]] = {}
     chance: ClassVar[float] = 0.5
     notable: ClassVar[float]
     effect: ClassVar[str]
-    task: "Task"
+    is_effect_a_ratio: ClassVar[bool] = True
+    task: TaskType
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.measures = {measure.key: measure.name for measure in cls.declared}
 
     @classmethod
     def main_measure(cls) -> str:
-        return next(iter(cls.measures))
+        """The key of the measure by which results are judged."""
+        return cls.declared[0].key
 
     @abstractmethod
     def statistic(self, labelled: LabelledPredictions) -> Statistic:
-        """A quick way to those `measures` of any rows that are no `shares`."""
+        """A fast function from chosen rows to the measures that get a jackknife interval."""
 
     def shares(self, labelled: LabelledPredictions) -> dict[str, Share]:
+        """The measures that are proportions, which get Wilson's interval."""
         return {}
 
     def strata(self, targets: NDArray) -> NDArray[np.int64]:
-        """A number for each target. Intervals take the number of patients of each as given."""
+        """Each target's stratum. Intervals take the number of patients in a stratum as fixed."""
         return np.zeros(len(targets), np.int64)
 
     def pairs(self, targets: NDArray) -> float:
-        """What some rows count for, when measures within folds or sites are averaged."""
+        """The weight of these rows, when measures within folds or sites are averaged."""
         return len(targets)
 
-    def by_target(self, labelled: LabelledPredictions) -> "dict[str, Part]":
-        """Each target's own scoring and rows, if the task has several."""
+    def by_target(self, labelled: LabelledPredictions) -> "dict[str, TargetRows]":
+        """Each target's own scoring and rows, if the task has several targets."""
         return {}
 
     def main(self, labelled: LabelledPredictions) -> float | None:
+        """The value of the main measure."""
         return self.measure(labelled)[self.main_measure()]
 
     def measure(self, labelled: LabelledPredictions) -> dict[str, float | None]:
-        return json_numbers(self._all(labelled)(np.ones(len(labelled.names), bool)))
+        """The values of the `statistic` and the `shares`, without intervals."""
+        all_rows = np.ones(len(labelled.names), bool)
+        return json_numbers(self._all_measures(labelled)(all_rows))
 
     def jackknife(self, labelled: LabelledPredictions) -> Jackknife:
-        return Jackknife.of(self._all(labelled), labelled.patients, self.strata(labelled.targets))
+        return Jackknife.of(
+            self._all_measures(labelled), labelled.patients, self.strata(labelled.targets)
+        )
 
     def estimates(self, labelled: LabelledPredictions) -> Performance:
         """The measures, and the intervals of those that are defined."""
-        jackknife, shares = self.jackknife(labelled), self.shares(labelled)
-        intervals = {
-            key: shares[key].interval(labelled.patients)
-            if key in shares
-            else jackknife.interval(key, self.ranges.get(key, UNIT))
-            for key, value in jackknife.values.items()
-            if math.isfinite(value)
-        }
-        return Performance(
-            n=len(labelled.names),
-            measures=json_numbers(jackknife.values),
-            intervals={key: interval for key, interval in intervals.items() if interval},
-        )
+        jackknife = self.jackknife(labelled)
+        shares = self.shares(labelled)
+        ranges = {measure.key: measure.range for measure in self.declared}
+        intervals = {}
+        for key, value in jackknife.values.items():
+            if not math.isfinite(value):
+                continue
+            if key in shares:
+                intervals[key] = shares[key].interval(labelled.patients)
+            elif interval := jackknife.interval(key, ranges[key]):
+                intervals[key] = interval
+        measures = json_numbers(jackknife.values)
+        return Performance(n=len(labelled.names), measures=measures, intervals=intervals)
 
     @abstractmethod
     def performance(self, labelled: LabelledPredictions) -> Performance:
@@ -134,10 +172,13 @@ class Scoring(ABC):
 
     @abstractmethod
     def prior(self, targets: NDArray, everywhere: NDArray) -> NDArray:
-        """The outputs for a bag of which it is only known that it is like some of all targets."""
+        """The outputs for a bag of which only its group is known.
+
+        `targets` are those of the group, and `everywhere` those of the whole cohort.
+        """
 
     def contrasts(self, labelled: LabelledPredictions) -> dict[str, tuple[NDArray, NDArray]]:
-        """What `regress` is to explain, by name: the outcomes, and the model's scores of them."""
+        """The outcomes to give to `regress`, by name, each with the model's scores for it."""
         return {"": (labelled.targets, labelled.outputs[:, 0])}
 
     @abstractmethod
@@ -147,91 +188,111 @@ class Scoring(ABC):
     def adjusted(
         self, rows: LabelledPredictions, columns: NDArray, sites: NDArray | None
     ) -> Adjusted | None:
-        """Whether the last column adds to the others, if the task has measures for that."""
+        """Tests of whether the last column adds to the other columns, if the task has any."""
         return None
 
-    def _all(self, labelled: LabelledPredictions) -> Statistic:
+    def _all_measures(self, labelled: LabelledPredictions) -> Statistic:
+        """The `statistic` and the `shares` as one function."""
         ranking = self.statistic(labelled) if labelled.within is None else self._within(labelled)
         shares = self.shares(labelled)
-        return lambda rows: {**ranking(rows), **{key: shares[key].of(rows) for key in shares}}
+
+        def measure(rows: NDArray[np.bool_]) -> dict[str, float]:
+            proportions = {key: share.of(rows) for key, share in shares.items()}
+            return {**ranking(rows), **proportions}
+
+        return measure
 
     def _within(self, labelled: LabelledPredictions) -> Statistic:
-        """The mean of the statistic over the groups of `within`."""
+        """The weighted mean of the statistic over the groups of `within`."""
         assert labelled.within is not None
         groups = [labelled.within == name for name in np.unique(labelled.within)]
         statistics = [self.statistic(labelled.select(group)) for group in groups]
-        whole = [f(group[group]) for f, group in zip(statistics, groups, strict=True)]
-        weights = np.array([self.pairs(labelled.targets[group]) for group in groups], float)
+        # A jackknife changes few groups at a time, so the others' values are computed only once.
+        complete_values = [
+            statistic(np.ones(group.sum(), bool))
+            for statistic, group in zip(statistics, groups, strict=True)
+        ]
+        complete_weights = [self.pairs(labelled.targets[group]) for group in groups]
 
         def measure(rows: NDArray[np.bool_]) -> dict[str, float]:
-            each, weight = list(whole), weights.copy()
+            values = list(complete_values)
+            weights = np.array(complete_weights, float)
             for k, group in enumerate(groups):
-                if not (kept := rows[group]).all():
-                    weight[k] = self.pairs(labelled.targets[group][kept]) if kept.any() else 0
-                    each[k] = statistics[k](kept) if kept.any() else each[k]
-            return {key: mean_of_known([part[key] for part in each], weight) for key in each[0]}
+                kept = rows[group]
+                if not kept.any():
+                    weights[k] = 0
+                elif not kept.all():
+                    weights[k] = self.pairs(labelled.targets[group][kept])
+                    values[k] = statistics[k](kept)
+            return {
+                key: mean_of_known([of_group[key] for of_group in values], weights)
+                for key in values[0]
+            }
 
         return measure
 
 
-Part = tuple[Scoring, LabelledPredictions]
+class TargetRows(NamedTuple):
+    """One target of several: its own scoring, and the rows in which it is known."""
+
+    scoring: Scoring
+    rows: LabelledPredictions
 
 
-def mean_of_known(values: Any, weights: Any = 1.0) -> float:
-    weights = np.where(np.isnan(values), 0, weights)
-    return float(weights @ np.nan_to_num(values) / weights.sum()) if weights.sum() else math.nan
-
-
-SIGN_FLIPS = 9999
-_PROPORTIONS = (
-    "Differences are paired. Those of proportions have Bonett and Price's interval and McNemar's "
-    "exact test"
-)
-IN_WORDS = {
-    "patient": f"{_PROPORTIONS}, in which a patient's slides change sides together. The others "
-    "have a jackknife over patients, and a two-sided t-test.",
-    "slide": f"{_PROPORTIONS}. The others have a jackknife over slides, and a two-sided t-test.",
-}
 Scored = tuple[LabelledPredictions, Performance]
 
 
 def differences(scoring: Scoring, first: Scored, second: Scored) -> dict[str, Difference]:
     """The first result minus the second, in every measure that has an interval in both."""
-    results, performances = (first[0], second[0]), (first[1], second[1])
-    shares, jackknives = list(map(scoring.shares, results)), list(map(scoring.jackknife, results))
+    rows, performance = first
+    other_rows, other_performance = second
+    shares = scoring.shares(rows)
+    other_shares = scoring.shares(other_rows)
+    jackknife = scoring.jackknife(rows)
+    other_jackknife = scoring.jackknife(other_rows)
     found = {}
     for key in scoring.measures:
-        if key not in jackknives[0].values or not all(key in p.intervals for p in performances):
+        has_intervals = key in performance.intervals and key in other_performance.intervals
+        if key not in jackknife.values or not has_intervals:
             continue
-        if key in shares[0] and np.array_equal(shares[0][key].weights, shares[1][key].weights):
-            found[key] = _of_shares(shares[0][key], shares[1][key], results[0].patients)
-        elif all(jackknife.error(key)[0] for jackknife in jackknives):
-            found[key] = _of_jackknife(jackknives[0].minus(jackknives[1]), key)
+        if key in shares and np.array_equal(shares[key].weights, other_shares[key].weights):
+            found[key] = _of_shares(shares[key], other_shares[key], rows.patients)
+        elif jackknife.error(key).size and other_jackknife.error(key).size:
+            found[key] = _of_jackknife(jackknife.minus(other_jackknife), key)
         else:
-            values = [jackknife.values[key] for jackknife in jackknives]
-            found[key] = _of_intervals(values, [p.intervals[key] for p in performances])
+            found[key] = _of_intervals(
+                jackknife.values[key],
+                performance.intervals[key],
+                other_jackknife.values[key],
+                other_performance.intervals[key],
+            )
     return found
 
 
 def _of_shares(first: Share, second: Share, patients: NDArray) -> Difference:
+    """The difference of two proportions of the same rows."""
     counted = first.weights > 0
     weights = first.weights[counted] / first.weights[counted].mean()
-    patient_of = np.unique(patients[counted], return_inverse=True)[1]
-    gains = np.bincount(patient_of, weights * (first.hits.astype(int) - second.hits)[counted])
+    _, patient_of = np.unique(patients[counted], return_inverse=True)
+    row_gains = first.hits.astype(int) - second.hits
+    gains = np.bincount(patient_of, weights * row_gains[counted])
     # Bonett and Price add a case on each side, so that full agreement is not certain.
-    sizes, added = np.append(np.bincount(patient_of, weights), [1, 1]), np.append(gains, [1, -1])
-    centre = added.sum() / sizes.sum()
-    reach = Z * np.linalg.norm(added - centre * sizes) / sizes.sum()
+    padded_sizes = np.append(np.bincount(patient_of, weights), [1, 1])
+    padded_gains = np.append(gains, [1, -1])
+    centre = padded_gains.sum() / padded_sizes.sum()
+    margin = Z * np.linalg.norm(padded_gains - centre * padded_sizes) / padded_sizes.sum()
     gap = first.of() - second.of()
+    low = min(centre - margin, gap)
+    high = max(centre + margin, gap)
     return Difference(
         difference=gap,
-        interval=(max(min(centre - reach, gap), -1), min(max(centre + reach, gap), 1)),
+        interval=(max(low, -1), min(high, 1)),
         p_value=_sign_test(gains[np.abs(gains) > 1e-9]),
     )
 
 
 def _sign_test(gains: NDArray) -> float:
-    """How often the patients' gains sum to as much if each could as well have been a loss."""
+    """The p-value of the patients' summed gains, if each gain could as well have been a loss."""
     from scipy.stats import binomtest, permutation_test
 
     if not len(gains):
@@ -243,19 +304,25 @@ def _sign_test(gains: NDArray) -> float:
 
 
 def _of_jackknife(jackknife: Jackknife, key: str) -> Difference:
+    """A t-test and its interval, from the jackknife of the differences."""
     from scipy.special import stdtr
 
-    gap, (error, freedom) = jackknife.values[key], jackknife.error(key)
+    gap = jackknife.values[key]
+    error, freedom = jackknife.error(key)
     p_value = float(2 * stdtr(freedom, -abs(gap) / max(error, 1e-9)))
-    reach = error * student(freedom)
-    return Difference(difference=gap, interval=(gap - reach, gap + reach), p_value=p_value)
+    margin = error * student(freedom)
+    return Difference(difference=gap, interval=(gap - margin, gap + margin), p_value=p_value)
 
 
-def _of_intervals(values: Sequence[float], intervals: Sequence[Interval]) -> Difference:
+def _of_intervals(
+    value: float, interval: Interval, other_value: float, other_interval: Interval
+) -> Difference:
     """Newcombe's way to join two intervals, for a perfect result, which shows no variance."""
-    (down, up), (other_down, other_up) = np.abs(np.array(intervals) - np.c_[list(values)])
-    below, above = math.hypot(down, other_up), math.hypot(up, other_down)
-    gap = values[0] - values[1]
+    low, high = interval
+    other_low, other_high = other_interval
+    below = math.hypot(value - low, other_high - other_value)
+    above = math.hypot(high - value, other_value - other_low)
+    gap = value - other_value
     error = max(below if gap > 0 else above, 1e-12) / Z
     p_value = math.erfc(abs(gap) / error / math.sqrt(2))
     return Difference(difference=gap, interval=(gap - below, gap + above), p_value=p_value)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,17 @@ from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
 NOT_GIVEN = "(not given)"
 MOST_SUBGROUPS = 100
+SITE_FOLDS = 5
+# A fold's own ranking counts only if it has so many patients.
+FEWEST_TO_RANK = 10
+# From this gap between ranking within folds and across them, pooling changes the result.
+NOTABLE_GAP = 0.02
+PREPARATION = "slide preparation"
+# In a TCGA barcode, DX is a diagnostic slide, and TS, MS and BS are cut from the frozen sample.
+_PREPARATIONS = {
+    "diagnostic": re.compile(r"TCGA-\w\w-\w{4}-\w{3}-\w\w-DX|(?<![a-z])FFPE(?![a-z])", re.I),
+    "frozen": re.compile(r"TCGA-\w\w-\w{4}-\w{3}-\w\w-[TMB]S|(?<![a-z])frozen(?![a-z])", re.I),
+}
 
 
 class Grouping(NamedTuple):
@@ -39,20 +51,26 @@ class Grouping(NamedTuple):
 
 
 def subgroups_of(labels: Labels) -> dict[str, Grouping]:
-    """For each column of --by. Many different numbers make quartiles."""
-    groupings = {}
-    for column, reading in labels.subgroups(labels.rows).items():
-        values = reading.of_slide
-        name_of = quartiles(list(values.values())) or {value: value for value in values.values()}
-        ordered = sorted(name_of, key=lambda value: (number(str(value)) or 0, name_of[value]))
-        if len(names := dict.fromkeys(map(name_of.__getitem__, ordered))) > MOST_SUBGROUPS:
-            raise InputError(
-                f"--by {column} has {len(names):,} values; the limit is {MOST_SUBGROUPS}. Add a "
-                "column that groups them."
-            )
-        of_slide = {s: name_of.get(values.get(s), NOT_GIVEN) for s in labels.rows}
-        groupings[column] = Grouping([*names, NOT_GIVEN], of_slide)
-    return groupings
+    """The subgroups of each column of --by. A numeric column is cut into quartiles."""
+    return {
+        column: _grouping(column, reading.of_slide, labels.rows)
+        for column, reading in labels.subgroups(labels.rows).items()
+    }
+
+
+def _grouping(column: str, value_of: Mapping[str, Any], slides: Iterable[str]) -> Grouping:
+    name_of = quartiles(list(value_of.values()))
+    if name_of is None:
+        name_of = {value: value for value in value_of.values()}
+    ordered = sorted(name_of, key=lambda value: (number(str(value)) or 0, name_of[value]))
+    names = list(dict.fromkeys(name_of[value] for value in ordered))
+    if len(names) > MOST_SUBGROUPS:
+        raise InputError(
+            f"--by {column} has {len(names):,} values; the limit is {MOST_SUBGROUPS}. Add a "
+            "column that groups them."
+        )
+    of_slide = {slide: name_of.get(value_of.get(slide), NOT_GIVEN) for slide in slides}
+    return Grouping([*names, NOT_GIVEN], of_slide)
 
 
 def by_subgroup(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
@@ -63,35 +81,34 @@ def by_subgroup(task: Task, levels: Levels, grouping: Grouping) -> Subgroups:
     agree = [of_patient[patient] for patient in slides.patients] == of_slides
     level = main_level(levels) if agree else "slide"
     of_rows = of_slides if level == "slide" else [of_patient[p] for p in levels[level].names]
-    rows = {name: np.array(of_rows) == name for name in grouping.names if name in of_rows}
-    groups = {name: task.scoring.performance(levels[level].select(rows[name])) for name in rows}
-    return Subgroups(level=level, groups={name: groups[name].without("curves") for name in groups})
+    groups = {}
+    for name in grouping.names:
+        if name in of_rows:
+            rows = levels[level].select(np.array(of_rows) == name)
+            groups[name] = task.scoring.performance(rows).without("curves")
+    return Subgroups(level=level, groups=groups)
 
 
 def quartiles(values: list[Any]) -> dict[Any, str] | None:
-    if not values or (numbers := np.array(values)).dtype.kind != "f":
+    """Each value's quartile, named by its range, or None if the values are not numbers."""
+    numbers = np.array(values)
+    if not values or numbers.dtype.kind != "f":
         return None
-    quartile = np.searchsorted(np.quantile(numbers, [0.25, 0.5, 0.75]), numbers)
-    spans = {
-        k: "{:g} to {:g}".format(*np.sort(numbers[quartile == k])[[0, -1]]) for k in set(quartile)
-    }
-    return {value: spans[k] for value, k in zip(values, quartile, strict=True)}
-
-
-SITE_FOLDS, FEWEST_TO_RANK = 5, 10
-NOTABLE_GAP = 0.02
-PREPARATION = "slide preparation"
-# In a TCGA barcode, DX is a diagnostic slide, and TS, MS and BS are cut from the frozen sample.
-_PREPARATIONS = {
-    "diagnostic": re.compile(r"TCGA-\w\w-\w{4}-\w{3}-\w\w-DX|(?<![a-z])FFPE(?![a-z])", re.I),
-    "frozen": re.compile(r"TCGA-\w\w-\w{4}-\w{3}-\w\w-[TMB]S|(?<![a-z])frozen(?![a-z])", re.I),
-}
+    quartile_of = np.searchsorted(np.quantile(numbers, [0.25, 0.5, 0.75]), numbers)
+    names = {}
+    for quartile in set(quartile_of):
+        members = numbers[quartile_of == quartile]
+        names[quartile] = f"{members.min():g} to {members.max():g}"
+    return {value: names[quartile] for value, quartile in zip(values, quartile_of, strict=True)}
 
 
 def cohort_rows(
     task: Task, cohort: Cohort, tested: Sequence[tuple[str, list[str]]]
 ) -> LabelledPredictions:
-    """Bags with the folds that test them, under their first slides' names, and not predicted."""
+    """Rows with no predictions yet, for pairs of a fold and a bag that it tests.
+
+    Each row has the name of its bag's first slide.
+    """
     folds, bags = zip(*tested, strict=True)
     return LabelledPredictions(
         names=np.array([bag[0] for bag in bags]),
@@ -108,37 +125,37 @@ def pooling_misleads(task: Task, rows: LabelledPredictions) -> bool:
     A model that knows nothing predicts what is usual in the other folds, which is then low where
     the truth is high.
     """
-    scoring, folds = task.scoring, rows.within
+    scoring = task.scoring
+    folds = rows.within
     assert folds is not None
-    each = [rows.select(folds == fold) for fold in np.unique(folds)]
-    rankable = [
-        len(fold.names)
-        for fold in each
-        if scoring.pairs(fold.targets) and len(set(fold.patients)) >= FEWEST_TO_RANK
-    ]
-    if len(each) < 2 or 2 * sum(rankable) < len(folds):
+    rankable_rows = 0
+    for name in np.unique(folds):
+        fold = rows.select(folds == name)
+        if scoring.pairs(fold.targets) and len(set(fold.patients)) >= FEWEST_TO_RANK:
+            rankable_rows += len(fold.names)
+    if len(set(folds)) < 2 or 2 * rankable_rows < len(folds):
         return False
-    blind = scoring.main(_usual(task, rows, folds, np.zeros(len(folds))))
-    within, pooled = (scoring.main(replace(rows, within=way)) or 0 for way in (folds, None))
-    is_uneven = abs((blind or 0) - scoring.chance) > (scoring.notable - scoring.chance) / 4
+    one_group = np.zeros(len(folds))
+    uninformed = scoring.main(_predicted_by_group(task, rows, folds, one_group)) or 0
+    is_uneven = abs(uninformed - scoring.chance) > (scoring.notable - scoring.chance) / 4
+    within = scoring.main(rows) or 0
+    pooled = scoring.main(replace(rows, within=None)) or 0
     return is_uneven and abs(within - pooled) > NOTABLE_GAP
 
 
 def site_alone(task: Task, rows: LabelledPredictions, sites: NDArray, earlier: Sites) -> Sites:
-    """`earlier`, with the measure of predicting what is usual at a site among other patients."""
-    scoring, strata = task.scoring, task.scoring.strata(rows.targets).tolist()
-    folds = assign_folds(
-        rows.patients.tolist(), strata, min(SITE_FOLDS, len(set(rows.patients))), 0
-    )
-    usual, blank = (
-        _usual(task, rows, folds, sites),
-        Sites(column=earlier.column, measure=earlier.measure),
-    )
-    found = earlier.having(alone=scoring.main(usual))
-    targets = {
-        name: earlier.targets.get(name, blank).having(alone=of_target.main(part))
-        for name, (of_target, part) in scoring.by_target(usual).items()
-    }
+    """`earlier`, with the main measure of predicting each row from its site's other patients."""
+    scoring = task.scoring
+    strata = scoring.strata(rows.targets).tolist()
+    fold_count = min(SITE_FOLDS, len(set(rows.patients)))
+    folds = assign_folds(rows.patients.tolist(), strata, fold_count, 0)
+    predicted = _predicted_by_group(task, rows, folds, sites)
+    found = earlier.having(alone=scoring.main(predicted))
+    blank = Sites(column=earlier.column, measure=earlier.measure)
+    targets = {}
+    for name, target in scoring.by_target(predicted).items():
+        alone = target.scoring.main(target.rows)
+        targets[name] = earlier.targets.get(name, blank).having(alone=alone)
     return found.having(targets=targets) if targets else found
 
 
@@ -152,8 +169,9 @@ def preparations(slides: Iterable[str]) -> dict[str, str | None]:
 
 
 def groups_of(levels: Levels, of_slide: Mapping[str, str | None]) -> NDArray[np.str_]:
-    """The group of each row at the main level. A patient may be of several, which is one more."""
-    slides, level = levels["slide"], main_level(levels)
+    """The group of each row at the main level. A patient in groups A and B is in 'A and B'."""
+    slides = levels["slide"]
+    level = main_level(levels)
     rows = slides.patients if level == "patient" else slides.names
     of_row = defaultdict(set)
     for row, slide in zip(rows, slides.names, strict=True):
@@ -165,25 +183,33 @@ def by_group(
     task: Task, rows: LabelledPredictions, groups: NDArray, labels: list[str | None], about: Sites
 ) -> Sites:
     """`about`, with the model's figures in each group, within groups, and of the group alone."""
-    scoring, per_group = task.scoring, {}
+    scoring = task.scoring
+    per_group = {}
     for group in np.unique(groups):
-        counts = Counter(filter(None, np.array(labels)[groups == group].tolist()))
-        of_group = scoring.estimates(rows.select(groups == group))
-        per_group[str(group)] = of_group.having(labels=dict(counts))
+        is_member = groups == group
+        counts = Counter(label for label in compress(labels, is_member) if label)
+        performance = scoring.estimates(rows.select(is_member))
+        per_group[str(group)] = performance.having(labels=dict(counts))
     found = site_alone(task, rows, groups, about).having(per_site=per_group)
-    targets = {}
-    for name, (of_target, part) in scoring.by_target(replace(rows, within=groups)).items():
-        targets[name] = _with_within(found.targets[name], of_target, part)
-    found = _with_within(found, scoring, replace(rows, within=groups))
+    within_groups = replace(rows, within=groups)
+    targets = {
+        name: _with_within(found.targets[name], target.scoring, target.rows)
+        for name, target in scoring.by_target(within_groups).items()
+    }
+    found = _with_within(found, scoring, within_groups)
     return found.having(targets=targets) if targets else found
 
 
 def _with_within(sites: Sites, scoring: Scoring, rows: LabelledPredictions) -> Sites:
-    """A group that predicts the label only weakly still counts, if the model leans on it."""
+    """`sites`, with the measures within groups, and whether the group predicts the label.
+
+    A group that predicts the label only weakly still counts, if the model relies on it.
+    """
     within = scoring.estimates(rows)
     overall = scoring.main(replace(rows, within=None)) or 0
     fall = overall - (within.measures[sites.measure] or 0)
-    alone, halfway = sites.alone or 0, (scoring.chance + scoring.notable) / 2
+    alone = sites.alone or 0
+    halfway = (scoring.chance + scoring.notable) / 2
     predicts_label = alone >= scoring.notable or (alone >= halfway and fall >= NOTABLE_FALL)
     return sites.having(within=within, predicts_label=bool(predicts_label))
 
@@ -191,7 +217,7 @@ def _with_within(sites: Sites, scoring: Scoring, rows: LabelledPredictions) -> S
 def site_cautions(
     task: Task, cohort: Cohort, site: str | None, settings: Settings
 ) -> list[Caution]:
-    """What the label table alone says of the sites, before any slide is encoded."""
+    """The cautions about sites that need only the label table, before any slide is encoded."""
     if not site or settings.folds_by_site:
         return []
     rows = cohort_rows(task, cohort, [("", bag) for bag in cohort.bags(cohort.rows)])
@@ -200,7 +226,7 @@ def site_cautions(
     return list(confounder_cautions(task.scoring, "site", site_alone(task, rows, sites, blank)))
 
 
-def _usual(
+def _predicted_by_group(
     task: Task, rows: LabelledPredictions, folds: NDArray, groups: NDArray
 ) -> LabelledPredictions:
     """The rows, each predicted to be as is usual in its group in the other folds."""
@@ -208,19 +234,16 @@ def _usual(
     @cache
     def predicted(fold: object, group: object) -> BagPrediction:
         others = folds != fold
-        usual = task.scoring.prior(
-            rows.targets[others & (groups == group)],
-            rows.targets[others] if others.any() else rows.targets,
-        )
-        return task.predict(usual, Calibration())
+        of_group = rows.targets[others & (groups == group)]
+        everywhere = rows.targets[others] if others.any() else rows.targets
+        return task.predict(task.scoring.prior(of_group, everywhere), Calibration())
 
-    return replace(
-        rows, predictions=np.fromiter(map(predicted, folds, groups), object), within=None
-    )
+    predictions = [predicted(fold, group) for fold, group in zip(folds, groups, strict=True)]
+    return replace(rows, predictions=np.fromiter(predictions, object), within=None)
 
 
 def ink_auroc(cohort: Cohort, outcomes: Mapping[str, Outcome]) -> float | None:
-    """How well the area of ink alone tells any one stratum. Pens tend to circle what was found."""
+    """The best AUROC of the area of ink alone for any stratum. Pens tend to circle findings."""
     areas = np.array([outcomes[slide].ink_mm2 or 0 for slide in cohort.rows])
     if not areas.any():
         return None

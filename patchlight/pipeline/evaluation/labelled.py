@@ -14,7 +14,7 @@ import numpy as np
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
 from patchlight.store.folder import OutputFolder
-from patchlight.store.metrics import Level, MapCheck, MapsOf, Metrics
+from patchlight.store.metrics import Level, MapCheck, MapsOf, Metrics, Performance
 from patchlight.store.model_info import BASELINE, CLINICAL, IMAGE, ModelInfo, find_model
 from patchlight.store.predictions import SlidePrediction, by_patient
 from patchlight.store.result import ResultRecord, read_result
@@ -24,44 +24,71 @@ from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
 
-MOST_DOUBTED = 10
+MOST_SUSPECTED_LABELS = 10
 Levels = dict[Level, LabelledPredictions]
+# If background slides are this hot against the others, much of what is hot on those is false too.
+MOST_HOT_RATIO = 0.4
+# The share of slides with a lesion must be this much greater among the others.
+LEAST_GAP = 0.3
+
+
+class Scored(NamedTuple):
+    """A model's labelled predictions, and their performance."""
+
+    rows: LabelledPredictions
+    performance: Performance
 
 
 def labelled_levels(task: Task, predictions: Iterable[SlidePrediction]) -> Levels:
     """The labelled predictions by "slide" and, if most patients have one label, by "patient"."""
     predictions = sorted(predictions, key=lambda p: p.slide)
     slides = [p for p in predictions if p.label is not None]
-    labelled = ([p for p in group if p.label] for group in by_patient(predictions).values())
-    agreed = [group[0] for group in labelled if len({p.label for p in group}) == 1]
-    agreed.sort(key=lambda p: p.listed_patient or p.patient)
-
-    def level(name: Level, rows: list[SlidePrediction]) -> LabelledPredictions:
-        patients = [p.listed_patient or p.patient for p in rows]
-        return LabelledPredictions(
-            names=np.array(patients if name == "patient" else [p.slide for p in rows]),
-            patients=np.array(patients),
-            targets=task.targets([str(p.label) for p in rows]),
-            predictions=np.fromiter((getattr(p, f"of_{name}") for p in rows), object),
-            within=np.array([p.fold for p in rows])
-            if any(p.is_ranked_in_fold for p in rows)
-            else None,
-        )
-
-    by_slide = level("slide", slides)
-    if _has_same_patients(slides) and 2 * len(agreed) >= len(set(by_slide.patients)):
-        return {"patient": level("patient", agreed), "slide": by_slide}
+    # One slide stands for each patient whose labelled slides agree.
+    representatives = []
+    for of_patient in by_patient(predictions).values():
+        labelled = [p for p in of_patient if p.label]
+        if len({p.label for p in labelled}) == 1:
+            representatives.append(labelled[0])
+    representatives.sort(key=_patient_of)
+    by_slide = _labelled_rows(task, slides, "slide")
+    if _has_same_patients(slides) and 2 * len(representatives) >= len(set(by_slide.patients)):
+        return {"patient": _labelled_rows(task, representatives, "patient"), "slide": by_slide}
     return {"slide": by_slide}
 
 
+def _patient_of(prediction: SlidePrediction) -> str:
+    """The patient by the latest label table or, if that names none, as it was predicted."""
+    return prediction.listed_patient or prediction.patient
+
+
+def _labelled_rows(task: Task, rows: list[SlidePrediction], level: Level) -> LabelledPredictions:
+    patients = [_patient_of(p) for p in rows]
+    if level == "patient":
+        names = patients
+        predictions = [p.of_patient for p in rows]
+    else:
+        names = [p.slide for p in rows]
+        predictions = [p.of_slide for p in rows]
+    is_ranked_in_folds = any(p.is_ranked_in_fold for p in rows)
+    return LabelledPredictions(
+        names=np.array(names),
+        patients=np.array(patients),
+        targets=task.targets([str(p.label) for p in rows]),
+        predictions=np.fromiter(predictions, object),
+        within=np.array([p.fold for p in rows]) if is_ranked_in_folds else None,
+    )
+
+
 def _has_same_patients(slides: list[SlidePrediction]) -> bool:
-    """Whether `predict` joined the slides into the patients that the labels have."""
-    pairs = {(p.patient, p.listed_patient or p.patient) for p in slides}
-    return all(len(set(side)) == len(pairs) for side in zip(*pairs, strict=True))
+    """Whether `predict` grouped the slides into the same patients as the label table does."""
+    as_predicted = {p.patient for p in slides}
+    as_listed = {_patient_of(p) for p in slides}
+    pairs = {(p.patient, _patient_of(p)) for p in slides}
+    return len(as_predicted) == len(as_listed) == len(pairs)
 
 
 def has_patients(levels: Levels) -> bool:
-    """With no patient column, each slide stands in for its patient under its own name."""
+    """Whether patients are known. If not, each slide is its own patient, under its own name."""
     return not np.array_equal(levels["slide"].names, levels["slide"].patients)
 
 
@@ -74,50 +101,67 @@ def main_level(levels: Levels) -> Level:
 
 
 def main_rows(levels: Levels) -> tuple[LabelledPredictions, list[str]]:
-    """The predictions at that level, and a slide of each, by which a table has its row."""
-    labelled, slides = levels[main_level(levels)], levels["slide"]
-    first = dict(zip(slides.patients[::-1], slides.names[::-1], strict=True))
-    return labelled, [str(name if labelled is slides else first[name]) for name in labelled.names]
+    """The predictions at the main level, and for each a slide to look up in the label table."""
+    slides = levels["slide"]
+    if main_level(levels) == "slide":
+        return slides, slides.names.tolist()
+    first_slide: dict[str, str] = {}
+    for patient, slide in zip(slides.patients, slides.names, strict=True):
+        first_slide.setdefault(patient, str(slide))
+    patients = levels["patient"]
+    return patients, [first_slide[patient] for patient in patients.names]
 
 
 def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
+    """The model's performance by slide and by patient, and that of the models beside it."""
     levels = labelled_levels(task, predictions)
-    metrics = Metrics(task=task.name, classes=task.outputs, positive=task.positive)
-    metrics |= Metrics(target=str(task.target))
-    metrics |= Metrics(time_unit=task.time_unit) if task.time_unit else Metrics()
-    metrics |= Metrics(main_level=main_level(levels), patients=len(set(levels["slide"].patients)))
-    metrics |= Metrics(has_patients=has_patients(levels))
+    by_slide = task.scoring.performance(levels["slide"])
+    metrics = Metrics(
+        task=task.name,
+        classes=task.outputs,
+        positive=task.positive,
+        target=str(task.target),
+        main_level=main_level(levels),
+        patients=len(set(levels["slide"].patients)),
+        has_patients=has_patients(levels),
+        slide=by_slide,
+    )
+    if task.time_unit:
+        metrics |= Metrics(time_unit=task.time_unit)
     if metrics.main_level == "slide" and metrics.has_patients:
         metrics |= Metrics(why_by_slide=_why_by_slide([p for p in predictions if p.label]))
     if task.display.tissue_classes():
-        metrics |= Metrics(doubted_labels=_doubted(task, predictions))
-    slide = task.scoring.performance(levels["slide"])
-    if patients := levels.get("patient"):
-        is_same = len(patients.names) == slide.n == len(predictions)
-        metrics |= Metrics(patient=slide if is_same else task.scoring.performance(patients))
-    metrics |= Metrics(slide=slide)
-    return metrics | _beside(task.scoring, levels[metrics.main_level], metrics)
+        metrics |= Metrics(doubted_labels=_suspected_label_errors(task, predictions))
+    if "patient" in levels:
+        patients = levels["patient"]
+        is_one_slide_each = len(patients.names) == by_slide.n == len(predictions)
+        metrics |= Metrics(
+            patient=by_slide if is_one_slide_each else task.scoring.performance(patients)
+        )
+    return metrics | _other_models(task.scoring, levels[metrics.main_level], metrics)
 
 
-def _beside(scoring: Scoring, labelled: LabelledPredictions, metrics: Metrics) -> Metrics:
-    """The figures of the other models, and the model's differences from them."""
-    others = {
-        name: (rows, scoring.performance(rows))
-        for name in (BASELINE, IMAGE, CLINICAL)
-        if (rows := labelled.of_model(name))
-    }
-    model, found = (labelled, metrics.main), Metrics()
-    if BASELINE in others:  # It has no covariates, so it is set against the image's part.
+def _other_models(scoring: Scoring, labelled: LabelledPredictions, metrics: Metrics) -> Metrics:
+    """The figures of the baseline, image and clinical models, and the differences from them."""
+    model = Scored(labelled, metrics.main)
+    others = {}
+    for name in (BASELINE, IMAGE, CLINICAL):
+        if rows := labelled.of_model(name):
+            others[name] = Scored(rows, scoring.performance(rows))
+    found = Metrics()
+    if BASELINE in others:
+        # The baseline has no covariates, so it is compared with the image model, if there is one.
+        image = others.get(IMAGE, model)
         # With no patients the two levels are the same, and a program may ask for either.
         levels = [metrics.main_level] if metrics.has_patients else metrics.levels
         found |= Metrics(
-            mean_pooling_baseline=dict.fromkeys(levels, others[BASELINE][1]),
-            against_baseline=differences(scoring, others.get(IMAGE, model), others[BASELINE]),
+            mean_pooling_baseline=dict.fromkeys(levels, others[BASELINE].performance),
+            against_baseline=differences(scoring, image, others[BASELINE]),
         )
     if CLINICAL in others:
         found |= Metrics(
-            image_model=others[IMAGE][1],
-            clinical_model=others[CLINICAL][1],
+            image_model=others[IMAGE].performance,
+            clinical_model=others[CLINICAL].performance,
             added_value=differences(scoring, model, others[CLINICAL]),
         )
     if labelled.within is not None:
@@ -126,17 +170,25 @@ def _beside(scoring: Scoring, labelled: LabelledPredictions, metrics: Metrics) -
     return found
 
 
-def _doubted(task: Task, predictions: Iterable[SlidePrediction]) -> list[str]:
-    """The wrongly called slides whose labels the model finds least likely."""
-    errors = {p.slide: task.display.error(p.of_slide, p.label) or 0 for p in predictions if p.label}
-    return sorted(filter(errors.get, errors), key=errors.__getitem__, reverse=True)[:MOST_DOUBTED]
+def _suspected_label_errors(task: Task, predictions: Iterable[SlidePrediction]) -> list[str]:
+    """The wrongly predicted slides whose labels the model finds least likely."""
+    errors = {}
+    for prediction in predictions:
+        if not prediction.label:
+            continue
+        error = task.display.error(prediction.of_slide, prediction.label)
+        if error:
+            errors[prediction.slide] = error
+    worst_first = sorted(errors, key=lambda slide: -errors[slide])
+    return worst_first[:MOST_SUSPECTED_LABELS]
 
 
 def _why_by_slide(slides: list[SlidePrediction]) -> str:
     labels = defaultdict(set)
     for prediction in slides:
-        labels[prediction.listed_patient or prediction.patient].add(prediction.label)
-    if mixed := sum(len(of_patient) > 1 for of_patient in labels.values()):
+        labels[_patient_of(prediction)].add(prediction.label)
+    mixed = sum(len(of_patient) > 1 for of_patient in labels.values())
+    if mixed:
         return f"The slides of {count(mixed, 'patient')} differ in their labels."
     return (
         "A patient's slides were not predicted together. For figures by patient, run 'patchlight "
@@ -149,7 +201,8 @@ def relabelled(
 ) -> list[SlidePrediction]:
     """The predictions with this table's labels and patients."""
     labels = {slide: row.label for slide, row in truth.rows.items()}
-    if missing := [slide for slide in labels if slide not in predictions]:
+    missing = [slide for slide in labels if slide not in predictions]
+    if missing:
         log.warning(
             "Not predicted, so left out: %s (%s).", count(len(missing), "slide"), listing(missing)
         )
@@ -163,33 +216,39 @@ def relabelled(
     return listed
 
 
-# If background slides are this hot against the others, much of what is hot on those is false too.
-MOST_HOT_RATIO = 0.4
-# The share of slides with a lesion must be this much greater among the others.
-LEAST_GAP = 0.3
-
-
 def check_maps(slides: Collection[tuple[bool, float, bool]]) -> MapCheck | None:
-    """From whether each slide is background, its hot share, and whether it has a lesion."""
-    sides = [[slide[1:] for slide in slides if slide[0] == side] for side in (True, False)]
-    if not all(sides):
+    """Whether heatmaps distinguish background slides from the others, if there are both.
+
+    Each slide is given by whether it is background, its share of hot patches, and whether it has
+    a lesion.
+    """
+    background = _maps_of(slides, of_background=True)
+    others = _maps_of(slides, of_background=False)
+    if background is None or others is None:
         return None
-    background, others = (
-        MapsOf(
-            slides=len(side),
-            hot_share=fmean(share for share, _ in side),
-            with_findings=fmean(has_lesion for _, has_lesion in side),
-        )
-        for side in sides
-    )
     is_colder = background.hot_share <= MOST_HOT_RATIO * others.hot_share
     is_rarer = others.with_findings - background.with_findings >= LEAST_GAP
     return MapCheck(background=background, others=others, tells_apart=is_colder and is_rarer)
 
 
+def _maps_of(slides: Collection[tuple[bool, float, bool]], of_background: bool) -> MapsOf | None:
+    hot_shares = []
+    have_lesions = []
+    for is_background, hot_share, has_lesion in slides:
+        if is_background == of_background:
+            hot_shares.append(hot_share)
+            have_lesions.append(has_lesion)
+    if not hot_shares:
+        return None
+    return MapsOf(
+        slides=len(hot_shares), hot_share=fmean(hot_shares), with_findings=fmean(have_lesions)
+    )
+
+
 def check_predicted(
     predictions: Iterable[SlidePrediction], background: str | None
 ) -> MapCheck | None:
+    """`check_maps` for labelled predictions."""
     return check_maps(
         [
             (p.label == background, p.findings.positive_share, p.findings.lesions > 0)
@@ -200,7 +259,10 @@ def check_predicted(
 
 
 class Checked(NamedTuple):
-    """A model that came without its training folder knows its slides, but not its patients."""
+    """Predictions that were checked for overlap with the training data.
+
+    A model that came without its training folder knows its slides, but not its patients.
+    """
 
     predictions: list[SlidePrediction]
     are_patients_known: bool
@@ -246,7 +308,7 @@ def _why_none_remain(labelled: list[SlidePrediction], folder: OutputFolder) -> s
         "figure would be a fair test. Predict slides of other patients. For these slides, the "
         "fair figures are the out-of-fold ones in the training's report."
     )
-    ids = [p.listed_patient or p.patient for p in labelled if not p.in_training]
+    ids = [_patient_of(p) for p in labelled if not p.in_training]
     if not ids:
         return problem
     return (
@@ -261,7 +323,7 @@ def _with_patients(result: ResultRecord, predictions: list[SlidePrediction]) -> 
     if not result.model_folder:
         return result.model
     with suppress(InputError):
-        found = find_model(Path(result.model_folder))[1]
+        _, found = find_model(Path(result.model_folder))
         if found.inputs_digest == result.model.inputs_digest and found.training_patients:
             return found
     if any(p.listed_patient not in (None, p.patient) for p in predictions):
@@ -280,22 +342,24 @@ def _of_training_patients(model: ModelInfo, predictions: list[SlidePrediction]) 
         if prediction.in_training:
             known |= _patient_ids(prediction)
         elif model.training_patients:
-            known |= set(filter(model.was_trained_on, _patient_ids(prediction)))
+            known |= {name for name in _patient_ids(prediction) if model.was_trained_on(name)}
         elif prediction.patient_in_training:
             known |= _patient_ids(prediction)
     return {p.slide for p in predictions if _patient_ids(p) & known}
 
 
 def _patient_ids(prediction: SlidePrediction) -> set[str]:
-    """A slide's name stands in for its patient's only while no table has named one."""
-    ids = {prediction.patient, prediction.listed_patient or prediction.patient}
-    return ids - {prediction.slide} or ids
+    """The ids of a slide's patient. The slide's own name counts only if it has no other."""
+    ids = {prediction.patient, _patient_of(prediction)}
+    if len(ids) > 1:
+        ids.discard(prediction.slide)
+    return ids
 
 
 def _split_between_folds(
     result: ResultRecord, predictions: list[SlidePrediction], table: Labels | None
 ) -> set[str]:
-    """A later table may join slides into patients that the training did not keep whole."""
+    """The slides whose patient, by a later label table, was split between folds."""
     if table is None or not table.has_patients:
         return set()
     fold_of = {prediction.slide: prediction.fold for prediction in predictions}

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -43,6 +44,7 @@ log = logging.getLogger(__name__)
 
 # As in CAMELYON16, whose score is the mean sensitivity at these rates.
 FALSE_LESIONS_PER_SLIDE = (0.25, 0.5, 1, 2, 4, 8)
+MOST_REASONS = 3
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,11 @@ class Detections:
 def match_lesions(
     probabilities: NDArray, coords: NDArray, footprint_px: int, truth: shapely.Geometry
 ) -> Detections:
-    """A predicted lesion counts only where its peak is, or painting everything would find all.
+    """Match a slide's predicted lesions with its annotated ones.
 
-    Annotations less than a patch apart are one lesion, since no patch map could part them.
+    A predicted lesion counts only where its peak is, or a heatmap that is hot everywhere would find
+    every lesion. Annotations less than a patch apart are one lesion, since no heatmap of patches
+    could separate them.
     """
     areas = shapely.get_parts(truth)
     grown = shapely.get_parts(shapely.union_all(shapely.buffer(areas, footprint_px / 2 - 0.5)))
@@ -67,7 +71,9 @@ def match_lesions(
 
     peaks = np.array([group[0] for group in hot_groups(probabilities, coords, footprint_px)], int)
     # Half a pixel smaller, so that a patch which only borders an annotation does not hit it.
-    boxes = shapely.box(*(coords[peaks] + 0.5).T, *(coords[peaks] + footprint_px - 0.5).T)
+    left, top = (coords[peaks] + 0.5).T
+    right, bottom = (coords[peaks] + footprint_px - 0.5).T
+    boxes = shapely.box(left, top, right, bottom)
     hit, area = shapely.STRtree(areas).query(boxes, "intersects")
     true_peaks = np.zeros(len(grown))
     np.maximum.at(true_peaks, lesion_of[area], probabilities[peaks[hit]])
@@ -75,13 +81,15 @@ def match_lesions(
 
 
 def froc(slides: Sequence[Detections]) -> PatchMetrics:
-    """The sensitivities are None if no lesion is annotated."""
+    """The FROC score and the counts of lesions. With no annotated lesion, there is no score."""
     true_peaks = np.concatenate([slide.true_peaks for slide in slides])
     false_peaks = np.sort(np.concatenate([slide.false_peaks for slide in slides]))[::-1]
     # To stay within a rate, the threshold must lie above the first false peak too many.
     allowed = [min(int(rate * len(slides)), len(false_peaks)) for rate in FALSE_LESIONS_PER_SLIDE]
     thresholds = np.append(false_peaks, 0)[allowed]
-    sensitivities = [float(np.mean(true_peaks > limit)) for limit in thresholds if len(true_peaks)]
+    sensitivities = []
+    if len(true_peaks):
+        sensitivities = [float(np.mean(true_peaks > limit)) for limit in thresholds]
     lesions = LesionCounts(
         annotated=len(true_peaks),
         found=int(np.count_nonzero(true_peaks)),
@@ -92,54 +100,68 @@ def froc(slides: Sequence[Detections]) -> PatchMetrics:
     return PatchMetrics(froc=fmean(sensitivities) if sensitivities else None, lesions=lesions)
 
 
-MOST_REASONS = 3
-
-
 @dataclass(frozen=True)
 class _Slide:
-    """A slide's patches and annotations. For a probability, `values` are log-odds.
+    """A slide's scored patches and its annotations.
 
-    `known` is the share of each patch that is not to be ignored, and `areas_px` its tissue.
+    Attributes:
+        values: What the patches are ranked by. For a probability, they are log-odds.
+        annotated: The annotated regions of each class, by the class's `same_text` key.
+        known: The share of each patch that is not to be ignored.
+        areas_px: The area of each patch's tissue.
     """
 
     values: NDArray[np.float64]
     ranked_by: str
     coords: NDArray[np.int64]
     footprint_px: int
-    marked: dict[str, list[Region]]
+    annotated: dict[str, list[Region]]
     known: NDArray[np.float64]
     areas_px: NDArray[np.float64]
     mpp: float | None
 
     def merged(self, classes: Sequence[str]) -> "_Slide":
         """The slide with the annotations of all these classes under the first."""
-        keys, marked = list(dict.fromkeys(map(same_text, classes))), dict(self.marked)
-        if regions := [region for key in keys for region in marked.pop(key, [])]:
-            marked[keys[0]] = regions
-        return replace(self, marked=marked)
+        keys = [same_text(name) for name in classes]
+        annotated = dict(self.annotated)
+        regions = []
+        for key in keys:
+            regions += annotated.pop(key, [])
+        if regions:
+            annotated[keys[0]] = regions
+        return replace(self, annotated=annotated)
 
-    def is_positive(self, marking: str) -> NDArray[np.bool_]:
+    def is_positive(self, positive_key: str) -> NDArray[np.bool_]:
         return is_annotated(
-            self.marked.get(marking, []), self.coords, self.footprint_px, self.known
+            self.annotated.get(positive_key, []), self.coords, self.footprint_px, self.known
         )
 
     def is_hot(self) -> NDArray[np.bool_]:
         return expit(self.values) > HOT_PROBABILITY
 
-    def area_errors(self, marking: str) -> tuple[float, float]:
+    def area_errors(self, positive_key: str) -> tuple[float, float]:
         """How far the hot tissue is from the annotated, as a share of the tissue and in mm²."""
-        annotated = covered(self.marked.get(marking, []), self.coords, self.footprint_px)
+        annotated = covered(self.annotated.get(positive_key, []), self.coords, self.footprint_px)
         known_px = self.areas_px * self.known
         # Outlines take in lumina and tears, which no more count here than they do as lesion.
         true_px = self.areas_px @ annotated
         error_px = abs(known_px[self.is_hot()].sum() - true_px)
         return error_px / max(known_px.sum(), 1), error_px * (self.mpp or math.nan) ** 2 / 1e6
 
-    def detections(self, marking: str) -> Detections:
+    def detections(self, positive_key: str) -> Detections:
         truth = shapely.MultiPolygon()
-        if regions := self.marked.get(marking):
+        regions = self.annotated.get(positive_key)
+        if regions:
             truth = shapely.union_all([region.shape for region in regions])
         return match_lesions(expit(self.values), self.coords, self.footprint_px, truth)
+
+
+class _Loaded(NamedTuple):
+    """The slides that could be read, why each other one could not, and all annotations as drawn."""
+
+    slides: dict[str, _Slide]
+    unreadable: dict[str, str]
+    drawn: list[Annotations]
 
 
 def patch_metrics(
@@ -151,62 +173,43 @@ def patch_metrics(
     progress: Progress,
 ) -> PatchMetrics:
     """Metrics of the patches of all labelled slides together, the negative slides' too."""
-    if (positive := task.positive) is None:
+    positive = task.positive
+    if positive is None:
         raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
-    annotation_classes, mask_values = settings.annotation_class, settings.annotation_value
-    files = find_annotations(annotations, bool(mask_values))
+    files = find_annotations(annotations, bool(settings.annotation_value))
     names = sorted(labels.keys() & folder.scored_slides())
     if files.keys().isdisjoint(names):
         raise InputError(
             f"No file in {annotations} is named after a slide that has a label and a heatmap. "
             "Call each SLIDE.geojson, SLIDE.xml or SLIDE.png."
         )
-    wanted = set(map(same_text, annotation_classes or task.outputs))
-    slides, unreadable, drawn = {}, {}, []
-    for done, name in enumerate(names, 1):
-        scores = PatchScores.load(folder.scores(name))
-        try:
-            drawn.append(
-                read_regions(files[name], mask_values, scores.overview.canvas)
-                if name in files
-                else Annotations([])
-            )
-            known = drawn[-1].as_classes(
-                lambda n: (
-                    n == IGNORED
-                    or same_text(n) in wanted
-                    or (not annotation_classes and names_a_lesion(n))
-                )
-            )
-            slides[name] = _read(scores, known.regions, positive)
-        except InputError as error:
-            unreadable[name] = str(error)
-        progress("Scoring patches", done, len(names))
+    slides, unreadable, drawn = _load(folder, names, files, task, settings, progress)
     if unreadable and files.keys().isdisjoint(slides):
         raise InputError(next(iter(unreadable.values())))
-    slides = {name: slide.merged(annotation_classes) for name, slide in slides.items()}
-    marking = _marking_class(slides, next(iter(annotation_classes), None), positive, task.outputs)
-    require_classes("--annotation-class", annotation_classes, drawn, annotations)
-    # In a positive slide with nothing marked, no patch is known to be negative.
-    unmarked = [n for n, s in slides.items() if labels[n] == positive and marking not in s.marked]
-    in_background = [
-        n for n, s in slides.items() if labels[n] == task.background and marking in s.marked
-    ]
+    chosen = settings.annotation_class[0] if settings.annotation_class else None
+    positive_key = _positive_annotation_class(slides, chosen, positive, task.outputs)
+    require_classes("--annotation-class", settings.annotation_class, drawn, annotations)
+
     notes = unused_notes(drawn)
     for name, reason in list(unreadable.items())[:MOST_REASONS]:
         notes.append(reason.replace(str(files[name]), files[name].name))
     for note in notes:
         log.warning("%s", note)
-    used = {name: slide for name, slide in slides.items() if name not in unmarked}
+
+    annotated = [name for name, slide in slides.items() if positive_key in slide.annotated]
+    others = [name for name, slide in slides.items() if positive_key not in slide.annotated]
+    # In a positive slide with no annotation, no patch is known to be negative.
+    unannotated = [name for name in others if labels[name] == positive]
+    used = {name: slide for name, slide in slides.items() if name not in unannotated}
     values = np.concatenate([slide.values for slide in used.values()])
-    truth = np.concatenate([slide.is_positive(marking) for slide in used.values()])
+    truth = np.concatenate([slide.is_positive(positive_key) for slide in used.values()])
     figures = PatchMetrics(
         n=len(truth),
         positives=int(truth.sum()),
         slides=len(used),
-        unannotated_positive_slides=unmarked,
+        unannotated_positive_slides=unannotated,
         unreadable_annotations=list(unreadable),
-        annotated_background_slides=in_background,
+        annotated_background_slides=[name for name in annotated if labels[name] == task.background],
         notes=notes,
         of_class=positive,
         ranked_by=next(iter(used.values())).ranked_by,
@@ -215,19 +218,62 @@ def patch_metrics(
     )
     if figures.ranked_by != "probability":
         return figures
-    is_hot = {name: slide.is_hot() for name, slide in used.items()}
-    negative = set([task.background] if task.background else task.outputs) - {positive}
-    normal = {
-        name: int(is_hot[name].sum())
-        for name, slide in used.items()
-        if labels[name] in negative and marking not in slide.marked
-    }
-    dice = _dice(truth, np.concatenate(list(is_hot.values())))
-    figures |= PatchMetrics(dice=dice, false_patches=_false_patches(normal))
-    share, size = np.mean([slide.area_errors(marking) for slide in used.values()], axis=0)
-    area = AreaError(slides=len(used), mean_error_of_share=share, mean_error_mm2=json_number(size))
-    figures |= PatchMetrics(area=area)
-    return figures | froc([slide.detections(marking) for slide in used.values()])
+    negative_classes = {task.background} if task.background else set(task.outputs)
+    negative_classes.discard(positive)
+    normal = [name for name in others if labels[name] in negative_classes]
+    return figures | _thresholded_metrics(used, truth, normal, positive_key)
+
+
+def _load(
+    folder: OutputFolder,
+    names: Sequence[str],
+    files: Mapping[str, Path],
+    task: Task,
+    settings: Settings,
+    progress: Progress,
+) -> _Loaded:
+    """Read these slides' patch scores, and the annotations of those that have a file."""
+    chosen = settings.annotation_class
+    wanted = {same_text(name) for name in chosen or task.outputs}
+
+    def is_wanted(name: str) -> bool:
+        if name == IGNORED or same_text(name) in wanted:
+            return True
+        return not chosen and names_a_lesion(name)
+
+    loaded = _Loaded(slides={}, unreadable={}, drawn=[])
+    for done, name in enumerate(names, 1):
+        scores = PatchScores.load(folder.scores(name))
+        try:
+            drawn = Annotations([])
+            if name in files:
+                drawn = read_regions(files[name], settings.annotation_value, scores.overview.canvas)
+            loaded.drawn.append(drawn)
+            regions = drawn.as_classes(is_wanted).regions
+            loaded.slides[name] = _scored_slide(scores, regions, str(task.positive)).merged(chosen)
+        except InputError as error:
+            loaded.unreadable[name] = str(error)
+        progress("Scoring patches", done, len(names))
+    return loaded
+
+
+def _thresholded_metrics(
+    slides: Mapping[str, _Slide], truth: NDArray[np.bool_], normal: Sequence[str], positive_key: str
+) -> PatchMetrics:
+    """The metrics that need each patch to be hot or not. `normal` slides should have none hot."""
+    is_hot = {name: slide.is_hot() for name, slide in slides.items()}
+    area_errors = [slide.area_errors(positive_key) for slide in slides.values()]
+    error_of_share, error_mm2 = np.mean(area_errors, axis=0)
+    figures = PatchMetrics(
+        dice=_dice(truth, np.concatenate(list(is_hot.values()))),
+        false_patches=_false_patches({name: int(is_hot[name].sum()) for name in normal}),
+        area=AreaError(
+            slides=len(slides),
+            mean_error_of_share=error_of_share,
+            mean_error_mm2=json_number(error_mm2),
+        ),
+    )
+    return figures | froc([slide.detections(positive_key) for slide in slides.values()])
 
 
 def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:
@@ -236,42 +282,61 @@ def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:
 
 
 def _false_patches(by_slide: dict[str, int]) -> FalsePatches | None:
-    if not (counts := list(by_slide.values())):
+    counts = list(by_slide.values())
+    if not counts:
         return None
-    median, mean = float(np.median(counts)), float(np.mean(counts))
+    median = float(np.median(counts))
+    mean = float(np.mean(counts))
     return FalsePatches(median=median, mean=mean, most=max(counts), by_slide=by_slide)
 
 
-def _read(scores: PatchScores, regions: list[Region], positive: str) -> _Slide:
-    """The slide without its patches that are wholly to be ignored."""
-    marked: dict[str, list[Region]] = {}
-    for region in (region for region in regions if region.name != IGNORED):
-        marked.setdefault(same_text(region.name or ""), []).append(region)
+def _scored_slide(scores: PatchScores, regions: list[Region], positive: str) -> _Slide:
+    """A slide's scores and annotations, without the patches that are entirely to be ignored."""
+    annotated: dict[str, list[Region]] = {}
+    for region in regions:
+        if region.name != IGNORED:
+            annotated.setdefault(same_text(region.name or ""), []).append(region)
     if scores.logits is None:
         values = main_layer(scores, positive).raw
         ranked_by = "attention" if scores.score is None else "score"
     else:
         # Log-odds rank as the probability does, and never round to a tie at 1.
-        logits, index = scores.logits.astype(np.float64), scores.classes.index(positive)
+        logits = scores.logits.astype(np.float64)
+        index = scores.classes.index(positive)
         values = logits[:, index] - logsumexp(np.delete(logits, index, 1), axis=1)
         ranked_by = "probability"
-    coords, side, mpp = scores.coords, scores.footprint_px, scores.overview.slide_mpp
-    known, areas = known_shares(regions, coords, side), scores.tissue.areas(coords, side)
+    known = known_shares(regions, scores.coords, scores.footprint_px)
+    areas = scores.tissue.areas(scores.coords, scores.footprint_px)
     kept = known > 0
     return _Slide(
-        values[kept], ranked_by, coords[kept], side, marked, known[kept], areas[kept], mpp
+        values=values[kept],
+        ranked_by=ranked_by,
+        coords=scores.coords[kept],
+        footprint_px=scores.footprint_px,
+        annotated=annotated,
+        known=known[kept],
+        areas_px=areas[kept],
+        mpp=scores.overview.slide_mpp,
     )
 
 
-def _marking_class(
+def _positive_annotation_class(
     slides: Mapping[str, _Slide], chosen: str | None, positive: str, outputs: Collection[str]
 ) -> str:
-    """The annotations' class that marks positive tissue. Only a plain case is taken unasked."""
-    names = {key: s.marked[key][0].name or "" for s in slides.values() for key in s.marked}
+    """The key of the annotation class that outlines positive tissue.
+
+    If the user chose none and no class has the positive class's name, a single class is accepted
+    that has no name or that names a lesion.
+    """
+    names = {}
+    for slide in slides.values():
+        for key, regions in slide.annotated.items():
+            names[key] = regions[0].name or ""
     drawn = {key: name for key, name in sorted(names.items()) if not is_predicted(name)}
     wanted = same_text(positive if chosen is None else chosen)
     if wanted in drawn:
-        if others := [name or "unclassified" for key, name in drawn.items() if key != wanted]:
+        others = [name or "unclassified" for key, name in drawn.items() if key != wanted]
+        if others:
             log.info("Annotations of %s do not count as positive.", listing(others))
         return wanted
     if names and (not drawn or wanted in names):
@@ -281,16 +346,18 @@ def _marking_class(
         )
     if not names:
         raise InputError(
-            "No area is marked in these files, and lines and points have none. Of masks, check "
+            "No area is annotated in these files, and lines and points have none. Of masks, check "
             "--annotation-value."
         )
     if chosen is None and len(drawn) == 1:
         ((key, name),) = drawn.items()
-        if not name or (names_a_lesion(name) and key not in map(same_text, outputs)):
+        is_an_output = key in {same_text(output) for output in outputs}
+        if not name or (names_a_lesion(name) and not is_an_output):
             log.info("Annotations of %s are taken to mark '%s'.", name or "no class", positive)
             return key
+    named = [name for name in drawn.values() if name]
     raise InputError(
         f"No annotation has the class '{chosen or positive}'. Name the one that marks positive "
         "tissue with --annotation-class, which can be repeated; there are: "
-        f"{listing(filter(None, drawn.values())) or 'none'}."
+        f"{listing(named) or 'none'}."
     )

@@ -1,4 +1,4 @@
-"""The figures that need a table's further columns. None of them needs a model or any training."""
+"""The metrics that need a label table's further columns, and neither a model nor training."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -22,7 +22,7 @@ from patchlight.pipeline.evaluation.confounders import (
 from patchlight.pipeline.evaluation.labelled import labelled_levels, main_rows
 from patchlight.settings import Settings
 from patchlight.stats.regressions import FEWEST_EVENTS, Fit
-from patchlight.store.metrics import Adjusted, Effect, Metrics, Sites
+from patchlight.store.metrics import Adjusted, Effect, Metrics, Performance, Sites
 from patchlight.store.model_info import IMAGE
 from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.tasks.base import Task
@@ -32,6 +32,85 @@ from patchlight.text import count, listing
 
 FEWEST_IN_A_GROUP = 5
 IMAGE_TERM = "The image's score, per standard deviation"
+MOST_GROUPS = 5
+
+
+def with_table(
+    metrics: Metrics,
+    task: Task,
+    predictions: Collection[SlidePrediction],
+    labels: Labels,
+    settings: Settings,
+) -> Metrics:
+    """The metrics with what --by, the sites, --prevalence and the covariates add to them."""
+    levels = labelled_levels(task, predictions)
+    labelled, slides = main_rows(levels)
+    by_slide = {prediction.slide: prediction for prediction in predictions}
+    cells = _cells(labels, [by_slide[slide] for slide in slides])
+    outcomes = [task.display.group(str(by_slide[slide].label)) for slide in slides]
+    metrics = metrics.without("subgroups", "adjusted", "at_prevalence").having(
+        endpoint=", ".join(labels.columns.of_label),
+        characteristics=characteristics(metrics.main_level, cells, outcomes),
+    )
+
+    subgroups = {
+        column: by_subgroup(task, levels, grouping)
+        for column, grouping in subgroups_of(labels).items()
+    }
+    if subgroups:
+        metrics = metrics.having(subgroups=subgroups)
+
+    measure = task.scoring.main_measure()
+    sites = None
+    if labels.site:
+        sites = groups_of(levels, {slide: row.site for slide, row in labels.rows.items()})
+        earlier = metrics.sites or Sites(column=labels.site, measure=measure)
+        metrics = metrics.having(sites=by_group(task, labelled, sites, outcomes, earlier))
+        cells = [_without_column(row, labels.site) for row in cells]
+    else:
+        metrics = metrics.without("sites")
+    preparation = preparations(levels["slide"].names)
+    if preparation:
+        about = Sites(column=PREPARATION, measure=measure)
+        kinds = groups_of(levels, preparation)
+        metrics = metrics.having(preparation=by_group(task, labelled, kinds, outcomes, about))
+
+    image_alone = labelled.of_model(IMAGE) or labelled
+    regression = adjusted(task.scoring, image_alone, cells, sites)
+    if regression:
+        metrics = metrics.having(adjusted=regression)
+    if settings.prevalence:
+        metrics = metrics.having(
+            at_prevalence=_at_prevalence(task, metrics.main, settings.prevalence)
+        )
+    return metrics
+
+
+def _without_column(row: Covariates, name: str) -> Covariates:
+    return {column: value for column, value in row.items() if key(column) != key(name)}
+
+
+def _at_prevalence(task: Task, main: Performance, prevalence: float) -> dict[str, Performance]:
+    """The predictive values of each target, or of the positive class, at another prevalence."""
+    tests = main.targets if main.targets else {str(task.positive): main}
+    found = {}
+    for name, test in tests.items():
+        if moved := at_prevalence(test, prevalence):
+            found[name] = moved
+    return found
+
+
+def _cells(labels: Labels, predictions: list[SlidePrediction]) -> list[Covariates]:
+    """Each prediction's covariates, as the model took them, and its further columns of --by."""
+    rows = [dict(prediction.covariates) for prediction in predictions]
+    covariates = {key(name) for name in rows[0]}
+    for column, reading in labels.subgroups(labels.rows).items():
+        if key(column) in covariates:
+            continue
+        value_of = reading.of_slide
+        for row, prediction in zip(rows, predictions, strict=True):
+            row[column] = value_of.get(prediction.slide)
+    return rows
 
 
 def adjusted(
@@ -40,20 +119,23 @@ def adjusted(
     cells: Sequence[Covariates],
     sites: NDArray | None,
 ) -> Adjusted | None:
-    """For the rows that have every column. It describes these patients, and predicts no others."""
-    is_intact = np.array([None not in row.values() for row in cells])
-    rows, whole, names = (
-        labelled.select(is_intact),
-        list(compress(cells, is_intact)),
-        list(cells[0]),
-    )
+    """A regression on the columns of `cells` and the image's score, in the rows that have all.
+
+    It describes these patients, and predicts no others.
+    """
+    names = list(cells[0])
+    is_complete = np.array([None not in row.values() for row in cells])
+    rows = labelled.select(is_complete)
+    complete_cells = list(compress(cells, is_complete))
     terms: dict[str, NDArray] = {}
     for name in names:
-        terms.update(_terms(name, [row[name] for row in whole], rows.patients))
-    found = Adjusted(n=len(whole), columns=names, measures={})
-    patients, needed = len(set(rows.patients)), FEWEST_EVENTS + len(terms)
+        terms.update(_terms(name, [row[name] for row in complete_cells], rows.patients))
+    found = Adjusted(n=len(complete_cells), columns=names, measures={})
+    patients = len(set(rows.patients))
+    needed = FEWEST_EVENTS + len(terms)
     if patients < needed:
         return found.having(why_not=_too_few(cells, patients, needed)) if names else None
+
     effects: list[Effect] = []
     reasons: list[str] = []
     contrasts = scoring.contrasts(rows)
@@ -66,13 +148,15 @@ def adjusted(
         columns = {term: values[known] for term, values in terms.items() if np.ptp(values[known])}
         columns[IMAGE_TERM] = scores[known] / (scores.std() or 1)
         compared = replace(rows, targets=outcomes).select(known)
-        design = np.column_stack([*columns.values()])
+        design = np.column_stack(list(columns.values()))
         fit = scoring.regress(compared, design)
         effects += _effects(scoring, name, list(columns), fit)
         reasons += _reasons(of_outcome, list(columns), fit)
-        of_sites = None if sites is None else sites[is_intact][known]
-        found = scoring.adjusted(compared, design, of_sites) or found
-    if not (names or found.measures):
+        known_sites = None if sites is None else sites[is_complete][known]
+        tests = scoring.adjusted(compared, design, known_sites)
+        if tests:
+            found = tests
+    if not names and not found.measures:
         return None
     found = found.having(columns=names, effects=effects)
     why_not = " ".join([*reasons, found.why_not]).strip()
@@ -84,7 +168,8 @@ def _too_few(cells: Sequence[Covariates], patients: int, needed: int) -> str:
     why = (
         f"The regression needs {needed} patients with a value in every column, and has {patients}."
     )
-    for name, rows in missing.most_common(1):
+    if missing:
+        name, rows = missing.most_common(1)[0]
         why += f" The column '{name}' lacks {count(rows, 'value')}."
     return why
 
@@ -92,7 +177,7 @@ def _too_few(cells: Sequence[Covariates], patients: int, needed: int) -> str:
 def _effects(scoring: Scoring, outcome: str, terms: list[str], fit: Fit) -> Iterator[Effect]:
     """The terms that the data determine."""
     for column, coefficient in fit.coefficients.items():
-        shown = coefficient.as_ratio() if scoring.effect.endswith("ratio") else coefficient
+        shown = coefficient.as_ratio() if scoring.is_effect_a_ratio else coefficient
         yield Effect(
             outcome=outcome,
             term=terms[column],
@@ -113,7 +198,11 @@ def _reasons(of_outcome: str, terms: list[str], fit: Fit) -> Iterator[str]:
 
 
 def _terms(name: str, cells: list, patients: NDArray) -> Iterator[tuple[str, NDArray]]:
-    """A number by standard deviations, or each group against the commonest and the very rare."""
+    """A column's terms in the regression, each with its caption.
+
+    A number is in standard deviations. Each group is set against a reference, which is the
+    commonest group together with any that are too rare for a term of their own.
+    """
     values = np.array(cells)
     if values.dtype.kind == "f":
         if len(values) and np.ptp(values):
@@ -121,23 +210,27 @@ def _terms(name: str, cells: list, patients: NDArray) -> Iterator[tuple[str, NDA
         return
     # Patients are counted, since one patient's slides would give a group a far too narrow interval.
     pairs = dict.fromkeys(zip(cells, patients, strict=True))
-    (usual, _), *others = Counter(value for value, _ in pairs).most_common()
+    sizes = Counter(value for value, _ in pairs).most_common()
+    reference, _ = sizes[0]
+    others = sizes[1:]
     if any(size < FEWEST_IN_A_GROUP for _, size in others):
-        usual += " and rare values"
+        reference += " and rare values"
     for value, size in sorted(others):
         if size >= FEWEST_IN_A_GROUP:
-            yield f"{name} {value}, against {usual}", (values == value).astype(float)
-
-
-MOST_GROUPS = 5
+            yield f"{name} {value}, against {reference}", (values == value).astype(float)
 
 
 def characteristics(
     unit: str, cells: Sequence[Covariates], groups: Sequence[str | None]
 ) -> list[dict[str, str]]:
-    """A row for each number or group: for all, and for each outcome if those are few."""
+    """The table of the cohort's characteristics.
+
+    It has a row for each numeric column or group, and columns for all cases and for each outcome
+    in `groups`, if the outcomes are few.
+    """
     chosen = {"All": np.ones(len(cells), bool)}
-    if 1 < len(outcomes := sorted(set(filter(None, groups)))) <= MOST_GROUPS:
+    outcomes = sorted({group for group in groups if group})
+    if 1 < len(outcomes) <= MOST_GROUPS:
         chosen |= {f"Outcome: {name}": np.array(groups) == name for name in outcomes}
     table = {f"{unit.capitalize()}s": {name: f"{rows.sum():,}" for name, rows in chosen.items()}}
     for column in cells[0]:
@@ -149,68 +242,26 @@ def characteristics(
 
 
 def _described(column: str, everyone: NDArray, values: NDArray) -> dict[str, str]:
-    kinds, sizes = set(everyone), Counter(values)
+    """The cells that describe some cases' `values`, by the headings that `everyone` needs."""
+    distinct = set(everyone)
+    sizes = Counter(values)
 
     def share(value: object) -> str:
         return f"{sizes[value]:,} ({sizes[value] / len(values):.0%})"
 
-    if any(isinstance(kind, float) for kind in kinds):
-        known = [value for value in values if value is not None]
-        text = (
-            "{1:.4g} ({0:.4g} to {2:.4g})".format(*np.quantile(known, [0.25, 0.5, 0.75]))
-            if known
-            else ""
-        )
-        lines = {f"{column}, median (quartiles)": text}
+    if any(isinstance(value, float) for value in distinct):
+        lines = {f"{column}, median (quartiles)": _median_text(values)}
     else:
-        ordered = sorted(kinds - {None}, key=lambda kind: (number(kind) or 0, kind))
-        lines = {f"{column}: {kind}": share(kind) for kind in ordered}
-    return lines | ({f"{column}, not given": share(None)} if None in kinds else {})
+        groups = sorted(distinct - {None}, key=lambda group: (number(group) or 0, group))
+        lines = {f"{column}: {group}": share(group) for group in groups}
+    if None in distinct:
+        lines[f"{column}, not given"] = share(None)
+    return lines
 
 
-def with_table(
-    metrics: Metrics,
-    task: Task,
-    predictions: Collection[SlidePrediction],
-    labels: Labels,
-    settings: Settings,
-) -> Metrics:
-    """The metrics with what --by, the sites, --prevalence and the covariates add to them."""
-    levels, by_slide = labelled_levels(task, predictions), {p.slide: p for p in predictions}
-    labelled, slides = main_rows(levels)
-    cells = _cells(labels, [by_slide[slide] for slide in slides])
-    groups = [task.display.group(str(by_slide[slide].label)) for slide in slides]
-    metrics = metrics.without("subgroups", "adjusted", "at_prevalence").having(
-        endpoint=", ".join(labels.columns.of_label),
-        characteristics=characteristics(metrics.main_level, cells, groups),
-    )
-    if groupings := subgroups_of(labels):
-        metrics = metrics.having(
-            subgroups={c: by_subgroup(task, levels, g) for c, g in groupings.items()}
-        )
-    sites = None
-    if labels.site:
-        sites = groups_of(levels, {slide: row.site for slide, row in labels.rows.items()})
-        earlier = metrics.sites or Sites(column=labels.site, measure=task.scoring.main_measure())
-        metrics = metrics.having(sites=by_group(task, labelled, sites, groups, earlier))
-        cells = [{c: v for c, v in row.items() if key(c) != key(labels.site)} for row in cells]
-    else:
-        metrics = metrics.without("sites")
-    if preparation := preparations(levels["slide"].names):
-        about = Sites(column=PREPARATION, measure=task.scoring.main_measure())
-        kinds = groups_of(levels, preparation)
-        metrics = metrics.having(preparation=by_group(task, labelled, kinds, groups, about))
-    if found := adjusted(task.scoring, labelled.of_model(IMAGE) or labelled, cells, sites):
-        metrics = metrics.having(adjusted=found)
-    if settings.prevalence:
-        tests = metrics.main.targets or {str(task.positive): metrics.main}
-        each = {name: at_prevalence(test, settings.prevalence) for name, test in tests.items()}
-        metrics = metrics.having(at_prevalence={name: at for name, at in each.items() if at})
-    return metrics
-
-
-def _cells(labels: Labels, predictions: list[SlidePrediction]) -> list[Covariates]:
-    """Each one's covariates, as the model took them, and its further columns of --by."""
-    taken = set(map(key, predictions[0].covariates))
-    by = {c: r.of_slide for c, r in labels.subgroups(labels.rows).items() if key(c) not in taken}
-    return [p.covariates | {column: by[column].get(p.slide) for column in by} for p in predictions]
+def _median_text(values: NDArray) -> str:
+    known = [value for value in values if value is not None]
+    if not known:
+        return ""
+    lower, median, upper = np.quantile(known, [0.25, 0.5, 0.75])
+    return f"{median:.4g} ({lower:.4g} to {upper:.4g})"

@@ -20,19 +20,26 @@ from patchlight.store.model_info import BASELINE
 from patchlight.store.predictions import SlidePrediction
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 
+# AOPCR scores a slide 41 times, so it is measured on a sample.
+AOPCR_SLIDES = 50
+AOPCR_PATCHES = 250_000
+
 
 def baseline_by_site(study: Study, column: str, level: Level, tested: LabelledPredictions) -> Sites:
-    """The study's own folds give one of the two figures, so that a report has one baseline.
+    """The baseline's main measure with sites mixed in the folds, and with sites kept apart.
 
-    `tested` are its out-of-fold predictions, at the report's `level`.
+    The study's own folds give one of the two figures, so that a report has one baseline. `tested`
+    are the study's out-of-fold predictions, at the report's `level`.
     """
-    scoring, keeps_whole = study.task.scoring, _keeps_sites_whole(study)
-    own, other = ("apart", "mixed") if keeps_whole else ("mixed", "apart")
+    scoring = study.task.scoring
+    keeps_apart = _keeps_sites_apart(study)
+    own = "apart" if keeps_apart else "mixed"
+    other = "mixed" if keeps_apart else "apart"
     about = Sites(column=column, measure=scoring.main_measure(), mixed=None, apart=None)
-    sites = about.having(folds_keep_sites_whole=keeps_whole)
+    sites = about.having(folds_keep_sites_whole=keeps_apart)
     results = {own: tested.of_model(BASELINE)}
     try:
-        results[other] = _in_other_folds(study, level, keep_sites_whole=not keeps_whole)
+        results[other] = _in_other_folds(study, level, keep_sites_apart=not keeps_apart)
     except InputError as error:
         reason = f"The baseline could not be tested with sites {other}. {error}"
         sites = sites.having(why_not_apart=reason)
@@ -41,13 +48,14 @@ def baseline_by_site(study: Study, column: str, level: Level, tested: LabelledPr
         if result is None:
             continue
         sites = sites.having(**{way: scoring.main(result)})
-        for name, (of_target, rows) in scoring.by_target(result).items():
-            targets[name] = targets.get(name, about).having(**{way: of_target.main(rows)})
+        for name, target in scoring.by_target(result).items():
+            value = target.scoring.main(target.rows)
+            targets[name] = targets.get(name, about).having(**{way: value})
     return sites.having(targets=targets) if targets else sites
 
 
-def _keeps_sites_whole(study: Study) -> bool:
-    """The user's own folds may do so too."""
+def _keeps_sites_apart(study: Study) -> bool:
+    """Whether no fold tests a site that it trains on. The user's own folds may qualify too."""
     rows = study.cohort.rows
     for split in study.splits:
         if {rows[slide].site for slide in split.seen} & {rows[slide].site for slide in split.test}:
@@ -55,13 +63,17 @@ def _keeps_sites_whole(study: Study) -> bool:
     return True
 
 
-def _in_other_folds(study: Study, level: Level, keep_sites_whole: bool) -> LabelledPredictions:
-    cohort, folds, seed = study.cohort, study.settings.folds, study.settings.seed
-    if keep_sites_whole:
+def _in_other_folds(study: Study, level: Level, keep_sites_apart: bool) -> LabelledPredictions:
+    """The baseline's out-of-fold predictions in newly assigned folds."""
+    cohort = study.cohort
+    folds = study.settings.folds
+    seed = study.settings.seed
+    if keep_sites_apart:
         splits = splits_by_site(cohort, folds, seed)
     else:
         splits = splits_by_group(cohort, lambda row: row.patient, folds, seed)
-    tested, predictions = [], []
+    tested = []
+    predictions = []
     for split in splits:
         baseline = study.baseline(with_validation(cohort, split, seed))
         bags = cohort.bags(split.test) if level == "patient" else [[s] for s in split.test]
@@ -70,22 +82,19 @@ def _in_other_folds(study: Study, level: Level, keep_sites_whole: bool) -> Label
         tested += [(split.name, slides) for slides in bags]
     rows = cohort_rows(study.task, cohort, tested)
     rows = replace(rows, predictions=np.fromiter(predictions, object))
-    if keep_sites_whole and pooling_misleads(study.task, rows):
+    if keep_sites_apart and pooling_misleads(study.task, rows):
         return rows
     return replace(rows, within=None)
-
-
-# AOPCR scores a slide 41 times, so it is measured on a sample.
-AOPCR_SLIDES, AOPCR_PATCHES = 50, 250_000
 
 
 def predict_and_draw(
     folder: OutputFolder, study: Study, saved: SavedModel, progress: Progress
 ) -> list[SlidePrediction]:
     """Out-of-fold predictions. Each patient is drawn at once, so no patch scores pile up."""
-    rows, jobs = study.cohort.rows, []
-    each = zip(study.splits, saved.folds, saved.info.folds, study.baselines, strict=True)
-    for split, model, fold, baseline in each:
+    rows = study.cohort.rows
+    jobs = []
+    folds = zip(study.splits, saved.folds, saved.info.folds, study.baselines, strict=True)
+    for split, model, fold, baseline in folds:
         fitted = fold.recalibrated({BASELINE: baseline.calibration})
         meter = study.novelty_meter(split.seen)
         predictor = Predictor(saved.info, study.task, [model], fitted, meter, baseline.model)
@@ -93,10 +102,9 @@ def predict_and_draw(
 
     def process(job: tuple[Predictor, str, list[str]]) -> list[SlidePrediction]:
         predictor, fold, slides = job
+        patient = rows[slides[0]].patient
         drawn = []
-        for prediction, scores in predictor.predict(
-            study.bags, rows[slides[0]].patient, slides, study.covariates
-        ):
+        for prediction, scores in predictor.predict(study.bags, patient, slides, study.covariates):
             prediction = prediction.model_copy(
                 update={"label": rows[prediction.slide].label, "fold": fold}
             )
@@ -105,16 +113,20 @@ def predict_and_draw(
 
     predictions: list[SlidePrediction] = []
     threads = drawing_threads(study.settings.workers)
+    total = sum(len(split.test) for split in study.splits)
     for of_patient in threaded_map(process, jobs, threads, ahead=threads):
         predictions += of_patient
-        progress("Scoring slides", len(predictions), sum(len(s.test) for s in study.splits))
+        progress("Scoring slides", len(predictions), total)
     return _ranked_in_folds_if_needed(study, predictions)
 
 
 def _ranked_in_folds_if_needed(
     study: Study, pooled: list[SlidePrediction]
 ) -> list[SlidePrediction]:
-    """Folds that were dealt by patient share the outcomes evenly, but others need not."""
+    """The predictions, flagged to be ranked only within their folds if pooling would mislead.
+
+    Stratified folds share the outcomes evenly, but folds by site and the user's own need not.
+    """
     if not (study.settings.folds_by_site or study.settings.fold_column or study.settings.splits):
         return pooled
     ranked = [prediction.model_copy(update={"is_ranked_in_fold": True}) for prediction in pooled]
@@ -125,7 +137,10 @@ def _ranked_in_folds_if_needed(
 def cross_validation_metrics(
     study: Study, saved: SavedModel, predictions: list[SlidePrediction], site: str | None
 ) -> Metrics:
-    task, scoring, info = study.task, study.task.scoring, saved.info
+    """The metrics of the out-of-fold predictions. `site` is the table's column of sites."""
+    task = study.task
+    scoring = task.scoring
+    info = saved.info
     metrics = metrics_of(info, task, "cross-validation") | metrics_by_level(task, predictions)
     result = labelled_levels(task, predictions)[metrics.main_level]
     flags = [p.is_unlike for p in predictions if p.is_unlike is not None]
@@ -156,14 +171,19 @@ def _by_fold(
 
 
 def _faithfulness(study: Study, saved: SavedModel) -> PatchMetrics:
-    tested = [(s, index) for index, split in enumerate(study.splits) for s in split.test]
-    values, patches = [], 0
+    """The mean AOPCR of a sample of slides, each by the fold that tests it."""
+    tested = []
+    for index, split in enumerate(study.splits):
+        tested += [(slide, index) for slide in split.test]
+    values = []
+    patches = 0
     order = np.random.default_rng(study.settings.seed).permutation(len(tested))
     for chosen in order[:AOPCR_SLIDES]:
         slide, index = tested[chosen]
         bag = study.bags.bag([slide])
         temperature = np.mean(saved.info.folds[index].calibration.temperature)
         values.append(aopcr(saved.folds[index], bag) / temperature)
-        if (patches := patches + len(bag)) > AOPCR_PATCHES:
+        patches += len(bag)
+        if patches > AOPCR_PATCHES:
             break
     return PatchMetrics(aopcr=float(np.mean(values)), aopcr_slides=len(values))

@@ -1,4 +1,4 @@
-"""All that a cross-validation works from."""
+"""A study: the task, cohort, features and folds that a cross-validation works from."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, dataclass
@@ -31,9 +31,12 @@ from patchlight.tasks.clinical import fit_clinical, with_covariates
 
 
 class Tried(NamedTuple):
-    """A model's raw outputs for some bags of slides that it has not seen.
+    """A model's raw outputs for held-out bags.
 
-    `outputs_of` gives those of any bags. `folds` says which fold's model gave each, if several did.
+    Attributes:
+        bags: The slides of each bag.
+        outputs_of: Computes the same model's outputs for any bags.
+        folds: The fold whose model gave each output, if the outputs are from several.
     """
 
     bags: list[list[str]]
@@ -43,7 +46,7 @@ class Tried(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """A fold's mean pooling alone."""
+    """A fold's mean-pooling baseline, with its held-out outputs and their calibration."""
 
     model: LinearModel
     tried: Tried
@@ -70,30 +73,34 @@ class Study:
 
     @property
     def stage_name(self) -> str:
-        """What its unfinished work is called. Another version's folds are not mixed with ours."""
+        """The name of its unfinished work. The version keeps other releases' folds out."""
         return digest(self.inputs_digest, self.splits_digest, VERSION)
 
     @property
     def background(self) -> int | None:
+        """The number of the background class, if there is one."""
         return self.task.outputs.index(self.task.background) if self.task.background else None
 
     @cached_property
     def spec(self) -> ModelSpec:
-        """The network that --model means here, with the options that start it."""
-        shape, options = (self.features.origin().dimensions,), self.settings.model_options()
+        """The network that --model means here, with the options that build it."""
+        shape = (self.features.origin().dimensions,)
+        options = self.settings.model_options()
         named = ModelSpec(self.settings.model, shape, len(self.task.outputs), options)
         return in_study(named, self.background)
 
     def labelled(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags, and the bags' targets."""
-        return list(map(self.bags.bag, self.cohort.bags(slides))), self.targets(slides)
+        bags = [self.bags.bag(group) for group in self.cohort.bags(slides)]
+        return bags, self.targets(slides)
 
-    def marked(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
-        """The same, with these slides' marks and no others."""
+    def annotated(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
+        """The slides as bags with their patch annotations, and the bags' targets."""
         bags = [self.bags.bag(group, self.marks.by_slide) for group in self.cohort.bags(slides)]
         return bags, self.targets(slides)
 
     def targets(self, slides: Sequence[str]) -> NDArray:
+        """The targets of the bags that these slides form."""
         return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))
 
     def parts(
@@ -101,13 +108,14 @@ class Study:
     ) -> tuple[tuple[list[Bag], NDArray], tuple[list[Bag], NDArray], list[str]]:
         """A fold's training bags, its validation bags, and the patient of each."""
         patients = [self.cohort.rows[slides[0]].patient for slides in self.rows(split)]
-        return self.marked(split.training), self.marked(split.validation), patients
+        return self.annotated(split.training), self.annotated(split.validation), patients
 
     def rows(self, split: Split) -> list[list[str]]:
-        """The slides of each of those bags."""
+        """The slides of each of a fold's training bags, and then of its validation bags."""
         return self.cohort.bags(split.training) + self.cohort.bags(split.validation)
 
     def glances(self, model: MILModel, slides: Iterable[str]) -> list[HeldOutMap]:
+        """Summaries of these held-out slides' heatmaps, if the task has a background class."""
         if self.background is None:
             return []
         is_background = {s: self.cohort.rows[s].label == self.task.background for s in slides}
@@ -116,53 +124,72 @@ class Study:
     def objective(self, split: Split) -> Objective:
         return self.task.objective(self.targets(split.seen))
 
-    def fit(self, tried: Tried, trained: Sequence[str], doubt: float) -> Fitted:
-        """The calibration of a model of the slides `trained`, and its clinical models."""
-        held_out, targets = self.held_out(tried, trained, doubt), self.targets(trained)
+    def fit(self, outputs: Tried, trained: Sequence[str], temperature_sd: float) -> Fitted:
+        """The calibration of a model that was trained on `trained`, and its clinical models."""
+        held_out = self.held_out(outputs, trained, temperature_sd)
+        targets = self.targets(trained)
         calibrate = partial(self.task.calibrate, trained=targets, coverage=self.settings.coverage)
         if not self.settings.covariate:
             return Fitted(calibration=calibrate(held_out))
-        seen, unseen = (
-            [[self.covariates[slide] for slide in bag] for bag in bags]
-            for bags in (self.cohort.bags(trained), tried.bags)
-        )
-        clinical, combined = fit_clinical(self.task, (seen, targets), unseen, held_out)
+        of_trained = self._covariates_of(self.cohort.bags(trained))
+        of_held_out = self._covariates_of(outputs.bags)
+        clinical, combined = fit_clinical(self.task, (of_trained, targets), of_held_out, held_out)
         assert held_out.of_trained
         # The clinical model has so few weights that its own patients can calibrate it.
-        alone = with_covariates(clinical, held_out.of_trained(), seen)[CLINICAL]
-        patients = len(self.cohort.patients(trained))
-        others = {
-            CLINICAL: calibrate(HeldOut(alone, targets, patients, FOLD_TEMPERATURE_SD, alone.copy)),
-            COMBINED: calibrate(combined),
-        }
+        clinical_outputs = with_covariates(clinical, held_out.of_trained(), of_trained)[CLINICAL]
+        own_patients = HeldOut(
+            outputs=clinical_outputs,
+            targets=targets,
+            patients=len(self.cohort.patients(trained)),
+            temperature_sd=FOLD_TEMPERATURE_SD,
+            of_trained=clinical_outputs.copy,
+        )
+        others = {CLINICAL: calibrate(own_patients), COMBINED: calibrate(combined)}
         return Fitted(calibration=calibrate(held_out), clinical=clinical, other_calibrations=others)
 
-    def calibrate(self, tried: Tried, trained: Sequence[str], doubt: float) -> Calibration:
-        held_out = self.held_out(tried, trained, doubt)
-        return self.task.calibrate(held_out, self.targets(trained), self.settings.coverage)
+    def _covariates_of(self, bags: Iterable[Sequence[str]]) -> list[list[Covariates]]:
+        covariates = []
+        for slides in bags:
+            covariates.append([self.covariates[slide] for slide in slides])
+        return covariates
 
-    def held_out(self, tried: Tried, trained: Sequence[str], doubt: float) -> HeldOut:
+    def held_out(self, outputs: Tried, trained: Sequence[str], temperature_sd: float) -> HeldOut:
+        """The outputs with their targets, in the form that a task calibrates on."""
+
+        @cache
+        def of_trained() -> NDArray:
+            bags, _ = self.labelled(trained)
+            return outputs.outputs_of(bags)
+
         return HeldOut(
-            outputs=tried.outputs.astype(np.float64),
-            targets=self.task.targets(self.cohort.labels(tried.bags)),
-            patients=len({self.cohort.rows[slides[0]].patient for slides in tried.bags}),
-            doubt=doubt,
-            of_trained=cache(lambda: tried.outputs_of(self.labelled(trained)[0])),
-            folds=tried.folds,
+            outputs=outputs.outputs.astype(np.float64),
+            targets=self.task.targets(self.cohort.labels(outputs.bags)),
+            patients=len({self.cohort.rows[slides[0]].patient for slides in outputs.bags}),
+            temperature_sd=temperature_sd,
+            of_trained=of_trained,
+            folds=outputs.folds,
         )
+
+    def calibrate(
+        self, outputs: Tried, trained: Sequence[str], temperature_sd: float
+    ) -> Calibration:
+        """The calibration of a model that was trained on `trained`, with no covariates."""
+        held_out = self.held_out(outputs, trained, temperature_sd)
+        return self.task.calibrate(held_out, self.targets(trained), self.settings.coverage)
 
     @cached_property
     def baselines(self) -> list[Baseline]:
-        return list(map(self.baseline, self.splits))
+        return [self.baseline(split) for split in self.splits]
 
     def baseline(self, split: Split) -> Baseline:
         """Mean pooling, fitted and calibrated as in the fold's own model."""
         data = FoldBags.of(find_record(self.spec.name).members, *self.parts(split))
         fitted = data.mean_pooling(self.objective(split), self.spec.classes)
         assert fitted
-        (model, logits), rows = fitted, self.rows(split)
-        tried = Tried([rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags)
-        return Baseline(model, tried, self.calibrate(tried, split.seen, FOLD_TEMPERATURE_SD))
+        model, logits = fitted
+        rows = self.rows(split)
+        outputs = Tried([rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags)
+        return Baseline(model, outputs, self.calibrate(outputs, split.seen, FOLD_TEMPERATURE_SD))
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:
         means = self.bags.means([slide] for slide in slides)
