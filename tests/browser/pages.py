@@ -91,7 +91,8 @@ def load_file(page, path):
 def send_back(page, folder):
     with page.expect_download() as download:
         page.click("#download")
-    download.value.save_as(path := folder / download.value.suggested_filename)
+    path = folder / download.value.suggested_filename
+    download.value.save_as(path)
     return path
 
 

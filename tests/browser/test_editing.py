@@ -21,7 +21,8 @@ def test_keys_work_wherever_the_focus_is_and_choose_from_no_list(visit, viewer, 
     look_at(page, 300, 200, 1)
     for control in ("#diagnosis", "#layer", "#opacity", "#shown", "#draw", "#next"):
         page.focus(control)
-        x, shown = centre(page)[0], page.is_checked("#shown")
+        x = centre(page)[0]
+        shown = page.is_checked("#shown")
         for key in ("ArrowRight", "h", "t", "w"):
             page.keyboard.press(key)
         assert (centre(page)[0], page.is_checked("#shown")) == (pytest.approx(x + 40), not shown)
@@ -39,7 +40,8 @@ def test_keys_work_wherever_the_focus_is_and_choose_from_no_list(visit, viewer, 
 
 
 def test_regions_and_comments_are_edited_and_every_step_is_undone(visit, viewer, trained_copy):
-    page, regions = open_served(visit, viewer, "s01"), trained_copy / "reviews" / "s01.geojson"
+    page = open_served(visit, viewer, "s01")
+    regions = trained_copy / "reviews" / "s01.geojson"
     page.fill("#comment", "first")
     page.reload()
     for y in (64, 192, 320):

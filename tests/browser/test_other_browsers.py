@@ -23,7 +23,8 @@ FROM_THE_MIDDLE = """
 
 @contextmanager
 def firefox(downloads):
-    program, driver = shutil.which("firefox-esr") or shutil.which("firefox"), "geckodriver"
+    program = shutil.which("firefox-esr") or shutil.which("firefox")
+    driver = "geckodriver"
     require(program and shutil.which(driver), "needs Firefox and geckodriver")
     options = webdriver.FirefoxOptions()
     options.binary_location = program
@@ -88,13 +89,15 @@ class Window:
             HTMLAnchorElement.prototype.click = () => {};""")
         self.find("#download").click()
         text = self.browser.execute_async_script("file.text().then(arguments[0])")
-        (path := self.downloads / "review.json").write_text(text, encoding="utf-8")
+        path = self.downloads / "review.json"
+        path.write_text(text, encoding="utf-8")
         return path
 
 
 @pytest.fixture(params=[firefox, webkit])
 def window(request, tmp_path):
-    (downloads := tmp_path / "downloads").mkdir()
+    downloads = tmp_path / "downloads"
+    downloads.mkdir()
     with request.param(downloads) as browser:
         yield Window(browser, downloads)
 

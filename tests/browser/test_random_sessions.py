@@ -49,7 +49,9 @@ class Session:
 
     def play(self):
         acts = [self.comment, self.diagnose] * 3 + [self.rename, self.switch] * 2 + [self.reload]
-        acts += [self.collect] + [self.save, self.load, self.load] * (not self.is_served)
+        acts.append(self.collect)
+        if not self.is_served:
+            acts += [self.save, self.load, self.load]
         for _ in range(STEPS):
             tab = self.rng.choice(self.tabs)
             self.rng.choice(acts)(tab)
@@ -70,13 +72,15 @@ class Session:
 
     def comment(self, tab):
         slide, page = self.any_slide(tab)
-        page.fill("#comment", text := f"comment {next(self.numbers)}")
+        text = f"comment {next(self.numbers)}"
+        page.fill("#comment", text)
         tab.person.comments.setdefault(slide, set()).add(text)
 
     def diagnose(self, tab):
         slide, page = self.any_slide(tab)
         others = {"normal", "tumor", "other"} - {page.input_value("#diagnosis")}
-        page.select_option("#diagnosis", text := self.rng.choice(sorted(others)))
+        text = self.rng.choice(sorted(others))
+        page.select_option("#diagnosis", text)
         if page.is_visible("#reveal"):
             page.click("#reveal")
             tab.person.blind.setdefault(slide, text)
@@ -102,7 +106,8 @@ class Session:
         tab.person = self.rng.choice([*named, Person()])
         change_reader(tab.page, tab.person.name or "A new reader")
         expect(tab.page.locator("#reader")).to_have_value(tab.person.name)
-        self.people += [tab.person] * (tab.person not in self.people)
+        if tab.person not in self.people:
+            self.people.append(tab.person)
         tab.known.add(tab.person)
 
     def reload(self, tab):
@@ -111,7 +116,8 @@ class Session:
 
     def save(self, tab):
         if not self.is_served:
-            (folder := self.files / str(next(self.numbers))).mkdir()
+            folder = self.files / str(next(self.numbers))
+            folder.mkdir()
             self.saved_files.append((send_back(tab.page, folder), tab.person, {*tab.known}))
 
     def load(self, tab):
@@ -164,7 +170,8 @@ def test_no_entry_is_lost_or_moved(
     another_browser, trained_copy, tmp_path, monkeypatch, seed, where
 ):
     monkeypatch.setattr("patchlight.addons.review.collect.write_report", lambda folder: None)
-    slides, visits = {1: "s00", 2: "s01"}, [another_browser(), another_browser()]
+    slides = {1: "s00", 2: "s01"}
+    visits = [another_browser(), another_browser()]
     with patchlight.view(trained_copy) as viewer:
         addresses = {n: f"{viewer.url}heatmaps/{slide}.html" for n, slide in slides.items()}
         addresses["list"] = viewer.url

@@ -153,7 +153,7 @@ def test_changing_reader_keeps_the_comment_and_leaves_other_tabs_alone(visit, tr
     ]
 
 
-def test_a_blind_diagnosis_outlasts_next_and_can_change_until_the_call_is_shown(
+def test_a_blind_diagnosis_outlasts_next_and_can_change_until_the_prediction_is_shown(
     visit, trained_copy, blind, tmp_path
 ):
     page = open_case(open_copy(visit, blind), "Case 1")
@@ -162,7 +162,7 @@ def test_a_blind_diagnosis_outlasts_next_and_can_change_until_the_call_is_shown(
     page.click("#next")
     expect(page.locator("h1")).to_have_text("Case 2")
     expect(to_list(ready(page)).locator(".review").first).to_have_text(
-        "normal (before seeing the call)"
+        "normal (before seeing the prediction)"
     )
     expect(open_case(page, "Case 1").locator("#diagnosis")).to_have_value("normal")
     expect(page.locator("#call")).to_be_hidden()

@@ -27,7 +27,7 @@ COMMENT = "=1+1 <img src=x onerror=alert(1)>\n胃癌"
 
 
 def review(page):
-    """Agree with s01 and accept its lesion. Then mark s02, and disagree with it."""
+    """Agree with s01 and accept its lesion. Then annotate s02, and disagree with it."""
     open_case(page, "s01")
     page.keyboard.press("y")
     page.keyboard.press("a")
@@ -90,7 +90,7 @@ def test_through_view(visit, trained_copy, cohort):
     check_and_retrain(trained_copy, cohort, visit)
 
 
-def test_a_blind_reader_sees_the_call_only_after_their_own(visit, trained_copy, tmp_path):
+def test_a_blind_reader_sees_the_prediction_only_after_their_own(visit, trained_copy, tmp_path):
     copy = patchlight.export(trained_copy, to="share", slides="s01", blind=True).folder
     page = open_case(ready(visit((copy / "index.html").as_uri(), copy.as_uri())), "Case 1")
     give_name(page, "Reader A")

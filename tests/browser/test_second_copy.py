@@ -9,7 +9,8 @@ import patchlight
 from tests.browser.pages import give_name, load_file, open_case, open_copy, send_back, to_list
 from tests.browser.test_readers import read_blind, rows
 
-NAMED, BLIND = {"with_names": True}, {"blind": True}
+NAMED = {"with_names": True}
+BLIND = {"blind": True}
 
 
 def share(folder, *slides, **options):

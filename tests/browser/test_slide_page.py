@@ -99,7 +99,7 @@ def test_every_listed_finding_of_a_10_mm_slide_opens_sharp(visit, tmp_path):
 
 
 @pytest.mark.parametrize("is_undecided", [False, True])
-def test_a_normal_call_has_one_account(visit, trained, tmp_path, is_undecided):
+def test_a_normal_prediction_has_one_account(visit, trained, tmp_path, is_undecided):
     scores = PatchScores.load(trained / "scores" / "s00.h5")
     odds = np.linspace(-2, -9, len(scores.coords))
     odds[0] = 0.16
@@ -113,7 +113,7 @@ def test_a_normal_call_has_one_account(visit, trained, tmp_path, is_undecided):
         weight=weight,
         evidence=weight[:, None] * (logits + np.float32([1, -1])),
         false_alarms=FalseAlarms((5,) * 20, len(odds)),
-        summary=Summary("normal", {}, [UNDECIDED] * is_undecided),
+        summary=Summary("normal", {}, [UNDECIDED] if is_undecided else []),
     )
     page = lone_page(visit, tmp_path, scores)
     headings = page.locator("aside h2").all_inner_texts()
@@ -126,11 +126,11 @@ def test_a_normal_call_has_one_account(visit, trained, tmp_path, is_undecided):
     page.fill("#opacity", "100")
     middle = (scores.coords[0] + 32).tolist()
     red, _, blue = colour_at(page, *middle)
-    assert red > blue + 40, "It is painted as evidence for tumor."
+    assert red > blue + 40, "It is coloured as evidence for tumor."
     page.mouse.move(*on_screen(page, *middle))
-    expect(page.locator("#values")).to_contain_text("Weight40% of the callEvidence on tumor+")
+    expect(page.locator("#values")).to_contain_text("Weight40% of the predictionEvidence on tumor+")
     page.click(".patches button:has-text('normal')")
-    expect(page.locator("#values")).to_contain_text("no part in the call")
+    expect(page.locator("#values")).to_contain_text("no part in the prediction")
 
 
 def test_the_legend_and_its_switch_are_on_the_map_and_no_setting_blanks_the_next_slide(

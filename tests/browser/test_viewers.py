@@ -21,7 +21,9 @@ from tests.slides import GLASS
 
 def test_a_page_opens_alone_and_its_controls_work(visit, trained, tmp_path):
     path = shutil.copy(trained / "heatmaps" / "s01.html", tmp_path / "sent by mail.html")
-    page, tumour, normal = ready(visit(path.as_uri())), (224, 224), (608, 224)
+    page = ready(visit(path.as_uri()))
+    tumour = (224, 224)
+    normal = (608, 224)
     expect(page.locator("#call strong")).to_have_text("tumor")
     expect(page.locator("dl")).to_contain_text("The model had not seen this patient.")
 
@@ -30,7 +32,8 @@ def test_a_page_opens_alone_and_its_controls_work(visit, trained, tmp_path):
     assert bare == pytest.approx((226, 150, 195), abs=20)
     page.keyboard.press("h")
     page.fill("#opacity", "100")
-    hot, cold = colour_at(page, *tumour), colour_at(page, *normal)
+    hot = colour_at(page, *tumour)
+    cold = colour_at(page, *normal)
     assert hot == pytest.approx((255, 240, 0), abs=12)
     assert cold == pytest.approx(bare, abs=1)
     page.fill("#threshold", "50")
@@ -44,7 +47,7 @@ def test_a_page_opens_alone_and_its_controls_work(visit, trained, tmp_path):
         expect(page.locator("#legend")).to_contain_text(title)
 
 
-def test_lesions_are_listed_and_outlined_and_paint_stays_off_the_glass(visit, trained, tmp_path):
+def test_lesions_are_listed_and_outlined_and_the_overlay_spares_glass(visit, trained, tmp_path):
     scores = PatchScores.load(trained / "scores" / "s01.h5")
     shifted = replace(scores, coords=scores.coords - 128)
     (tmp_path / "a.html").write_text(render_page(shifted, None), encoding="utf-8")
@@ -73,7 +76,7 @@ def test_hover_the_top_patches_and_the_scale_bar_tell_the_truth(visit, trained):
     assert float(shown["Probability of tumor"].strip(">%")) == pytest.approx(
         100 * probability, abs=1
     )
-    share = float(shown["Weight"].removesuffix("% of the call"))
+    share = float(shown["Weight"].removesuffix("% of the prediction"))
     assert share == pytest.approx(100 * weight / len(scores.coords), rel=0.05)
     assert float(shown["Evidence on tumor"]) == pytest.approx(evidence, rel=0.01, abs=0.01)
 
@@ -144,7 +147,7 @@ def test_names_that_look_like_code_are_shown_and_linked(visit, awkward):
                 )
 
 
-def test_a_normal_slide_leads_with_what_supports_its_call(visit, trained):
+def test_a_normal_slide_leads_with_what_supports_its_prediction(visit, trained):
     page = ready(visit((trained / "heatmaps" / "s00.html").as_uri()))
     expect(page.locator("#call strong")).to_have_text("normal")
     expect(page.locator("#support")).to_contain_text("looks like tumor")

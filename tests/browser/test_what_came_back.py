@@ -33,7 +33,7 @@ def press_on(page, keys_for_each):
 
 @pytest.fixture(scope="module")
 def returned(browser, trained, tmp_path_factory):
-    """A file in which Reader A agrees with s01 and s03, and marks a region on each."""
+    """A file in which Reader A agrees with s01 and s03, and annotates a region on each."""
     home = tmp_path_factory.mktemp("returned")
     patchlight.export(
         trained, to="share", slides=["s01", "s03"], out=home / "sent", with_names=True
@@ -65,8 +65,10 @@ def test_every_readers_work_is_in_the_list_on_the_slide_and_behind_the_reports_l
     def shows_both(page):
         work = ready(page).locator("#readers")
         expect(work).to_contain_text("readers differ")
-        expect(work).to_contain_text("Reader A: tumor; agrees with the call; 1 finding accepted")
-        expect(work).to_contain_text("Reader B: disagrees with the call")
+        expect(work).to_contain_text(
+            "Reader A: tumor; agrees with the prediction; 1 finding accepted"
+        )
+        expect(work).to_contain_text("Reader B: disagrees with the prediction")
         expect(work.locator("q")).to_have_text("<b>Plain</b>")
         expect(page.locator(".judged")).to_have_text("accepted by Reader A; rejected by Reader B")
         expect(page.locator(".leaflet-regions-pane path")).to_have_count(1)
@@ -96,8 +98,10 @@ def test_reviews_of_a_replaced_slide_are_left_out_and_named(
     slides = shutil.copytree(cohort / "slides", tmp_path / "slides")
     patchlight.extract(slides, out=trained_copy, **tiny)  # The folder learns where they lie now.
     write_tiff(slides / "s01.tiff", scene(tumour=True, seed=99))
-    marks = {"annotations": trained_copy / "reviews", "overwrite": True, "epochs": 2, "folds": 2}
-    result = patchlight.run(slides, labels=cohort / "labels.csv", out=trained_copy, **marks, **tiny)
+    options = {"annotations": trained_copy / "reviews", "overwrite": True, "epochs": 2, "folds": 2}
+    result = patchlight.run(
+        slides, labels=cohort / "labels.csv", out=trained_copy, **options, **tiny
+    )
     assert result.metrics["marks"]["slides"] == 1
     cautions = " ".join(result.metrics["cautions"])
     assert "s01 in reviews/s01.geojson" in cautions
@@ -114,7 +118,7 @@ def test_reviews_of_a_replaced_slide_are_left_out_and_named(
         expect(page.locator(".leaflet-regions-pane path")).to_have_count(0)
 
 
-def test_a_verdict_stays_with_the_call_that_the_reader_saw(
+def test_a_verdict_stays_with_the_prediction_that_the_reader_saw(
     visit, returned, trained_copy, cohort, tmp_path, caplog
 ):
     swapped = {"normal": "tumor", "tumor": "normal"}
@@ -131,12 +135,13 @@ def test_a_verdict_stays_with_the_call_that_the_reader_saw(
     )
     with patchlight.view(trained_copy) as viewer:
         work = open_served(visit, viewer, "s01").locator("#readers")
-        expect(work).to_contain_text("agreed with another model's call of tumor")
+        expect(work).to_contain_text("agreed with another model's prediction of tumor")
 
 
 @pytest.mark.parametrize("other", ["target", "slides"])
 def test_another_studys_file_is_refused(returned, trained, cohort, tiny, tmp_path, other):
-    rows, out = read_csv(cohort / "labels.csv"), tmp_path / "other"
+    rows = read_csv(cohort / "labels.csv")
+    out = tmp_path / "other"
     if other == "target":
         rows = [row | {"label": "AB"[index % 2]} for index, row in enumerate(rows)]
         patchlight.train(trained, labels=write_csv(tmp_path / "b.csv", rows), out=out, epochs=1)

@@ -50,16 +50,26 @@ from patchlight.tiling.reader import Pixels
 from patchlight.tiling.slide import Slide, header_of
 from patchlight.tiling.stored_tiles import JPEG, decodes_directly, whole_jpeg
 
-QUALITY, LEVEL_STEP = 90, 4
+QUALITY = 90
+LEVEL_STEP = 4
 LARGEST_KEPT_TILE_PX = 1024
-# In grey levels: decoders differ a little, and a wrong colour space by far more.
+# The largest mean error in grey levels. Decoders differ a little, and colour spaces by far more.
 SAME_PIXELS = 3.0
 _BASELINE_FRAME = b"\xff\xc0"
+# Older archives know only the basic offset table, which ends at 4 GB.
+MOST_BYTES_FOR_BASIC_TABLE = 3_500_000_000
+
+# Importing wsidicomizer makes pydicom refuse every flawed file, in the whole process. Undo that.
+config.enforce_valid_values = False
+config.future_behavior(False)
+
+_ENCODER = Encoder.create_for_settings(JpegSettings(quality=QUALITY))
+_UPRIGHT = ImageCoordinateSystem.default_for(0, ImageType.VOLUME)
 
 
 @dataclass(frozen=True)
 class JpegLevel:
-    """The slide, `step` times smaller. `places` has each tile's offset and length in `file`."""
+    """The slide downsampled by `step`. `places` has each tile's offset and length in `file`."""
 
     step: int
     tile_px: int
@@ -79,22 +89,34 @@ class JpegLevel:
 
 
 def jpeg_pyramid(slide: Slide, original: IO[bytes], spool: IO[bytes]) -> list[JpegLevel]:
-    """The levels, the finest first. Tiles that cannot stay in the `original` go to the `spool`."""
+    """Return the pyramid's levels, the finest first.
 
-    def spooled(step: int, tile_px: int, tiles: Iterable[Pixels]) -> JpegLevel:
+    The scanner's own tiles stay in `original` if DICOM can take them. All other tiles are encoded
+    into the temporary file `spool`.
+    """
+
+    def encode(step: int, tile_px: int, tiles: Iterable[Pixels]) -> JpegLevel:
         places = []
-        for pixels in map(np.ascontiguousarray, tiles):
+        for tile in tiles:
+            pixels = np.ascontiguousarray(tile)
             encoded = simplejpeg.encode_jpeg(pixels, QUALITY, colorsubsampling="422")
-            places.append((spool.seek(0, os.SEEK_END), spool.write(encoded)))
+            offset = spool.seek(0, os.SEEK_END)
+            spool.write(encoded)
+            places.append((offset, len(encoded)))
         shape = _corners(slide, step * tile_px).shape
         return JpegLevel(step, tile_px, np.reshape(places, shape), spool)
 
-    levels = [_as_stored(slide, original) or spooled(1, TILE_PX, _read(slide, 1, TILE_PX))]
-    while max(slide.bounds[2:]) / (finer := levels[-1]).step > 2 * TILE_PX:
+    finest = _as_stored(slide, original)
+    if finest is None:
+        finest = encode(1, TILE_PX, _read(slide, 1, TILE_PX))
+    levels = [finest]
+    longest_side_px = max(slide.bounds[2:])
+    while longest_side_px / levels[-1].step > 2 * TILE_PX:
+        finer = levels[-1]
         step = LEVEL_STEP * finer.step
-        # The second level is mostly stored too. Reading a later one could take gigabytes.
+        # Most slides store the second level too. Reading a later one could take gigabytes.
         tiles = _read(slide, step, finer.tile_px) if finer.step == 1 else _shrunk(finer)
-        levels.append(spooled(step, finer.tile_px, tiles))
+        levels.append(encode(step, finer.tile_px, tiles))
     return levels
 
 
@@ -111,8 +133,9 @@ def _read(slide: Slide, step: int, tile_px: int, chosen: slice = np.s_[:]) -> It
 
 
 def _shrunk(finer: JpegLevel) -> Iterator[Pixels]:
-    """The next level's tiles, each from a block of this one's, which the decoder reduces."""
-    (rows, columns, _), side = finer.places.shape, finer.tile_px // LEVEL_STEP
+    """Yield the next level's tiles, each made of a block of `finer` tiles decoded at low size."""
+    rows, columns, _ = finer.places.shape
+    side = finer.tile_px // LEVEL_STEP
     for top, left in product(range(0, rows, LEVEL_STEP), range(0, columns, LEVEL_STEP)):
         tile = np.full((finer.tile_px, finer.tile_px, 3), 255, np.uint8)
         for y, x in np.ndindex(min(LEVEL_STEP, rows - top), min(LEVEL_STEP, columns - left)):
@@ -137,30 +160,18 @@ def _as_stored(slide: Slide, original: IO[bytes]) -> JpegLevel | None:
         places = places.reshape(_corners(slide, page.tilewidth).shape)
         is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
         level = JpegLevel(1, page.tilewidth, places, original, is_rgb, whole_jpeg(page))
-    return level if _is_faithful(level, slide) else None
+    return level if _matches_reader(level, slide) else None
 
 
-def _is_faithful(level: JpegLevel, slide: Slide) -> bool:
+def _matches_reader(level: JpegLevel, slide: Slide) -> bool:
     """Whether the fullest tile is baseline JPEG, and decodes to what the slide's reader gives."""
     index = int(level.places[..., 1].argmax())
     row, column = divmod(index, level.places.shape[1])
-    encoded, (read,) = (
-        level.tile(column, row),
-        _read(slide, 1, level.tile_px, np.s_[index : index + 1]),
-    )
+    encoded = level.tile(column, row)
+    (read,) = _read(slide, 1, level.tile_px, slice(index, index + 1))
     width, height = slide.size_px - level.tile_px * np.array([column, row])
     errors = np.abs(simplejpeg.decode_jpeg(encoded).astype(int) - read)[:height, :width]
     return _BASELINE_FRAME in encoded and errors.mean() < SAME_PIXELS
-
-
-# Importing wsidicomizer makes pydicom refuse every flawed file, in the whole process.
-config.enforce_valid_values = False
-config.future_behavior(False)
-
-_ENCODER = Encoder.create_for_settings(JpegSettings(quality=QUALITY))
-_UPRIGHT = ImageCoordinateSystem.default_for(0, ImageType.VOLUME)
-# Older archives know only the basic table of frames, which ends at 4 GB.
-MOST_BYTES_FOR_BASIC_TABLE = 3_500_000_000
 
 
 def convert(slide: Slide, name: str, identity: str, folder: Path) -> None:
@@ -176,11 +187,11 @@ def convert(slide: Slide, name: str, identity: str, folder: Path) -> None:
 
 
 class _Uids(CallableUidGenerator):
-    """Each UID follows from the slide, and from its turn or its level."""
+    """Deterministic UIDs, from the slide's identity and either a counter or the level's width."""
 
     def __init__(self, identity: str) -> None:
-        turns = itertools.count()
-        super().__init__(lambda: UID(uid(identity, "turn", next(turns))))
+        counter = itertools.count()
+        super().__init__(lambda: UID(uid(identity, "turn", next(counter))))
         self._identity = identity
 
     def sop_uid(self, dataset: Dataset) -> UID:
@@ -199,7 +210,9 @@ class _Level(BaseDicomizerImageData):
 
     def __init__(self, slide: Slide, level: JpegLevel) -> None:
         super().__init__(_ENCODER)
-        self._size, self._mm, self._level = Size(*slide.bounds[2:]), slide.mpp / 1000, level
+        self._size = Size(*slide.bounds[2:])
+        self._pixel_mm = slide.mpp / 1000
+        self._level = level
 
     @property
     def photometric_interpretation(self) -> str:
@@ -215,11 +228,11 @@ class _Level(BaseDicomizerImageData):
 
     @property
     def pixel_spacing(self) -> SizeMm:
-        return SizeMm(self._mm, self._mm) * self._level.step
+        return SizeMm(self._pixel_mm, self._pixel_mm) * self._level.step
 
     @property
     def imaged_size(self) -> SizeMm:
-        return SizeMm(self._mm, self._mm) * self._size
+        return SizeMm(self._pixel_mm, self._pixel_mm) * self._size
 
     @property
     def lossy_compression(self) -> list[LossyCompression]:
@@ -234,8 +247,12 @@ class _Level(BaseDicomizerImageData):
 
 
 class _Pyramid(DicomizerSource):
+    """The levels and metadata as a wsidicomizer source, with no label, overview or thumbnail."""
+
     def __init__(self, slide: Slide, name: str, identity: str, levels: list[JpegLevel]) -> None:
-        self._slide, self._name, self._levels = slide, short(name), levels
+        self._slide = slide
+        self._name = short(name)
+        self._levels = levels
         patient = named_study(name, identity)
         patient.SeriesDescription = short(name)
         super().__init__(
@@ -268,4 +285,4 @@ class _Pyramid(DicomizerSource):
         return True
 
     def close(self) -> None:
-        """The slide is its caller's."""
+        """Do nothing, since the caller closes the slide."""

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# They say when and with what a result was made, and not what it is.
+# Fields that do not affect a report's UIDs. They describe how a result was made, not what it is.
 _NOT_THE_RESULT = {"predicted_at", "patchlight_version", "patient", "scanner"}
 _UNFINISHED = ".dicom-unfinished"
 
@@ -57,7 +57,7 @@ def require_libraries() -> None:
 
 
 def remove_partial_objects(folder: OutputFolder) -> None:
-    """Killed exports of earlier releases left unfinished objects among those that are sent."""
+    """Delete the unfinished objects that killed exports of earlier releases left in dicom/."""
     for path in list(folder.dicom("*").parent.glob(f"*/.*{PARTIAL_SUFFIX}")):
         if folder.dicom_contents(path.parent.name).exists():
             discard(path)
@@ -83,21 +83,21 @@ class DicomExport:
                 "it. Say where that file is with --slide-folder."
             )
         self._claim()
-        discard(self._aside)
+        discard(self._staging)
         try:
             needs_conversion = self._has_made_up_patient and self._path.is_file()
-            if needs_conversion and not self._holds("slide", self._slide_identity):
+            if needs_conversion and not self._is_up_to_date("slide", self._slide_identity):
                 self._write("slide", self._slide_identity, self._convert)
-            if not self._holds("results", report_identity):
+            if not self._is_up_to_date("results", report_identity):
                 self._write("results", report_identity, self._write_results)
         finally:
             with suppress(OSError):  # They are not there, or another export is using them.
-                self._aside.rmdir()
-                self._aside.parent.rmdir()
+                self._staging.rmdir()
+                self._staging.parent.rmdir()
 
     @cached_property
-    def _aside(self) -> Path:
-        """Where objects are until they are complete, since all that is in dicom/ may be sent."""
+    def _staging(self) -> Path:
+        """The folder for unfinished objects. It is outside dicom/, all of which may be sent."""
         objects = self.folder.dicom(self.record.slide).parent.resolve()
         # No file can be renamed onto another disk.
         home = objects if objects.is_mount() else objects.parent
@@ -109,7 +109,7 @@ class DicomExport:
 
     @cached_property
     def _has_made_up_patient(self) -> bool:
-        """Whether the slide is no DICOM object. If its file is gone, an earlier export tells."""
+        """Whether the slide is not DICOM. If its file is gone, an earlier export shows that."""
         if self._path.is_file():
             return not is_dicom(self._path)
         return not self.outcome.path or "slide" in self._parts()
@@ -120,8 +120,13 @@ class DicomExport:
 
     @cached_property
     def _slide_identity(self) -> str:
-        """It holds nothing of the model, so that several models' results join one study."""
-        known = self.record.fingerprint or (self._path.is_file() and fingerprint(self._path))
+        """The seed of the slide's UIDs. It omits the model, so all models share one study."""
+        # Existing UIDs were made with False for a file that is not known.
+        known: object = False
+        if self.record.fingerprint:
+            known = self.record.fingerprint
+        elif self._path.is_file():
+            known = fingerprint(self._path)
         # An archive would keep an earlier object of the same UID, under its earlier patient.
         name = self.record.slide
         named = made_up_patient(name) if self._has_made_up_patient else name
@@ -129,20 +134,22 @@ class DicomExport:
 
     @cached_property
     def _scores_ids(self) -> tuple[str, str] | None:
-        """None if the model gave the slide no map."""
+        """What identifies the stored scores, or None if the model gave the slide no heatmap."""
         if not (self.has_map or self._has_exported_map):
             return None
         return require_scores(self.folder, self.record.slide, self.record.model_id)
 
     @cached_property
     def _report_identity(self) -> str:
-        said = self.record.model_dump_json(exclude=_NOT_THE_RESULT)
+        record_json = self.record.model_dump_json(exclude=_NOT_THE_RESULT)
         # The last digits differ from one machine to the next.
-        rounded = json.loads(said, parse_float=lambda text: f"{float(text):.3g}")
+        rounded = json.loads(record_json, parse_float=lambda text: f"{float(text):.3g}")
         return digest(self._slide_identity, self._scores_ids, rounded)
 
     def _claim(self) -> None:
-        home, contents = self.folder.dicom(self.record.slide), self._contents_path
+        """Record the slide's folder as patchlight's, unless it holds someone else's files."""
+        home = self.folder.dicom(self.record.slide)
+        contents = self._contents_path
         if not contents.exists():
             if any(home.glob("*")):
                 raise SlideError(f"{home} holds files that patchlight did not write. Move them.")
@@ -153,28 +160,28 @@ class DicomExport:
         return self.folder.dicom_contents(self.record.slide)
 
     def _parts(self) -> dict[str, _Part]:
-        return (load_record(_Contents, self._contents_path) or _Contents(parts={})).parts
+        contents = load_record(_Contents, self._contents_path)
+        return contents.parts if contents else {}
 
-    def _found(self, part: str, identity: str) -> _Part:
+    def _on_disk(self, part: str, identity: str) -> _Part:
         paths = (self.folder.dicom(self.record.slide) / part).glob("*.dcm")
         return _Part(identity=identity, sizes={path.name: path.stat().st_size for path in paths})
 
-    def _holds(self, part: str, identity: str) -> bool:
-        return self._parts().get(part) == self._found(part, identity)
+    def _is_up_to_date(self, part: str, identity: str) -> bool:
+        return self._parts().get(part) == self._on_disk(part, identity)
 
     def _write(self, part: str, identity: str, write: Callable[[Path], None]) -> None:
-        with atomic(self.folder.dicom(self.record.slide) / part, aside=self._aside) as private:
+        with atomic(self.folder.dicom(self.record.slide) / part, aside=self._staging) as private:
             private.mkdir()
             try:
                 write(private)
-            except (AttributeError, TypeError, ValueError) as error:  # Such are highdicom's.
+            except (AttributeError, TypeError, ValueError) as error:  # highdicom raises these.
                 raise SlideError(
                     f"No DICOM object can be made of it ({error}). If the slide is DICOM, have "
                     "its header checked, such as with dciodvfy."
                 ) from error
-        _Contents(parts=self._parts() | {part: self._found(part, identity)}).save(
-            self._contents_path
-        )
+        parts = self._parts() | {part: self._on_disk(part, identity)}
+        _Contents(parts=parts).save(self._contents_path)
 
     def _open(self) -> Slide:
         if not is_as_scored(self.outcome):
@@ -193,12 +200,16 @@ class DicomExport:
 
         images = []
         if self.outcome.path:
-            scores = self._scores_ids and PatchScores.load(self.folder.scores(self.record.slide))
-            images.append((source := self._source(scores)).header)
-            for name, made in self._on_slide(scores, source) if scores else ():
-                made.save_as(folder / f"{name}.dcm", enforce_file_format=True)
-                made.pop("PixelData", None)
-                images.append(made)
+            scores = None
+            if self._scores_ids:
+                scores = PatchScores.load(self.folder.scores(self.record.slide))
+            source = self._source(scores)
+            images.append(source.header)
+            if scores:
+                for name, dataset in self._image_objects(scores, source):
+                    dataset.save_as(folder / f"{name}.dcm", enforce_file_format=True)
+                    dataset.pop("PixelData", None)  # The report needs only the header.
+                    images.append(dataset)
         else:
             log.warning(
                 "%s gets a report alone, in a study of its own, as only its features are known. "
@@ -206,15 +217,15 @@ class DicomExport:
                 self.record.slide,
             )
         study = images[0] if images else without_image(self.record.slide, self._report_identity)
-        made = report(Series(self.record, "report", self._report_identity), study, images)
-        made.save_as(folder / "report.dcm", enforce_file_format=True)
+        dataset = report(Series(self.record, "report", self._report_identity), study, images)
+        dataset.save_as(folder / "report.dcm", enforce_file_format=True)
 
     def _source(self, scores: PatchScores | None) -> "Source":
-        """The converted slide, which serves even if its original is gone, or the slide itself."""
+        """Return the converted slide, which works without its original, or the DICOM slide."""
         from patchlight.addons.dicom.source import Source, finest_level, read_header
 
         name = self.record.slide
-        if self._holds("slide", self._slide_identity):
+        if self._is_up_to_date("slide", self._slide_identity):
             path = self.folder.dicom(name) / "slide" / "level-0.dcm"
             corner = scores.overview.bounds[:2] if scores else (0, 0)
             source = Source(read_header(path, name, self.outcome.mpp or 0), corner)
@@ -226,7 +237,7 @@ class DicomExport:
         return source
 
     def _check_placed(self, scores: PatchScores) -> None:
-        """Another tool's patches that were scored without their slide may not lie on this one."""
+        """Refuse another tool's patches if they may not lie on this slide's pixels."""
         with self._open() as slide:
             if any(slide.bounds[:2]) or (scores.coords >= slide.size_px).any():
                 raise SlideError(
@@ -234,8 +245,14 @@ class DicomExport:
                     "the file, and predict again with --slide-folder."
                 )
 
-    def _on_slide(self, scores: PatchScores, source: "Source") -> Iterator[tuple[str, "Dataset"]]:
-        """A caution that comes later, as drift does, changes the report and not these."""
+    def _image_objects(
+        self, scores: PatchScores, source: "Source"
+    ) -> Iterator[tuple[str, "Dataset"]]:
+        """Yield the heatmaps and the findings, each with its file's stem.
+
+        Their identity omits cautions that are added later, such as drift, so those change only the
+        report.
+        """
         from patchlight.addons.dicom.objects import annotations, heatmaps
         from patchlight.addons.dicom.source import Series
 
@@ -243,7 +260,8 @@ class DicomExport:
             self._slide_identity, self._scores_ids, self.record.fold, scores.summary.cautions
         )
         maps = heatmaps(scores, source, Series(self.record, "heatmap", identity))
-        for number, made in enumerate(maps, 1):
-            yield f"heatmap-{number}", made
-        if (found := scores.findings) and (found.lesions or found.candidates):
+        for number, dataset in enumerate(maps, 1):
+            yield f"heatmap-{number}", dataset
+        found = scores.findings
+        if found and (found.lesions or found.candidates):
             yield "findings", annotations(found, source, Series(self.record, "findings", identity))

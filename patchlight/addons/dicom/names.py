@@ -11,7 +11,7 @@ LONGEST_TEXT = 64
 
 
 def uid(*parts: object) -> str:
-    """The same for the same parts. Under the root 2.25, a UUID needs no registration."""
+    """Return a UID that depends only on `parts`. Under the root 2.25, it needs no registration."""
     hashed = hashlib.sha256(json.dumps(["patchlight", *parts], sort_keys=True).encode()).digest()
     return f"2.25.{uuid.UUID(bytes=hashed[:16], version=5).int}"
 
@@ -25,7 +25,7 @@ def made_up_patient(slide: str) -> str:
 
 
 def short(text: str, most_bytes: int = LONGEST_TEXT) -> str:
-    """Text as one short value. Two texts that have to be changed for that stay apart."""
+    """Fit text into one DICOM value. Changed text ends in a digest, so two texts stay distinct."""
     plain = "".join(c if c.isprintable() and c != "\\" else "_" for c in text)
     if plain == text and len(text.encode()) <= most_bytes:
         return text

@@ -30,20 +30,37 @@ from patchlight.tiling.overview import Window
 MOST_PIXELS = 16_000_000
 _LARGEST = np.iinfo(np.uint16).max
 _NOMINAL_THICKNESS_MM = 0.004
+# A lesion's polygon is made of at most this many of its parts.
+MOST_PARTS = 30
+_MEASURES = {
+    "area_mm2": (codes.SCT.Area, SQUARE_MM),
+    "diameter_mm": (codes.SCT.LongAxis, codes.UCUM.Millimeter),
+    "peak_probability": (own_code("Peak probability"), NO_UNITS),
+    "false_alarm_rate": (own_code("False-alarm rate"), NO_UNITS),
+    "number": (own_code("Finding number"), NO_UNITS),
+}
+_GREY = highdicom.color.CIELabColor.from_rgb(150, 150, 150)
+_QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
 
 
 def heatmaps(scores: PatchScores, source: Source, series: Series) -> Iterator[Dataset]:
-    if (probabilities := scores.probabilities()) is not None:
-        names = [name for name in scores.classes if name != scores.background]
-        shown = names if scores.background else [scores.drawn_class]
+    """Yield a segmentation of the patch probabilities or, without those, parametric maps."""
+    probabilities = scores.probabilities()
+    if probabilities is not None:
+        if scores.background:
+            shown = [name for name in scores.classes if name != scores.background]
+        else:
+            shown = [scores.drawn_class]
         by_class = {name: probabilities[:, scores.classes.index(name)] for name in shown}
         yield _segmentation(by_class, _Raster(scores, source, len(shown)), series)
         return
-    # Of two classes, each one's scores are the other's with their sign turned.
-    is_pair = len(scores.classes) == 2 and not scores.scale
-    layers = [main_layer(scores, c) for c in ([scores.drawn_class] if is_pair else scores.classes)]
+    # With two classes, one's scores are the negative of the other's, so one map is enough.
+    is_binary = len(scores.classes) == 2 and not scores.scale
+    shown = [scores.drawn_class] if is_binary else list(scores.classes)
+    layers = [main_layer(scores, name) for name in shown]
+    distinct = {layer.title: layer for layer in layers}
     raster = _Raster(scores, source, 1)
-    for index, layer in enumerate({layer.title: layer for layer in layers}.values()):
+    for index, layer in enumerate(distinct.values()):
         yield _parametric_map(layer, raster, replace(series, index=index))
 
 
@@ -57,20 +74,23 @@ class _Raster:
 
     @cached_property
     def window(self) -> Window:
-        footprint_px, (width, height) = self.scores.footprint_px, self.source.size_px
+        footprint_px = self.scores.footprint_px
+        width, height = self.source.size_px
         step = 2 ** max(0, math.floor(math.log2(footprint_px / LEAST_PATCH_PX)))
         while self.maps * width * height > MOST_PIXELS * step**2 and 2 * step <= footprint_px:
             step *= 2
-        return Window(self.source.corner_px, step, (-(-width // step), -(-height // step)))
+        size_px = (math.ceil(width / step), math.ceil(height / step))
+        return Window(self.source.corner_px, step, size_px)
 
-    def painted(self, values: NDArray) -> NDArray[np.float32]:
+    def rasterise(self, values: NDArray) -> NDArray[np.float32]:
         """Each patch's value on its tissue, and 0 elsewhere."""
         scores = self.scores
-        pixels = paint(values, scores.coords, scores.footprint_px, self.window, _known)
+        pixels = paint(values, scores.coords, scores.footprint_px, self.window, _nan_to_zero)
         return np.multiply(pixels, scores.tissue.within(self.window), out=pixels)
 
     def keywords(self) -> dict[str, Any]:
-        step, measures = self.window.downsample, self.source.measures
+        step = self.window.downsample
+        measures = self.source.measures
         # A pixel's position is that of its centre.
         ((x, y, z_mm),) = self.source.on_glass([np.add(self.source.corner_px, step / 2)])
         return {
@@ -90,7 +110,7 @@ class _Raster:
         }
 
 
-def _known(cells: NDArray) -> NDArray[np.float32]:
+def _nan_to_zero(cells: NDArray) -> NDArray[np.float32]:
     return np.nan_to_num(cells).astype(np.float32)
 
 
@@ -109,8 +129,8 @@ def _segmentation(probabilities: dict[str, NDArray], raster: _Raster, series: Se
         )
         for number, name in enumerate(probabilities, 1)
     ]
-    pixels = np.stack([raster.painted(values) for values in probabilities.values()], axis=-1)
-    made = highdicom.seg.Segmentation(
+    pixels = np.stack([raster.rasterise(values) for values in probabilities.values()], axis=-1)
+    dataset = highdicom.seg.Segmentation(
         pixel_array=pixels.clip(0, 1, out=pixels)[None],
         segmentation_type="FRACTIONAL",
         segment_descriptions=segments,
@@ -118,18 +138,18 @@ def _segmentation(probabilities: dict[str, NDArray], raster: _Raster, series: Se
         content_description=INTENDED_USE,
         **raster.keywords() | series.keywords(),
     )
-    return _commented(series.settled(made), raster.scores)
+    return _with_comments(series.make_reproducible(dataset), raster.scores)
 
 
 def _parametric_map(layer: Layer, raster: _Raster, series: Series) -> Dataset:
-    """Whole numbers with a slope, as archives serve no floating-point frames. Nothing is clipped.
+    """Store a layer as integers with a slope, since archives serve no floating-point frames.
 
-    The window is the colour scale that all slides share.
+    No value is clipped. The display window is the colour scale that all slides share.
     """
     shown = float(layer.cutoffs[-1])
-    reach = max(shown, float(np.abs(layer.raw).max()))
+    largest_value = max(shown, float(np.abs(layer.raw).max()))
     zero = _LARGEST // 2 if layer.is_signed else 0
-    slope = reach / (_LARGEST - zero - 1)
+    slope = largest_value / (_LARGEST - zero - 1)
     mapping = highdicom.pm.RealWorldValueMapping(
         lut_label=layer.kind,
         lut_explanation=short(layer.title),
@@ -140,9 +160,10 @@ def _parametric_map(layer: Layer, raster: _Raster, series: Series) -> Dataset:
         quantity_definition=own_code(layer.title),
     )
     width = round(shown / slope) * (2 if layer.is_signed else 1)
-    window = highdicom.VOILUTTransformation(zero or width // 2, max(width, 2))
-    made = highdicom.pm.ParametricMap(
-        pixel_array=np.rint(raster.painted(layer.raw / slope) + zero).astype(np.uint16)[None],
+    centre = zero if layer.is_signed else width // 2
+    window = highdicom.VOILUTTransformation(centre, max(width, 2))
+    dataset = highdicom.pm.ParametricMap(
+        pixel_array=np.rint(raster.rasterise(layer.raw / slope) + zero).astype(np.uint16)[None],
         contains_recognizable_visual_features=False,
         real_world_value_mappings=[mapping],
         voi_lut_transformations=[window],
@@ -150,39 +171,30 @@ def _parametric_map(layer: Layer, raster: _Raster, series: Series) -> Dataset:
         **raster.keywords() | series.keywords(),
     )
     scale = f"{layer.title}: from {layer.ticks[0]} to {layer.ticks[-1]}."
-    return _commented(series.settled(made), raster.scores, scale)
+    return _with_comments(series.make_reproducible(dataset), raster.scores, scale)
 
 
-def _commented(made: Dataset, scores: PatchScores, *sentences: str) -> Dataset:
-    made.PatientOrientation = None
-    made.ImageComments = " ".join([INTENDED_USE, *sentences, *scores.summary.cautions])
-    return made
-
-
-MOST_PARTS = 30
-_MEASURES = {
-    "area_mm2": (codes.SCT.Area, SQUARE_MM),
-    "diameter_mm": (codes.SCT.LongAxis, codes.UCUM.Millimeter),
-    "peak_probability": (own_code("Peak probability"), NO_UNITS),
-    "false_alarm_rate": (own_code("False-alarm rate"), NO_UNITS),
-    "number": (own_code("Finding number"), NO_UNITS),
-}
-_GREY = highdicom.color.CIELabColor.from_rgb(150, 150, 150)
+def _with_comments(dataset: Dataset, scores: PatchScores, *sentences: str) -> Dataset:
+    dataset.PatientOrientation = None
+    dataset.ImageComments = " ".join([INTENDED_USE, *sentences, *scores.summary.cautions])
+    return dataset
 
 
 def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
-    """A group for the lesions of each class, and one for its candidates. There must be some."""
+    """Return the findings, which must not be empty, with a class's lesions and candidates apart."""
     groups: dict[tuple[str, bool], dict[int, Lesion]] = defaultdict(dict)
     for number, lesion in enumerate(findings.lesions + findings.candidates, 1):
-        groups[lesion.of_class, number > len(findings.lesions)][number] = lesion
+        is_candidate = number > len(findings.lesions)
+        groups[lesion.of_class, is_candidate][number] = lesion
 
     def group(number: int, name: str, is_candidate: bool) -> highdicom.ann.AnnotationGroup:
         lesions = groups[name, is_candidate]
+        label = f"Predicted {name}, faint" if is_candidate else f"Predicted {name}"
         return highdicom.ann.AnnotationGroup(
             number=number,
             uid=series.uid("group", number),
             # As in the GeoJSON, a model's lesion must not pass for a reader's.
-            label=short(f"Predicted {name}{', faint' * is_candidate}"),
+            label=short(label),
             description=f"{INTENDED_USE} Read the cautions in the report.",
             annotated_property_category=codes.SCT.Tissue,
             annotated_property_type=own_code(name),
@@ -194,7 +206,7 @@ def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
             display_color=_GREY if is_candidate else GREEN,
         )
 
-    made = highdicom.ann.MicroscopyBulkSimpleAnnotations(
+    dataset = highdicom.ann.MicroscopyBulkSimpleAnnotations(
         source_images=[source.header],
         annotation_coordinate_type="3D",
         annotation_groups=[group(number, *key) for number, key in enumerate(groups, 1)],
@@ -202,7 +214,7 @@ def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
         content_description=INTENDED_USE,
         **series.keywords(),
     )
-    return series.settled(made)
+    return series.make_reproducible(dataset)
 
 
 def _measurements(lesions: dict[int, Lesion]) -> list[highdicom.ann.Measurements]:
@@ -231,11 +243,11 @@ def _on_glass(ring: shapely.LinearRing, source: Source) -> NDArray[np.float64]:
     return points[::-1] if shapely.LinearRing(points[:, :2]).is_ccw else points
 
 
-_QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
-
-
 def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset:
-    """The report in the study of that header. `images` are the slide and its other results."""
+    """Return the structured report, in the study of the header `study`.
+
+    `images` are the headers of the slide and of its other result objects.
+    """
     record = series.record
     device = sr.DeviceObserverIdentifyingAttributes(uid(record.model_id), name=series.model)
     observer = sr.ObserverContext(codes.DCM.Device, device)
@@ -248,7 +260,9 @@ def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset
         qualitative_evaluations=[
             sr.QualitativeEvaluation(own_code("Call"), own_code(str(record.prediction)))
         ],
-        source_images=list(map(sr.SourceImageForMeasurementGroup.from_source_image, images[:1])),
+        source_images=[
+            sr.SourceImageForMeasurementGroup.from_source_image(image) for image in images[:1]
+        ],
     )
     (root,) = sr.MeasurementReport(
         sr.ObservationContext(observer_device_context=observer),
@@ -260,7 +274,7 @@ def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset
         [sr.TextContentItem(own_code(name), text, "CONTAINS") for name, text in _sentences(record)]
     )
     root.ContentSequence.append(words)
-    made = sr.Comprehensive3DSR(
+    dataset = sr.Comprehensive3DSR(
         [study, *images[1:]],
         root,
         is_complete=True,
@@ -268,8 +282,8 @@ def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset
         **series.keywords(),
     )
     if not images:
-        made.pop("CurrentRequestedProcedureEvidenceSequence", None)
-    return series.settled(made)
+        dataset.pop("CurrentRequestedProcedureEvidenceSequence", None)
+    return series.make_reproducible(dataset)
 
 
 def _numbers(record: SlideRecord) -> Iterator[tuple[str, float, Code]]:
@@ -289,15 +303,15 @@ def _numbers(record: SlideRecord) -> Iterator[tuple[str, float, Code]]:
 
 
 def _sentences(record: SlideRecord) -> Iterator[tuple[str, str]]:
+    """Yield the report's text items. Their names are DICOM codes, so they must not be reworded."""
     yield "Intended use", INTENDED_USE
     yield "Target", f"{record.target} ({record.task})"
     yield "Call", str(record.prediction)
     for name, value in record.covariates.items():
-        yield (
-            "The call, but not the heatmap, also rests on",
-            f"{name}: {'unknown' if value is None else value}",
-        )
-    yield from (
-        ("Not ruled out", name) for name in record.prediction_set or () if name != record.prediction
-    )
-    yield from (("Caution", caution) for caution in record.cautions)
+        text = "unknown" if value is None else value
+        yield "The call, but not the heatmap, also rests on", f"{name}: {text}"
+    for name in record.prediction_set or ():
+        if name != record.prediction:
+            yield "Not ruled out", name
+    for caution in record.cautions:
+        yield "Caution", caution

@@ -1,4 +1,4 @@
-"""The DICOM image on which results lie, and what every result object says of itself."""
+"""The DICOM image on which results lie, and the attributes that all result objects share."""
 
 import logging
 import re
@@ -31,8 +31,14 @@ ISSUER = "patchlight"
 UPRIGHT = [0, 1, 0, 1, 0, 0]
 _PER_FRAME = Tag("PerFrameFunctionalGroupsSequence")
 _MAY_BE_EMPTY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
-    *("AccessionNumber", "StudyID", "StudyDate", "StudyTime"),
+    "PatientID",
+    "PatientName",
+    "PatientBirthDate",
+    "PatientSex",
+    "AccessionNumber",
+    "StudyID",
+    "StudyDate",
+    "StudyTime",
 )
 # highdicom refuses any other form, such as U for an unknown sex, or zeros for an unknown date.
 _DATE = r"[12]\d{3}\.?(0[1-9]|1[0-2])\.?(0[1-9]|[12]\d|3[01])"
@@ -42,6 +48,14 @@ _FORMS = {
     "StudyDate": _DATE,
     "StudyTime": r"[\d.]+",
 }
+
+# Classes are named by users, and no standard has codes for them, or for a false-alarm rate.
+SCHEME = "99PATCHLIGHT"
+NO_UNITS = Code("1", "UCUM", "no units")
+SQUARE_MM = Code("mm2", "UCUM", "square millimeter")
+GREEN = highdicom.color.CIELabColor.from_rgb(0, 135, 70)
+# Viewers list series by number, and a scanner's own come first.
+SERIES_NUMBERS = {"report": 900, "findings": 901, "heatmap": 902}
 
 
 @dataclass(frozen=True)
@@ -70,7 +84,7 @@ class Source:
 
 
 def finest_level(path: Path) -> Path:
-    """OpenSlide reads a whole series from any of its files, so scores are on its finest level."""
+    """Return the file of the series' finest level, which OpenSlide reads from any of its files."""
     return series_files(path, filter(is_dicom, path.parent.iterdir()))[0]
 
 
@@ -81,16 +95,19 @@ def read_header(path: Path, slide: str, mpp: float) -> Dataset:
         # A sparse slide has a nested item for each of its 100,000 tiles.
         header = read_partial(file, stop_when=lambda tag, *_: tag >= _PER_FRAME)
         header.decode()
-    if lacking := [k for k in ("StudyInstanceUID", "SOPInstanceUID") if not header.get(k)]:
-        raise SlideError(f"Its DICOM header has no {lacking[0]}, so no result can refer to it.")
+    for keyword in ("StudyInstanceUID", "SOPInstanceUID"):
+        if not header.get(keyword):
+            raise SlideError(f"Its DICOM header has no {keyword}, so no result can refer to it.")
     for keyword in _MAY_BE_EMPTY:
         if not re.fullmatch(_FORMS.get(keyword, ".+"), str(header.get(keyword) or "")):
             setattr(header, keyword, None)
     _complete_specimen(header, slide)
-    if assumed := _complete_geometry(header, mpp):
+    assumed = _complete_geometry(header, mpp)
+    if assumed:
         log.warning(
             "%s states no %s, so a viewer may not lay the results over it.",
-            *(slide, " or ".join(assumed)),
+            slide,
+            " or ".join(assumed),
         )
     return header
 
@@ -104,7 +121,7 @@ def named_study(slide: str, identity: str) -> Dataset:
     patient = made_up_patient(slide)
     study.PatientID = short(patient)
     study.IssuerOfPatientID = ISSUER
-    # Carets and equals signs part a person's name.
+    # Carets and equals signs separate the parts of a person's name.
     study.PatientName = short(patient.replace("^", "_").replace("=", "_"), 63) + "^"
     study.StudyInstanceUID = uid(identity, "study")
     study.StudyDescription = "Made by patchlight, for research"
@@ -112,7 +129,7 @@ def named_study(slide: str, identity: str) -> Dataset:
 
 
 def without_image(slide: str, identity: str) -> Dataset:
-    """What stands in for the slide of another tool's features, to give a report its study."""
+    """Return a placeholder header, to give a study to a slide of which only features are known."""
     header = named_study(slide, identity)
     header.SOPClassUID = VLWholeSlideMicroscopyImageStorage
     header.SeriesInstanceUID = header.SOPInstanceUID = uid(identity, "absent")
@@ -120,7 +137,7 @@ def without_image(slide: str, identity: str) -> Dataset:
 
 
 def _complete_specimen(header: Dataset, slide: str) -> None:
-    """Results copy what is said of the specimen, and must not inherit its gaps."""
+    """Fill in missing specimen attributes, since the result objects copy them."""
     for specimen in header.get("SpecimenDescriptionSequence", ()):
         header.setdefault("ContainerIdentifier", specimen.get("SpecimenIdentifier") or short(slide))
         header.setdefault("IssuerOfTheContainerIdentifierSequence", [])
@@ -130,7 +147,7 @@ def _complete_specimen(header: Dataset, slide: str) -> None:
 
 
 def _complete_geometry(header: Dataset, mpp: float) -> list[str]:
-    """Converters leave out some of what the standard asks for. Gives what was assumed."""
+    """Fill in required geometry that converters leave out, and return what was assumed."""
     assumed = []
     if not header.get("FrameOfReferenceUID"):
         header.FrameOfReferenceUID = uid(header.SeriesInstanceUID, "frame of reference")
@@ -143,7 +160,8 @@ def _complete_geometry(header: Dataset, mpp: float) -> list[str]:
         origin.XOffsetInSlideCoordinateSystem = origin.YOffsetInSlideCoordinateSystem = 0
         assumed.append("origin")
     shared = _first_item(header, "SharedFunctionalGroupsSequence")
-    if not (measures := _first_item(shared, "PixelMeasuresSequence")).get("PixelSpacing"):
+    measures = _first_item(shared, "PixelMeasuresSequence")
+    if not measures.get("PixelSpacing"):
         measures.PixelSpacing = [format_number_as_ds(mpp / 1000)] * 2
         assumed.append("pixel spacing")
     return assumed
@@ -160,15 +178,6 @@ def _origin(header: Dataset) -> list[float]:
     origin = header.TotalPixelMatrixOriginSequence[0]
     x, y, z = (float(origin.get(f"{axis}OffsetInSlideCoordinateSystem") or 0) for axis in "XYZ")
     return [x, y, z / 1000]
-
-
-# Classes are named by users, and no standard has codes for them, or for a false-alarm rate.
-SCHEME = "99PATCHLIGHT"
-NO_UNITS = Code("1", "UCUM", "no units")
-SQUARE_MM = Code("mm2", "UCUM", "square millimeter")
-GREEN = highdicom.color.CIELabColor.from_rgb(0, 135, 70)
-# Viewers list series by number, and a scanner's own come first.
-SERIES_NUMBERS = {"report": 900, "findings": 901, "heatmap": 902}
 
 
 def own_code(meaning: str) -> Code:
@@ -193,11 +202,12 @@ class Series:
 
     @property
     def algorithm(self) -> highdicom.AlgorithmIdentificationSequence:
-        family, version = codes.cid7162.ArtificialIntelligence, self.record.patchlight_version
+        family = codes.cid7162.ArtificialIntelligence
+        version = self.record.patchlight_version
         return highdicom.AlgorithmIdentificationSequence(self.model, family, version)
 
     def keywords(self) -> dict[str, Any]:
-        """For the constructor of any of highdicom's objects."""
+        """Return the arguments that the constructor of every highdicom object takes."""
         scheme = highdicom.coding_schemes.CodingSchemeIdentificationItem(
             SCHEME, name="patchlight's own concepts, and the classes of its model"
         )
@@ -215,15 +225,16 @@ class Series:
             "coding_schemes": [scheme],
         }
 
-    def settled(self, made: Dataset) -> Dataset:
-        """The object without what highdicom takes from the clock or from chance."""
-        made.ContentQualification = "RESEARCH"
-        del made.InstanceCreationDate, made.InstanceCreationTime
+    def make_reproducible(self, dataset: Dataset) -> Dataset:
+        """Replace highdicom's clock times and random UIDs, and flag the object as research."""
+        dataset.ContentQualification = "RESEARCH"
+        del dataset.InstanceCreationDate, dataset.InstanceCreationTime
         if moment := self.record.predicted_at:
-            made.ContentDate, made.ContentTime = f"{moment:%Y%m%d %H%M%S}".split()
+            dataset.ContentDate = f"{moment:%Y%m%d}"
+            dataset.ContentTime = f"{moment:%H%M%S}"
         for keyword in ("DimensionOrganizationSequence", "DimensionIndexSequence"):
-            for item in made.get(keyword, ()):
+            for item in dataset.get(keyword, ()):
                 item.DimensionOrganizationUID = self.uid("dimensions")
-        for item in made.ContributingEquipmentSequence:
+        for item in dataset.ContributingEquipmentSequence:
             item.pop("ContributionDateTime", None)
-        return made
+        return dataset

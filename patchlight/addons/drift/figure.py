@@ -1,20 +1,23 @@
 """The figure of a prediction folder's weeks, and its data."""
 
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from patchlight.store.drift import Drift, Group
 
 if TYPE_CHECKING:
+    from matplotlib.artist import Artist
     from matplotlib.axes import Axes
 
     from patchlight.report.plotting import Plot
 
-MOST_SCANNERS, MOST_TICKS = 6, 5
+MOST_SCANNERS = 6
+MOST_TICKS = 5
 
 
 def drift_figure(figures: Path, drift: Drift | None) -> str | None:
-    """Write drift.svg and drift.csv, once there are two weeks to draw. Gives the picture's URL."""
+    """Write drift.svg and drift.csv, and return the SVG's URL. That needs two weeks of slides."""
     if drift is None or len(drift.weeks) < 2:
         return None
     from patchlight.report.plotting import write_plots
@@ -28,22 +31,21 @@ def _plot(drift: Drift) -> "Plot":
 
     from patchlight.report.plotting import Plot
 
-    rows = -(-(len(drift.measures) + 1) // 2)
+    rows = math.ceil((len(drift.measures) + 1) / 2)
     figure = Figure((10, 0.6 + 1.9 * rows), layout="constrained")
     for number, name in enumerate(["slides", *drift.measures], 1):
         axes = figure.add_subplot(rows, 2, number, sharex=next(iter(figure.axes), None))
         _draw_lines(axes, drift, name)
         if name in drift.measures:
-            _draw_marks(axes, drift, name)
+            _draw_references(axes, drift, name)
         if name not in drift.measures or drift.measures[name].is_share:
             top = max(axes.get_ylim()[1], 0.1)
             axes.set_ylim(-0.05 * top, 1.03 * top)
-    handles = {
-        label: handle
-        for axes in figure.axes
-        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
-    figure.legend(handles.values(), handles, loc="outside upper center", ncols=4)
+    handles: dict[str, Artist] = {}
+    for axes in figure.axes:
+        lines, labels = axes.get_legend_handles_labels()
+        handles.update(zip(labels, lines, strict=True))
+    figure.legend(list(handles.values()), list(handles), loc="outside upper center", ncols=4)
     data = [
         {"week": str(group.week), "scanner": group.scanner or "all", "slides": group.slides}
         | group.values
@@ -63,13 +65,16 @@ def _draw_lines(axes: "Axes", drift: Drift, name: str) -> None:
         axes.plot(weeks, values, "o-", ms=2 * width, lw=width, color=colour, label=label)  # type: ignore[arg-type]
 
     busiest = sorted(drift.scanners, key=lambda group: -group.slides)[:MOST_SCANNERS]
-    for scanner, colour in zip(busiest if len(busiest) > 1 else (), COLOURS, strict=False):
+    if len(busiest) == 1:  # Its line would be the same as that of all slides.
+        busiest = []
+    for scanner, colour in zip(busiest, COLOURS, strict=False):
         own = [group for group in drift.scanner_weeks if group.scanner == scanner.scanner]
         label = str(scanner.scanner)
-        # A serial number, which tells two of a make apart, comes last.
+        # Shorten from the front, since the serial number that identifies a scanner comes last.
         line(own, shortened(label[::-1])[::-1], colour, 1)
     line(list(drift.weeks), "All slides", "black", 1.8)
-    ticks = [group.week for group in drift.weeks][:: -(-len(drift.weeks) // MOST_TICKS)]
+    weeks_per_tick = math.ceil(len(drift.weeks) / MOST_TICKS)
+    ticks = [group.week for group in drift.weeks[::weeks_per_tick]]
     axes.set_xticks(ticks, map(str, ticks))  # type: ignore[arg-type]
     axes.tick_params(labelsize="small")
     measure = drift.measures.get(name)
@@ -80,12 +85,13 @@ def _draw_lines(axes: "Axes", drift: Drift, name: str) -> None:
         axes.yaxis.set_major_formatter(PercentFormatter(1, 0))
 
 
-def _draw_marks(axes: "Axes", drift: Drift, name: str) -> None:
-    """The training cohort's level, and the weeks of each change."""
+def _draw_references(axes: "Axes", drift: Drift, name: str) -> None:
+    """Draw the training cohort's level, and shade the weeks of each sustained change."""
     from matplotlib.dates import date2num
 
     if drift.training and name in drift.training.values:
-        level, label = drift.training.values[name], "Training cohort"
+        level = drift.training.values[name]
+        label = "Training cohort"
         axes.axhline(level, color="grey", linestyle="--", linewidth=1, label=label, zorder=1)
         if quartiles := drift.training.quartiles.get(name):
             axes.axhspan(*quartiles, color="#eeeeee", zorder=0)

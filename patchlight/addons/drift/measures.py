@@ -1,4 +1,8 @@
-"""Measuring a folder's slides by week and by scanner, and a training cohort's for comparison."""
+"""Measuring a folder's slides by week and by scanner, and finding sustained changes.
+
+A week is compared with the folder's own earlier weeks, and not with the training cohort: a lab's
+case mix and stain differ from that cohort's from the first day, which is no change.
+"""
 
 import math
 from collections import defaultdict
@@ -17,16 +21,16 @@ from patchlight.store.predictions import SlidePrediction, week_of
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
-# Finding the runs of weeks in which a measure stays away from what it was before.
-# A week is compared with the folder's own earlier weeks, and not with the training cohort: a lab's
-# case mix and stain differ from that cohort's from the first day, which is no change.
-
-FEWEST_WEEKS_BEFORE, FEWEST_SLIDES_BEFORE = 2, 10
+FEWEST_WEEKS_BEFORE = 2
+FEWEST_SLIDES_BEFORE = 10
 # A folder is tested in many weeks, measures and scanners, so one test must seldom be wrong.
-RUN_P_VALUE, REST_P_VALUE = 0.0002, 0.01
+RUN_P_VALUE = 0.0002
+# The limit for the run without its most extreme week.
+REST_P_VALUE = 0.01
 # With many slides, each week's batch of stain differs significantly, so a change must also be
 # large. For a rate that is in Cohen's h, and for a number with no true zero in standard deviations.
-LEAST_H, LEAST_DEVIATIONS = 0.3, 0.5
+LEAST_H = 0.3
+LEAST_DEVIATIONS = 0.5
 
 
 @dataclass(frozen=True)
@@ -51,12 +55,16 @@ class Test:
         return float(np.mean(values) if self.is_rate or self.is_share else np.median(values))
 
     def shift(self, before: NDArray, after: NDArray) -> float:
-        """The signed change, of which 1 is the least that matters."""
-        old, new = self.level(before), self.level(after)
+        """Return the signed change in level, in units of the smallest change that matters."""
+        old = self.level(before)
+        new = self.level(after)
         if self.is_rate:
             return 2 * (math.asin(math.sqrt(new)) - math.asin(math.sqrt(old))) / LEAST_H
         least = max(self.least_ratio * abs(old), self.least_difference)
-        least = least or LEAST_DEVIATIONS * float(before.std()) or 1e-9
+        if least == 0:
+            least = LEAST_DEVIATIONS * float(before.std())
+        if least == 0:
+            least = 1e-9
         return (new - old) / least
 
     def p_value(self, before: NDArray, after: NDArray, sign: int) -> float:
@@ -70,7 +78,7 @@ class Test:
 
 
 class Run(NamedTuple):
-    """The weeks from `first` to `last`, by their index, and the measure's level before and then."""
+    """The weeks with indices `first` to `last`, and the measure's level before and during them."""
 
     first: int
     last: int
@@ -80,18 +88,27 @@ class Run(NamedTuple):
 
 
 def sustained_runs(weeks: Sequence[NDArray], test: Test) -> Iterator[Run]:
-    """The runs in these weeks' values. A run's weeks do not count as earlier weeks afterwards."""
-    before, index = np.empty(0), 0
+    """Yield each run of weeks in which the values stay away from their earlier level.
+
+    The weeks of a run do not join the baseline with which later weeks are compared.
+    """
+    baseline = np.empty(0)
+    index = 0
     while index < len(weeks):
-        is_enough = index >= FEWEST_WEEKS_BEFORE and len(before) >= FEWEST_SLIDES_BEFORE
-        run = _run_from(index, weeks, before, test) if is_enough else None
-        before = np.concatenate([before, *weeks[index : run.first if run else index + 1]])
-        index = (run.last if run else index) + 1
+        run = None
+        if index >= FEWEST_WEEKS_BEFORE and len(baseline) >= FEWEST_SLIDES_BEFORE:
+            run = _run_from(index, weeks, baseline, test)
         if run:
             yield run
+            baseline = np.concatenate([baseline, *weeks[index : run.first]])
+            index = run.last + 1
+        else:
+            baseline = np.concatenate([baseline, weeks[index]])
+            index += 1
 
 
 def _run_from(start: int, weeks: Sequence[NDArray], before: NDArray, test: Test) -> Run | None:
+    """Return the sustained run that begins at week `start` or soon after, if there is one."""
     sign = 1 if test.shift(before, weeks[start]) > 0 else -1
 
     def shift(index: int) -> float:
@@ -101,8 +118,8 @@ def _run_from(start: int, weeks: Sequence[NDArray], before: NDArray, test: Test)
         return None
     last = start
     # One week that falls short, as a week of few slides may by chance, does not end a run.
-    while step := next((step for step in (1, 2) if shift(last + step) >= 0.5), 0):
-        last += step
+    while shift(last + 1) >= 0.5 or shift(last + 2) >= 0.5:
+        last += 1
     if last == start:
         return None
 
@@ -117,8 +134,8 @@ def _run_from(start: int, weeks: Sequence[NDArray], before: NDArray, test: Test)
         return None
     # One odd week is no sustained change, so the others must show it without that one.
     inside = range(first, last + 1)
-    oddest = max(inside, key=lambda index: sign * _separation(earlier, weeks[index]))
-    rest = np.concatenate([weeks[index] for index in inside if index != oddest])
+    most_extreme = max(inside, key=lambda index: sign * _separation(earlier, weeks[index]))
+    rest = np.concatenate([weeks[index] for index in inside if index != most_extreme])
     if sign * test.shift(earlier, rest) < 1 or test.p_value(earlier, rest, sign) > REST_P_VALUE:
         return None
     return Run(first, last, sign, test.level(earlier), test.level(during))
@@ -177,15 +194,16 @@ def scanner_name(outcome: Outcome) -> str:
 def with_training_cohort(
     info: ModelInfo, predictions: Collection[SlidePrediction], outcomes: Mapping[str, Outcome]
 ) -> ModelInfo:
-    """The model's description, with what its out-of-fold predictions and their slides were like."""
-    watched = _watched(task := task_of(info), predictions)
+    """Return `info` with the levels of each measure in the out-of-fold predictions."""
+    task = task_of(info)
+    watched = _watched(task, predictions)
     del watched["failed"]  # A slide that failed was not trained on.
     slides = [_slide(task, outcomes[p.slide], p, None) for p in predictions if p.slide in outcomes]
-    quartiles = {
-        name: np.quantile(values, (0.25, 0.75)).round(4).tolist()
-        for name, each in watched.items()
-        if not each.measure.is_share and len(values := _values(slides, name))
-    }
+    quartiles = {}
+    for name, each in watched.items():
+        values = _values(slides, name)
+        if len(values) and not each.measure.is_share:
+            quartiles[name] = np.quantile(values, (0.25, 0.75)).round(4).tolist()
     levels = _group(slides, watched).values
     cohort = TrainingCohort(
         model_id=info.model_id, slides=len(slides), values=levels, quartiles=quartiles
@@ -199,55 +217,62 @@ def measure_drift(
     outcomes: Iterable[Outcome],
     earlier: Drift | None,
 ) -> Drift:
-    """The folder's drift. A slide that fails on every run stays in the week of the first."""
-    task, slides, unpredicted = task_of(info), [], {}
+    """Measure a folder's drift. A slide that fails on every run stays in the week of the first."""
+    task = task_of(info)
+    first_failures = earlier.unpredicted if earlier else {}
+    slides = []
+    unpredicted = {}
     for outcome in outcomes:
-        if prediction := predictions.get(outcome.slide):
-            week = prediction.predicted_at and week_of(prediction.predicted_at)
+        prediction = predictions.get(outcome.slide)
+        if prediction:
+            week = week_of(prediction.predicted_at) if prediction.predicted_at else None
             slides.append(_slide(task, outcome, prediction, week))
         elif outcome.status in ("failed", "no_tissue"):
-            week = (earlier and earlier.unpredicted.get(outcome.slide)) or week_of()
+            week = first_failures.get(outcome.slide, week_of())
             unpredicted[outcome.slide] = week
             slides.append(_slide(task, outcome, None, week))
     watched = _watched(task, predictions.values())
     watched = {name: each for name, each in watched.items() if len(_values(slides, name))}
     dated = [slide for slide in slides if slide.week]
+    changes = []
+    for name, each in watched.items():
+        changes += _changes(dated, name, each.test)
 
-    def groups(slides: Iterable[_Slide], *by: str) -> tuple[Group, ...]:
-        parts = _parted(slides, lambda slide: tuple(getattr(slide, name) for name in by))
-        return tuple(
-            _group(part, watched).model_copy(update=dict(zip(by, key, strict=True)))
-            for key, part in parts.items()
-        )
-
+    by_week = _grouped(dated, lambda slide: slide.week)
+    by_scanner = _grouped(slides, lambda slide: slide.scanner)
+    by_both = _grouped(dated, lambda slide: (slide.scanner, slide.week))
     return Drift(
         measures={name: each.measure for name, each in watched.items()},
         training=_comparable(info),
-        weeks=groups(dated, "week"),
-        scanners=groups(slides, "scanner"),
-        scanner_weeks=groups(dated, "scanner", "week"),
-        changes=tuple(c for name in watched for c in _changes(dated, name, watched[name].test)),
+        weeks=tuple(_group(part, watched, week=week) for week, part in by_week.items()),
+        scanners=tuple(_group(part, watched, scanner=name) for name, part in by_scanner.items()),
+        scanner_weeks=tuple(
+            _group(part, watched, scanner=name, week=week) for (name, week), part in by_both.items()
+        ),
+        changes=tuple(changes),
         undated=len(slides) - len(dated),
         unpredicted=unpredicted,
     )
 
 
 def _watched(task: Task, predictions: Iterable[SlidePrediction]) -> dict[str, _Watched]:
-    """The measures by name. A task that makes no call has its number watched."""
-    of_calls = {}
-    if prediction := next(iter(predictions), None):
-        heading = task.display.listed(prediction.of_slide)[0]
-        number = Measure(heading=heading, subject=f"the predicted {heading.lower()}")
-        of_calls = {
-            f"called_{call}": _Watched(
-                Measure(
-                    heading=f"Called {call}", subject=f"the share called {call}", is_share=True
-                ),
-                Test(is_rate=True),
-            )
-            for call in task.display.positives(prediction.of_slide)
-        } or {"predicted": _Watched(number, Test())}
-    return {"failed": FAILED, **of_calls, "novelty": NOVELTY, **QUALITY}
+    """Return the measures to watch, by name.
+
+    They include the share of slides predicted as each class or, if the task predicts no class, the
+    predicted number.
+    """
+    of_task = {}
+    prediction = next(iter(predictions), None)
+    if prediction:
+        for name in task.display.positives(prediction.of_slide):
+            subject = f"the share predicted as {name}"
+            measure = Measure(heading=f"Predicted {name}", subject=subject, is_share=True)
+            of_task[f"called_{name}"] = _Watched(measure, Test(is_rate=True))
+        if not of_task:
+            heading, _ = task.display.listed(prediction.of_slide)
+            measure = Measure(heading=heading, subject=f"the predicted {heading.lower()}")
+            of_task["predicted"] = _Watched(measure, Test())
+    return {"failed": FAILED, **of_task, "novelty": NOVELTY, **QUALITY}
 
 
 def _slide(
@@ -256,9 +281,9 @@ def _slide(
     values = {name: getattr(outcome, name) for name in QUALITY}
     values["failed"] = outcome.status == "failed"
     if prediction:
-        calls = task.display.positives(prediction.of_slide)
-        values |= {f"called_{call}": is_made for call, is_made in calls.items()}
-        values["predicted"] = task.display.listed(prediction.of_slide)[1]
+        for name, is_predicted in task.display.positives(prediction.of_slide).items():
+            values[f"called_{name}"] = is_predicted
+        _, values["predicted"] = task.display.listed(prediction.of_slide)
         values["novelty"] = prediction.novelty
     known = {name: float(value) for name, value in values.items() if value is not None}
     patient = prediction.patient if prediction else outcome.slide
@@ -266,26 +291,37 @@ def _slide(
 
 
 def _comparable(info: ModelInfo) -> TrainingCohort | None:
-    """The training cohort, without the calls and novelty that `calibrate` has since moved."""
-    if (cohort := info.training_cohort) is None or cohort.model_id == info.model_id:
+    """Return the training cohort's levels, less those that `calibrate` has since invalidated.
+
+    Calibrating changes predictions and novelty, so only the quality measures then remain.
+    """
+    cohort = info.training_cohort
+    if cohort is None or cohort.model_id == info.model_id:
         return cohort
-    parts = {"values": cohort.values.items(), "quartiles": cohort.quartiles.items()}
-    kept = {part: {k: v for k, v in items if k in QUALITY} for part, items in parts.items()}
-    return cohort.model_copy(update=kept)
+    values = {name: level for name, level in cohort.values.items() if name in QUALITY}
+    quartiles = {name: pair for name, pair in cohort.quartiles.items() if name in QUALITY}
+    return cohort.model_copy(update={"values": values, "quartiles": quartiles})
 
 
-def _group(slides: Sequence[_Slide], watched: Mapping[str, _Watched]) -> Group:
-    levels = {
-        name: round(each.test.level(values), 4)
-        for name, each in watched.items()
-        if len(values := _values(slides, name))
-    }
-    return Group(slides=len(slides), failed=int(_values(slides, "failed").sum()), values=levels)
+def _group(
+    slides: Sequence[_Slide],
+    watched: Mapping[str, _Watched],
+    scanner: str | None = None,
+    week: date | None = None,
+) -> Group:
+    """Summarise some slides by their level of each measure."""
+    levels = {}
+    for name, each in watched.items():
+        values = _values(slides, name)
+        if len(values):
+            levels[name] = round(each.test.level(values), 4)
+    failed = int(_values(slides, "failed").sum())
+    return Group(week=week, scanner=scanner, slides=len(slides), failed=failed, values=levels)
 
 
 def _changes(slides: Sequence[_Slide], name: str, test: Test) -> list[Change]:
-    """Each scanner's own changes, and then those that show only in the other scanners together."""
-    by_scanner = _parted(slides, lambda slide: slide.scanner)
+    """Return each scanner's changes, then those that show only when the others are pooled."""
+    by_scanner = _grouped(slides, lambda slide: slide.scanner)
     changes = [change for part in by_scanner.values() for change in _changes_of(part, name, test)]
     steady = by_scanner.keys() - {change.scanners[0] for change in changes}
     if len(steady) > 1:
@@ -294,9 +330,9 @@ def _changes(slides: Sequence[_Slide], name: str, test: Test) -> list[Change]:
 
 
 def _changes_of(slides: Sequence[_Slide], name: str, test: Test) -> Iterator[Change]:
-    # A patient's slides are alike, and would each pass for new evidence.
+    # A patient's slides are alike, and must not count as independent evidence.
     one_each = {(s.week, s.patient): s for s in slides if name in s.values}.values()
-    by_week = _parted(one_each, lambda slide: slide.week)
+    by_week = _grouped(one_each, lambda slide: slide.week)
     weeks = list(by_week)
     for run in sustained_runs([_values(part, name) for part in by_week.values()], test):
         yield Change(
@@ -314,7 +350,7 @@ def _values(slides: Iterable[_Slide], name: str) -> np.ndarray:
     return np.array([slide.values[name] for slide in slides if name in slide.values])
 
 
-def _parted(slides: Iterable[_Slide], key: Callable[[_Slide], Any]) -> dict[Any, list[_Slide]]:
+def _grouped(slides: Iterable[_Slide], key: Callable[[_Slide], Any]) -> dict[Any, list[_Slide]]:
     parts = defaultdict(list)
     for slide in slides:
         parts[key(slide)].append(slide)

@@ -1,4 +1,4 @@
-"""The slides that are explored, the passes over their features, and how those are compared."""
+"""The slides that are explored, and how their features are read and standardised."""
 
 import zlib
 from collections import Counter
@@ -29,7 +29,7 @@ VALUES_PER_READ = 2_000_000
 
 @dataclass(frozen=True)
 class SlideCollection:
-    """Slides with features. One that `known_patients` lacks is a patient of its own."""
+    """Slides with features. A slide that is not in `known_patients` counts as its own patient."""
 
     features: FeatureSet
     known_patients: Mapping[str, str]
@@ -66,7 +66,10 @@ class SlideCollection:
     def each(
         self, stage: str, read: Callable[[str], Found], slides: Collection[str] | None = None
     ) -> tuple["SlideCollection", dict[str, Found]]:
-        """What `read` gives for each slide, and the collection without those that it failed on."""
+        """Run `read` on each slide, in threads.
+
+        Returns the collection without the slides on which `read` failed, and the results by slide.
+        """
 
         def attempt(slide: str) -> Found | SlideError:
             try:
@@ -75,7 +78,8 @@ class SlideCollection:
                 return SlideError(str(error))  # Its traceback would keep the slide's arrays.
 
         slides = self.names if slides is None else slides
-        found, failed = dict[str, Found](), dict[str, str]()
+        found: dict[str, Found] = {}
+        failed: dict[str, str] = {}
         results = threaded_map(attempt, slides, self.threads, ahead=2 * self.threads)
         for slide, result in zip(slides, results, strict=True):
             if isinstance(result, SlideError):
@@ -86,13 +90,14 @@ class SlideCollection:
         return replace(self, features=self.features.with_failures(failed)), found
 
     def cautions(self) -> Iterator[str]:
-        if unknown := [slide for slide in self.names if slide not in self.known_patients]:
-            which = (
-                "any slide"
-                if unknown == self.names
-                else f"{count(len(unknown), 'slide')} ({listing(unknown, 3)})"
-            )
-            yield CautionKind.PATIENTS_UNKNOWN(slides=which).text
+        unknown = [slide for slide in self.names if slide not in self.known_patients]
+        if not unknown:
+            return
+        if unknown == self.names:
+            which = "any slide"
+        else:
+            which = f"{count(len(unknown), 'slide')} ({listing(unknown, 3)})"
+        yield CautionKind.PATIENTS_UNKNOWN(slides=which).text
 
 
 def known_patients(
@@ -101,7 +106,7 @@ def known_patients(
     predictions: Mapping[str, SlidePrediction],
     settings: Settings,
 ) -> dict[str, str]:
-    """From the table or --patient-pattern, or else the folder's result, or else a TCGA barcode."""
+    """Map slides to patients: by the table or --patient-pattern, the result, or a TCGA barcode."""
     if is_no_column(settings.patient_column) and not settings.patient_pattern:
         return {slide: slide for slide in slides}
     named = {slide: patient_in_name(slide, settings) for slide in slides}
@@ -113,15 +118,17 @@ def known_patients(
     return known
 
 
-def pieces(file: StoredFeatures) -> Iterator[NDArray[np.float32]]:
-    """A slide's features, a few megabytes at a time. Damage raises `SlideError`."""
-    (rows, width), crc = file.shape, 0
+def read_chunks(file: StoredFeatures) -> Iterator[NDArray[np.float32]]:
+    """Yield a slide's features, a few megabytes at a time. Damage raises `SlideError`."""
+    rows, width = file.shape
+    crc = 0
     step = max(1, VALUES_PER_READ // width)
     for start in range(0, rows, step):
-        piece = file[start : start + step]
-        require_finite(file, piece)
-        crc = crc if file.crc32 is None else checksum(piece, crc)
-        yield piece
+        chunk = file[start : start + step]
+        require_finite(file, chunk)
+        if file.crc32 is not None:
+            crc = checksum(chunk, crc)
+        yield chunk
     if file.crc32 not in (None, crc):
         raise SlideError(f"{file.path} has changed since it was written. Delete it, and extract.")
 
@@ -132,28 +139,27 @@ def require_finite(file: StoredFeatures, values: NDArray) -> None:
 
 
 def mean_feature(file: StoredFeatures) -> NDArray[np.float64]:
-    return (
-        np.sum([piece.sum(axis=0, dtype=np.float64) for piece in pieces(file)], axis=0)
-        / file.shape[0]
-    )
+    sums = [chunk.sum(axis=0, dtype=np.float64) for chunk in read_chunks(file)]
+    return np.sum(sums, axis=0) / file.shape[0]
 
 
-def drawn_rows(slide: str, patches: int, most: int, seed: int) -> NDArray[np.int64]:
-    """Some of a slide's patches. The draw does not depend on which other slides there are."""
+def sample_rows(slide: str, patches: int, most: int, seed: int) -> NDArray[np.int64]:
+    """Draw rows of a slide's features at random, independently of the other slides."""
     rng = np.random.default_rng([seed, zlib.crc32(slide.encode())])
     return np.sort(rng.choice(patches, min(most, patches), replace=False))
 
 
 @dataclass(frozen=True)
-class Space:
-    """Features less the cohort's mean, and divided by their spread."""
+class Standardiser:
+    """Subtracts the cohort's mean from features, and divides them by their spread."""
 
     centre: NDArray
     scale: NDArray
 
     @classmethod
-    def of(cls, vectors: NDArray) -> "Space":
-        centre, spread = vectors.mean(axis=0, dtype=np.float64), vectors.std(axis=0)
+    def of(cls, vectors: NDArray) -> "Standardiser":
+        centre = vectors.mean(axis=0, dtype=np.float64)
+        spread = vectors.std(axis=0)
         # A feature that hardly varies in the cohort must not decide a distance alone.
         scale = spread + 0.25 * spread.mean() + 1e-12
         return cls(centre.astype(vectors.dtype), scale.astype(vectors.dtype))
@@ -164,7 +170,7 @@ class Space:
         return centred
 
     def directions(self, vectors: NDArray) -> NDArray:
-        """Of length 1, so that the product of two is their cosine."""
+        """Return the standardised vectors at length 1, so that a dot product is a cosine."""
         rows = self.standardised(vectors)
         rows /= _lengths(rows)[:, None]
         return rows
@@ -179,7 +185,8 @@ def _lengths(rows: NDArray) -> NDArray:
 
 
 def principal_axes(centred: NDArray, most: int) -> NDArray:
-    """(features, axes). Unlike scikit-learn's PCA, it takes a single row, or rows all alike."""
+    """Return (features, axes) PCA axes. Unlike scikit-learn's, it takes one row or equal rows."""
     from sklearn.utils.extmath import randomized_svd
 
-    return randomized_svd(centred, min(most, *centred.shape), n_iter=3, random_state=0)[2].T
+    _, _, axes = randomized_svd(centred, min(most, *centred.shape), n_iter=3, random_state=0)
+    return axes.T

@@ -1,4 +1,4 @@
-"""What drives a model: its outputs, taken apart by tissue type."""
+"""What drives a model: its outputs, split by tissue type."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -36,9 +36,12 @@ _OTHER_FEATURES = (
 _DAMAGED = "the stored scores or weights are damaged. Run the folder's command again"
 _NOT_STORED = "no patch scores are stored, as the features have no places"
 
+# The number of patches in a gallery of the strongest evidence.
+STRONGEST = 12
+
 
 class NoEvidenceError(Exception):
-    """A slide's output cannot be taken apart. The message is the cause, as part of a sentence."""
+    """A slide's output cannot be split by patch. The message is the cause, as a clause."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +61,14 @@ class PatchEvidence:
     def of(
         cls, outputs: NDArray, evidence: NDArray, weights: NDArray | None, scale: Scale | None
     ) -> "PatchEvidence":
-        baseline = np.zeros(len(outputs)) + (scale.neutral if scale and scale.neutral else 0)
-        # A grade's or value's mean is shared among the patches, and would flatter any common type.
+        baseline = np.zeros(len(outputs))
+        if scale and scale.neutral:
+            baseline += scale.neutral
+        # The patches' evidence includes the mean grade or value. Left in, it would make every
+        # common type look important.
         parts = evidence - np.outer(shares(weights, len(evidence)), baseline)
-        return cls(
-            outputs, baseline, parts, np.zeros_like(parts), tuple(scale.ends) if scale else ()
-        )
+        ends = tuple(scale.ends) if scale else ()
+        return cls(outputs, baseline, parts, strengths=np.zeros_like(parts), ends=ends)
 
 
 def _strength(scores: PatchScores, index: int) -> NDArray:
@@ -100,7 +105,8 @@ class HeldOutResult:
             raise NoEvidenceError(_DAMAGED) from error
 
     def _stored(self, features: FeatureSet, slide: str) -> PatchEvidence:
-        scores, layout = PatchScores.load(self.folder.scores(slide)), layout_of(features, slide)
+        scores = PatchScores.load(self.folder.scores(slide))
+        layout = layout_of(features, slide)
         if scores.evidence is None:
             raise NoEvidenceError(_NO_EVIDENCE)
         are_same_patches = layout and np.array_equal(layout.coords, scores.coords)
@@ -111,23 +117,25 @@ class HeldOutResult:
         return replace(found, strengths=np.transpose(strengths))
 
     def _scored_again(self, features: FeatureSet, prediction: SlidePrediction) -> PatchEvidence:
-        """Features with no places leave no scores file, but their fold's model is still there."""
+        """Score a slide with its fold's model. Features with no coordinates leave no scores."""
         from patchlight.features.bag_store import BagStore
         from patchlight.models.inference import score_bags
         from patchlight.pipeline.prediction.predictor import calibrated_evidence
 
-        info, slide, folds = self.info, prediction.slide, [fold.name for fold in self.info.folds]
+        info = self.info
+        slide = prediction.slide
+        folds = [fold.name for fold in info.folds]
         if prediction.fold not in folds or is_own_code(info.model):
             raise NoEvidenceError(_NOT_STORED if info.has_maps else _NO_EVIDENCE)
         if not self._was_trained_with(features.files[slide]):
             raise NoEvidenceError(_OTHER_FEATURES)
-        fold, task = folds.index(prediction.fold), task_of(info)
+        fold = folds.index(prediction.fold)
+        task = task_of(info)
         bag = BagStore(features, [slide], info.needs_positions, in_memory=False).bag([slide])
-        scores, calibration = (
-            score_bags(self._saved.folds[fold], [bag])[0],
-            info.folds[fold].calibration,
-        )
-        if (evidence := calibrated_evidence(scores, calibration)) is None:
+        scores = score_bags(self._saved.folds[fold], [bag])[0]
+        calibration = info.folds[fold].calibration
+        evidence = calibrated_evidence(scores, calibration)
+        if evidence is None:
             raise NoEvidenceError(_NO_EVIDENCE)
         scale = task.display.legend(prediction.of_slide.of_image, info, calibration).scale
         return PatchEvidence.of(
@@ -148,36 +156,46 @@ class HeldOutResult:
         return SavedModel.load(self.folder.model, self.info, "cpu")
 
 
-STRONGEST = 12
+@dataclass(frozen=True)
+class _Extreme:
+    """For each output, the row of a slide's strongest patch in one direction, and its strength."""
+
+    rows: NDArray
+    strengths: NDArray
 
 
 @dataclass(frozen=True)
 class SlideEvidence:
-    """What is kept of a slide's evidence: (types, outputs) `parts`, and its extreme patches.
-
-    `rows` and `strengths` are (2, outputs), for the patch most against and the one most for.
-    """
+    """A slide's evidence summed by tissue type, as (types, outputs) `parts`, and its extremes."""
 
     outputs: NDArray
     baseline: NDArray
     parts: NDArray
-    rows: NDArray
-    strengths: NDArray
+    most_against: _Extreme
+    most_for: _Extreme
     ends: tuple[str, ...]
 
     @classmethod
     def of(cls, patches: PatchEvidence, types: NDArray, type_count: int) -> "SlideEvidence":
-        parts = np.transpose([np.bincount(types, part, type_count) for part in patches.parts.T])
-        rows = np.array([patches.strengths.argmin(axis=0), patches.strengths.argmax(axis=0)])
-        strengths = np.take_along_axis(patches.strengths, rows, axis=0)
-        return cls(patches.outputs, patches.baseline, parts, rows, strengths, patches.ends)
+        by_output = [np.bincount(types, part, type_count) for part in patches.parts.T]
+        return cls(
+            outputs=patches.outputs,
+            baseline=patches.baseline,
+            parts=np.transpose(by_output),
+            most_against=_Extreme(patches.strengths.argmin(axis=0), -patches.strengths.min(axis=0)),
+            most_for=_Extreme(patches.strengths.argmax(axis=0), patches.strengths.max(axis=0)),
+            ends=patches.ends,
+        )
 
 
 def find_drivers(
     slides: SlideCollection, result: HeldOutResult, evidence: Mapping[str, SlideEvidence]
 ) -> Drivers:
-    info, patients = result.info, np.array([slides.patient(slide) for slide in evidence])
-    each, patient_of = list(evidence.values()), np.unique(patients, return_inverse=True)[1]
+    """Average each output's evidence by tissue type over the patients."""
+    info = result.info
+    each = list(evidence.values())
+    patients = np.array([slides.patient(slide) for slide in evidence])
+    _, patient_of = np.unique(patients, return_inverse=True)
 
     def by_patient(values: list[NDArray]) -> NDArray:
         """Each patient's mean over their slides."""
@@ -185,11 +203,15 @@ def find_drivers(
         np.add.at(means, patient_of, values)
         return (means.T / np.bincount(patient_of)).T
 
-    parts, outputs = by_patient([e.parts for e in each]), by_patient([e.outputs for e in each])
-    baselines, ends = by_patient([e.baseline for e in each]), each[0].ends
-    # Of two classes, each one's evidence is the other's with its sign turned.
-    is_mirrored = not ends and len(info.classes) == 2
-    shown = [info.positive or info.classes[1]] if is_mirrored else info.classes
+    parts = by_patient([one.parts for one in each])
+    outputs = by_patient([one.outputs for one in each])
+    baselines = by_patient([one.baseline for one in each])
+    most_against = {slide: one.most_against for slide, one in evidence.items()}
+    most_for = {slide: one.most_for for slide, one in evidence.items()}
+    ends = each[0].ends
+    # With two classes, one's evidence is the negative of the other's, so one is shown.
+    is_binary = not ends and len(info.classes) == 2
+    shown = [info.positive or info.classes[1]] if is_binary else info.classes
 
     def driver(name: str, index: int) -> Driver:
         low, high = ends or (f"against {name}", f"for {name}")
@@ -198,9 +220,9 @@ def find_drivers(
             ends=(low, high),
             baseline=baselines[:, index].mean(),
             mean_output=outputs[:, index].mean(),
-            types=_types(parts[:, :, index]),
-            strongest_against=_strongest(slides, evidence, index, is_for=False),
-            strongest_for=_strongest(slides, evidence, index, is_for=True),
+            types=_type_evidence(parts[:, :, index]),
+            strongest_against=_strongest(slides, most_against, index),
+            strongest_for=_strongest(slides, most_for, index),
         )
 
     return Drivers(
@@ -212,8 +234,11 @@ def find_drivers(
     )
 
 
-def _types(parts: NDArray) -> tuple[TypeEvidence, ...]:
-    """From (patients, types) parts. The covariances with their sum add up to its variance."""
+def _type_evidence(parts: NDArray) -> tuple[TypeEvidence, ...]:
+    """Summarise (patients, types) parts by type, from the most positive.
+
+    A type's share of the variance is its covariance with the total, so the shares add up to 1.
+    """
     total = parts.sum(axis=1) - parts.sum(axis=1).mean()
     variance = total @ total
     types = (
@@ -235,15 +260,15 @@ def _interval(values: NDArray) -> Interval | None:
 
 
 def _strongest(
-    slides: SlideCollection, evidence: Mapping[str, SlideEvidence], output: int, is_for: bool
+    slides: SlideCollection, extremes: Mapping[str, _Extreme], output: int
 ) -> tuple[Patch, ...]:
-    """At most one of each patient, so that one large tumour cannot fill the gallery."""
-    side, sign = int(is_for), 1 if is_for else -1
-    strengths = {slide: sign * e.strengths[side, output] for slide, e in evidence.items()}
+    """Return the strongest patches, one per patient so that no large tumour fills the gallery."""
+    strengths = {slide: extreme.strengths[output] for slide, extreme in extremes.items()}
     chosen: dict[str, Patch] = {}
     for slide in sorted(strengths, key=lambda slide: -strengths[slide]):
         if strengths[slide] <= 0 or len(chosen) == STRONGEST:
             break
-        if patch := patch_at(slides.features, slide, evidence[slide].rows[side, output]):
+        patch = patch_at(slides.features, slide, extremes[slide].rows[output])
+        if patch:
             chosen.setdefault(slides.patient(slide), patch)
     return tuple(chosen.values())

@@ -17,7 +17,9 @@ from patchlight.heatmaps.html import templates
 from patchlight.store.records import write_rows
 from patchlight.text import count
 
-RICHEST_SLIDES, FARTHEST_SLIDES, MOST_ROWS = 6, 4, 40
+RICHEST_SLIDES = 6
+FARTHEST_SLIDES = 4
+MOST_ROWS = 40
 
 
 def write_survey(folder: ExplorationFolder, survey: Survey) -> None:
@@ -33,17 +35,20 @@ def write_search(folder: ExplorationFolder, search: Search) -> None:
 
 
 def _write_survey(folder: ExplorationFolder, survey: Survey) -> None:
-    found, names = survey.found, survey.slides.names
+    found = survey.found
+    names = survey.slides.names
     types = [f"type_{one.type}" for one in found.types]
-    shares = zip(names, survey.shares.tolist(), strict=True)
-    write_rows(
-        folder.clusters, [{"slide": s, **dict(zip(types, row, strict=True))} for s, row in shares]
-    )
-    if rows := list(_evidence_rows(survey, types)):
-        write_rows(folder.evidence, rows)
+    share_rows = []
+    for slide, shares in zip(names, survey.shares.tolist(), strict=True):
+        share_rows.append({"slide": slide, **dict(zip(types, shares, strict=True))})
+    write_rows(folder.clusters, share_rows)
+    evidence_rows = list(_evidence_rows(survey, types))
+    if evidence_rows:
+        write_rows(folder.evidence, evidence_rows)
     found.save(folder.exploration)
     colours = _palette(len(types))
     by_oddness = sorted((s for s in found.slides if s.oddness), key=lambda s: -(s.oddness or 0))
+    odd_count = min(len(found.odd_slides), MOST_ODD) if found.odd_slides else FARTHEST_SLIDES
     page = _render(
         "explore.html",
         found=found,
@@ -53,7 +58,7 @@ def _write_survey(folder: ExplorationFolder, survey: Survey) -> None:
         data=_page_data(survey, colours),
         richest=[_richest(survey, share) for share in survey.shares.T],
         main_type=dict(zip(names, survey.shares.argmax(axis=1).tolist(), strict=True)),
-        farthest=by_oddness[: min(len(found.odd_slides), MOST_ODD) or FARTHEST_SLIDES],
+        farthest=by_oddness[:odd_count],
         pairs=found.duplicates[:MOST_PAIRS],
         bar_places=_bar_places,
         signed=_signed,
@@ -63,23 +68,23 @@ def _write_survey(folder: ExplorationFolder, survey: Survey) -> None:
 
 
 def hit_rows(search: Search) -> list[dict[str, Any]]:
+    """Return the rows of similar.csv."""
     rows = []
     for rank, hit in enumerate(search.hits, 1):
-        row = {
+        row: dict[str, Any] = {
             "rank": rank,
             "slide": hit.slide,
             "patient": hit.patient,
             "similarity": hit.similarity,
         }
         if search.query.patch:
-            row |= {"x": hit.patch and hit.patch.x, "y": hit.patch and hit.patch.y}
-        rows.append(
-            row
-            | {
-                f"{name} in the table" if name in row else name: cell
-                for name, cell in hit.cells.items()
-            }
-        )
+            row["x"] = hit.patch.x if hit.patch else None
+            row["y"] = hit.patch.y if hit.patch else None
+        own_columns = set(row)
+        for name, cell in hit.cells.items():
+            column = f"{name} in the table" if name in own_columns else name
+            row[column] = cell
+        rows.append(row)
     return rows
 
 
@@ -100,41 +105,53 @@ def _evidence_rows(survey: Survey, types: list[str]) -> Iterator[dict[str, Any]]
 
 
 def _richest(survey: Survey, shares: np.ndarray) -> list[tuple[str, float]]:
-    """Of different patients, the slides richest in a type. Those with a picture come first."""
+    """Return the slides with most of a type, one per patient. Slides with a picture come first."""
+    share_of = dict(zip(survey.slides.names, shares.tolist(), strict=True))
+    having = [slide for slide, share in share_of.items() if share]
+    having.sort(key=lambda slide: (slide not in survey.thumbnails, -share_of[slide]))
     by_patient: dict[str, tuple[str, float]] = {}
-    having = [pair for pair in zip(survey.slides.names, shares.tolist(), strict=True) if pair[1]]
-    for slide, share in sorted(having, key=lambda p: (p[0] not in survey.thumbnails, -p[1])):
-        by_patient.setdefault(survey.slides.patient(slide), (slide, share))
+    for slide in having:
+        by_patient.setdefault(survey.slides.patient(slide), (slide, share_of[slide]))
     return list(by_patient.values())[:RICHEST_SLIDES]
 
 
 def _bar_places(driver: Driver) -> dict[float, float]:
     """For 0 and each type's evidence and interval, its place along the chart in percent."""
-    values = [0.0, *(v for one in driver.types for v in (one.evidence, *(one.interval or ())))]
-    low, span = min(values), np.ptp(values) or 1
+    values = [0.0]
+    for one in driver.types:
+        values.append(one.evidence)
+        values.extend(one.interval or ())
+    low = min(values)
+    span = np.ptp(values) or 1
     return {value: round(100 * (value - low) / span, 2) for value in values}
 
 
 def _signed(value: float, driver: Driver) -> str:
-    """With the decimals that give the output's largest part three digits."""
+    """Format a value with a sign, and the decimals that give the largest part three digits."""
     largest = max(abs(one.evidence) for one in driver.types) or 1
-    return f"{value:+z,.{max(0, 2 - math.floor(math.log10(largest)))}f}"
+    decimals = max(0, 2 - math.floor(math.log10(largest)))
+    return f"{value:+z,.{decimals}f}"
 
 
-def _palette(colours: int) -> list[str]:
-    """Ten strong colours first. Grey is kept for what has none of its own."""
-    pairs = [to_hex(colour) for colour in matplotlib.colormaps["tab20"](range(20))]
-    further = [
-        to_hex(c) for name in ("tab20b", "tab20c") for c in matplotlib.colormaps[name](range(16))
-    ]
-    del pairs[14:16]
+def _palette(size: int) -> list[str]:
+    """Return distinct colours, the strong ones first. Grey is kept for values without a colour."""
+
+    def first_colours(colour_map: str, number: int) -> list[str]:
+        return [to_hex(colour) for colour in matplotlib.colormaps[colour_map](range(number))]
+
+    # tab20 alternates strong and pale colours.
+    pairs = first_colours("tab20", 20)
+    del pairs[14:16]  # These are its greys.
+    further = first_colours("tab20b", 16) + first_colours("tab20c", 16)
     strong = [*pairs[::2], further[0], "#ffd700", "#00503c"]
-    return list(dict.fromkeys([*strong, *pairs[1::2], *further]))[:colours]
+    pale = pairs[1::2]
+    return list(dict.fromkeys([*strong, *pale, *further]))[:size]
 
 
 def _page_data(survey: Survey, colours: list[str]) -> dict[str, Any]:
     """What the page's script draws from."""
-    names, main = survey.slides.names, survey.shares.argmax(axis=1)
+    names = survey.slides.names
+    main = survey.shares.argmax(axis=1)
     by_type = {"name": "Main tissue type", "colours": colours, "of": main.tolist()}
     by_type["values"] = [f"Type {one.type}" for one in survey.found.types]
     slides = []
@@ -148,16 +165,16 @@ def _page_data(survey: Survey, colours: list[str]) -> dict[str, Any]:
 
 
 def _colouring(name: str, groups: Groups, slides: list[str]) -> dict[str, Any]:
-    """Of many values, the commonest come first and get the colours."""
-    values, cells = groups.values, [groups.of_slide.get(slide) for slide in slides]
+    """Return how a column colours the map. If colours run out, the commonest values get them."""
+    values = groups.values
+    cells = [groups.of_slide.get(slide) for slide in slides]
     colours = _palette(min(len(values), 20))
     if len(values) > len(colours):
         values = sorted(values, key=cells.count, reverse=True)
     if groups.are_quartiles:
         name = f"{name}, by quartile"
-        colours = list(
-            map(to_hex, matplotlib.colormaps["viridis"](np.linspace(0, 0.95, len(values))))
-        )
+        ramp = matplotlib.colormaps["viridis"](np.linspace(0, 0.95, len(values)))
+        colours = [to_hex(colour) for colour in ramp]
     places = {value: place for place, value in enumerate(values)}
     return {
         "name": name,

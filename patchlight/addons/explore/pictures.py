@@ -1,4 +1,4 @@
-"""Small pictures of slides and patches, as URLs that lie inside a page."""
+"""Small pictures of slides and patches, as data URLs for a page."""
 
 import io
 from collections import defaultdict
@@ -23,7 +23,8 @@ from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.text import count, listing
 from patchlight.tiling.overview import Overview, Window
 
-PATCH_PX, QUALITY = 224, 80
+PATCH_PX = 224
+QUALITY = 80
 # A patch that has fewer pixels than this in the stored overview shows no tissue there.
 FEWEST_OVERVIEW_PX = 48
 
@@ -38,10 +39,13 @@ class Thumbnail:
     types: str | None
 
     def box(self, patch: Patch) -> tuple[float, ...]:
-        """A patch's left, top, width and height, in percent of the picture."""
-        window, side = self.window, self.footprint_px or 0
-        box = np.r_[np.subtract((patch.x, patch.y), window.origin_px), side, side]
-        return tuple((100 * box / window.downsample / np.tile(window.size_px, 2)).round(2).tolist())
+        """Return a patch's left, top, width and height, in percent of the picture."""
+        left, top = np.subtract((patch.x, patch.y), self.window.origin_px)
+        side = self.footprint_px or 0
+        width, height = self.window.size_px
+        box = np.array([left, top, side, side])
+        percent = 100 * box / self.window.downsample / [width, height, width, height]
+        return tuple(percent.round(2).tolist())
 
 
 def layout_of(features: FeatureSet, slide: str) -> Layout | None:
@@ -52,7 +56,8 @@ def layout_of(features: FeatureSet, slide: str) -> Layout | None:
 
 
 def patch_at(features: FeatureSet, slide: str, row: int) -> Patch | None:
-    if (layout := layout_of(features, slide)) is None:
+    layout = layout_of(features, slide)
+    if layout is None:
         return None
     x, y = layout.coords[row].tolist()
     return Patch(slide=slide, x=x, y=y)
@@ -65,13 +70,16 @@ def has_slide_file(features: FeatureSet, slide: str) -> bool:
 def thumbnail(
     features: FeatureSet, slide: str, side_px: int, types: NDArray | None = None
 ) -> Thumbnail | None:
-    """None if there is neither a picture of the slide nor a place for its patches."""
-    if (overview := _overview(features, slide)) is None:
+    """Return a slide's thumbnail, or None if it has neither a picture nor patch coordinates."""
+    overview = _overview(features, slide)
+    if overview is None:
         return None
-    (pixels, window), layout = slide_backdrop(overview, None, side_px), layout_of(features, slide)
-    drawn = None if layout is None or types is None else _type_numbers(types, layout, window)
-    url = data_url(jpeg_bytes(Image.fromarray(pixels), QUALITY))
-    return Thumbnail(url, window, layout.footprint_px if layout else None, drawn)
+    pixels, window = slide_backdrop(overview, None, side_px)
+    layout = layout_of(features, slide)
+    type_map = None
+    if layout is not None and types is not None:
+        type_map = _type_map(types, layout, window)
+    return Thumbnail(_jpeg_url(pixels), window, layout.footprint_px if layout else None, type_map)
 
 
 def patch_pictures(slides: SlideCollection, patches: Iterable[Patch]) -> dict[Patch, str]:
@@ -79,27 +87,30 @@ def patch_pictures(slides: SlideCollection, patches: Iterable[Patch]) -> dict[Pa
     by_slide = defaultdict(list)
     for patch in dict.fromkeys(patches):
         by_slide[patch.slide].append(patch)
-    found = slides.each(
-        "Cutting patches", lambda s: _cut(slides.features, s, by_slide[s]), by_slide
-    )[1]
+    _, found = slides.each(
+        "Cutting patches", lambda slide: _cut(slides.features, slide, by_slide[slide]), by_slide
+    )
     return {patch: url for of_slide in found.values() for patch, url in of_slide.items()}
 
 
 def missing_pictures(slides: SlideCollection, lacking: Iterable[str]) -> Iterator[str]:
-    """Why there are no places or pixels. `lacking` are slides of patches that gave no picture."""
-    files, unplaced = slides.features.files, defaultdict(list)
+    """Yield sentences on why patches cannot be shown. `lacking` has those patches' slides."""
+    files = slides.features.files
+    unplaced = defaultdict(list)
     for slide in slides.names:
         if cause := files[slide].why_no_layout:
             unplaced[cause].append(slide)
     for cause, names in unplaced.items():
         yield f"No patch can be shown for {count(len(names), 'slide')}: {cause}."
     placed = [slide for slide in slides.names if not files[slide].why_no_layout]
-    if absent := [slide for slide in placed if not has_slide_file(slides.features, slide)]:
+    absent = [slide for slide in placed if not has_slide_file(slides.features, slide)]
+    if absent:
         yield (
             f"The files of {count(len(absent), 'slide')} are not found ({listing(absent, 3)}), so "
             "their patches have a coarse picture or none. Say where they are with --slide-folder."
         )
-    if unread := sorted(set(lacking) - set(absent)):
+    unread = sorted(set(lacking) - set(absent))
+    if unread:
         yield (
             f"Patches of {count(len(unread), 'slide')} cannot be read ({listing(unread, 3)}). The "
             "files are damaged, state no scale, or are not those that the features were made of."
@@ -107,9 +118,10 @@ def missing_pictures(slides: SlideCollection, lacking: Iterable[str]) -> Iterato
 
 
 def missing_thumbnails(slides: SlideCollection) -> Iterator[str]:
-    """Only patchlight's own feature files hold a picture of their slide."""
+    """Yield a sentence on slides with no picture. Only patchlight's feature files store one."""
     foreign = (s for s in slides.names if not isinstance(slides.features.files[s], FeatureFile))
-    if absent := [slide for slide in foreign if not has_slide_file(slides.features, slide)]:
+    absent = [slide for slide in foreign if not has_slide_file(slides.features, slide)]
+    if absent:
         yield (
             f"No tissue is shown for {count(len(absent), 'slide')}, whose files are not found. Say "
             "where they are with --slide-folder."
@@ -126,34 +138,40 @@ def _overview(features: FeatureSet, slide: str) -> Overview | None:
     return None
 
 
-def _type_numbers(types: NDArray, layout: Layout, window: Window) -> str:
-    numbers, side = np.zeros(window.size_px[::-1], np.uint8), layout.footprint_px
+def _type_map(types: NDArray, layout: Layout, window: Window) -> str:
+    """Return a grey PNG in which each pixel is its patch's type number, or 0 off the patches."""
+    numbers = np.zeros(window.size_px[::-1], np.uint8)
+    side = layout.footprint_px
     stride = np.diff(np.unique(layout.coords[:, 0])).min(initial=side)
     # Where patches overlap, each one's middle is drawn last, or all would seem shifted.
     for part in dict.fromkeys((side, stride)):
         boxes = window.boxes(layout.coords + (side - part) / 2, part)
-        for left, top, right, bottom, index in np.c_[boxes, types].tolist():
+        for (left, top, right, bottom), index in zip(boxes.tolist(), types.tolist(), strict=True):
             numbers[top:bottom, left:right] = index + 1
-    Image.fromarray(numbers).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(numbers).save(file, "PNG")
     return data_url(file.getvalue(), "image/png")
 
 
 def _cut(features: FeatureSet, slide: str, patches: list[Patch]) -> dict[Patch, str]:
-    side, pictures = features.files[slide].layout().footprint_px, {}
+    """Return the patches' pictures, from the slide's file or else from its stored overview."""
+    side = features.files[slide].layout().footprint_px
+    pictures = {}
     with open_slide(features.outcomes[slide]) or nullcontext() as opened:
-        overview = None if opened else _overview(features, slide)
-        for patch in patches:
-            if opened:
-                mpp = opened.mpp * max(1, side / PATCH_PX)
+        if opened:
+            mpp = opened.mpp * max(1, side / PATCH_PX)
+            for patch in patches:
                 with suppress(SlideError, InputError):
                     pictures[patch] = opened.read_region(patch.x, patch.y, side, side, mpp=mpp)
-            elif (
-                overview
-                and not overview.is_blank
-                and side >= FEWEST_OVERVIEW_PX * overview.downsample
-            ):
-                left, top, right, bottom = overview.boxes((patch.x, patch.y), side)[0]
-                pictures[patch] = overview.pixels[top:bottom, left:right]
-    return {
-        p: data_url(jpeg_bytes(Image.fromarray(pixels), QUALITY)) for p, pixels in pictures.items()
-    }
+            return {patch: _jpeg_url(pixels) for patch, pixels in pictures.items()}
+    overview = _overview(features, slide)
+    if overview is None or overview.is_blank or side < FEWEST_OVERVIEW_PX * overview.downsample:
+        return {}
+    for patch in patches:
+        left, top, right, bottom = overview.boxes((patch.x, patch.y), side)[0]
+        pictures[patch] = overview.pixels[top:bottom, left:right]
+    return {patch: _jpeg_url(pixels) for patch, pixels in pictures.items()}
+
+
+def _jpeg_url(pixels: NDArray) -> str:
+    return data_url(jpeg_bytes(Image.fromarray(pixels), QUALITY))

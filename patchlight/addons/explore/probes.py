@@ -1,4 +1,4 @@
-"""How well the features, or another column, tell a column on held-out patients."""
+"""Linear probes: how well the features, or one column, predict a column for held-out patients."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -21,12 +21,18 @@ from patchlight.store.metrics import ColumnRead
 from patchlight.tasks.catalog import task_of
 from patchlight.text import count, listing
 
-MOST_CALLS = 20
+# The map is coloured by labels or predictions only if they have at most this many values.
+MOST_CLASSES = 20
+FOLDS = 5
+FEWEST_PATIENTS = 3
+# Limits of `Predictable.skill`, which is 0 at chance and 1 with no error.
+NOTABLE_SKILL = 0.3
+HIGH_SKILL = 0.7
 
 
 @dataclass(frozen=True)
 class Groups:
-    """A column's values in their order, and that of each slide that has one."""
+    """A column's distinct values in order, and the value of each slide that has one."""
 
     values: list[str]
     of_slide: dict[str, str]
@@ -34,11 +40,11 @@ class Groups:
 
     @classmethod
     def of(cls, cells: Mapping[str, str] | Mapping[str, float]) -> "Groups":
-        """Numbers are put into quartiles."""
+        """Group slides by their cells. Numbers are put into quartiles."""
         spans = quartiles(list(cells.values()))
         name_of = spans or {value: str(value) for value in cells.values()}
         ordered = sorted(name_of, key=lambda value: (number(str(value)) or 0, name_of[value]))
-        values = list(dict.fromkeys(map(name_of.__getitem__, ordered)))
+        values = list(dict.fromkeys(name_of[value] for value in ordered))
         return cls(values, {slide: name_of[value] for slide, value in cells.items()}, bool(spans))
 
 
@@ -48,9 +54,9 @@ class Columns:
 
     Attributes:
         shown: Every column that can colour the map.
-        asked: Those that the user named or, if there are none, the label and the site.
-        examined: Those, with the label and the site. Only they are checked for going together.
-        unshown: Those with values that cannot be read without a guess, or that name single slides.
+        asked: The columns that the user named or, if there are none, the label and the site.
+        examined: The asked columns, the label and the site. They are checked for association.
+        unshown: Columns that cannot be read without a guess, or whose values name single slides.
     """
 
     shown: dict[str, Groups] = field(default_factory=dict)
@@ -76,79 +82,82 @@ class Columns:
         return cls(shown, list(asked or examined), examined, unshown, read)
 
     def with_predictions(self, result: HeldOutResult) -> "Columns":
-        """The map can also show what the model was told, and what it said."""
-        display, predictions = task_of(result.info).display, result.predictions.items()
-        listed = {slide: display.listed(p.of_slide) for slide, p in predictions}
-        labels = Groups.of({slide: p.label for slide, p in predictions if p.label})
-        calls = Groups.of({slide: p.of_slide.prediction for slide, p in predictions})
-        named = {"Model: Label": labels, "Model: Prediction": calls}
-        shown = {
-            name: groups for name, groups in named.items() if 0 < len(groups.values) <= MOST_CALLS
-        }
-        for heading, _ in list(listed.values())[:1]:
+        """Add the model's labels, predictions and main number as columns to colour the map by."""
+        display = task_of(result.info).display
+        predictions = result.predictions
+        labels = Groups.of({slide: p.label for slide, p in predictions.items() if p.label})
+        predicted = Groups.of({slide: p.of_slide.prediction for slide, p in predictions.items()})
+        added = {}
+        for name, groups in (("Model: Label", labels), ("Model: Prediction", predicted)):
+            if 0 < len(groups.values) <= MOST_CLASSES:
+                added[name] = groups
+        if predictions:
+            listed = {slide: display.listed(p.of_slide) for slide, p in predictions.items()}
+            heading, _ = next(iter(listed.values()))
             values = {slide: float(f"{value:.3g}") for slide, (_, value) in listed.items()}
-            shown[f"Model: {heading}"] = Groups.of(values)
-        return replace(self, shown=self.shown | shown)
+            added[f"Model: {heading}"] = Groups.of(values)
+        return replace(self, shown=self.shown | added)
 
 
 def _has_groups(reading: Reading) -> bool:
-    """Names, paths and free text make no groups, and must not reach a page unasked."""
+    """Whether a column forms groups. Names, paths and free text must not reach a page unasked."""
     column = reading.column
     patients = {row.patient for row in column.rows if row.slide in column.cells}
     are_few = 0 < 2 * len(column.values) <= len(patients)
     return not reading.unread and (are_few or isinstance(reading.taken_for, str))
 
 
-FOLDS, FEWEST_PATIENTS = 5, 3
-# Shares of the way from chance to no error.
-NOTABLE_SKILL, HIGH_SKILL = 0.3, 0.7
-
-
-def from_features(
+def probe_features(
     slides: SlideCollection, vectors: NDArray, name: str, groups: Groups, seed: int
 ) -> Predictable:
-    """`vectors` has a row for each of the slides."""
+    """Test how well `vectors`, with a row for each slide, predict the column `name`."""
     found = _probe(slides, vectors, groups, seed)
     if found.balanced_accuracy is None:
         sentence = (
-            f"'{name}' cannot be tried: it needs two values with {FEWEST_PATIENTS} patients each."
+            f"'{name}' cannot be tested: it needs two values with {FEWEST_PATIENTS} patients each."
         )
         return found.model_copy(update={"sentence": sentence})
     if not found.is_above_chance:
-        verdict = f"The features do not tell '{name}' clearly better than chance"
+        verdict = f"The features do not predict '{name}' clearly better than chance"
     elif found.skill < NOTABLE_SKILL:
-        verdict = f"The features tell a little about '{name}'"
+        verdict = f"The features predict '{name}' weakly"
     else:
-        verdict = f"The features tell '{name}' {'well' if found.skill >= HIGH_SKILL else 'in part'}"
+        verdict = (
+            f"The features predict '{name}' {'well' if found.skill >= HIGH_SKILL else 'in part'}"
+        )
     among = count(len(found.values), "quartile" if groups.are_quartiles else "value")
     rare = len({groups.of_slide.get(slide) for slide in slides.names} - {None, *found.values})
-    left_out = f" Not tried: {count(rare, 'value')} of fewer than {FEWEST_PATIENTS} patients."
-    sentence = f"{verdict}: {_figures(found)} among {among}.{left_out if rare else ''}"
+    left_out = f" Not tested: {count(rare, 'value')} of fewer than {FEWEST_PATIENTS} patients."
+    sentence = f"{verdict}: {_accuracy_text(found)} among {among}.{left_out if rare else ''}"
     return found.model_copy(update={"sentence": sentence})
 
 
-def going_together(
+def associated_columns(
     slides: SlideCollection, columns: Mapping[str, Groups], seed: int
 ) -> Iterator[Together]:
-    """The pairs of columns of which the one with more values largely gives the other away."""
+    """Yield the pairs of columns in which the one with more values largely predicts the other."""
     for finer, coarser in combinations(sorted(columns, key=lambda c: -len(columns[c].values)), 2):
-        given, told = columns[finer], columns[coarser]
-        both = {s: value for s, value in told.of_slide.items() if s in given.of_slide}
+        given = columns[finer]
+        target = columns[coarser]
+        both = {s: value for s, value in target.of_slide.items() if s in given.of_slide}
         cells = np.array([given.of_slide.get(slide, "") for slide in slides.names])
         indicators = (cells[:, None] == np.array(given.values, str)).astype(np.float32)
-        found = _probe(slides, indicators, Groups(told.values, both), seed)
+        found = _probe(slides, indicators, Groups(target.values, both), seed)
         if found.is_above_chance and found.skill >= NOTABLE_SKILL:
             counts = _patients_by_values(slides, given, both)
-            shown = f"{_figures(found)}.{_one_sided(finer, counts)}"
+            shown = f"{_accuracy_text(found)}.{_one_sided(finer, counts)}"
             caution = CautionKind.COLUMNS_GO_TOGETHER(finer=finer, coarser=coarser, figures=shown)
-            sentence = caution.text
             figures = found.model_dump(exclude={"sentence"})
-            yield Together(**figures, sentence=sentence, columns=(finer, coarser), counts=counts)
+            yield Together(
+                **figures, sentence=caution.text, columns=(finer, coarser), counts=counts
+            )
 
 
 def _probe(slides: SlideCollection, vectors: NDArray, groups: Groups, seed: int) -> Predictable:
-    """A logistic regression in folds of whole patients. Values, and their patients, count alike."""
-    from sklearn.linear_model import LogisticRegression
+    """Cross-validate a logistic regression from `vectors` to a column, with folds by patient.
+
+    Each of the column's values has the same weight, and so has each patient within a value.
+    """
     from statsmodels.stats.proportion import proportion_confint
 
     cells = np.array([groups.of_slide.get(slide, "") for slide in slides.names])
@@ -156,23 +165,20 @@ def _probe(slides: SlideCollection, vectors: NDArray, groups: Groups, seed: int)
     values = [value for value, size in sizes.items() if size >= FEWEST_PATIENTS]
     if len(values) < 2:
         return Predictable()
-    rows = np.isin(cells, values)
-    vectors, cells, patients = vectors[rows], cells[rows], slides.patients[rows]
-    repeats = Counter(pairs := list(zip(cells, patients, strict=True)))
-    weights = np.array([1 / (repeats[pair] * sizes[pair[0]]) for pair in pairs]) / len(values)
-    classes = np.unique(cells, return_inverse=True)[1]
-    fold_of, told = assign_folds(patients.tolist(), classes.tolist(), FOLDS, seed), classes.copy()
-    for tested in (fold_of == fold for fold in np.unique(fold_of)):
-        seen = classes[~tested]
-        # Values are balanced anew in each fold, or the one that it tests most would lose ties.
-        balanced = weights[~tested] / np.bincount(seen, weights[~tested])[seen]
-        if len(set(seen)) < 2:
-            return Predictable()
-        model = LogisticRegression(max_iter=1000, tol=1e-3)
-        model.fit(vectors[~tested], seen, balanced / balanced.mean())
-        told[tested] = model.predict(vectors[tested])
-    accuracy = min(1.0, float(weights @ (told == classes)))
-    # A mean of the values' recalls varies no more than a proportion of so many patients.
+    is_used = np.isin(cells, values)
+    cells = cells[is_used]
+    patients = slides.patients[is_used]
+    pairs = list(zip(cells, patients, strict=True))
+    repeats = Counter(pairs)
+    weights = np.array([1 / (repeats[value, patient] * sizes[value]) for value, patient in pairs])
+    weights /= len(values)
+    _, classes = np.unique(cells, return_inverse=True)
+    fold_of = assign_folds(patients.tolist(), classes.tolist(), FOLDS, seed)
+    predicted = _cross_validate(vectors[is_used], classes, weights, fold_of)
+    if predicted is None:
+        return Predictable()
+    accuracy = min(1.0, float(weights @ (predicted == classes)))
+    # The mean of the values' recalls varies no more than a proportion among `size` patients.
     size = min(len(set(patients)), len(values) ** 2 / sum(1 / sizes[value] for value in values))
     low, high = np.nan_to_num(proportion_confint(accuracy * size, size, method="beta")).tolist()
     return Predictable(
@@ -184,18 +190,39 @@ def _probe(slides: SlideCollection, vectors: NDArray, groups: Groups, seed: int)
     )
 
 
-def _figures(found: Predictable) -> str:
+def _cross_validate(
+    vectors: NDArray, classes: NDArray, weights: NDArray, fold_of: NDArray
+) -> NDArray | None:
+    """Return out-of-fold predictions, or None if some fold has only one class to train on."""
+    from sklearn.linear_model import LogisticRegression
+
+    predicted = classes.copy()
+    for fold in np.unique(fold_of):
+        is_training = fold_of != fold
+        training_classes = classes[is_training]
+        if len(set(training_classes)) < 2:
+            return None
+        # Balance the classes in each fold, or the class that it holds out most would lose ties.
+        class_weights = np.bincount(training_classes, weights[is_training])
+        balanced = weights[is_training] / class_weights[training_classes]
+        model = LogisticRegression(max_iter=1000, tol=1e-3)
+        model.fit(vectors[is_training], training_classes, balanced / balanced.mean())
+        predicted[~is_training] = model.predict(vectors[~is_training])
+    return predicted
+
+
+def _accuracy_text(found: Predictable) -> str:
     return (
         f"a balanced accuracy of {found.balanced_accuracy:.0%}, where chance is {found.chance:.0%}"
     )
 
 
 def _patients_by_values(
-    slides: SlideCollection, given: Groups, told: Mapping[str, str]
+    slides: SlideCollection, given: Groups, target: Mapping[str, str]
 ) -> dict[str, dict[str, int]]:
     """For each value of one column, from the commonest, its patients by the other column."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    cases = {(given.of_slide[s], told[s], slides.patient(s)) for s in slides.names if s in told}
+    cases = {(given.of_slide[s], target[s], slides.patient(s)) for s in slides.names if s in target}
     for first, second, _ in sorted(cases):
         counts[first][second] += 1
     return {
@@ -204,6 +231,7 @@ def _patients_by_values(
 
 
 def _one_sided(finer: str, counts: Mapping[str, Mapping[str, int]]) -> str:
+    """Return a sentence on the values that occur with only one value of the other column."""
     pure = [
         f"{value} is all {next(iter(row))}"
         for value, row in counts.items()

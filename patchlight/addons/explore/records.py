@@ -8,7 +8,7 @@ from patchlight.store.folder import check_writable
 from patchlight.store.metrics import ColumnRead, Interval
 from patchlight.store.records import Record, load_record
 
-# How each file begins, by which it is told from a user's file of the same name.
+# How each file begins, which distinguishes it from a user's file of the same name.
 _PAGE = b"<title>patchlight: "
 _BEGINNINGS = {
     "explore.html": _PAGE,
@@ -29,7 +29,7 @@ class Patch(Record):
 
 
 class Predictable(Record):
-    """How well a column is told on held-out patients. If it cannot be tried, that is None."""
+    """How well a column is predicted for held-out patients. None means that data are too few."""
 
     balanced_accuracy: float | None = None
     chance: float | None = None
@@ -44,19 +44,23 @@ class Predictable(Record):
 
     @property
     def skill(self) -> float:
-        """From 0 at chance to 1 with no error."""
+        """The balanced accuracy, rescaled to be 0 at chance and 1 with no error."""
         return ((self.balanced_accuracy or 0) - (self.chance or 0)) / (1 - (self.chance or 0))
 
 
 class Together(Predictable):
-    """How well the first of two columns tells the second. `counts` are patients, by both values."""
+    """How well one column predicts another. `counts` are patients, by the values of both."""
 
     columns: tuple[str, str]
     counts: dict[str, dict[str, int]]
 
 
 class TissueType(Record):
-    """A cluster of patches. `share` is of the average patient's tissue."""
+    """A cluster of patches.
+
+    `share` is its part of the average patient's tissue. `marks` are sentences which say that it
+    comes mostly from a few slides or from one value of a column.
+    """
 
     type: int
     share: float
@@ -66,7 +70,7 @@ class TissueType(Record):
 
 
 class MappedSlide(Record):
-    """`oddness` is its distance from other patients' slides, where the usual one is 1."""
+    """A slide on the map. `oddness` is its distance from other patients' slides (median: 1)."""
 
     slide: str
     patient: str
@@ -76,7 +80,7 @@ class MappedSlide(Record):
 
 
 class Duplicate(Record):
-    """Two slides, whose `distance` is a share of that to their other neighbours."""
+    """Two slides. Their `distance` is relative to the distance to their other neighbours."""
 
     slides: tuple[str, str]
     distance: float
@@ -93,7 +97,7 @@ class TypeEvidence(Record):
 
 
 class Driver(Record):
-    """One output of a model, taken apart by tissue type. `ends` say what low and high mean."""
+    """One output of a model, split by tissue type. `ends` say what low and high values mean."""
 
     output: str
     ends: tuple[str, str]

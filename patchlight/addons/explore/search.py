@@ -1,20 +1,21 @@
-"""Slides and patches among each other: a map, outliers, near duplicates, and a search."""
+"""Comparing slides and patches: a search, a map, outliers and near duplicates."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.addons.explore.collection import (
     SlideCollection,
-    Space,
-    drawn_rows,
+    Standardiser,
     mean_feature,
-    pieces,
     principal_axes,
+    read_chunks,
     require_finite,
+    sample_rows,
 )
 from patchlight.addons.explore.pictures import (
     Thumbnail,
@@ -28,11 +29,27 @@ from patchlight.addons.explore.probes import Groups
 from patchlight.addons.explore.records import Duplicate, Hit, Patch
 from patchlight.errors import InputError
 
-# The features' spread is measured on so many slides, and so many patches of each.
-SPREAD_SLIDES, SPREAD_PATCHES = 200, 50
+# The features' spread is measured on this many slides, and this many patches of each.
+SPREAD_SLIDES = 200
+SPREAD_PATCHES = 50
 THUMBNAIL_PX = 480
-Likeness = dict[str, tuple[float, int | None]]
-"""For each slide, its cosine with the query and, if patches are searched, its best patch's row."""
+
+MAP_AXES = 50
+PERPLEXITY = 30
+FEWEST_PATIENTS = 8
+NEIGHBOURS = 5
+# An odd slide exceeds both this oddness, and this many robust standard deviations of log oddness.
+LEAST_ODDNESS = 1.5
+ODD_DEVIATIONS = 3
+# A near duplicate's distance, relative to the distance to other neighbours.
+DUPLICATE_DISTANCE = 0.4
+
+
+class _Match(NamedTuple):
+    """A slide's cosine with the query and, if patches are searched, its best patch's row."""
+
+    cosine: float
+    row: int | None = None
 
 
 @dataclass(frozen=True)
@@ -56,55 +73,63 @@ def search(
     top: int,
     columns: Mapping[str, Groups],
 ) -> Search:
+    """Find other patients' slides that are most like `query`, or most like its patch `at`."""
     others = [slide for slide in slides.names if slides.patient(slide) != slides.patient(query)]
     if not others:
         raise InputError(f"There is no slide of another patient than {query}'s to search.")
     row = None if at is None else _row_at(slides, query, at)
-    mean_feature(slides.features.files[query])  # A damaged query ends the search before it begins.
-    slides, likeness = (
-        _of_slides(slides, query) if row is None else _of_patches(slides, query, row, others)
-    )
+    mean_feature(slides.features.files[query])  # A damaged query raises before the search begins.
+    if row is None:
+        slides, matches = _match_slides(slides, query)
+    else:
+        slides, matches = _match_patches(slides, query, row, others)
+    features = slides.features
 
-    def hit(slide: str, similarity: float, row: int | None) -> Hit:
+    def hit(slide: str, match: _Match) -> Hit:
         return Hit(
             slide=slide,
             patient=slides.patient(slide),
-            similarity=round(similarity, 4),
-            patch=None if row is None else patch_at(slides.features, slide, row),
+            similarity=round(match.cosine, 4),
+            patch=None if match.row is None else patch_at(features, slide, match.row),
             cells={name: groups.of_slide.get(slide) for name, groups in columns.items()},
         )
 
-    ranked = sorted((slide for slide in others if slide in likeness), key=lambda s: -likeness[s][0])
-    shown = [hit(query, 1.0, row), *(hit(slide, *likeness[slide]) for slide in ranked[:top])]
-    names, features = [one.slide for one in shown], slides.features
-    drawn = slides.each("Drawing slides", lambda s: thumbnail(features, s, THUMBNAIL_PX), names)[1]
-    thumbnails = {slide: picture for slide, picture in drawn.items() if picture}
+    ranked = [slide for slide in others if slide in matches]
+    ranked.sort(key=lambda slide: -matches[slide].cosine)
+    query_hit = hit(query, _Match(1.0, row))
+    hits = [hit(slide, matches[slide]) for slide in ranked[:top]]
+
+    shown = [query_hit, *hits]
+    names = [one.slide for one in shown]
+    _, drawn = slides.each("Drawing slides", lambda s: thumbnail(features, s, THUMBNAIL_PX), names)
     patches = patch_pictures(slides, [one.patch for one in shown if one.patch])
     lacking = [one.slide for one in shown if one.patch and one.patch not in patches]
     of_hits = SlideCollection(features.only(names), slides.known_patients, 1, slides.progress)
     missing = missing_thumbnails(of_hits) if row is None else missing_pictures(of_hits, lacking)
     return Search(
-        slides,
-        shown[0],
-        shown[1:],
-        len(ranked),
-        list(slides.cautions()),
-        list(missing),
-        thumbnails,
-        patches,
+        slides=slides,
+        query=query_hit,
+        hits=hits,
+        searched=len(ranked),
+        cautions=list(slides.cautions()),
+        missing=list(missing),
+        thumbnails={slide: picture for slide, picture in drawn.items() if picture},
+        patches=patches,
     )
 
 
 def _row_at(slides: SlideCollection, slide: str, at: tuple[float, ...]) -> int:
-    """Of the patches over a place, the one whose middle is nearest."""
-    if cause := (file := slides.features.files[slide]).why_no_layout:
+    """Return the row of the patch that covers a point. Of several, the best centred is taken."""
+    file = slides.features.files[slide]
+    if cause := file.why_no_layout:
         raise InputError(
             f"--at needs the patches' places, but {cause}. Without it, slides are compared."
         )
     layout = file.layout()
     middles = layout.coords + (layout.footprint_px - 1) / 2
     distances = np.abs(middles - at).max(axis=1)
-    if distances[row := int(distances.argmin())] > layout.footprint_px / 2:
+    row = int(distances.argmin())
+    if distances[row] > layout.footprint_px / 2:
         x, y = middles[row].astype(int)
         raise InputError(
             f"{slide} has no patch at {at[0]:.0f},{at[1]:.0f}, so that is glass or off the slide. "
@@ -113,49 +138,46 @@ def _row_at(slides: SlideCollection, slide: str, at: tuple[float, ...]) -> int:
     return row
 
 
-def _of_slides(slides: SlideCollection, query: str) -> tuple[SlideCollection, Likeness]:
+def _match_slides(slides: SlideCollection, query: str) -> tuple[SlideCollection, dict[str, _Match]]:
     files = slides.features.files
     slides, means = slides.each("Searching", lambda slide: mean_feature(files[slide]))
     vectors = np.array(list(means.values()))
-    directions = Space.of(vectors).directions(vectors)
+    directions = Standardiser.of(vectors).directions(vectors)
     cosines = directions @ directions[slides.names.index(query)]
     return slides, {
-        slide: (cosine, None) for slide, cosine in zip(means, cosines.tolist(), strict=True)
+        slide: _Match(cosine) for slide, cosine in zip(means, cosines.tolist(), strict=True)
     }
 
 
-def _of_patches(
+def _match_patches(
     slides: SlideCollection, query: str, row: int, others: list[str]
-) -> tuple[SlideCollection, Likeness]:
-    """Each slide's best patch alone, since its neighbours would otherwise fill the sheet."""
-    files, space = slides.features.files, _patch_space(slides)
-    direction = space.directions(files[query][row : row + 1])[0]
+) -> tuple[SlideCollection, dict[str, _Match]]:
+    """Match each slide's best patch only, since its neighbours would otherwise fill the page."""
+    files = slides.features.files
+    standardiser = _patch_standardiser(slides)
+    direction = standardiser.directions(files[query][row : row + 1])[0]
 
-    def best(slide: str) -> tuple[float, int | None]:
+    def best(slide: str) -> _Match:
         cosines = np.concatenate(
-            [space.cosines(piece, direction) for piece in pieces(files[slide])]
+            [standardiser.cosines(chunk, direction) for chunk in read_chunks(files[slide])]
         )
-        return float(cosines.max()), int(cosines.argmax())
+        return _Match(float(cosines.max()), int(cosines.argmax()))
 
     return slides.each("Searching", best, others)
 
 
-def _patch_space(slides: SlideCollection) -> Space:
+def _patch_standardiser(slides: SlideCollection) -> Standardiser:
+    """Fit a standardiser on a sample of the cohort's patches."""
+
     def some_patches(slide: str) -> NDArray:
         file = slides.features.files[slide]
-        require_finite(
-            file, patches := file[drawn_rows(slide, file.shape[0], SPREAD_PATCHES, seed=0)]
-        )
+        patches = file[sample_rows(slide, file.shape[0], SPREAD_PATCHES, seed=0)]
+        require_finite(file, patches)
         return patches
 
-    drawn = [slides.names[row] for row in drawn_rows("", len(slides.names), SPREAD_SLIDES, seed=0)]
-    return Space.of(np.concatenate(list(slides.each("Sampling", some_patches, drawn)[1].values())))
-
-
-MAP_AXES, PERPLEXITY = 50, 30
-FEWEST_PATIENTS, NEIGHBOURS = 8, 5
-LEAST_ODDNESS, ODD_DEVIATIONS = 1.5, 3
-DUPLICATE_DISTANCE = 0.4
+    drawn = [slides.names[row] for row in sample_rows("", len(slides.names), SPREAD_SLIDES, seed=0)]
+    _, samples = slides.each("Sampling", some_patches, drawn)
+    return Standardiser.of(np.concatenate(list(samples.values())))
 
 
 def slide_map(vectors: NDArray, seed: int) -> NDArray[np.float64]:
@@ -167,7 +189,8 @@ def slide_map(vectors: NDArray, seed: int) -> NDArray[np.float64]:
     if len(np.unique(vectors, axis=0)) >= FEWEST_PATIENTS and reduced.shape[1] > 2:
         perplexity = min(PERPLEXITY, (len(vectors) - 1) / 3)
         places = TSNE(perplexity=perplexity, random_state=seed).fit_transform(reduced)
-    middle, side = (places.max(axis=0) + places.min(axis=0)) / 2, np.ptp(places, axis=0).max()
+    middle = (places.max(axis=0) + places.min(axis=0)) / 2
+    side = np.ptp(places, axis=0).max()
     return 0.5 + (places - middle).astype(np.float64) / (side or 1)
 
 
@@ -193,42 +216,47 @@ class Neighbours:
 
     def oddness(self) -> NDArray[np.float64] | None:
         """The mean distance to the nearest slides of other patients, over the cohort's median."""
-        if len(set(patients := self.slides.patients)) < FEWEST_PATIENTS:
+        patients = self.slides.patients
+        if len(set(patients)) < FEWEST_PATIENTS:
             return None
         are_others = patients[self.rows] != patients[:, None]
         counted = are_others & (are_others.cumsum(axis=1) <= NEIGHBOURS)
         distances = self.distances.mean(axis=1, where=counted)
-        return distances / usual if (usual := np.median(distances)) else None
+        usual = np.median(distances)
+        return distances / usual if usual else None
 
     def odd_slides(self) -> list[str]:
-        """Those far beyond the cohort's own spread, from the oddest."""
-        if (oddness := self.oddness()) is None:
+        """Return the slides whose oddness is far beyond the cohort's spread, the oddest first."""
+        oddness = self.oddness()
+        if oddness is None:
             return []
+        # The median absolute deviation, scaled to a standard deviation.
         spread = 1.4826 * np.median(np.abs(np.log(oddness.clip(min=1e-9))))
         limit = max(LEAST_ODDNESS, np.exp(ODD_DEVIATIONS * spread))
         order = np.argsort(-oddness, kind="stable")
         return [self.slides.names[row] for row in order if oddness[row] > limit]
 
     def duplicates(self) -> list[Duplicate]:
-        """Pairs far nearer to each other than to the rest. Those of two patients come first."""
+        """Return pairs far nearer to each other than to the rest. Two-patient pairs come first."""
         if not self.rows.size:
             return []
-        # Each slide has its own yardstick, since slides of a common kind lie close together.
+        # Each slide has its own distance scale, since slides of a common kind lie close together.
         reach = self.distances[:, :NEIGHBOURS][:, -1]
         reach = np.minimum(reach, np.median(reach))
-        shares = self.distances / np.minimum(reach[:, None], reach[self.rows]).clip(min=1e-12)
+        relative = self.distances / np.minimum(reach[:, None], reach[self.rows]).clip(min=1e-12)
         limit = DUPLICATE_DISTANCE if len(self.rows) >= FEWEST_PATIENTS else 0
-        pairs = {
-            tuple(sorted((row, self.rows[row, place]))): round(float(shares[row, place]), 3)
-            for row, place in np.argwhere(shares <= limit)
-        }
-        names, patients = self.slides.names, self.slides.patients
-        found = (
+        distance_of = {}
+        for row, place in np.argwhere(relative <= limit):
+            first, second = sorted((row, self.rows[row, place]))
+            distance_of[first, second] = round(float(relative[row, place]), 3)
+        names = self.slides.names
+        patients = self.slides.patients
+        found = [
             Duplicate(
-                slides=(names[a], names[b]),
-                distance=share,
-                same_patient=bool(patients[a] == patients[b]),
+                slides=(names[first], names[second]),
+                distance=distance,
+                same_patient=bool(patients[first] == patients[second]),
             )
-            for (a, b), share in sorted(pairs.items(), key=lambda item: item[::-1])
-        )
-        return sorted(found, key=lambda pair: pair.same_patient)
+            for (first, second), distance in distance_of.items()
+        ]
+        return sorted(found, key=lambda pair: (pair.same_patient, pair.distance, pair.slides))

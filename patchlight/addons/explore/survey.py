@@ -1,4 +1,4 @@
-"""Exploring a cohort, in two passes: one to fit on a sample, and one to type every patch."""
+"""Exploring a cohort in two passes: fit tissue types on a sample, then assign every patch."""
 
 import math
 from collections import defaultdict
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from patchlight.addons.explore.collection import (
     SlideCollection,
-    Space,
-    drawn_rows,
+    Standardiser,
     mean_feature,
-    pieces,
     principal_axes,
+    read_chunks,
+    sample_rows,
 )
 from patchlight.addons.explore.drivers import (
     HeldOutResult,
@@ -30,21 +30,35 @@ from patchlight.addons.explore.pictures import (
     patch_pictures,
     thumbnail,
 )
-from patchlight.addons.explore.probes import Columns, Groups, from_features, going_together
+from patchlight.addons.explore.probes import Columns, Groups, associated_columns, probe_features
 from patchlight.addons.explore.records import Duplicate, Exploration, MappedSlide, Patch, TissueType
 from patchlight.addons.explore.search import FEWEST_PATIENTS, Neighbours, slide_map
 from patchlight.cautions import CautionKind
 from patchlight.features.stored import StoredFeatures
 from patchlight.text import count, listing
 
-MOST_SAMPLED_PATCHES, MOST_SAMPLED_VALUES = 50_000, 24_000_000
-USUAL_TYPES, FEWEST_PER_TYPE, AXES = 12, 5, 64
-# Most starts split a common type in two, and miss a small one such as ink.
-STARTS = 16
-GALLERY, SMALLEST_GALLERY = 12, 4
-# A type is marked if some slides hold this much of it, and are so many times as rich as the rest.
-MOSTLY, TIMES_AS_RICH = 2 / 3, 5
-FEW_SLIDES, FEW_SLIDES_SHARE = 3, 0.02
+MOST_SAMPLED_PATCHES = 50_000
+MOST_SAMPLED_VALUES = 24_000_000
+USUAL_TYPES = 12
+FEWEST_PER_TYPE = 5
+# The principal axes on which patches are clustered, and those that the linear probes are given.
+AXES = 64
+PROBE_AXES = 256
+# Most initialisations of k-means split a common type in two, and miss a small one such as ink.
+INITIALISATIONS = 16
+GALLERY = 12
+SMALLEST_GALLERY = 4
+# A type gets a note if some slides hold this share of it, and are this many times as rich in it.
+MOSTLY = 2 / 3
+TIMES_AS_RICH = 5
+FEW_SLIDES = 3
+FEW_SLIDES_SHARE = 0.02
+MOST_ODD = 24
+MOST_PAIRS = 24
+# These keep a page to some tens of megabytes.
+MOST_THUMBNAILS = 1500
+ALL_THUMBNAILS_PX = 60_000_000
+LARGEST_THUMBNAIL_PX = 640
 
 
 def sample_sizes(slides: SlideCollection) -> dict[str, int]:
@@ -59,10 +73,10 @@ class TissueTypes:
 
     Attributes:
         of_sample: The type of each patch that it was fitted on. Type 0 is the commonest.
-        typicality: How far each of those points the way of its type's centre.
+        typicality: The dot product of each of those patches with its type's centre.
     """
 
-    space: Space
+    standardiser: Standardiser
     weights: NDArray[np.float32]
     offsets: NDArray[np.float32]
     of_sample: NDArray[np.int64]
@@ -72,73 +86,91 @@ class TissueTypes:
     def fit(cls, sample: NDArray[np.float32], wanted: int | None, seed: int) -> "TissueTypes":
         from sklearn.cluster import KMeans
 
-        space = Space.of(sample)
-        directions = space.directions(sample)
-        directions -= (middle := directions.mean(axis=0))
-        reduced = directions @ (axes := principal_axes(directions, AXES))
-        wanted = wanted or max(1, min(USUAL_TYPES, len(sample) // FEWEST_PER_TYPE))
+        standardiser = Standardiser.of(sample)
+        directions = standardiser.directions(sample)
+        middle = directions.mean(axis=0)
+        directions -= middle
+        axes = principal_axes(directions, AXES)
+        reduced = directions @ axes
+        if not wanted:
+            wanted = max(1, min(USUAL_TYPES, len(sample) // FEWEST_PER_TYPE))
         distinct = len(np.unique(reduced.round(4), axis=0))
-        means = KMeans(min(wanted, distinct), n_init=STARTS, random_state=seed).fit(reduced)
-        sizes = np.bincount(means.labels_, minlength=means.n_clusters)
-        centres = means.cluster_centers_[order := np.argsort(-sizes, kind="stable")]
-        weights, of_sample = axes @ centres.T, np.argsort(order)[means.labels_]
+        kmeans = KMeans(min(wanted, distinct), n_init=INITIALISATIONS, random_state=seed).fit(
+            reduced
+        )
+
+        # Renumber the clusters from the largest.
+        sizes = np.bincount(kmeans.labels_, minlength=kmeans.n_clusters)
+        order = np.argsort(-sizes, kind="stable")
+        centres = kmeans.cluster_centers_[order]
+        of_sample = np.argsort(order)[kmeans.labels_]
+
+        # The centre c that is nearest to x has the highest x·c - |c|²/2, which is linear in x.
+        weights = axes @ centres.T
         offsets = -middle @ weights - np.square(centres).sum(axis=1) / 2
         typicality = np.einsum("ij,ij->i", reduced, centres[of_sample])
-        return cls(space, weights, offsets, of_sample, typicality)
+        return cls(standardiser, weights, offsets, of_sample, typicality)
 
     def __len__(self) -> int:
         return len(self.offsets)
 
     def of(self, file: StoredFeatures) -> NDArray[np.int64]:
         """The type of each of a slide's patches."""
-        scores = (self.space.directions(p) @ self.weights + self.offsets for p in pieces(file))
-        return np.concatenate([piece.argmax(axis=1) for piece in scores])
+        scores = (
+            self.standardiser.directions(p) @ self.weights + self.offsets for p in read_chunks(file)
+        )
+        return np.concatenate([chunk.argmax(axis=1) for chunk in scores])
 
     def gallery(
         self, index: int, patients: NDArray, usable: NDArray[np.bool_], seed: int
     ) -> list[int]:
-        """Places in the sample: a draw from the type's most typical quarter, of different patients.
+        """Choose a type's example patches, as indices into the sample.
 
-        The most typical of all would make any type look purer than it is.
+        They are drawn from the type's most typical quarter, since the very most typical would make
+        any type look purer than it is. A patient is repeated only to fill the smallest gallery.
         """
         members = np.flatnonzero((self.of_sample == index) & usable)
         members = members[np.argsort(-self.typicality[members], kind="stable")]
         np.random.default_rng(seed).shuffle(members[: len(members) // 4])
-        firsts = np.sort(np.unique(patients[members], return_index=True)[1])
-        chosen = [*members[firsts], *np.delete(members, firsts)[:SMALLEST_GALLERY]]
-        return list(map(int, chosen[: max(min(len(firsts), GALLERY), SMALLEST_GALLERY)]))
+        _, first_of_patient = np.unique(patients[members], return_index=True)
+        chosen = members[np.sort(first_of_patient)][:GALLERY].tolist()
+        repeats = np.delete(members, first_of_patient).tolist()
+        lacking = max(0, SMALLEST_GALLERY - len(chosen))
+        return chosen + repeats[:lacking]
 
 
-def marks(slides: SlideCollection, shares: NDArray, columns: Mapping[str, Groups]) -> Iterator[str]:
-    """Where a type comes from, if that is a few slides or one value of a column."""
-    names, held = np.array(slides.names), shares * slides.weights
+def concentration_notes(
+    slides: SlideCollection, shares: NDArray, columns: Mapping[str, Groups]
+) -> Iterator[str]:
+    """Yield a sentence if a type comes mostly from a few slides, or from one value of a column."""
+    names = np.array(slides.names)
+    held = shares * slides.weights
 
-    def holding(chosen: Collection[str], among: Sequence[str]) -> float:
-        """The chosen slides' part of the type, or 0 unless it stands out."""
+    def concentrated_share(chosen: Collection[str], among: Sequence[str]) -> float:
+        """Return the chosen slides' share of the type, or 0 unless they stand out."""
         inside = np.isin(names, list(chosen))
         outside = np.isin(names, among) & ~inside
         if not (held[inside].sum() and outside.any()):
             return 0.0
-        richness = [held[part].sum() / slides.weights[part].sum() for part in (inside, outside)]
-        part = held[inside].sum() / held[inside | outside].sum()
-        return part if part >= MOSTLY and richness[0] >= TIMES_AS_RICH * richness[1] else 0.0
+        richness_inside = held[inside].sum() / slides.weights[inside].sum()
+        richness_outside = held[outside].sum() / slides.weights[outside].sum()
+        share = held[inside].sum() / held[inside | outside].sum()
+        stands_out = share >= MOSTLY and richness_inside >= TIMES_AS_RICH * richness_outside
+        return share if stands_out else 0.0
 
     order = np.argsort(-held, kind="stable")
     few = min(max(FEW_SLIDES, round(FEW_SLIDES_SHARE * len(names))), len(names) // 4)
-    richest = names[order[: 1 + np.searchsorted(held[order].cumsum(), MOSTLY * held.sum())]]
-    if len(richest) <= few and (part := holding(richest, slides.names)):
-        yield f"{part:.0%} of it is in {count(len(richest), 'slide')}: {listing(richest, 3)}."
+    needed = 1 + np.searchsorted(held[order].cumsum(), MOSTLY * held.sum())
+    richest = names[order[:needed]]
+    share = concentrated_share(richest, slides.names) if len(richest) <= few else 0.0
+    if share:
+        yield f"{share:.0%} of it is in {count(len(richest), 'slide')}: {listing(richest, 3)}."
     for column, groups in columns.items():
         cells = np.array([groups.of_slide.get(slide, "") for slide in names])
         value = max(groups.values, key=lambda value: held[cells == value].sum(), default="")
-        if value and (part := holding(names[cells == value], list(groups.of_slide))):
-            yield f"{part:.0%} of it is from slides whose '{column}' is {value}."
-
-
-PROBE_AXES = 256
-MOST_ODD, MOST_PAIRS = 24, 24
-# These keep a page to some tens of megabytes.
-MOST_THUMBNAILS, ALL_THUMBNAILS_PX, LARGEST_THUMBNAIL_PX = 1500, 60_000_000, 640
+        share = concentrated_share(names[cells == value], list(groups.of_slide)) if value else 0.0
+        if share:
+            yield f"{share:.0%} of it is from slides whose '{column}' is {value}."
 
 
 @dataclass(frozen=True)
@@ -159,6 +191,15 @@ class Survey:
 
 
 @dataclass(frozen=True)
+class _SlideSample:
+    """One slide's mean feature, and the rows and features of its sampled patches."""
+
+    mean: NDArray
+    rows: NDArray
+    features: NDArray
+
+
+@dataclass(frozen=True)
 class Sample:
     """The first pass: each slide's mean, and the types with the patches behind them."""
 
@@ -169,7 +210,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class _Typed:
-    """The second pass over one slide. Its `evidence` may be the cause why there is none."""
+    """The second pass over one slide. If `evidence` is text, it says why there is none."""
 
     shares: NDArray
     thumbnail: Thumbnail | None
@@ -183,13 +224,12 @@ def survey(
     clusters: int | None,
     seed: int,
 ) -> Survey:
+    """Explore a cohort: its tissue types, map, probes, outliers and what drives its model."""
     slides, sample = sample_cohort(slides, clusters, seed)
     slides, typed = _type_slides(slides, sample, result, seed)
     vectors = _slide_vectors(slides, sample)
-    neighbours, shares = (
-        Neighbours.of(slides, vectors),
-        np.array([t.shares for t in typed.values()]),
-    )
+    neighbours = Neighbours.of(slides, vectors)
+    shares = np.array([one.shares for one in typed.values()])
     evidence = {s: t.evidence for s, t in typed.items() if isinstance(t.evidence, SlideEvidence)}
     drivers = find_drivers(slides, result, evidence) if result and evidence else None
     types = _described_types(slides, sample, shares, columns, seed)
@@ -199,10 +239,8 @@ def survey(
     pictures = patch_pictures(slides, shown)
 
     reduced = vectors @ principal_axes(vectors, PROBE_AXES)
-    together, duplicates = (
-        tuple(going_together(slides, columns.examined, seed)),
-        neighbours.duplicates(),
-    )
+    together = tuple(associated_columns(slides, columns.examined, seed))
+    duplicates = neighbours.duplicates()
     found = Exploration(
         seed=seed,
         encoder=_encoder_name(slides),
@@ -210,7 +248,7 @@ def survey(
         sampled_patches=len(sample.patches),
         cautions=(
             *(pair.sentence for pair in together),
-            *_leaks(duplicates),
+            *_duplicate_cautions(duplicates),
             *slides.cautions(),
         ),
         missing=(
@@ -219,7 +257,7 @@ def survey(
             *_limits(slides, columns, len(types), clusters),
         ),
         predictable={
-            c: from_features(slides, reduced, c, columns.shown[c], seed) for c in columns.asked
+            c: probe_features(slides, reduced, c, columns.shown[c], seed) for c in columns.asked
         },
         together=together,
         types=types,
@@ -240,35 +278,33 @@ def survey(
 def sample_cohort(
     slides: SlideCollection, clusters: int | None, seed: int
 ) -> tuple[SlideCollection, Sample]:
-    sizes, files = sample_sizes(slides), slides.features.files
+    """Read each slide's mean and a sample of its patches, and fit the tissue types on those."""
+    sizes = sample_sizes(slides)
+    files = slides.features.files
 
-    def read(slide: str) -> tuple[NDArray, NDArray, NDArray]:
-        rows = drawn_rows(slide, files[slide].shape[0], sizes[slide], seed)
-        return mean_feature(files[slide]), rows, files[slide][rows]
+    def read(slide: str) -> _SlideSample:
+        rows = sample_rows(slide, files[slide].shape[0], sizes[slide], seed)
+        return _SlideSample(mean_feature(files[slide]), rows, files[slide][rows])
 
-    slides, read_slides = slides.each("Reading features", read)
-    types = TissueTypes.fit(
-        np.concatenate([part for *_, part in read_slides.values()]), clusters, seed
-    )
-    patches = [(slide, row) for slide, (_, rows, _) in read_slides.items() for row in rows.tolist()]
-    return slides, Sample(
-        {slide: mean for slide, (mean, *_) in read_slides.items()}, types, patches
-    )
+    slides, samples = slides.each("Reading features", read)
+    features = np.concatenate([sample.features for sample in samples.values()])
+    types = TissueTypes.fit(features, clusters, seed)
+    means = {slide: sample.mean for slide, sample in samples.items()}
+    patches = [(slide, row) for slide, sample in samples.items() for row in sample.rows.tolist()]
+    return slides, Sample(means, types, patches)
 
 
 def _slide_vectors(slides: SlideCollection, sample: Sample) -> NDArray:
     means = np.array([sample.means[slide] for slide in slides.names])
-    return Space.of(means).standardised(means)
+    return Standardiser.of(means).standardised(means)
 
 
 def _type_slides(
     slides: SlideCollection, sample: Sample, result: HeldOutResult | None, seed: int
 ) -> tuple[SlideCollection, dict[str, _Typed]]:
-    features, type_count, pictured = (
-        slides.features,
-        len(sample.types),
-        _pictured(slides, sample, seed),
-    )
+    features = slides.features
+    type_count = len(sample.types)
+    pictured = _pictured(slides, sample, seed)
     side_px = min(LARGEST_THUMBNAIL_PX, math.isqrt(ALL_THUMBNAILS_PX // len(pictured)))
 
     def read(slide: str) -> _Typed:
@@ -286,15 +322,14 @@ def _type_slides(
 
 
 def _pictured(slides: SlideCollection, sample: Sample, seed: int) -> set[str]:
-    """All slides or, of a large cohort, the odd ones and the duplicates and then a draw."""
+    """Choose the slides that get a thumbnail. Outliers and duplicates have priority."""
     if len(slides.names) <= MOST_THUMBNAILS:
         return set(slides.names)
     neighbours = Neighbours.of(slides, _slide_vectors(slides, sample))
-    twins = (slide for pair in neighbours.duplicates()[:MOST_PAIRS] for slide in pair.slides)
+    duplicated = (slide for pair in neighbours.duplicates()[:MOST_PAIRS] for slide in pair.slides)
     drawn = np.random.default_rng(seed).permutation(slides.names).tolist()
-    return set(
-        list(dict.fromkeys([*neighbours.odd_slides()[:MOST_ODD], *twins, *drawn]))[:MOST_THUMBNAILS]
-    )
+    by_priority = list(dict.fromkeys([*neighbours.odd_slides()[:MOST_ODD], *duplicated, *drawn]))
+    return set(by_priority[:MOST_THUMBNAILS])
 
 
 def _described_types(
@@ -302,19 +337,23 @@ def _described_types(
 ) -> tuple[TissueType, ...]:
     features = slides.features
     placed = {slide for slide, file in features.files.items() if not file.why_no_layout}
-    at_hand = {slide for slide in placed if has_slide_file(features, slide)}
+    with_file = {slide for slide in placed if has_slide_file(features, slide)}
     patients = np.array([slides.patient(slide) for slide, _ in sample.patches])
-    choices = [np.array([s in some for s, _ in sample.patches]) for some in (at_hand, placed)]
+    has_file = np.array([slide in with_file for slide, _ in sample.patches])
+    has_coordinates = np.array([slide in placed for slide, _ in sample.patches])
 
     def described(index: int, share: NDArray) -> TissueType:
-        galleries = (sample.types.gallery(index, patients, usable, seed) for usable in choices)
-        places: list[int] = next(filter(None, galleries), [])
+        # Patches whose slide file is found have the sharpest pictures.
+        places = sample.types.gallery(index, patients, has_file, seed)
+        if not places:
+            places = sample.types.gallery(index, patients, has_coordinates, seed)
+        patches = [patch_at(features, *sample.patches[place]) for place in places]
         return TissueType(
             type=index + 1,
             share=share @ slides.weights,
             patients=len(set(slides.patients[share > 0])),
-            marks=tuple(marks(slides, share, columns.examined)),
-            gallery=tuple(filter(None, (patch_at(features, *sample.patches[p]) for p in places))),
+            marks=tuple(concentration_notes(slides, share, columns.examined)),
+            gallery=tuple(patch for patch in patches if patch),
         )
 
     return tuple(described(index, share) for index, share in enumerate(shares.T))
@@ -336,13 +375,16 @@ def _mapped(
 
 
 def _encoder_name(slides: SlideCollection) -> str | None:
-    """Its last part alone, since an encoder may be called by its path."""
+    """Return the last part of the encoder's name, which may be a path that no page should hold."""
     name = slides.features.origin().encoder
-    return name and name.replace("\\", "/").rstrip("/").rpartition("/")[2]
+    if name is None:
+        return None
+    return name.replace("\\", "/").rstrip("/").rpartition("/")[2]
 
 
-def _leaks(duplicates: Sequence[Duplicate]) -> Iterator[str]:
-    if pairs := [" and ".join(pair.slides) for pair in duplicates if not pair.same_patient]:
+def _duplicate_cautions(duplicates: Sequence[Duplicate]) -> Iterator[str]:
+    pairs = [" and ".join(pair.slides) for pair in duplicates if not pair.same_patient]
+    if pairs:
         named = f"{count(len(pairs), 'pair')}: {listing(pairs, 3)}"
         yield CautionKind.NEAR_DUPLICATES(pairs=named).text
 

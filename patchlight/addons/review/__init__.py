@@ -1,1 +1,1 @@
-"""The server that shows a result over its slides."""
+"""Readers' reviews: the viewer's server, shared copies, and collecting the results."""

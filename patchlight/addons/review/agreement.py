@@ -1,4 +1,4 @@
-"""Readers' reviews beside the model's predictions and each other's, for the report and pages."""
+"""Agreement between readers and the model, and among readers, for the report and the pages."""
 
 import json
 from collections import defaultdict
@@ -18,42 +18,69 @@ from patchlight.store.result import stored_predictions
 from patchlight.tasks.base import Task
 from patchlight.text import count, natural_order, same_text
 
+NO_DISPUTE, DISAGREES_WITH_MODEL, READERS_DIFFER = 0, 1, 2
+# The note that pages show for each of these three levels.
+DISPUTES = ("", "disagreement with the model", "readers differ")
+ARTEFACT = "artefact"
+# The heatmap uses none of these colours.
+_LESION_COLOURS = ("#d50000", "#ff7700", "#7a00cc", "#00707a", "#8a4b00", "#d1008f")
+_BACKGROUND_COLOUR = "#0033cc"
+_ARTEFACT_COLOUR = "#000000"
+OTHER_COLOUR = "#555555"
+
 
 def agreement(
-    task: Task, model_id: str, calls: Mapping[str, str], reviews: Sequence[Review]
+    task: Task, model_id: str, predicted: Mapping[str, str], reviews: Sequence[Review]
 ) -> dict[str, Agreement]:
-    """Each reader's figures. A diagnosis can be set against any model, but a verdict only one."""
-    figures = {}
+    """Measure each reader's agreement with the model. `predicted` has each slide's prediction."""
+    by_reader = {}
     for reader in sorted({review.reader for review in reviews}):
-        theirs = [review for review in reviews if review.reader == reader and review.slide in calls]
-        agrees = (_agrees(task, model_id, calls[review.slide], review) for review in theirs)
-        diagnosed = [(r, calls[r.slide]) for r in theirs if task.display.diagnoses()]
-        blind = [r.blind_diagnosis == call for r, call in diagnosed if r.blind_diagnosis]
-        figures[reader] = Agreement(
-            slides=len(theirs),
-            agrees=_share([agreed for agreed in agrees if agreed is not None]),
-            agrees_blind=_share(blind),
-            kappa=_kappa([(said, call) for r, call in diagnosed if (said := _diagnosis(task, r))]),
-            changed_after_call=sum(review.changed_after_call for review in theirs),
-            accepted=sum(review.accepted for review in theirs),
-            rejected=sum(review.rejected for review in theirs),
-            regions=sum(len(review.regions) for review in theirs),
+        own = [r for r in reviews if r.reader == reader and r.slide in predicted]
+        answers = []
+        blind_answers = []
+        diagnosis_pairs = []
+        for review in own:
+            prediction = predicted[review.slide]
+            agrees = _agrees(task, model_id, prediction, review)
+            if agrees is not None:
+                answers.append(agrees)
+            if not task.display.diagnoses():
+                continue
+            if review.blind_diagnosis:
+                blind_answers.append(review.blind_diagnosis == prediction)
+            if diagnosis := _diagnosis(task, review):
+                diagnosis_pairs.append((diagnosis, prediction))
+        by_reader[reader] = Agreement(
+            slides=len(own),
+            agrees=_share(answers),
+            agrees_blind=_share(blind_answers),
+            kappa=_kappa(diagnosis_pairs),
+            changed_after_call=sum(review.changed_after_call for review in own),
+            accepted=sum(review.accepted for review in own),
+            rejected=sum(review.rejected for review in own),
+            regions=sum(len(review.regions) for review in own),
         )
-    return figures
+    return by_reader
 
 
 def between_readers(task: Task, reviews: Iterable[Review]) -> list[ReaderPair]:
-    """Each pair's figures, on the slides that both have read."""
+    """Measure the agreement of each pair of readers, on the slides that both have read."""
     by_reader: dict[str, dict[str, Review]] = defaultdict(dict)
     for review in reviews:
         by_reader[review.reader][review.slide] = review
     pairs = []
     for first, second in combinations(sorted(by_reader), 2):
-        theirs = by_reader[second]
-        both = [(one, theirs[slide]) for slide, one in by_reader[first].items() if slide in theirs]
-        answers = [pair for a, b in both if all(pair := _answers(task, a, b))]
-        blind = [(a.blind_diagnosis, b.blind_diagnosis) for a, b in both]
-        blind = [pair for pair in blind if all(pair) and task.display.diagnoses()]
+        answers = []
+        blind = []
+        for slide, one in by_reader[first].items():
+            other = by_reader[second].get(slide)
+            if other is None:
+                continue
+            both_answers = _answers(task, one, other)
+            if all(both_answers):
+                answers.append(both_answers)
+            if one.blind_diagnosis and other.blind_diagnosis and task.display.diagnoses():
+                blind.append((one.blind_diagnosis, other.blind_diagnosis))
         if answers or blind:
             pairs.append(
                 ReaderPair(
@@ -70,7 +97,7 @@ def between_readers(task: Task, reviews: Iterable[Review]) -> list[ReaderPair]:
 def labels_changed_after_call(
     folders: Iterable[OutputFolder], predictions: Iterable[SlidePrediction]
 ) -> list[str]:
-    """The slides whose label has become what a reader said with the call in sight."""
+    """Return the slides relabelled to a diagnosis that a reader gave after seeing a prediction."""
     changed = {
         (review.slide, review.diagnosis)
         for folder in folders
@@ -80,14 +107,24 @@ def labels_changed_after_call(
     return sorted(p.slide for p in predictions if (p.slide, p.label) in changed)
 
 
-def _agrees(task: Task, model_id: str, call: str, review: Review) -> bool | None:
+def _agrees(task: Task, model_id: str, prediction: str, review: Review) -> bool | None:
+    """Return whether the reader agrees with the prediction, or None if that is unknown.
+
+    A diagnosis can be compared with any model. A verdict holds only for the model that was shown.
+    """
     if review.diagnosis and task.display.diagnoses():
-        return review.diagnosis == call
-    return review.verdict == "agree" if review.verdict and review.model_id == model_id else None
+        return review.diagnosis == prediction
+    if review.verdict and review.model_id == model_id:
+        return review.verdict == "agree"
+    return None
 
 
 def _diagnosis(task: Task, review: Review) -> str:
-    """To agree is to enter the call as one. To disagree must count too, or kappa would flatter."""
+    """Return the reader's diagnosis, inferring it from a Disagree if they gave none.
+
+    Agree enters the prediction as the diagnosis. If Disagree did not count as well, kappa would be
+    too high.
+    """
     if review.diagnosis or review.verdict != "disagree" or not review.call:
         return review.diagnosis
     others = [name for name in task.display.diagnoses() if name != review.call]
@@ -95,7 +132,7 @@ def _diagnosis(task: Task, review: Review) -> str:
 
 
 def _answers(task: Task, first: Review, second: Review) -> tuple[str, str]:
-    """Two readers' diagnoses or, where a task has none to choose from, verdicts on one call."""
+    """Return two readers' diagnoses or, if the task has none, their verdicts on one prediction."""
     if task.display.diagnoses():
         return _diagnosis(task, first), _diagnosis(task, second)
     return (first.verdict, second.verdict) if first.model_id == second.model_id else ("", "")
@@ -116,82 +153,90 @@ def _kappa(pairs: list[tuple[str, str]]) -> float | None:
     return float(cohen_kappa_score(*zip(*pairs, strict=True)))
 
 
-DISPUTES = ("", "disagreement with the model", "readers differ")
-ARTEFACT = "artefact"
-# None is a colour of the heatmap.
-_LESION_COLOURS = ("#d50000", "#ff7700", "#7a00cc", "#00707a", "#8a4b00", "#d1008f")
-_BACKGROUND_COLOUR, _ARTEFACT_COLOUR, OTHER_COLOUR = "#0033cc", "#000000", "#555555"
-
-
 @dataclass(frozen=True)
 class Readings:
-    """All reviews of one slide, whose `call` is that of the model `model_id`."""
+    """All reviews of one slide, with the `prediction` of the model `model_id`."""
 
     slide: str
     model_id: str
-    call: str
+    prediction: str
     reviews: list[Review]
     task: Task
 
     @property
     def dispute(self) -> int:
-        """Its place in `DISPUTES`."""
-        answers = [self._answers(review) for review in self.reviews]
-        for question in {question for given in answers for question in given}:
-            if len({given[question] for given in answers if question in given}) > 1:
-                return 2
-        against = ({*given.values()} - {self.call, "agree", "accepted"} for given in answers)
-        return int(any(against))
+        """The level of disagreement about the slide, as an index into `DISPUTES`."""
+        by_question = defaultdict(set)
+        for review in self.reviews:
+            for question, answer in self._answers(review).items():
+                by_question[question].add(answer)
+        if any(len(answers) > 1 for answers in by_question.values()):
+            return READERS_DIFFER
+        agreeing = {self.prediction, "agree", "accepted"}
+        if any(answers - agreeing for answers in by_question.values()):
+            return DISAGREES_WITH_MODEL
+        return NO_DISPUTE
 
     @property
     def note(self) -> str:
         return DISPUTES[self.dispute]
 
     def said(self, review: Review) -> str:
-        """A review in a line, without its comments."""
-        diagnosis = review.diagnosis
-        if review.blind_diagnosis == diagnosis:
-            diagnosis = diagnosis and f"{diagnosis} (read blind)"
-        elif review.blind_diagnosis:
-            diagnosis = f"{diagnosis or 'no diagnosis'} ({review.blind_diagnosis} when read blind)"
-        elif review.changed_after_call:
-            diagnosis += " (unlike the label, and not blind)"
-        verdict = review.verdict and f"{review.verdict}s with the call"
-        if review.verdict and review.model_id not in ("", self.model_id):
-            verdict = f"{review.verdict}d with another model's call"
-            verdict += f" of {review.call}" if review.call else ""
-        counts = (
-            review.accepted and f"{count(review.accepted, 'finding')} accepted",
-            review.rejected and f"{count(review.rejected, 'finding')} rejected",
-            review.regions and count(len(review.regions), "region"),
-        )
-        return "; ".join(map(str, filter(None, (diagnosis, verdict, *counts)))) or "a comment"
+        """Describe a review in one line, without its comments."""
+        parts = [_diagnosis_text(review), self._verdict_text(review)]
+        if review.accepted:
+            parts.append(f"{count(review.accepted, 'finding')} accepted")
+        if review.rejected:
+            parts.append(f"{count(review.rejected, 'finding')} rejected")
+        if review.regions:
+            parts.append(count(len(review.regions), "region"))
+        return "; ".join(part for part in parts if part) or "a comment"
+
+    def _verdict_text(self, review: Review) -> str:
+        if not review.verdict:
+            return ""
+        if review.model_id in ("", self.model_id):
+            return f"{review.verdict}s with the prediction"
+        text = f"{review.verdict}d with another model's prediction"
+        return f"{text} of {review.call}" if review.call else text
 
     def _answers(self, review: Review) -> dict[str, str]:
-        """What a reader says to each question that this model's call and findings raise."""
+        """Return the reader's diagnosis, verdict and judgement of each of this model's findings."""
         answers = {k: text for k, text in review.findings.items() if k.startswith(self.model_id)}
         if review.diagnosis and self.task.display.diagnoses():
             answers["diagnosis"] = review.diagnosis
-            answers["verdict"] = "agree" if review.diagnosis == self.call else "disagree"
+            answers["verdict"] = "agree" if review.diagnosis == self.prediction else "disagree"
         elif review.verdict and review.model_id == self.model_id:
             answers["verdict"] = review.verdict
         return answers
 
 
+def _diagnosis_text(review: Review) -> str:
+    diagnosis = review.diagnosis
+    if review.blind_diagnosis == diagnosis:
+        return f"{diagnosis} (read blind)" if diagnosis else ""
+    if review.blind_diagnosis:
+        return f"{diagnosis or 'no diagnosis'} ({review.blind_diagnosis} when read blind)"
+    if review.changed_after_call:
+        return f"{diagnosis} (unlike the label, and not blind)"
+    return diagnosis
+
+
 def readings(
-    task: Task, model_id: str, calls: Mapping[str, str], reviews: Iterable[Review]
+    task: Task, model_id: str, predicted: Mapping[str, str], reviews: Iterable[Review]
 ) -> dict[str, Readings]:
-    """Each reviewed slide's, with the disagreements first."""
+    """Group the reviews by slide. Slides with a disagreement come first."""
     by_slide = defaultdict(list)
     for review in reviews:
-        if review.slide in calls:
+        if review.slide in predicted:
             by_slide[review.slide].append(review)
-    each = (Readings(s, model_id, calls[s], by_slide[s], task) for s in by_slide)
-    return {r.slide: r for r in sorted(each, key=lambda r: (-r.dispute, natural_order(r.slide)))}
+    grouped = [Readings(s, model_id, predicted[s], by_slide[s], task) for s in by_slide]
+    grouped.sort(key=lambda group: (-group.dispute, natural_order(group.slide)))
+    return {group.slide: group for group in grouped}
 
 
 def for_page(work: ReadersWork, slide: str, shown: Readings | None) -> dict[str, Any]:
-    """What readers_work.js shows on a slide's page."""
+    """Return the data that readers_work.js shows on a slide's page."""
     cautions = [caution.text for caution in work.left_out(slide)]
     if shown is None:
         return {"cautions": cautions, "note": "", "readers": []}
@@ -221,8 +266,10 @@ def region_colours(task: Task) -> dict[str, str]:
     classes = task.display.tissue_classes() or ("of interest",)
     lesions = (name for name in classes if name != task.background)
     colours = {name: _LESION_COLOURS[k % len(_LESION_COLOURS)] for k, name in enumerate(lesions)}
-    colours |= {task.background: _BACKGROUND_COLOUR} if task.background else {}
-    return colours | {ARTEFACT: colours.get(ARTEFACT, _ARTEFACT_COLOUR)}
+    if task.background:
+        colours[task.background] = _BACKGROUND_COLOUR
+    colours.setdefault(ARTEFACT, _ARTEFACT_COLOUR)
+    return colours
 
 
 def region_colour(task: Task, name: str) -> str:
@@ -242,21 +289,23 @@ class Readers:
     @classmethod
     def read(cls, folder: OutputFolder, task: Task, model_id: str) -> "Readers":
         work = ReadersWork.read(folder)
-        predictions = stored_predictions(folder) if (reviews := work.reviews()) else {}
-        calls = {slide: prediction.of_slide.prediction for slide, prediction in predictions.items()}
+        reviews = work.reviews()
+        predictions = stored_predictions(folder) if reviews else {}
+        predicted = {slide: stored.of_slide.prediction for slide, stored in predictions.items()}
         return cls(
-            work,
-            agreement(task, model_id, calls, reviews),
-            between_readers(task, [review for review in reviews if review.slide in calls]),
-            readings(task, model_id, calls, reviews),
+            work=work,
+            with_model=agreement(task, model_id, predicted, reviews),
+            pairs=between_readers(task, [r for r in reviews if r.slide in predicted]),
+            slides=readings(task, model_id, predicted, reviews),
         )
 
     def address(self, slide: str) -> str:
-        """Of a slide's page. With the query, one that is opened from a disk reads reviews.js."""
-        return page_address(slide) + "?reviews" * (slide in self.slides)
+        """Return a slide page's URL. The query makes a page opened from disk load reviews.js."""
+        query = "?reviews" if slide in self.slides else ""
+        return page_address(slide) + query
 
     def write_files(self, folder: OutputFolder) -> None:
-        """Write what the report links to, as of the same model and slides as itself."""
+        """Write reviews.js and reviews.csv, for the same model and slides as the report."""
         if self.work.names:
             shown = [(s, for_page(self.work, s, self.slides[s])) for s in self.slides]
             write_text(folder.reviews_script, f"showReviews({json.dumps(shown)});\n")

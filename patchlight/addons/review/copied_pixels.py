@@ -46,7 +46,11 @@ class Pyramid:
 
     @classmethod
     def of(cls, scores: PatchScores, slide: Slide, is_blind: bool) -> "Pyramid":
-        """For a blind reader the middle comes first, or what is sharp would give the call away."""
+        """Rank a slide's tissue cells, and estimate a cell's size from a sample.
+
+        Cells near the findings come first. For a blind reader the middle of the tissue comes first,
+        since sharp findings would reveal the prediction.
+        """
         levels = math.ceil(math.log2(max(scores.overview.downsample, 1)))
         cells = _tissue_cells(scores)
         sample = cells[np.unique(np.linspace(0, len(cells) - 1, SAMPLED_CELLS).astype(int))]
@@ -62,35 +66,37 @@ class Pyramid:
             distances = _distances(scores, cells)
         return cls(cells[np.argsort(distances, kind="stable")], levels, usual)
 
-    def whole(self) -> list[Cells]:
-        return self._levels(len(self.wanted), whole_from=0)
+    def complete(self) -> list[Cells]:
+        return self._levels(len(self.wanted), complete_from=0)
 
     def within(self, size_bytes: float) -> list[Cells]:
-        """Each level's cells for about this size: coarse all over, and fine where wanted."""
-        if self.size(self.whole()) <= size_bytes:
-            return self.whole()
-        whole_from = next(
-            level
-            for level in range(1, self.levels + 2)
-            if self.size(self._levels(0, level)) <= max(SURROUNDINGS_SHARE * size_bytes, 0)
-        )
+        """Choose each level's cells for about this size: coarse everywhere, fine where wanted."""
+        if self.size(self.complete()) <= size_bytes:
+            return self.complete()
+        coarse_bytes = max(SURROUNDINGS_SHARE * size_bytes, 0)
+        complete_from = 1
+        while self.size(self._levels(0, complete_from)) > coarse_bytes:
+            complete_from += 1
+        # Bisect for the largest number of full-resolution cells that fits.
         low, high = 0, len(self.wanted)
         while low < high:
             middle = (low + high + 1) // 2
-            fits = self.size(self._levels(middle, whole_from)) <= size_bytes
-            low, high = (middle, high) if fits else (low, middle - 1)
-        return self._levels(low, whole_from)
+            if self.size(self._levels(middle, complete_from)) <= size_bytes:
+                low = middle
+            else:
+                high = middle - 1
+        return self._levels(low, complete_from)
 
     def size(self, levels: list[Cells]) -> float:
         return self.cell_bytes * (1 + EMPTY_SHARE) * sum(map(len, levels))
 
-    def _levels(self, finest_cells: int, whole_from: int) -> list[Cells]:
-        return [
-            np.unique(
-                self.wanted[: None if level >= whole_from else finest_cells] // 2**level, axis=0
-            )
-            for level in range(self.levels)
-        ]
+    def _levels(self, finest_cells: int, complete_from: int) -> list[Cells]:
+        """Levels from `complete_from` on cover all tissue, finer ones only the first cells."""
+        levels = []
+        for level in range(self.levels):
+            cells = self.wanted if level >= complete_from else self.wanted[:finest_cells]
+            levels.append(np.unique(cells // 2**level, axis=0))
+        return levels
 
 
 def write_blocks(slide: Slide, levels: list[Cells], folder: Path) -> list[dict[str, Any]]:
@@ -130,14 +136,14 @@ def edge_of(cells: Cells) -> list[list[list[int]]]:
 
 
 def _read(slide: Slide, cells: Cells, level: int) -> dict[tuple[int, int], NDArray]:
-    """The pixels of each cell that can be read."""
-    cells, side_px = cells[np.lexsort(cells.T)], CELL_PX * 2**level
+    """Return the pixels of each cell that can be read, by its column and row."""
+    cells = cells[np.lexsort(cells.T)]
+    side_px = CELL_PX * 2**level
+    grid = Grid(cells * side_px, side_px, CELL_PX, slide.mpp * 2**level)
     damaged: list[int] = []
-    batches = list(
-        slide.patches(Grid(cells * side_px, side_px, CELL_PX, slide.mpp * 2**level), damaged)
-    )
-    whole = map(tuple, np.delete(cells, damaged, axis=0).tolist())
-    return dict(zip(whole, (pixels for batch in batches for pixels in batch), strict=True))
+    pictures = [pixels for batch in slide.patches(grid, damaged) for pixels in batch]
+    readable = [(column, row) for column, row in np.delete(cells, damaged, axis=0).tolist()]
+    return dict(zip(readable, pictures, strict=True))
 
 
 def _boxes(cells: Cells) -> NDArray:
@@ -145,12 +151,10 @@ def _boxes(cells: Cells) -> NDArray:
 
 
 def _tissue_cells(scores: PatchScores) -> Cells:
-    """Those with a patch on them, or with tissue too scant to have been given one."""
+    """Return the cells that hold a patch, or tissue too scant to have been given one."""
     x, y, width, height = scores.overview.bounds
-    columns, rows = (
-        np.arange(at // CELL_PX, -(-(at + size) // CELL_PX))
-        for at, size in ((x, width), (y, height))
-    )
+    columns = np.arange(x // CELL_PX, math.ceil((x + width) / CELL_PX))
+    rows = np.arange(y // CELL_PX, math.ceil((y + height) / CELL_PX))
     cells = np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2)
     patches = shapely.box(*(scores.coords + 1).T, *(scores.coords + scores.footprint_px - 1).T)
     is_tissue = np.zeros(len(cells), bool)
@@ -161,11 +165,16 @@ def _tissue_cells(scores: PatchScores) -> Cells:
 
 
 def _distances(scores: PatchScores, cells: Cells) -> NDArray:
-    """How far each cell is from what a reader must see: every lesion's peak, and then its rest."""
+    """Return each cell's distance from the findings and the strongest patches.
+
+    Cells on a lesion get negative values, which are lowest at the lesion's peak.
+    """
     lesions = scores.findings.lesions if scores.findings else []
     top = strongest(scores, scores.drawn_class, 4)
     peaks = [found.peak_patch for found in scores.findings.candidates] if scores.findings else []
-    patches = scores.coords[[*peaks, *(patch for side in top.values() for patch in side)] or [0]]
+    for side in top.values():
+        peaks.extend(side)
+    patches = scores.coords[peaks or [0]]
     centres = (cells + 0.5) * CELL_PX
     distances = KDTree(patches + scores.footprint_px / 2).query(centres)[0]
     if not lesions:

@@ -28,6 +28,9 @@ from patchlight.text import count, listing, same_text
 Name = Annotated[str, Field(max_length=1000)]
 Pixel = Annotated[float, Field(gt=-(2**31), lt=2**31)]
 Ring = Annotated[tuple[tuple[Pixel, Pixel], ...], Field(min_length=3)]
+# A reader id that a page generated. Any other id is a name, which was given to `collect` or comes
+# from a log of format version 1.
+_GENERATED_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Entry(Record):
@@ -37,14 +40,14 @@ class Entry(Record):
         time: Milliseconds since 1970.
         reader: The reader's id. In format version 1 their name was their id.
         kind: A "choice" is a blind diagnosis that is not yet recorded, and "reader" gives a reader
-            a name. The last two are for entries of format version 1: "name" gives a reader's to the
-            reader `text`, and "file" gives a slide's their `fingerprint`.
+            a name. "name" and "file" upgrade entries of format version 1: "name" moves a reader's
+            entries to the reader `text`, and "file" gives a slide's entries their `fingerprint`.
         key: Which comment, region or finding.
         text: The verdict, diagnosis, comment or name, or "accepted" or "rejected". Empty
             withdraws it.
         polygons: Of a region or finding, in level-0 pixels from the corner of the slide's bounds.
-        call: What the model `model_id` said of the slide.
-        had_seen_call: Whether that had been shown to the reader.
+        call: The prediction of the model `model_id` for the slide.
+        had_seen_call: Whether that prediction had been shown to the reader.
         fingerprint: Of the slide's file that the reader saw.
         label: The slide's label when the entry joined the folder.
     """
@@ -69,7 +72,7 @@ class Entry(Record):
 
     @property
     def subject(self) -> tuple[str, ...]:
-        """A region is the same region whoever corrects it. All else is each reader's own."""
+        """What the entry is about. Readers share regions, but have their own other entries."""
         return self.slide, self.kind, self.key, "" if self.kind == "region" else self.reader
 
 
@@ -88,16 +91,17 @@ class Batch(Record):
 
 
 def add_entries(folder: OutputFolder, entries: Iterable[Entry]) -> list[Entry]:
-    """Store those that are new, and give them."""
+    """Store the entries that are not yet in the log, and return them."""
     known = {entry.id for entry in read_entries(folder)}
-    if new := [entry for entry in entries if entry.id not in known]:
+    new = [entry for entry in entries if entry.id not in known]
+    if new:
         Batch(entries=tuple(new)).save(folder.review_log / f"{digest([e.id for e in new])}.json")
     return new
 
 
 def read_entries(folder: OutputFolder) -> list[Entry]:
     """The entries in order of time, with those of format version 1 upgraded."""
-    batches = map(_batch, sorted(folder.review_log.glob("[!.]*.json")))
+    batches = map(_load_batch, sorted(folder.review_log.glob("[!.]*.json")))
     entries = {entry.id: entry for batch in batches for entry in batch.entries}.values()
     ordered = sorted(entries, key=lambda entry: (entry.time, entry.id))
     readers = {entry.reader: entry.text for entry in ordered if entry.kind == "name" and entry.text}
@@ -114,8 +118,9 @@ def read_entries(folder: OutputFolder) -> list[Entry]:
 
 
 @lru_cache(100_000)
-def _batch(path: Path) -> Batch:
-    if (batch := load_record(Batch, path)) is None:
+def _load_batch(path: Path) -> Batch:
+    batch = load_record(Batch, path)
+    if batch is None:
         raise InputError(
             f"{path} is damaged, and held a reader's work. Restore it, or move it out of "
             f"{path.parent.name}/ to go on without it."
@@ -123,20 +128,17 @@ def _batch(path: Path) -> Batch:
     return batch
 
 
-# Any other id is a name: one given to `collect`, or one from a log of format version 1.
-_MADE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-
-
 @dataclass(frozen=True)
 class Review:
     """One reader's view of one slide.
 
     Attributes:
-        reader: Their name, made unlike any other reader's.
-        verdict: "agree", "disagree" or nothing, about the `call` of the model `model_id`.
-        blind_diagnosis: Their diagnosis before they were first shown a call.
-        changed_after_call: Whether the diagnosis was given with the call in sight, and differs from
-            the blind one or, if there is none, from the slide's label.
+        reader: Their name, made unique among the readers.
+        verdict: "agree", "disagree" or nothing, about the prediction.
+        call: The prediction that the reader was shown, by the model `model_id`.
+        blind_diagnosis: Their diagnosis before they were first shown a prediction.
+        changed_after_call: Whether the diagnosis was given after seeing the prediction, and differs
+            from the blind one or, if there is none, from the slide's label.
         findings: "accepted" or "rejected", by each judged finding's key.
     """
 
@@ -165,13 +167,13 @@ class Review:
 
     @property
     def is_empty(self) -> bool:
-        said = (self.verdict, self.diagnosis, self.blind_diagnosis)
-        return not any((*said, self.comments, self.findings, self.regions))
+        answers = (self.verdict, self.diagnosis, self.blind_diagnosis)
+        return not any((*answers, self.comments, self.findings, self.regions))
 
 
 @dataclass(frozen=True)
 class ReadersWork:
-    """A folder's entries, apart from those made on a file that its slide no longer has."""
+    """A folder's entries. The `outdated` ones were made on a slide file that has been replaced."""
 
     entries: list[Entry]
     outdated: list[Entry]
@@ -179,13 +181,16 @@ class ReadersWork:
 
     @classmethod
     def read(cls, folder: OutputFolder) -> "ReadersWork":
-        logged, entries, outdated = read_entries(folder), [], []
-        now = {
+        logged = read_entries(folder)
+        slides = {entry.slide for entry in logged if entry.fingerprint}
+        fingerprints = {
             slide: slide_fingerprint(load_record(Outcome, folder.outcome(slide)))
-            for slide in {entry.slide for entry in logged if entry.fingerprint}
+            for slide in slides
         }
+        entries = []
+        outdated = []
         for entry in logged:
-            if is_other_file(entry.fingerprint, now.get(entry.slide, "")):
+            if is_other_file(entry.fingerprint, fingerprints.get(entry.slide, "")):
                 outdated.append(entry)
             else:
                 entries.append(entry)
@@ -195,7 +200,7 @@ class ReadersWork:
         return _reviews(self.entries, self.names)
 
     def left_out(self, only: str | None = None) -> list[Caution]:
-        """A caution that names the reviews of replaced slides, or of one, if there are any."""
+        """Return a caution about reviews of replaced files: of all slides, or `only` of one."""
         readers = defaultdict(list)
         for review in _reviews(self.outdated, self.names):
             if only in (None, review.slide):
@@ -212,7 +217,7 @@ def read_reviews(folder: OutputFolder) -> list[Review]:
 
 
 def slide_fingerprint(outcome: Outcome | None) -> str:
-    """What ties a review to a slide's file. Another tool's features tell nothing of that."""
+    """Return the digest that ties a review to a slide's file, or "" for another tool's features."""
     return digest(outcome.inputs.fingerprint) if outcome and outcome.inputs else ""
 
 
@@ -222,11 +227,11 @@ def is_other_file(then: object, now: str) -> bool:
 
 
 def latest(entries: Iterable[Entry]) -> list[Entry]:
-    """Of entries in order of time, those that no later one has replaced."""
+    """Return the entries that no later one has replaced. They must come in order of time."""
     return list({entry.subject: entry for entry in entries}.values())
 
 
-def marked_areas(entries: Iterable[Entry]) -> dict[str, Entry]:
+def annotated_areas(entries: Iterable[Entry]) -> dict[str, Entry]:
     """A slide's regions and judged findings, by the UUID under which QuPath knows each.
 
     A finding that was corrected in QuPath is a region with that finding's UUID.
@@ -245,55 +250,70 @@ def uuid_of(*parts: str) -> str:
 
 
 def _names(entries: list[Entry]) -> dict[str, str]:
-    """Each reader's name by their id. Those who share one are told apart by the id's start."""
-    given = {e.reader: e.text.strip() for e in entries if e.kind == "reader"}
-    names = {
-        reader: given.get(reader)
-        or (f"Reader {reader[:4]}" if _MADE_ID.fullmatch(reader) else reader)
-        for reader in dict.fromkeys(e.reader for e in entries if e.slide and e.kind != "file")
-    }
-    uses = Counter(map(same_text, names.values()))
-    return {
-        reader: name if name == reader or uses[same_text(name)] == 1 else f"{name} ({reader[:4]})"
-        for reader, name in names.items()
-    }
+    """Map each reader's id to their name. A name that is shared gets the start of the id added."""
+    given = {entry.reader: entry.text.strip() for entry in entries if entry.kind == "reader"}
+    names = {}
+    for reader in dict.fromkeys(e.reader for e in entries if e.slide and e.kind != "file"):
+        if given.get(reader):
+            names[reader] = given[reader]
+        elif _GENERATED_ID.fullmatch(reader):
+            names[reader] = f"Reader {reader[:4]}"
+        else:
+            names[reader] = reader
+    uses = Counter(same_text(name) for name in names.values())
+    for reader, name in names.items():
+        if name != reader and uses[same_text(name)] > 1:
+            names[reader] = f"{name} ({reader[:4]})"
+    return names
 
 
 def _reviews(entries: list[Entry], names: dict[str, str]) -> list[Review]:
-    histories, standing = defaultdict(list), {entry.id for entry in latest(entries)}
+    current_ids = {entry.id for entry in latest(entries)}
+    histories = defaultdict(list)
     for entry in entries:
         if entry.slide and entry.kind != "file":
             histories[entry.slide, names[entry.reader], entry.reader].append(entry)
-    reviews = (_review(histories[key], standing, key[1]) for key in sorted(histories))
-    return [review for review in reviews if not review.is_empty]
+    reviews = []
+    for slide, name, reader_id in sorted(histories):
+        review = _review(histories[slide, name, reader_id], current_ids, name)
+        if not review.is_empty:
+            reviews.append(review)
+    return reviews
 
 
-def _review(history: list[Entry], standing: set[str], name: str) -> Review:
-    def now(kind: str) -> list[Entry]:
-        return [
-            e for e in history if e.kind == kind and e.id in standing and (e.text or e.polygons)
-        ]
-
-    verdict, blind = next(iter(now("verdict")), None), _blind_diagnosis(history)
-    given = [entry for entry in history if entry.kind == "diagnosis"] or now("choice")
+def _review(history: list[Entry], current_ids: set[str], name: str) -> Review:
+    """Summarise one reader's entries on one slide. `current_ids` have not been replaced."""
+    current: dict[str, list[Entry]] = defaultdict(list)
+    for entry in history:
+        if entry.id in current_ids and (entry.text or entry.polygons):
+            current[entry.kind].append(entry)
+    verdict = current["verdict"][0] if current["verdict"] else None
+    blind = _blind_diagnosis(history)
+    given = [entry for entry in history if entry.kind == "diagnosis"] or current["choice"]
     diagnosis = given[-1].text if given and not _withdraws(verdict, given[-1]) else ""
-    before = blind or history[0].label
-    denies_blind = bool(verdict and verdict.text == "disagree" and blind and blind == verdict.call)
+    if diagnosis:
+        before = blind or history[0].label
+        has_changed = before not in (None, diagnosis)
+    elif verdict and verdict.text == "disagree" and blind:
+        has_changed = blind == verdict.call
+    else:
+        has_changed = False
+    about_model = verdict or history[-1]
     return Review(
         slide=history[0].slide,
         reader=name,
         reader_id=history[0].reader,
         time=history[-1].time,
-        model_id=(verdict or history[-1]).model_id,
-        call=(verdict or history[-1]).call,
+        model_id=about_model.model_id,
+        call=about_model.call,
         verdict=verdict.text if verdict else "",
         diagnosis=diagnosis,
         blind_diagnosis=blind,
-        changed_after_call=before not in (None, diagnosis) if diagnosis else denies_blind,
+        changed_after_call=has_changed,
         label=history[0].label,
-        comments=[entry.text for entry in now("comment")],
-        findings={entry.key: entry.text for entry in now("finding")},
-        regions=now("region"),
+        comments=[entry.text for entry in current["comment"]],
+        findings={entry.key: entry.text for entry in current["finding"]},
+        regions=current["region"],
     )
 
 
@@ -308,11 +328,17 @@ def _withdraws(verdict: Entry | None, diagnosis: Entry) -> bool:
 
 
 def _blind_diagnosis(history: list[Entry]) -> str:
-    """Recording one shows the call, so only the first is blind. Until then, it is the choice."""
+    """Return the diagnosis that the reader gave before seeing the prediction.
+
+    Recording a diagnosis reveals the prediction, so only the first is blind. If none has been
+    recorded yet, the latest choice counts.
+    """
     unseen = list(takewhile(lambda entry: not entry.had_seen_call, history))
     recorded = [entry.text for entry in unseen if entry.kind == "diagnosis" and entry.text]
     chosen = [entry.text for entry in unseen if entry.kind == "choice"]
-    return next(iter(recorded or chosen[::-1]), "")
+    if recorded:
+        return recorded[0]
+    return chosen[-1] if chosen else ""
 
 
 def write_reviews_table(
@@ -324,23 +350,26 @@ def write_reviews_table(
 
 
 def _row(review: Review, now: SlidePrediction | None) -> dict[str, object]:
-    """`prediction` is the call that the reader was given. A later model's stands beside it."""
-    call = now.of_slide.prediction if now else ""
+    """Return a row of reviews.csv. Its `prediction` is the one that the reader was shown."""
+    prediction_now = now.of_slide.prediction if now else ""
     is_same_model = now is not None and review.model_id in ("", now.model_id)
-    return {
+    row: dict[str, object] = {
         "slide": review.slide,
-        "patient": now and now.patient,
+        "patient": now.patient if now else None,
         "reader": review.reader,
         "verdict": review.verdict,
         "diagnosis": review.diagnosis,
         "blind_diagnosis": review.blind_diagnosis,
         "changed_after_call": review.changed_after_call,
         "label_before": review.label,
-        "prediction": review.call or (call if is_same_model else ""),
+        "prediction": review.call or (prediction_now if is_same_model else ""),
         "comment": "\n".join(review.comments),
         "findings_accepted": review.accepted,
         "findings_rejected": review.rejected,
         "regions": len(review.regions),
         "reviewed_model": review.model_id,
         "time": datetime.fromtimestamp(review.time // 1000, UTC).isoformat(),
-    } | ({} if is_same_model else {"prediction_now": call})
+    }
+    if not is_same_model:
+        row["prediction_now"] = prediction_now
+    return row

@@ -32,10 +32,15 @@ from patchlight.tiling.reader import Canvas
 from patchlight.tiling.slide import Slide
 from patchlight.tiling.tissue import find_tissue
 
+OWNER_ONLY = 0o600
+
 
 @dataclass(frozen=True)
 class ShownResult:
-    """`fingerprints` has every slide of the folder, also those with no prediction."""
+    """A result as the viewer and shared copies need it.
+
+    `fingerprints` has every slide of the folder, also those with no prediction.
+    """
 
     folder: OutputFolder
     info: ModelInfo
@@ -48,33 +53,37 @@ class ShownResult:
     def read(cls, folder: OutputFolder) -> "ShownResult":
         info = require_result(folder.root)[1]
         task = task_of(info).showing(read_metrics(folder).positive)
-        predictions, outcomes = stored_predictions(folder), read_outcomes(folder)
+        predictions = stored_predictions(folder)
+        outcomes = read_outcomes(folder)
         fingerprints = {s: slide_fingerprint(outcomes.get(s)) for s in (*outcomes, *predictions)}
         return cls(folder, info, task, predictions, list_cases(folder, task, info), fingerprints)
 
     @cached_property
     def calls(self) -> dict[str, str]:
+        """Each slide's prediction, as text."""
         return {slide: p.of_slide.prediction for slide, p in self.predictions.items()}
 
     @property
     def study(self) -> str:
-        """What is predicted, by which a file that was read for another study is known."""
+        """The target and its outputs. A review file with another value is from another study."""
         return f"{self.task.target} ({', '.join(sorted(self.task.outputs))})"
 
     def readings(self, reviews: Iterable[Review]) -> dict[str, Readings]:
         return readings(self.task, self.info.model_id, self.calls, reviews)
 
     def scores(self, name: str, slide: Slide | None, with_label: bool = True) -> PatchScores:
-        """A slide's scores with today's words and labels, in place of those stored with them."""
+        """Load a slide's scores, and replace their stored summary and label with current ones."""
         prediction = self.predictions[name]
-        prediction = prediction if with_label else prediction.model_copy(update={"label": None})
-        path = self.folder.scores(name)
-        has_map = was_scored(self.folder, prediction)
-        scores = PatchScores.load(path) if has_map else self._without_map(name, slide)
+        if not with_label:
+            prediction = prediction.model_copy(update={"label": None})
+        if was_scored(self.folder, prediction):
+            scores = PatchScores.load(self.folder.scores(name))
+        else:
+            scores = self._without_map(name, slide)
         return replace(scores, summary=slide_summary(self.task, self.info, prediction))
 
     def canvas(self, name: str) -> Canvas:
-        """Where a slide lies, as far as its scores tell."""
+        """Return the slide's bounds from its stored scores, or an empty canvas if it has none."""
         with suppress(InputError):
             return PatchScores.load(self.folder.scores(name)).overview.canvas
         return Canvas()
@@ -120,15 +129,11 @@ class ShownResult:
         )
 
 
-# The key to shared copies' pseudonyms, which stays in the sender's folder.
-# A key only grows, so that a slide keeps its pseudonym, and a reader's work its slide, in every
-# copy.
-
-OWNER_ONLY = 0o600
-
-
 class ShareKey(Record):
-    """`slides` has each pseudonym's slide, in an order that says nothing of them.
+    """The key to the pseudonyms of shared copies, which stays in the sender's folder.
+
+    `slides` maps each pseudonym to its slide, in random order. A key only grows, so a slide has the
+    same pseudonym in every copy.
 
     Blind copies have a key of their own, so that no other copy shows what their cases are. A key of
     format version 1 is always a blind copy's, and names no `study`.
@@ -174,15 +179,17 @@ def check_key_place(folder: OutputFolder) -> None:
 
 
 def key_for(result: ShownResult, slides: Collection[str], is_blind: bool) -> ShareKey:
-    """The study's key, with these slides in it."""
-    model_id, wanted = result.info.model_id, set(slides)
+    """Return the study's stored key, or a new one, extended to cover these slides."""
+    model_id = result.info.model_id
+    wanted = set(slides)
     paths = sorted(result.folder.share_key("*").parent.glob("*.json"))
-    stored = filter(None, (load_record(ShareKey, path) for path in paths))
-    earlier = [
-        key
-        for key in stored
-        if key.is_blind == is_blind and (key.study == result.study or key.model_id == model_id)
-    ]
+    earlier = []
+    for path in paths:
+        stored = load_record(ShareKey, path)
+        if stored is None or stored.is_blind != is_blind:
+            continue
+        if stored.study == result.study or stored.model_id == model_id:
+            earlier.append(stored)
 
     def fit(key: ShareKey) -> tuple[int, int]:
         """Format version 1 had a key for each set of slides, so there may be several."""

@@ -1,4 +1,4 @@
-"""A folder of pages and pixels that opens from a disk, with no patchlight and no slides."""
+"""A shared copy: a folder of pages and pixels that opens without patchlight or the slides."""
 
 import json
 import logging
@@ -29,35 +29,41 @@ from patchlight.tiling.slide import Slide
 
 log = logging.getLogger(__name__)
 
-_OWN_MARK = '<div id="page">'
+_COPY_MARKER = '<div id="page">'
 _OWN_FILE = re.compile(r"index\.html|slides/\d+/(page\.js|\d+-\d+-\d+\.jpg)")
-_LITTER = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
+_SYSTEM_FILE = re.compile(r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini")
 UNFINISHED_PAGE = (
-    f"<!doctype html><title>Unfinished</title>{_OWN_MARK}This copy is unfinished. If no export is "
-    "running, delete it; exporting again does that too.</div>"
+    f"<!doctype html><title>Unfinished</title>{_COPY_MARKER}This copy is unfinished. If no export "
+    "is running, delete it; exporting again does that too.</div>"
 )
+# The share of the size limit that is reserved for the lists of cells, and for a low estimate.
+SPARE_SHARE = 0.05
+CLOSE_UP_PIXELS = 2_000_000
 
 
 def is_copy(folder: Path) -> bool:
     index = folder / "index.html"
-    return index.is_file() and _OWN_MARK.encode() in index.read_bytes()
+    return index.is_file() and _COPY_MARKER.encode() in index.read_bytes()
 
 
 def added_files(copy: Path) -> list[Path]:
-    """The files in a copy that are not its own."""
-    files = (p for p in sorted(copy.rglob("*")) if not (p.is_dir() or _LITTER.fullmatch(p.name)))
+    """Return the files in a copy that patchlight did not write, such as a saved review."""
+    files = (
+        p for p in sorted(copy.rglob("*")) if not (p.is_dir() or _SYSTEM_FILE.fullmatch(p.name))
+    )
     return [path for path in files if not _OWN_FILE.fullmatch(path.relative_to(copy).as_posix())]
 
 
 def check_place(out: Path) -> None:
     """Refuse a place that holds anything but an earlier copy."""
     if is_copy(out):
-        if added := [path.relative_to(out) for path in added_files(out)]:
+        added = [path.relative_to(out) for path in added_files(out)]
+        if added:
             raise InputError(
                 f"The copy in {out} holds other files, which would be lost: {listing(added)}. Move "
                 "them out of it, or choose another folder with --out."
             )
-    elif out.is_file() or any(not _LITTER.fullmatch(path.name) for path in out.glob("*")):
+    elif out.is_file() or any(not _SYSTEM_FILE.fullmatch(path.name) for path in out.glob("*")):
         raise InputError(
             f"{out} holds other files than a shared copy's, which would be lost. Choose an empty "
             "folder with --out."
@@ -66,7 +72,10 @@ def check_place(out: Path) -> None:
 
 
 def remove_unfinished(out: Path) -> list[Path]:
-    """Remove what killed exports have left beside `out`, and give it. Earlier releases hid it."""
+    """Remove the folders that killed exports left beside `out`, and return their paths.
+
+    Earlier releases gave such a folder a hidden name.
+    """
     name = re.compile(rf"{re.escape(out.name + UNFINISHED)}\w+|\.\w+{re.escape(PARTIAL_SUFFIX)}")
     left = [p for p in out.parent.glob("*") if name.fullmatch(p.name) and (p / "slides").is_dir()]
     left = [folder for folder in left if not added_files(folder)]
@@ -75,21 +84,16 @@ def remove_unfinished(out: Path) -> list[Path]:
     return left
 
 
-# Left for the lists of cells, and for an estimate that is a little low.
-SPARE_SHARE = 0.05
-CLOSE_UP_PIXELS = 2_000_000
-
-
 @dataclass(frozen=True)
-class _Need:
-    """What a slide takes. One whose file is not at hand has no pyramid."""
+class _Estimate:
+    """A slide's estimated size in the copy. It has no `pyramid` if its file is not found."""
 
     page_bytes: int
     pyramid: Pyramid | None
 
     @property
     def pixel_bytes(self) -> float:
-        return self.pyramid.size(self.pyramid.whole()) if self.pyramid else 0.0
+        return self.pyramid.size(self.pyramid.complete()) if self.pyramid else 0.0
 
 
 @dataclass
@@ -108,44 +112,52 @@ class SharedCopy:
     _is_limited: bool = False
 
     def plan(self, out: Path, most_bytes: float | None) -> dict[str, float]:
-        """Say the copy's size, or refuse it. Gives the bytes that each slide may take."""
+        """Log the copy's estimated size, and return the bytes that each slide may take.
+
+        Raises `InputError` if the copy fits neither `most_bytes` nor the disk.
+        """
         check_place(out)
         if not self.with_names:
             check_key_place(self.result.folder)
         self._is_limited = most_bytes is not None
-        needs = self._needs
-        pages = len(self._index().encode()) + sum(need.page_bytes for need in needs.values())
-        pixels = {slide: need.pixel_bytes for slide, need in needs.items()}
-        whole, extent = pages + sum(pixels.values()), "with all tissue at full resolution"
-        if most_bytes is not None and most_bytes < pages * (1 + SPARE_SHARE):
-            raise InputError(
-                f"The pages alone take {_size(pages * (1 + SPARE_SHARE))}. Raise --max-mb, or "
-                "choose fewer slides with --slides."
-            )
-        if most_bytes is not None and whole * (1 + SPARE_SHARE) > most_bytes:
-            where = "in the middle of the tissue" if self.is_blind else "around the findings"
-            extent = f"with full resolution {where}. All tissue would take {_size(whole)}"
-        if not any(need.pyramid for need in needs.values()):
-            extent = "with overviews only"
-        allowed = {slide: float("inf") for slide in pixels}
-        if most_bytes is not None:
-            allowed = _shared_out(most_bytes - pages * (1 + SPARE_SHARE), pixels)
-        size = pages + sum(min(pixels[slide], allowed[slide]) for slide in pixels)
-        log.warning(
-            "The copy of %s will take about %s, %s.",
-            count(len(needs), "slide"),
-            _size(size),
-            extent,
+        estimates = self._estimates
+        page_bytes = len(self._index().encode()) + sum(
+            estimate.page_bytes for estimate in estimates.values()
         )
-        if size > (free := shutil.disk_usage(next(p for p in out.parents if p.exists())).free):
+        pixel_bytes = {slide: estimate.pixel_bytes for slide, estimate in estimates.items()}
+        full_size = page_bytes + sum(pixel_bytes.values())
+
+        extent = "with all tissue at full resolution"
+        allowed = dict.fromkeys(pixel_bytes, float("inf"))
+        if most_bytes is not None:
+            reserved = page_bytes * (1 + SPARE_SHARE)
+            if most_bytes < reserved:
+                raise InputError(
+                    f"The pages alone take {_size(reserved)}. Raise --max-mb, or "
+                    "choose fewer slides with --slides."
+                )
+            if full_size * (1 + SPARE_SHARE) > most_bytes:
+                where = "in the middle of the tissue" if self.is_blind else "around the findings"
+                extent = f"with full resolution {where}. All tissue would take {_size(full_size)}"
+            allowed = _divide_budget(most_bytes - reserved, pixel_bytes)
+        if not any(estimate.pyramid for estimate in estimates.values()):
+            extent = "with overviews only"
+
+        size = page_bytes + sum(min(pixel_bytes[slide], allowed[slide]) for slide in pixel_bytes)
+        slides = count(len(estimates), "slide")
+        log.warning("The copy of %s will take about %s, %s.", slides, _size(size), extent)
+        existing_parent = next(parent for parent in out.parents if parent.exists())
+        free = shutil.disk_usage(existing_parent).free
+        if size > free:
             raise InputError(
                 f"The disk has only {_size(free)} free. Give --max-mb, or another --out."
             )
-        return {slide: allowed[slide] + needs[slide].page_bytes for slide in allowed}
+        return {slide: allowed[slide] + estimates[slide].page_bytes for slide in allowed}
 
     def write(self, out: Path, allowed: Mapping[str, float]) -> None:
-        """Write the copy. It takes the place of an earlier one only when it is whole."""
-        key, folder = self._key, self.result.folder
+        """Write the copy. It replaces an earlier copy only once it is complete."""
+        key = self._key
+        folder = self.result.folder
         if key:
             key.write(folder)
             path = folder.share_key(key.copy_id)
@@ -168,52 +180,56 @@ class SharedCopy:
                     "Run the command again."
                 )
             if self.is_blind:
-                _pad_alike(pages)
+                _pad_to_same_size(pages)
             (private / "index.html").write_text(self._index(), "utf-8")
             check_place(out)  # A review may have been saved there meanwhile.
 
     @cached_property
-    def _needs(self) -> dict[str, _Need]:
-        needs, site = {}, self.result.site("", {}, {})
+    def _estimates(self) -> dict[str, _Estimate]:
+        estimates = {}
+        site = self.result.site("", {}, {})
         wanted = {name: self.outcomes[name] for name in self.outcomes if name not in self.failed}
         for done, (name, outcome) in enumerate(wanted.items(), 1):
             try:
                 with opened_slide(outcome) as slide:
                     scores = self.result.scores(name, slide)
                     pyramid = Pyramid.of(scores, slide, self.is_blind) if slide else None
-                    needs[name] = _Need(len(self._page(scores, slide, site, {})), pyramid)
+                    estimates[name] = _Estimate(len(self._page(scores, slide, site, {})), pyramid)
             except PatchlightError as error:
                 self.failed[name] = str(error)
             self.progress("Measuring slides", done, len(wanted))
-        if not needs:
+        if not estimates:
             raise InputError(next(iter(self.failed.values())))
-        if bare := [name for name, need in needs.items() if need.pyramid is None]:
-            why = why_no_pixels(self.outcomes[bare[0]])
+        without_pixels = [name for name in estimates if estimates[name].pyramid is None]
+        if without_pixels:
+            why = why_no_pixels(self.outcomes[without_pixels[0]])
             log.warning(
                 "Only an overview is copied of %s (%s). %s",
-                count(len(bare), "slide"),
-                listing(bare),
+                count(len(without_pixels), "slide"),
+                listing(without_pixels),
                 why,
             )
         if self.is_blind:
-            largest = max(need.page_bytes for need in needs.values())
-            return {name: replace(need, page_bytes=largest) for name, need in needs.items()}
-        return needs
+            largest = max(estimate.page_bytes for estimate in estimates.values())
+            return {
+                name: replace(estimate, page_bytes=largest) for name, estimate in estimates.items()
+            }
+        return estimates
 
     @cached_property
     def _key(self) -> ShareKey | None:
-        return None if self.with_names else key_for(self.result, self._needs, self.is_blind)
+        return None if self.with_names else key_for(self.result, self._estimates, self.is_blind)
 
     @cached_property
     def _names(self) -> dict[str, str]:
         """Each slide, by the name that the reader sees."""
         if self._key is None:
-            return {slide: slide for slide in sorted(self._needs, key=natural_order)}
-        return {name: slide for name, slide in self._key.slides.items() if slide in self._needs}
+            return {slide: slide for slide in sorted(self._estimates, key=natural_order)}
+        return {name: slide for name, slide in self._key.slides.items() if slide in self._estimates}
 
     @cached_property
     def _site(self) -> dict[str, Any]:
-        """The name under which a browser keeps the work does not depend on the chosen slides."""
+        """The data for site.js. Its id keys browser storage, and ignores the choice of slides."""
         result = self.result
         pages = {name: f"index.html?slide={n}" for n, name in enumerate(self._names, 1)}
         pseudonyms = self._key.copy_id if self._key else ""
@@ -244,38 +260,42 @@ class SharedCopy:
         self, scores: PatchScores, slide: Slide | None, site: dict[str, Any], copied: dict[str, Any]
     ) -> bytes:
         template = templates(__package__).get_template("reviewed_slide.html")
-        # In such a copy the tiles pay no heed to the findings, so those bring their own pictures.
+        # A limited blind copy may lack sharp tiles at the findings, so it embeds close-ups.
         close_ups = CLOSE_UP_PIXELS if self.is_blind and self._is_limited else 0
         values = page_values(scores, slide, close_up_pixels=close_ups, copied=copied)
         markup = template.render(values, site=site, is_blind=self.is_blind)
         return f"showSlide({json.dumps(markup)});\n".encode()
 
     def _write_slide(self, page: Path, name: str, slide_name: str, most_bytes: float) -> None:
-        need, folder = self._needs[slide_name], page.parent
-        aim = (most_bytes - need.page_bytes) * (1 - SPARE_SHARE)
+        """Write a slide's page and pixels, with fewer pixels each time until they fit."""
+        estimate = self._estimates[slide_name]
+        folder = page.parent
+        target_bytes = (most_bytes - estimate.page_bytes) * (1 - SPARE_SHARE)
         with opened_slide(self.outcomes[slide_name], available_cpus()) as slide:
             scores = replace(self.result.scores(slide_name, slide, self.with_names), slide=name)
             while True:
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir(parents=True)
-                page.touch()  # By it, a search for slides knows to pass over the pictures.
+                page.touch()  # Slide discovery skips the JPEG files in a folder with a page.js.
                 copied = {
                     "folder": f"slides/{folder.name}/",
                     "side": CELL_PX,
                     "blocks": [],
                     "edge": [],
                 }
-                if slide and need.pyramid and need.pyramid.levels:
-                    levels = need.pyramid.within(aim)
+                if slide and estimate.pyramid and estimate.pyramid.levels:
+                    levels = estimate.pyramid.within(target_bytes)
                     copied["blocks"] = write_blocks(slide, levels, folder)
-                    if len(levels[0]) < len(need.pyramid.wanted):
+                    if len(levels[0]) < len(estimate.pyramid.wanted):
                         copied["edge"] = edge_of(levels[0])
                 page.write_bytes(self._page(scores, slide, self._site, copied))
-                size = _bytes(folder.iterdir()) + max(0, need.page_bytes - page.stat().st_size)
+                size = _bytes(folder.iterdir()) + max(0, estimate.page_bytes - page.stat().st_size)
                 if size <= most_bytes or not copied["blocks"]:
                     return
                 # The cells were larger than those that were sampled.
-                aim = min(aim, need.pixel_bytes) * (1 - SPARE_SHARE) * most_bytes / size
+                target_bytes = (
+                    min(target_bytes, estimate.pixel_bytes) * (1 - SPARE_SHARE) * most_bytes / size
+                )
 
 
 def _pseudonymous(case: Case, name: str) -> Case:
@@ -289,18 +309,21 @@ def _pseudonymous(case: Case, name: str) -> Case:
     )
 
 
-def _shared_out(total: float, needs: Mapping[str, float]) -> dict[str, float]:
-    """Equal shares, but what a small slide cannot use goes to the others."""
+def _divide_budget(total: float, estimates: Mapping[str, float]) -> dict[str, float]:
+    """Divide `total` bytes equally among the slides, passing on what a small one cannot use."""
     shares = {}
-    for place, slide in enumerate(sorted(needs, key=needs.__getitem__)):
-        share = total / (len(needs) - place)
-        shares[slide] = min(share, 1.5 * needs[slide])
+    for place, slide in enumerate(sorted(estimates, key=lambda slide: estimates[slide])):
+        share = total / (len(estimates) - place)
+        shares[slide] = min(share, 1.5 * estimates[slide])
         total -= shares[slide]
     return shares
 
 
-def _pad_alike(pages: list[Path]) -> None:
-    """Make the pages of one size, since one with lesions is larger. Noise does not zip away."""
+def _pad_to_same_size(pages: list[Path]) -> None:
+    """Pad the pages to one size, since a larger page would reveal lesions to a blind reader.
+
+    The padding is random, so that zipping does not remove it.
+    """
     largest = max(page.stat().st_size for page in pages)
     for page in pages:
         lacking = largest - page.stat().st_size

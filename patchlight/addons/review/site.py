@@ -1,4 +1,4 @@
-"""The pages and files of one output folder, by their addresses."""
+"""The viewer's routes: the pages, tiles and files of one output folder, by their URLs."""
 
 import json
 import os
@@ -31,10 +31,12 @@ from patchlight.tiling.slide import Slide
 
 TILE_PX = 256
 OPEN_SLIDES = 8
-HTML, JSON, TEXT = "text/html; charset=utf-8", "application/json", "text/plain; charset=utf-8"
-_KINDS = {".jpg": "image/jpeg", ".svg": "image/svg+xml", ".csv": "text/csv", ".json": JSON}
+HTML = "text/html; charset=utf-8"
+JSON = "application/json"
+TEXT = "text/plain; charset=utf-8"
+_MEDIA_TYPES = {".jpg": "image/jpeg", ".svg": "image/svg+xml", ".csv": "text/csv", ".json": JSON}
 _SLIDE_TEMPLATES = ("served_slide", "viewer", "reviewed_slide", "slide")
-_WAY_BACK = '<main class="text">\n<p><a href="./">All slides</a></p>'
+_BACK_LINK = '<main class="text">\n<p><a href="./">All slides</a></p>'
 
 
 class Reply(NamedTuple):
@@ -44,9 +46,9 @@ class Reply(NamedTuple):
 
 
 class Site:
-    """A name in an address is only ever looked up, never made a path.
+    """Answers the viewer's requests. A name in a URL is only looked up, and never made a path.
 
-    `report` writes the folder's report again, which is due once reviews have come in.
+    `report` rewrites the folder's report, which is due once reviews have come in.
     """
 
     def __init__(
@@ -55,11 +57,13 @@ class Site:
         outcomes: dict[str, Outcome],
         report: Callable[[OutputFolder], None],
     ) -> None:
-        self._folder, self._outcomes, self._write_report = folder, outcomes, report
+        self._folder = folder
+        self._outcomes = outcomes
+        self._write_report = report
         self._lock = threading.Lock()
         self._read = lru_cache(1)(lambda _: ShownResult.read(folder))
         # A viewer that was killed had no time to bring the report up to date.
-        self._is_report_due = _changed(folder.reviews_table) > _changed(folder.report)
+        self._is_report_due = _modified_ns(folder.reviews_table) > _modified_ns(folder.report)
         self.root = f"{folder.root}{os.sep}"
         self.id = digest(str(folder.root.resolve()))
         # A file's time is part of the key, so that one that changes while it is open is noticed.
@@ -71,10 +75,10 @@ class Site:
 
     @property
     def _result(self) -> ShownResult:
-        """Read again once a command has changed it, so that a page never mixes two models."""
+        """The result, which is read again when its files change so that no page mixes models."""
         folder = self._folder
         files = (folder.result, folder.table("predictions"), folder.metrics)
-        return self._read(tuple(map(_changed, files)))
+        return self._read(tuple(map(_modified_ns, files)))
 
     def reply(self, address: str) -> Reply | None:
         pages = {"": self._list, "report.html": self._report, "figures/": self._figures}
@@ -91,7 +95,8 @@ class Site:
             r"tiles/([^/]+)/(0|-\d\d?)/(\d{1,7})/(\d{1,7})\.jpg": self._tile,
         }
         for pattern, route in routes.items():
-            if (match := re.fullmatch(pattern, address)) and unquote(match[1]) in self._outcomes:
+            match = re.fullmatch(pattern, address)
+            if match and unquote(match[1]) in self._outcomes:
                 return route(unquote(match[1]), *map(int, match.groups()[1:]))
         path = self._named_files().get(unquote(address))
         return _file(path) if path else None
@@ -109,7 +114,9 @@ class Site:
             self._is_report_due = False
 
     def _list(self) -> Reply:
-        result, pages, work = self._result, self._pages(""), ReadersWork.read(self._folder)
+        result = self._result
+        pages = self._pages("")
+        work = ReadersWork.read(self._folder)
         reviews = [review for review in work.reviews() if review.slide in result.calls]
         return _page(
             "cases.html",
@@ -122,11 +129,13 @@ class Site:
         )
 
     def _slide_page(self, name: str) -> Reply | None:
-        if name not in (pages := self._pages("../")):
+        pages = self._pages("../")
+        if name not in pages:
             return None
         site = self._result.site(self.id, pages, {}, server="../")
         try:
-            scores = self._result.scores(name, slide := self._slide(name))
+            slide = self._slide(name)
+            scores = self._result.scores(name, slide)
         except (InputError, SlideError):
             page = _page("damaged.html", slide=name, site=site)
             return page._replace(status=HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -147,21 +156,22 @@ class Site:
     def _report(self) -> Reply:
         self.update_report()
         page = self._folder.report.read_text("utf-8")
-        return Reply(HTML, page.replace('<main class="text">', _WAY_BACK, 1).encode())
+        return Reply(HTML, page.replace('<main class="text">', _BACK_LINK, 1).encode())
 
     def _figures(self) -> Reply:
         names = [name for name in self._named_files() if name.startswith("figures/")]
         return _page("figures.html", names=sorted(name.removeprefix("figures/") for name in names))
 
     def _overview(self, name: str) -> Reply:
-        return Reply(_KINDS[".jpg"], stored_overview(self._folder.scores(name)))
+        return Reply(_MEDIA_TYPES[".jpg"], stored_overview(self._folder.scores(name)))
 
     def _tile(self, name: str, zoom: int, column: int, row: int) -> Reply | None:
         side_px = TILE_PX * 2**-zoom
         return self._square(name, side_px, column * side_px, row * side_px)
 
     def _square(self, name: str, side_px: int, x: int, y: int) -> Reply | None:
-        if (slide := self._slide(name)) is None:
+        slide = self._slide(name)
+        if slide is None:
             raise SlideError(why_no_pixels(self._outcomes[name]))
         if not 0 < side_px <= 2 * max(*slide.size_px, TILE_PX):
             return None
@@ -169,10 +179,10 @@ class Site:
         (batch,) = slide.patches(
             Grid(np.array([[x, y]]), side_px, size_px, slide.mpp * side_px / size_px)
         )
-        return Reply(_KINDS[".jpg"], jpeg_bytes(Image.fromarray(batch[0])))
+        return Reply(_MEDIA_TYPES[".jpg"], jpeg_bytes(Image.fromarray(batch[0])))
 
     def _slide(self, name: str) -> Slide | None:
-        return self._opened(name, _changed(Path(self._outcomes[name].path)))
+        return self._opened(name, _modified_ns(Path(self._outcomes[name].path)))
 
     def _pages(self, home: str) -> dict[str, str]:
         return {c.slide: home + page_address(c.slide) for c in self._result.cases}
@@ -182,7 +192,9 @@ class Site:
         logged = (e for e in ReadersWork.read(self._folder).entries if e.kind != "file")
         entries = (e for e in logged if slide in (None, e.slide) or not e.slide)
         plain = [entry.model_dump() for entry in entries]
-        plain = plain if slide else [e | {"polygons": [[] for _ in e["polygons"]]} for e in plain]
+        if not slide:
+            for fields in plain:
+                fields["polygons"] = [[] for _ in fields["polygons"]]
         return Reply(JSON, json.dumps(plain).encode())
 
     def _reviews(self, slide: str) -> Reply:
@@ -194,10 +206,10 @@ class Site:
         folder = self._folder
         tables = ("predictions", "patients", "lesions", "cohort", "slides", "reviews")
         paths = [*map(folder.table, tables), folder.metrics, *folder.figures.glob("[!.]*")]
-        return {p.relative_to(folder.root).as_posix(): p for p in paths if p.suffix in _KINDS}
+        return {p.relative_to(folder.root).as_posix(): p for p in paths if p.suffix in _MEDIA_TYPES}
 
 
-def _changed(path: Path) -> int:
+def _modified_ns(path: Path) -> int:
     """When a file was last written, or 0 if it is not there."""
     return path.stat().st_mtime_ns if path.is_file() else 0
 
@@ -207,4 +219,4 @@ def _page(template: str, **values: Any) -> Reply:
 
 
 def _file(path: Path) -> Reply:
-    return Reply(_KINDS[path.suffix], path.read_bytes())
+    return Reply(_MEDIA_TYPES[path.suffix], path.read_bytes())

@@ -1,4 +1,4 @@
-"""Joining readers' entries to a folder, and bringing the files that show them up to date."""
+"""Adding readers' entries to a folder, and updating its GeoJSON files and reviews.csv."""
 
 import json
 import logging
@@ -19,8 +19,8 @@ from patchlight.addons.review.log import (
     Entry,
     ReadersWork,
     add_entries,
+    annotated_areas,
     is_other_file,
-    marked_areas,
     read_entries,
     uuid_of,
     write_reviews_table,
@@ -38,36 +38,45 @@ from patchlight.tiling.reader import Canvas
 
 log = logging.getLogger(__name__)
 
+QUPATH_READER = "QuPath"
+# Rounding moves an outline by up to half a pixel, which is no correction.
+SAME_WITHIN_PX = 1.0
+TANGLED = f"that crosses or retraces itself more than the limit of {MOST_CROSSINGS:,} times"
+
 
 def area_of(entry: Entry) -> shapely.Geometry:
-    """Raises `TangledError` past the limit of crossings."""
+    """Return an entry's polygons as one valid area. Too many crossings raise `TangledError`."""
     return valid_area(shapely.MultiPolygon([(outer, holes) for outer, *holes in entry.polygons]))
 
 
 def usable_area(entry: Entry) -> shapely.Geometry:
-    """A log of format version 1 may hold an outline that is past the limit. It has no area."""
+    """Like `area_of`, but a tangled outline, which format version 1 allowed, has no area."""
     with suppress(TangledError):
         return area_of(entry)
     return shapely.Polygon()
 
 
 def write_regions(path: Path, entries: list[Entry], task: Task, names: Mapping[str, str]) -> None:
-    """One slide's marks as QuPath's annotations.
+    """Write one slide's annotations as GeoJSON for QuPath.
 
-    Metadata goes through QuPath with each. `as_of` tells later which marks the editor had before
-    them, and `fingerprint` on which file they were drawn.
+    QuPath keeps each annotation's metadata. When the file comes back, `as_of` shows which
+    annotations its editor had seen, and `fingerprint` on which slide file they were drawn.
     """
-    as_of, features = str(max(entry.time for entry in entries)), []
-    for key, entry in marked_areas(entries).items():
+    as_of = str(max(entry.time for entry in entries))
+    features = []
+    for key, entry in annotated_areas(entries).items():
         metadata = {"reader": names[entry.reader], "as_of": as_of}
-        metadata |= {"fingerprint": entry.fingerprint} if entry.fingerprint else {}
-        metadata |= {"finding": entry.text} if entry.kind == "finding" else {}
+        if entry.fingerprint:
+            metadata["fingerprint"] = entry.fingerprint
+        if entry.kind == "finding":
+            metadata["finding"] = entry.text
         name = entry.of_class or ("Rejected" if entry.text == "rejected" else "")
         properties: dict[str, Any] = {"objectType": "annotation", "metadata": metadata}
         if name:
             colour = list(bytes.fromhex(region_colour(task, name).removeprefix("#")))
             properties["classification"] = {"name": name, "color": colour}
-        if (area := usable_area(entry)).area:
+        area = usable_area(entry)
+        if area.area:
             geometry = shapely.geometry.mapping(area)
             features.append(
                 {"type": "Feature", "id": key, "geometry": geometry, "properties": properties}
@@ -77,23 +86,18 @@ def write_regions(path: Path, entries: list[Entry], task: Task, names: Mapping[s
 
 
 def is_as_written(path: Path) -> bool:
-    """Whether a slide's file is missing or ours, and so holds nothing that the log lacks."""
+    """Whether a slide's GeoJSON is missing or unedited, and so holds nothing that the log lacks."""
     with suppress(ValueError, KeyError, TypeError):
         document = json.loads(path.read_bytes()) if path.exists() else None
         return document is None or document["patchlight"] == digest(document["features"])
     return False
 
 
-QUPATH_READER = "QuPath"
-# Rounding moves an outline by up to half a pixel, which is no correction.
-SAME_WITHIN_PX = 1.0
-
-
 def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> list[Entry]:
-    """The entries that make a slide's marks those of a QuPath or ASAP file."""
+    """Return the entries that make a slide's annotations match a QuPath or ASAP file."""
     canvas = result.canvas(slide)
     annotations = read_annotations(path, canvas)
-    regions, corner = annotations.regions, canvas.qupath_corner
+    regions = annotations.regions
     if any(
         is_other_file(r.metadata.get("fingerprint"), result.fingerprints[slide]) for r in regions
     ):
@@ -103,7 +107,8 @@ def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> lis
         )
     for note in unused_notes([annotations]):
         log.warning("%s: %s", path.name, note)
-    if untouched := sum(is_predicted(region.name) for region in regions):
+    untouched = sum(is_predicted(region.name) for region in regions)
+    if untouched:
         log.warning(
             "%s: not taken are %s with the model's class. To accept one, give it a class of your "
             "own.",
@@ -122,32 +127,35 @@ def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> lis
     try:
         return [
             Entry(id=str(uuid.uuid4()), kind="region", from_file=True, **about, **change)
-            for change in _changes(marked_areas(earlier), drawn, corner, reader)
+            for change in _changes(annotated_areas(earlier), drawn, canvas.qupath_corner, reader)
         ]
     except ValidationError as error:
         raise InputError(f"A name in {path.name}, or the reader's, is too long.") from error
 
 
 def _changes(
-    marked: dict[str, Entry], drawn: list[Region], corner: Iterable[int], reader: str
+    annotated: dict[str, Entry], drawn: list[Region], corner: Iterable[int], reader: str
 ) -> Iterator[dict[str, Any]]:
-    kept, origin = set(), tuple(corner)
+    """Yield an entry's fields for each region that was added, changed or deleted in the file."""
+    kept = set()
+    origin = tuple(corner)
     for region in drawn:
-        shape, name = shapely.transform(region.shape, lambda xy: xy - origin), region.name or ""
+        shape = shapely.transform(region.shape, lambda xy: xy - origin)
+        name = region.name or ""
         key = _key(region, reader)
         kept.add(key)
-        if key not in marked or not _is_same(marked[key], shape, name):
+        if key not in annotated or not _is_same(annotated[key], shape, name):
             yield {"key": key, "of_class": name, "polygons": polygons_of(shape)}
     times = (str(region.metadata.get("as_of")) for region in drawn)
     as_of = max((int(text) for text in times if text.isdecimal()), default=-1)
-    for key, entry in marked.items():
+    for key, entry in annotated.items():
         was_in_the_file = entry.time <= as_of or (entry.from_file and entry.reader == reader)
         if key not in kept and was_in_the_file:
             yield {"key": key}
 
 
 def _key(region: Region, reader: str) -> str:
-    """QuPath's own UUID. A file without any must give the same keys each time that it is read."""
+    """Return the region's UUID from QuPath or, without one, a UUID derived from its content."""
     try:
         return str(uuid.UUID(region.id))
     except ValueError:
@@ -160,9 +168,6 @@ def _is_same(entry: Entry, shape: shapely.Geometry, name: str) -> bool:
     return is_named_alike and moved <= SAME_WITHIN_PX * shape.length / 2
 
 
-TANGLED = f"that crosses or retraces itself more than the limit of {MOST_CROSSINGS:,} times"
-
-
 class Joined(NamedTuple):
     """The entries that were new, and how many regions were not taken, by their fault and slide."""
 
@@ -173,18 +178,22 @@ class Joined(NamedTuple):
 def join_entries(result: ShownResult, entries: Collection[Entry]) -> Joined:
     """Store the entries, and bring their slides' files up to date."""
     slides = {entry.slide for entry in entries} - {""}
-    if lacking := sorted(slides - result.fingerprints.keys()):
+    lacking = sorted(slides - result.fingerprints.keys())
+    if lacking:
         raise InputError(
             f"It is about slides that this folder lacks: {listing(lacking)}. Collect it into the "
             "folder from which its copy was made."
         )
-    canvas, sound, faults = cache(result.canvas), [], Counter[tuple[str, str]]()
+    canvas = cache(result.canvas)
+    valid = []
+    faults: Counter[tuple[str, str]] = Counter()
     for entry in entries:
-        if entry.polygons and (fault := _fault(entry, canvas(entry.slide))):
+        fault = _fault(entry, canvas(entry.slide)) if entry.polygons else ""
+        if fault:
             faults[fault, entry.slide] += 1
         else:
-            sound.append(_stamped(result, entry))
-    new = add_entries(result.folder, sound)
+            valid.append(_stamped(result, entry))
+    new = add_entries(result.folder, valid)
     if any(not entry.slide for entry in new):  # A reader's name is in every file of theirs.
         slides |= {entry.slide for entry in read_entries(result.folder)} - {""}
     update_files(result, slides)
@@ -194,7 +203,7 @@ def join_entries(result: ShownResult, entries: Collection[Entry]) -> Joined:
 def update_files(result: ShownResult, slides: Collection[str]) -> None:
     """Write these slides' regions and the table. What QuPath has saved over a file is kept."""
     folder = result.folder
-    add_entries(folder, _ties(result))
+    add_entries(folder, _fingerprint_entries(result))
     writable = {slide for slide in slides if _keep_edits(result, slide)}
     for work in until_settled(lambda: ReadersWork.read(folder)):
         areas = defaultdict(list)
@@ -208,24 +217,26 @@ def update_files(result: ShownResult, slides: Collection[str]) -> None:
 
 
 def _stamped(result: ShownResult, entry: Entry) -> Entry:
-    """With the slide's label, and with what a page of format version 1 did not record."""
+    """Add the slide's label to an entry, and what a page of format version 1 did not record."""
     if not entry.slide:
         return entry
     prediction = result.predictions.get(entry.slide)
-    call = result.calls.get(entry.slide, "") if entry.model_id == result.info.model_id else ""
+    shown = result.calls.get(entry.slide, "") if entry.model_id == result.info.model_id else ""
     return entry.model_copy(
         update={
-            "label": prediction and prediction.label,
-            "call": entry.call or call,
+            "label": prediction.label if prediction else None,
+            "call": entry.call or shown,
             "fingerprint": entry.fingerprint or result.fingerprints[entry.slide],
         }
     )
 
 
-def _ties(result: ShownResult) -> Iterator[Entry]:
-    """Entries that tie those in a log of format version 1 to the files that their slides have."""
-    untied = {e.slide: e.time for e in read_entries(result.folder) if not e.fingerprint}
-    for slide, entered in untied.items():
+def _fingerprint_entries(result: ShownResult) -> Iterator[Entry]:
+    """Yield entries that tie a log of format version 1 to its slides' current files."""
+    without_fingerprint = {
+        e.slide: e.time for e in read_entries(result.folder) if not e.fingerprint
+    }
+    for slide, entered in without_fingerprint.items():
         if fingerprint := result.fingerprints.get(slide):
             yield Entry(
                 id=uuid_of("file", slide),
@@ -238,7 +249,7 @@ def _ties(result: ShownResult) -> Iterator[Entry]:
 
 
 def _fault(entry: Entry, canvas: Canvas) -> str:
-    """Why an outline is no region, if so."""
+    """Return why an outline cannot be a region, or "" if it can."""
     try:
         area = area_of(entry)
     except TangledError:
@@ -249,21 +260,19 @@ def _fault(entry: Entry, canvas: Canvas) -> str:
         return ""
     x, y, width, height = canvas.bounds
     left, top = x - canvas.qupath_corner[0], y - canvas.qupath_corner[1]
-    return (
-        ""
-        if area.intersects(shapely.box(left, top, left + width, top + height))
-        else "off the slide"
-    )
+    slide_box = shapely.box(left, top, left + width, top + height)
+    return "" if area.intersects(slide_box) else "off the slide"
 
 
 def _keep_edits(result: ShownResult, slide: str) -> bool:
-    """Take in what was saved over a slide's file. Gives whether it can now be written."""
-    if is_as_written(path := result.folder.review(slide)):
+    """Log edits that were saved over a slide's GeoJSON, and return whether it can be written."""
+    path = result.folder.review(slide)
+    if is_as_written(path):
         return True
     try:
         edits = corrections(result, slide, path, QUPATH_READER)
     except InputError as error:
-        log.warning("%s is left as it is, and lacks the newest marks. %s", path, error)
+        log.warning("%s is left as it is, and lacks the newest annotations. %s", path, error)
         return False
     add_entries(result.folder, (_stamped(result, entry) for entry in edits))
     return True

@@ -24,7 +24,8 @@ def lopsided(tumour=True):
 def exported(trained, tmp_path_factory):
     """The prediction of slides of several formats, with its records and DICOM objects."""
     folder = tmp_path_factory.mktemp("routine")
-    slides, label = folder / "slides", np.full((300, 300, 3), LANDMARK, np.uint8)
+    slides = folder / "slides"
+    label = np.full((300, 300, 3), LANDMARK, np.uint8)
     write_series(slides / "turned", lopsided())
     write_svs(slides / "aperio.svs", lopsided(), f"|MPP = 0.5|Filename = {MARKER}", label=label)
     write_svs(slides / f"{AWKWARD}.svs", lopsided(tumour=False))

@@ -117,8 +117,10 @@ def results(out, slide):
 
 def planes(image):
     """(maps, rows, columns, ...) from the tiles of an image that has them all."""
-    rows, columns = image.TotalPixelMatrixRows, image.TotalPixelMatrixColumns
-    down, across = -(-rows // image.Rows), -(-columns // image.Columns)
+    rows = image.TotalPixelMatrixRows
+    columns = image.TotalPixelMatrixColumns
+    down = -(-rows // image.Rows)
+    across = -(-columns // image.Columns)
     colours = (3,) * (image.SamplesPerPixel == 3)
     tiles = image.pixel_array.reshape(-1, down, across, image.Rows, image.Columns, *colours)
     joined = tiles.swapaxes(2, 3).reshape(-1, down * image.Rows, across * image.Columns, *colours)

@@ -16,7 +16,8 @@ def test_orthanc_stores_every_object_and_gives_it_back_under_the_slides_study(
     require(PROGRAM and PLUGIN.exists(), "orthanc and orthanc-dicomweb are not installed")
     require(shutil.which("storescu"), "dcmtk is not installed")
     require(subprocess.call([*ON_LOOPBACK, "true"]) == 0, "no network namespace can be made")
-    web, dimse = tmp_path / "web", tmp_path / "dimse"
+    web = tmp_path / "web"
+    dimse = tmp_path / "dimse"
     studies = {
         web / "turned": (exported.parent / "slides" / "turned", exported / "dicom" / "turned"),
         web / "leica": (exported / "dicom" / "leica",),

@@ -43,7 +43,8 @@ def test_a_slide_with_no_prediction_is_not_counted_as_done(exported_copy):
 
 
 def test_a_folder_that_is_renamed_midway_stops_the_export(exported_copy, tmp_path):
-    before, renamed = objects(exported_copy), tmp_path / "renamed"
+    before = objects(exported_copy)
+    renamed = tmp_path / "renamed"
     with pytest.raises(StoppedError, match="was moved"):
         patchlight.export(
             exported_copy, to=["dicom", "json"], progress=lambda *_: exported_copy.rename(renamed)
@@ -70,7 +71,8 @@ def test_an_overview_never_replaces_a_sharper_picture(large_result, tmp_path):
 
 def test_a_users_file_among_the_patches_outlasts_an_export(trained_copy):
     patchlight.export(trained_copy, to="patches", slides="s01", top=3)
-    (home := trained_copy / "patches" / "s01").joinpath("notes.txt").write_text("mine")
+    home = trained_copy / "patches" / "s01"
+    home.joinpath("notes.txt").write_text("mine")
     patchlight.export(trained_copy, to="patches", slides="s01", top=1)
     assert sorted(path.suffix for path in home.iterdir()) == [".png", ".png", ".txt"]
 
@@ -95,7 +97,7 @@ def test_a_killed_export_leaves_nothing_to_be_sent_and_the_next_clears_up(export
 def test_objects_with_a_bare_patient_id_are_made_again_with_new_uids(exported_copy, monkeypatch):
     with monkeypatch.context() as earlier_release:
         for module in ("source", "export"):
-            earlier_release.setattr(f"patchlight.dicom.{module}.made_up_patient", str)
+            earlier_release.setattr(f"patchlight.addons.dicom.{module}.made_up_patient", str)
         patchlight.export(exported_copy, to="dicom", slides="aperio")
     old = results(exported_copy, "aperio")["report"]
     assert old.PatientID == "aperio"

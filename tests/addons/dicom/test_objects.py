@@ -29,7 +29,8 @@ from tests.cohorts import by_slide, read_csv, snapshot, train, write_bags, write
 from tests.slides import MARKER, mean_error, scene, write_svs
 from tests.store.test_stored_studies import STORED, unpacked
 
-PATCH_PX, LESION = 64, (576, 128, 832, 320)
+PATCH_PX = 64
+LESION = (576, 128, 832, 320)
 
 
 def image_of(out, slide):
@@ -53,7 +54,8 @@ def predict(model, slides, out, **settings):
 
 @pytest.mark.parametrize("slide", ["turned", "aperio", "leica"])
 def test_the_hot_region_and_its_outline_lie_on_the_lesions_pixels(exported, slide):
-    image, made = image_of(exported, slide), results(exported, slide)
+    image = image_of(exported, slide)
+    made = results(exported, slide)
     dark = np.argwhere(planes(image)[0][..., 0] < 170)[:, ::-1]
     lesion = np.quantile(dark, (0.002, 0.998), axis=0).ravel()
     np.testing.assert_allclose(lesion, LESION, atol=4)
@@ -67,7 +69,8 @@ def test_the_hot_region_and_its_outline_lie_on_the_lesions_pixels(exported, slid
 
 
 def test_the_map_and_the_measurements_are_the_stored_ones(exported):
-    made, scores = results(exported, "turned"), patchlight.read_scores(exported, "turned")
+    made = results(exported, "turned")
+    scores = patchlight.read_scores(exported, "turned")
     x, y = ((scores[axis] + PATCH_PX // 2) // 8 for axis in "xy")
     inside = (x > 8) & (x < 115) & (y > 8) & (y < 65)  # Glass is left at 0.
     found = planes(made["heatmap-1"])[0][y[inside], x[inside]] / 255
@@ -82,7 +85,8 @@ def test_the_map_and_the_measurements_are_the_stored_ones(exported):
 
 def test_results_join_the_slides_study_and_name_the_model_and_their_purpose(exported):
     record = json.loads((exported / "results" / "turned.json").read_text())
-    image, made = image_of(exported, "turned"), results(exported, "turned")
+    image = image_of(exported, "turned")
+    made = results(exported, "turned")
     assert [o.Modality for o in made.values()] == ["ANN", "SEG", "SR"]
     assert not (exported / "dicom" / "turned" / "slide").exists()
     for name, result in made.items():
@@ -201,7 +205,8 @@ def test_another_model_clears_the_old_results_and_its_own_join_the_same_study(
 )
 def test_each_task_has_a_report_and_signed_maps(task_folders, task, number, maps):
     out = task_folders[task]
-    made, record = results(out, "s100"), json.loads((out / "results" / "s100.json").read_text())
+    made = results(out, "s100")
+    record = json.loads((out / "results" / "s100.json").read_text())
     words = dict(said(made.pop("report")))
     assert (words["Call"], len(made)) == (record["prediction"], maps)
     assert isinstance(words[number], float)
@@ -228,8 +233,8 @@ def test_an_earlier_releases_folder_gets_records_and_asks_for_its_slides(release
     path = out / "outcomes" / "s21.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"path": str(slide), "inputs": None}))
     assert not patchlight.export(out, to="dicom", slides="s21").failed
-    call = by_slide(out / "predictions.csv")["s21"]["prediction"]
-    assert dict(said(results(out, "s21")["report"]))["Call"] == call
+    prediction = by_slide(out / "predictions.csv")["s21"]["prediction"]
+    assert dict(said(results(out, "s21")["report"]))["Call"] == prediction
     assert planes(results(out, "s21")["heatmap-1"]).std() > 0
 
 

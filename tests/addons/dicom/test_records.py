@@ -29,7 +29,8 @@ def test_the_published_schema_is_up_to_date_and_refuses_what_is_wrong(exported):
 
 
 def test_a_record_says_what_the_tables_say(exported):
-    record, row = records(exported)["aperio"], by_slide(exported / "predictions.csv")["aperio"]
+    record = records(exported)["aperio"]
+    row = by_slide(exported / "predictions.csv")["aperio"]
     assert record["prediction"] == row["prediction"] == "tumor"
     assert record["probabilities"] == {
         name: pytest.approx(float(row[f"p_{name}"])) for name in ("normal", "tumor")
@@ -57,7 +58,8 @@ def test_a_slide_that_failed_has_a_record_that_says_so(exported):
 
 
 def test_each_caution_is_in_the_records_that_it_concerns(trained, cohort, new_cohort, tmp_path):
-    inbox, out = shutil.copytree(new_cohort / "slides", tmp_path / "inbox"), tmp_path / "out"
+    inbox = shutil.copytree(new_cohort / "slides", tmp_path / "inbox")
+    out = tmp_path / "out"
     shutil.copy(cohort / "slides" / "s01.tiff", inbox)
     printed = patchlight.predict(trained, inbox, out=out, workers=1).metrics["cautions"]
     patchlight.export(out, to="json")
@@ -73,7 +75,8 @@ def test_each_caution_is_in_the_records_that_it_concerns(trained, cohort, new_co
 def test_a_changed_slides_record_is_removed_until_it_is_exported_again(
     trained, new_cohort, tmp_path
 ):
-    inbox, out = shutil.copytree(new_cohort / "slides", tmp_path / "inbox"), tmp_path / "out"
+    inbox = shutil.copytree(new_cohort / "slides", tmp_path / "inbox")
+    out = tmp_path / "out"
     patchlight.predict(trained, inbox, out=out, workers=1)
     patchlight.export(out, to="json")
     shutil.copy(inbox / "s21.tiff", inbox / "s20.tiff")

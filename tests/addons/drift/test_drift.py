@@ -25,9 +25,12 @@ def set_week(monkeypatch, week):
 
 def stream(info, change=lambda week, scanner: {}, seed=0, weeks=8, each=20, scanners="A"):
     """The drift of a simulated folder. `change` gives factors on a week's and scanner's values."""
-    rng, predictions, outcomes = np.random.default_rng(seed), {}, []
+    rng = np.random.default_rng(seed)
+    predictions = {}
+    outcomes = []
     for week, scanner, index in np.ndindex(weeks, len(scanners), each):
-        name, by = f"{week}-{scanner}-{index}", change(week, scanners[scanner])
+        name = f"{week}-{scanner}-{index}"
+        by = change(week, scanners[scanner])
         status = "failed" if rng.random() < 0.02 * by.get("failed", 1) else "done"
         outcomes.append(
             Outcome(
@@ -40,8 +43,8 @@ def stream(info, change=lambda week, scanner: {}, seed=0, weeks=8, each=20, scan
                 blurred_share=rng.binomial(48, 0.01 * by.get("blur", 1)) / 48,
             )
         )
-        call = "tumor" if rng.random() < 0.2 * by.get("calls", 1) else "normal"
-        bag = BagPrediction(logits=(0, 0), prediction=call)
+        predicted = "tumor" if rng.random() < 0.2 * by.get("positives", 1) else "normal"
+        bag = BagPrediction(logits=(0, 0), prediction=predicted)
         if status == "done":
             predictions[name] = SlidePrediction(
                 **{"slide": name, "patient": name, "model_id": "", "of_slide": bag},
@@ -70,7 +73,7 @@ def info(trained):
         ({"stain": 0.8}, "stain_density", "down"),
         ({"novelty": 1.6}, "novelty", "up"),
         ({"blur": 20}, "blurred_share", "up"),
-        ({"calls": 3.5}, "called_tumor", "up"),
+        ({"positives": 3.5}, "called_tumor", "up"),
         ({"failed": 20}, "failed", "up"),
     ],
 )
@@ -107,7 +110,7 @@ def test_a_change_of_one_scanner_names_it(info):
     assert "the stain is darker than before (scanner: B)." in drift.cautions()[0].text
 
 
-def test_a_calibrated_model_is_not_held_against_the_calls_of_its_parent(info):
+def test_a_calibrated_model_is_not_held_against_the_predictions_of_its_parent(info):
     assert {"called_tumor", "stain_hue"} <= stream(info, weeks=1).training.values.keys()
     calibrated = info.model_copy(update={"model_id": "another"})
     assert stream(calibrated, weeks=1).training.values.keys() == {
@@ -118,7 +121,8 @@ def test_a_calibrated_model_is_not_held_against_the_calls_of_its_parent(info):
 
 
 def test_a_paler_stain_from_week_5_is_a_caution_everywhere(trained, tmp_path, monkeypatch, caplog):
-    inbox, out = tmp_path / "inbox", tmp_path / "out"
+    inbox = tmp_path / "inbox"
+    out = tmp_path / "out"
     for week, index in np.ndindex(8, 3):
         pixels = scene(320, 320, seed=10 * week + index).astype(float)
         pixels = GLASS * (pixels / GLASS) ** (0.7 if week >= 4 else 1)
@@ -135,7 +139,8 @@ def test_a_paler_stain_from_week_5_is_a_caution_everywhere(trained, tmp_path, mo
 
     (caution,) = (text for text in result.metrics["cautions"] if "is paler than" in text)
     assert caution.startswith(f"Drift: from the week of {FIFTH_WEEK} on, the stain is paler")
-    metrics, report = (json.loads((out / "metrics.json").read_text()), out / "report.html")
+    metrics = json.loads((out / "metrics.json").read_text())
+    report = out / "report.html"
     assert caution in caplog.text
     assert caution in metrics["cautions"]
     assert caution in report.read_text()
@@ -152,7 +157,8 @@ def test_a_paler_stain_from_week_5_is_a_caution_everywhere(trained, tmp_path, mo
 
 
 def test_a_slide_keeps_its_date_until_it_changes(trained, new_cohort, tmp_path, monkeypatch):
-    inbox, out = shutil.copytree(new_cohort / "slides", tmp_path / "inbox"), tmp_path / "out"
+    inbox = shutil.copytree(new_cohort / "slides", tmp_path / "inbox")
+    out = tmp_path / "out"
 
     def days(week, **settings):
         set_week(monkeypatch, week)
@@ -166,12 +172,13 @@ def test_a_slide_keeps_its_date_until_it_changes(trained, new_cohort, tmp_path, 
     assert before.items() <= snapshot(out).items()
     (out / "heatmaps" / "s20.png").unlink()
     write_svs(inbox / "s22.svs", scene(tumour=True, seed=99))
-    (table := tmp_path / "patients.csv").write_text("slide,patient\ns21,p\ns22,p\n")
+    table = tmp_path / "patients.csv"
+    table.write_text("slide,patient\ns21,p\ns22,p\n")
     assert days(2, labels=table, overwrite=True) == ["01-07", "01-07", "01-21", "01-07"]
     assert by_slide(out / "slides.csv")["s22"]["scanner"] == "aperio"
 
 
-def test_real_scanners_are_told_apart(data):
+def test_real_scanners_are_distinguished(data):
     names = ("CMU-1-Small-Region.svs", "test3-TRITC 2 (560).ndpi", "../tiles")
     scanners = [scanner_of(data / "slides" / name) for name in names]
     assert scanners == ["aperio CPAPERIOCS", "Hamamatsu C9600-12 950291", ""]

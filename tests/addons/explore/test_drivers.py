@@ -123,7 +123,8 @@ def test_a_model_of_slide_vectors_is_explored_by_those(
     patchlight.extract(
         cohort / "slides", out=tmp_path / "extracted", slide_encoder="whole_slides:largest", **tiny
     )
-    vectors, labels = tmp_path / "extracted" / "vectors", cohort / "labels.csv"
+    vectors = tmp_path / "extracted" / "vectors"
+    labels = cohort / "labels.csv"
     predictions = patchlight.train(
         vectors, labels=labels, out=tmp_path / out, epochs=2, workers=1
     ).predictions

@@ -43,9 +43,11 @@ def type_of(kind, truth, folder):
 
 @pytest.mark.parametrize("step", ["drawing the page", "moving the files"])
 def test_a_stopped_run_leaves_the_earlier_runs_files(planted, tmp_path, monkeypatch, step):
-    folder, out = planted[0], shutil.copytree(planted[0] / "out", tmp_path / "out")
+    folder = planted[0]
+    out = shutil.copytree(planted[0] / "out", tmp_path / "out")
     patchlight.similar(folder / "bags", slide=planted[1].index[0], out=out)
-    before, replace = snapshot(out), Path.replace
+    before = snapshot(out)
+    replace = Path.replace
 
     def stop(*_, **__):
         raise KeyboardInterrupt
@@ -90,12 +92,12 @@ def test_the_types_are_the_planted_kinds_with_each_slides_shares(planted):
     assert len(found["slides"]) == len(truth)
 
 
-def test_only_a_type_of_one_site_or_a_few_slides_is_marked_so(planted):
+def test_only_a_type_of_one_site_or_a_few_slides_gets_a_note(planted):
     folder, truth, found = planted
-    marks = {kind: found["types"][type_of(kind, truth, folder) - 1]["marks"] for kind in truth}
-    assert marks["stroma"] == marks["fat"] == []
-    assert "100% of it is from slides whose 'site' is C." in marks["fold"]
-    assert marks["ink"][0].startswith("100% of it is in 2 slides: s0")
+    notes = {kind: found["types"][type_of(kind, truth, folder) - 1]["marks"] for kind in truth}
+    assert notes["stroma"] == notes["fat"] == []
+    assert "100% of it is from slides whose 'site' is C." in notes["fold"]
+    assert notes["ink"][0].startswith("100% of it is in 2 slides: s0")
 
 
 def test_a_gallery_has_patches_of_its_type_from_different_patients(planted):
@@ -109,19 +111,20 @@ def test_a_gallery_has_patches_of_its_type_from_different_patients(planted):
             assert file.attrs["kinds"][row] == list(truth).index("tumour")
 
 
-def test_a_site_is_told_and_a_shuffled_column_is_not(planted):
-    told = planted[2]["predictable"]
-    assert list(told) == ["site", "label", "shuffled", "age", "patient"]
-    assert told["site"]["balanced_accuracy"] > 0.9
-    assert told["site"]["chance"] == pytest.approx(1 / 3)
-    assert "The features tell 'site' well" in told["site"]["sentence"]
-    assert "do not tell 'shuffled'" in told["shuffled"]["sentence"]
-    assert "among 4 quartiles" in told["age"]["sentence"]
-    assert told["patient"]["balanced_accuracy"] is None
+def test_a_site_is_predicted_and_a_shuffled_column_is_not(planted):
+    predicted = planted[2]["predictable"]
+    assert list(predicted) == ["site", "label", "shuffled", "age", "patient"]
+    assert predicted["site"]["balanced_accuracy"] > 0.9
+    assert predicted["site"]["chance"] == pytest.approx(1 / 3)
+    assert "The features predict 'site' well" in predicted["site"]["sentence"]
+    assert "do not predict 'shuffled'" in predicted["shuffled"]["sentence"]
+    assert "among 4 quartiles" in predicted["age"]["sentence"]
+    assert predicted["patient"]["balanced_accuracy"] is None
 
 
 def test_a_patients_other_slides_do_not_give_a_column_away(tmp_path):
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     (tmp_path / "bags").mkdir()
     for patient in range(40):
         own = rng.normal(size=64)
@@ -129,11 +132,11 @@ def test_a_patients_other_slides_do_not_give_a_column_away(tmp_path):
             np.save(tmp_path / "bags" / f"{slide}.npy", own + rng.normal(0, 0.5, (4, 64)))
             rows.append({"slide": slide, "patient": patient, "coin": patient % 2})
     table = pd.DataFrame(rows)
-    whole = explore(tmp_path, labels=table, by="coin").metrics
-    assert whole["predictable"]["coin"]["balanced_accuracy"] < 0.7
+    by_table = explore(tmp_path, labels=table, by="coin").metrics
+    assert by_table["predictable"]["coin"]["balanced_accuracy"] < 0.7
     unnamed = {"labels": table.drop(columns="patient"), "by": "coin"}
     by_name = explore(tmp_path, **unnamed, patient_pattern=r"(\d+)").metrics
-    assert by_name["predictable"] == whole["predictable"]
+    assert by_name["predictable"] == by_table["predictable"]
     split = explore(tmp_path, **unnamed, patient_column="none").metrics
     assert split["predictable"]["coin"]["balanced_accuracy"] > 0.9
     assert not any("not known" in text for text in by_name["cautions"] + split["cautions"])
@@ -250,7 +253,8 @@ def test_a_damaged_slide_fails_alone(planted, tmp_path, capsys):
 
 
 def test_a_users_file_and_a_later_releases_are_never_replaced(planted):
-    (out := planted[0] / "mine").mkdir()
+    out = planted[0] / "mine"
+    out.mkdir()
     (out / "clusters.csv").write_text("slide,my cluster\n")
     with pytest.raises(InputError, match=r"clusters\.csv is not as patchlight wrote it"):
         explore(planted[0], "mine")
@@ -268,9 +272,11 @@ def test_columns_need_a_table(planted):
 def test_memory_does_not_follow_the_patches(tmp_path, monkeypatch):
     monkeypatch.setattr("patchlight.addons.explore.survey.MOST_SAMPLED_PATCHES", 2000)
     monkeypatch.setattr("patchlight.addons.explore.collection.VALUES_PER_READ", 20_000)
-    peaks, rng = [], np.random.default_rng(0)
+    peaks = []
+    rng = np.random.default_rng(0)
     for patches in (100, 500, 5000):  # The first run pays for imports.
-        (folder := tmp_path / str(patches) / "bags").mkdir(parents=True)
+        folder = tmp_path / str(patches) / "bags"
+        folder.mkdir(parents=True)
         for index in range(20):
             np.save(folder / f"{index}.npy", rng.random((patches, 128), np.float32))
         if patches > 100:

@@ -13,7 +13,8 @@ from tests.cohorts import planted_bags, read_csv
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    planted_bags(folder := tmp_path_factory.mktemp("planted"))
+    folder = tmp_path_factory.mktemp("planted")
+    planted_bags(folder)
     # One patch of s00 recurs in the same patient's s01, and a little changed in s33.
     with h5py.File(folder / "bags" / "s00.h5") as file:
         patch = file["features"][10]

@@ -75,7 +75,8 @@ def test_a_slide_keeps_its_pseudonym_and_a_review_finds_it(trained_copy, tmp_pat
 def test_a_key_of_format_version_1_goes_on_for_blind_copies_alone(trained_copy):
     model_id = json.loads((trained_copy / "metrics.json").read_text())["model_id"]
     old = {"format_version": 1, "copy_id": "abc", "model_id": model_id, "slides": {"Case 1": "s03"}}
-    (path := trained_copy / "share-keys" / "abc.json").parent.mkdir()
+    path = trained_copy / "share-keys" / "abc.json"
+    path.parent.mkdir()
     path.write_text(json.dumps(old))
     share(trained_copy, slides="s00")
     share(trained_copy, slides=["s01", "s03"], blind=True)

@@ -97,7 +97,7 @@ def test_other_files_are_never_replaced_and_a_damaged_slide_is_left_out(
     assert (trained_copy / "share" / "review.json").exists()
 
 
-def test_moved_slides_are_told_from_other_files_of_their_name(
+def test_moved_slides_are_distinguished_from_other_files_of_their_name(
     trained_copy, cohort, tmp_path, caplog
 ):
     for name in "abc":
@@ -109,7 +109,7 @@ def test_moved_slides_are_told_from_other_files_of_their_name(
     assert "Only an overview" not in caplog.text
 
 
-def test_a_blind_copys_sizes_and_sharp_areas_tell_nothing_of_the_call(
+def test_a_blind_copys_sizes_and_sharp_areas_do_not_reveal_the_prediction(
     trained_copy, large_result, tmp_path
 ):
     share(trained_copy, tmp_path / "copy", blind=True)

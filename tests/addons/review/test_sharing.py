@@ -89,10 +89,8 @@ def test_the_viewer_serves_nothing_but_its_pages(get, path):
 def test_slides_that_moved_are_found_again_and_changed_ones_are_not_shown(
     predicted, new_cohort, tmp_path
 ):
-    out, moved = (
-        shutil.copytree(predicted, tmp_path / "out"),
-        shutil.copytree(new_cohort / "slides", tmp_path / "moved"),
-    )
+    out = shutil.copytree(predicted, tmp_path / "out")
+    moved = shutil.copytree(new_cohort / "slides", tmp_path / "moved")
     shutil.copy(moved / "s20.tiff", moved / "s21.tiff")
     result = patchlight.export(out, to=["patches"], slide_folder=moved)
     assert (result.counts["done"], list(result.failed)) == (3, ["s21"])

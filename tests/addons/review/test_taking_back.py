@@ -37,7 +37,8 @@ def batch(*entries, **fields):
 
 
 def returned(folder, *entries):
-    (path := folder.parent / f"{uuid.uuid4()}.json").write_bytes(batch(*entries))
+    path = folder.parent / f"{uuid.uuid4()}.json"
+    path.write_bytes(batch(*entries))
     return patchlight.collect(folder, path)
 
 
@@ -49,14 +50,15 @@ def post(url, body, **headers):
         return error.code
 
 
-def marks(folder):
+def annotations(folder):
     regions = read_annotations(folder / "reviews" / "s01.geojson", None).regions
     return sorted((region.shape.bounds[0], region.name) for region in regions)
 
 
 def test_only_the_viewers_own_pages_can_write(trained_copy):
     with patchlight.view(trained_copy) as viewer:
-        url, body = viewer.url + "entries", batch(region(0))
+        url = viewer.url + "entries"
+        body = batch(region(0))
         assert post(url.replace(url.split("/")[3], "guess"), body) == 403
         assert post(url, body, Origin="http://elsewhere.invalid") == 403
         assert post(url, body, **{"Content-Type": "text/plain"}) == 403
@@ -72,21 +74,22 @@ def test_two_servers_and_many_readers_at_once_lose_nothing(trained_copy):
         bodies = [batch(region(10 * i, reader=f"R{i % 4}")) for i in range(16)]
         with ThreadPoolExecutor(8) as pool:
             assert set(pool.map(post, urls, bodies)) == {200}
-    assert len(marks(trained_copy)) == 16
+    assert len(annotations(trained_copy)) == 16
     assert [row["regions"] for row in read_csv(trained_copy / "reviews.csv")] == ["4"] * 4
 
 
 def test_an_older_file_that_comes_later_undoes_nothing(trained_copy):
-    first = [drawn := region(0), entry("diagnosis", text="normal")]
+    drawn = region(0)
+    first = [drawn, entry("diagnosis", text="normal")]
     later = [entry("region", 5, key=drawn["key"]), region(60), entry("diagnosis", 5, text="tumor")]
     returned(trained_copy, *first, *later)
     returned(trained_copy, *first)
-    assert marks(trained_copy) == [(60, "tumor")]
+    assert annotations(trained_copy) == [(60, "tumor")]
     assert read_csv(trained_copy / "reviews.csv")[0]["diagnosis"] == "tumor"
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_qupath_corrects_removes_and_adds_but_spares_newer_marks(trained_copy, tmp_path, in_place):
+def test_qupath_edits_spare_newer_annotations(trained_copy, tmp_path, in_place):
     returned(trained_copy, region(0), region(100, time=2), region(200, time=3))
     kept, changed, _ = json.loads((trained_copy / "reviews/s01.geojson").read_text())["features"]
     changed["properties"]["classification"]["name"] = "normal"
@@ -97,18 +100,23 @@ def test_qupath_corrects_removes_and_adds_but_spares_newer_marks(trained_copy, t
         returned(trained_copy, entry("comment", text="Saved while QuPath's file lay there."))
     for _ in range(2):
         assert not patchlight.collect(trained_copy, folder, reader="B").failed
-    assert marks(trained_copy) == [(0, "tumor"), (100, "normal"), (300, "tumor"), (400, "tumor")]
+    assert annotations(trained_copy) == [
+        (0, "tumor"),
+        (100, "normal"),
+        (300, "tumor"),
+        (400, "tumor"),
+    ]
     assert [row["regions"] for row in read_csv(trained_copy / "reviews.csv")] == ["2", "2"]
 
 
-def test_the_models_own_lesions_are_no_marks_until_they_get_a_class(trained_copy, tmp_path, caplog):
+def test_predicted_lesions_become_annotations_only_with_a_class(trained_copy, tmp_path, caplog):
     features = json.loads((trained_copy / "heatmaps" / "s01.geojson").read_text())["features"]
     patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", *features))
     assert "1 lesion with the model's class" in caplog.text
     assert not (trained_copy / "reviews").exists()
     features[-1]["properties"]["classification"]["name"] = "Tumor"
     patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", *features))
-    assert [name for _, name in marks(trained_copy)] == ["Tumor"]
+    assert [name for _, name in annotations(trained_copy)] == ["Tumor"]
 
 
 def test_a_bad_file_is_named_and_the_rest_are_taken(trained_copy, tmp_path):
@@ -130,7 +138,7 @@ def test_a_bad_file_is_named_and_the_rest_are_taken(trained_copy, tmp_path):
     assert result.metrics["readers"]["A"]["agrees"]["yes"] == 1
 
 
-def test_a_label_changed_with_the_call_in_sight_is_a_caution(trained_copy, cohort, tmp_path):
+def test_a_label_changed_after_seeing_the_prediction_is_a_caution(trained_copy, cohort, tmp_path):
     blind = entry("diagnosis", slide="s03", text="normal", had_seen_call=False)
     returned(trained_copy, entry("diagnosis", text="normal"), blind)
     rows = [
@@ -151,13 +159,14 @@ def test_regions_with_no_area_off_the_slide_or_past_the_limit_are_named_and_the_
     trained_copy, tmp_path, caplog
 ):
     scribble = np.random.default_rng(0).integers(0, 500, (100_000, 2)).tolist()
-    line, bow = [[0, 0], [50, 50], [100, 100]], [[0, 0], [100, 100], [100, 0], [0, 100]]
+    line = [[0, 0], [50, 50], [100, 100]]
+    bow = [[0, 0], [100, 100], [100, 0], [0, 100]]
     drawn = [region(0, polygons=[[ring]]) for ring in (scribble, line, bow, bow * 25_000)]
     (why,) = returned(trained_copy, *drawn, region(5000)).failed.values()
     assert "the limit of 1,000 times" in why
     assert "1 region with no area" in caplog.text
     assert "1 region off the slide" in caplog.text
-    assert marks(trained_copy) == [(0, "tumor")]
+    assert annotations(trained_copy) == [(0, "tumor")]
     assert read_csv(trained_copy / "reviews.csv")[0]["regions"] == "1"
     outline = square(0, 0, 1) | {"geometry": {"type": "Polygon", "coordinates": [scribble]}}
     result = patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", outline))
@@ -171,7 +180,7 @@ def test_disagreeing_with_ones_own_blind_diagnosis_is_a_change(trained_copy):
     assert read_csv(trained_copy / "reviews.csv")[0]["changed_after_call"] == "True"
 
 
-def test_only_the_first_diagnosis_before_any_call_is_blind(trained_copy):
+def test_only_the_first_diagnosis_before_any_prediction_is_blind(trained_copy):
     blind = {"had_seen_call": False}
     twice = [
         entry("diagnosis", k, text=text, **blind) for k, text in enumerate(["normal", "tumor"])
@@ -198,7 +207,8 @@ def test_a_log_of_format_version_1_is_tied_to_the_files_that_it_finds(trained_co
     (trained_copy / "review-log").mkdir()
     (trained_copy / "review-log" / "old.json").write_bytes(batch(region(0)))
     assert patchlight.collect(trained_copy).metrics["cautions"] == []
-    outcome = json.loads((path := trained_copy / "outcomes" / "s01.json").read_text())
+    path = trained_copy / "outcomes" / "s01.json"
+    outcome = json.loads(path.read_text())
     outcome["inputs"]["fingerprint"] = "another file's"
     path.write_text(json.dumps(outcome))
     assert "s01 by A" in patchlight.collect(trained_copy).metrics["cautions"][0]

@@ -3,16 +3,16 @@ import { byId, element } from "../../../heatmaps/scripts/dom.js";
 import { cohort, rowOf } from "./cohort.js";
 import { openSlide } from "./slide_dialog.js";
 import { drawMap } from "./slide_map.js";
-import { BARE, paintSlide } from "./typed_slide.js";
+import { drawSlide, NO_OVERLAY } from "./typed_slide.js";
 
 drawMap();
 
 for (const button of document.querySelectorAll("button[data-slide]")) {
   const row = rowOf.get(button.dataset.slide);
-  const shown = Number(button.dataset.type) || BARE;
+  const shown = Number(button.dataset.type) || NO_OVERLAY;
   button.onclick = () => openSlide(row, shown, button.dataset.box);
   const canvas = button.querySelector("canvas");
-  if (canvas) paintSlide(canvas, cohort.slides[row], shown);
+  if (canvas) drawSlide(canvas, cohort.slides[row], shown);
 }
 
 for (const name of rowOf.keys()) byId("slide-names").append(element("option", { value: name }));

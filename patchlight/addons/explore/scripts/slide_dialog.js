@@ -1,15 +1,15 @@
 // One slide, enlarged, with what the table says of it and its share of each type.
 import { byId } from "../../../heatmaps/scripts/dom.js";
 import { cohort, keyButton, press } from "./cohort.js";
-import { ALL_TYPES, BARE, paintSlide } from "./typed_slide.js";
+import { ALL_TYPES, drawSlide, NO_OVERLAY } from "./typed_slide.js";
 
 const MOST_FACTS = 12;
 
 function facts(slide, row) {
   const cells = cohort.columns.slice(0, -1).filter((column) => column.of[row] !== null);
-  const said = cells.map((column) => `${column.name}: ${column.values[column.of[row]]}`);
+  const lines = cells.map((column) => `${column.name}: ${column.values[column.of[row]]}`);
   const size = slide.patches > 1 ? [`${slide.patches.toLocaleString("en")} patches`] : [];
-  return [`patient: ${slide.patient}`, ...size, ...said.slice(0, MOST_FACTS)].join("; ");
+  return [`patient: ${slide.patient}`, ...size, ...lines.slice(0, MOST_FACTS)].join("; ");
 }
 
 export function openSlide(row, first = ALL_TYPES, box = "") {
@@ -17,7 +17,7 @@ export function openSlide(row, first = ALL_TYPES, box = "") {
   const buttons = new Map();
   const show = (shown) => {
     press(byId("shares"), buttons.get(shown));
-    if (slide.picture) paintSlide(byId("canvas"), slide, shown);
+    if (slide.picture) drawSlide(byId("canvas"), slide, shown);
   };
   const add = (shown, ...line) =>
     buttons.set(
@@ -25,7 +25,7 @@ export function openSlide(row, first = ALL_TYPES, box = "") {
       keyButton(...line, () => show(shown)),
     );
   if (slide.types) {
-    add(BARE, "none", "The slide alone", "");
+    add(NO_OVERLAY, "none", "The slide alone", "");
     add(ALL_TYPES, "none", "All types", "");
   }
   const shares = [...slide.shares.entries()].filter(([, share]) => share);

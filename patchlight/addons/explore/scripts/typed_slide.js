@@ -1,7 +1,7 @@
 // A slide's picture, with its tissue types over it.
 import { cohort } from "./cohort.js";
 
-export const BARE = 0;
+export const NO_OVERLAY = 0;
 export const ALL_TYPES = -1;
 const TINT = 0.55;
 const VEIL = 0.78;
@@ -38,11 +38,12 @@ function overlay(pixels, numbers, shown) {
   }
 }
 
-export async function paintSlide(canvas, slide, shown) {
+export async function drawSlide(canvas, slide, shown) {
+  // If the canvas is drawn again while the images load, only the latest request may finish.
   const ticket = Symbol();
   canvas.ticket = ticket;
   const pixels = pixelsOf(await loaded(slide.picture));
-  if (slide.types && shown !== BARE)
+  if (slide.types && shown !== NO_OVERLAY)
     overlay(pixels, pixelsOf(await loaded(slide.types)).data, shown);
   if (canvas.ticket !== ticket) return;
   Object.assign(canvas, { width: pixels.width, height: pixels.height });

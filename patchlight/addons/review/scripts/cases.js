@@ -2,7 +2,7 @@
 import { byId } from "../../../heatmaps/scripts/dom.js";
 import { recall, remember } from "../../../heatmaps/scripts/memory.js";
 import { sortByColumn, sortRows } from "../../../heatmaps/scripts/sortable.js";
-import { changes, standing } from "./journal.js";
+import { changes, currentEntries } from "./journal.js";
 import { readerId } from "./reader.js";
 import { addSaving } from "./saving.js";
 import { site } from "./site.js";
@@ -26,7 +26,8 @@ const FILTERS = {
   wrong: (row) => row.dataset.error >= 0,
   cautioned: (row) => "cautioned" in row.dataset,
 };
-const FIRST = {
+// For each order, a row's priority. The highest comes first.
+const PRIORITY = {
   listed: () => 0,
   dispute: (row) => row.dataset.dispute ?? -1,
   doubt: (row) => row.dataset.doubt,
@@ -34,26 +35,31 @@ const FIRST = {
   marks: (row) => (row.dataset.isMarked ? -1 : row.dataset.need),
 };
 
-function inWords(entries) {
-  const said = (kind) => entries.find((entry) => entry.kind === kind);
-  const verdict = said("verdict")?.model_id === site.model_id && said("verdict").text;
-  const choice = said("choice") && `${said("choice").text} (before seeing the call)`;
-  const words = [verdict, said("diagnosis")?.text ?? choice].filter(Boolean).join(": ");
-  return words || (entries.length ? "begun" : "");
+function reviewSummary(entries) {
+  const ofKind = (kind) => entries.find((entry) => entry.kind === kind);
+  const verdict = ofKind("verdict");
+  const diagnosis = ofKind("diagnosis");
+  const choice = ofKind("choice");
+  const parts = [];
+  if (verdict?.model_id === site.model_id) parts.push(verdict.text);
+  if (diagnosis) parts.push(diagnosis.text);
+  else if (choice) parts.push(`${choice.text} (before seeing the prediction)`);
+  if (parts.length) return parts.join(": ");
+  return entries.length ? "begun" : "";
 }
 
 function showReviews() {
   const bySlide = new Map(rows.map((row) => [row.dataset.slide, []]));
-  for (const entry of standing) bySlide.get(entry.slide)?.push(entry);
+  for (const entry of currentEntries) bySlide.get(entry.slide)?.push(entry);
   for (const row of rows) {
     const all = bySlide.get(row.dataset.slide);
-    const text = inWords(all.filter((entry) => entry.reader === readerId));
+    const text = reviewSummary(all.filter((entry) => entry.reader === readerId));
     if (reviewCell(row).textContent !== text) reviewCell(row).textContent = text;
     row.dataset.isMarked = all.some(({ polygons }) => polygons?.length) ? "yes" : "";
   }
 }
 
-// What was chosen may no longer be offered. Others' reviews put the disagreements first.
+// A remembered choice may no longer be offered. With other readers, disagreements come first.
 function settings() {
   const offered = (id, usual) =>
     [...(byId(id)?.options ?? [])].some(({ value }) => value === chosen[id]) ? chosen[id] : usual;
@@ -69,7 +75,10 @@ function arrange() {
   const { search, filter, order, column } = settings();
   if (column) sortByColumn(table, ...column);
   else
-    sortRows(table, (a, b) => FIRST[order](b) - FIRST[order](a) || places.get(a) - places.get(b));
+    sortRows(
+      table,
+      (a, b) => PRIORITY[order](b) - PRIORITY[order](a) || places.get(a) - places.get(b),
+    );
   const words = search.toLowerCase().split(/\s+/);
   for (const row of rows) {
     const text = [...row.cells].map((cell) => cell.textContent.toLowerCase()).join("\n");
@@ -93,10 +102,17 @@ if (!hasOthers) document.querySelector("#filter [value=left]")?.remove();
 for (const control of ["search", "filter", "order"].map(byId).filter(Boolean)) {
   const { id } = control;
   control.value = settings()[id];
-  control.oninput = () => change({ [id]: control.value, ...(id === "order" && { column: null }) });
+  control.oninput = () => {
+    const update = { [id]: control.value };
+    if (id === "order") update.column = null;
+    change(update);
+  };
 }
 table.addEventListener("sorted", ({ detail }) => change({ column: detail }));
-changes.addEventListener("change", () => [showReviews(), arrange()]);
+changes.addEventListener("change", () => {
+  showReviews();
+  arrange();
+});
 showReviews();
 arrange();
 await addSaving();

@@ -1,4 +1,4 @@
-// Readers' work, as entries that are only ever added. The latest about a subject stands.
+// Readers' work, as entries that are only ever added. The latest about a subject counts.
 // Each has a key of its own in the browser's storage, so that two tabs cannot overwrite each other.
 // There it stays until the server has it or, in a shared copy, for good.
 import { forget, recallAll, remember } from "../../../heatmaps/scripts/memory.js";
@@ -24,7 +24,7 @@ export function uuid() {
 export const subject = ({ slide, kind, key, reader }) =>
   JSON.stringify([slide ?? "", kind, key ?? "", kind !== "region" && reader]);
 
-// It was made on a file that its slide no longer has.
+// Whether an entry was made on a file that its slide no longer has.
 export const isOutdated = ({ slide, fingerprint }) =>
   Boolean(fingerprint && fingerprints.get(slide)) && fingerprint !== fingerprints.get(slide);
 
@@ -37,15 +37,16 @@ export function inOrder(all) {
   return ordered.map((entry) => ({ ...entry, reader: readers.get(entry.reader) ?? entry.reader }));
 }
 
-// Worked out once for each change, since every finding's row asks.
+// All entries in order of time, and those that are neither replaced nor withdrawn. Both are
+// computed once for each change, since every finding's row reads them.
 export let history = [];
-export let standing = [];
+export let currentEntries = [];
 
 export function merge(more) {
   for (const entry of more) entries.set(entry.id, entry);
   history = inOrder(entries.values()).filter((entry) => !isOutdated(entry));
   const latest = new Map(history.map((entry) => [subject(entry), entry]));
-  standing = [...latest.values()].filter((entry) => entry.text || entry.polygons?.length);
+  currentEntries = [...latest.values()].filter((entry) => entry.text || entry.polygons?.length);
   changes.dispatchEvent(new Event("change"));
 }
 
@@ -64,8 +65,8 @@ export function markSaved(ids) {
   }
 }
 
-// Its time is after all else on its slide, whatever the clocks of other machines say.
-// `draft` is an earlier entry of which it is only a longer form, as while typing.
+// Add an entry, timed after all others on its slide whatever other machines' clocks say.
+// `draft` is an earlier entry that it replaces, as while typing.
 export function add(fields, draft) {
   const entry = { slide: "", key: "", text: "", ...fields, id: uuid(), study: site.study };
   const last = history.findLast(({ slide = "" }) => slide === entry.slide);
@@ -85,5 +86,7 @@ export function readStorage() {
   merge(stored);
 }
 
-addEventListener("storage", ({ key }) => key?.includes(OF_ANY_COPY) && readStorage());
+addEventListener("storage", ({ key }) => {
+  if (key?.includes(OF_ANY_COPY)) readStorage();
+});
 readStorage();

@@ -13,7 +13,10 @@ import { changes } from "./journal.js";
 import { site } from "./site.js";
 import { readersEntry, record } from "./slide_review.js";
 
-const CHOICES = { accepted: ["a", "Accept", "✓"], rejected: ["r", "Reject", "✗"] };
+const CHOICES = {
+  accepted: { key: "a", title: "Accept", sign: "✓" },
+  rejected: { key: "r", title: "Reject", sign: "✗" },
+};
 let offered = -1;
 const judgement = (index) => readersEntry("finding", findingKey(index))?.text;
 const nextOpen = (after) =>
@@ -29,7 +32,7 @@ function judge(index, text) {
     kind: "finding",
     key: findingKey(index),
     text,
-    ...(text && area),
+    ...(text ? area : {}),
   });
 }
 
@@ -60,7 +63,7 @@ function show() {
 
 export function addJudging() {
   findingRows.forEach((row, index) => {
-    const buttons = Object.entries(CHOICES).map(([value, [, title, sign]]) => {
+    const buttons = Object.entries(CHOICES).map(([value, { title, sign }]) => {
       const onclick = once(() => judge(index, judgement(index) === value ? "" : value));
       return element(
         "button",
@@ -70,7 +73,7 @@ export function addJudging() {
     });
     row.append(element("td", { className: "judge" }, ...buttons));
   });
-  for (const [text, [key]] of Object.entries(CHOICES)) onKey(key, () => judgeAndGoOn(text));
+  for (const [text, { key }] of Object.entries(CHOICES)) onKey(key, () => judgeAndGoOn(text));
   changes.addEventListener("change", show);
   show();
 }

@@ -11,12 +11,11 @@ export function addSteps(slide) {
   const order = listed.includes(slide) ? listed : [...addresses.keys()];
   const place = order.indexOf(slide);
   byId("place").textContent = `${place + 1} of ${order.length}`;
-  for (const [id, other] of Object.entries({
-    previous: order[place - 1],
-    next: order[place + 1],
-  })) {
-    if (other === undefined) continue;
+  const link = (id, key, other) => {
+    if (other === undefined) return;
     byId(id).href = addresses.get(other);
-    onKey(id[0], () => byId(id).click());
-  }
+    onKey(key, () => byId(id).click());
+  };
+  link("previous", "p", order[place - 1]);
+  link("next", "n", order[place + 1]);
 }

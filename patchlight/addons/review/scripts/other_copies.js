@@ -18,7 +18,7 @@ function pageOf({ slide, fingerprint, study, model_id }) {
 }
 
 // The entries about this copy's slides, under their names here, and those that name their readers.
-// A blind copy takes none, since they would show the call before the reader has decided.
+// A blind copy takes none, since they would reveal the prediction before the reader has decided.
 export function adopted(entries) {
   if (site.is_blind || site.server) return [];
   const work = entries

@@ -10,7 +10,7 @@ function crossings(ring) {
   let count = 0;
   for (let i = 0; i < sides.length; i++)
     for (let j = 0; j < i; j++)
-      count += straddles(sides[i], sides[j]) && straddles(sides[j], sides[i]);
+      if (straddles(sides[i], sides[j]) && straddles(sides[j], sides[i])) count += 1;
   return count;
 }
 
@@ -38,7 +38,7 @@ function isOffSlide(ring) {
   return Math.abs(area) < 1;
 }
 
-// Why not, if it cannot. `screenPixel` is the size of one, in level-0 pixels.
+// Why the outline cannot be a region, or "". `screenPixel` is a screen pixel in level-0 pixels.
 export function outlineFault(ring, screenPixel) {
   if (ring.length < 3 || isFlat(ring, Math.max(screenPixel, 1))) return "it encloses no area";
   if (isOffSlide(ring)) return "it lies off the slide";

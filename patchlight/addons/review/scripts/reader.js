@@ -1,12 +1,12 @@
 // Who is reading in this tab: an id, which never changes, and a name, which can be corrected.
 import { recall, remember } from "../../../heatmaps/scripts/memory.js";
-import { add, history, standing, uuid } from "./journal.js";
+import { add, currentEntries, history, uuid } from "./journal.js";
 import { site } from "./site.js";
 
 const KEY = `reader:${site.id}`;
 // Whoever last read any copy in this browser, so that they are one reader in the next copy too.
 const OF_COPIES = "reader-of-copies";
-const MADE_ID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
+const GENERATED_ID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 
 // A tab keeps its own reader. A new one takes the reader of the tab that was last used.
 const recalled = () =>
@@ -20,17 +20,17 @@ const naming = (id) => history.findLast(({ kind, reader }) => kind === "reader" 
 // Empty until the reader has given one.
 export function nameOf(id) {
   if (naming(id)) return naming(id).text.trim();
-  if (!MADE_ID.test(id)) return id;
+  if (!GENERATED_ID.test(id)) return id;
   return id === readerId ? before.name : "";
 }
 
 export const shownName = (id) => nameOf(id) || `Reader ${id.slice(0, 4)}`;
 
 export const slidesRead = (id) =>
-  new Set(standing.filter((e) => e.reader === id && e.slide).map((e) => e.slide)).size;
+  new Set(currentEntries.filter((e) => e.reader === id && e.slide).map((e) => e.slide)).size;
 
 export const otherReaders = () =>
-  [...new Set(standing.map((entry) => entry.reader))].filter((id) => id !== readerId);
+  [...new Set(currentEntries.map((entry) => entry.reader))].filter((id) => id !== readerId);
 
 function rememberReader(id) {
   const reader = { id, name: nameOf(id) };
@@ -45,22 +45,24 @@ export function rename(text, draft) {
   return entry;
 }
 
-// Only a fresh page is sure to hold nothing of the last reader's, such as a blind copy's call.
+// Only a fresh page is sure to hold nothing of the last reader's, such as a revealed prediction.
 export function changeReader(id = uuid()) {
-  removeEventListener("pointerdown", stayReader);
-  removeEventListener("focus", stayReader);
+  removeEventListener("pointerdown", rememberThisReader);
+  removeEventListener("focus", rememberThisReader);
   rememberReader(id);
   location.reload();
 }
 
-function stayReader() {
+function rememberThisReader() {
   rememberReader(readerId);
 }
 
-stayReader();
+rememberThisReader();
 // A name that was given in another copy must be in this one's file too.
 if (!site.server && before.id && before.name && !naming(readerId)) rename(before.name);
-addEventListener("pointerdown", stayReader);
-addEventListener("focus", stayReader);
+addEventListener("pointerdown", rememberThisReader);
+addEventListener("focus", rememberThisReader);
 // Back may bring a page out of the browser's cache, with the reader and work that it had then.
-addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted) location.reload();
+});

@@ -1,4 +1,4 @@
-// The regions that the reader has marked, on the map and as a list.
+// The regions that the reader has annotated, on the map and as a list.
 import { byId, element, fill, once, onKey } from "../../../heatmaps/scripts/dom.js";
 import { recall, remember } from "../../../heatmaps/scripts/memory.js";
 import { goTo, map, regionOutline, shifted } from "../../../heatmaps/scripts/slide.js";
@@ -52,18 +52,18 @@ function show() {
 function showDrawing(isDrawing, fault = "") {
   byId("draw").setAttribute("aria-pressed", isDrawing);
   byId("drawing").hidden = !isDrawing;
-  const textContent = fault && `That outline is not kept: ${fault}.`;
+  const textContent = fault ? `That outline is not kept: ${fault}.` : "";
   Object.assign(byId("not-kept"), { textContent, hidden: !fault });
 }
 
 function draw() {
   showDrawing(true);
   toggleDrawing((ring) => {
-    const fault = ring && outlineFault(ring, 2 ** -map.getZoom());
+    const fault = ring ? outlineFault(ring, 2 ** -map.getZoom()) : "";
     showDrawing(false, fault);
     if (!ring || fault) return;
     const area = { of_class: byId("region-class").value, polygons: shifted([[ring]], -1) };
-    record("marking the region", { kind: "region", key: uuid(), ...area });
+    record("annotating the region", { kind: "region", key: uuid(), ...area });
     byId("regions").scrollTop = byId("regions").scrollHeight;
   });
 }

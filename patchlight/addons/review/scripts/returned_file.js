@@ -50,24 +50,24 @@ function take(file) {
   const shared = adopted(file.entries);
   const naming = entries.filter((entry) => entry.kind === "reader" && entry.reader === id);
   keep(isOwn ? file.entries : [...shared, ...naming]);
-  let said = `That file is from another copy, so only its reader, ${shownName(id)}, is taken over.`;
-  if (shared.length) said = `The work of ${shownName(id)} on this copy's slides is loaded.`;
-  if (isOwn) said = `The file of ${shownName(id)} is loaded.`;
-  if (id === readerId) return said;
+  let message = `That file is from another copy, so only its reader, ${shownName(id)}, is taken over.`;
+  if (shared.length) message = `The work of ${shownName(id)} on this copy's slides is loaded.`;
+  if (isOwn) message = `The file of ${shownName(id)} is loaded.`;
+  if (id === readerId) return message;
   if (slidesRead(readerId) || ![nameOf(id), ""].includes(nameOf(readerId))) {
     offerReaders();
   } else {
-    remember("loaded", said, "sessionStorage");
+    remember("loaded", message, "sessionStorage");
     changeReader(id);
   }
-  return said;
+  return message;
 }
 
 export async function load({ target }) {
   const file = parsed(await target.files[0].text());
   target.value = "";
-  let said = "That file is no review from patchlight, or it was cut short.";
-  if (file?.format_version > FORMAT_VERSION) said = "That file is from a later patchlight.";
-  else if (file) said = take(file);
-  byId("loaded").textContent = said;
+  let message = "That file is no review from patchlight, or it was cut short.";
+  if (file?.format_version > FORMAT_VERSION) message = "That file is from a later patchlight.";
+  else if (file) message = take(file);
+  byId("loaded").textContent = message;
 }

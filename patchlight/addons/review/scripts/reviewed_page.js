@@ -10,13 +10,13 @@ import { addSteps } from "./order.js";
 import { readerId } from "./reader.js";
 import { addRegions } from "./regions.js";
 import { addSaving, ask } from "./saving.js";
-import { addUndo, hasSeenCall } from "./slide_review.js";
+import { addUndo, hasSeenPrediction } from "./slide_review.js";
 import { addVerdict } from "./verdict.js";
 
 let isRevealed = false;
 
 function revealWhenDue() {
-  if (isRevealed || !hasSeenCall()) return;
+  if (isRevealed || !hasSeenPrediction()) return;
   isRevealed = true;
   addCloseUps(true);
   showModel();

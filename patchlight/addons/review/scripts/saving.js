@@ -94,14 +94,19 @@ async function refresh(slide) {
 // `others` shows the other readers' work anew, whenever it or this reader's may have changed.
 export async function addSaving(slide, others = () => {}) {
   showOthers = others;
-  byId("download").onclick = () => [download(), showState()];
+  byId("download").onclick = () => {
+    download();
+    showState();
+  };
   if (byId("load")) {
     byId("load").onchange = load;
     byId("loaded").textContent = recall("loaded", "sessionStorage");
     remember("loaded", "", "sessionStorage");
   }
   changes.addEventListener("change", showState);
-  addEventListener("beforeunload", (event) => !isKept && unsaved.size && event.preventDefault());
+  addEventListener("beforeunload", (event) => {
+    if (!isKept && unsaved.size) event.preventDefault();
+  });
   showState();
   if (site.server) {
     changes.addEventListener("change", () => sendSoon(0));

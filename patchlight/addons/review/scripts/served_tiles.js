@@ -11,11 +11,14 @@ export function addTiles() {
   const options = { minZoom: sharpFrom, maxNativeZoom: 0, maxZoom: CLOSEST_ZOOM, bounds: slideBox };
   const address = `tiles/${encodeURIComponent(data.slide)}/`;
   const tiles = L.tileLayer(`../${address}{z}/{x}/{y}.jpg`, options).addTo(map);
-  // An image cannot tell why it failed, so the first of a view is asked for again, as text.
+  // An image gives no reason for failing, so a view's first failed tile is fetched again as text.
   const explain = ({ coords: { z, x, y } }) =>
     ask(`${address}${z}/${x}/${y}.jpg`).catch((error) => {
       if (!(error instanceof SyntaxError)) notice(`This view is not sharp. ${error.message}`);
     });
-  tiles.on("loading", () => [notice(""), tiles.off("tileerror").once("tileerror", explain)]);
+  tiles.on("loading", () => {
+    notice("");
+    tiles.off("tileerror").once("tileerror", explain);
+  });
   tiles.once("tileerror", explain);
 }

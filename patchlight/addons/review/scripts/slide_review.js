@@ -1,7 +1,7 @@
 // The reader's entries on this slide: reading them, adding to them, and undoing that.
 import { byId, once, onKey } from "../../../heatmaps/scripts/dom.js";
 import { data } from "../../../heatmaps/scripts/slide.js";
-import { add, history, standing } from "./journal.js";
+import { add, currentEntries, history } from "./journal.js";
 import { readerId } from "./reader.js";
 import { site } from "./site.js";
 
@@ -10,20 +10,20 @@ const steps = [];
 const isOwn = (entry, kind) =>
   entry.slide === data.slide && entry.kind === kind && entry.reader === readerId;
 
-export const hasSeenCall = () => !site.is_blind || history.some((e) => isOwn(e, "diagnosis"));
+export const hasSeenPrediction = () => !site.is_blind || history.some((e) => isOwn(e, "diagnosis"));
 
 // In the order in which they were first made, which an edit does not change.
-export const readersEntries = (kind) => standing.filter((entry) => isOwn(entry, kind));
+export const readersEntries = (kind) => currentEntries.filter((entry) => isOwn(entry, kind));
 
 export const readersEntry = (kind, key = "") =>
   readersEntries(kind).find((entry) => (entry.key ?? "") === key);
 
 // For what cannot be undone, and for typing that goes on from a `draft`.
 export function enter(fields, draft) {
-  // A file that is saved before the call is shown must not give it away.
-  const call = hasSeenCall() || fields.kind === "diagnosis" ? (data.call ?? "") : "";
+  // A file that is saved before the prediction is shown must not reveal it.
+  const call = hasSeenPrediction() || fields.kind === "diagnosis" ? (data.call ?? "") : "";
   const about = { reader: readerId, slide: data.slide, model_id: data.modelId, call };
-  return add({ ...about, ...fields, had_seen_call: hasSeenCall() }, draft);
+  return add({ ...about, ...fields, had_seen_call: hasSeenPrediction() }, draft);
 }
 
 // One step that can be undone. Gives its last entry.
