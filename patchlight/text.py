@@ -1,24 +1,18 @@
-"""Reading text as people save it, and wording lists for messages."""
+"""Reading text files as people save them, comparing their values, and wording messages."""
 
-import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
-
-import charset_normalizer
 
 from patchlight.errors import InputError
 
-log = logging.getLogger(__name__)
-
-# A table has too little text to tell further encodings from these: José would become Josй.
-_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_SAVE_AS_UNICODE = "Save it as UTF-8, which Excel calls 'CSV UTF-8'."
+# In natural order, a run of digits is read up to this length, and text comes after every number.
+_MOST_DIGITS = 18
 
 
 def read_bytes(path: Path, limit_bytes: int) -> bytes:
+    """The contents of a user's file. A file that is unreadable or too large is refused."""
     try:
         with path.open("rb") as file:
             data = file.read(limit_bytes + 1)
@@ -33,78 +27,91 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
-    return decode(read_bytes(path, limit_bytes), path)
+    return decode(read_bytes(path, limit_bytes))
 
 
-def decode(data: bytes, path: Path) -> str:
-    """The text of a file in Unicode, or in the Western encoding of Windows."""
-    # Left to its statistics, the library takes a few short UTF-8 tables for something else.
-    with suppress(UnicodeDecodeError):
-        if b"\0" not in data[:2]:
-            return data.decode("utf-8-sig")
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
-    if match is None:
-        raise InputError(
-            f"{path} is neither Unicode nor Western text. It may be in another encoding, such as "
-            f"GBK or Shift-JIS, or be no text at all. {_SAVE_AS_UNICODE}"
-        )
-    text = str(match).removeprefix("\ufeff")
-    if match.encoding == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text)):
-        note = "%s is read as Windows-1252, which gives '%s'. Is that garbled? %s"
-        log.warning(note, path, word[0][:40], _SAVE_AS_UNICODE)
-    return text
+def decode(data: bytes, _path: Path | None = None) -> str:
+    """Decode by the byte order mark if there is one, or else as UTF-8, or else as Windows-1252."""
+    from bs4 import UnicodeDammit  # Its import takes 50 ms, which most commands can do without.
 
-
-def listing(items: Iterable[object], most: int = 8) -> str:
-    names = [str(item) for item in items]
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Each row as a line, with its cells in even columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
-
-
-def in_terms_of(unit: str, sentences: str) -> str:
-    """Our own sentences about patients, for a study whose `unit` may be the slide."""
-    sentences = re.sub(r"\bpatient(?=s?\b)", unit, sentences)
-    return re.sub(r"\bPatient(?=s?\b)", unit.capitalize(), sentences)
-
-
-def percent(share: float) -> str:
-    """A probability in whole percent, but never as a certainty."""
-    return "under 1%" if share < 0.005 else "over 99%" if share >= 0.995 else f"{share:.0%}"
+    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def same_text(text: str) -> str:
-    """The form in which labels or patients that differ only in case or spaces are equal."""
+    """A key that is equal for texts that differ only in letter case or spaces."""
     return "".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def same_id(text: str) -> str:
-    """The form in which ids are equal also if a spreadsheet has made 00500 into 500 or 500.0."""
-    number = re.fullmatch(r"0*(\d+)([.,]0+)?", plain := same_text(text))
+    """A key like `same_text` that is also equal for 00500, 500 and 500.0.
+
+    Spreadsheets make such changes to ids.
+    """
+    plain = same_text(text)
+    number = re.fullmatch(r"0*(\d+)([.,]0+)?", plain)
     return number[1] if number else plain
 
 
 def natural_order(text: str) -> list[tuple[int, str]]:
-    """A key by which S2 comes before S10."""
-    parts = re.findall(r"([0-9]{0,18})([^0-9]*)", text.casefold())
-    return [(int(digits) if digits else 10**18, rest) for digits, rest in parts if digits or rest]
+    """A sort key by which S2 comes before S10."""
+    parts = []
+    for digits, rest in re.findall(rf"([0-9]{{0,{_MOST_DIGITS}}})([^0-9]*)", text.casefold()):
+        if digits:
+            parts.append((int(digits), rest))
+        elif rest:
+            parts.append((10**_MOST_DIGITS, rest))
+    return parts
 
 
 def words(text: str) -> list[str]:
-    """A value's words in lower case. A hyphen parts words, but a sign is kept: ER- is er and -."""
+    """A value's words in lower case. A hyphen separates words, but the sign of ER- is a word."""
     plain = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
-    return list(filter(None, re.split(r"[\s_]+|(?<=\w)-(?=\w)|(?=[+-]$)", plain)))
+    parts = re.split(r"[\s_]+|(?<=\w)-(?=\w)|(?=[+-]$)", plain)
+    return [part for part in parts if part]
 
 
 def word_set(text: str) -> frozenset[str]:
-    """A short way to write a long list of words."""
+    """The words of a text as a set: a short way to write a long list of words."""
     return frozenset(text.split())
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """The first items with commas between them, such as "a, b, c and 5 more"."""
+    names = [str(item) for item in items]
+    shown = ", ".join(names[:most])
+    if len(names) > most:
+        return f"{shown} and {len(names) - most:,} more"
+    return shown
+
+
+def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 slide" or "2,000 patches"."""
+    if number == 1:
+        return f"{number:,} {noun}"
+    ending = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{number:,} {noun}{ending}"
+
+
+def percent(share: float) -> str:
+    """A probability rounded to a percent, but never to 0% or 100%."""
+    if share < 0.005:
+        return "under 1%"
+    if share >= 0.995:
+        return "over 99%"
+    return f"{share:.0%}"
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Each row as a line, with its cells padded into columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return lines
+
+
+def in_terms_of(unit: str, sentences: str) -> str:
+    """Replace "patient" in our own sentences by the study's `unit`, which may be "slide"."""
+    sentences = re.sub(r"\bpatient(?=s?\b)", unit, sentences)
+    return re.sub(r"\bPatient(?=s?\b)", unit.capitalize(), sentences)

@@ -1,4 +1,4 @@
-"""Finding the slides that a command was pointed at, among other files, and naming them."""
+"""Finding slide and annotation files among other files, naming them, and identifying them."""
 
 import hashlib
 import logging
@@ -6,105 +6,22 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from itertools import compress
 from pathlib import Path
 
 from patchlight.cohort.tables import TABLE_SUFFIXES, read_table
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError
 from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
-from patchlight.text import count, listing, read_text
+from patchlight.text import count, listing, read_text, word_set
 from patchlight.tiling.dicom import dicom_slides, is_dicom
 
 log = logging.getLogger(__name__)
 
-_COMPANION = re.compile(
-    r"(.+?)[\s._-]+(?:(?:evaluation|tissue|tumou?r|label|annotation)[_-]?)?"
-    r"(?:mask|thumb(?:nail)?|preview|label|macro)",
-    re.IGNORECASE,
-)
-_PICTURES = (".png", ".jpg", ".jpeg")
-_UNFINISHED = (".partial", ".part", ".crdownload", ".download", ".tmp", ".filepart", ".aria2")
-_OTHER_PICTURES = (
-    ".bmp",
-    ".webp",
-    ".gif",
-    ".jxl",
-    ".avif",
-    ".heic",
-    ".zarr",
-    ".sis",
-    ".rts",
-    ".tmap",
-)
-_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-# Tables, annotations, checksums, and the parts of slides that have an index file.
-_KNOWN = re.compile(
-    r"\.(csv|tsv|txt|xlsx?|(geo)?json|xml|annotations|ndpa|md5|ini|dat|ets|opt|h5|hdf5|zarr|pt|npy|log|md|ya?ml)"
-)
-
-
-def companion_pictures(names: Mapping[Path, str]) -> set[Path]:
-    """The masks and thumbnails among these files: those that are called after another of them."""
-    known = {name.casefold() for name in names.values()}
-    scans = {
-        name.casefold() for path, name in names.items() if path.suffix.lower() not in _PICTURES
-    }
-    return {
-        path
-        for path, name in names.items()
-        if ((match := _COMPANION.fullmatch(name)) and match[1].casefold() in known)
-        or (path.suffix.lower() in _PICTURES and name.casefold() in scans)
-    }
-
-
-def passed_over_notes(companions: Collection[Path], unknown: Collection[Path]) -> list[str]:
-    """`unknown` are the files that have no slide's extension."""
-    unfinished = {path for path in unknown if path.suffix.lower() in _UNFINISHED}
-    kinds = {
-        "taken for masks or thumbnails. If one is a slide, list the slides in a table": companions,
-        "not fully downloaded. Finish that, and run the command again": unfinished,
-        "perhaps a slide, under an extension that is not read. Rename or convert it": [
-            path for path in unknown if path not in unfinished and _may_be_a_slide(path)
-        ],
-    }
-    return [
-        f"Passed over: {count(len(paths), 'file')} ({listing(sorted(p.name for p in paths))}), "
-        f"{why}."
-        for why, paths in kinds.items()
-        if paths
-    ]
-
-
-def is_no_slide(path: Path) -> bool:
-    """Whether its extension says that it is something else, or not yet a whole slide."""
-    return bool(_KNOWN.fullmatch(suffix := path.suffix.lower())) or suffix in _UNFINISHED
-
-
-def _may_be_a_slide(path: Path) -> bool:
-    if path.suffix.lower() in _OTHER_PICTURES:
-        return True
-    with suppress(OSError):
-        if not is_no_slide(path) and path.is_file():
-            with path.open("rb") as file:
-                return file.read(4) in _TIFF_STARTS or path.stat().st_size > 20_000_000
-    return False
-
-
-_TIFFS = (
-    ".ome.tiff",
-    ".ome.tif",
-    ".ome.btf",
-    ".ome.tf2",
-    ".ome.tf8",
-    ".tiff",
-    ".tif",
-    ".btf",
-    ".tf2",
-    ".tf8",
-)
+# A name loses the first suffix that matches, so .ome.tif must come before .tif.
+_OME_TIFFS = (".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf2", ".ome.tf8")
+_TIFFS = (".tiff", ".tif", ".btf", ".tf2", ".tf8")
 PICTURE_SUFFIXES = (".png", ".jpeg", ".jpg")
 _SCANS = (
     ".svs",
@@ -121,15 +38,38 @@ _SCANS = (
 )
 # Most of these cannot be read. Such files still get a row, which says how to convert them.
 _RARE_SCANS = (".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".qptiff", ".jp2")
-SLIDE_SUFFIXES = _TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS
+SLIDE_SUFFIXES = _OME_TIFFS + _TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS
 FEATURE_SUFFIXES = (".h5", ".hdf5", ".zarr", ".pt", ".npy")
 PATH_COLUMNS = ("path", "slide_path", "wsi", "filename", "file", "slide")
-_LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
-_ANNOTATION_NAME = re.compile(
-    r"(.+)\.(?:xml|annotations|ndpa|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE
+
+_UNFINISHED = word_set(".partial .part .crdownload .download .tmp .filepart .aria2")
+_OTHER_PICTURES = word_set(".bmp .webp .gif .jxl .avif .heic .zarr .sis .rts .tmap")
+# Tables, annotations, checksums, and the parts of slides that have an index file.
+_NOT_SLIDES = word_set(
+    ".csv .tsv .txt .xls .xlsx .json .geojson .xml .annotations .ndpa .md5 .ini .dat .ets .opt "
+    ".h5 .hdf5 .zarr .pt .npy .log .md .yaml .yml"
 )
-_MASK_NAME = re.compile(r"(.+?)(?:[_-]mask)?(?:\.ome)?\.(?:png|tiff?)", re.IGNORECASE)
-_SAMPLES, _SAMPLE_BYTES = 32, 32_768
+_LITTER_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# A file of unknown type that is larger than this may be a slide.
+_SLIDE_SIZED_BYTES = 20_000_000
+_LARGEST_INDEX_BYTES = 1_000_000
+
+_COMPANION_NAME = re.compile(
+    r"(?P<slide>.+?)[\s._-]+(?:(?:evaluation|tissue|tumou?r|label|annotation)[_-]?)?"
+    r"(?:mask|thumb(?:nail)?|preview|label|macro)",
+    re.IGNORECASE,
+)
+_ANNOTATION_NAME = re.compile(
+    r"(?P<slide>.+)\.(?:xml|annotations|ndpa|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE
+)
+_MASK_NAME = re.compile(r"(?P<slide>.+?)(?:[_-]mask)?(?:\.ome)?\.(?:png|tiff?)", re.IGNORECASE)
+
+_FINGERPRINT_SAMPLES = 32
+_FINGERPRINT_SAMPLE_BYTES = 32_768
+
+
+# Names
 
 
 def slide_name(filename: str) -> str:
@@ -145,137 +85,16 @@ def slide_name(filename: str) -> str:
 
 def slide_named(cell: str, slides: Collection[str]) -> str:
     """The slide that a table's cell names: as it is, or less an extension or pandas's ".0"."""
-    names = (cell, slide_name(cell), re.sub(r"^(\d+)[.,]0+$", r"\1", cell))
-    return next((name for name in names if name in slides), names[1])
-
-
-def find_slides(source: Path) -> dict[str, Path]:
-    """Slides by name, from a file, a folder or a table of paths. Two of one name are refused."""
-    named, notes = named_slides(source)
-    for note in notes:
-        log.warning("%s", note)
-    if clashes := name_clashes(named):
-        raise InputError("\n".join(clashes))
-    return dict(sorted(named))
-
-
-def slides_by_name(source: Path) -> dict[str, list[Path]]:
-    """All files of each name, for a folder that may also hold slides of other studies."""
-    by_name = defaultdict(list)
-    for name, path in named_slides(source)[0]:
-        by_name[name].append(path)
-    return dict(by_name)
-
-
-def find_again(name: str, candidates: list[Path], known_fingerprint: str | None) -> Path:
-    """The one of a name's files that is the slide, as far as its fingerprint can tell."""
-    if len(candidates) == 1:
-        return candidates[0]
-    if known_fingerprint is None:
-        raise InputError(name_clashes((name, path) for path in candidates)[0])
-    return next((p for p in candidates if fingerprint(p) == known_fingerprint), candidates[0])
-
-
-def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
-    """Each slide's name and file, and notes on the files in a folder that are passed over."""
-    files = list(walk(source)) if source.is_dir() else []
-    objects = _dicom_files(files)
-    paths = _without_parts(_slide_paths(source, files, objects))
-    objects = objects if files else _dicom_files(paths)
-    companions = (
-        companion_pictures({path: slide_name(path.name) for path in paths}) if files else set()
-    )
-    paths = [path for path in paths if path not in companions]
-    dicom = [path for path in paths if path in objects]
-    others = [(slide_name(path.name), path) for path in paths if path not in objects]
-    unknown = [
-        p for p in files if not (p.name.lower().endswith(SLIDE_SUFFIXES) or p.absolute() in objects)
-    ]
-    named = others + [(slide_name(name), path) for name, path in dicom_slides(dicom)]
-    return named, passed_over_notes(companions, unknown)
-
-
-def _dicom_files(paths: Iterable[Path]) -> set[Path]:
-    possible = [path.absolute() for path in paths if not is_no_slide(path)]
-    return set(compress(possible, map_files(is_dicom, possible)))
-
-
-def holds_scans(source: Path) -> bool:
-    paths = list(walk(source)) if source.is_dir() else [source]
-    names = (path.name.lower() for path in paths)
-    is_named = any(n.endswith(SLIDE_SUFFIXES) and not n.endswith(PICTURE_SUFFIXES) for n in names)
-    return is_named or bool(_dicom_files(paths))
-
-
-def annotated_slide(path: Path) -> str:
-    """The slide after which an annotation file is named, or nothing if it is no such file."""
-    match = _ANNOTATION_NAME.fullmatch(path.name)
-    return slide_name(match[1]) if match else ""
-
-
-def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
-    """Annotation files by the name of their slide, which may keep its extension.
-
-    Pictures are taken for masks if that is asked, or if there are no outlines.
-    """
-    if not source.exists():
-        raise InputError(f"{source} does not exist. Give a folder of annotation files.")
-    paths = list(walk(source)) if source.is_dir() else [source]
-    named = [(slide, path) for path in paths if (slide := annotated_slide(path))]
-    outlined, matches = dict(named), ((_MASK_NAME.fullmatch(path.name), path) for path in paths)
-    masks = [(s, path) for m, path in matches if m and (s := slide_name(m[1])) not in outlined]
-    if with_masks or not named:
-        named += masks
-    elif masks:
-        log.warning(
-            "Only the outlines in %s are read, and not %s. If those are label masks, say what "
-            "their values mean with --annotation-value.",
-            *(source, listing(path.name for _, path in masks)),
-        )
-    if not named:
-        raise InputError(
-            f"{source} has no annotations. Files must end in .geojson, .json, .xml, .annotations "
-            "or .ndpa, or be masks that end in .png or .tif."
-        )
-    if clashes := name_clashes(named):
-        raise InputError("\n".join(clashes))
-    return dict(named)
-
-
-def _without_parts(paths: list[Path]) -> list[Path]:
-    """The paths without the JPEG files in which Hamamatsu's VMS and VMU slides keep pixels."""
-    parts = set()
-    for index in (path for path in paths if path.suffix.lower() in (".vms", ".vmu")):
-        with suppress(InputError):
-            names = re.findall(r"=\s*(.+\.jpg)", read_text(index, 1_000_000), re.IGNORECASE)
-            parts |= {index.with_name(Path(name).name) for name in names}
-    return [path for path in paths if path not in parts]
-
-
-def _slide_paths(source: Path, files: list[Path], dicom: Collection[Path]) -> list[Path]:
-    if source.is_dir():
-        paths = [
-            p for p in files if p.name.lower().endswith(SLIDE_SUFFIXES) or p.absolute() in dicom
-        ]
-    elif not source.exists():
-        raise InputError(f"{source} does not exist. Give a slide, a folder or a table of paths.")
-    elif source.suffix.lower() in TABLE_SUFFIXES:
-        table = read_table(source, PATH_COLUMNS)
-        column = table.require(PATH_COLUMNS, "a header of 'path'")
-        cells = dict.fromkeys(cells[column] for _, cells in table.rows if cells[column])
-        paths = [source.parent / Path(cell).expanduser() for cell in cells]
-    else:
-        paths = [source]
-    if not paths:
-        raise InputError(
-            f"{source} has no slides. Files must end in {listing(SLIDE_SUFFIXES[5:], 14)}. "
-            + " ".join(passed_over_notes([], files))
-        )
-    return [path.absolute() for path in paths]
+    without_extension = slide_name(cell)
+    without_decimals = re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+    for name in (cell, without_extension, without_decimals):
+        if name in slides:
+            return name
+    return without_extension
 
 
 def name_clashes(named: Iterable[tuple[str, Path]]) -> list[str]:
-    """A message for each name that several files share, in any letter case, as on some disks."""
+    """A message for each name that several files share. Case is ignored, as on some disks."""
     by_name = defaultdict(list)
     for name, path in named:
         by_name[name.casefold()].append(path)
@@ -286,8 +105,222 @@ def name_clashes(named: Iterable[tuple[str, Path]]) -> list[str]:
     ]
 
 
+def _refuse_clashes(named: Iterable[tuple[str, Path]]) -> None:
+    clashes = name_clashes(named)
+    if clashes:
+        raise InputError("\n".join(clashes))
+
+
+# Slides
+
+
+def find_slides(source: Path) -> dict[str, Path]:
+    """Slides by name, from a file, a folder or a table of paths. Two of one name are refused."""
+    named, notes = named_slides(source)
+    for note in notes:
+        log.warning("%s", note)
+    _refuse_clashes(named)
+    return dict(sorted(named))
+
+
+def slides_by_name(source: Path) -> dict[str, list[Path]]:
+    """All files of each name, for a folder that may also hold slides of other studies."""
+    named, _ = named_slides(source)
+    by_name = defaultdict(list)
+    for name, path in named:
+        by_name[name].append(path)
+    return dict(by_name)
+
+
+def find_again(name: str, candidates: list[Path], known_fingerprint: str | None) -> Path:
+    """Of several files with a slide's name, the one with its fingerprint, or else the first."""
+    if len(candidates) == 1:
+        return candidates[0]
+    if known_fingerprint is None:
+        _refuse_clashes((name, path) for path in candidates)
+    return next((p for p in candidates if fingerprint(p) == known_fingerprint), candidates[0])
+
+
+def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
+    """Each slide's name and file, and notes on the files in a folder that are passed over."""
+    companions: set[Path] = set()
+    unknown = []
+    if source.is_dir():
+        files = list(walk(source))
+        dicom = _dicom_files(files)
+        paths = []
+        for path in files:
+            if _has_slide_suffix(path) or path.absolute() in dicom:
+                paths.append(path.absolute())
+            else:
+                unknown.append(path)
+        paths = _without_hamamatsu_parts(paths)
+        companions = _companion_pictures(paths)
+        paths = [path for path in paths if path not in companions]
+    else:
+        paths = _without_hamamatsu_parts(_listed_paths(source))
+        dicom = _dicom_files(paths)
+
+    notes = _passed_over_notes(companions, unknown)
+    if not paths:
+        suffixes = listing(_TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS, 14)
+        raise InputError(f"{source} has no slides. Files must end in {suffixes}. {' '.join(notes)}")
+    named = [(slide_name(path.name), path) for path in paths if path not in dicom]
+    for name, path in dicom_slides([path for path in paths if path in dicom]):
+        named.append((slide_name(name), path))
+    return named, notes
+
+
+def holds_scans(source: Path) -> bool:
+    """Whether this file or folder has slides other than plain pictures."""
+    paths = _files_in(source)
+    for path in paths:
+        if _has_slide_suffix(path) and not path.name.lower().endswith(PICTURE_SUFFIXES):
+            return True
+    return bool(_dicom_files(paths))
+
+
+def _listed_paths(source: Path) -> list[Path]:
+    """The absolute paths in a table of paths, or the path of a single slide."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Give a slide, a folder or a table of paths.")
+    if source.suffix.lower() not in TABLE_SUFFIXES:
+        return [source.absolute()]
+    table = read_table(source, PATH_COLUMNS)
+    cells = table.column(table.require(PATH_COLUMNS, "a header of 'path'"))
+    distinct = dict.fromkeys(cell for cell in cells if cell)
+    return [(source.parent / Path(cell).expanduser()).absolute() for cell in distinct]
+
+
+def _has_slide_suffix(path: Path) -> bool:
+    return path.name.lower().endswith(SLIDE_SUFFIXES)
+
+
+def _is_no_slide(path: Path) -> bool:
+    """Whether its extension says that it is something else, or an unfinished download."""
+    suffix = path.suffix.lower()
+    return suffix in _NOT_SLIDES or suffix in _UNFINISHED
+
+
+def _dicom_files(paths: Iterable[Path]) -> set[Path]:
+    """The absolute paths of the DICOM files, which may have any extension."""
+    possible = [path.absolute() for path in paths if not _is_no_slide(path)]
+    answers = zip(possible, map_files(is_dicom, possible), strict=True)
+    return {path for path, is_one in answers if is_one}
+
+
+def _without_hamamatsu_parts(paths: list[Path]) -> list[Path]:
+    """The paths without the JPEG files in which Hamamatsu's VMS and VMU slides keep pixels."""
+    parts: set[Path] = set()
+    for path in paths:
+        if path.suffix.lower() in (".vms", ".vmu"):
+            with suppress(InputError):
+                index = read_text(path, _LARGEST_INDEX_BYTES)
+                names = re.findall(r"=\s*(.+\.jpg)", index, re.IGNORECASE)
+                parts.update(path.with_name(Path(name).name) for name in names)
+    return [path for path in paths if path not in parts]
+
+
+def _companion_pictures(paths: list[Path]) -> set[Path]:
+    """The masks and thumbnails among these files, which are named after another of the files."""
+    names = {path: slide_name(path.name) for path in paths}
+    pictures = {path for path in paths if path.suffix.lower() in PICTURE_SUFFIXES}
+    all_names = {name.casefold() for name in names.values()}
+    scan_names = {name.casefold() for path, name in names.items() if path not in pictures}
+    companions = set()
+    for path, name in names.items():
+        match = _COMPANION_NAME.fullmatch(name)
+        extends_a_name = match is not None and match["slide"].casefold() in all_names
+        has_name_of_scan = path in pictures and name.casefold() in scan_names
+        if extends_a_name or has_name_of_scan:
+            companions.add(path)
+    return companions
+
+
+def _passed_over_notes(companions: Collection[Path], unknown: Collection[Path]) -> list[str]:
+    """Notes on skipped files that may matter. The `unknown` files have no slide's extension."""
+    unfinished = [path for path in unknown if path.suffix.lower() in _UNFINISHED]
+    possible_slides = [path for path in unknown if _may_be_a_slide(path)]
+    notes = []
+
+    def note(paths: Collection[Path], why: str) -> None:
+        if paths:
+            names = listing(sorted(path.name for path in paths))
+            notes.append(f"Passed over: {count(len(paths), 'file')} ({names}), {why}.")
+
+    note(companions, "taken for masks or thumbnails. If one is a slide, list the slides in a table")
+    note(unfinished, "not fully downloaded. Finish that, and run the command again")
+    note(
+        possible_slides,
+        "perhaps a slide, under an extension that is not read. Rename or convert it",
+    )
+    return notes
+
+
+def _may_be_a_slide(path: Path) -> bool:
+    if path.suffix.lower() in _OTHER_PICTURES:
+        return True
+    with suppress(OSError):
+        if not _is_no_slide(path) and path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) in _TIFF_STARTS or path.stat().st_size > _SLIDE_SIZED_BYTES
+    return False
+
+
+# Annotations
+
+
+def annotated_slide(path: Path) -> str:
+    """The slide after which an annotation file is named, or an empty string for another file."""
+    match = _ANNOTATION_NAME.fullmatch(path.name)
+    return slide_name(match["slide"]) if match else ""
+
+
+def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
+    """Annotation files by the name of their slide, which may keep its extension.
+
+    Pictures are taken for label masks if `with_masks` is set, or if there are no outlines.
+    """
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Give a folder of annotation files.")
+    paths = _files_in(source)
+    named = [(annotated_slide(path), path) for path in paths if annotated_slide(path)]
+    outlined = {slide for slide, _ in named}
+    masks = []
+    for path in paths:
+        match = _MASK_NAME.fullmatch(path.name)
+        if match and slide_name(match["slide"]) not in outlined:
+            masks.append((slide_name(match["slide"]), path))
+    if with_masks or not named:
+        named += masks
+    elif masks:
+        log.warning(
+            "Only the outlines in %s are read, and not %s. If those are label masks, say what "
+            "their values mean with --annotation-value.",
+            source,
+            listing(path.name for _, path in masks),
+        )
+    if not named:
+        raise InputError(
+            f"{source} has no annotations. Files must end in .geojson, .json, .xml, .annotations "
+            "or .ndpa, or be masks that end in .png or .tif."
+        )
+    _refuse_clashes(named)
+    return dict(named)
+
+
+# Searching folders
+
+
+def _files_in(source: Path) -> list[Path]:
+    return list(walk(source)) if source.is_dir() else [source]
+
+
 def walk(root: Path) -> Iterator[Path]:
-    """Files under a folder, following links once, without litter or patchlight's own output."""
+    """The files under a folder, without litter or patchlight's own output.
+
+    A link is followed once. A .zarr folder counts as a file.
+    """
 
     def refuse(error: OSError) -> None:
         raise InputError(
@@ -303,19 +336,37 @@ def walk(root: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(here.resolve())
-        outputs = OWN_SUBFOLDERS if OutputFolder(here).is_ours() else ()
-        if here.name == "dicom" and here != root:
-            exported = OutputFolder(here.parent).dicom_contents
-            folders[:] = [name for name in folders if not exported(name).exists()]
-        skipped = (*outputs, *_LITTER_FOLDERS, "lost+found")
-        folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in skipped)
-        files += [name for name in folders if name.endswith(".zarr")]
-        folders[:] = [name for name in folders if not name.endswith(".zarr")]
-        yield from (here / name for name in sorted(files) if not name.startswith((".", "~$")))
+        wanted = _wanted_subfolders(here, folders, is_root=here == root)
+        stores = [name for name in wanted if name.endswith(".zarr")]
+        # os.walk descends into the folders that are left in its list.
+        folders[:] = [name for name in wanted if not name.endswith(".zarr")]
+        for name in sorted(files + stores):
+            if not name.startswith((".", "~$")):
+                yield here / name
+
+
+def _wanted_subfolders(here: Path, names: list[str], is_root: bool) -> list[str]:
+    skipped = set(_LITTER_FOLDERS)
+    if OutputFolder(here).is_ours():
+        skipped.update(OWN_SUBFOLDERS)
+    if here.name == "dicom" and not is_root:
+        output = OutputFolder(here.parent)
+        skipped.update(name for name in names if output.dicom_contents(name).exists())
+    return sorted(name for name in names if not name.startswith(".") and name not in skipped)
+
+
+# A slide's size and identity
+
+
+def files_of(path: Path) -> list[Path]:
+    """A slide's file and, for MIRAX, the data files in the folder beside it."""
+    if path.suffix.lower() == ".mrxs":
+        return [path, *sorted(path.with_suffix("").glob("*.dat"))]
+    return [path]
 
 
 def size_bytes(path: Path) -> int:
-    """0 for a file that cannot be read, which fails when its turn comes."""
+    """The size of a slide's files, or 0 if they cannot be read. That is reported later."""
     try:
         return sum(part.stat().st_size for part in files_of(path))
     except OSError:
@@ -323,18 +374,14 @@ def size_bytes(path: Path) -> int:
 
 
 def fingerprint(path: Path) -> str:
-    """Identifies a slide by its size and a megabyte sampled across it, never by path or time."""
+    """A hash of a slide's size and of a megabyte sampled across it, and not of its path or time."""
     digest = hashlib.sha256()
     for part in files_of(path):
         size = part.stat().st_size
         digest.update(str(size).encode())
+        last_start = max(0, size - _FINGERPRINT_SAMPLE_BYTES)
         with part.open("rb") as file:
-            for index in range(_SAMPLES):
-                file.seek(max(0, size - _SAMPLE_BYTES) * index // (_SAMPLES - 1))
-                digest.update(file.read(_SAMPLE_BYTES))
+            for index in range(_FINGERPRINT_SAMPLES):
+                file.seek(last_start * index // (_FINGERPRINT_SAMPLES - 1))
+                digest.update(file.read(_FINGERPRINT_SAMPLE_BYTES))
     return digest.hexdigest()
-
-
-def files_of(path: Path) -> list[Path]:
-    is_mirax = path.suffix.lower() == ".mrxs"
-    return [path, *(sorted(path.with_suffix("").glob("*.dat")) if is_mirax else [])]

@@ -1,11 +1,10 @@
-"""Finding a label table's columns, and joining its rows so that there is one for each slide."""
+"""Reshaping a label table to one row for each slide, and finding the columns that are used."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 from patchlight.cohort.patients import (
     PATIENT_COLUMNS,
@@ -18,12 +17,13 @@ from patchlight.cohort.patients import (
 )
 from patchlight.cohort.slide_files import slide_named
 from patchlight.cohort.tables import (
-    NumberedRows,
+    Row,
     Table,
     TableSource,
     allowed_values,
     key,
     read_table,
+    split_condition,
 )
 from patchlight.cohort.vocabulary import is_no_column, named_column, names_a_site
 from patchlight.errors import InputError
@@ -31,185 +31,18 @@ from patchlight.settings import TIME_SETTINGS, Settings
 from patchlight.store.config import flag, is_given
 from patchlight.text import count, listing, same_id, words
 
-
-def barcode_column(table: Table) -> int | None:
-    """The first column that mostly holds TCGA patient barcodes."""
-    for place in range(len(table.columns)):
-        cells = table.column(place)[:100]
-        if 2 * sum(barcode_patient(cell) == cell.upper() for cell in cells) > len(cells):
-            return place
-    return None
-
-
-def join_by_name(
-    table: Table,
-    place: int,
-    slides: Collection[str],
-    patient_of: Callable[[str], str | None],
-    notes: list[str],
-) -> Table:
-    """A row for each slide of each patient. A patient with no slide keeps one, under their id."""
-    slides_of = defaultdict(list)
-    for slide in slides:
-        if patient := patient_of(slide):
-            slides_of[same_id(patient)].append(slide)
-    others = [i for i, name in enumerate(table.columns) if key(name) not in ("slide", "patient")]
-    rows = [
-        (number, [slide, cells[place], *(cells[i] for i in others)])
-        for number, cells in table.rows
-        if same_id(cells[place]) in slides_of or patient_of(cells[place])
-        for slide in slides_of.get(same_id(cells[place]), [cells[place]])
-    ]
-    notes.append(
-        f"Slides are joined by their names to the patients in '{table.columns[place]}' of "
-        f"{table.source}."
-    )
-    return Table(table.source, ["slide", "patient", *(table.columns[i] for i in others)], rows)
-
-
-def join_by_patient(slides: Table, patients: Table, asked: str | None, notes: list[str]) -> Table:
-    """The slides' rows with their patients' cells. A patient listed twice gives the slide twice."""
-    in_slides, in_patients = _shared_ids(slides, patients, asked)
-    # Where both tables have a column, such as 'mpp', the slide's own value is the one that counts.
-    taken = set(map(key, slides.columns))
-    added = [
-        i for i, name in enumerate(patients.columns) if i != in_patients and key(name) not in taken
-    ]
-    cells_of = defaultdict(list)
-    for _, cells in patients.rows:
-        if cells[in_patients]:
-            cells_of[same_id(cells[in_patients])].append([cells[i] for i in added])
-    rows = [
-        (number, cells + more)
-        for number, cells in slides.rows
-        for more in cells_of.get(same_id(cells[in_slides]), [[""] * len(added)])
-    ]
-    with_slides = {same_id(cells[in_slides]): cells[in_slides] for _, cells in slides.rows}
-    listed = (cells[in_patients] for _, cells in patients.rows)
-    if idle := [name for name in listed if name and same_id(name) not in with_slides]:
-        notes.append(
-            f"{slides.source} has no slide of {count(len(idle), 'patient')}: {listing(idle)}."
-        )
-    if unknown := [name for plain, name in with_slides.items() if plain not in cells_of]:
-        notes.append(
-            f"{patients.source} lacks {count(len(unknown), 'patient')}: {listing(unknown)}."
-        )
-    columns = slides.columns + [patients.columns[i] for i in added]
-    columns[in_slides] = asked or columns[in_slides]
-    return Table(f"{slides.source} (with {patients.source})", columns, rows)
-
-
-def _shared_ids(slides: Table, patients: Table, asked: str | None) -> tuple[int, int]:
-    """The place of the patient in each table. The two may call the patient differently."""
-
-    def places(table: Table) -> list[int]:
-        if asked and (place := table.find([asked])) is not None:
-            return [place]
-        if names := patient_columns(table):
-            return [table.columns.index(name) for name in names]
-        return [table.require([asked] if asked else PATIENT_COLUMNS, "--patient-column")]
-
-    def shared(pair: tuple[int, int]) -> int:
-        in_slides = set(map(same_id, slides.column(pair[0])))
-        return len(in_slides.intersection(map(same_id, patients.column(pair[1]))))
-
-    return max(product(places(slides), places(patients)), key=shared)
-
-
-Row = tuple[int, list[str]]
-_REPEATS = ("redcap_repeat_instance", "redcap_repeat_instrument", "Repeat Instance")
-_EVENTS = ("redcap_event_name", "Event Name")
-
-
-def record_column(table: Table) -> str | None:
-    """In an export with several rows for a record, the first column is the record's id."""
-    return table.columns[0] if table.named(*_REPEATS, _EVENTS[0]) else None
-
-
-def is_of_visits(table: Table, column: str) -> bool:
-    return table.find(_EVENTS[:1]) is not None and table.find([column.strip()]) == table.find(
-        _EVENTS
-    )
-
-
-def flattened(
-    table: Table, slide: int | None, used: Iterable[str], where: Sequence[str], notes: list[str]
-) -> Table:
-    """The slides' rows, with what their record's other rows say in the `used` columns.
-
-    With no column of slides, each record's first row stands for it. A visit that `where` leaves
-    out says nothing.
-    """
-    if record_column(table) is None:
-        return table
-    event = table.find(_EVENTS)
-    places = [p for name in used if (p := table.find([name])) not in (None, slide, event)]
-    visits_wanted = [c for c in where if is_of_visits(table, c.partition("=")[0])]
-    chosen = allowed_values(table, visits_wanted).get(event) if event is not None else None
-    records: dict[str, NumberedRows] = defaultdict(list)
-    for row in table.rows:
-        records[row[1][0]].append(row)
-    sites = [place for place, name in enumerate(table.columns) if names_a_site(name)]
-    rows = []
-    for record in records.values():
-        named = [row for row in record if slide is not None and row[1][slide]] or record[:1]
-        # What was entered at another visit that has slides is about those slides.
-        visits = set() if event is None else {cells[event] for _, cells in named}
-        for own in named:
-            others = [row for row in record if row not in named]
-            if event is not None:
-                others = [row for row in others if row[1][event] not in visits - {own[1][event]}]
-                others = [row for row in others if not chosen or same_id(row[1][event]) in chosen]
-            rows.append(_with_site(_filled(table, own, others, places, notes), record, sites))
-    if len(rows) < len(table.rows):
-        notes.append(
-            f"{table.source} is a REDCap export, so an empty cell is filled from its record's "
-            "other rows."
-        )
-    return Table(table.source, table.columns, sorted(rows))
-
-
-def _with_site(row: Row, record: NumberedRows, places: list[int]) -> Row:
-    """A site that nobody asked for is taken from the record if that has one, and never refused."""
-    number, cells = row[0], list(row[1])
-    for place in places:
-        values = {other[place] for _, other in record} - {""}
-        if len(values) == 1:
-            cells[place] = values.pop()
-    return number, cells
-
-
-def _filled(
-    table: Table, own: Row, others: NumberedRows, places: list[Any], notes: list[str]
-) -> Row:
-    """A row with its empty cells filled. It takes no time from a visit whose status is another."""
-    (number, cells), filled = own, list(own[1])
-    lending = [row for row in others if any(row[1][p] and not cells[p] for p in places)]
-    for place in places:
-        values = {row[1][place]: row[0] for row in (own, *lending) if row[1][place]}
-        if len(values) > 1:
-            raise InputError(
-                f"{table.source}: rows {listing(values.values())} are of one record, and give "
-                f"'{table.columns[place]}' as {listing(map(repr, values))}. Export it with one "
-                "value for each record, or write the value in each slide's row."
-            )
-        filled[place] = next(iter(values), "")
-        note = (
-            f"In {table.source}, other rows of a record give '{table.columns[place]}' another "
-            "value than its slide's own row, which is the one that counts."
-        )
-        if note not in notes and any(row[1][place] not in ("", filled[place]) for row in others):
-            notes.append(note)
-    return number, filled
-
-
 SLIDE_COLUMNS = ("slide", "slide_id", "filename", "slide_name")
 LABEL_COLUMNS = ("label",)
 
+# The columns by which a REDCap export with several rows for a record is recognised.
+_REDCAP_REPEATS = ("redcap_repeat_instance", "redcap_repeat_instrument", "Repeat Instance")
+_REDCAP_EVENT = "redcap_event_name"
+_REDCAP_EVENTS = (_REDCAP_EVENT, "Event Name")
 
-# Registries call the two times alike but for these words, as days_to_death and
+# Registries name their two survival times alike but for these words, as in days_to_death and
 # days_to_last_contact.
-_OF_DEATH, _OF_FOLLOW_UP = {"death"}, {"last", "follow", "up", "followup", "contact", "fu"}
+_DEATH_WORD = "death"
+_TIME_KIND_WORDS = {_DEATH_WORD, "last", "follow", "up", "followup", "contact", "fu"}
 
 
 @dataclass(frozen=True)
@@ -217,11 +50,11 @@ class Columns:
     """The columns that are read, as the table spells them.
 
     Attributes:
-        status: That of --event or of --censored.
-        other_time: One that the table seems to keep beside the target, as --follow-up would be.
-        site: That of --site. A site that is found without it is in `Labels.site`.
-        by: Those of --by, by the names that the user gave.
-        are_needed: Whether the labels are to be used. If not, only those before it are read.
+        are_needed: Whether the labels will be used. If not, the fields below it stay empty.
+        status: The column of --event or of --censored.
+        other_time: A second survival time that the table seems to have, as --follow-up would name.
+        site: The column of --site. A site that is found without that option is in `Labels.site`.
+        by: The columns of --by, by the names that the user gave.
     """
 
     slide: str
@@ -242,81 +75,92 @@ class Columns:
 
     @property
     def of_label(self) -> list[str]:
-        return list(filter(None, (*self.targets, self.follow_up, self.start, self.status)))
+        """The columns that make up a slide's label."""
+        names = [*self.targets, self.follow_up, self.start, self.status]
+        return [name for name in names if name]
 
     @property
     def of_values(self) -> list[str]:
-        """Those that hold values, and no ids."""
-        return list(
-            filter(
-                None,
-                (
-                    *self.of_label,
-                    self.other_time,
-                    self.site,
-                    *self.by.values(),
-                    *self.covariates,
-                    self.mpp,
-                ),
-            )
-        )
+        """The columns that hold values, as opposed to ids."""
+        names = [*self.of_label, self.other_time, self.site]
+        names += [*self.by.values(), *self.covariates, self.mpp]
+        return [name for name in names if name]
 
     @property
     def used(self) -> list[str]:
-        return list(
-            dict.fromkeys(filter(None, (*self.of_values, self.patient, self.exclude, self.fold)))
-        )
+        """Every column that is read, except the slide's."""
+        return _distinct([*self.of_values, self.patient, self.exclude, self.fold])
 
 
-def read_by_slide(
-    path: TableSource, slides: Collection[str], settings: Settings, notes: list[str]
-) -> Table:
-    """The table with a row for each slide, and with the sample's kind if --where asks for it."""
+def _distinct(names: Iterable[str | None]) -> list[str]:
+    """The names that are given, each once."""
+    return list(dict.fromkeys(name for name in names if name))
+
+
+def _slide_names(settings: Settings) -> tuple[str, ...]:
+    return (settings.slide_column,) if settings.slide_column else SLIDE_COLUMNS
+
+
+def _target_names(settings: Settings) -> Sequence[str]:
+    return settings.target if settings.target else LABEL_COLUMNS
+
+
+def _where_columns(settings: Settings) -> list[str]:
+    return [column for column, _ in map(split_condition, settings.where)]
+
+
+# One row for each slide
+
+
+def read_by_slide(path: TableSource, slides: Collection[str], settings: Settings) -> Table:
+    """Read the table with a row for each slide, and with the TCGA sample type if --where asks."""
     if settings.slide_table is None:
-        table = _from_one_table(path, slides, settings, notes)
+        table = _from_one_table(path, slides, settings)
     else:
-        asked = named_column(settings.patient_column)
-        names = (*filter(None, [asked]), *PATIENT_COLUMNS)
-        wanted = settings.target or LABEL_COLUMNS
-        patients = read_table(path, names, wanted=wanted, sheet=settings.sheet)
-        patients = flattened(patients, None, _asked_for(patients, settings), settings.where, notes)
-        by_slide = read_table(settings.slide_table, _slide_names(settings))
-        table = join_by_patient(by_slide, patients, asked, notes)
-    if not chooses_samples(settings) or table.named(SAMPLE_COLUMN):
-        return table
-    place = table.require(_slide_names(settings), "--slide-column")
-    rows = [
-        (number, [*cells, barcode_sample(slide_named(cells[place], slides))])
-        for number, cells in table.rows
-    ]
-    return Table(table.source, [*table.columns, SAMPLE_COLUMN], rows)
+        table = _from_two_tables(path, settings.slide_table, settings)
+    if chooses_samples(settings) and not table.named(SAMPLE_COLUMN):
+        table = _with_sample_column(table, slides, settings)
+    return table
 
 
 def chooses_samples(settings: Settings) -> bool:
     """Whether --where says which of TCGA's tumour and normal slides count."""
-    return any(key(c.partition("=")[0]) == key(SAMPLE_COLUMN) for c in settings.where)
+    return any(key(column) == key(SAMPLE_COLUMN) for column in _where_columns(settings))
 
 
-def _from_one_table(
-    path: TableSource, slides: Collection[str], settings: Settings, notes: list[str]
-) -> Table:
-    slide_names, wanted = _slide_names(settings), settings.target or LABEL_COLUMNS
-    table = read_table(path, slide_names, wanted=wanted, sheet=settings.sheet)
-    place = table.find(slide_names)
-    if place is None:
-        _refuse_headless(table, slides)
-    barcodes = barcode_column(table) if any(map(barcode_patient, slides)) else None
-    if barcodes is not None and place in (None, barcodes):
-        return join_by_name(table, barcodes, slides, barcode_patient, notes)
-    if place is not None:
+def _with_sample_column(table: Table, slides: Collection[str], settings: Settings) -> Table:
+    place = table.require(_slide_names(settings), "--slide-column")
+    rows = []
+    for number, cells in table.rows:
+        sample = barcode_sample(slide_named(cells[place], slides))
+        rows.append(Row(number, [*cells, sample]))
+    return replace(table, columns=[*table.columns, SAMPLE_COLUMN], rows=rows)
+
+
+def _from_one_table(path: TableSource, slides: Collection[str], settings: Settings) -> Table:
+    """Read a table of slides, or a table of patients whose ids are in the slides' names."""
+    slide_names = _slide_names(settings)
+    table = read_table(path, slide_names, wanted=_target_names(settings), sheet=settings.sheet)
+    slide_place = table.find(slide_names)
+    if slide_place is None:
+        _refuse_missing_header(table, slides)
+
+    if any(barcode_patient(slide) for slide in slides):
+        barcode_place = _barcode_column(table)
+        if barcode_place is not None and slide_place in (None, barcode_place):
+            return _join_by_slide_name(table, barcode_place, slides, barcode_patient)
+
+    if slide_place is not None:
         if settings.patient_pattern and settings.patient_column:
             raise InputError("Give --patient-column or --patient-pattern, and not both.")
-        return flattened(table, place, _asked_for(table, settings), settings.where, notes)
+        return _flatten_redcap(table, slide_place, settings)
+
     patient = table.named(settings.patient_column) if settings.patient_column else None
-    patient = patient or find_patient_column(table, set())
+    if not patient:
+        patient = find_patient_column(table, taken=set())
     if patient and settings.patient_pattern:
         patient_of = partial(patient_in_name, settings=settings)
-        return join_by_name(table, table.columns.index(patient), slides, patient_of, notes)
+        return _join_by_slide_name(table, table.columns.index(patient), slides, patient_of)
     if patient:
         table.require(
             slide_names,
@@ -326,21 +170,17 @@ def _from_one_table(
     return table
 
 
-def _asked_for(table: Table, settings: Settings) -> list[str]:
-    """The columns whose values count for something."""
-    single = (*TIME_SETTINGS, "site", "fold_column", "patient_column")
-    chosen = [condition.partition("=")[0] for condition in settings.where]
-    named = (
-        *(settings.target or LABEL_COLUMNS),
-        *settings.by,
-        *settings.covariate,
-        *chosen,
-        *(getattr(settings, name) for name in single),
-    )
-    return [*filter(None, named), *patient_columns(table), "mpp", "exclude"]
+def _from_two_tables(path: TableSource, slide_table: TableSource, settings: Settings) -> Table:
+    """Read a table of patients, and join it to --slide-table, which names their slides."""
+    asked = named_column(settings.patient_column)
+    id_names = _distinct([asked, *PATIENT_COLUMNS])
+    patients = read_table(path, id_names, wanted=_target_names(settings), sheet=settings.sheet)
+    patients = _flatten_redcap(patients, None, settings)
+    slides = read_table(slide_table, _slide_names(settings))
+    return _join_by_patient(slides, patients, asked)
 
 
-def _refuse_headless(table: Table, slides: Collection[str]) -> None:
+def _refuse_missing_header(table: Table, slides: Collection[str]) -> None:
     for cell in table.columns:
         if slide_named(cell, slides) in slides or barcode_patient(cell):
             raise InputError(
@@ -349,23 +189,265 @@ def _refuse_headless(table: Table, slides: Collection[str]) -> None:
             )
 
 
+def _barcode_column(table: Table) -> int | None:
+    """The index of the first column that mostly holds TCGA patient barcodes."""
+    for place in range(len(table.columns)):
+        cells = table.column(place)[:100]
+        barcodes = [cell for cell in cells if barcode_patient(cell) == cell.upper()]
+        if 2 * len(barcodes) > len(cells):
+            return place
+    return None
+
+
+def _join_by_slide_name(
+    table: Table,
+    patient_place: int,
+    slides: Collection[str],
+    patient_of: Callable[[str], str | None],
+) -> Table:
+    """Repeat each patient's row for each of their slides, which `patient_of` finds by name.
+
+    A patient with no slide keeps one row, with their id in place of a slide.
+    """
+    slides_of = defaultdict(list)
+    for slide in slides:
+        patient = patient_of(slide)
+        if patient:
+            slides_of[same_id(patient)].append(slide)
+    others = [i for i, name in enumerate(table.columns) if key(name) not in ("slide", "patient")]
+    rows = []
+    for number, cells in table.rows:
+        patient = cells[patient_place]
+        if same_id(patient) not in slides_of and not patient_of(patient):
+            continue
+        other_cells = [cells[i] for i in others]
+        for slide in slides_of.get(same_id(patient), [patient]):
+            rows.append(Row(number, [slide, patient, *other_cells]))
+    columns = ["slide", "patient", *(table.columns[i] for i in others)]
+    note = (
+        f"Slides are joined by their names to the patients in '{table.columns[patient_place]}' of "
+        f"{table.source}."
+    )
+    return Table(table.source, columns, rows, (*table.notes, note))
+
+
+def _join_by_patient(slides: Table, patients: Table, asked: str | None) -> Table:
+    """Add the patient's cells to each slide's row. A patient listed twice gives the slide twice."""
+    in_slides, in_patients = _join_columns(slides, patients, asked)
+    # Where both tables have a column, such as 'mpp', the slide's own value counts.
+    taken = {key(name) for name in slides.columns}
+    added = [
+        i for i, name in enumerate(patients.columns) if i != in_patients and key(name) not in taken
+    ]
+    cells_of_patient = defaultdict(list)
+    for _, cells in patients.rows:
+        if cells[in_patients]:
+            cells_of_patient[same_id(cells[in_patients])].append([cells[i] for i in added])
+
+    empty_cells = [""] * len(added)
+    rows = []
+    for number, cells in slides.rows:
+        for patient_cells in cells_of_patient.get(same_id(cells[in_slides]), [empty_cells]):
+            rows.append(Row(number, cells + patient_cells))
+    columns = slides.columns + [patients.columns[i] for i in added]
+    if asked:
+        columns[in_slides] = asked
+
+    notes = list(patients.notes)
+    with_slides = {same_id(name): name for name in slides.column(in_slides)}
+    listed = [name for name in patients.column(in_patients) if name]
+    slideless = [name for name in listed if same_id(name) not in with_slides]
+    if slideless:
+        how_many = count(len(slideless), "patient")
+        notes.append(f"{slides.source} has no slide of {how_many}: {listing(slideless)}.")
+    unlisted = [name for id_key, name in with_slides.items() if id_key not in cells_of_patient]
+    if unlisted:
+        how_many = count(len(unlisted), "patient")
+        notes.append(f"{patients.source} lacks {how_many}: {listing(unlisted)}.")
+    return Table(f"{slides.source} (with {patients.source})", columns, rows, tuple(notes))
+
+
+def _join_columns(slides: Table, patients: Table, asked: str | None) -> tuple[int, int]:
+    """The index of the patient's column in each table: the pair that shares the most ids."""
+
+    def candidates(table: Table) -> list[int]:
+        place = table.find([asked]) if asked else None
+        if place is not None:
+            return [place]
+        names = patient_columns(table)
+        if names:
+            return [table.columns.index(name) for name in names]
+        return [table.require([asked] if asked else PATIENT_COLUMNS, "--patient-column")]
+
+    def shared_ids(places: tuple[int, int]) -> int:
+        in_slides, in_patients = places
+        slide_ids = {same_id(cell) for cell in slides.column(in_slides)}
+        patient_ids = {same_id(cell) for cell in patients.column(in_patients)}
+        return len(slide_ids & patient_ids)
+
+    return max(product(candidates(slides), candidates(patients)), key=shared_ids)
+
+
+# REDCap exports, which spread a record over a row for each visit and each repeated form
+
+
+def _record_column(table: Table) -> str | None:
+    """The column of the records' ids, which is the first, if the table is such an export."""
+    return table.columns[0] if table.named(*_REDCAP_REPEATS, _REDCAP_EVENT) else None
+
+
+def is_visit_column(table: Table, column: str) -> bool:
+    """Whether this column names the visits of a REDCap export."""
+    visit_place = table.find([_REDCAP_EVENT])
+    return visit_place is not None and table.find([column.strip()]) == visit_place
+
+
+def _flatten_redcap(table: Table, slide_place: int | None, settings: Settings) -> Table:
+    """Keep the rows that name a slide, and fill their empty cells from their record's other rows.
+
+    A record with no such row is represented by its first row. Only the columns that are used are
+    filled, and only from visits that --where allows. Any other table is returned as it is.
+    """
+    used = _used_column_names(table, settings)
+    if _record_column(table) is None:
+        return table
+    visit_place = table.find(_REDCAP_EVENTS)
+    found = [table.find([name]) for name in used]
+    places = [p for p in found if p is not None and p not in (slide_place, visit_place)]
+    site_places = [place for place, name in enumerate(table.columns) if names_a_site(name)]
+    allowed_visits = _allowed_visits(table, visit_place, settings.where)
+
+    records = defaultdict(list)
+    for row in table.rows:
+        records[row.cells[0]].append(row)
+    rows = []
+    notes = []
+    for record in records.values():
+        slide_rows = [row for row in record if slide_place is not None and row.cells[slide_place]]
+        if not slide_rows:
+            slide_rows = record[:1]
+        for own in slide_rows:
+            others = _rows_to_fill_from(own, record, slide_rows, visit_place, allowed_visits)
+            filled = _fill_row(table, own, others, places)
+            notes += _overruled_notes(table, filled, others, places)
+            rows.append(_with_site_of_record(filled, record, site_places))
+    if len(rows) < len(table.rows):
+        notes.append(
+            f"{table.source} is a REDCap export, so an empty cell is filled from its record's "
+            "other rows."
+        )
+    return replace(table, rows=sorted(rows), notes=(*table.notes, *_distinct(notes)))
+
+
+def _used_column_names(table: Table, settings: Settings) -> list[str]:
+    """The columns whose values may be used, as the settings spell them."""
+    names = [*_target_names(settings), *settings.by, *settings.covariate, *_where_columns(settings)]
+    for setting in (*TIME_SETTINGS, "site", "fold_column", "patient_column"):
+        names.append(getattr(settings, setting))
+    return _distinct([*names, *patient_columns(table), "mpp", "exclude"])
+
+
+def _allowed_visits(table: Table, visit_place: int | None, where: Sequence[str]) -> set[str]:
+    """The visits that --where chooses, as `same_id` keys. The set is empty if it chooses none."""
+    if visit_place is None:
+        return set()
+    conditions = []
+    for condition in where:
+        column, _ = split_condition(condition)
+        if is_visit_column(table, column):
+            conditions.append(condition)
+    return allowed_values(table, conditions).get(visit_place, set())
+
+
+def _rows_to_fill_from(
+    own: Row,
+    record: list[Row],
+    slide_rows: list[Row],
+    visit_place: int | None,
+    allowed_visits: set[str],
+) -> list[Row]:
+    """The rows of a record that name no slide and may describe the slide of the row `own`."""
+    others = [row for row in record if row not in slide_rows]
+    if visit_place is None:
+        return others
+    # What was entered at another visit that has slides is about those slides.
+    visits_with_slides = {row.cells[visit_place] for row in slide_rows}
+    of_other_slides = visits_with_slides - {own.cells[visit_place]}
+    others = [row for row in others if row.cells[visit_place] not in of_other_slides]
+    if allowed_visits:
+        others = [row for row in others if same_id(row.cells[visit_place]) in allowed_visits]
+    return others
+
+
+def _fill_row(table: Table, own: Row, others: list[Row], places: list[int]) -> Row:
+    """Fill a row's empty cells in these columns from the other rows.
+
+    A row that fills any cell must agree in all of the columns. Otherwise a survival time could be
+    taken from a visit with another status.
+    """
+    empty_places = [place for place in places if not own.cells[place]]
+    sources = [row for row in others if any(row.cells[place] for place in empty_places)]
+    cells = list(own.cells)
+    for place in places:
+        row_of_value = {row.cells[place]: row.number for row in (own, *sources) if row.cells[place]}
+        if len(row_of_value) > 1:
+            raise InputError(
+                f"{table.source}: rows {listing(row_of_value.values())} are of one record, and "
+                f"give '{table.columns[place]}' as {listing(map(repr, row_of_value))}. Export it "
+                "with one value for each record, or write the value in each slide's row."
+            )
+        cells[place] = next(iter(row_of_value), "")
+    return Row(own.number, cells)
+
+
+def _overruled_notes(table: Table, filled: Row, others: list[Row], places: list[int]) -> list[str]:
+    """A note for each column in which another row of the record differs from the slide's row."""
+    notes = []
+    for place in places:
+        if any(row.cells[place] not in ("", filled.cells[place]) for row in others):
+            notes.append(
+                f"In {table.source}, other rows of a record give '{table.columns[place]}' another "
+                "value than its slide's own row, which is the one that counts."
+            )
+    return notes
+
+
+def _with_site_of_record(row: Row, record: list[Row], site_places: list[int]) -> Row:
+    """Fill in the record's site if it has just one. Nobody asked for it, so nothing is refused."""
+    cells = list(row.cells)
+    for place in site_places:
+        sites = {other.cells[place] for other in record} - {""}
+        if len(sites) == 1:
+            cells[place] = sites.pop()
+    return Row(row.number, cells)
+
+
+# The columns that are used
+
+
 def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns:
+    """Find the columns that the settings name. Without `need_labels`, the label's may be absent."""
+
     def required(name: str, setting: str) -> str:
         return table.columns[table.require([name], flag(setting))]
 
-    def given(setting: str) -> str | None:
-        return (name := getattr(settings, setting)) and required(name, setting)
+    def column_of(setting: str) -> str | None:
+        name = getattr(settings, setting)
+        return required(name, setting) if name else None
 
-    names = settings.target or LABEL_COLUMNS
-    targets = (required(name, "target") if need_labels else table.named(name) for name in names)
-    slide = table.require(_slide_names(settings), "--slide-column")
+    slide = table.columns[table.require(_slide_names(settings), "--slide-column")]
+    patient = _patient_column(table, slide, settings)
+    if need_labels:
+        targets = _distinct(required(name, "target") for name in _target_names(settings))
+    else:
+        targets = _distinct(table.named(name) for name in _target_names(settings))
     columns = Columns(
-        slide=table.columns[slide],
-        patient=_patient_column(table, table.columns[slide], settings),
-        targets=tuple(filter(None, dict.fromkeys(targets))),
+        slide=slide,
+        patient=patient,
+        targets=tuple(targets),
         mpp=table.named("mpp"),
         exclude=table.named("exclude"),
-        covariates=tuple(filter(None, dict.fromkeys(map(table.named, settings.covariate)))),
+        covariates=tuple(_distinct(table.named(name) for name in settings.covariate)),
     )
     if not need_labels:
         return columns
@@ -376,13 +458,13 @@ def find_columns(table: Table, settings: Settings, need_labels: bool) -> Columns
     return replace(
         columns,
         are_needed=True,
-        status=given("event") or given("censored"),
+        status=column_of("event" if settings.event else "censored"),
         is_status_censoring=bool(settings.censored),
-        follow_up=given("follow_up"),
-        start=given("start"),
+        follow_up=column_of("follow_up"),
+        start=column_of("start"),
         other_time=_other_time(table, columns.targets[0]),
-        site=given("site") if named_column(settings.site) else None,
-        fold=given("fold_column"),
+        site=column_of("site") if named_column(settings.site) else None,
+        fold=column_of("fold_column"),
         by={name: required(name, "by") for name in settings.by},
     )
 
@@ -394,21 +476,22 @@ def _patient_column(table: Table, slide: str, settings: Settings) -> str | None:
     # A name that the output folder remembers may be that of another table's column.
     if asked and (is_given(settings, "patient_column") or table.named(asked)):
         return table.columns[table.require([asked], "--patient-column")]
-    taken = {slide, *filter(None, map(table.named, settings.target))}
-    return find_patient_column(table, taken) or record_column(table)
+    targets = _distinct(table.named(name) for name in settings.target)
+    found = find_patient_column(table, taken={slide, *targets})
+    return found if found else _record_column(table)
 
 
 def is_time_of_death(name: str) -> bool:
-    return set(words(name)) >= _OF_DEATH
+    return _DEATH_WORD in words(name)
 
 
 def _other_time(table: Table, target: str) -> str | None:
-    def rest(name: str) -> set[str]:
-        return set(words(name)) - _OF_DEATH - _OF_FOLLOW_UP
-
-    alike = (name for name in table.columns if rest(name) == rest(target) != set(words(name)))
-    return next((n for n in alike if is_time_of_death(n) != is_time_of_death(target)), None)
-
-
-def _slide_names(settings: Settings) -> tuple[str, ...]:
-    return (settings.slide_column,) if settings.slide_column else SLIDE_COLUMNS
+    """The time to last contact if the target is the time to death, or the other way round."""
+    target_stem = set(words(target)) - _TIME_KIND_WORDS
+    for name in table.columns:
+        name_words = set(words(name))
+        is_alike = name_words - _TIME_KIND_WORDS == target_stem
+        names_a_kind = not name_words.isdisjoint(_TIME_KIND_WORDS)
+        if is_alike and names_a_kind and is_time_of_death(name) != is_time_of_death(target):
+            return name
+    return None

@@ -1,4 +1,7 @@
-"""Users' tables. Every cell is text: `007`, `7` and `1E5` are three different ids."""
+"""Reading a user's CSV file, workbook or DataFrame into a header and rows of text.
+
+Every cell stays text: `007`, `7` and `1E5` are three different ids.
+"""
 
 import csv
 import io
@@ -12,7 +15,7 @@ from datetime import date, datetime
 from functools import cache
 from itertools import product
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from python_calamine import CalamineError, CalamineWorkbook
 
@@ -25,12 +28,34 @@ LARGEST_TABLE_BYTES = 100_000_000
 LARGEST_UNPACKED_BYTES = 500_000_000
 MOST_CELLS = 20_000_000
 HEADER_WITHIN_ROWS = 50
-# So many columns with no name may follow the header and still hold notes.
+# This many columns with no name may follow the header and still hold notes.
 SPARE_COLUMNS = 30
+
 _DELIMITERS = ",;\t|"
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-_FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,9})"[^>]*(?<!/)>')
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff\x1a\0"))
+_FILLED_CELL = re.compile(rb'[<:]c r="(?P<column>[A-Z]{1,3})(?P<row>\d{1,9})"[^>]*(?<!/)>')
+_WITHOUT_INVISIBLE = str.maketrans("", "", "\u200b\u200e\u200f\u2060\ufeff\x1a\0")
+
+_DATES_IN_DIGITS = product("/.-", ("%d %m", "%m %d"), ("%Y", "%y"))
+_DATES_WITH_MONTH_NAMES = product(("-", " ", "", "/"), ("%d %b", "%d %B"), ("%Y", "%y"))
+_DATE_FORMATS = [
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%Y%m%d",
+    "%y-%m-%d",
+    "%b %d, %Y",
+    "%B %d, %Y",
+    "%b %d %Y",
+    "%B %d %Y",
+] + [
+    f"{day_and_month} {year}".replace(" ", separator)
+    for separator, day_and_month, year in (*_DATES_IN_DIGITS, *_DATES_WITH_MONTH_NAMES)
+]
+_TIME_OF_DAY = re.compile(r"[T :]\d\d?:\d\d.*")
+# Databases write years outside this range where they have no date.
+_EARLIEST_DATE = date(1901, 1, 1)
+_LATEST_DATE = date(2100, 1, 1)
 
 
 class DataFrame(Protocol):
@@ -41,48 +66,65 @@ class DataFrame(Protocol):
 
 
 TableSource = Path | DataFrame
-NumberedRows = list[tuple[int, list[str]]]
+
+
+class Row(NamedTuple):
+    """A row's cells, and its number in the file, counted from 1."""
+
+    number: int
+    cells: list[str]
 
 
 @dataclass(frozen=True)
 class Table:
-    """A header and its rows, each with its number in the file and a cell for every column."""
+    """A header and its rows, each with a cell for every column.
+
+    Attributes:
+        source: The name of the table in messages.
+        notes: What the user should know of how the rows were joined or filled.
+    """
 
     source: str
     columns: list[str]
-    rows: NumberedRows
+    rows: list[Row]
+    notes: tuple[str, ...] = ()
 
     def find(self, names: Sequence[str]) -> int | None:
-        """The column under the first of these names that is there, in any letter case."""
+        """The index of the first of these columns that exists. An exact spelling is preferred."""
         for name in names:
             places = [i for i, column in enumerate(self.columns) if column == name]
-            places = places or [
-                i for i, column in enumerate(self.columns) if key(column) == key(name)
-            ]
+            if not places:
+                places = [i for i, column in enumerate(self.columns) if key(column) == key(name)]
             if len(places) > 1:
                 raise InputError(f"{self.source} has two columns called '{name}'. Rename one.")
             if places:
                 return places[0]
         return None
 
+    def require(self, names: Sequence[str], option: str) -> int:
+        """As `find`, but a table without the column is refused with a hint at the `option`."""
+        place = self.find(names)
+        if place is None:
+            raise InputError(
+                f"{self.source} has no column called {' or '.join(map(repr, names))}. "
+                f"It has {self.column_listing}. Name the one with {option}."
+            )
+        return place
+
     def named(self, *names: str) -> str | None:
-        """The same column's name, as the table spells it."""
-        return None if (place := self.find(names)) is None else self.columns[place]
+        """The first of these columns that exists, as the table spells it."""
+        place = self.find(names)
+        return None if place is None else self.columns[place]
 
     def column(self, place: int) -> list[str]:
-        return [cells[place] for _, cells in self.rows]
+        return [row.cells[place] for row in self.rows]
 
     def cells(self, name: str) -> list[str]:
         return self.column(self.columns.index(name))
 
-    def require(self, names: Sequence[str], option: str) -> int:
-        column = self.find(names)
-        if column is None:
-            raise InputError(
-                f"{self.source} has no column called {' or '.join(map(repr, names))}. "
-                f"It has {listing(filter(None, self.columns), 20)}. Name the one with {option}."
-            )
-        return column
+    @property
+    def column_listing(self) -> str:
+        return listing([name for name in self.columns if name], 20)
 
 
 def key(name: str) -> str:
@@ -97,46 +139,29 @@ def read_table(
     wanted: Collection[str] = (),
     sheet: str | None = None,
 ) -> Table:
-    """Read CSV, TSV or a workbook. The header is the row that names one of `id_names`.
+    """Read CSV, TSV, a workbook or a DataFrame. The header is the row with one of `id_names`.
 
     Of several sheets with such a header, the one that also has a `wanted` column is read.
     """
-    ids = {key(name) for name in id_names}
+    id_keys = {key(name) for name in id_names}
     if not isinstance(path, Path):
-        header, *rows = _filled(csv.reader(io.StringIO(frame_text(path)))) or [(1, [])]
-        return _rectangular(Table("The DataFrame", header[1], rows), ids)
+        return _rectangular(_frame_table(path), id_keys)
     data = read_bytes(path, LARGEST_TABLE_BYTES)
     if data.startswith(_WORKBOOK_STARTS):
         sheets = _workbook_sheets(path, data, sheet)
     else:
-        sheets = {str(path): _text_sheet(path, decode(data, path), ids)}
-    tables = [_under_header(source, rows, ids) for source, rows in sheets.items() if rows]
+        sheets = {str(path): _text_rows(path, decode(data), id_keys)}
+    tables = [_under_header(source, rows, id_keys) for source, rows in sheets.items() if rows]
     if not tables:
         raise InputError(f"{path} is empty. Check that it is the right file.")
-    for names in (ids, {key(name) for name in wanted}):
-        tables = [table for table in tables if names & set(map(key, table.columns))] or tables
+    tables = _preferring(tables, id_keys)
+    tables = _preferring(tables, {key(name) for name in wanted})
     if len(tables) > 1:
         raise InputError(
             f"Several sheets could be meant: {listing(table.source for table in tables)}. "
             "Choose one with --sheet."
         )
-    return _rectangular(tables[0], ids)
-
-
-def allowed_values(
-    table: Table, conditions: Iterable[str], may_lack: Callable[[str], bool] = lambda _: False
-) -> dict[int, set[str]]:
-    """The values that --where allows, by their column's place. One that no row has is refused."""
-    allowed: dict[int, set[str]] = {}
-    for column, _, value in (condition.partition("=") for condition in conditions):
-        place = table.require([column.strip()], "--where COLUMN=VALUE")
-        allowed.setdefault(place, set()).add(same_id(value))
-        if same_id(value) not in map(same_id, table.column(place)) and not may_lack(column):
-            raise InputError(
-                f"No row of {table.source} has {column}={value}. Check --where; the column holds "
-                f"{listing(sorted(set(table.column(place)) - {''}), 20)}."
-            )
-    return allowed
+    return _rectangular(tables[0], id_keys)
 
 
 def frame_text(frame: DataFrame) -> str:
@@ -144,60 +169,50 @@ def frame_text(frame: DataFrame) -> str:
     return frame.to_csv(index=any(frame.index.names), lineterminator="\n")
 
 
-def _filled(rows: Iterable[Sequence[object]]) -> NumberedRows:
-    """The rows that are not empty, without the empty cells that Excel leaves after a wide range."""
-    filled = []
-    for number, row in enumerate(rows, 1):
-        cells = [_clean(cell) for cell in _trimmed(row)]
-        if any(cells):
-            filled.append((number, cells + [""] * min(len(row) - len(cells), SPARE_COLUMNS)))
-    return filled
+def _frame_table(frame: DataFrame) -> Table:
+    rows = _filled_rows(csv.reader(io.StringIO(frame_text(frame))))
+    header = rows[0].cells if rows else []
+    return Table("The DataFrame", header, rows[1:])
 
 
-def _trimmed(row: Sequence[object]) -> Sequence[object]:
-    end = len(row)
-    while end and row[end - 1] == "":
-        end -= 1
-    return row[:end]
-
-
-def _clean(cell: object) -> str:
-    if isinstance(cell, float) and cell.is_integer():
-        cell = int(cell)
-    text = unicodedata.normalize("NFC", str(cell)).translate(_INVISIBLE).strip()
-    kept_as_text = re.fullmatch(r'="([^"]*)"', text)
-    return kept_as_text[1] if kept_as_text else unescaped(text)
-
-
-def _text_sheet(path: Path, text: str, ids: set[str]) -> NumberedRows:
-    top = [_clean(line).replace('"', "") for line in text.splitlines()[:HEADER_WITHIN_ROWS]]
-    delimiter = max(
-        _DELIMITERS, key=lambda mark: max(_likeness(line.split(mark), ids) for line in [*top, ""])
-    )
+def _text_rows(path: Path, text: str, id_keys: set[str]) -> list[Row]:
+    delimiter = _find_delimiter(text, id_keys)
     try:
         # An open quotation swallows all that follows, so see whether one more line survives.
         lines = io.StringIO(text + "\nend", newline="")
-        rows = _filled(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        rows = _filled_rows(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
         raise InputError(f"{path} is no table ({error}). Save it as CSV or Excel.") from error
-    if rows.pop()[1] != ["end"]:
+    if rows[-1].cells != ["end"]:
         raise InputError(
             f"{path} has a quotation mark that is never closed, so its last rows run together. "
             "Remove or close it."
         )
-    return rows
+    return rows[:-1]
 
 
-def _workbook_sheets(path: Path, data: bytes, sheet: str | None) -> dict[str, NumberedRows]:
+def _find_delimiter(text: str, id_keys: set[str]) -> str:
+    """The delimiter that splits one of the first lines into the best header."""
+    top = [_clean(line).replace('"', "") for line in text.splitlines()[:HEADER_WITHIN_ROWS]]
+
+    def best_score(delimiter: str) -> tuple[bool, int]:
+        scores = [_header_score(line.split(delimiter), id_keys) for line in top]
+        return max(scores, default=(False, 0))
+
+    return max(_DELIMITERS, key=best_score)
+
+
+def _workbook_sheets(path: Path, data: bytes, sheet: str | None) -> dict[str, list[Row]]:
+    """The rows of every sheet, or of the one that is asked for, by its name in messages."""
+    sheets = {}
     try:
         if data.startswith(b"PK"):
             _check_workbook_size(path, zipfile.ZipFile(io.BytesIO(data)))
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        sheets = {
-            f"{path}, sheet '{name}'": _filled(workbook.get_sheet_by_name(name).to_python(False))
-            for name in workbook.sheet_names
-            if sheet is None or key(name) == key(sheet)
-        }
+        for name in workbook.sheet_names:
+            if sheet is None or key(name) == key(sheet):
+                cells = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                sheets[f"{path}, sheet '{name}'"] = _filled_rows(cells)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path} cannot be read as a workbook ({error}). Save it again, with no password."
@@ -208,47 +223,93 @@ def _workbook_sheets(path: Path, data: bytes, sheet: str | None) -> dict[str, Nu
 
 
 def _check_workbook_size(path: Path, archive: zipfile.ZipFile) -> None:
-    if (size := sum(member.file_size for member in archive.infolist())) > LARGEST_UNPACKED_BYTES:
+    size = sum(member.file_size for member in archive.infolist())
+    if size > LARGEST_UNPACKED_BYTES:
         raise InputError(
             f"{path} unpacks to {size / 1e6:.0f} MB; the limit is "
             f"{LARGEST_UNPACKED_BYTES / 1e6:.0f}. Save only the columns that are needed."
         )
     # A sheet is read as a full rectangle, so one stray cell far away would take gigabytes.
-    for name in (name for name in archive.namelist() if name.startswith("xl/worksheets/")):
-        column, row = b"A", 1
+    for name in archive.namelist():
+        if not name.startswith("xl/worksheets/"):
+            continue
+        last_column = b"A"
+        last_row = 1
         for cell in _FILLED_CELL.finditer(archive.read(name)):
-            column, row = max(column, cell[1], key=_column_number), max(row, int(cell[2]))
-        if row * _column_number(column) > MOST_CELLS:
+            last_column = max(last_column, cell["column"], key=_column_number)
+            last_row = max(last_row, int(cell["row"]))
+        if last_row * _column_number(last_column) > MOST_CELLS:
             raise InputError(
-                f"{path} has a sheet that reaches to {column.decode()}{row}; the limit is "
-                f"{MOST_CELLS:,} cells. Delete stray cells, or save the sheet as CSV."
+                f"{path} has a sheet that reaches to {last_column.decode()}{last_row}; the limit "
+                f"is {MOST_CELLS:,} cells. Delete stray cells, or save the sheet as CSV."
             )
 
 
 @cache
 def _column_number(letters: bytes) -> int:
-    return sum((letter - 64) * 26**place for place, letter in enumerate(letters[::-1]))
+    """1 for column A, and 27 for AA."""
+    number = 0
+    for letter in letters:
+        number = 26 * number + letter - ord("A") + 1
+    return number
 
 
-def _likeness(cells: list[str], ids: set[str]) -> tuple[bool, int]:
-    """How like the header a row is. A title may name a column too, but has fewer cells filled."""
-    names = [key(cell) for cell in cells if cell]
-    return bool(ids & set(names)), len(names)
+def _filled_rows(rows: Iterable[Sequence[object]]) -> list[Row]:
+    """The rows that are not empty, without the empty cells that Excel leaves after a wide range."""
+    filled = []
+    for number, row in enumerate(rows, 1):
+        end = len(row)
+        while end and row[end - 1] == "":
+            end -= 1
+        cells = [_clean(cell) for cell in row[:end]]
+        if any(cells):
+            spare = min(len(row) - end, SPARE_COLUMNS)
+            filled.append(Row(number, cells + [""] * spare))
+    return filled
 
 
-def _under_header(source: str, rows: NumberedRows, ids: set[str]) -> Table:
-    header = max(rows[:HEADER_WITHIN_ROWS], key=lambda row: _likeness(row[1], ids))
-    return Table(source, header[1], rows[rows.index(header) + 1 :])
+def _clean(cell: object) -> str:
+    """A cell as text, without invisible characters or the escapes that spreadsheets need."""
+    if isinstance(cell, float) and cell.is_integer():
+        cell = int(cell)
+    text = unicodedata.normalize("NFC", str(cell)).translate(_WITHOUT_INVISIBLE).strip()
+    kept_as_text = re.fullmatch(r'="([^"]*)"', text)
+    return kept_as_text[1] if kept_as_text else unescaped(text)
 
 
-def _rectangular(table: Table, ids: set[str]) -> Table:
+def _header_score(cells: list[str], id_keys: set[str]) -> tuple[bool, int]:
+    """A sort key for how much a row looks like the header.
+
+    The header names an id column. A title may do so too, but has fewer cells filled.
+    """
+    keys = [key(cell) for cell in cells if cell]
+    return not id_keys.isdisjoint(keys), len(keys)
+
+
+def _under_header(source: str, rows: list[Row], id_keys: set[str]) -> Table:
+    header = max(rows[:HEADER_WITHIN_ROWS], key=lambda row: _header_score(row.cells, id_keys))
+    return Table(source, header.cells, rows[rows.index(header) + 1 :])
+
+
+def _has_any_column(table: Table, keys: set[str]) -> bool:
+    return any(key(name) in keys for name in table.columns)
+
+
+def _preferring(tables: list[Table], keys: set[str]) -> list[Table]:
+    """The tables that have one of these columns, or all tables if none has."""
+    preferred = [table for table in tables if _has_any_column(table, keys)]
+    return preferred if preferred else tables
+
+
+def _rectangular(table: Table, id_keys: set[str]) -> Table:
+    """The table with every row as wide as the header."""
     width = len(table.columns)
     if width * len(table.rows) > MOST_CELLS:
         raise InputError(
             f"{table.source} has {width:,} columns and {len(table.rows):,} rows; the limit is "
             f"{MOST_CELLS:,} cells. Save only the columns that are needed."
         )
-    has_header = bool(ids & set(map(key, table.columns)))
+    has_header = _has_any_column(table, id_keys)
     rows = []
     for number, cells in table.rows:
         if has_header and any(cells[width:]):
@@ -256,44 +317,72 @@ def _rectangular(table: Table, ids: set[str]) -> Table:
                 f"{table.source}, row {number} has more cells than the header, so they may be "
                 "shifted. Put quotation marks around any cell that holds the separator."
             )
-        if cells != table.columns:  # Joined files repeat their header.
-            rows.append((number, cells[:width] + [""] * (width - len(cells))))
+        if cells != table.columns:  # Concatenated files repeat their header.
+            rows.append(Row(number, cells[:width] + [""] * (width - len(cells))))
     return Table(table.source, table.columns, rows)
 
 
-_IN_DIGITS = product("/.-", ("%d %m", "%m %d"), ("%Y", "%y"))
-_WITH_NAMES = product(("-", " ", "", "/"), ("%d %b", "%d %B"), ("%Y", "%y"))
-_FORMS = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%y-%m-%d"),
-    *("%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
-    *(f"{order} {year}".replace(" ", mark) for mark, order, year in (*_IN_DIGITS, *_WITH_NAMES)),
-)
-_TIME_OF_DAY = re.compile(r"[T :]\d\d?:\d\d.*")
-# Databases write these years where they have no date.
-_EARLIEST, _LATEST = date(1901, 1, 1), date(2100, 1, 1)
+def split_condition(condition: str) -> tuple[str, str]:
+    """The column and the value of a --where."""
+    column, _, value = condition.partition("=")
+    return column, value
+
+
+def allowed_values(
+    table: Table, conditions: Iterable[str], may_lack: Callable[[str], bool] = lambda _: False
+) -> dict[int, set[str]]:
+    """The values that --where allows, as `same_id` keys, by the index of their column.
+
+    A value that no row has is refused, unless `may_lack` is true of its column.
+    """
+    allowed: dict[int, set[str]] = {}
+    for condition in conditions:
+        column, value = split_condition(condition)
+        place = table.require([column.strip()], "--where COLUMN=VALUE")
+        allowed.setdefault(place, set()).add(same_id(value))
+        cells = set(table.column(place))
+        if same_id(value) not in map(same_id, cells) and not may_lack(column):
+            raise InputError(
+                f"No row of {table.source} has {column}={value}. Check --where; the column holds "
+                f"{listing(sorted(cells - {''}), 20)}."
+            )
+    return allowed
 
 
 def date_readings(columns: Sequence[Collection[str]]) -> list[list[dict[str, date]]]:
-    """For each column, the different ways to read the most of its values. One is a clear reading.
+    """For each column, the distinct ways to read as many of its values as possible as dates.
 
-    A column that shows which number is the day settles that for the others in the same form.
+    A column with exactly one reading is unambiguous. If one column shows which number is the day,
+    that also settles the other columns in the same format.
     """
-    best = []
-    for values in columns:
-        read = {form: _dates(values, form) for form in _FORMS}
-        most = max(map(len, read.values()))
-        best.append({form: dates for form, dates in read.items() if len(dates) == most})
-    shared = set.intersection(*map(set, best))
-    readings = ([read[form] for form in read if form in shared or not shared] for read in best)
-    return [[one for i, one in enumerate(each) if one not in each[:i]] for each in readings]
+    best_of_column = [_best_formats(values) for values in columns]
+    shared_formats = set.intersection(*(set(best) for best in best_of_column))
+    readings = []
+    for best in best_of_column:
+        distinct = []
+        for date_format, dates in best.items():
+            is_possible = date_format in shared_formats or not shared_formats
+            if is_possible and dates not in distinct:
+                distinct.append(dates)
+        readings.append(distinct)
+    return readings
 
 
-def _dates(values: Collection[str], form: str) -> dict[str, date]:
+def _best_formats(values: Collection[str]) -> dict[str, dict[str, date]]:
+    """The formats that read the most values, each with the dates that it gives."""
+    read = {date_format: _parse_dates(values, date_format) for date_format in _DATE_FORMATS}
+    most = max(len(dates) for dates in read.values())
+    return {date_format: dates for date_format, dates in read.items() if len(dates) == most}
+
+
+def _parse_dates(values: Collection[str], date_format: str) -> dict[str, date]:
     dates = {}
     for value in values:
         text = _TIME_OF_DAY.sub("", value)
+        if text.isdigit() and len(text) != len("20201231"):
+            continue
         with suppress(ValueError):
-            day = datetime.strptime(text, form).date()
-            if _EARLIEST <= day < _LATEST and (not text.isdigit() or len(text) == 8):
+            day = datetime.strptime(text, date_format).date()
+            if _EARLIEST_DATE <= day < _LATEST_DATE:
                 dates[value] = day
     return dates

@@ -213,14 +213,14 @@ def test_real_tables(data, tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("encoding", "tumour"), [("gbk", "肿瘤"), ("shift_jis", "腫瘍")])
-def test_a_table_in_an_asian_encoding_is_refused_by_its_cause(tmp_path, encoding, tumour):
-    text = f"slide,label\n007,{tumour}\n07,正常\n7,{tumour}\n1E5,正常\n"
-    with pytest.raises(InputError, match="such as GBK or Shift-JIS"):
-        read(tmp_path, text.encode(encoding))
-    assert read(tmp_path, text).rows["7"].label == tumour
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_unicode_table_keeps_any_script(tmp_path, encoding):
+    text = "slide,label\n007,肿瘤\n07,Gdańsk\n"
+    labels = read(tmp_path, text.encode(encoding))
+    assert [row.label for row in labels.rows.values()] == ["肿瘤", "Gdańsk"]
 
 
-def test_a_table_read_as_western_shows_a_word_to_check(tmp_path, caplog):
-    read(tmp_path, CLEAN.replace("José", "Gdańsk").encode("cp1250"))
-    assert "Windows-1252, which gives 'Gdañsk'" in caplog.text
+@pytest.mark.parametrize(("encoding", "label"), [("cp1250", "Gdańsk"), ("gbk", "肿瘤")])
+def test_a_table_that_is_not_unicode_is_read_as_windows_1252(tmp_path, encoding, label):
+    labels = read(tmp_path, f"slide,label\n7,{label}\n".encode(encoding))
+    assert labels.rows["7"].label == label.encode(encoding).decode("cp1252")
