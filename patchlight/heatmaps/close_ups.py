@@ -1,9 +1,9 @@
-"""The findings and patches that speak for and against a prediction, in words and sharp pictures."""
+"""The findings and patches that support or oppose a prediction, in words and sharp pictures."""
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,22 +12,30 @@ from PIL import Image
 from patchlight.errors import SlideError
 from patchlight.heatmaps.html import data_url, jpeg_bytes
 from patchlight.heatmaps.lesions import HOT_PROBABILITY, Lesion
+from patchlight.heatmaps.paint import UNSEEN_ENLARGEMENT
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.text import count
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.slide import Slide, stored_pixels
 
-LARGEST_SIDE_PX, PATCH_SIDE_PX, QUALITY = 1100, 300, 70
-# A lesion gets this many times the pixels of a faint candidate.
+# In a close-up: the largest side of the picture, and of one patch in it.
+LARGEST_SIDE_PX = 1100
+PATCH_SIDE_PX = 300
+QUALITY = 70
+# A lesion's close-up gets this many times the pixels of a candidate's.
 LESION_SHARE = 4
-UNSEEN_ENLARGEMENT = 1.25
 # A large lesion in a slide with no pyramid would take long to read.
 MOST_READ_PIXELS = 40_000_000
+# The largest side of the picture of a single patch.
+LARGEST_PATCH_PX = 1024
 
 
 @dataclass(frozen=True)
 class CloseUp:
-    """A square of the slide, and the closest zoom at which it is sharp, unless it is at all."""
+    """A picture of a square of the slide.
+
+    `zoom` is the closest zoom at which it is sharp, or None if it has full detail.
+    """
 
     x: int
     y: int
@@ -44,78 +52,93 @@ class CloseUps:
     zooms: list[float | None]
 
 
-def close_ups(scores: PatchScores, slide: Slide | None, backdrop: float, pixels: int) -> CloseUps:
-    """A picture of each listed finding, where the backdrop's downsample is too coarse for it.
+class _Directions(NamedTuple):
+    """The words for evidence against an output and for it, such as "for normal", "for tumor"."""
 
-    The findings share `pixels`. One that is too large to be shown in full detail also gets a
-    picture of its likeliest patch.
+    lower: str
+    higher: str
+
+
+# Pictures of findings
+
+
+def close_ups(
+    scores: PatchScores, slide: Slide | None, backdrop_downsample: float, pixels: int
+) -> CloseUps:
+    """A picture of each listed finding for which the backdrop is too coarse.
+
+    The findings share a budget of `pixels`. A finding that is too large to be shown in full detail
+    also gets a picture of its likeliest patch.
     """
-    findings, patch_px = scores.findings, scores.footprint_px
-    listed = findings.lesions + findings.candidates if findings else []
+    findings = scores.findings
+    if findings is None:
+        return CloseUps([], [])
+    patch_px = scores.footprint_px
     finest = max(1, patch_px / PATCH_SIDE_PX)
-    if not (findings and slide and pixels) or backdrop <= finest * UNSEEN_ENLARGEMENT:
-        return CloseUps([], [None] * len(listed))
+    is_backdrop_sharp = backdrop_downsample <= finest * UNSEEN_ENLARGEMENT
+    if not slide or not pixels or is_backdrop_sharp:
+        return CloseUps([], [None] * len(findings.listed))
+
     shares = [LESION_SHARE] * len(findings.lesions) + [1] * len(findings.candidates)
-    wholes, peaks, zooms = [], [], []
-    for finding, share in zip(listed, shares, strict=True):
+    of_findings = []
+    of_peaks = []
+    zooms = []
+    for finding, share in zip(findings.listed, shares, strict=True):
         most_px = min(LARGEST_SIDE_PX, math.sqrt(pixels * share / sum(shares)))
-        centre, side = _square_around(finding, min(3 * patch_px, most_px * finest))
+        centre, side = _square_around(finding, least_px=min(3 * patch_px, most_px * finest))
         downsample = max(finest, side / most_px)
-        is_detailed = downsample <= finest * UNSEEN_ENLARGEMENT
-        zoom = None if is_detailed else _sharp_zoom(min(downsample, backdrop))
-        if downsample < backdrop:
-            wholes += _read(slide, centre, side, downsample, zoom)
-        if not is_detailed:
-            peaks += _read(slide, finding.peak_px, patch_px, finest, None)
+        zoom = None
+        if downsample > finest * UNSEEN_ENLARGEMENT:
+            zoom = _sharp_zoom(min(downsample, backdrop_downsample))
+            of_peaks.append(_read_square(slide, finding.peak_px, patch_px, finest, None))
+        if downsample < backdrop_downsample:
+            of_findings.append(_read_square(slide, centre, side, downsample, zoom))
         zooms.append(zoom)
-    return CloseUps(sorted(wholes, key=lambda picture: -picture.side) + peaks, zooms)
+    pictures = [picture for picture in of_findings if picture]
+    pictures.sort(key=lambda picture: -picture.side)
+    pictures += [picture for picture in of_peaks if picture]
+    return CloseUps(pictures, zooms)
 
 
 def _square_around(finding: Lesion, least_px: float) -> tuple[tuple[float, float], int]:
+    """The centre and side of a square that holds the finding with a margin."""
     left, top, right, bottom = finding.outline.bounds
+    centre = ((left + right) / 2, (top + bottom) / 2)
     side = max(1.4 * (right - left), 1.4 * (bottom - top), least_px)
-    return ((left + right) / 2, (top + bottom) / 2), round(side)
+    return centre, round(side)
 
 
 def _sharp_zoom(downsample: float) -> float:
-    """In the quarters by which the map zooms."""
+    """The closest zoom at which such a picture is sharp. The map zooms in steps of a quarter."""
     return math.floor(4 * math.log2(UNSEEN_ENLARGEMENT / downsample)) / 4
 
 
-def _read(
+def _read_square(
     slide: Slide, centre: tuple[float, float], side: int, downsample: float, zoom: float | None
-) -> list[CloseUp]:
-    """The square's picture, unless it is damaged or would take too long."""
-    x, y, size_px = (
-        round(centre[0] - side / 2),
-        round(centre[1] - side / 2),
-        round(side / downsample),
-    )
-    if stored_pixels(slide, downsample) * side**2 / math.prod(slide.bounds[2:]) <= MOST_READ_PIXELS:
-        with suppress(SlideError):
-            grid = Grid(np.array([[x, y]]), side, size_px, slide.mpp * side / size_px)
-            (batch,) = slide.patches(grid)
-            url = data_url(jpeg_bytes(Image.fromarray(batch[0]), QUALITY))
-            return [CloseUp(x, y, side, zoom, url)]
-    return []
+) -> CloseUp | None:
+    """The square's picture, or None if the slide is damaged there or would take too long."""
+    _, _, width, height = slide.bounds
+    pixels_to_read = stored_pixels(slide, downsample) * side**2 / (width * height)
+    if pixels_to_read > MOST_READ_PIXELS:
+        return None
+    x, y = (round(coordinate - side / 2) for coordinate in centre)
+    size_px = round(side / downsample)
+    try:
+        grid = Grid(np.array([[x, y]]), side, size_px, slide.mpp * side / size_px)
+        (batch,) = slide.patches(grid)
+    except SlideError:
+        return None
+    url = data_url(jpeg_bytes(Image.fromarray(batch[0]), QUALITY))
+    return CloseUp(x, y, side, zoom, url)
 
 
-LARGEST_PATCH_PX = 1024
+# The strongest patches
 
 
 def strongest(scores: PatchScores, of_class: str, most: int) -> dict[str, list[int]]:
     """Patch indices under "for" and "against", or under "attended" if the model has no sign."""
-    index = scores.classes.index(of_class)
-    # With probabilities, weight may rest on a few patches, and the evidence of the others is 0.
-    if scores.logits is not None:
-        signed: NDArray = scores.log_odds(index)
-    elif scores.evidence is not None:
-        signed = scores.signed_evidence(index)
-    elif scores.score is not None and scores.scale:
-        signed = scores.score[:, index]
-    elif scores.score is not None:
-        signed = scores.score[:, index] - np.delete(scores.score, index, axis=1).max(axis=1)
-    else:
+    signed = _signed_strength(scores, scores.classes.index(of_class))
+    if signed is None:
         assert scores.weight is not None
         return {"attended": np.argsort(-scores.weight, kind="stable")[:most].tolist()}
     order = np.argsort(-signed, kind="stable").tolist()
@@ -125,101 +148,142 @@ def strongest(scores: PatchScores, of_class: str, most: int) -> dict[str, list[i
     }
 
 
+def _signed_strength(scores: PatchScores, index: int) -> NDArray | None:
+    """How strongly each patch supports an output, or None if the model has only attention."""
+    # Log-odds come before evidence, which is 0 for most patches if the weight rests on a few.
+    if scores.logits is not None:
+        return scores.log_odds(index)
+    if scores.evidence is not None:
+        return scores.signed_evidence(index)
+    if scores.score is None:
+        return None
+    if scores.scale:
+        return scores.score[:, index]
+    best_of_others = np.delete(scores.score, index, axis=1).max(axis=1)
+    return scores.score[:, index] - best_of_others
+
+
 def patch_pictures(
     scores: PatchScores, slide: Slide, patches: Sequence[int]
 ) -> Iterator[tuple[int, Image.Image]]:
     """Each patch at the scan's own resolution. One that can no longer be read is left out."""
     size_px = min(scores.footprint_px, LARGEST_PATCH_PX)
     mpp = slide.mpp * scores.footprint_px / size_px
+    grid = Grid(scores.coords[list(patches)], scores.footprint_px, size_px, mpp)
     damaged: list[int] = []
-    batches = list(
-        slide.patches(
-            Grid(scores.coords[list(patches)], scores.footprint_px, size_px, mpp), damaged
-        )
-    )
+    batches = list(slide.patches(grid, damaged))
+    readable = [patch for row, patch in enumerate(patches) if row not in damaged]
     pictures = (Image.fromarray(pixels) for batch in batches for pixels in batch)
-    return zip((p for row, p in enumerate(patches) if row not in damaged), pictures, strict=True)
-
-
-def support(scores: PatchScores) -> str:
-    """How the patches came to the call. It says nothing where the model does not tell."""
-    name, index = scores.drawn_class, scores.classes.index(scores.drawn_class)
-    if (probabilities := scores.probabilities()) is not None:
-        return _of_lesions(scores, int(np.sum(probabilities[:, index] > HOT_PROBABILITY)))
-    if scores.evidence is None:
-        return ""
-    signed = scores.signed_evidence(index)
-    lower, higher = _directions(scores, name)
-    share = f"{np.mean(signed > 0):.0%} of the patches speak {higher}."
-    return f"{share} {_balance(scores, higher, lower)}".strip()
+    return zip(readable, pictures, strict=True)
 
 
 def top_sections(scores: PatchScores, of_class: str, most: int) -> dict[str, list[int]]:
     """The strongest patches under their headings.
 
-    Those that support the call come first, unless it is doubtful: then those against it do.
+    The patches that support the prediction come first. If the prediction is uncertain, the patches
+    that oppose it come first.
     """
     top = strongest(scores, of_class, most)
     if "attended" in top:
         return {"Most attended": top["attended"]}
-    lower, higher = (f"Strongest {words}" for words in _directions(scores, of_class))
-    if scores.logits is not None:
-        others = [other for other in scores.classes if other != of_class]
-        lower = f"Most like {others[0]}" if len(others) == 1 else f"Least like {of_class}"
-        higher = f"Most like {of_class}"
+    if scores.logits is None:
+        directions = _directions(scores, of_class)
+        for_heading = f"Strongest {directions.higher}"
+        against_heading = f"Strongest {directions.lower}"
+    else:
+        other = _only_other_class(scores, of_class)
+        for_heading = f"Most like {of_class}"
+        against_heading = f"Most like {other}" if other else f"Least like {of_class}"
         if not top["for"]:
             odds = scores.log_odds(scores.classes.index(of_class))
-            higher = f"Nearest to {of_class}, though all under {HOT_PROBABILITY:.0%}"
+            for_heading = f"Nearest to {of_class}, though all under {HOT_PROBABILITY:.0%}"
             top["for"] = np.argsort(-odds, kind="stable")[: most // 2].tolist()
-    sections = [(higher, top["for"]), (lower, top["against"])]
-    is_for_first = _leans_to(scores, of_class) != _is_doubtful(scores, of_class)
-    return {text: rows for text, rows in sections[:: 1 if is_for_first else -1] if rows}
+    sections = [(for_heading, top["for"]), (against_heading, top["against"])]
+    if not _is_predicted(scores, of_class):
+        sections.reverse()
+    if _is_uncertain(scores, of_class):
+        sections.reverse()
+    return {heading: patches for heading, patches in sections if patches}
 
 
-def _is_doubtful(scores: PatchScores, name: str) -> bool:
-    """Whether the call is undecided, or passes over a lesion of this class that the map shows."""
+def _is_uncertain(scores: PatchScores, name: str) -> bool:
+    """Whether the prediction is undecided, or is another class despite a lesion of this one."""
     lesions = scores.findings.lesions if scores.findings else []
-    is_passed_over = not _leans_to(scores, name) and any(one.of_class == name for one in lesions)
-    return scores.summary.is_undecided or is_passed_over
+    has_lesion = any(lesion.of_class == name for lesion in lesions)
+    return scores.summary.is_undecided or (has_lesion and not _is_predicted(scores, name))
 
 
-def _of_lesions(scores: PatchScores, warm: int) -> str:
-    name, patches = scores.drawn_class, count(len(scores.coords), "patch")
-    seen = f"{f'{warm:,}' if warm else 'None'} of {patches} look{'s' * (warm < 2)} like {name}"
-    if _leans_to(scores, name):
-        return f"{seen}." if warm else f"{seen} by itself. The call rests on faint signs in many."
-    if not warm:
+# The explanation in words
+
+
+def support(scores: PatchScores) -> str:
+    """How the patches led to the prediction, or an empty string if the model cannot say."""
+    index = scores.classes.index(scores.drawn_class)
+    probabilities = scores.probabilities()
+    if probabilities is not None:
+        return _explain_hot_patches(scores, int(np.sum(probabilities[:, index] > HOT_PROBABILITY)))
+    if scores.evidence is None:
+        return ""
+    directions = _directions(scores, scores.drawn_class)
+    share = np.mean(scores.signed_evidence(index) > 0)
+    balance = _explain_balance(scores, directions)
+    return f"{share:.0%} of the patches give evidence {directions.higher}. {balance}"
+
+
+def _explain_hot_patches(scores: PatchScores, hot: int) -> str:
+    name = scores.drawn_class
+    how_many = f"{hot:,}" if hot else "None"
+    verb = "looks" if hot < 2 else "look"
+    seen = f"{how_many} of {count(len(scores.coords), 'patch')} {verb} like {name}"
+    is_predicted = _is_predicted(scores, name)
+    if is_predicted and not hot:
+        return f"{seen} by itself. The prediction rests on weak signs in many."
+    if is_predicted or not hot:
         return f"{seen}."
-    they = "that is" if warm == 1 else "they are"
+    they_are = "that is" if hot == 1 else "they are"
     if scores.evidence is None or scores.signed_evidence(scores.classes.index(name)).sum() >= 0:
-        return f"{seen}, but {they} short of what the model needs to call the slide {name}."
-    return f"{seen}, but {they} outweighed. {_balance(scores, f'for {name}', 'against it')}"
+        return f"{seen}, but {they_are} short of what the model needs to predict {name}."
+    balance = _explain_balance(scores, _Directions(lower="against it", higher=f"for {name}"))
+    return f"{seen}, but {they_are} outweighed. {balance}"
 
 
-def _balance(scores: PatchScores, higher: str, lower: str) -> str:
-    signed = scores.signed_evidence(scores.classes.index(scores.drawn_class))
-    up, down = float(signed[signed > 0].sum()), -float(signed[signed < 0].sum())
-    leans_up = _leans_to(scores, scores.drawn_class)
-    if not leans_up and up >= down:
-        return f"Together they fall short of what the model needs to call {scores.drawn_class}."
-    if leans_up and up <= down:
-        return f"That is enough for the model to call {scores.drawn_class}."
-    (strong, winner), (weak, loser) = sorted([(up, higher), (down, lower)], reverse=True)
-    times = "far more than" if strong > 100 * weak else f"{strong / weak:.1f} times as much as"
-    return f"The evidence {winner} weighs {times} that {loser}."
+def _explain_balance(scores: PatchScores, directions: _Directions) -> str:
+    """Compare the total evidence for the drawn output with the total against it."""
+    name = scores.drawn_class
+    signed = scores.signed_evidence(scores.classes.index(name))
+    total_for = float(signed[signed > 0].sum())
+    total_against = -float(signed[signed < 0].sum())
+    if _is_predicted(scores, name):
+        if total_for <= total_against:
+            return f"That is enough for the model to predict {name}."
+        stronger, weaker = directions.higher, directions.lower
+    else:
+        if total_for >= total_against:
+            return f"Together they fall short of what the model needs to predict {name}."
+        stronger, weaker = directions.lower, directions.higher
+    less, more = sorted([total_for, total_against])
+    times = "far more than" if more > 100 * less else f"{more / less:.1f} times as much as"
+    return f"The evidence {stronger} weighs {times} that {weaker}."
 
 
-def _directions(scores: PatchScores, name: str) -> tuple[str, str]:
-    """The words for speaking against an output, and for it."""
+def _directions(scores: PatchScores, name: str) -> _Directions:
     if scores.scale:
-        lower, higher = scores.scale.ends
-        return f"towards {lower}", f"towards {higher}"
+        low_end, high_end = scores.scale.ends
+        return _Directions(lower=f"towards {low_end}", higher=f"towards {high_end}")
+    other = _only_other_class(scores, name)
+    return _Directions(lower=f"for {other}" if other else f"against {name}", higher=f"for {name}")
+
+
+def _only_other_class(scores: PatchScores, name: str) -> str | None:
     others = [other for other in scores.classes if other != name]
-    return f"for {others[0]}" if len(others) == 1 else f"against {name}", f"for {name}"
+    return others[0] if len(others) == 1 else None
 
 
-def _leans_to(scores: PatchScores, name: str) -> bool:
-    index = scores.classes.index(name)
+def _is_predicted(scores: PatchScores, name: str) -> bool:
+    """Whether this class is the prediction or, for a number, whether it is above neutral."""
     if scores.scale:
+        index = scores.classes.index(name)
         return bool(scores.slide_logits[index] > scores.scale.neutral[index])
-    return name == (scores.summary.call or scores.classes[scores.slide_logits.argmax()])
+    if scores.summary.call:
+        return name == scores.summary.call
+    return name == scores.classes[scores.slide_logits.argmax()]

@@ -163,7 +163,7 @@ def write_blended(
             tissue_tiles = (resampled(overview.pixels, overview, window) for window in windows)
         nearby = _patches_near(scores, windows)
         for window, pixels, patches in zip(windows, tissue_tiles, nearby, strict=True):
-            colours = layer.painted(scores.coords, scores.footprint_px, window, patches)
+            colours = layer.rendered(scores.coords, scores.footprint_px, window, patches)
             yield tint(pixels, colours, scores.tissue.within(window), opacity)
 
     _write_pyramid(

@@ -13,6 +13,15 @@ from PIL import Image, ImageDraw, ImageFont
 from patchlight.tiling.reader import Colour
 
 USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+NARROWEST_PX = 700
+_TEXT = (25, 25, 25)
+_CAUTION = (170, 30, 0)
+# The layout of the footer, in lines from its top.
+_TITLE_ROW = 1.6
+_BAR_ROW = 3
+_TICK_ROW = 4.2
+_REMARK_ROW = 5.8
+_REMARK_SPACING = 1.5
 
 
 @cache
@@ -22,32 +31,32 @@ def font(size_px: int, path: str = USUAL_FONT) -> ImageFont.FreeTypeFont:
 
 def legible(text: str, size_px: int) -> tuple[str, ImageFont.FreeTypeFont]:
     """The text in a font that has all its letters or, if the machine has none, in Latin letters."""
-    if _letters(USUAL_FONT).issuperset(text):
+    usual_letters = _letters(USUAL_FONT)
+    if usual_letters.issuperset(text):
         return text, font(size_px)
-    if path := _font_with(frozenset(text)):
+    path = _font_with(frozenset(text))
+    if path:
         return text, font(size_px, path)
-    return "".join(c if c in _letters(USUAL_FONT) else anyascii(c) for c in text), font(size_px)
+    latin = "".join(letter if letter in usual_letters else anyascii(letter) for letter in text)
+    return latin, font(size_px)
 
 
 @lru_cache(256)
 def _font_with(letters: frozenset[str]) -> str | None:
+    """The path of an upright font on this machine that has these letters, regular if possible."""
     from matplotlib.font_manager import fontManager  # Its first import searches the machine.
 
-    upright = (font for font in fontManager.ttflist if font.style == "normal")
-    # Matplotlib's last resort has a box for every letter.
-    fonts = sorted(upright, key=lambda font: (font.weight != 400, font.fname))
-    paths = [font.fname for font in fonts if "LastResort" not in font.fname]
-    return next((path for path in paths if letters <= _letters(path)), None)
+    upright = [entry for entry in fontManager.ttflist if entry.style == "normal"]
+    for entry in sorted(upright, key=lambda entry: (entry.weight != 400, entry.fname)):
+        # Matplotlib's last resort has a box for every letter.
+        if "LastResort" not in entry.fname and letters <= _letters(entry.fname):
+            return entry.fname
+    return None
 
 
 @cache
 def _letters(path: str) -> frozenset[str]:
     return frozenset(map(chr, FT2Font(path).get_charmap()))
-
-
-NARROWEST_PX = 700
-_TEXT = (25, 25, 25)
-_CAUTION = (170, 30, 0)
 
 
 class Footer:
@@ -64,30 +73,34 @@ class Footer:
         width = max(picture.width, NARROWEST_PX)
         self._line = width // 60 + 3
         self._top = picture.height + self._line // 2
-        remarks = [(text, _TEXT) for text in notes if text] + [
-            (text, _CAUTION) for text in cautions
-        ]
-        self.canvas = Image.new("RGB", (width, self._y(5.9 + 1.5 * len(remarks))), "white")
+        remarks = [(text, _TEXT) for text in notes if text]
+        remarks += [(text, _CAUTION) for text in cautions]
+        height = self._y(5.9 + _REMARK_SPACING * len(remarks))
+        self.canvas = Image.new("RGB", (width, height), "white")
         self.canvas.paste(picture)
         self._draw = ImageDraw.Draw(self.canvas)
-        self._text(self._line, 0, self._shortened(caption, width - 2 * self._line))
-        for row, (text, fill) in enumerate(remarks):
-            shown = self._shortened(text, width - 2 * self._line)
-            self._text(self._line, 5.8 + 1.5 * row, shown, fill=fill)
+        room_px = width - 2 * self._line
+        self._text(self._line, 0, self._shortened(caption, room_px))
+        for index, (text, colour) in enumerate(remarks):
+            row = _REMARK_ROW + _REMARK_SPACING * index
+            self._text(self._line, row, self._shortened(text, room_px), fill=colour)
         if not math.isnan(mpp):
             self._scale_bar(mpp)
 
     def colour_bar(self, title: str, strip: Image.Image, ticks: tuple[str, ...]) -> None:
         length = self.canvas.width * 2 // 5
-        self._text(self._line, 1.6, self._shortened(title, length * 3 // 2))
-        self.canvas.paste(strip.resize((length, self._line)), (self._line, self._y(3)))
-        for index, tick in enumerate(ticks):
-            anchor = "la" if index == 0 else "ra" if index == len(ticks) - 1 else "ma"
-            self._text(self._line + length * index // (len(ticks) - 1), 4.2, tick, anchor)
+        self._text(self._line, _TITLE_ROW, self._shortened(title, length * 3 // 2))
+        self.canvas.paste(strip.resize((length, self._line)), (self._line, self._y(_BAR_ROW)))
+        first, *middle, last = ticks
+        self._text(self._line, _TICK_ROW, first, anchor="la")
+        for index, tick in enumerate(middle, 1):
+            x = self._line + length * index // (len(ticks) - 1)
+            self._text(x, _TICK_ROW, tick, anchor="ma")
+        self._text(self._line + length, _TICK_ROW, last, anchor="ra")
 
     def key(self, entries: dict[str, Colour]) -> None:
         for index, (name, colour) in enumerate(entries.items()):
-            row = 1.6 + 1.3 * index
+            row = _TITLE_ROW + 1.3 * index
             box = (self._line, self._y(row + 0.1), 2 * self._line, self._y(row + 1.1))
             self._draw.rectangle(box, outline=colour, width=max(2, self._line // 6))
             self._text(round(2.6 * self._line), row, name)
@@ -96,14 +109,16 @@ class Footer:
         longest_um = self.canvas.width / 4 * mpp
         power = 10 ** math.floor(math.log10(longest_um))
         length_um = max(step * power for step in (1, 2, 5) if step * power <= longest_um)
-        right, length = self.canvas.width - self._line, round(length_um / mpp)
+        right = self.canvas.width - self._line
+        length = round(length_um / mpp)
         self._draw.rectangle((right - length, self._y(3.5), right - 1, self._y(3.9)), fill=_TEXT)
         label = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
-        self._text(right - length // 2, 4.2, label, "ma")
+        self._text(right - length // 2, _TICK_ROW, label, anchor="ma")
 
     def _shortened(self, text: str, room_px: int) -> str:
-        """The text cut to fit, from the middle: names often differ at their ends."""
-        text = shown = " ".join(text.split())
+        """The text with its middle cut out until it fits. Names often differ at their ends."""
+        text = " ".join(text.split())
+        shown = text
         for keep in range(len(text) // 2, 0, -1):
             spelt, font = legible(shown, self._line)
             if font.getlength(spelt) <= room_px:

@@ -16,12 +16,13 @@ from xstatic.pkg import leaflet
 
 from patchlight.tiling.glass import Mask
 
+# The path in a script's import, with the module's name as its group.
 _IMPORTED = re.compile(r'(?:(?<=from )|(?<=import\())"\.[./\w]*/(\w+)\.js"')
 
 
 @cache
 def templates(package: str, *others: str) -> Environment:
-    """A package's templates/, which may use those of the `others` and of this one."""
+    """The Jinja environment for a package's templates/, with those of `others` and of heatmaps."""
     loaders = [PackageLoader(name) for name in (package, *others, "patchlight.heatmaps")]
     environment = Environment(
         loader=ChoiceLoader(loaders),
@@ -42,18 +43,25 @@ def page_address(slide: str) -> str:
 
 @cache
 def _modules(package: str, first: str) -> Markup:
-    """The tags that run a module of scripts/, with all that it imports inside the page.
+    """The tags that run the module `first` of scripts/, with all its imports inside the page.
 
     A page that is opened from a disk may import no file, so each module becomes a data URL.
     """
-    homes = (files(name) / "scripts" for name in (package, "patchlight.heatmaps"))
-    paths = {path.name: path for home in homes if home.is_dir() for path in home.iterdir()}
-    urls, waiting = {}, [first]
+    paths = {}
+    for name in (package, "patchlight.heatmaps"):
+        folder = files(name) / "scripts"
+        if folder.is_dir():
+            paths.update({path.name: path for path in folder.iterdir()})
+    urls = {}
+    waiting = [first]
     while waiting:
-        if (name := waiting.pop()) not in urls:
-            source = paths[f"{name}.js"].read_text("utf-8")
-            waiting += _IMPORTED.findall(source)
-            urls[name] = data_url(_IMPORTED.sub(r'"\1"', source).encode(), "text/javascript")
+        name = waiting.pop()
+        if name in urls:
+            continue
+        source = paths[f"{name}.js"].read_text("utf-8")
+        waiting += _IMPORTED.findall(source)
+        with_bare_imports = _IMPORTED.sub(r'"\1"', source)
+        urls[name] = data_url(with_bare_imports.encode(), "text/javascript")
     return Markup(
         f'<script type="importmap">{json.dumps({"imports": urls})}</script>\n'
         f'<script type="module">import "{first}";</script>'
@@ -63,8 +71,9 @@ def _modules(package: str, first: str) -> Markup:
 @cache
 def _leaflet() -> dict[str, Markup]:
     folder = Path(leaflet.BASE_DIR)
-    script = (folder / "leaflet.js").read_text("utf-8").partition("//# sourceMappingURL")[0]
-    return {"script": Markup(script), "style": Markup((folder / "leaflet.css").read_text("utf-8"))}
+    script, _, _ = (folder / "leaflet.js").read_text("utf-8").partition("//# sourceMappingURL")
+    style = (folder / "leaflet.css").read_text("utf-8")
+    return {"script": Markup(script), "style": Markup(style)}
 
 
 def jpeg_bytes(picture: Image.Image, quality: int = 88) -> bytes:

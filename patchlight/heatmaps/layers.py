@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.paint import SAMPLES, between_centres, paint
+from patchlight.heatmaps.paint import OPACITY, SAMPLES, between_centres, paint, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
@@ -18,32 +19,61 @@ SCORE_DOUBLINGS = 3
 COLD_PROBABILITY = 0.25
 STEPS = np.linspace(0, 1, 101)
 
-# H&E has no green, yellow or azure. The first two differ in lightness, and yellow and azure lie on
-# the axis that red-green colour blindness spares.
-_GREEN, _LIME, _YELLOW, _AZURE = (0, 135, 70), (90, 190, 30), (255, 240, 0), (0, 140, 255)
+# H&E has no green, yellow or azure. Green and yellow differ in lightness, and yellow and azure lie
+# on the axis that red-green colour blindness spares.
+_GREEN = (0, 135, 70)
+_LIME = (90, 190, 30)
+_YELLOW = (255, 240, 0)
+_AZURE = (0, 140, 255)
+_PALE_STAIN = (228, 190, 215)
+_LEVELS = 256
 
 
-def _palette(*stops: tuple[float, tuple[int, int, int], float]) -> Pixels:
-    """256 RGBA colours, from stops of (value, colour, opacity)."""
-    places = [place for place, _, _ in stops]
-    channels = np.array([(*colour, 255 * opacity) for _, colour, opacity in stops]).T
-    table = [np.interp(np.linspace(0, 1, 256), places, channel) for channel in channels]
-    return np.rint(np.column_stack(table)).astype(np.uint8)
+class _Stop(NamedTuple):
+    value: float
+    colour: tuple[int, int, int]
+    opacity: float
+
+
+def _palette(*stops: _Stop) -> Pixels:
+    """A table of RGBA colours for the values from 0 to 1, interpolated between the stops."""
+    values = [stop.value for stop in stops]
+    rgba = np.array([(*stop.colour, 255 * stop.opacity) for stop in stops])
+    channels = [np.interp(np.linspace(0, 1, _LEVELS), values, channel) for channel in rgba.T]
+    return np.rint(np.column_stack(channels)).astype(np.uint8)
 
 
 _PROBABILITY = _palette(
-    (COLD_PROBABILITY, _GREEN, 0), (0.5, _GREEN, 1), (0.75, _LIME, 1), (1, _YELLOW, 1)
+    _Stop(COLD_PROBABILITY, _GREEN, 0),
+    _Stop(0.5, _GREEN, 1),
+    _Stop(0.75, _LIME, 1),
+    _Stop(1, _YELLOW, 1),
 )
-_WEIGHT = _palette((0.5, _GREEN, 0), (0.65, _GREEN, 1), (0.8, _LIME, 1), (1, _YELLOW, 1))
-_SIGNED = _palette((0.15, _AZURE, 1), (0.47, _AZURE, 0), (0.53, _YELLOW, 0), (0.85, _YELLOW, 1))
+_WEIGHT = _palette(
+    _Stop(0.5, _GREEN, 0),
+    _Stop(0.65, _GREEN, 1),
+    _Stop(0.8, _LIME, 1),
+    _Stop(1, _YELLOW, 1),
+)
+_SIGNED = _palette(
+    _Stop(0.15, _AZURE, 1),
+    _Stop(0.47, _AZURE, 0),
+    _Stop(0.53, _YELLOW, 0),
+    _Stop(0.85, _YELLOW, 1),
+)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One colouring. `values` run from 0 to 1 along the palette; `raw` is not clipped.
+    """One way to colour a slide's patches.
 
-    `cutoffs` is the raw value at each of 101 steps from the faintest colour to the strongest. The
-    faintest of a signed layer is in the middle.
+    Attributes:
+        kind: "probability", "score", "weight" or "evidence".
+        raw: Each patch's value, not clipped.
+        values: Each patch's position along the palette, from 0 to 1.
+        ticks: The legend's labels, evenly spaced.
+        cutoffs: The raw value at each of the `STEPS` from the weakest colour to the strongest.
+            The weakest colour of a signed layer is in the middle of its palette.
     """
 
     kind: str
@@ -59,81 +89,120 @@ class Layer:
         return self.palette is _SIGNED
 
     def colours(self, values: NDArray) -> Pixels:
-        """RGBA. Cold values are transparent, and so is NaN."""
+        """The RGBA colour of each value. Cold values and NaN are transparent."""
         levels = np.rint(255 * np.fmax(values, 0).clip(max=1)).astype(np.uint8)
-        # A colour is one word here, which is several times as fast as four bytes.
+        # Looking up one 32-bit word is several times as fast as looking up four bytes.
         words = self.palette.view(np.uint32).ravel().take(levels) * ~np.isnan(values)
         return words[..., None].view(np.uint8)
 
-    def painted(
+    def rendered(
         self, coords: NDArray, footprint_px: int, window: Window, rows: NDArray | slice = np.s_[:]
     ) -> Pixels:
-        """The window's RGBA colours, from some rows' patches. A probability runs smoothly."""
-        patches = (self.values[rows], coords[rows], footprint_px, window)
+        """The window's RGBA colours, from the patches in `rows`. Probabilities are interpolated."""
+        values = self.values[rows]
         if self.kind == "probability" and footprint_px >= SAMPLES * window.downsample:
-            return self.colours(between_centres(*patches))
-        return paint(*patches, self.colours)
+            return self.colours(between_centres(values, coords[rows], footprint_px, window))
+        return paint(values, coords[rows], footprint_px, window, self.colours)
+
+    def legend(self, opacity: float = OPACITY) -> Pixels:
+        """One row of pixels with the palette as it looks on a pale stain."""
+        stain = np.full((1, _LEVELS, 3), _PALE_STAIN, np.uint8)
+        colours = self.colours(np.linspace(0, 1, _LEVELS)[None])
+        return tint(stain, colours, np.ones((1, _LEVELS), bool), opacity)
+
+
+def main_layer(scores: PatchScores, of_class: str | None = None) -> Layer:
+    """The layer to show where there is room for only one."""
+    return layers(scores, of_class or scores.drawn_class)[0]
 
 
 def layers(scores: PatchScores, of_class: str) -> list[Layer]:
-    """Those that the model has. The first is the one to show when there is room for only one."""
-    index, patches, shown = scores.classes.index(of_class), np.float64(len(scores.coords)), []
+    """The layers that the model has for an output, with the main layer first."""
     if scores.scale:
-        return _of_number(scores, index, scores.scale.ends)
-    if (probabilities := scores.probabilities()) is not None:
-        likely, title = probabilities[:, index], f"Patch probability of {of_class}"
-        shown.append(
-            Layer("probability", title, likely, likely, ("0%", "50%", "100%"), STEPS, _PROBABILITY)
-        )
+        return _layers_of_number(scores, of_class, scores.scale.ends)
+    return _layers_of_class(scores, of_class)
+
+
+def _layers_of_class(scores: PatchScores, name: str) -> list[Layer]:
+    index = scores.classes.index(name)
+    shown = []
+    probabilities = scores.probabilities()
+    if probabilities is not None:
+        shown.append(_probability_layer(f"Patch probability of {name}", probabilities[:, index]))
     if scores.score is not None:
-        title = f"Patch score for {of_class} (not a probability)"
-        shown.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS))
-    is_attention = not shown
+        title = f"Patch score for {name} (not a probability)"
+        shown.append(_signed_layer("score", title, scores.score[:, index], SCORE_DOUBLINGS))
+    has_only_attention = not shown
     if scores.weight is not None:
-        shown.append(_weight(scores.weight * patches))
+        shown.append(_weight_layer(scores.weight))
     if scores.evidence is not None:
-        title = f"Evidence on {of_class}: what a patch shows, times how much it counts"
-        relative = scores.signed_evidence(index) * patches
-        shown.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS))
-    if is_attention:
-        source = "" if shown[0].kind == "weight" else f" by class activation for {of_class}"
+        title = f"Evidence on {name}: what a patch shows, times how much it counts"
+        relative = scores.signed_evidence(index) * np.float64(len(scores.coords))
+        shown.append(_signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS))
+    if has_only_attention:
+        source = "" if shown[0].kind == "weight" else f" by class activation for {name}"
         shown[0] = replace(shown[0], title=f"Attention{source} (not a probability)")
     return shown
 
 
-def _of_number(scores: PatchScores, index: int, ends: Sequence[str]) -> list[Layer]:
-    """For a risk, grade, value or biomarker, each patch's part of it comes first."""
-    name, patches, shown = scores.classes[index], len(scores.coords), []
+def _layers_of_number(scores: PatchScores, name: str, ends: Sequence[str]) -> list[Layer]:
+    """The layers of a risk, grade, value or biomarker. Each patch's contribution comes first."""
+    index = scores.classes.index(name)
+    shown = []
     if scores.evidence is not None:
         title = f"Each patch's part of the predicted {name}"
-        relative = scores.signed_evidence(index) * patches
-        shown.append(_signed("evidence", title, relative, EVIDENCE_DOUBLINGS, ends))
+        relative = scores.signed_evidence(index) * len(scores.coords)
+        shown.append(_signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS, ends))
     if scores.score is not None:
-        title = f"What each patch alone says of {name}"
-        shown.append(_signed("score", title, scores.score[:, index], SCORE_DOUBLINGS, ends))
+        title = f"Each patch's own score for {name}"
+        shown.append(_signed_layer("score", title, scores.score[:, index], SCORE_DOUBLINGS, ends))
     if scores.weight is not None:
-        weight = _weight(scores.weight * np.float64(patches))
-        shown.append(weight if shown else replace(weight, title="Attention (for or against)"))
+        layer = _weight_layer(scores.weight)
+        if not shown:
+            layer = replace(layer, title="Attention (for or against)")
+        shown.append(layer)
     return shown
 
 
-def main_layer(scores: PatchScores, of_class: str | None = None) -> Layer:
-    return layers(scores, of_class or scores.drawn_class)[0]
+def _probability_layer(title: str, probabilities: NDArray[np.float64]) -> Layer:
+    return Layer(
+        kind="probability",
+        title=title,
+        raw=probabilities,
+        values=probabilities,
+        ticks=("0%", "50%", "100%"),
+        cutoffs=STEPS,
+        palette=_PROBABILITY,
+    )
 
 
-def _weight(relative: NDArray[np.float64]) -> Layer:
-    values = (0.5 + np.log2(np.maximum(relative, 1e-9)) / (2 * WEIGHT_DOUBLINGS)).clip(0, 1)
-    ticks = ("little", "average", "much")
-    cutoffs = 2 ** ((2 * STEPS - 1) * WEIGHT_DOUBLINGS)
-    title = "Weight: how much a patch counts in the call"
-    return Layer("weight", title, relative, values, ticks, cutoffs, _WEIGHT)
+def _weight_layer(weights: NDArray) -> Layer:
+    relative = weights * np.float64(len(weights))
+    doublings = np.log2(np.maximum(relative, 1e-9))
+    return Layer(
+        kind="weight",
+        title="Weight: how much a patch counts in the prediction",
+        raw=relative,
+        values=(0.5 + doublings / (2 * WEIGHT_DOUBLINGS)).clip(0, 1),
+        ticks=("little", "average", "much"),
+        cutoffs=2 ** ((2 * STEPS - 1) * WEIGHT_DOUBLINGS),
+        palette=_WEIGHT,
+    )
 
 
-def _signed(
+def _signed_layer(
     kind: str, title: str, raw: NDArray, doublings: int, ends: Sequence[str] = ("against", "for")
 ) -> Layer:
+    """A layer on a symmetric logarithmic scale, whose colours saturate after so many doublings."""
     strength = (np.log2(1 + np.abs(raw)) / doublings).clip(0, 1)
-    values = 0.5 + np.sign(raw) * strength / 2
     limit = 2**doublings - 1
-    ticks = (f"-{limit} {ends[0]}", "0", f"+{limit} {ends[1]}")
-    return Layer(kind, title, raw, values, ticks, 2 ** (STEPS * doublings) - 1, _SIGNED)
+    low_end, high_end = ends
+    return Layer(
+        kind=kind,
+        title=title,
+        raw=raw,
+        values=0.5 + np.sign(raw) * strength / 2,
+        ticks=(f"-{limit} {low_end}", "0", f"+{limit} {high_end}"),
+        cutoffs=2 ** (STEPS * doublings) - 1,
+        palette=_SIGNED,
+    )

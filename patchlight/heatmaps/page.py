@@ -15,19 +15,22 @@ from PIL import Image
 from patchlight.heatmaps.close_ups import close_ups, patch_pictures, support, top_sections
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
+from patchlight.heatmaps.lesions import Lesion
 from patchlight.heatmaps.paint import OPACITY, Backdrop
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import in_words
 from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide
 
+# The patches that are shown for a class and against it, and the limit for all classes together.
 PATCHES_A_SIDE = 8
 MOST_PICTURES = 48
 # The page's size would otherwise grow with the classes. The likeliest are kept.
 MOST_CLASSES = 8
-# What the findings' pictures share, which keeps a page small enough to be mailed.
+# The findings' pictures share this many pixels, which keeps a page small enough to be mailed.
 CLOSE_UP_PIXELS = 8_000_000
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
+_HALF_OF_DROPPED_BITS = np.uint32(0x800)
 
 
 def write_page(scores: PatchScores, slide: Slide | None, backdrop: Backdrop, path: Path) -> None:
@@ -53,89 +56,110 @@ def page_values(
     overview_url: str = "",
     **more_data: Any,
 ) -> dict[str, Any]:
-    """What slide.html is rendered with. Its scripts are given `data`, with `more_data` in it.
+    """The values with which slide.html is rendered. Its scripts are given the entry `data`.
 
-    The patches' pictures are inside the page, unless a server has a `picture_url` for each.
-    So are the findings', if they are given `close_up_pixels` to share. So is the overview, unless
-    it has an `overview_url`.
+    Args:
+        scores: The slide's patch scores.
+        slide: The open slide, without which patches and findings have no pictures in the page.
+        backdrop: A sharper picture of the slide than the stored overview.
+        picture_url: Gives a patch's picture on a server. Without it, pictures are in the page.
+        close_up_pixels: The budget of pixels for pictures of the findings.
+        overview_url: The address of the overview. Without it, the overview is in the page.
+        **more_data: Further entries of `data`.
     """
-    overview, findings = scores.overview, scores.findings
+    overview = scores.overview
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
-    shown, arrays = list(scores.slide_values())[: MOST_CLASSES * scores.has_map], _Arrays()
-    most = min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown) or 1))
-    sharp = close_ups(scores, slide, backdrop.window.downsample, close_up_pixels)
-    top = {name: top_sections(scores, name, most) for name in shown}
-    pictured = sorted(
-        {patch for sides in top.values() for side in sides.values() for patch in side}
-    )
-    lesion_count = len(findings.lesions) if findings else 0
-    found = [
-        {"name": f.of_class, "peak": f.peak_px, "polygons": polygons_of(f.outline), "zoom": zoom}
-        for f, zoom in zip(
-            findings.lesions + findings.candidates if findings else [], sharp.zooms, strict=True
+    if not overview_url:
+        overview_url = data_url(jpeg_bytes(Image.fromarray(backdrop.pixels)))
+
+    arrays = _Arrays()
+    classes = []
+    top_patches: set[int] = set()
+    shown = list(scores.slide_values())[:MOST_CLASSES] if scores.has_map else []
+    for name in shown:
+        top = top_sections(scores, name, min(PATCHES_A_SIDE, MOST_PICTURES // (2 * len(shown))))
+        top_patches.update(*top.values())
+        classes.append(
+            {
+                "name": name,
+                "top": [{"heading": text, "patches": patches} for text, patches in top.items()],
+                "layers": [arrays.layer(layer) for layer in layers(scores, name)],
+            }
         )
-    ]
+    if picture_url:
+        pictures = {patch: picture_url(patch) for patch in sorted(top_patches)}
+    else:
+        pictures = _embedded_pictures(scores, slide, sorted(top_patches))
+
+    sharp = close_ups(scores, slide, backdrop.window.downsample, close_up_pixels)
+    listed = scores.findings.listed if scores.findings else []
+    findings = [_finding_data(one, zoom) for one, zoom in zip(listed, sharp.zooms, strict=True)]
+    lesion_count = len(scores.findings.lesions) if scores.findings else 0
+
     data = {
         "slide": scores.slide,
         "modelId": scores.model_id,
         "call": scores.summary.call or None,
         "outputs": scores.classes,
-        "classes": [
-            {
-                "name": name,
-                "top": [{"heading": text, "patches": side} for text, side in top[name].items()],
-                "layers": [arrays.layer(layer) for layer in layers(scores, name)],
-            }
-            for name in shown
-        ],
+        "classes": classes,
         "x": arrays.add(scores.coords[:, 0].astype("<i4")),
         "y": arrays.add(scores.coords[:, 1].astype("<i4")),
         "arrays": arrays.packed,
         "footprint": scores.footprint_px,
         "corner": overview.qupath_corner,
         "mpp": overview.slide_mpp,
-        "overview": _placed(backdrop.window),
-        "tissue": _placed(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},
-        "lesions": found[:lesion_count],
-        "candidates": found[lesion_count:],
-        "closeUps": list(map(asdict, sharp.pictures)),
-        "pictures": {p: picture_url(p) for p in pictured}
-        if picture_url
-        else _pictures(scores, slide, pictured),
+        "overview": _placement(backdrop.window),
+        "tissue": _placement(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},
+        "lesions": findings[:lesion_count],
+        "candidates": findings[lesion_count:],
+        "closeUps": [asdict(picture) for picture in sharp.pictures],
+        "pictures": pictures,
     }
     return {
         "title": scores.slide,
         "scores": scores,
         "support": support(scores),
         "in_words": in_words,
-        "overview_url": overview_url or data_url(jpeg_bytes(Image.fromarray(backdrop.pixels))),
+        "overview_url": overview_url,
         "opacity": OPACITY,
         "data": data | more_data,
     }
 
 
+def _finding_data(finding: Lesion, zoom: float | None) -> dict[str, Any]:
+    return {
+        "name": finding.of_class,
+        "peak": finding.peak_px,
+        "polygons": polygons_of(finding.outline),
+        "zoom": zoom,
+    }
+
+
 def polygons_of(shape: shapely.Geometry) -> list[list[list[list[int]]]]:
-    """An area as the coordinates of a GeoJSON MultiPolygon, in whole pixels."""
-    return [
-        [np.rint(ring.coords)[:, :2].astype(int).tolist() for ring in shapely.get_rings(part)]
-        for part in shapely.get_parts(shape)
-        if part.area
-    ]
+    """An area as the coordinates of a GeoJSON MultiPolygon, rounded to pixels."""
+    polygons = []
+    for part in shapely.get_parts(shape):
+        if part.area:
+            rings = shapely.get_rings(part)
+            polygons.append([np.rint(ring.coords)[:, :2].astype(int).tolist() for ring in rings])
+    return polygons
 
 
-def _placed(window: Window) -> dict[str, Any]:
+def _placement(window: Window) -> dict[str, Any]:
     size = [side * window.downsample for side in window.size_px]
     return {"origin": window.origin_px, "size": size, "downsample": window.downsample}
 
 
 class _Arrays:
-    """Per-patch arrays, each stored once, compressed, with like bytes together."""
+    """The page's per-patch arrays, each stored once. `unpack` in slide.js reads them."""
 
     def __init__(self) -> None:
         self.packed: list[dict[str, str]] = []
 
     def add(self, array: NDArray) -> int:
+        """Store an array, and return its index."""
+        # The first bytes of all numbers come first, then the second bytes, which compresses better.
         planes = array.view(np.uint8).reshape(len(array), array.itemsize).T.tobytes()
         entry = {"type": array.dtype.name, "data": base64.b64encode(zlib.compress(planes)).decode()}
         if entry not in self.packed:
@@ -156,13 +180,15 @@ class _Arrays:
 
 
 def _rounded(values: NDArray) -> NDArray[np.float32]:
-    """To a little more than the three digits that are shown, which halves the file."""
-    return ((values.astype("<f4").view("<u4") + np.uint32(0x800)) & _KEPT_FLOAT_BITS).view("<f4")
+    """Round to a little more than the three digits that are shown, which halves the file."""
+    bits = values.astype("<f4").view("<u4")
+    return ((bits + _HALF_OF_DROPPED_BITS) & _KEPT_FLOAT_BITS).view("<f4")
 
 
-def _pictures(scores: PatchScores, slide: Slide | None, wanted: list[int]) -> dict[int, str]:
-    if slide is None or not wanted:
+def _embedded_pictures(
+    scores: PatchScores, slide: Slide | None, patches: list[int]
+) -> dict[int, str]:
+    if slide is None or not patches:
         return {}
-    return {
-        p: data_url(jpeg_bytes(picture)) for p, picture in patch_pictures(scores, slide, wanted)
-    }
+    pictures = patch_pictures(scores, slide, patches)
+    return {patch: data_url(jpeg_bytes(picture)) for patch, picture in pictures}

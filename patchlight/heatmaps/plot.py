@@ -11,43 +11,41 @@ from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.paint import Backdrop, tint
 from patchlight.heatmaps.scores import PatchScores
 
-_PALE_STAIN = (228, 190, 215)
-
 
 def draw_heatmap(axes: Axes, scores: PatchScores, backdrop: Backdrop, output: str) -> None:
-    """With the colours, outlines and cautions of the slide's PNG."""
-    layer, (bare, window) = main_layer(scores, output), backdrop
-    painted = layer.painted(scores.coords, scores.footprint_px, window)
+    """Draw one output's heatmap, with the same colours, outlines and cautions as the PNG."""
+    layer = main_layer(scores, output)
+    window = backdrop.window
+    colours = layer.rendered(scores.coords, scores.footprint_px, window)
+    pixels = tint(backdrop.pixels, colours, scores.tissue.within(window))
     left, top = window.origin_px
     right, bottom = np.add(window.origin_px, np.multiply(window.size_px, window.downsample))
-    axes.imshow(
-        tint(bare, painted, scores.tissue.within(window)), extent=(left, right, bottom, top)
-    )
-    lesions = scores.findings.lesions if scores.findings else []
-    halo = [withStroke(linewidth=2.5, foreground="white")]
-    for ring in shapely.get_rings(shapely.get_parts([lesion.outline for lesion in lesions])):
-        axes.plot(
-            *ring.xy, color="black", linewidth=1, path_effects=halo, scalex=False, scaley=False
-        )
-    what, value = "predicted" if scores.scale else "probability of", scores.slide_values()[output]
+    axes.imshow(pixels, extent=(left, right, bottom, top))
+
+    notes = []
+    if scores.findings and scores.findings.lesions:
+        _draw_outlines(axes, [lesion.outline for lesion in scores.findings.lesions])
+        notes.append("Lesions are outlined.")
+    notes += [f"Caution: {text}" for text in scores.summary.short_cautions]
+
+    what = "predicted" if scores.scale else "probability of"
+    value = scores.slide_values()[output]
     axes.set_title(f"{scores.slide}: {what} {output} {value}", fontsize="medium", parse_math=False)
     axes.set(xticks=[], yticks=[])
-    notes = ["Lesions are outlined."] * bool(lesions)
-    notes += [f"Caution: {text}" for text in scores.summary.short_cautions]
-    _draw_key(axes.inset_axes((0.1, -0.07, 0.8, 0.04)), layer, notes)
+    _draw_legend(axes.inset_axes((0.1, -0.07, 0.8, 0.04)), layer, notes)
 
 
-def _draw_key(key: Axes, layer: Layer, notes: list[str]) -> None:
-    stain, colours = (
-        np.full((1, 256, 3), _PALE_STAIN, np.uint8),
-        layer.colours(np.linspace(0, 1, 256)[None]),
-    )
-    key.imshow(tint(stain, colours, np.ones((1, 256), bool)), extent=(0, 1, 0, 1), aspect="auto")
-    key.set_xticks(
-        np.linspace(0, 1, len(layer.ticks)), layer.ticks, fontsize="small", parse_math=False
-    )
-    key.set_yticks([])
-    lines = [layer.title, *notes]
-    key.set_xlabel(
-        "\n".join(textwrap.fill(line, 50) for line in lines), fontsize="small", parse_math=False
-    )
+def _draw_outlines(axes: Axes, outlines: list[shapely.Geometry]) -> None:
+    halo = [withStroke(linewidth=2.5, foreground="white")]
+    for ring in shapely.get_rings(shapely.get_parts(outlines)):
+        x, y = ring.xy
+        axes.plot(x, y, color="black", linewidth=1, path_effects=halo, scalex=False, scaley=False)
+
+
+def _draw_legend(axes: Axes, layer: Layer, notes: list[str]) -> None:
+    axes.imshow(layer.legend(), extent=(0, 1, 0, 1), aspect="auto")
+    positions = np.linspace(0, 1, len(layer.ticks))
+    axes.set_xticks(positions, layer.ticks, fontsize="small", parse_math=False)
+    axes.set_yticks([])
+    lines = [textwrap.fill(line, 50) for line in (layer.title, *notes)]
+    axes.set_xlabel("\n".join(lines), fontsize="small", parse_math=False)

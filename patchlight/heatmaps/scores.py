@@ -17,7 +17,8 @@ from patchlight.tiling.glass import Mask
 from patchlight.tiling.overview import Overview
 
 FORMAT_VERSION = 3
-_OPTIONAL = ("logits", "score", "weight", "evidence")
+# The arrays with a value for each patch, of which a model may have any.
+_PATCH_ARRAYS = ("logits", "score", "weight", "evidence")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class PatchScores:
         background: The class that holds no lesion, if it is known.
         scale: What the outputs mean, unless they are the logits of classes.
         tissue_mask: The tissue as it was found before, so that every export measures alike.
-        counted_mask: The part of that which has an area, unless all of it has.
+        counted_mask: The part of `tissue_mask` that counts towards areas, unless all of it does.
         false_alarms: What the model finds in background slides, if that was measured.
     """
 
@@ -59,7 +60,7 @@ class PatchScores:
 
     @property
     def has_map(self) -> bool:
-        return any(getattr(self, name) is not None for name in _OPTIONAL)
+        return any(getattr(self, name) is not None for name in _PATCH_ARRAYS)
 
     @cached_property
     def tissue(self) -> ScoredTissue:
@@ -69,14 +70,15 @@ class PatchScores:
 
     @cached_property
     def findings(self) -> Findings | None:
-        """Lesions of every class but the background. Only probabilities can give them."""
-        if (probabilities := self.probabilities()) is None:
+        """The findings of every class but the background. They need patch probabilities."""
+        probabilities = self.probabilities()
+        if probabilities is None:
             return None
-        names = [name for name in self.classes if name != self.background]
-        by_class = {
-            name: probabilities[:, self.classes.index(name)]
-            for name in (names if self.background else [self.drawn_class])
-        }
+        if self.background:
+            names = [name for name in self.classes if name != self.background]
+        else:
+            names = [self.drawn_class]
+        by_class = {name: probabilities[:, self.classes.index(name)] for name in names}
         return find_lesions(
             by_class, self.coords, self.footprint_px, self.tissue, self.false_alarms
         )
@@ -86,19 +88,21 @@ class PatchScores:
         return None if self.logits is None else softmax(self.logits.astype(np.float64), axis=1)
 
     def slide_values(self) -> dict[str, str]:
-        """What each output says of the whole slide, the drawn one and then the highest first."""
+        """Each output's value for the slide as text: the drawn one, then the likeliest classes."""
         if self.scale:
-            texts, ranks = list(self.scale.slide_values), np.zeros_like(self.slide_logits)
+            texts = list(self.scale.slide_values)
+            ranks = np.zeros_like(self.slide_logits)
         else:
-            texts, ranks = [f"{p:.2f}" for p in softmax(self.slide_logits)], -self.slide_logits
-        order = np.lexsort((ranks, np.array(self.classes) != self.drawn_class))
-        return {self.classes[index]: texts[index] for index in order}
+            texts = [f"{p:.2f}" for p in softmax(self.slide_logits)]
+            ranks = -self.slide_logits
+        is_not_drawn = np.array(self.classes) != self.drawn_class
+        return {self.classes[index]: texts[index] for index in np.lexsort((ranks, is_not_drawn))}
 
     def signed_evidence(self, index: int) -> NDArray:
-        """Each patch's own evidence on an output: how far it speaks for it, times its weight.
+        """Each patch's own evidence for an output: its log-odds or score, times its weight.
 
-        The stored evidence also holds shares of what is the whole slide's, such as the offset of
-        its calibration. By that, a patch that looks like tumour could seem to speak against it.
+        The stored evidence also includes a share of slide-level terms, such as the calibration's
+        offset. With those, a patch that looks like tumour could seem to count against tumour.
         """
         assert self.evidence is not None
         weights = shares(self.weight, len(self.coords))
@@ -106,29 +110,33 @@ class PatchScores:
             return (self.evidence[:, index] - self.scale.neutral[index] * weights) / self.scale.unit
         if self.logits is not None:
             return weights * self.log_odds(index)
-        return self.evidence[:, index] if self.score is None else weights * self.score[:, index]
+        if self.score is not None:
+            return weights * self.score[:, index]
+        return self.evidence[:, index]
 
     def log_odds(self, index: int) -> NDArray[np.float64]:
-        """Of each patch's probability of a class."""
+        """The log-odds of each patch's probability of a class."""
         assert self.logits is not None
         logits = self.logits.astype(np.float64)
         return logits[:, index] - logsumexp(np.delete(logits, index, axis=1), axis=1)
 
     def measurements(self) -> dict[str, NDArray]:
         """Each value that the model has for a patch, under its exported name."""
-        columns: dict[str, NDArray] = {}
-        if (probabilities := self.probabilities()) is not None:
-            columns |= {f"p_{name}": probabilities[:, i] for i, name in enumerate(self.classes)}
-        if self.score is not None:
-            columns |= {f"score_{name}": self.score[:, i] for i, name in enumerate(self.classes)}
+
+        def by_class(prefix: str, values: NDArray | None) -> dict[str, NDArray]:
+            if values is None:
+                return {}
+            return {f"{prefix}_{name}": values[:, i] for i, name in enumerate(self.classes)}
+
+        columns = by_class("p", self.probabilities())
+        columns |= by_class("score", self.score)
         if self.weight is not None:
             columns["weight"] = self.weight
-        if self.evidence is not None:
-            columns |= {f"evidence_{c}": self.evidence[:, i] for i, c in enumerate(self.classes)}
+        columns |= by_class("evidence", self.evidence)
         return columns
 
     def table(self) -> dict[str, NDArray]:
-        """The measurements, after each patch's place and side."""
+        """Each patch's position and size, followed by its measurements."""
         x, y = self.coords.T
         return {
             "x": x,
@@ -152,16 +160,17 @@ class PatchScores:
                 slide_logits=self.slide_logits,
                 footprint_px=self.footprint_px,
             )
-            for name in ("scale", "false_alarms"):
-                if record := getattr(self, name):
-                    file.attrs[name] = json.dumps(asdict(record))
+            if self.scale:
+                file.attrs["scale"] = json.dumps(asdict(self.scale))
+            if self.false_alarms:
+                file.attrs["false_alarms"] = json.dumps(asdict(self.false_alarms))
             if self.tissue.counted is not None:
                 file.create_dataset("counted", data=self.tissue.counted, compression=1)
             file["coords"] = self.coords
             file["overview"] = jpeg
             file["overview"].attrs["placement"] = json.dumps(placement)
             file.create_dataset("tissue", data=self.tissue.mask, compression=1)
-            for name in _OPTIONAL:
+            for name in _PATCH_ARRAYS:
                 if getattr(self, name) is not None:
                     file[name] = getattr(self, name)
 
@@ -169,33 +178,49 @@ class PatchScores:
     def load(cls, path: Path) -> "PatchScores":
         try:
             with h5py.File(path, "r", locking=False) as file:
-                attrs, overview = file.attrs, file["overview"]
-                if attrs["format_version"] > FORMAT_VERSION:
+                if file.attrs["format_version"] > FORMAT_VERSION:
                     raise InputError(f"{path} is from a newer patchlight. Upgrade patchlight.")
-                return cls(
-                    slide=attrs["slide"],
-                    model_id=attrs["model_id"],
-                    inputs_digest=attrs["basis"],
-                    summary=Summary.unpack(attrs["summary"]),
-                    classes=tuple(attrs["classes"]),
-                    drawn_class=attrs["drawn_class"],
-                    slide_logits=attrs["slide_logits"],
-                    coords=file["coords"][:],
-                    footprint_px=int(attrs["footprint_px"]),
-                    overview=Overview.unpack(overview[:], json.loads(overview.attrs["placement"])),
-                    background=attrs.get("background") or None,
-                    tissue_mask=file["tissue"][:] if "tissue" in file else None,
-                    scale=Scale(**json.loads(attrs["scale"])) if "scale" in attrs else None,
-                    counted_mask=file["counted"][:] if "counted" in file else None,
-                    false_alarms=FalseAlarms(**json.loads(attrs["false_alarms"]))
-                    if "false_alarms" in attrs
-                    else None,
-                    **{name: file[name][:] for name in _OPTIONAL if name in file},
-                )
+                return cls._from_file(file)
         except (OSError, KeyError) as error:
             raise InputError(
                 f"{path} is missing or damaged. Run the command that made it again."
             ) from error
+
+    @classmethod
+    def _from_file(cls, file: h5py.File) -> "PatchScores":
+        attrs = file.attrs
+
+        def optional_array(name: str) -> NDArray | None:
+            return file[name][:] if name in file else None
+
+        scale = None
+        if "scale" in attrs:
+            scale = Scale(**json.loads(attrs["scale"]))
+        false_alarms = None
+        if "false_alarms" in attrs:
+            false_alarms = FalseAlarms(**json.loads(attrs["false_alarms"]))
+        placement = json.loads(file["overview"].attrs["placement"])
+        return cls(
+            slide=attrs["slide"],
+            model_id=attrs["model_id"],
+            inputs_digest=attrs["basis"],
+            classes=tuple(attrs["classes"]),
+            drawn_class=attrs["drawn_class"],
+            slide_logits=attrs["slide_logits"],
+            summary=Summary.unpack(attrs["summary"]),
+            coords=file["coords"][:],
+            footprint_px=int(attrs["footprint_px"]),
+            overview=Overview.unpack(file["overview"][:], placement),
+            logits=optional_array("logits"),
+            weight=optional_array("weight"),
+            evidence=optional_array("evidence"),
+            score=optional_array("score"),
+            background=attrs.get("background") or None,
+            tissue_mask=optional_array("tissue"),
+            scale=scale,
+            counted_mask=optional_array("counted"),
+            false_alarms=false_alarms,
+        )
 
 
 def shares(weights: NDArray | None, patches: int) -> NDArray[np.float64]:
@@ -214,6 +239,6 @@ def stored_ids(path: Path) -> tuple[str, str] | None:
 
 
 def stored_overview(path: Path) -> bytes:
-    """The JPEG file in a scores file."""
+    """The slide's overview in a scores file, as a JPEG."""
     with h5py.File(path, "r", locking=False) as file:
         return file["overview"][:].tobytes()

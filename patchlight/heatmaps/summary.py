@@ -1,4 +1,4 @@
-"""What a model tells a heatmap: its scale, its words for a slide, and its false-alarm rates."""
+"""What a heatmap takes from a model: its scale, its summary of a slide, and false-alarm rates."""
 
 import json
 from collections.abc import Sequence
@@ -9,6 +9,11 @@ from numpy.typing import NDArray
 
 from patchlight.cautions import CautionKind, first_sentence
 
+# A finding is only a candidate if more than this share of background slides have one as strong.
+MOST_FALSE_ALARMS = 0.1
+# With fewer background slides, not even the strongest finding could get a rate that low.
+FEWEST_SLIDES = 9
+
 
 @dataclass(frozen=True)
 class Scale:
@@ -17,8 +22,8 @@ class Scale:
     Attributes:
         slide_values: Each output's value for the slide, in words.
         ends: What a low and a high value mean, such as "lower risk" and "higher risk".
-        neutral: For each output, the value that is left unpainted.
-        unit: The distance from it that counts as 1 on every slide's colour scale.
+        neutral: For each output, the value that is left uncoloured.
+        unit: The distance from the neutral value that counts as 1 on every slide's colour scale.
     """
 
     slide_values: Sequence[str]
@@ -29,7 +34,13 @@ class Scale:
 
 @dataclass(frozen=True)
 class Summary:
-    """What a page says of a slide. The first sentence of a caution can stand alone."""
+    """The text about a slide on its page.
+
+    Attributes:
+        call: The prediction in words.
+        facts: Further texts, by their headings.
+        cautions: The first sentence of each can be used alone.
+    """
 
     call: str = ""
     facts: dict[str, str] = field(default_factory=dict)
@@ -37,7 +48,7 @@ class Summary:
 
     @property
     def is_undecided(self) -> bool:
-        """A scores file holds its cautions as text alone."""
+        """Whether the prediction is undecided. A scores file keeps only the cautions' text."""
         return first_sentence(CautionKind.UNDECIDED.wording) in self.short_cautions
 
     @property
@@ -51,20 +62,19 @@ class Summary:
     @classmethod
     def unpack(cls, packed: str) -> "Summary":
         facts = json.loads(packed)
-        return cls(facts.pop("Prediction", ""), facts, facts.pop("Caution", "").splitlines())
-
-
-# A lesion whose like more background slides than this show is only a faint candidate.
-MOST_FALSE_ALARMS = 0.1
-# With fewer, not even the strongest lesion could reach that rate.
-FEWEST_SLIDES = 9
+        prediction = facts.pop("Prediction", "")
+        cautions = facts.pop("Caution", "").splitlines()
+        return cls(prediction, facts, cautions)
 
 
 @dataclass(frozen=True)
 class FalseAlarms:
-    """The strongest lesion of each background slide, or 0, and those slides' mean patch count.
+    """What the model finds in held-out background slides.
 
-    A lesion's strength is the sum of its patches' log-odds.
+    Attributes:
+        strengths: For each slide, the strength of its strongest finding, or 0. A finding's
+            strength is the sum of its patches' log-odds.
+        patches: The slides' mean number of patches.
     """
 
     strengths: tuple[float, ...]
@@ -72,29 +82,37 @@ class FalseAlarms:
 
     @property
     def why_no_rates(self) -> str:
+        """Why no rates can be given, or an empty string if they can."""
         slides = len(self.strengths)
-        why = f"that takes {FEWEST_SLIDES} held-out background slides, and there are {slides}"
-        return why if slides < FEWEST_SLIDES else ""
+        if slides >= FEWEST_SLIDES:
+            return ""
+        return f"that takes {FEWEST_SLIDES} held-out background slides, and there are {slides}"
 
     def rates(self, strengths: NDArray, patches: int) -> NDArray[np.float64] | None:
         """For each strength, the share of background slides of this size that would reach it.
 
-        It is a conformal rank. A larger slide has as many more chances as it is larger, and beyond
-        the strongest that was seen, a false lesion is taken to be as much rarer as it is stronger.
+        The rate is a conformal p-value. A larger slide has proportionally more chances of a false
+        alarm, so its rate is raised. For that, false alarms that are stronger than any seen are
+        taken to be rarer in proportion to their strength.
         """
         if self.why_no_rates:
             return None
         seen = np.sort(self.strengths)
         as_strong = len(seen) - np.searchsorted(seen, strengths)
+        conformal = (as_strong + 1) / (len(seen) + 1)
         unseen = np.minimum(1, max(seen[-1], 1) / np.maximum(strengths, 1e-9))
-        in_larger = 1 - (1 - (as_strong + unseen) / (len(seen) + 1)) ** (patches / self.patches)
-        return np.maximum((as_strong + 1) / (len(seen) + 1), in_larger)
+        in_usual_slide = (as_strong + unseen) / (len(seen) + 1)
+        in_this_slide = 1 - (1 - in_usual_slide) ** (patches / self.patches)
+        return np.maximum(conformal, in_this_slide)
 
 
 def are_candidates(rates: NDArray) -> NDArray[np.bool_]:
-    """Which findings are only candidates. A rate of just the limit must survive rounding."""
+    """Which findings are only candidates. A rate at the limit is a lesion, despite rounding."""
     return rates > MOST_FALSE_ALARMS + 1e-9
 
 
 def in_words(rate: float) -> str:
-    return f"about 1 in {round(1 / rate):,}" if rate < 0.4 else "most" if rate > 0.6 else "half"
+    """A share of slides, such as "about 1 in 20"."""
+    if rate < 0.4:
+        return f"about 1 in {round(1 / rate):,}"
+    return "most" if rate > 0.6 else "half"

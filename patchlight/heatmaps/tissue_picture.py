@@ -10,7 +10,10 @@ from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.tissue import TissueMask
 
-PATCH, TISSUE, INK = (0, 70, 200), (0, 170, 60), (255, 160, 0)
+PATCH = (0, 70, 200)
+TISSUE = (0, 170, 60)
+INK = (255, 160, 0)
+# Patches that are smaller than this in the picture are filled, and not outlined.
 _SMALLEST_OUTLINED_PX = 5
 
 
@@ -19,7 +22,8 @@ def write_tissue_picture(
 ) -> None:
     pixels = overview.pixels.copy()
     for area, colour in ((mask.ink, INK), (mask.tissue, TISSUE)):
-        pixels[grown(area, 1) & ~shrunk(area, 1)] = colour
+        edge = grown(area, 1) & ~shrunk(area, 1)
+        pixels[edge] = colour
     picture = Image.fromarray(pixels)
     draw = ImageDraw.Draw(picture, "RGBA")
     is_outlined = grid.footprint_px / overview.downsample >= _SMALLEST_OUTLINED_PX
@@ -29,7 +33,8 @@ def write_tissue_picture(
         else:
             draw.rectangle((left, top, right - 1, bottom - 1), fill=(*PATCH, 45))
 
-    tissue_mm2, ink_mm2 = overview.area_mm2(mask.tissue), overview.area_mm2(mask.ink)
+    tissue_mm2 = overview.area_mm2(mask.tissue)
+    ink_mm2 = overview.area_mm2(mask.ink)
     footer = Footer(picture, overview.mpp, slide)
     footer.key(
         {

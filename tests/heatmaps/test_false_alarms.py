@@ -1,4 +1,4 @@
-"""False-alarm rates, the faint candidates that they set apart, and the picture of both."""
+"""False-alarm rates, the candidates that they set apart, and the picture of both."""
 
 import json
 from dataclasses import replace
@@ -41,12 +41,14 @@ def test_eight_slides_give_no_rate_and_every_finding_is_then_listed():
     assert "there are 8" in few.why_no_rates
 
 
-def test_a_faint_candidate_is_not_measured_like_a_lesion_but_its_area_counts(tmp_path):
+def test_a_candidate_is_not_measured_like_a_lesion_but_its_area_counts(tmp_path):
     replace(with_hot((0, 0), *BLOCK), false_alarms=SEEN).save(tmp_path / "a.h5")
     scores = PatchScores.load(tmp_path / "a.h5")
-    (lesion,), (faint,) = scores.findings.lesions, scores.findings.candidates
-    assert (lesion.false_alarm_rate, faint.false_alarm_rate) == pytest.approx((0.05, 0.25))
-    assert scores.findings.record.positive_mm2 == pytest.approx(lesion.area_mm2 + faint.area_mm2)
+    (lesion,), (candidate,) = scores.findings.lesions, scores.findings.candidates
+    assert (lesion.false_alarm_rate, candidate.false_alarm_rate) == pytest.approx((0.05, 0.25))
+    assert scores.findings.record.positive_mm2 == pytest.approx(
+        lesion.area_mm2 + candidate.area_mm2
+    )
     assert "1 in 20" in scores.findings.describe_risk()
     write_geojson(scores, tmp_path / "a.geojson")
     features = json.loads((tmp_path / "a.geojson").read_text())["features"]
@@ -65,7 +67,7 @@ def test_a_staircase_of_patches_gets_a_smooth_outline_of_its_own_area():
     assert lesion.outline.length < 0.85 * 200 * squares.length
 
 
-def test_nuclei_keep_most_of_their_contrast_under_the_hottest_paint():
+def test_nuclei_keep_most_of_their_contrast_under_the_hottest_colour():
     tissue = np.array([[(60, 30, 110), (230, 170, 210)]], np.uint8)
     yellow = main_layer(with_hot()).colours(np.ones((1, 2)))
     painted = tint(tissue, yellow, np.ones((1, 2), bool))

@@ -35,7 +35,10 @@ def test_lesions_are_measured_in_millimetres_and_the_largest_comes_first():
     assert (small.area_mm2, small.diameter_mm) == pytest.approx((0.01, 0.1 * math.sqrt(2)))
     assert (large.patches, large.peak_px) == (12, (1100, 1300))
     assert large.peak_probability == pytest.approx(1 / (1 + math.exp(-10)))
-    assert (scores.findings.record.lesions, scores.findings.record.positive_share) == (2, pytest.approx(0.13))
+    assert (scores.findings.record.lesions, scores.findings.record.positive_share) == (
+        2,
+        pytest.approx(0.13),
+    )
 
 
 def test_patches_that_touch_at_a_corner_are_one_lesion():

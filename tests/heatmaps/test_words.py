@@ -18,17 +18,17 @@ from patchlight.tiling.overview import blank_overview
 from tests.cohorts import task_for
 
 
-def scores_of(logits, call):
+def scores_of(logits, prediction):
     logits, classes = np.float32(logits), ("normal", "tumor", *map(str, range(28)))
     evidence = logits / len(logits)
     coords = 8 * np.column_stack(np.divmod(np.arange(len(logits)), 300))
     about = ("s", "m", "", classes[: logits.shape[1]], "tumor", evidence.sum(axis=0))
     places = (coords, 8, blank_overview(2400, 2400, 1))
-    return PatchScores(*about, Summary(call), *places, logits, None, evidence, None, "normal")
+    return PatchScores(*about, Summary(prediction), *places, logits, None, evidence, None, "normal")
 
 
 @pytest.mark.parametrize(
-    ("odds", "call", "said"),
+    ("odds", "prediction", "said"),
     [
         (
             [1, 1, -3, -3],
@@ -38,15 +38,15 @@ def scores_of(logits, call):
         ),
         ([2, -1], "normal", "short of what the model needs"),
         ([-1, -1], "normal", "None of 2 patches looks like tumor."),
-        ([-1, -1], "tumor", "rests on faint signs"),
+        ([-1, -1], "tumor", "rests on weak signs"),
         ([3, -1], "tumor", "1 of 2 patches looks like tumor."),
     ],
 )
-def test_the_call_is_explained(odds, call, said):
-    assert said in support(scores_of(np.outer(odds, [-1, 1]), call))
+def test_the_prediction_is_explained(odds, prediction, said):
+    assert said in support(scores_of(np.outer(odds, [-1, 1]), prediction))
 
 
-def test_an_undecided_call_has_a_caution(trained):
+def test_an_undecided_prediction_has_a_caution(trained):
     task, info = task_for(["normal", "tumor"]), find_model(trained)[1]
 
     def caution(odds, **fitted):

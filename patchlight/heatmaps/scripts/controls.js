@@ -1,4 +1,4 @@
-// The overlay's controls and legend. Their settings go along to the next slide.
+// The overlay's controls and legend. Their settings are kept for the next slide.
 import { byId, element, onKey } from "./dom.js";
 import { recall, remember } from "./memory.js";
 import { overlay } from "./overlay.js";
@@ -6,7 +6,7 @@ import { arrays, data, map } from "./slide.js";
 import { showTopPatches } from "./top_patches.js";
 
 const KEY = `controls:${data.modelId}`;
-// Settings that hide nearly all stay on their slide, or the next would seem to have no finding.
+// Settings that hide nearly everything are not kept, or the next slide would seem to be clear.
 const LEAST_KEPT_OPACITY = 20;
 const MOST_KEPT_THRESHOLD = 50;
 const chosenClass = () => data.classes[byId("class").selectedIndex];
@@ -23,15 +23,17 @@ function showLayer() {
   showOverlay();
 }
 
-// Why less is coloured than the legend would have it, if so.
+// A sentence on why less is coloured than the legend shows, or an empty string.
 function whatIsHidden() {
-  const [{ layer }, step] = [overlay, Number(byId("threshold").value)];
+  const { layer } = overlay;
+  const step = Number(byId("threshold").value);
   if (!byId("shown").checked) return "The heatmap is hidden.";
   if (byId("opacity").value < LEAST_KEPT_OPACITY)
     return `The opacity is ${byId("opacity").value}%.`;
   if (!step) return "";
   if (layer.kind === "weight") return "Patches that count little are hidden.";
-  return `Coloured only from ${layer.isSigned ? `±${layer.cutoffs[step]}` : `${step}%`}.`;
+  const cutoff = layer.isSigned ? `±${layer.cutoffs[step]}` : `${step}%`;
+  return `Coloured only from ${cutoff}.`;
 }
 
 function showOverlay() {
@@ -54,12 +56,18 @@ function keepSettings() {
   for (const list of form.querySelectorAll("select"))
     list.selectedIndex = Math.max(list.selectedIndex, 0);
   form.addEventListener("input", () => {
-    remember(
-      KEY,
-      Object.fromEntries(["layer", "opacity", "threshold"].map((id) => [id, byId(id).value])),
-    );
+    remember(KEY, {
+      layer: byId("layer").value,
+      opacity: byId("opacity").value,
+      threshold: byId("threshold").value,
+    });
     remember(slideKey, { class: byId("class").value }, "sessionStorage");
   });
+}
+
+function showClass() {
+  showLayer();
+  showTopPatches(chosenClass());
 }
 
 export function addControls() {
@@ -68,13 +76,17 @@ export function addControls() {
   const names = { probability: "Probability", score: "Score", evidence: "Signed evidence", weight };
   byId("class").append(...data.classes.map(({ name }) => element("option", {}, name)));
   byId("layer").append(...kinds.map((kind) => element("option", {}, names[kind])));
-  for (const list of [byId("class"), byId("layer")])
-    list.hidden = list.labels[0].hidden = list.length < 2;
+  for (const list of [byId("class"), byId("layer")]) {
+    list.hidden = list.length < 2;
+    list.labels[0].hidden = list.hidden;
+  }
   keepSettings();
-  byId("class").onchange = () => [showLayer(), showTopPatches(chosenClass())];
-  byId("layer").onchange = byId("threshold").oninput = showLayer;
-  byId("shown").onchange = byId("opacity").oninput = showOverlay;
+  byId("class").onchange = showClass;
+  byId("layer").onchange = showLayer;
+  byId("threshold").oninput = showLayer;
+  byId("shown").onchange = showOverlay;
+  byId("opacity").oninput = showOverlay;
   onKey("h", () => byId("shown").click());
-  byId("class").onchange();
+  showClass();
   overlay.addTo(map);
 }

@@ -21,7 +21,8 @@ export function fill(list, content, items) {
 
 const TYPING = "textarea, input[type=text]:not([readonly]), input[type=search]";
 
-// Keys work wherever the focus is, but for text boxes. An action that gives false is not taken.
+// Keys work wherever the focus is, except in text boxes and dialogs. If the action returns false,
+// the browser handles the key as usual.
 export function onKey(key, action, { repeats = false, withControl = false } = {}) {
   document.addEventListener("keydown", (event) => {
     if (event.key?.toLowerCase() !== key || (event.repeat && !repeats) || event.altKey) return;

@@ -26,7 +26,7 @@ export function goToFinding(index) {
   goTo(outlines[index], data.lesions[index].zoom);
 }
 
-// They are outlined only while their list is open.
+// Candidates are outlined only while their list is open.
 function addCandidates(list) {
   const dashed = { ...STYLE, dashArray: "4 6" };
   const group = L.layerGroup();

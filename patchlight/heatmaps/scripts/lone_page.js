@@ -1,11 +1,11 @@
-// The page in heatmaps/, which has no more pixels than it holds itself.
+// The stand-alone page in heatmaps/, which shows only the pictures that are embedded in it.
 import { element } from "./dom.js";
 import { addCloseUps, addPatchPictures } from "./pixels.js";
 import { showReadersWork } from "./readers_work.js";
 import { data } from "./slide.js";
 import { showModel, showTissue } from "./viewer.js";
 
-// The report's links ask for the reviews, which lie beside it, so that this file holds none.
+// The report's links ask for the reviews. They are in a file beside the report, and not in this page.
 function addReviews() {
   window.showReviews = (slides) => showReadersWork(new Map(slides).get(data.slide));
   const onerror = () =>

@@ -1,4 +1,4 @@
-// What the browser remembers between pages. One that remembers nothing still shows them.
+// What the browser remembers between pages. The pages also work where storage is disabled.
 export function recall(key, store = "localStorage") {
   try {
     return JSON.parse(window[store].getItem(`patchlight:${key}`));

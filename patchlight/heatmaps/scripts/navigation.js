@@ -1,4 +1,4 @@
-// Keeping one's bearings: the whole slide, a locator, a scale bar, and the place across a reload.
+// Navigation: the whole-slide view, a locator, a scale bar, keys, and the position across a reload.
 import { byId, element, onKey } from "./dom.js";
 import { recall, remember } from "./memory.js";
 import { at, data, map, overviewUrl, slideBox } from "./slide.js";
@@ -45,13 +45,15 @@ function keepPlace() {
 }
 
 function addLocator() {
-  const [[left, top], [width, height]] = [data.overview.origin, data.overview.size];
+  const [left, top] = data.overview.origin;
+  const [width, height] = data.overview.size;
   const picture = element("img", { src: overviewUrl, alt: "", draggable: false });
   const frame = element("div");
   const locator = element("div", { className: "locator" }, picture, frame);
   locator.onclick = (event) => {
     const box = picture.getBoundingClientRect();
-    const [x, y] = [(event.clientX - box.x) / box.width, (event.clientY - box.y) / box.height];
+    const x = (event.clientX - box.x) / box.width;
+    const y = (event.clientY - box.y) / box.height;
     map.panTo(at(left + x * width, top + y * height), STILL);
   };
   const update = () => {
@@ -70,7 +72,8 @@ function addLocator() {
 }
 
 function addScaleBar() {
-  const [label, bar] = [element("span"), element("div")];
+  const label = element("span");
+  const bar = element("div");
   const update = () => {
     const micronsPerPixel = data.mpp / 2 ** map.getZoom();
     const longest = 180 * micronsPerPixel;
@@ -116,9 +119,11 @@ function addKeys() {
     tabbedTo = null;
   });
   for (const [key, step] of Object.entries(ARROWS)) {
-    const pan = ({ target }) =>
-      !(target === tabbedTo && target.matches("select, [type=range]")) &&
+    const pan = ({ target }) => {
+      if (target === tabbedTo && target.matches("select, [type=range]")) return false;
       map.panBy(step, STILL).fire("keypan");
+      return true;
+    };
     onKey(key, pan, { repeats: true });
   }
   for (const key of "+=") onKey(key, () => map.zoomIn());

@@ -3,19 +3,23 @@ import { element } from "./dom.js";
 import { arrays, data, slideBox, xs, ys } from "./slide.js";
 
 const TILE_PX = 256;
+// Patches that are smaller than this on the screen are not interpolated.
+const SMOOTH_FROM_PX = 7;
 const mask = element("img", { src: data.tissue.url });
 const tissue = await mask.decode().then(() => createImageBitmap(mask));
 
-const SMOOTH_FROM_PX = 7;
-
-// The weighted sum of the patches at each pixel of a tile, so that overlaps are averaged. Where it
-// is to run smoothly, a patch's weight falls from its centre to its neighbours' centres.
+// The weighted sum of the patches at each pixel of a tile, so that overlaps are averaged. To
+// interpolate, a patch's weight falls from its centre to its neighbours' centres.
 function accumulate(tile, values, isSmooth) {
-  const [sums, weights] = [new Float32Array(TILE_PX ** 2), new Float32Array(TILE_PX ** 2)];
+  const sums = new Float32Array(TILE_PX ** 2);
+  const weights = new Float32Array(TILE_PX ** 2);
   const scale = 2 ** tile.z;
   const side = data.footprint * scale;
   const reach = isSmooth && side >= SMOOTH_FROM_PX ? side / 2 : 0;
-  const [originX, originY, far] = [tile.x * TILE_PX, tile.y * TILE_PX, side + reach];
+  const originX = tile.x * TILE_PX;
+  const originY = tile.y * TILE_PX;
+  const far = side + reach;
+  // Along one axis, the pixels of a patch that begins at `start`. It covers at least one.
   const first = (start, margin) => Math.max(Math.round(start - margin), 0);
   const end = (start, margin) =>
     Math.min(Math.max(Math.round(start + side + margin), Math.round(start - margin) + 1), TILE_PX);
@@ -38,7 +42,7 @@ function accumulate(tile, values, isSmooth) {
     }
     if (reach) squares.push([first(x, 0), end(x, 0), first(y, 0), end(y, 0)]);
   }
-  // Smoothing reaches beyond a patch, and paint must not.
+  // Smoothing reaches beyond a patch, and the colour must not.
   const covered = reach ? new Uint8Array(TILE_PX ** 2) : weights;
   for (const [left, right, top, bottom] of squares)
     for (let row = top; row < bottom && left < right; row++)
@@ -47,31 +51,32 @@ function accumulate(tile, values, isSmooth) {
 }
 
 // The tile's picture, or null if all of it is cold, as most are.
-function paint(tile, layer, least) {
+function renderTile(tile, layer, least) {
   const isSmooth = layer.kind === "probability";
   const { sums, weights, covered } = accumulate(tile, arrays[layer.values], isSmooth);
-  const [pixels, colours] = [
-    new Uint32Array(TILE_PX ** 2),
-    new Uint32Array(arrays[layer.colours].buffer),
-  ];
-  let isPainted = false;
+  const pixels = new Uint32Array(TILE_PX ** 2);
+  const colours = new Uint32Array(arrays[layer.colours].buffer);
+  let hasColour = false;
   for (let pixel = 0; pixel < covered.length; pixel++) {
     if (!covered[pixel]) continue;
     const value = Math.round(sums[pixel] / weights[pixel]);
     const strength = layer.isSigned ? Math.abs(2 * value - 255) : value;
-    if (strength < least || !(colours[value] >>> 24)) continue;
+    const alpha = colours[value] >>> 24;
+    if (strength < least || alpha === 0) continue;
     pixels[pixel] = colours[value];
-    isPainted = true;
+    hasColour = true;
   }
-  return isPainted ? new ImageData(new Uint8ClampedArray(pixels.buffer), TILE_PX) : null;
+  return hasColour ? new ImageData(new Uint8ClampedArray(pixels.buffer), TILE_PX) : null;
 }
 
 const Overlay = L.GridLayer.extend({
   show(layer, percent) {
-    Object.assign(this, { layer, least: percent * 2.55 - 0.5 }).redraw();
+    this.layer = layer;
+    this.least = percent * 2.55 - 0.5;
+    this.redraw();
   },
   createTile(tile) {
-    const image = paint(tile, this.layer, this.least);
+    const image = renderTile(tile, this.layer, this.least);
     if (!image) return element("div");
     const canvas = element("canvas", { width: TILE_PX, height: TILE_PX });
     const context = canvas.getContext("2d");

@@ -1,4 +1,4 @@
-// The tissue under the heatmap, and a notice wherever it is not as sharp as it looks like it should be.
+// The tissue under the heatmap, and a notice wherever the view is too close for it to be sharp.
 import { byId } from "./dom.js";
 import { box, data, map, overviewUrl, patchBox, slideBox } from "./slide.js";
 

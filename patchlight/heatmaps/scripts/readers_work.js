@@ -1,4 +1,4 @@
-// What readers have made of this slide, to be read and not changed.
+// A read-only view of the readers' reviews of this slide.
 import { byId, element, fill } from "./dom.js";
 import { findingKey, findingRows } from "./findings.js";
 import { goTo, map, regionOutline } from "./slide.js";

@@ -4,16 +4,20 @@ import { arrays, data, map, xs, ys } from "./slide.js";
 
 const rounded = (value) => Number(Number(value.toFixed(2)).toPrecision(3));
 const signed = (value) => `${rounded(value) > 0 ? "+" : ""}${rounded(value)}`;
-// Never a certainty, and never a half for a patch that is on one side of it.
+
+// Never rounds to 0% or 100%. Near 50% it adds a decimal, to show which side the patch is on.
 export function percent(value) {
   if (value < 0.005) return "<1%";
   if (value >= 0.995) return ">99%";
   return `${(100 * value).toFixed(Math.abs(value - 0.5) < 0.005 ? 1 : 0)}%`;
 }
-const partOfCall = (share) =>
-  share < 1e-7
-    ? "no part in the call"
-    : `${share < 1e-4 ? "under 0.01" : Number((100 * share).toPrecision(2))}% of the call`;
+
+function shareOfPrediction(share) {
+  if (share < 1e-7) return "no part in the prediction";
+  if (share < 1e-4) return "under 0.01% of the prediction";
+  return `${Number((100 * share).toPrecision(2))}% of the prediction`;
+}
+
 const ROWS = {
   probability: (name, value) => [`Probability of ${name}`, percent(value)],
   score: (name, value) => [`Score for ${name}`, signed(value)],
@@ -21,16 +25,20 @@ const ROWS = {
     `Evidence on ${name}`,
     rounded(value) ? signed(value) : "next to none",
   ],
-  weight: (_, value) => ["Weight", partOfCall(value / xs.length)],
+  weight: (_, value) => ["Weight", shareOfPrediction(value / xs.length)],
 };
 
 // Of overlapping patches, the one whose centre is nearest.
 function patchUnder({ lng, lat }) {
   const half = data.footprint / 2;
-  let [nearest, least] = [-1, half];
+  let nearest = -1;
+  let least = half;
   for (let patch = 0; patch < xs.length; patch++) {
     const distance = Math.max(Math.abs(xs[patch] + half - lng), Math.abs(ys[patch] + half + lat));
-    if (distance <= least) [nearest, least] = [patch, distance];
+    if (distance <= least) {
+      nearest = patch;
+      least = distance;
+    }
   }
   return nearest;
 }
@@ -39,11 +47,12 @@ export function showValues(patch) {
   byId("values").hidden = patch < 0;
   if (patch < 0) return;
   const chosen = data.classes[byId("class").selectedIndex];
-  const rows = [chosen, ...data.classes.filter((other) => other !== chosen)].flatMap((output) =>
-    output.layers
-      .filter(({ kind }) => output === chosen || kind === "probability")
-      .map(({ kind, raw }) => ROWS[kind](output.name, arrays[raw][patch])),
-  );
+  const rows = chosen.layers.map(({ kind, raw }) => ROWS[kind](chosen.name, arrays[raw][patch]));
+  for (const other of data.classes) {
+    const layer = other.layers.find(({ kind }) => kind === "probability");
+    if (other !== chosen && layer)
+      rows.push(ROWS.probability(other.name, arrays[layer.raw][patch]));
+  }
   rows.push(["x, y", `${xs[patch]}, ${ys[patch]}`]);
   const row = (cells) => element("tr", {}, ...cells.map((text) => element("td", {}, text)));
   byId("values").replaceChildren(...rows.map(row));
@@ -66,6 +75,8 @@ export function addReadout() {
   container.addEventListener("blur", () => container.classList.remove("keyed"));
   map.on("movestart mouseout", () => showValues(-1));
   map.on("moveend", readCentre);
-  container.addEventListener("keyup", ({ key }) => key === "Tab" && useKeys());
+  container.addEventListener("keyup", ({ key }) => {
+    if (key === "Tab") useKeys();
+  });
   map.on("keypan", useKeys);
 }

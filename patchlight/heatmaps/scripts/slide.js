@@ -4,6 +4,7 @@ import { byId } from "./dom.js";
 export const CLOSEST_ZOOM = 2;
 const PATCH_ON_SCREEN_PX = 400;
 
+// Reads an array that `_Arrays` in page.py has packed.
 async function unpack({ type, data: text }) {
   const Kind = { int32: Int32Array, float32: Float32Array, uint8: Uint8Array }[type];
   const letters = atob(text);
@@ -21,7 +22,8 @@ async function unpack({ type, data: text }) {
 
 export const data = JSON.parse(byId("data").textContent);
 export const arrays = await Promise.all(data.arrays.map(unpack));
-export const [xs, ys] = [arrays[data.x], arrays[data.y]];
+export const xs = arrays[data.x];
+export const ys = arrays[data.y];
 export const overviewUrl = byId("overview").src;
 byId("unstarted").remove();
 

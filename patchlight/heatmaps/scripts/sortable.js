@@ -29,9 +29,10 @@ export function sortByColumn(table, column, sign) {
 for (const heading of document.querySelectorAll(".sortable th")) {
   heading.onclick = () => {
     const table = heading.closest("table");
-    const detail = [heading.cellIndex, heading.getAttribute("aria-sort") === "ascending" ? -1 : 1];
-    sortByColumn(table, ...detail);
-    table.dispatchEvent(new CustomEvent("sorted", { detail }));
+    const column = heading.cellIndex;
+    const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+    sortByColumn(table, column, sign);
+    table.dispatchEvent(new CustomEvent("sorted", { detail: [column, sign] }));
   };
 }
 

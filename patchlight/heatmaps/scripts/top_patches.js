@@ -1,4 +1,4 @@
-// The patches that speak most for the call, and then those against it.
+// The patches that most support the prediction, and then those that most oppose it.
 import { byId, element } from "./dom.js";
 import { percent, showValues } from "./readout.js";
 import { arrays, data, map, patchBox, patchZoom, slideBox } from "./slide.js";
@@ -17,9 +17,12 @@ function jumpTo(patch) {
 }
 
 // Of two classes, a patch is captioned with the one that it is more like.
-function chance(name, value) {
-  const other = data.outputs.length === 2 && data.outputs.find((output) => output !== name);
-  return other && value < 0.5 ? `${percent(1 - value)} ${other}` : `${percent(value)} ${name}`;
+function probabilityCaption(name, value) {
+  if (data.outputs.length === 2 && value < 0.5) {
+    const other = data.outputs.find((output) => output !== name);
+    return `${percent(1 - value)} ${other}`;
+  }
+  return `${percent(value)} ${name}`;
 }
 
 function patchButton(patch, caption) {
@@ -35,9 +38,9 @@ function patchButton(patch, caption) {
 }
 
 export function showTopPatches({ name, top, layers: [layer] }) {
-  const hasChances = layer.kind === "probability";
+  const hasProbabilities = layer.kind === "probability";
   const caption = (patch, rank) =>
-    hasChances ? chance(name, arrays[layer.raw][patch]) : `#${rank + 1}`;
+    hasProbabilities ? probabilityCaption(name, arrays[layer.raw][patch]) : `#${rank + 1}`;
   const [lead = [], ...rest] = top.map(({ heading, patches }) => [
     element("h2", {}, heading),
     element(
@@ -47,7 +50,7 @@ export function showTopPatches({ name, top, layers: [layer] }) {
     ),
   ]);
   const note = "Each figure is the model's uncalibrated probability for that patch alone.";
-  if (hasChances) lead.push(element("p", { className: "quiet" }, note));
+  if (hasProbabilities) lead.push(element("p", { className: "quiet" }, note));
   byId("lead").replaceChildren(...lead);
   byId("top").replaceChildren(...rest.flat());
 }
