@@ -1,10 +1,14 @@
-"""`calibrate`: a saved model, for another operating point, prevalence or lab."""
+"""`calibrate`: adapting a saved model to another operating point, prevalence or lab.
+
+The operating point and the prevalence are set here, from the training's held-out predictions.
+Another lab's slides are read here, and `prediction.new_lab` fits the model to them.
+"""
 
 import logging
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +21,7 @@ from patchlight.cohort.slide_files import find_slides
 from patchlight.concurrency import Progress, silent
 from patchlight.devices import resolve_devices, use_cpus
 from patchlight.errors import InputError
-from patchlight.features.feature_set import (
-    FeatureSet,
-    find_features,
-    holds_features,
-)
+from patchlight.features.feature_set import FeatureSet, find_features, holds_features
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.arguments import (
     AnyPath,
@@ -66,114 +66,15 @@ from patchlight.text import listing
 log = logging.getLogger(__name__)
 
 
-def at_operating_point(
-    info: ModelInfo, task: Task, held_out: Iterable[SlidePrediction]
-) -> ModelInfo:
-    """The model with the thresholds that `train` would have given it for the task's aim."""
-    aimed = {
-        name: task.aimed(
-            info.calibrations[name], HeldOut(each.outputs, each.labels, len(each.labels))
-        )
-        for name, each in _samples(info, task, held_out).items()
-    }
-    return info.recalibrated(aimed)
+class _HeldOutBag(NamedTuple):
+    """A bag of the training, with its held-out prediction. Its slides share a label and a fold."""
 
+    prediction: BagPrediction
+    slides: list[SlidePrediction]
 
-def stating_prevalence(
-    info: ModelInfo, task: Task, held_out: Collection[SlidePrediction]
-) -> ModelInfo:
-    """A classifier's description with its prevalence, if that can be found. Early ones lack it."""
-    own = info.calibration
-    if PREVALENCE in own.parameters or not task.display.tissue_classes():
-        return info
-    if not own.offset:  # Its probabilities take all classes to be equally common.
-        shares = np.ones(len(task.outputs))
-    elif held_out:
-        labels = task.targets([str(slides[0].label) for _, slides in _bags(held_out)])
-        shares = np.bincount(labels, minlength=len(task.outputs)).clip(min=0.5)
-    elif task.has_threshold and not info.aim:  # This threshold estimates the prevalence.
-        shares = np.array([1 - own.threshold, own.threshold])
-    elif not task.background:  # Its network has next to no bias of its own to be offset.
-        shares = softmax(own.offset)
-    else:
-        return info
-    shares = shares / shares.sum()
-    stated = {name: with_prevalence(each, shares) for name, each in info.calibrations.items()}
-    return info.recalibrated(stated)
-
-
-def at_prevalence(
-    info: ModelInfo, task: Task, share: float | None, held_out: Collection[SlidePrediction]
-) -> ModelInfo:
-    """The model for a population of which this share is positive, if one is given.
-
-    Its prediction sets are fitted again, if there are held-out predictions.
-    """
-    if share is None:
-        return info
-    shares = _class_shares(task, prevalence_of(info.calibration), share)
-    if np.allclose(shares, prevalence_of(info.calibration)):
-        return info
-    samples, moved = _samples(info, task, held_out), {}
-    for name, earlier in info.calibrations.items():
-        moved[name] = moved_to(earlier, shares)
-        if task.aim and task.aim.measure == "threshold":  # The user chose that very probability.
-            moved[name] = moved[name].model_copy(update={"threshold": earlier.threshold})
-        if held_out and earlier.least_probability is not None:
-            moved[name] = with_sets(moved[name], samples[name], info.coverage)
-    return info.recalibrated(moved)
-
-
-def require_positives(task: Task) -> None:
-    """Refuse --prevalence where one number does not say how common each class is."""
-    if not (task.display.tissue_classes() and (task.has_threshold or task.background)):
-        raise InputError(
-            "In 'calibrate', --prevalence is for a classification with two classes, or with a "
-            "background, where it is the share of all other classes. Leave it out."
-        )
-
-
-def _class_shares(task: Task, earlier: NDArray, share: float) -> NDArray:
-    """Of more than two classes, all but the background are positive, and keep their proportions."""
-    classes = np.array(task.outputs)
-    is_positive = classes != task.background
-    if task.has_threshold:
-        is_positive = classes == (task.positive or classes[1])
-    return np.where(is_positive, share * earlier / earlier[is_positive].sum(), 1 - share)
-
-
-def _bags(held_out: Iterable[SlidePrediction]) -> list[tuple[BagPrediction, list[SlidePrediction]]]:
-    """The bags as training made them, each with its prediction and its slides."""
-    bags: list[tuple[BagPrediction, list[SlidePrediction]]] = []
-    for slides in by_patient(p for p in held_out if p.label).values():
-        is_one_bag = len({slide.label for slide in slides}) == 1
-        bags += (
-            [(slides[0].of_patient, slides)] if is_one_bag else [(s.of_slide, [s]) for s in slides]
-        )
-    return bags
-
-
-def _samples(info: ModelInfo, task: Task, held_out: Iterable[SlidePrediction]) -> dict[str, Sample]:
-    """Each of the models' raw outputs for the held-out bags, by the name of its calibration."""
-    bags = _bags(held_out)
-    image, baseline = np.zeros((2, len(bags), len(task.outputs)))
-    for row, (call, slides) in enumerate(bags):
-        fold = info.fitted_for(slides[0].fold)
-        image[row] = fold.calibration.undo(call.of_image.logits)
-        if BASELINE in fold.other_calibrations:
-            baseline[row] = fold.other_calibrations[BASELINE].undo(call.others[BASELINE].logits)
-    outputs = raw_outputs(
-        info, image, baseline, [[s.covariates for s in slides] for _, slides in bags]
-    )
-    targets = task.targets([str(slides[0].label) for _, slides in bags])
-    patients = np.array([slides[0].patient for _, slides in bags])
-    return {name: Sample(outputs[name], targets, patients) for name in outputs}
-
-
-def derived(info: ModelInfo, task: Task) -> ModelInfo:
-    """A changed description, as that of a model of its own."""
-    about = {"patchlight_version": VERSION, "parent_id": info.model_id, "aim": task.aim}
-    return info.model_copy(update=about).identified()
+    @property
+    def label(self) -> str:
+        return str(self.slides[0].label)
 
 
 @stopping_on_disk_errors()
@@ -202,42 +103,48 @@ def calibrate(
         out: The output folder.
         config: A YAML file of settings. A flag beats it.
     """
-    (model_folder, info), folder = find_model(as_path(model)), OutputFolder(as_path(out))
+    model_folder, info = find_model(as_path(model))
+    folder = OutputFolder(as_path(out))
     extracted = OutputFolder(folder.root / "calibration")
     resolved = settings_of_model(info, "calibrate", settings, config, extracted)
-    task, weights = task_of(info).aiming(resolved), info.read_weights(model_folder)
+    task = task_of(info).aiming(resolved)
+    weights = info.read_weights(model_folder)
     if task.display.tissue_classes() and task.showing(resolved.positive).positive != task.positive:
         raise InputError(
             f"This model's positive class is '{task.positive}', and it stays so. Leave --positive "
             "out: the other class's sensitivity is this one's --specificity."
         )
     if resolved.prevalence:
-        require_positives(task)
+        _require_positives(task)
     _check_out(folder, model_folder)
+
     result = summarise(folder.root, ())
     held_out = _out_of_fold(OutputFolder(model_folder.parent), info)
-    given = stating_prevalence(info, task, held_out)
-    fitted = at_prevalence(given, task, resolved.prevalence, held_out)
+    given = _with_training_prevalence(info, task, held_out)
+    fitted = _at_prevalence(given, task, resolved.prevalence, held_out)
     if slides is None:
-        fitted = _aimed(fitted, task, held_out, labels, resolved)
+        fitted = _at_requested_point(fitted, task, held_out, labels, resolved)
     elif labels is None:
         raise InputError("Give the slides' labels with --labels.")
     else:
         info.require_named(resolved.model_class)
-        if not holds_features(source := as_path(slides)):
+        source = as_path(slides)
+        if not holds_features(source):
             require_named_encoder(resolved, settings, config)
-        features, table = _lab(source, labels, info, extracted, resolved, progress)
+        features, table = _read_lab(source, labels, info, extracted, resolved, progress)
         fitted, features = _for_lab(model_folder, fitted, task, features, table, resolved, progress)
         result = summarise(folder.root, features.outcomes.values())
+
     is_unchanged = fitted == given
-    fitted = derived(info if is_unchanged else fitted, task)
-    if folder.model.exists() and not resolved.overwrite and find_model(folder.model)[1] != fitted:
+    fitted = _as_new_model(info if is_unchanged else fitted, task)
+    if not resolved.overwrite and _model_in(folder) not in (None, fitted):
         raise InputError(
             f"{folder.root} holds another calibration. Choose another folder with --out, or "
             "replace it with --overwrite."
         )
     save_model(folder.model, fitted, weights)
-    _tell(fitted, is_unchanged, resolved.prevalence)
+    _log_changes(fitted, is_unchanged, resolved.prevalence)
+
     metrics = Metrics(model_id=fitted.model_id)
     cautions = result_cautions(metrics, fitted)
     if info.deciding.least_probability is not None and fitted.deciding.least_probability is None:
@@ -245,7 +152,32 @@ def calibrate(
     return replace(result, metrics=metrics.cautioned(cautions).document())
 
 
-def _tell(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None) -> None:
+def _check_out(folder: OutputFolder, model_folder: Path) -> None:
+    """Refuse an output folder in which a result or a trained model would be replaced."""
+    is_source = model_folder.resolve() in (folder.model.resolve(), folder.root.resolve())
+    existing = _model_in(folder)
+    is_trained = existing is not None and not existing.parent_id
+    if folder.is_ours() or is_source or is_trained:
+        raise InputError(
+            f"{folder.root} holds a result or a trained model. Choose another folder with --out."
+        )
+    check_writable(folder.root)
+
+
+def _model_in(folder: OutputFolder) -> ModelInfo | None:
+    if not folder.model.exists():
+        return None
+    _, info = find_model(folder.model)
+    return info
+
+
+def _as_new_model(info: ModelInfo, task: Task) -> ModelInfo:
+    """Give a changed description its own id, and record the model that it was made from."""
+    update = {"patchlight_version": VERSION, "parent_id": info.model_id, "aim": task.aim}
+    return info.model_copy(update=update).identified()
+
+
+def _log_changes(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None) -> None:
     if is_unchanged:
         log.info("Nothing has to change, so the saved model predicts just as the given one does.")
     if prevalence:
@@ -253,15 +185,11 @@ def _tell(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None) -> No
     if fitted.aim:
         thresholds = fitted.deciding.parameters.get("thresholds", [fitted.deciding.threshold])
         log.info(
-            "For %s, model %s calls from %s.",
+            "For %s, model %s predicts positive from %s.",
             fitted.aim,
             fitted.model_id,
-            listing(f"{t:.3g}" for t in thresholds),
+            listing(f"{threshold:.3g}" for threshold in thresholds),
         )
-
-
-def _is_aimed(settings: Settings) -> bool:
-    return any(getattr(settings, name) for name in AIMS)
 
 
 def _out_of_fold(training: OutputFolder, info: ModelInfo) -> list[SlidePrediction]:
@@ -269,10 +197,46 @@ def _out_of_fold(training: OutputFolder, info: ModelInfo) -> list[SlidePredictio
     if info.calibrated_on != "test":
         return []
     stored = stored_predictions(training).values()
-    return [p for p in stored if p.fold and p.model_id == info.model_id]
+    return [each for each in stored if each.fold and each.model_id == info.model_id]
 
 
-def _aimed(
+def _bags(held_out: Iterable[SlidePrediction]) -> list[_HeldOutBag]:
+    """The bags as in training: one for a patient, or one for each slide if their labels differ."""
+    labelled = [prediction for prediction in held_out if prediction.label]
+    bags = []
+    for slides in by_patient(labelled).values():
+        if len({slide.label for slide in slides}) == 1:
+            bags.append(_HeldOutBag(slides[0].of_patient, slides))
+        else:
+            bags.extend(_HeldOutBag(slide.of_slide, [slide]) for slide in slides)
+    return bags
+
+
+def _samples(info: ModelInfo, task: Task, held_out: Iterable[SlidePrediction]) -> dict[str, Sample]:
+    """Each model's raw outputs for the held-out bags, recovered from the stored predictions."""
+    bags = _bags(held_out)
+    image = np.zeros((len(bags), len(task.outputs)))
+    baseline = np.zeros_like(image)
+    covariates = []
+    for row, bag in enumerate(bags):
+        fold = info.fitted_for(bag.slides[0].fold)
+        image[row] = fold.calibration.undo(bag.prediction.of_image.logits)
+        if BASELINE in fold.other_calibrations:
+            of_baseline = bag.prediction.others[BASELINE]
+            baseline[row] = fold.other_calibrations[BASELINE].undo(of_baseline.logits)
+        covariates.append([slide.covariates for slide in bag.slides])
+    outputs = raw_outputs(info, image, baseline, covariates)
+    targets = task.targets([bag.label for bag in bags])
+    patients = np.array([bag.slides[0].patient for bag in bags])
+    return {name: Sample(raw, targets, patients) for name, raw in outputs.items()}
+
+
+def _is_aimed(settings: Settings) -> bool:
+    """Whether --sensitivity, --specificity or --threshold is given."""
+    return any(getattr(settings, name) for name in AIMS)
+
+
+def _at_requested_point(
     info: ModelInfo,
     task: Task,
     held_out: list[SlidePrediction],
@@ -288,7 +252,7 @@ def _aimed(
             "slides, with --labels."
         )
     if settings.threshold:
-        return at_operating_point(info, task, [])
+        return _at_operating_point(info, task, [])
     if info.calibrated_on != "test":
         raise InputError(
             "This model was tested on a part that was kept apart, and a threshold must not be "
@@ -304,10 +268,89 @@ def _aimed(
         stored = {prediction.slide: prediction for prediction in held_out}
         table = read_truth(labels, stored, settings, info, predictions=stored)
         held_out = relabelled(stored, task.truth(table, table.rows), table)
-    return at_operating_point(info, task, held_out)
+    return _at_operating_point(info, task, held_out)
 
 
-def _lab(
+def _at_operating_point(
+    info: ModelInfo, task: Task, held_out: Iterable[SlidePrediction]
+) -> ModelInfo:
+    """The model with the thresholds that `train` would have given it for the task's aim."""
+    aimed = {}
+    for name, sample in _samples(info, task, held_out).items():
+        cases = HeldOut(sample.outputs, sample.labels, len(sample.labels))
+        aimed[name] = task.aimed(info.calibrations[name], cases)
+    return info.recalibrated(aimed)
+
+
+def _require_positives(task: Task) -> None:
+    """Refuse --prevalence where one number does not say how common each class is."""
+    if not (task.display.tissue_classes() and (task.has_threshold or task.background)):
+        raise InputError(
+            "In 'calibrate', --prevalence is for a classification with two classes, or with a "
+            "background, where it is the share of all other classes. Leave it out."
+        )
+
+
+def _with_training_prevalence(
+    info: ModelInfo, task: Task, held_out: Collection[SlidePrediction]
+) -> ModelInfo:
+    """Add the training's prevalence to an early classifier that lacks it, if it can be found."""
+    own = info.calibration
+    if PREVALENCE in own.parameters or not task.display.tissue_classes():
+        return info
+    if not own.offset:  # Its probabilities take all classes to be equally common.
+        shares = np.ones(len(task.outputs))
+    elif held_out:
+        labels = task.targets([bag.label for bag in _bags(held_out)])
+        shares = np.bincount(labels, minlength=len(task.outputs)).clip(min=0.5)
+    elif task.has_threshold and not info.aim:  # This threshold estimates the prevalence.
+        shares = np.array([1 - own.threshold, own.threshold])
+    elif not task.background:  # Its network has almost no bias, so the offset is the prior.
+        shares = softmax(own.offset)
+    else:
+        return info
+    shares = shares / shares.sum()
+    stated = {name: with_prevalence(each, shares) for name, each in info.calibrations.items()}
+    return info.recalibrated(stated)
+
+
+def _at_prevalence(
+    info: ModelInfo, task: Task, share: float | None, held_out: Collection[SlidePrediction]
+) -> ModelInfo:
+    """The model for a population of which this share is positive, if one is given.
+
+    Its prediction sets are fitted again, if there are held-out predictions.
+    """
+    if share is None:
+        return info
+    shares = _class_shares(task, prevalence_of(info.calibration), share)
+    if np.allclose(shares, prevalence_of(info.calibration)):
+        return info
+    samples = _samples(info, task, held_out)
+    moved = {}
+    for name, earlier in info.calibrations.items():
+        moved[name] = moved_to(earlier, shares)
+        if task.aim and task.aim.measure == "threshold":  # The user chose that very probability.
+            moved[name] = moved[name].model_copy(update={"threshold": earlier.threshold})
+        if held_out and earlier.least_probability is not None:
+            moved[name] = with_sets(moved[name], samples[name], info.coverage)
+    return info.recalibrated(moved)
+
+
+def _class_shares(task: Task, earlier: NDArray, share: float) -> NDArray:
+    """Each class's share of a population of which `share` is positive.
+
+    With more than two classes, all but the background are positive, and keep their proportions.
+    """
+    classes = np.array(task.outputs)
+    if task.has_threshold:
+        is_positive = classes == (task.positive or classes[1])
+    else:
+        is_positive = classes != task.background
+    return np.where(is_positive, share * earlier / earlier[is_positive].sum(), 1 - share)
+
+
+def _read_lab(
     source: Path,
     labels: AnyTable,
     info: ModelInfo,
@@ -322,6 +365,47 @@ def _lab(
         features = _extracted(source, labels, info, extracted, settings, progress)
     table = read_truth(labels, features.outcomes, settings, info, with_covariates=True)
     return with_geometry(_usable(features, table, info), table, settings, info.origin), table
+
+
+def _extracted(
+    source: Path,
+    labels: AnyTable,
+    info: ModelInfo,
+    folder: OutputFolder,
+    settings: Settings,
+    progress: Progress,
+) -> FeatureSet:
+    """The features of the slides that the table lists, made as the model's own were."""
+    recipe = require_recipe_of(info)
+    listed = settings.model_copy(update={"only_listed": True})
+    require_roi_option(info, settings)
+    table = read_truth(labels, find_slides(source), settings, info)
+    task_of(info).truth(table, table.rows)  # Refuses unusable labels before any slide is encoded.
+    batch = slide_batch(
+        source,
+        labels,
+        writable_folder(folder.root),
+        listed,
+        progress,
+        trained_classes=info.roi_classes,
+    )
+    outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
+    return batch.features(outcomes)
+
+
+def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
+    """The labelled slides. Refuses features that were not made as the model's were."""
+    labelled = features.only(list(table.labelled(features.outcomes)))
+    if not labelled.files:
+        raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
+    _check_origin(info, labelled.origin())
+    require_regions(info, labelled)
+    return labelled
+
+
+def _check_origin(info: ModelInfo, origin: Origin) -> None:
+    remedy = "Give features, or an --encoder, of the model's recipe."
+    require_origin(info.origin, origin, "The model", remedy)
 
 
 def _for_lab(
@@ -345,67 +429,22 @@ def _for_lab(
     rows, columns = task.truth(table, features.files)
     log.info("%s", columns_text(columns))
     cohort = Cohort(rows, task.outputs, {slide: str(row.label) for slide, row in rows.items()})
-    covariates = new_covariates(table, rows, info)[0]
+    covariates, _ = new_covariates(table, rows, info)
     with use_cpus(settings.workers):
         saved = SavedModel.load(model_folder, info, resolve_devices(settings.local_device)[0])
-        fitted, seen = for_lab(saved, task, cohort, features, bags, covariates, _is_aimed(settings))
+        fitted, maps = for_lab(saved, task, cohort, features, bags, covariates, _is_aimed(settings))
     rates = fitted.calibration.false_alarms
-    check = check_maps([glance.judged(rates) for glance in seen])
-    # So few slides can raise the caution about the map, but cannot clear it.
+    check = check_maps([each.judged(rates) for each in maps])
+    # A few slides are enough to raise the caution about the heatmaps, but not to clear it.
     if check and not check.tells_apart and rates != info.calibration.false_alarms:
         fitted = fitted.model_copy(update={"map_check": check})
     return fitted, features
 
 
-def _check_out(folder: OutputFolder, model_folder: Path) -> None:
-    is_source = model_folder.resolve() in (folder.model.resolve(), folder.root.resolve())
-    is_trained = folder.model.exists() and not find_model(folder.model)[1].parent_id
-    if folder.is_ours() or is_source or is_trained:
-        raise InputError(
-            f"{folder.root} holds a result or a trained model. Choose another folder with --out."
-        )
-    check_writable(folder.root)
-
-
-def _extracted(
-    source: Path,
-    labels: AnyTable,
-    info: ModelInfo,
-    folder: OutputFolder,
-    settings: Settings,
-    progress: Progress,
-) -> FeatureSet:
-    """The features of the slides that the table lists, made as the model's own were."""
-    recipe, listed = require_recipe_of(info), settings.model_copy(update={"only_listed": True})
-    require_roi_option(info, settings)
-    table = read_truth(labels, find_slides(source), settings, info)
-    task_of(info).truth(table, table.rows)
-    batch = slide_batch(
-        source,
-        labels,
-        writable_folder(folder.root),
-        listed,
-        progress,
-        trained_classes=info.roi_classes,
-    )
-    outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
-    return batch.features(outcomes)
-
-
-def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
-    """The labelled slides."""
-    labelled = features.only(list(table.labelled(features.outcomes)))
-    if not labelled.files:
-        raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
-    _check_origin(info, labelled.origin())
-    require_regions(info, labelled)
-    return labelled
-
-
 def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
     """The slides of new patients.
 
-    On its training patients the model is too sure and too often right, which would hide a shift.
+    On its training patients the model is overconfident and too accurate, which would hide a shift.
     """
     patient_of = {slide: table.rows[slide].patient for slide in features.files}
     known = {
@@ -426,8 +465,3 @@ def _unseen(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
         raise InputError(f"{why} Give slides that it has not seen. {remedy}")
     log.warning("%s They were left out. %s", why, remedy)
     return features.only([slide for slide in features.outcomes if slide not in seen])
-
-
-def _check_origin(info: ModelInfo, origin: Origin) -> None:
-    remedy = "Give features, or an --encoder, of the model's recipe."
-    require_origin(info.origin, origin, "The model", remedy)

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,10 +43,13 @@ from patchlight.text import count, listing
 
 Value = TypeVar("Value")
 
+# With their defaults, these settings work anywhere, and trying them would only cost a download.
+_ENCODER_SETTINGS = {"encoder", "slide_encoder", "precision", "device", "engine"}
+
 
 @dataclass(frozen=True)
 class CheckReport:
-    """What `run` would meet. Each text has its remedy.
+    """What `run` would meet. Each message includes its remedy.
 
     Attributes:
         slides: How many were found.
@@ -84,18 +88,18 @@ def check(
     resolved = settings_for("check", settings, config)
     table = None if labels is None else as_table(labels)
     report = check_inputs(as_path(slides), table, resolved, progress, estimate=estimate)
-    # Left alone, these work anywhere, and trying them would only cost a download.
-    if resolved.model_dump(
-        include={"encoder", "slide_encoder", "precision", "device", "engine"}, exclude_defaults=True
-    ):
+    if resolved.model_dump(include=_ENCODER_SETTINGS, exclude_defaults=True):
         _attempt(report, lambda: _try_encoder(resolved))
     return report
 
 
 def _try_encoder(settings: Settings) -> None:
+    """Load the encoders as an extraction would, which raises InputError if they do not work."""
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(folder=Path(scratch), settings=settings, step="encode", earlier=None)
-        (workers := encoders_for(settings)(setup)).close()
+        start_workers = encoders_for(settings)
+        workers = start_workers(setup)
+        workers.close()
     if settings.slide_encoder and workers.ready.recipe:
         from patchlight.pipeline.extraction.vectors import VectorJob
 
@@ -110,20 +114,22 @@ def check_inputs(
     need_labels: bool = True,
     estimate: bool = False,
 ) -> CheckReport:
+    """Run the checks of `run` on the slides' headers and the table, and collect every problem."""
     named, notes = named_slides(source)
     report = CheckReport(len(named), refusals=name_clashes(named), notes=notes)
-    table = (
-        None if labels is None else _read_table(report, labels, dict(named), settings, need_labels)
-    )
+    slides = dict(named)
+    table = None if labels is None else _read_table(report, labels, slides, settings, need_labels)
     _attempt(report, lambda: check_model(settings))
-    left_out = _attempt(report, lambda: passed_over_slides(dict(named), table, settings)) or ()
+    left_out = _attempt(report, lambda: passed_over_slides(slides, table, settings)) or ()
     paths = {slide: path for slide, path in named if slide not in left_out}
     with tempfile.TemporaryDirectory() as scratch:
         folder = OutputFolder(Path(scratch))
-        _attempt(report, lambda: check_drawn_files(folder, dict(named), settings))
+        _attempt(report, lambda: check_drawn_files(folder, slides, settings))
         batch = SlideBatch(folder, paths, table, settings, progress)
         outcomes = _attempt(report, batch.read_headers) or {}
-        report.failed.update({s: o.reason for s, o in outcomes.items() if o.status == "failed"})
+        for slide, outcome in outcomes.items():
+            if outcome.status == "failed":
+                report.failed[slide] = outcome.reason
         passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
         _note_slides(report, passed, table.rows if table else {})
         if table and table.target and outcomes:
@@ -132,17 +138,19 @@ def check_inputs(
             )
     if estimate and passed:
         usable = {slide: Path(header.path) for slide, header in passed.items()}
-        if note := _attempt(report, lambda: estimate_extraction(usable, table, settings, progress)):
+        note = _attempt(report, lambda: estimate_extraction(usable, table, settings, progress))
+        if note:
             report.notes.append(note)
     return report
 
 
 def _attempt(report: CheckReport, step: Callable[[], Value]) -> Value | None:
+    """Run a step. If it raises InputError, add its problems to the report and return None."""
     try:
         return step()
     except InputError as error:
-        problems = re.split(r"\n(?! )", str(error))  # An indented line goes on with a problem.
-        report.refusals.extend([s for s in problems if s not in report.refusals])
+        problems = re.split(r"\n(?! )", str(error))  # An indented line continues a problem.
+        report.refusals.extend([each for each in problems if each not in report.refusals])
         return None
 
 
@@ -153,25 +161,29 @@ def _read_table(
     settings: Settings,
     need_labels: bool,
 ) -> Labels | None:
-    """The label table. If its labels are refused, its scales and exclusions still serve."""
+    """The label table. If its labels are refused, its scales and exclusions are still read."""
     table = _attempt(report, lambda: read_labels(path, slides, settings, need_labels=need_labels))
-    ignored = CheckReport(0)
-    table = table or _attempt(
-        ignored, lambda: read_labels(path, slides, settings, need_labels=False)
-    )
-    report.notes.extend(table.notes if table else [])
+    if table is None:
+        with suppress(InputError):  # The report already has the table's problems.
+            table = read_labels(path, slides, settings, need_labels=False)
+    if table is not None:
+        report.notes.extend(table.notes)
     return table
 
 
 def _note_slides(
     report: CheckReport, headers: Mapping[str, Outcome], rows: Mapping[str, LabelRow]
 ) -> None:
+    """Report copies of one file, the slides' cautions and notes, and their scales."""
     copies = defaultdict(list)
     for name, header in headers.items():
         copies[header.inputs.fingerprint if header.inputs else name].append(name)
-    for names in (names for names in copies.values() if len(names) > 1):
+    for names in copies.values():
+        if len(names) == 1:
+            continue
         fact = f"The slides {listing(names)} are copies of one file"
-        if len({rows[name].patient for name in names if name in rows and rows[name].label}) > 1:
+        patients = {rows[name].patient for name in names if name in rows and rows[name].label}
+        if len(patients) > 1:
             report.refusals.append(f"{fact} under different patients. Exclude all but one.")
         else:
             report.notes.append(f"{fact}.")
@@ -183,7 +195,7 @@ def _note_slides(
 
 
 def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, Outcome]) -> None:
-    """What `run` checks of the whole table, and then of the slides that can be used."""
+    """Check the whole table as `run` does, and then the cohort of the slides that can be used."""
     request.check()
     try:
         task, cohort = request.read(headers)
@@ -191,12 +203,11 @@ def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, O
         report.notes.extend(request.describe(task, cohort, headers))
         report.notes.append(describe_model(task, request.settings))
         report.notes.extend(check_marks(task, cohort.rows, request.settings))
-        report.notes.extend(
-            map(str, site_cautions(task, cohort, request.labels.site, request.settings))
-        )
+        cautions = site_cautions(task, cohort, request.labels.site, request.settings)
+        report.notes.extend(map(str, cautions))
     except InputError as error:
         consequence = f" {error}" if headers else ""
         raise InputError(
             f"Only {len(headers):,} of {count(report.slides, 'slide')} can be used, which is too "
-            f"few to train on. Mend those that failed.{consequence}"
+            f"few to train on. Repair the slides that failed.{consequence}"
         ) from error

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from patchlight.class_names import find_class
 from patchlight.errors import InputError
@@ -24,7 +26,26 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-PLOTTED_PX, SPATIAL_IMAGE_PX = 1600, 2000
+# The longer side of the slide's picture, in a plot and in an AnnData object.
+PLOTTED_PX = 1600
+SPATIAL_IMAGE_PX = 2000
+
+
+@dataclass(frozen=True)
+class _SlidePart:
+    """One slide's part of an AnnData object.
+
+    Attributes:
+        obs: The columns of its patches.
+        centres: The patches' centres in level-0 pixels, if their positions are known.
+        image: The slide's entry in `uns["spatial"]`, if the patches' side is known too.
+    """
+
+    slide: str
+    features: NDArray
+    obs: dict[str, Any]
+    centres: NDArray | None = None
+    image: dict[str, Any] | None = None
 
 
 def plot_heatmap(
@@ -38,12 +59,13 @@ def plot_heatmap(
 
     scores = stored_scores(folder, slide)
     shown = find_class(output, scores.classes, "output") if output else scores.drawn_class
-    with opened_slide(read_outcomes(OutputFolder(as_path(folder)))[slide]) as pixels:
+    outcome = read_outcomes(OutputFolder(as_path(folder)))[slide]
+    with opened_slide(outcome) as pixels:
         backdrop = slide_backdrop(scores.overview, pixels, PLOTTED_PX)
     if ax is None:
         from matplotlib import pyplot
 
-        ax = pyplot.subplots(layout="compressed")[1]
+        _, ax = pyplot.subplots(layout="compressed")
     draw_heatmap(ax, scores, backdrop, shown)
     return ax
 
@@ -57,7 +79,7 @@ def to_anndata(
 ) -> "AnnData":
     """The patches of a slide, of several or of all, with any scores that the folder has of them.
 
-    `obsm["spatial"]` holds the patches' middles in level-0 pixels, and `uns["spatial"]` each
+    `obsm["spatial"]` holds the patches' centres in level-0 pixels, and `uns["spatial"]` each
     slide's picture, as scanpy and squidpy expect. The keywords are as for `read_features`.
     """
     try:
@@ -67,72 +89,78 @@ def to_anndata(
             "to_anndata needs the package anndata. Install it, or patchlight's extra 'notebook'."
         ) from error
 
-    stored, folder = located(source, slide_mpp, footprint_px), OutputFolder(as_path(source))
-    names = [slide] if isinstance(slide, str) else list(stored.files if slide is None else slide)
+    import pandas as pd
+
+    stored = located(source, slide_mpp, footprint_px)
+    folder = OutputFolder(as_path(source))
+    if slide is None:
+        names = list(stored.files)
+    elif isinstance(slide, str):
+        names = [slide]
+    else:
+        names = list(dict.fromkeys(slide))
     if not names:
         raise InputError(f"There is no slide to read from {source}. {stored.why_unusable()}")
     if slide is None and len(stored.files) < len(stored.outcomes):
         log.warning(
             "Some slides have no usable features, and are left out.\n%s", stored.why_unusable()
         )
-    parts = [_of_slide(stored, source, folder, name) for name in dict.fromkeys(names)]
-    stored.only(names).origin()
-    import pandas as pd
+    parts = [_of_slide(stored, source, folder, name) for name in names]
+    stored.only(names).origin()  # Raises InputError if the slides' features are not comparable.
 
-    obs = pd.concat([pd.DataFrame(part["obs"]) for part in parts], ignore_index=True)
+    obs = pd.concat([pd.DataFrame(part.obs) for part in parts], ignore_index=True)
     # Plain objects, because anndata does not write pandas's own kind of text by default.
-    obs["slide"] = pd.Categorical(obs["slide"], pd.Index(list(dict.fromkeys(names)), dtype=object))
-    obs.index = pd.Index(
-        [f"{s}:{row}" for s, row in zip(obs["slide"], obs["patch"], strict=True)], dtype=object
-    )
-    features = np.concatenate([part["features"] for part in parts])
-    var = pd.DataFrame(
-        index=pd.Index([f"feature_{i}" for i in range(features.shape[1])], dtype=object)
-    )
+    obs["slide"] = pd.Categorical(obs["slide"], pd.Index(names, dtype=object))
+    patch_ids = [f"{name}:{row}" for name, row in zip(obs["slide"], obs["patch"], strict=True)]
+    obs.index = pd.Index(patch_ids, dtype=object)
+    features = np.concatenate([part.features for part in parts])
+    feature_ids = [f"feature_{index}" for index in range(features.shape[1])]
+    var = pd.DataFrame(index=pd.Index(feature_ids, dtype=object))
+
     data = anndata.AnnData(features, obs=obs, var=var)
-    if all("middles" in part for part in parts):
-        data.obsm["spatial"] = np.concatenate([part["middles"] for part in parts])
-    if images := {part["obs"]["slide"]: part["image"] for part in parts if "image" in part}:
+    centres = [part.centres for part in parts if part.centres is not None]
+    if len(centres) == len(parts):
+        data.obsm["spatial"] = np.concatenate(centres)
+    images = {part.slide: part.image for part in parts if part.image is not None}
+    if images:
         data.uns["spatial"] = images
     return data
 
 
-def _of_slide(
-    stored: FeatureSet, source: AnyPath, folder: OutputFolder, slide: str
-) -> dict[str, Any]:
+def _of_slide(stored: FeatureSet, source: AnyPath, folder: OutputFolder, slide: str) -> _SlidePart:
     bag = slide_features(stored, source, slide)
     if not np.isfinite(bag.features).all():
         log.warning("The features of %s hold values that are not numbers.", slide)
     obs: dict[str, Any] = {"slide": slide, "patch": np.arange(len(bag.features))}
-    part: dict[str, Any] = {"features": bag.features, "obs": obs}
     if bag.coords is None:
-        return part
-    obs |= dict(zip("xy", bag.coords.T, strict=True))
-    part["middles"] = bag.coords + (bag.footprint_px or 0) / 2
+        return _SlidePart(slide, bag.features, obs)
+
+    obs["x"] = bag.coords[:, 0]
+    obs["y"] = bag.coords[:, 1]
+    centres = bag.coords + (bag.footprint_px or 0) / 2
+    image = None
     if bag.footprint_px:
-        part["image"] = _spatial_image(stored.files[slide].overview(), bag.footprint_px)
+        image = _spatial_image(stored.files[slide].overview(), bag.footprint_px)
     if folder.is_ours() and folder.scores(slide).exists():
-        if not np.array_equal(
-            (scores := PatchScores.load(folder.scores(slide))).coords, bag.coords
-        ):
+        scores = PatchScores.load(folder.scores(slide))
+        if not np.array_equal(scores.coords, bag.coords):
             raise InputError(
                 f"The features of '{slide}' are no longer those that were scored. Run the command "
                 f"that made {folder.root} again."
             )
-        # A slash would part the name in an .h5ad file.
+        # In an .h5ad file, a slash would split the name into a group and a member.
         obs |= {name.replace("/", "_"): values for name, values in scores.measurements().items()}
-    return part
+    return _SlidePart(slide, bag.features, obs, centres, image)
 
 
 def _spatial_image(overview: Overview, footprint_px: int) -> dict[str, Any]:
-    """In Visium's layout, whose picture starts at the canvas's corner and not at the bounds."""
+    """A slide's picture in Visium's layout, which starts at level-0 pixel (0, 0)."""
     far_corner = np.add(overview.bounds[:2], overview.bounds[2:])
     step = max(overview.downsample, far_corner.max() / SPATIAL_IMAGE_PX)
     width, height = np.ceil(far_corner / step).astype(int).tolist()
+    picture = resampled(overview.pixels, overview, Window((0, 0), step, (width, height)))
     return {
-        "images": {
-            "hires": resampled(overview.pixels, overview, Window((0, 0), step, (width, height)))
-        },
+        "images": {"hires": picture},
         "scalefactors": {
             "tissue_hires_scalef": 1 / step,
             "spot_diameter_fullres": float(footprint_px),

@@ -53,24 +53,28 @@ class Model:
     """
 
     def __init__(self, saved: "SavedModel") -> None:
-        self._info, self._task = saved.info, task_of(saved.info)
+        self._info = saved.info
+        self._task = task_of(saved.info)
         self.task: str = saved.info.task
         self.outputs: tuple[str, ...] = saved.info.classes
         self.folds: list[MILModel] = saved.folds
 
     def predict(self, slide: SlideFeatures | NDArray) -> dict[str, object]:
-        """What predictions.csv would say of these features. Their encoder is not checked.
+        """The cells that predictions.csv would have for these features.
 
-        Of a model with covariates, that is its `image_` columns alone.
+        The features' encoder is not checked. A model with covariates gives only its `image_`
+        columns.
         """
         prediction = self._task.predict(self._scores(slide).bag_logits, self._info.calibration)
-        cells, part = self._task.display.cells(prediction), "image_" * bool(self._info.clinical)
-        return {part + column: cell for column, cell in cells.items()}
+        cells = self._task.display.cells(prediction)
+        prefix = "image_" if self._info.clinical else ""
+        return {prefix + column: cell for column, cell in cells.items()}
 
     def embed(self, slide: SlideFeatures | NDArray) -> NDArray[np.float32]:
         """The slide's features, averaged with the model's weights, or evenly if it has none."""
         features = slide.features if isinstance(slide, SlideFeatures) else np.asarray(slide)
-        return (shares(self._scores(slide).weights, len(features)) @ features).astype(np.float32)
+        weights = shares(self._scores(slide).weights, len(features))
+        return (weights @ features).astype(np.float32)
 
     def _scores(self, slide: SlideFeatures | NDArray) -> "BagScores":
         from patchlight.models import Bag, score_bags
@@ -82,14 +86,14 @@ class Model:
                 f"The model takes (N, {self._info.origin.dimensions}) features, and not "
                 f"{slide.features.shape}."
             )
-        steps = None
+        positions = None
         if slide.coords is not None and slide.footprint_px:
-            steps = (slide.coords - slide.coords.min(axis=0)) / slide.footprint_px
-        return score_bags(self.folds, [Bag(slide.features, steps)])[0]
+            positions = (slide.coords - slide.coords.min(axis=0)) / slide.footprint_px
+        return score_bags(self.folds, [Bag(slide.features, positions)])[0]
 
 
 def load_model(folder: AnyPath, *, model_class: str | None = None, device: str = "cpu") -> Model:
-    """The model of `train` or `run`. One of your own needs its MODULE:CLASS again."""
+    """Load the model of `train` or `run`. For a class of your own, give its MODULE:CLASS again."""
     from patchlight.pipeline.prediction.predictor import SavedModel
 
     path, info = find_model(as_path(folder))
@@ -109,8 +113,9 @@ def read_features(
     The keywords are for other tools' files, as --slide-mpp and --footprint-px are.
     """
     stored = located(source, slide_mpp, footprint_px)
-    is_alone = slide is None and len(stored.outcomes) == 1
-    return slide_features(stored, source, next(iter(stored.outcomes)) if is_alone else str(slide))
+    if slide is None and len(stored.outcomes) == 1:
+        slide = next(iter(stored.outcomes))
+    return slide_features(stored, source, str(slide))
 
 
 def read_scores(folder: AnyPath, slide: str) -> dict[str, NDArray]:
@@ -127,16 +132,19 @@ def slide_embeddings(source: AnyPath, model: Model | None = None) -> dict[str, N
 
 
 def located(source: AnyPath, slide_mpp: float | None, footprint_px: int | None) -> FeatureSet:
+    """The features at `source`, with the given scale and patch size for other tools' files."""
     settings = resolve_settings({"slide_mpp": slide_mpp, "footprint_px": footprint_px})
     return relocated(features_behind(as_path(source)), None, settings)
 
 
 def slide_features(stored: FeatureSet, source: AnyPath, slide: str) -> SlideFeatures:
+    """Read one slide's features. `source` names the folder in the error if there are none."""
     if slide not in stored.files:
         outcome = stored.outcomes.get(slide)
         reason = outcome.reason if outcome else f"It has {listing(stored.files)}."
         raise InputError(f"{source} has no features of the slide {slide!r}. {reason}")
-    bag = _read(file := stored.files[slide])
+    file = stored.files[slide]
+    bag = _read(file)
     if bag.coords is None and isinstance(file, ForeignFile) and file.stated.side_um:
         log.warning("The coordinates of %s are in microns. For pixels, give slide_mpp=.", slide)
     return bag
@@ -145,8 +153,9 @@ def slide_features(stored: FeatureSet, source: AnyPath, slide: str) -> SlideFeat
 def stored_scores(folder: AnyPath, slide: str) -> PatchScores:
     require_result(as_path(folder))
     output = OutputFolder(as_path(folder))
-    if slide not in (scored := output.scored_slides()):
-        none = "none, as its features have no places or its model scores no single patch"
+    scored = output.scored_slides()
+    if slide not in scored:
+        none = "none, as its features have no positions or its model scores no single patch"
         raise InputError(
             f"{output.root} has no scores of '{slide}'. It has {listing(scored) or none}."
         )
@@ -157,7 +166,7 @@ def _read(file: StoredFeatures) -> SlideFeatures:
     if not file.why_no_layout:
         layout = file.layout()
         return SlideFeatures(file[:], layout.coords, layout.footprint_px)
-    # A bare file lacks only the side of its patches.
+    # Another tool's file may have coordinates, and lack only the side of its patches.
     if isinstance(file, ForeignFile) and file.stated.has_coords and not file.stated.side_um:
         with suppress(SlideError):
             return SlideFeatures(file[:], file.layout().coords, None)

@@ -17,6 +17,7 @@ NO_CHANCES = "These figures rank slides, but are not true chances."
 
 
 def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Summary:
+    """The prediction, facts and cautions that are shown beside a slide's heatmap."""
     summary = task.display.legend(prediction.of_slide, info, info.calibration).summary
     if info.fitted_for(prediction.fold).deciding.why_not:
         has_chances = "Probability" in summary.facts
@@ -35,17 +36,28 @@ def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> S
 
 
 def page_cautions(task: Task, info: ModelInfo, prediction: SlidePrediction) -> list[Caution]:
+    """The cautions on a slide's page, with the most serious first."""
     cautions = [*heatmap_cautions(info, prediction.fold), *slide_cautions(info, prediction)]
-    if rivals := task.display.legend(prediction.of_slide, info, info.calibration).rivals:
+    rivals = task.display.legend(prediction.of_slide, info, info.calibration).rivals
+    if rivals:
         cautions.append(CautionKind.UNDECIDED(rivals=listing(rivals)))
     return most_serious_first(cautions)
 
 
 @dataclass(frozen=True)
 class Case:
-    """One slide's row. `value` is the number by which its task lists it, under `heading`.
+    """One slide's row in a list of cases.
 
-    `need_of_annotation` grows with a wrong or doubtful call, and with patches of unsure class.
+    Attributes:
+        heading: The heading of the column that holds `value`.
+        value: The number by which the task lists slides.
+        error: How wrong the prediction is. None if it is right, or if the slide has no label.
+        flags: The first sentence of each caution that is about this slide alone.
+        findings: The slide's cells about findings in predictions.csv.
+        doubt: The uncertainty of the prediction.
+        need_of_annotation: A rank for annotating, which grows with a wrong or uncertain
+            prediction and with the number of uncertain patches.
+        was_seen: Whether the model was trained on the slide or on its patient.
     """
 
     slide: str
@@ -65,30 +77,38 @@ class Case:
 
 
 def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
-    drawn, display = set(folder.scored_slides()), task.display
-
-    def case(prediction: SlidePrediction) -> Case:
-        call, label, findings = prediction.of_slide, prediction.label, prediction.findings
-        own = [*page_cautions(task, info, prediction), *new_slide_cautions(info, prediction, None)]
-        own = [caution for caution in own if caution.kind.scope == Scope.SLIDE]
-        error, doubt = display.error(call, label) if label else None, display.doubt(call)
-        unsure, (heading, value) = findings.unsure_patches if findings else 0, display.listed(call)
-        return Case(
-            slide=prediction.slide,
-            patient=prediction.patient,
-            prediction=call,
-            heading=heading,
-            value=value,
-            label=label,
-            error=error,
-            flags=" ".join(caution.first_sentence for caution in own),
-            is_undecided=any(caution.kind == CautionKind.UNDECIDED for caution in own),
-            has_page=prediction.slide in drawn,
-            findings=findings.cells() if findings else {},
-            doubt=doubt,
-            need_of_annotation=(error is not None) + doubt + math.log10(1 + unsure),
-            was_seen=prediction.was_seen,
-        )
-
+    """A row for each predicted slide, in the natural order of their names."""
+    with_page = set(folder.scored_slides())
     predictions = stored_predictions(folder)
-    return [case(predictions[slide]) for slide in sorted(predictions, key=natural_order)]
+    return [
+        _case(task, info, predictions[slide], has_page=slide in with_page)
+        for slide in sorted(predictions, key=natural_order)
+    ]
+
+
+def _case(task: Task, info: ModelInfo, prediction: SlidePrediction, has_page: bool) -> Case:
+    of_slide = prediction.of_slide
+    findings = prediction.findings
+    cautions = [*page_cautions(task, info, prediction), *new_slide_cautions(info, prediction, None)]
+    own_cautions = [caution for caution in cautions if caution.kind.scope == Scope.SLIDE]
+    heading, value = task.display.listed(of_slide)
+    error = task.display.error(of_slide, prediction.label) if prediction.label else None
+    uncertainty = task.display.doubt(of_slide)
+    penalty_if_wrong = 0 if error is None else 1
+    unsure_patches = findings.unsure_patches if findings else 0
+    return Case(
+        slide=prediction.slide,
+        patient=prediction.patient,
+        prediction=of_slide,
+        heading=heading,
+        value=value,
+        label=prediction.label,
+        error=error,
+        flags=" ".join(caution.first_sentence for caution in own_cautions),
+        is_undecided=any(caution.kind == CautionKind.UNDECIDED for caution in own_cautions),
+        has_page=has_page,
+        findings=findings.cells() if findings else {},
+        doubt=uncertainty,
+        need_of_annotation=penalty_if_wrong + uncertainty + math.log10(1 + unsure_patches),
+        was_seen=prediction.was_seen,
+    )

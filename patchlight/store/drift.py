@@ -11,11 +11,13 @@ UNKNOWN_SCANNER = "not stated"
 
 
 class Measure(Record):
-    """Something that each slide has. `is_share` if slides are summed up by its mean.
+    """A quantity that is measured on each slide and followed over time.
 
     Attributes:
-        subject: What a caution calls it.
-        directions: A caution's words for less of it, and for more.
+        heading: Its name in tables and figures.
+        subject: Its name in a caution.
+        is_share: Whether a group of slides is summarised by its mean, and not by its median.
+        directions: A caution's words for a decrease and for an increase.
     """
 
     heading: str
@@ -24,11 +26,13 @@ class Measure(Record):
     directions: tuple[str, str] = ("lower", "higher")
 
     def text(self, value: float | None) -> str:
-        return "" if value is None else f"{value:.0%}" if self.is_share else f"{value:.3f}"
+        if value is None:
+            return ""
+        return f"{value:.0%}" if self.is_share else f"{value:.3f}"
 
 
 class Group(Record):
-    """Some slides: their number, and each measure's share or median. Some have one scanner."""
+    """The slides of a week, of a scanner or of both, with each measure's share or median."""
 
     week: date | None = None
     scanner: str | None = None
@@ -38,11 +42,11 @@ class Group(Record):
 
 
 class TrainingCohort(Record):
-    """The slides that a model was trained on, with their out-of-fold calls and novelty.
+    """The slides that a model was trained on, with their out-of-fold predictions and novelty.
 
     Attributes:
-        model_id: The model whose calls and novelty these are. `calibrate` makes another.
-        quartiles: The lower and upper one of each measure that is no share.
+        model_id: The model whose predictions and novelty these are. `calibrate` makes another.
+        quartiles: The lower and upper quartile of each measure that is not a share.
     """
 
     model_id: str
@@ -70,8 +74,8 @@ class Drift(Record):
     """A folder's slides by week and by scanner.
 
     Attributes:
-        undated: How many slides an earlier release has predicted, which are in no week.
-        unpredicted: The week in which each slide that has no prediction was first tried.
+        undated: The number of slides whose predictions have no date, and which are in no week.
+        unpredicted: The week in which each slide that has no prediction was first attempted.
     """
 
     measures: dict[str, Measure]
@@ -84,25 +88,23 @@ class Drift(Record):
     unpredicted: dict[str, date]
 
     def caution(self, change: Change) -> Caution:
-        """A change in words that stay the same while it lasts, for the records of its slides."""
+        """A change's caution without figures, so that a slide's record is stable over time."""
         measure = self.measures[change.measure]
+        decrease, increase = measure.directions
         noun = "scanners" if len(change.scanners) > 1 else "scanner"
         return CautionKind.DRIFT(
             week=change.first_week,
             subject=measure.subject,
-            direction=measure.directions[change.direction == "up"],
+            direction=increase if change.direction == "up" else decrease,
             scanners=f"{noun}: {listing(change.scanners)}",
         )
 
     def has_changed(self, group: Group, measure: str) -> bool:
         """Whether some of a week's or a scanner's slides are in a change of this measure."""
-        return any(
-            change.first_week <= group.week <= change.last_week
-            if group.week
-            else group.scanner in change.scanners
-            for change in self.changes
-            if change.measure == measure
-        )
+        changes = [change for change in self.changes if change.measure == measure]
+        if group.week:
+            return any(change.first_week <= group.week <= change.last_week for change in changes)
+        return any(group.scanner in change.scanners for change in changes)
 
     def cautions(self) -> list[Caution]:
         """Each change's caution, followed by its figures so far."""
@@ -112,9 +114,11 @@ class Drift(Record):
         ]
 
     def _figures(self, change: Change) -> str:
-        heading, text = (measure := self.measures[change.measure]).heading, measure.text
-        trained = self.training.values.get(change.measure) if self.training else None
-        return (
-            f"{heading}: {text(change.during)} up to the week of {change.last_week}, against "
-            f"{text(change.before)}{'' if trained is None else f' ({text(trained)} in training)'}."
+        measure = self.measures[change.measure]
+        sentence = (
+            f"{measure.heading}: {measure.text(change.during)} up to the week of "
+            f"{change.last_week}, against {measure.text(change.before)}"
         )
+        if self.training and change.measure in self.training.values:
+            sentence += f" ({measure.text(self.training.values[change.measure])} in training)"
+        return f"{sentence}."

@@ -1,4 +1,4 @@
-"""model.json: all that there is to know of a saved model without loading its weights."""
+"""model.json: the description of a saved model, which can be read without loading its weights."""
 
 import hashlib
 import re
@@ -27,22 +27,35 @@ from patchlight.text import same_id
 
 INFO_FILE = "model.json"
 WEIGHTS_FILE = "weights.safetensors"
-IMAGE, BASELINE, CLINICAL, COMBINED = "image", "baseline", "clinical", "combined"
+
+# The models whose outputs are calibrated, by the names under which their calibrations are stored.
+IMAGE = "image"  # The MIL model.
+BASELINE = "baseline"  # A linear model of a bag's mean feature, for comparison.
+CLINICAL = "clinical"  # A model of the covariates alone.
+COMBINED = "combined"  # A model of the covariates and the image model's outputs.
+
+# A covariate is far out of range beyond this many widths of the training range from its middle.
+FAR_FROM_RANGE = 0.75
+# In a normal distribution, the 95th percentile lies this much further above the upper quartile
+# than the upper quartile lies above the median.
+QUARTILE_TO_95TH_PERCENTILE = 1.44
 
 
 class Calibration(Record):
-    """What turns a model's raw outputs into a prediction.
+    """The fitted values that turn a model's raw outputs into a prediction.
 
     Attributes:
-        temperature: It divides all outputs, or each, and their evidence, which so still adds up.
-        offset: Added to each output after that, and shared among the patches' evidence.
-        threshold: Of two classes, the probability from which the second is predicted.
+        temperature: One divisor for all outputs, or one for each. The patches' evidence is divided
+            by it too, so that the evidence still adds up to the outputs.
+        offset: Added to each output after the division, and shared among the patches' evidence.
+        threshold: With two classes, the probability from which the second is predicted.
         least_probability: A class this likely is in the prediction set. None gives no set.
-        parameters: What else a task has fitted, by name.
-        why_not: Why nothing could be fitted, if so.
-        is_at_limit: Whether the temperature or slope would have gone further than it may.
-        threshold_set_on: How many cases of the class that an operating point is about had a say.
-        false_alarms: What the model finds in background slides that it has not seen.
+        parameters: Further values that a task has fitted, by name.
+        why_not: The reason why no calibration could be fitted. Empty if one was fitted.
+        is_at_limit: Whether the fit of the temperature or slope ended at its bound.
+        threshold_set_on: The number of cases from which the threshold was set: positive cases
+            for a sensitivity, and negative cases for a specificity.
+        false_alarms: The model's findings in held-out background slides.
     """
 
     temperature: float | tuple[float, ...] = 1.0
@@ -56,10 +69,16 @@ class Calibration(Record):
     false_alarms: FalseAlarms | None = None
 
     def apply(self, outputs: NDArray) -> NDArray[np.float64]:
-        return np.asarray(outputs, np.float64) / self.temperature + (self.offset or 0)
+        """Calibrate raw outputs."""
+        return np.asarray(outputs, np.float64) / self.temperature + self._offset_or_zero
 
     def undo(self, logits: tuple[float, ...]) -> NDArray[np.float64]:
-        return (np.array(logits) - (self.offset or 0)) * self.temperature
+        """Recover the raw outputs from calibrated logits."""
+        return (np.array(logits) - self._offset_or_zero) * self.temperature
+
+    @property
+    def _offset_or_zero(self) -> tuple[float, ...] | int:
+        return self.offset or 0
 
 
 class OperatingPoint(Record):
@@ -69,12 +88,19 @@ class OperatingPoint(Record):
     value: float
 
     def __str__(self) -> str:
-        value = f"{self.value:g}" if self.measure == "threshold" else f"{100 * self.value:g}%"
-        return f"a {self.measure} of {value}"
+        if self.measure == "threshold":
+            return f"a threshold of {self.value:g}"
+        return f"a {self.measure} of {100 * self.value:g}%"
 
 
 class Term(Record):
-    """A covariate's number, which lay within `span` in training; or whether it is of `group`."""
+    """One input of the clinical model: a numeric covariate, or the indicator of one category.
+
+    Attributes:
+        column: The covariate's column in the label table.
+        group: The category that the term indicates. None for a numeric covariate.
+        span: The least and the greatest value of a numeric covariate in training.
+    """
 
     column: str
     group: str | None = None
@@ -83,10 +109,12 @@ class Term(Record):
     span: tuple[float, float] | None = None
 
     def is_far(self, value: object) -> bool:
-        """Whether a value lies well outside the training patients'."""
-        if not (self.span and isinstance(value, float)):
+        """Whether a value lies well outside the range of the training patients."""
+        if self.span is None or not isinstance(value, float):
             return False
-        return abs(value - sum(self.span) / 2) > 0.75 * (self.span[1] - self.span[0])
+        least, greatest = self.span
+        middle = (least + greatest) / 2
+        return abs(value - middle) > FAR_FROM_RANGE * (greatest - least)
 
 
 class Clinical(Record):
@@ -102,9 +130,12 @@ class Clinical(Record):
 
 
 class Fitted(Record):
-    """What turns a network's outputs into predictions, in one fold or in the whole model.
+    """All that is fitted on top of a network's outputs, for one fold or for the saved model.
 
-    `calibration` is the image model's, and `other_calibrations` are by the other models' names.
+    Attributes:
+        calibration: The image model's calibration.
+        clinical: The models that use covariates, if the training had covariates.
+        other_calibrations: The calibrations of the baseline, clinical and combined models.
     """
 
     calibration: Calibration
@@ -116,28 +147,43 @@ class Fitted(Record):
         return {IMAGE: self.calibration, **self.other_calibrations}
 
     @property
+    def main_model(self) -> str:
+        """The name of the model whose predictions are reported."""
+        return COMBINED if self.clinical else IMAGE
+
+    @property
     def deciding(self) -> Calibration:
-        """The calibration of the model whose calls are given."""
-        return self.calibrations[COMBINED if self.clinical else IMAGE]
+        """The calibration of the model whose predictions are reported."""
+        return self.calibrations[self.main_model]
 
     @property
     def covariates(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(t.column for t in self.clinical.terms)) if self.clinical else ()
+        """The covariates' column names."""
+        if self.clinical is None:
+            return ()
+        return tuple(dict.fromkeys(term.column for term in self.clinical.terms))
 
     def far_covariates(self, values: Mapping[str, object]) -> list[str]:
-        terms = self.clinical.terms if self.clinical else ()
+        """The columns whose values lie well outside the range of the training patients."""
+        if self.clinical is None:
+            return []
+        terms = self.clinical.terms
         return [term.column for term in terms if term.is_far(values.get(term.column))]
 
     def recalibrated(self, changed: dict[str, Calibration]) -> Self:
+        """A copy in which the named calibrations are added or replaced."""
         others = self.calibrations | changed
-        update = {"calibration": others.pop(IMAGE), "other_calibrations": others}
-        return self.model_copy(update=update)
+        of_image = others.pop(IMAGE)
+        return self.model_copy(update={"calibration": of_image, "other_calibrations": others})
 
 
 class FoldInfo(Fitted):
     """One fold's model. Its calibration was fitted inside the fold's training part.
 
-    `kind` names its `members` networks, which are averaged with mean pooling if that has a share.
+    Attributes:
+        kind: The name of the networks' architecture.
+        mean_pooling_share: The weight of mean pooling in the average with the networks.
+        members: The number of networks in the fold's ensemble.
     """
 
     name: str
@@ -151,9 +197,10 @@ class Lab(Record):
     """What `calibrate` has fitted to another lab's slides.
 
     Attributes:
-        fitted: Which of "calls", "false-alarm rates" and "novelty".
+        fitted: The parts that were fitted: "calls" (the predictions), "false-alarm rates" and
+            "novelty".
         centre: The lab's mean feature, from which novelty is measured.
-        limit: The distance from there that counts as a novelty of 1.
+        limit: The distance from `centre` that counts as a novelty of 1.
     """
 
     slides: int
@@ -166,19 +213,22 @@ class ModelInfo(Fitted):
     """A saved model's description.
 
     Attributes:
-        model_id: Identifies the weights, and all that turns their outputs into calls.
-        is_edited: Whether someone has changed that since the model was saved.
+        model_id: Identifies the weights, and all that turns their outputs into predictions.
+        is_edited: Whether someone has changed the calibration since the model was saved.
         parent_id: The model from which `calibrate` made this one.
         inputs_digest: Identifies what was trained on, and how.
         model: What --model was. Each fold says which kind of model that meant.
         independent_patches: Whether a patch's logits are the same in any slide.
         gives_patch_probability: Whether those logits are a probability, and not only a score.
-        calibrates_patch_probability: Whether the slides' calibration applies to that too.
-        runs_hot: Whether nothing in training held normal patches' probability down.
-        splits_digest: Identifies who was in which fold, unless `inputs_digest` does.
+        calibrates_patch_probability: Whether the slides' calibration applies to patches too.
+        runs_hot: Whether normal patches may get high probabilities, because the training loss
+            did not penalise that.
+        splits_digest: Identifies the assignment to folds. Empty if `inputs_digest` includes it.
         calibrated_on: The parts of the folds whose outputs `calibration` was fitted on.
         details: What else the task has read from the table, such as its grades.
-        has_maps: Whether the model says anything of single patches.
+        has_maps: Whether the model gives scores to single patches.
+        marked_slides: The number of training slides that had annotations.
+        aim: The operating point that was asked for, if any.
         classes: The names of the model's outputs.
         used_roi: Whether only annotated regions of its slides were tiled.
         roi_classes: The classes of those regions, if only some were chosen.
@@ -235,7 +285,8 @@ class ModelInfo(Fitted):
     _upgraded = model_validator(mode="before")(upgraded_model)
 
     @model_validator(mode="after")
-    def _names_no_other_code(self) -> Self:
+    def _require_known_kinds(self) -> Self:
+        """A fold must not name code to import that --model does not name."""
         if not set(self.kinds) <= {self.model, *MODELS, BURDEN}:
             raise ValueError("a fold is of no known kind")
         return self
@@ -246,7 +297,7 @@ class ModelInfo(Fitted):
 
     def identified(self) -> Self:
         """The description with the id that follows from it."""
-        # As it will be read back, or a fit that ends at 0 would be another model's at 0.0.
+        # Hash the values as they will be read back: 0 and 0.0 would give different ids.
         stored = self.model_validate_json(self.model_dump_json(by_alias=True))
         fitted = stored.model_dump(include={*Fitted.model_fields, "lab"}, exclude_defaults=True)
         model_id = digest(self.inputs_digest, self.weights_sha256, fitted)
@@ -262,26 +313,35 @@ class ModelInfo(Fitted):
         return self.aim.model_copy(update={"measure": other})
 
     def fitted_for(self, fold: str | None) -> Fitted:
-        """What made a fold's predictions, or a new slide's."""
-        return next((each for each in self.folds if each.name == fold), self)
+        """The calibrations of the named fold, or the saved model's for a slide of no fold."""
+        for each in self.folds:
+            if each.name == fold:
+                return each
+        return self
 
     def network_share(self, fold: str | None = None) -> float:
-        """The network's part in a fold's outputs, or in all folds' together."""
+        """The network's weight against mean pooling, in one fold or averaged over all folds."""
         shares = [each.mean_pooling_share for each in self.folds if fold in (None, each.name)]
         return round(1 - sum(shares) / len(shares), 3)
 
     @property
     def needs_positions(self) -> bool:
-        return self.options.get("neighbours") or self.options.get("position", "none") != "none"
+        """Whether the model takes the patches' positions as well as their features."""
+        if self.options.get("neighbours"):
+            return True
+        return self.options.get("position", "none") != "none"
 
     @property
     def ordinary_novelty(self) -> float:
-        """The novelty that 95% of ordinary slides stay under, from the training's quartiles."""
+        """The novelty that 95% of ordinary slides stay under, taking novelty to be log-normal."""
         cohort = self.training_cohort
-        if cohort is None or not cohort.values.get("novelty") or (self.lab and self.lab.centre):
+        if cohort is None or not cohort.values.get("novelty"):
             return 1.0
-        median, upper = cohort.values["novelty"], cohort.quartiles["novelty"][1]
-        return upper * (upper / median) ** 1.44  # As in a log-normal distribution.
+        if self.lab and self.lab.centre:  # Novelty is no longer measured as it was in training.
+            return 1.0
+        median = cohort.values["novelty"]
+        _, upper_quartile = cohort.quartiles["novelty"]
+        return upper_quartile * (upper_quartile / median) ** QUARTILE_TO_95TH_PERCENTILE
 
     def require_named(self, model_class: str | None) -> None:
         """Refuse to import a user's own class unless the user has just named it."""
@@ -300,9 +360,10 @@ class ModelInfo(Fitted):
         if not self.training_patients:
             return False
         ids = [patient]
-        in_name = self.patient_pattern and re.search(self.patient_pattern, patient)
-        if in_name and in_name[1]:
-            ids.append(in_name[1])
+        if self.patient_pattern:
+            match = re.search(self.patient_pattern, patient)
+            if match and match[1]:
+                ids.append(match[1])
         return any(patient_digest(self.inputs_digest, id) in self.training_patients for id in ids)
 
     def read_weights(self, folder: Path) -> bytes:
@@ -315,6 +376,7 @@ class ModelInfo(Fitted):
 
 
 def patient_digest(salt: str, patient: str) -> str:
+    """The hash under which a training patient's id is stored."""
     return digest(salt, same_id(patient))
 
 
@@ -340,6 +402,7 @@ def with_training_patients(info: ModelInfo, model_folder: Path) -> ModelInfo:
 
 
 def save_model(folder: Path, info: ModelInfo, weights: bytes) -> None:
+    """Write a model's folder atomically, with its training patients in a file beside it."""
     save_training_patients(OutputFolder(folder.parent), info)
     with atomic(folder) as private:
         private.mkdir()
@@ -352,8 +415,10 @@ def find_model(path: Path) -> tuple[Path, ModelInfo]:
     finish_replacement(OutputFolder(path.parent if path.name == "model" else path))
     for folder in (OutputFolder(path).model, path):
         if (folder / INFO_FILE).is_file():
-            if info := load_record(ModelInfo, folder / INFO_FILE):
-                return folder, with_training_patients(_as_it_stands(info, folder), folder.resolve())
+            info = load_record(ModelInfo, folder / INFO_FILE)
+            if info is not None:
+                info = _with_edits_detected(info, folder)
+                return folder, with_training_patients(info, folder.resolve())
             raise InputError(f"{folder / INFO_FILE} is damaged. Copy the model again.")
     raise InputError(
         f"{path} holds no model. Give the output folder of 'patchlight train' or 'run', or the "
@@ -361,18 +426,25 @@ def find_model(path: Path) -> tuple[Path, ModelInfo]:
     )
 
 
-class _Copy(Record):
+class _ModelInResult(Record):
     """The part of result.json that repeats model.json."""
 
     format_version: int = RECORD_VERSION
     model: ModelInfo
 
 
-def _as_it_stands(info: ModelInfo, folder: Path) -> ModelInfo:
-    """A model whose threshold or calibration was changed by hand is another model."""
-    is_edited = info.identified() != info
-    if info.patchlight_version == FIRST_VERSION:  # Its id is of the weights alone.
-        copy = load_record(_Copy, OutputFolder(folder.parent).result)
-        is_same = copy and copy.model.model_id == info.model_id
-        is_edited = bool(copy and is_same and copy.model.calibration != info.calibration)
-    return info.identified().model_copy(update={"is_edited": True}) if is_edited else info
+def _with_edits_detected(info: ModelInfo, folder: Path) -> ModelInfo:
+    """Give a new id to a model whose threshold or calibration was changed by hand."""
+    if not _was_edited(info, folder):
+        return info
+    return info.identified().model_copy(update={"is_edited": True})
+
+
+def _was_edited(info: ModelInfo, folder: Path) -> bool:
+    if info.patchlight_version != FIRST_VERSION:
+        return info.identified() != info
+    # The first release's ids cover only the weights, so compare with the copy in result.json.
+    copy = load_record(_ModelInResult, OutputFolder(folder.parent).result)
+    if copy is None or copy.model.model_id != info.model_id:
+        return False
+    return copy.model.calibration != info.calibration

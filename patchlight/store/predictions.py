@@ -10,15 +10,18 @@ import numpy as np
 from pydantic import Field
 
 from patchlight.concurrency import map_files
+from patchlight.heatmaps.records import FindingsRecord
 from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import IMAGE
+from patchlight.store.outcomes import MAD_TO_STANDARD_DEVIATION
 from patchlight.store.records import Record, load_record
 
+# It takes this many new slides to find that their cohort has shifted.
 FEWEST_SHIFTED = 5
+# In a shifted cohort, an outlier's novelty is at least this many times the cohort's median.
 LEAST_STANDING_OUT = 1.25
-_GREATEST = {"largest_area_mm2": "area_mm2", "longest_diameter_mm": "diameter_mm"}
-FINDINGS_COLUMNS = ("lesions", "positive_share", *_GREATEST, "positive_mm2", "candidates")
+
 Covariates = dict[str, float | str | None]
 """A slide's number or group in each column of --covariate. None is unknown."""
 
@@ -27,11 +30,11 @@ class BagPrediction(Record):
     """A slide's or patient's calibrated outputs, and what the task makes of them.
 
     Attributes:
-        logits: The outputs. The patches' evidence adds up to those `of_image`.
-        prediction: The call in words.
+        logits: The outputs. The patches' evidence adds up to the logits of `of_image`.
+        prediction: The prediction in words.
         values: Further numbers of the task's, such as an interval's ends.
         risks: The chance of the event by each horizon.
-        others: What the baseline says and, with covariates, the image and clinical models alone.
+        others: The baseline's prediction and, with covariates, the image and clinical models'.
     """
 
     logits: tuple[float, ...]
@@ -51,45 +54,19 @@ class BagPrediction(Record):
         return " | ".join(self.prediction_set or ())
 
 
-class LesionRow(Record):
-    """One lesion, as a row of lesions.csv. `x` and `y` are its peak, in level-0 pixels."""
-
-    of_class: str
-    area_mm2: float | None = None
-    diameter_mm: float | None = None
-    peak_probability: float
-    patches: int
-    x: int
-    y: int
-    false_alarm_rate: float | None = None
-
-
-class SlideFindings(Record):
-    """A slide's numbers of lesions and of faint candidates, its hot tissue, and the listed ones."""
-
-    lesions: int
-    positive_share: float
-    largest: tuple[LesionRow, ...]
-    unsure_patches: int = 0
-    candidates: int = 0
-    positive_mm2: float | None = None
-
-    def cells(self) -> dict[str, object]:
-        """The slide's cells in predictions.csv. With no lesion, each is 0."""
-        cells = self.model_dump(include=set(FINDINGS_COLUMNS))
-        for column, field in _GREATEST.items():
-            values = [getattr(lesion, field) for lesion in self.largest[: self.lesions]]
-            cells[column] = None if None in values else max(values, default=0)
-        return cells
-
-
 class SlidePrediction(Record):
-    """All that a model says of a slide and its patient. Out of fold, it has a label and a fold.
+    """A model's predictions for a slide and for its patient, as they are stored.
 
-    `inputs_digest` identifies the model and the features of all the patient's slides.
-    `in_training` is about this very file, and `patient_in_training` about the patient's id.
-    For a new slide, `label` and `listed_patient` are from the table last given to `evaluate`.
-    With `is_ranked_in_fold`, it is scored against the slides of its own fold alone.
+    Attributes:
+        inputs_digest: Identifies the model and the features of all the patient's slides.
+        novelty_limit: The novelty above which the slide is an outlier in its own cohort.
+        in_training: Whether the model was trained on this very file.
+        patient_in_training: Whether the model was trained on a patient with this id.
+        label: The training label or, for a new slide, that of the table last given to `evaluate`.
+        fold: In a training, the fold that held the slide out.
+        listed_patient: A new slide's patient in the table last given to `evaluate`.
+        predicted_by: The release that made the prediction.
+        is_ranked_in_fold: Whether metrics rank the slide only against the slides of its own fold.
     """
 
     format_version: int = 1
@@ -106,7 +83,7 @@ class SlidePrediction(Record):
     label: str | None = None
     fold: str | None = None
     listed_patient: str | None = None
-    findings: SlideFindings | None = None
+    findings: FindingsRecord | None = None
     predicted_at: datetime | None = None
     predicted_by: str | None = None
     covariates: Covariates = Field(default_factory=dict)
@@ -132,7 +109,7 @@ class SlidePrediction(Record):
 
     @property
     def is_outlier(self) -> bool | None:
-        """Whether it is, and also stands out from the slides that were predicted with it."""
+        """Whether the slide is unlike both the training cohort and the slides predicted with it."""
         return None if self.novelty is None else self.novelty > self.novelty_limit
 
     @property
@@ -143,29 +120,31 @@ class SlidePrediction(Record):
 def novelty_limit(novelties: Iterable[float | None], ordinary: float) -> float:
     """The novelty from which one of these new slides is an outlier.
 
-    If most are over the `ordinary` novelty, it is their cohort that has shifted, and only a slide
-    that stands out from it is worth a look. A cohort shows a smaller shift than one slide can.
+    If most slides are over the `ordinary` novelty, their cohort as a whole has shifted, and only a
+    slide that stands out from the cohort is worth a look. `ordinary` may be under 1, because a
+    smaller shift can be detected in a cohort than in one slide.
     """
     logs = np.log([max(novelty, 1e-9) for novelty in novelties if novelty is not None])
     shifted = np.log(np.clip(ordinary, 1 / LEAST_STANDING_OUT, 1))
-    if len(logs) < FEWEST_SHIFTED or (usual := np.median(logs)) <= shifted:
+    if len(logs) < FEWEST_SHIFTED:
         return 1.0
-    spread = 1.4826 * np.median(np.abs(logs - usual))
+    usual = np.median(logs)
+    if usual <= shifted:
+        return 1.0
+    spread = MAD_TO_STANDARD_DEVIATION * np.median(np.abs(logs - usual))
     return float(np.exp(usual + max(3 * spread, np.log(LEAST_STANDING_OUT))))
 
 
 def by_patient(predictions: Iterable[SlidePrediction]) -> dict[str, list[SlidePrediction]]:
-    """The predictions of each patient whose slides were all scored together."""
+    """The predictions of each patient whose slides were all scored together, sorted by name."""
     patients = defaultdict(list)
-    for prediction in sorted(
-        predictions, key=lambda prediction: (prediction.patient, prediction.slide)
-    ):
+    for prediction in sorted(predictions, key=lambda each: (each.patient, each.slide)):
         patients[prediction.patient].append(prediction)
-    return {
-        name: ps
-        for name, ps in patients.items()
-        if all(p.of_patient == ps[0].of_patient for p in ps)
-    }
+    return {name: slides for name, slides in patients.items() if _were_scored_together(slides)}
+
+
+def _were_scored_together(slides: list[SlidePrediction]) -> bool:
+    return all(slide.of_patient == slides[0].of_patient for slide in slides)
 
 
 def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePrediction]) -> None:
@@ -185,27 +164,32 @@ def now() -> datetime:
 
 
 def week_of(moment: datetime | None = None) -> date:
-    """The Monday on which its week, or else this one, begins."""
+    """The Monday of a moment's week, or of the current week."""
     day = (moment or now()).date()
     return day - timedelta(day.weekday())
 
 
 def dated(prediction: SlidePrediction, earlier: SlidePrediction | None) -> SlidePrediction:
-    """A slide that is only scored again, for its patient or a lost heatmap, keeps its date."""
-    is_same = earlier and np.allclose(
-        earlier.of_slide.logits, prediction.of_slide.logits, 1e-4, 1e-4
-    )
-    return prediction.model_copy(update=_stamp(earlier if is_same else None))
+    """The prediction with its date and release.
+
+    A slide keeps its earlier date if it is scored again with the same result, as happens when its
+    patient gains a slide or its heatmap is lost.
+    """
+    logits = prediction.of_slide.logits
+    if earlier and np.allclose(earlier.of_slide.logits, logits, rtol=1e-4, atol=1e-4):
+        return prediction.model_copy(update=_stamp(earlier))
+    return prediction.model_copy(update=_stamp(None))
 
 
 def dated_together(
     predictions: Iterable[SlidePrediction], earlier: Iterable[SlidePrediction]
 ) -> list[SlidePrediction]:
-    """A training's predictions have one date, which any that is left of them still tells."""
+    """Give a training's predictions one date: that of any earlier prediction, or else now."""
     stamp = _stamp(next(iter(earlier), None))
     return [prediction.model_copy(update=stamp) for prediction in predictions]
 
 
 def _stamp(kept: SlidePrediction | None) -> dict[str, object]:
-    new = {"predicted_at": now(), "predicted_by": VERSION}
-    return kept.model_dump(include=set(new)) if kept else new
+    if kept is None:
+        return {"predicted_at": now(), "predicted_by": VERSION}
+    return {"predicted_at": kept.predicted_at, "predicted_by": kept.predicted_by}

@@ -1,4 +1,4 @@
-"""What made a slide's features: the part a folder shares, and the part that is the slide's own."""
+"""How features were made: the recipe that a folder shares, and each slide's own inputs."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -11,7 +11,7 @@ from patchlight.store.records import Record
 
 
 class SlideRecipe(Record):
-    """A slide encoder. It is known by its hashes; `revision` is the commit that had them."""
+    """A slide encoder. Its hashes identify it, and `revision` is the commit that had them."""
 
     name: str
     revision: str
@@ -21,11 +21,16 @@ class SlideRecipe(Record):
 
     def __str__(self) -> str:
         hashes = f"weights {self.weights_sha256[:12] or 'none'}, code {self.code_sha256[:12]}"
-        return f"{self.name} ({f'revision {self.revision}, ' if self.revision else ''}{hashes})"
+        if self.revision:
+            return f"{self.name} (revision {self.revision}, {hashes})"
+        return f"{self.name} ({hashes})"
 
 
 class Recipe(Record):
-    """Features are comparable only if all of this is the same. `dimensions` is a patch's."""
+    """The encoder and preprocessing. Features are comparable only if their recipes are equal.
+
+    `dimensions` is the length of a patch's feature vector, even with a slide encoder.
+    """
 
     encoder: str
     weights_sha256: str
@@ -50,14 +55,16 @@ class Recipe(Record):
     def settings(self) -> dict[str, Any]:
         """The settings that ask for this recipe."""
         asked = self.model_dump(include={"encoder", "mpp", "patch_size", "colour", "stain"})
-        asked["slide_encoder"] = self.slide_encoder and self.slide_encoder.name
-        return asked | ({"precision": "int8"} if self.precision == "int8" else {})
+        asked["slide_encoder"] = self.slide_encoder.name if self.slide_encoder else None
+        if self.precision == "int8":
+            asked["precision"] = "int8"
+        return asked
 
 
 class Origin(Record):
-    """What is known of where features came from. Only patchlight's own have a recipe.
+    """What is known of where features came from. Only patchlight's features have a recipe.
 
-    `vectors` says whether a file has one for each patch, or one for the whole slide.
+    `vectors` says whether a file has a vector for each patch, or one for the whole slide.
     """
 
     dimensions: int
@@ -70,11 +77,13 @@ class Origin(Record):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Origin":
+        if recipe.slide_encoder is None:
+            return cls(dimensions=recipe.dimensions, recipe=recipe, encoder=recipe.encoder)
         return cls(
-            dimensions=(recipe.slide_encoder or recipe).dimensions,
+            dimensions=recipe.slide_encoder.dimensions,
             recipe=recipe,
             encoder=recipe.encoder,
-            vectors="for each slide" if recipe.slide_encoder else "for each patch",
+            vectors="for each slide",
         )
 
     def stated(self) -> dict[str, Any]:
@@ -82,7 +91,8 @@ class Origin(Record):
         facts = self.model_dump(exclude={"recipe"}, exclude_none=True)
         if self.recipe is None:
             return facts
-        mpp, size = self.recipe.mpp, self.recipe.patch_size
+        mpp = self.recipe.mpp
+        size = self.recipe.patch_size
         return facts | {"patch_size": size, "magnification": 10 / mpp, "side_um": size * mpp}
 
 
@@ -123,24 +133,27 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 
 def require_recipe(recipe: Recipe, asked: Recipe, holder: str, remedy: str) -> None:
-    """Refuse another recipe. An encoder is known by its weights, and not by its name."""
-    old, new = recipe.model_dump(), asked.model_dump()
+    """Raise InputError if `asked` differs from `recipe`, which `holder` has, naming each change."""
+    compared = asked.model_dump()
     if recipe.weights_sha256 == asked.weights_sha256 and recipe.pooling == asked.pooling:
-        del new["encoder"]
+        # The weights identify an encoder, so its name does not matter.
+        del compared["encoder"]
     elif recipe.encoder != asked.encoder:
-        # The weights, statistics and width follow from the encoder, and would only bury it.
-        new = asked.settings()
-    new.pop("slide_encoder")
-    changed = differences(old, new)
-    ours, theirs = recipe.slide_encoder, asked.slide_encoder
-    if _hashes(ours) != _hashes(theirs):
-        changed.append(f"slide encoder is {ours or 'none'}, not {theirs or 'none'}")
+        # The weights, statistics and width follow from the encoder. Listing them would hide it.
+        compared = asked.settings()
+    del compared["slide_encoder"]
+    changed = differences(recipe.model_dump(), compared)
+    if _identity(recipe.slide_encoder) != _identity(asked.slide_encoder):
+        changed.append(
+            f"slide encoder is {recipe.slide_encoder or 'none'}, "
+            f"not {asked.slide_encoder or 'none'}"
+        )
     if changed:
         raise InputError(f"{holder} has another recipe: its {'; its '.join(changed)}. {remedy}")
 
 
-def _hashes(encoder: SlideRecipe | None) -> tuple[str, ...]:
-    """A user's module may hold several functions, so their names count too."""
+def _identity(encoder: SlideRecipe | None) -> tuple[str, ...]:
+    """A slide encoder's hashes and, since a user's module may hold several, its function's name."""
     if encoder is None:
         return ()
     function = encoder.name.partition(":")[2] if is_own_code(encoder.name) else ""
@@ -148,10 +161,12 @@ def _hashes(encoder: SlideRecipe | None) -> tuple[str, ...]:
 
 
 def require_origin(origin: Origin, asked: Origin, holder: str, remedy: str) -> None:
-    """Refuse other features. Where either side has no recipe, only what both state counts."""
+    """Raise InputError if the features differ. Without two recipes, compare what both state."""
     if origin.recipe and asked.recipe:
         require_recipe(origin.recipe, asked.recipe, holder, remedy)
         return
-    old, new = origin.stated(), asked.stated()
-    if changed := differences(old, {name: new[name] for name in new if name in old}):
+    stated = origin.stated()
+    compared = {name: value for name, value in asked.stated().items() if name in stated}
+    changed = differences(stated, compared)
+    if changed:
         raise InputError(f"{holder} has other features: its {'; its '.join(changed)}. {remedy}")

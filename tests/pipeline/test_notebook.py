@@ -106,7 +106,7 @@ def test_a_heatmap_is_drawn_on_given_axes_in_level_0_pixels(trained):
         patchlight.plot_heatmap(trained, "s01", axes, output="polyp")
 
 
-def test_anndata_holds_features_scores_and_places_as_scanpy_reads_them(trained, tmp_path):
+def test_anndata_holds_features_scores_and_positions_as_scanpy_reads_them(trained, tmp_path):
     import scanpy
 
     patchlight.to_anndata(trained, ["s01", "s02"]).write_h5ad(tmp_path / "a.h5ad")

@@ -48,7 +48,8 @@ def test_it_goes_through_the_pipeline_and_is_imported_only_when_named(here, caps
 
 
 def test_fit_trains_a_copy_of_it():
-    exec(EXAMPLE, names := {})
+    names = {}
+    exec(EXAMPLE, names)
     model, labels = names["TransMIL"]((12,), 2, width=16), np.arange(16) % 2
     bags = [Bag(bag(label, seed, size=20 + seed)) for seed, label in enumerate(labels)]
     before = score_bags(model, bags)[0].bag_logits

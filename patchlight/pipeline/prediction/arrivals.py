@@ -1,12 +1,12 @@
-"""Slides that are still being copied, which wait for the next run and are no failures."""
+"""Detecting slides that are still being copied. They wait for the next run, and do not fail."""
 
 import logging
 import time
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from patchlight.cohort.slide_files import files_of, fingerprint
 from patchlight.concurrency import map_files
@@ -20,41 +20,72 @@ from patchlight.tiling.formats import is_unfinished
 
 log = logging.getLogger(__name__)
 
-# A file must have been left alone for so long. One that is cut short has longer, as copies stall.
-QUIET_S, STALLED_S = 2.0, 600.0
+# A file is read only once it has been unchanged for this long.
+QUIET_S = 2.0
+# Copies can stall, so a truncated file fails only once it has been unchanged for this long.
+STALLED_S = 600.0
 WAITING = "Its file is still being copied, so it waits for the next run."
 
-Stamps = dict[Path, tuple[int, int, int]]
+
+class _Stamp(NamedTuple):
+    """The times and size of a file, which change while it is written."""
+
+    modified_ns: int
+    changed_ns: int
+    size: int
+
+    @property
+    def age_s(self) -> float:
+        # The clock of a file server may be ahead of this machine's.
+        return abs(time.time() - self.modified_ns / 1e9)
+
+
+Stamps = dict[Path, _Stamp]
 
 
 def extract_arrived(
     batch: SlideBatch, extract: Callable[[SlideBatch], Mapping[str, Outcome]]
 ) -> tuple[dict[str, Outcome], dict[str, Outcome]]:
-    """The outcomes to predict from, and those of the slides that wait or are turned away.
+    """Extract the slides whose files are complete.
 
-    A slide that is being copied over a finished one keeps that one's result meanwhile.
+    Returns the outcomes to predict from, and the outcomes of the slides that wait or were refused.
+    A slide that is being copied over a finished slide keeps the finished slide's result meanwhile.
     """
-    share = {s: batch.slides[s] for s in (batch.slides if batch.share is None else batch.share)}
-    stamps, copying = _watch(share)
-    arrived = {slide: path for slide, path in share.items() if slide not in copying}
-    others = {slide: path for slide, path in batch.slides.items() if slide not in copying}
+    share = batch.slides if batch.share is None else batch.share
+    own = {slide: batch.slides[slide] for slide in share}
+    stamps_before, copying = _watch(own)
     earlier = read_outcomes(batch.folder)
-    outcomes = dict(extract(replace(batch, slides=others, share=arrived)))
-    turned_away = {s: outcome for s, outcome in outcomes.items() if isinstance(outcome, TurnedAway)}
+    complete = _without(own, copying)
+    outcomes = dict(extract(replace(batch, slides=_without(batch.slides, copying), share=complete)))
     _forget_vanished(batch.folder, earlier, batch.slides)
-    touched = [slide for slide, now in _stamps(arrived).items() if _differ(stamps[slide], now)]
-    overtaken = [slide for slide in touched if _is_overtaken(outcomes[slide], earlier.get(slide))]
-    waiting = {slide: _waiting(slide, share[slide], outcomes) for slide in (*copying, *overtaken)}
+
+    waiting = {slide: _waiting(slide, own[slide], outcomes) for slide in copying}
+    for slide, stamps in _stamps(complete).items():
+        was_touched = _differ(stamps_before[slide], stamps)
+        if was_touched and _was_read_too_early(outcomes[slide], earlier.get(slide)):
+            waiting[slide] = _waiting(slide, own[slide], outcomes)
     if waiting:
         log.warning(
             "Still being copied, and left for the next run: %s (%s). A file that stays unfinished "
             "for %d minutes fails.",
-            *(count(len(waiting), "slide"), listing(sorted(waiting)), STALLED_S // 60),
+            count(len(waiting), "slide"),
+            listing(sorted(waiting)),
+            STALLED_S // 60,
         )
-    kept = {slide for slide in copying if _has_result(batch.folder, earlier.get(slide))}
-    kept |= turned_away.keys()
-    to_predict = {s: outcome for s, outcome in (outcomes | waiting).items() if s not in kept}
-    return to_predict, {**turned_away, **waiting}
+
+    refused = {slide: each for slide, each in outcomes.items() if isinstance(each, TurnedAway)}
+    keep_result = {slide for slide in copying if _has_result(batch.folder, earlier.get(slide))}
+    keep_result.update(refused)
+    to_predict = {
+        slide: outcome
+        for slide, outcome in (outcomes | waiting).items()
+        if slide not in keep_result
+    }
+    return to_predict, {**refused, **waiting}
+
+
+def _without(slides: Mapping[str, Path], left_out: Collection[str]) -> dict[str, Path]:
+    return {slide: path for slide, path in slides.items() if slide not in left_out}
 
 
 def _has_result(folder: OutputFolder, earlier: Outcome | None) -> bool:
@@ -63,73 +94,86 @@ def _has_result(folder: OutputFolder, earlier: Outcome | None) -> bool:
     return earlier.status == "done" or folder.prediction(earlier.slide).exists()
 
 
-def _is_overtaken(outcome: Outcome, earlier: Outcome | None) -> bool:
-    """Whether a file that was touched during this run was read before it was whole."""
-    if outcome.status == "failed" or outcome.inputs is None:
-        return outcome.status == "failed"
-    was_done = earlier is not None and (earlier.status, earlier.inputs) == ("done", outcome.inputs)
-    with suppress(OSError):
-        return not was_done and fingerprint(Path(outcome.path)) != outcome.inputs.fingerprint
-    return False
+def _was_read_too_early(outcome: Outcome, earlier: Outcome | None) -> bool:
+    """Whether a file that was touched during this run was read before it was complete."""
+    if outcome.status == "failed":
+        return True
+    if outcome.inputs is None:
+        return False
+    if earlier is not None and earlier.status == "done" and earlier.inputs == outcome.inputs:
+        return False  # This run did not read it.
+    try:
+        return fingerprint(Path(outcome.path)) != outcome.inputs.fingerprint
+    except OSError:
+        return False
 
 
 def _waiting(slide: str, path: Path, outcomes: Mapping[str, Outcome]) -> Outcome:
-    """Its inputs match no feature file, so that none which was made from a part passes for it."""
+    """The outcome of a slide that waits for the next run."""
     inputs = outcomes[slide].inputs if slide in outcomes else None
-    unknown = inputs and inputs.model_copy(update={"fingerprint": ""})
+    if inputs is not None:
+        # With no fingerprint, features that were made from the partial file are never reused.
+        inputs = inputs.model_copy(update={"fingerprint": ""})
     return Outcome(
-        slide=slide, path=printable(path), status="pending", reason=WAITING, inputs=unknown
+        slide=slide, path=printable(path), status="pending", reason=WAITING, inputs=inputs
     )
 
 
 def _watch(slides: Mapping[str, Path]) -> tuple[dict[str, Stamps], set[str]]:
     """Each slide's stamps, and the slides whose files grow or are both new and unfinished."""
     first = _stamps(slides)
-    ages = {slide: min(map(_age_s, first[slide].values()), default=STALLED_S) for slide in slides}
-    fresh = {slide: path for slide, path in slides.items() if ages[slide] < STALLED_S}
-    time.sleep(max(0, QUIET_S - min(ages.values(), default=QUIET_S)))
+    ages_s = {
+        slide: min((stamp.age_s for stamp in stamps.values()), default=STALLED_S)
+        for slide, stamps in first.items()
+    }
+    fresh = {slide: path for slide, path in slides.items() if ages_s[slide] < STALLED_S}
+    youngest_s = min(ages_s.values(), default=QUIET_S)
+    time.sleep(max(0, QUIET_S - youngest_s))
     second = _stamps(fresh)
 
     def is_copying(slide: str) -> bool:
-        # Of a MIRAX slide's many files, only the first tells of the others.
-        parts = second[slide] if is_dicom(fresh[slide]) else [fresh[slide]]
-        with suppress(OSError):  # It fails when its turn comes.
-            return _differ(first[slide], second[slide]) or any(map(is_unfinished, parts))
-        return False
+        if _differ(first[slide], second[slide]):
+            return True
+        # Each file of a DICOM series is checked. A MIRAX slide's main file covers its other files.
+        parts = list(second[slide]) if is_dicom(fresh[slide]) else [fresh[slide]]
+        try:
+            return any(is_unfinished(part) for part in parts)
+        except OSError:  # Extraction will report the error.
+            return False
 
     verdicts = zip(fresh, map_files(is_copying, fresh), strict=True)
     return first, {slide for slide, waits in verdicts if waits}
 
 
 def _stamps(slides: Mapping[str, Path]) -> dict[str, Stamps]:
-    """The size and times of each slide's files. Of a DICOM series' others, only the new count."""
+    """The stamps of each slide's files. In a DICOM series, only recently written files count."""
 
     @cache
-    def fresh_objects(folder: Path) -> list[Path]:
-        return [p for p in folder.glob("*") if _is_fresh(p) and is_dicom(p)]
+    def fresh_dicom_files(folder: Path) -> list[Path]:
+        return [path for path in folder.glob("*") if _is_fresh(path) and is_dicom(path)]
 
-    def stamps(path: Path) -> Stamps:
-        is_series = is_dicom(path) and fresh_objects(path.parent)
-        parts = series_files(path, fresh_objects(path.parent)) if is_series else files_of(path)
-        return {part: stamp for part in parts if (stamp := _stamp(part))}
+    def stamps_of(path: Path) -> Stamps:
+        if is_dicom(path) and fresh_dicom_files(path.parent):
+            parts = series_files(path, fresh_dicom_files(path.parent))
+        else:
+            parts = files_of(path)
+        stamps = {part: _stamp(part) for part in parts}
+        return {part: stamp for part, stamp in stamps.items() if stamp is not None}
 
-    return dict(zip(slides, map_files(stamps, slides.values()), strict=True))
+    return dict(zip(slides, map_files(stamps_of, slides.values()), strict=True))
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    with suppress(OSError):
+def _stamp(path: Path) -> _Stamp | None:
+    try:
         stat = path.stat()
-        return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size
-    return None
-
-
-def _age_s(stamp: tuple[int, int, int]) -> float:
-    """The clock of a file server may be ahead of this one."""
-    return abs(time.time() - stamp[0] / 1e9)
+    except OSError:
+        return None
+    return _Stamp(stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size)
 
 
 def _is_fresh(path: Path) -> bool:
-    return (stamp := _stamp(path)) is not None and _age_s(stamp) < STALLED_S
+    stamp = _stamp(path)
+    return stamp is not None and stamp.age_s < STALLED_S
 
 
 def _differ(before: Stamps, after: Stamps) -> bool:
@@ -139,5 +183,6 @@ def _differ(before: Stamps, after: Stamps) -> bool:
 def _forget_vanished(
     folder: OutputFolder, earlier: Mapping[str, Outcome], slides: Collection[str]
 ) -> None:
-    """A copy that was given up, or renamed once it was whole, must not wait for ever."""
-    forget_slides(folder, [s for s in earlier if earlier[s].reason == WAITING and s not in slides])
+    """Forget waiting slides whose copies were abandoned, or were renamed once complete."""
+    waited = [slide for slide, outcome in earlier.items() if outcome.reason == WAITING]
+    forget_slides(folder, [slide for slide in waited if slide not in slides])

@@ -1,4 +1,4 @@
-"""A slide's scores file and the heatmaps made from it."""
+"""Writing and removing a slide's scores file and the heatmaps that are made from it."""
 
 from collections.abc import Collection
 from dataclasses import asdict
@@ -23,9 +23,11 @@ MOST_DRAWING_THREADS = 4
 
 def heatmap_digest(file: StoredFeatures, positive: str | None) -> str:
     """Identifies all that a slide's heatmaps depend on, besides the model."""
-    given = asdict(file.given) if isinstance(file, ForeignFile) else {}
-    geometry = [bool(value) if name == "slide" else value for name, value in given.items()]
-    return digest(file.content_id, positive, geometry)
+    geometry = asdict(file.given) if isinstance(file, ForeignFile) else {}
+    if "slide" in geometry:
+        # It matters whether the slide's file was given, but not where the file is.
+        geometry["slide"] = bool(geometry["slide"])
+    return digest(file.content_id, positive, list(geometry.values()))
 
 
 def needs_drawing(
@@ -44,7 +46,7 @@ def drawing_threads(workers: int | None) -> int:
 
 
 def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:
-    """Write the PNG, page, GeoJSON and scores file, which comes last and so vouches for them."""
+    """Write the PNG, page and GeoJSON, and last the scores file, which marks them as complete."""
     if stored_ids(folder.scores(scores.slide)) != (scores.model_id, scores.inputs_digest):
         remove_heatmaps(folder, scores.slide)
     with opened_slide(outcome) as slide:
@@ -61,7 +63,7 @@ def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) 
 
 
 def renew_page(folder: OutputFolder, outcome: Outcome) -> None:
-    """Write a page of an earlier release again, since that cannot show reviews."""
+    """Write a slide's page again if it is from a release whose pages cannot show reviews."""
     path = folder.heatmap(outcome.slide, ".html")
     if not path.exists() or shows_reviews(path):
         return
@@ -79,8 +81,13 @@ def remove_heatmaps(folder: OutputFolder, slide: str) -> None:
 
 
 def remove_stale_heatmaps(folder: OutputFolder, model_id: str, spare: Collection[str]) -> None:
-    """Remove stale heatmaps, but none in `spare`, which another shard may be drawing now."""
+    """Remove other models' heatmaps, except in `spare`, which another shard may be drawing now."""
     for slide in folder.scored_slides():
-        ids = None if slide in spare else stored_ids(folder.scores(slide))
-        if ids and ids[0] != model_id:
+        if slide in spare:
+            continue
+        ids = stored_ids(folder.scores(slide))
+        if ids is None:
+            continue
+        stored_model_id, _ = ids
+        if stored_model_id != model_id:
             remove_heatmaps(folder, slide)

@@ -1,7 +1,7 @@
-"""Fitting a saved model to a few of another lab's slides, with its weights as they are.
+"""Calibrating a saved model to a few of another lab's slides, without changing its weights.
 
-The model's own calibration rests on far more patients. So each part of it stays, unless these
-slides show that it does not hold in their lab.
+Three parts can be fitted: the predictions, the false-alarm rates and novelty. The model's own
+values rest on far more patients, so each part is kept unless a test shows a shift in the new lab.
 """
 
 import logging
@@ -21,9 +21,9 @@ from patchlight.models.inference import bag_logits
 from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of, glances
 from patchlight.pipeline.prediction.novelty import USUAL_SHARE, NoveltyMeter, limit_for
 from patchlight.pipeline.prediction.outputs import raw_outputs
-from patchlight.pipeline.prediction.predictor import SavedModel
+from patchlight.pipeline.prediction.predictor import SavedModel, covariates_of_bags
 from patchlight.stats.classes import auroc
-from patchlight.store.model_info import COMBINED, IMAGE, Calibration, Lab, ModelInfo, patient_digest
+from patchlight.store.model_info import IMAGE, Calibration, Lab, ModelInfo, patient_digest
 from patchlight.store.predictions import Covariates
 from patchlight.store.records import digest
 from patchlight.tasks.base import HeldOut, Task
@@ -41,9 +41,18 @@ from patchlight.text import count
 
 log = logging.getLogger(__name__)
 
-FEWEST_OF_A_CLASS, FEWEST_FOR_NOVELTY = 3, 5
+# The fewest patients from whom the predictions, and novelty, are fitted.
+FEWEST_OF_A_CLASS = 3
+FEWEST_FOR_NOVELTY = 5
+# An AUROC under this suggests swapped classes, if it is also significantly under a half.
 BACKWARDS_AUROC = 0.35
-CALLS, FALSE_ALARMS, NOVELTY = "calls", "false-alarm rates", "novelty"
+ONE_SIDED_95_Z = 1.645
+
+PREDICTIONS = "predictions"
+FALSE_ALARMS = "false-alarm rates"
+NOVELTY = "novelty"
+# Each part's name in `Lab.fitted`, which is stored and is part of the model's id.
+_STORED_NAMES = {PREDICTIONS: "calls", FALSE_ALARMS: "false-alarm rates", NOVELTY: "novelty"}
 
 
 def for_lab(
@@ -55,28 +64,34 @@ def for_lab(
     covariates: Mapping[str, Covariates],
     is_aimed: bool,
 ) -> tuple[ModelInfo, list[HeldOutMap]]:
-    """The model's description with the parts that have shifted fitted again, and the slides' maps.
+    """Fit the parts that have shifted. Returns the new description and the heatmaps' summaries.
 
     With `is_aimed`, the user has asked that the task's operating point be set on these slides.
     """
-    info, is_changed = saved.info, {}
-    if _can_check_calls(task, cohort, is_aimed):
-        info = info.recalibrated(_calls(saved, task, cohort, bags, covariates, is_aimed))
-        is_changed[CALLS] = info != saved.info
+    info = saved.info
+    # For each part that there are enough slides to test, whether it has shifted.
+    has_shifted: dict[str, bool] = {}
 
-    by_patient = _glances(saved, task, cohort, features, bags)
-    seen = [glance for of_patient in by_patient for glance in of_patient]
-    reference = false_alarms_of(seen)
-    if reference and reference.why_no_rates:
+    if _can_check_predictions(task, cohort, is_aimed):
+        info = info.recalibrated(_lab_calibrations(saved, task, cohort, bags, covariates, is_aimed))
+        has_shifted[PREDICTIONS] = info != saved.info
+
+    maps_by_patient = _maps_by_patient(saved, task, cohort, features, bags)
+    maps = [each for of_patient in maps_by_patient for each in of_patient]
+    false_alarms = false_alarms_of(maps)
+    if false_alarms and false_alarms.why_no_rates:
         log.warning(
             "The false-alarm rates stay the model's own. They take %d '%s' slides, not %d.",
-            *(FEWEST_SLIDES, task.background, len(reference.strengths)),
+            FEWEST_SLIDES,
+            task.background,
+            len(false_alarms.strengths),
         )
-    elif reference:
-        is_changed[FALSE_ALARMS] = _alarms_have_shifted(info.calibration.false_alarms, by_patient)
-    if is_changed.get(FALSE_ALARMS):
-        calibration = info.calibration.model_copy(update={"false_alarms": reference})
-        info = info.recalibrated({IMAGE: calibration})
+    elif false_alarms:
+        earlier = info.calibration.false_alarms
+        has_shifted[FALSE_ALARMS] = _alarms_have_shifted(earlier, maps_by_patient)
+        if has_shifted[FALSE_ALARMS]:
+            calibration = info.calibration.model_copy(update={"false_alarms": false_alarms})
+            info = info.recalibrated({IMAGE: calibration})
 
     lab = info.lab or Lab(slides=0, fitted=())
     patients = cohort.patients(cohort.rows)
@@ -84,34 +99,34 @@ def for_lab(
         log.warning("Novelty stays the model's own. It takes %d patients.", FEWEST_FOR_NOVELTY)
     elif saved.meter:
         means = [bags.means([slide] for slide in slides) for slides in patients]
-        is_changed[NOVELTY] = _are_unlike(saved.meter, means)
-        if is_changed[NOVELTY]:
-            lab = lab.model_copy(update=_novelty(saved.meter, means))
+        has_shifted[NOVELTY] = _novelty_has_shifted(saved.meter, means)
+        if has_shifted[NOVELTY]:
+            lab = _with_novelty(lab, saved.meter, means)
 
-    if not is_changed:
+    if not has_shifted:
         raise InputError(
             f"{count(len(cohort.rows), 'labelled slide')} cannot calibrate anything. Give at least "
             f"{FEWEST_OF_A_CLASS} patients of each class, or {FEWEST_SLIDES} background slides."
         )
-    _tell(is_changed)
-    fitted = [part for part in is_changed if is_changed[part]]
+    _log_shifts(has_shifted)
+    fitted = [_STORED_NAMES[part] for part, shifted in has_shifted.items() if shifted]
     if not fitted:
-        return info, seen
+        return info, maps
     parts = tuple(dict.fromkeys([*lab.fitted, *fitted]))
     lab = lab.model_copy(update={"slides": lab.slides + len(cohort.rows), "fitted": parts})
-    return _having_seen(info, cohort, features).model_copy(update={"lab": lab}), seen
+    return _having_seen(info, cohort, features).model_copy(update={"lab": lab}), maps
 
 
-def _tell(is_changed: dict[str, bool]) -> None:
-    for part in is_changed:
-        if is_changed[part]:
+def _log_shifts(has_shifted: dict[str, bool]) -> None:
+    for part, shifted in has_shifted.items():
+        if shifted:
             log.info("Fitted to this lab: the %s.", part)
         else:
             log.info("Left unchanged, since these slides show no shift: the %s.", part)
 
 
 def _having_seen(info: ModelInfo, cohort: Cohort, features: FeatureSet) -> ModelInfo:
-    """Its figures on these slides would flatter it, as those on its training slides do."""
+    """Count the lab's slides as training slides, since metrics on them would be optimistic."""
     slides = {digest(features.files[slide].slide_id) for slide in cohort.rows}
     patients = {patient_digest(info.inputs_digest, row.patient) for row in cohort.rows.values()}
     seen = {
@@ -121,23 +136,24 @@ def _having_seen(info: ModelInfo, cohort: Cohort, features: FeatureSet) -> Model
     return info.model_copy(update=seen)
 
 
-def _can_check_calls(task: Task, cohort: Cohort, is_aimed: bool) -> bool:
+def _can_check_predictions(task: Task, cohort: Cohort, is_aimed: bool) -> bool:
+    """Whether the task and the cohort allow the predictions to be fitted. If not, says why."""
     if not task.display.tissue_classes():
         if not task.aim:
             log.warning(
-                "The calls stay the model's own. Only those of a classification are fitted."
+                "The predictions stay the model's own. Only a classification's can be fitted."
             )
         return bool(task.aim)
     if min(cohort.patient_counts()[name] for name in task.outputs) >= FEWEST_OF_A_CLASS:
         return True
-    needed = f"They take {FEWEST_OF_A_CLASS} patients of each class."
+    needed = f"Fitting them takes {FEWEST_OF_A_CLASS} patients of each class."
     if is_aimed:
-        raise InputError(f"The calls cannot be set to {task.aim} on these slides. {needed}")
-    log.warning("The calls stay the model's own. %s", needed)
+        raise InputError(f"The predictions cannot be set to {task.aim} on these slides. {needed}")
+    log.warning("The predictions stay the model's own. %s", needed)
     return False
 
 
-def _calls(
+def _lab_calibrations(
     saved: SavedModel,
     task: Task,
     cohort: Cohort,
@@ -146,36 +162,37 @@ def _calls(
     is_aimed: bool,
 ) -> dict[str, Calibration]:
     """Each model's calibration in this lab, or none if the model's predictions hold there."""
-    info, groups = saved.info, cohort.bags(cohort.rows)
-    each, targets = list(map(bags.bag, groups)), task.targets(cohort.labels(groups))
+    info = saved.info
+    groups = cohort.bags(cohort.rows)
+    loaded = [bags.bag(group) for group in groups]
+    targets = task.targets(cohort.labels(groups))
     outputs = raw_outputs(
         info,
-        bag_logits(saved.folds, each),
-        saved.baseline.of_bags(each) if saved.baseline else None,
-        [[covariates.get(slide, {}) for slide in group] for group in groups],
+        bag_logits(saved.folds, loaded),
+        saved.baseline.of_bags(loaded) if saved.baseline else None,
+        covariates_of_bags(groups, covariates),
     )
-    deciding = COMBINED if info.clinical else IMAGE
     if task.display.tissue_classes():
-        _refuse_backwards(targets, softmax(outputs[deciding]))
+        _refuse_backwards(targets, softmax(outputs[info.main_model]))
     patients = np.array([cohort.rows[group[0]].patient for group in groups])
-    fitted = {
-        name: _refitted(
-            task, info.calibrations[name], Sample(raw, targets, patients), info.coverage, is_aimed
-        )
-        for name, raw in outputs.items()
-    }
-    # The baseline and the clinical model are only for comparison, and each test can err.
-    has_shifted = any(fitted[name] != info.calibrations[name] for name in (IMAGE, deciding))
+    fitted = {}
+    for name, raw in outputs.items():
+        sample = Sample(raw, targets, patients)
+        fitted[name] = _refitted(task, info.calibrations[name], sample, info.coverage, is_aimed)
+    # A shift in the baseline or the clinical model alone does not count: they are only for
+    # comparison, and every further test adds false positives.
+    has_shifted = any(fitted[name] != info.calibrations[name] for name in (IMAGE, info.main_model))
     return fitted if has_shifted else {}
 
 
-def _refuse_backwards(labels: NDArray, likely: NDArray) -> None:
+def _refuse_backwards(labels: NDArray, probabilities: NDArray) -> None:
+    """Refuse slides that the model ranks backwards by more than chance explains."""
     rarest = np.bincount(labels).min()
+    # The standard error of an AUROC when the predictions are random.
     error = math.sqrt((len(labels) + 1) / (12 * rarest * (len(labels) - rarest)))
-    # A few slides can be ranked backwards by chance, as far as this error of an AUROC allows.
-    if auroc(labels, likely) < min(BACKWARDS_AUROC, 0.5 - 1.645 * error):
+    if auroc(labels, probabilities) < min(BACKWARDS_AUROC, 0.5 - ONE_SIDED_95_Z * error):
         raise InputError(
-            "The model ranks these slides the wrong way round, which no calibration can mend. "
+            "The model ranks these slides the wrong way round, which no calibration can repair. "
             "Check that the table's classes are not swapped."
         )
 
@@ -183,13 +200,17 @@ def _refuse_backwards(labels: NDArray, likely: NDArray) -> None:
 def _refitted(
     task: Task, earlier: Calibration, sample: Sample, coverage: float, is_aimed: bool
 ) -> Calibration:
-    """Offsets, temperature, threshold and sets, each if needed. In multilabel, only thresholds."""
+    """Fit the offsets, temperature, threshold and prediction sets again, each only if needed.
+
+    A multilabel model gets only new thresholds.
+    """
     held_out = HeldOut(sample.outputs, sample.labels, len(set(sample.patients)))
-    is_classes, are_enough = bool(task.display.tissue_classes()), not too_few(held_out, coverage)
-    fitted = rescaled(earlier, sample, are_enough) if is_classes else earlier
+    is_classification = bool(task.display.tissue_classes())
+    are_enough = not too_few(held_out, coverage)
+    fitted = rescaled(earlier, sample, are_enough) if is_classification else earlier
     if is_aimed or _misses_aim(task, fitted, sample):
         fitted = task.aimed(fitted, held_out)
-    if not (is_classes and are_enough) or fitted.why_not:
+    if not (is_classification and are_enough) or fitted.why_not:
         return fitted
     if fitted.least_probability is None or sets_fall_short(fitted, sample, coverage):
         return with_sets(fitted, sample, coverage)
@@ -202,20 +223,24 @@ def _misses_aim(task: Task, calibration: Calibration, sample: Sample) -> bool:
         return False
     predictions = np.fromiter((task.predict(row, calibration) for row in sample.outputs), object)
     labelled = LabelledPredictions(sample.patients, sample.patients, sample.labels, predictions)
-    for scoring, rows in task.scoring.by_target(labelled).values() or [(task.scoring, labelled)]:
+    per_target = list(task.scoring.by_target(labelled).values())
+    if not per_target:  # Only a multilabel task has several targets.
+        per_target = [(task.scoring, labelled)]
+    for scoring, rows in per_target:
         interval = scoring.estimates(rows).intervals.get(task.aim.measure)
         if interval and interval[1] < task.aim.value:
             return True
     return False
 
 
-def _glances(
+def _maps_by_patient(
     saved: SavedModel, task: Task, cohort: Cohort, features: FeatureSet, bags: BagStore
 ) -> list[list[HeldOutMap]]:
-    """Each patient's maps."""
+    """The summaries of each patient's heatmaps, if the model gives patch probabilities."""
     if not (task.background and saved.info.gives_patch_probability):
         return []
-    background, by_patient = task.outputs.index(task.background), []
+    background = task.outputs.index(task.background)
+    by_patient = []
     for slides in cohort.patients(cohort.rows):
         is_background = {slide: cohort.rows[slide].label == task.background for slide in slides}
         by_patient.append(list(glances(saved.folds, features, bags, is_background, background)))
@@ -223,18 +248,20 @@ def _glances(
 
 
 def _alarms_have_shifted(earlier: FalseAlarms | None, by_patient: list[list[HeldOutMap]]) -> bool:
-    """Whether the background slides' strongest findings rank apart from the model's own."""
+    """Whether the background slides' strongest findings differ from those in training."""
     from scipy.stats import mannwhitneyu
 
     if earlier is None or earlier.why_no_rates:  # The model has no rates that could be kept.
         return True
-    normal = ([each.strongest for each in maps if each.is_background] for maps in by_patient)
-    # One slide speaks for each patient, whose others are alike.
-    strengths = [of_patient[0] for of_patient in normal if of_patient]
+    strengths = []
+    for maps in by_patient:
+        normal = [each for each in maps if each.is_background]
+        if normal:  # A patient's slides are not independent, so only one of them is tested.
+            strengths.append(normal[0].strongest)
     return bool(mannwhitneyu(strengths, earlier.strengths).pvalue < SIGNIFICANCE)
 
 
-def _are_unlike(meter: NoveltyMeter, means: list[NDArray]) -> bool:
+def _novelty_has_shifted(meter: NoveltyMeter, means: list[NDArray]) -> bool:
     """Whether more of these patients are flagged than chance explains, by their slides' means."""
     from scipy.stats import binom
 
@@ -243,14 +270,14 @@ def _are_unlike(meter: NoveltyMeter, means: list[NDArray]) -> bool:
     return bool(binom.sf(flagged - 1, len(means), 1 - USUAL_SHARE) < SIGNIFICANCE)
 
 
-def _novelty(meter: NoveltyMeter, means: list[NDArray]) -> dict[str, object]:
-    """The training cohort's spread around the lab's mean, widened to hold the lab's slides."""
+def _with_novelty(lab: Lab, meter: NoveltyMeter, means: list[NDArray]) -> Lab:
+    """Centre the novelty meter on the lab's mean, and widen its limit to hold the lab's slides."""
     centres = np.array([of_patient.mean(axis=0) for of_patient in means])
-    # A slide's distance from the other patients' mean is how a new patient's would lie.
+    # A slide's distance from the other patients' mean estimates that of a new patient's slide.
     of_others = (centres.sum(axis=0) - centres) / (len(means) - 1)
     left_out = [
         replace(meter, mean=centre).novelty(of_patient)
         for centre, of_patient in zip(of_others, means, strict=True)
     ]
     limit = meter.limit.item() * max(1, limit_for(np.concatenate(left_out)))
-    return {"centre": tuple(centres.mean(axis=0).tolist()), "limit": limit}
+    return lab.model_copy(update={"centre": tuple(centres.mean(axis=0).tolist()), "limit": limit})

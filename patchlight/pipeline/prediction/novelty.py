@@ -14,13 +14,14 @@ MOST_SLIDES = 1500
 MOST_COMPONENTS = 32
 # The limit lies beyond this quantile of ordinary slides' distances, by a share of the way from
 # their median to it. A higher quantile would take hundreds of patients, and one bad slide moves it.
-USUAL_SHARE, MARGIN = 0.95, 0.5
+USUAL_SHARE = 0.95
+MARGIN = 0.5
 INNER_FOLDS = 5
 
 
 @dataclass(frozen=True)
 class NoveltyMeter:
-    """A Mahalanobis distance with a few principal components and one variance for the rest."""
+    """A Mahalanobis distance with a few principal components and one variance for the residual."""
 
     mean: NDArray
     scale: NDArray
@@ -31,21 +32,30 @@ class NoveltyMeter:
     def novelty(self, slide_means: NDArray) -> NDArray[np.float64]:
         """For (n, D) mean features, the distance over its limit: above 1 is unlike the cohort."""
         centred = (slide_means - self.mean) / self.scale
-        along = centred @ self.components.T
-        rest = np.square(centred - along @ self.components).sum(axis=1, keepdims=True)
-        distances = np.sqrt((np.hstack([np.square(along), rest]) / self.variances).sum(axis=1))
+        projected = centred @ self.components.T
+        residual = np.square(centred - projected @ self.components).sum(axis=1, keepdims=True)
+        squares = np.hstack([np.square(projected), residual])
+        distances = np.sqrt((squares / self.variances).sum(axis=1))
         return distances / self.limit
 
 
 def fit_novelty(slide_means: NDArray, patients: Sequence[str], seed: int) -> NoveltyMeter | None:
-    """A meter whose limit is from patients left out in turn: a fit is close to its own."""
+    """Fit a meter to the slides' mean features. Returns None if there are too few patients.
+
+    The limit is cross-validated by patient, because a meter underestimates the distances of the
+    slides that it was fitted to.
+    """
     if len(set(patients)) < FEWEST_PATIENTS:
         return None
     chosen = np.sort(np.random.default_rng(seed).permutation(len(patients))[:MOST_SLIDES])
     means = slide_means[chosen].astype(np.float64)
     fold = assign_folds([patients[i] for i in chosen], [0] * len(chosen), INNER_FOLDS, seed)
-    held_out = [_fit(means[fold != k]).novelty(means[fold == k]) for k in np.unique(fold)]
-    return replace(_fit(means), limit=np.array([limit_for(np.concatenate(held_out))]))
+    held_out_distances = []
+    for index in np.unique(fold):
+        inner_meter = _fit(means[fold != index])
+        held_out_distances.append(inner_meter.novelty(means[fold == index]))
+    limit = limit_for(np.concatenate(held_out_distances))
+    return replace(_fit(means), limit=np.array([limit]))
 
 
 def limit_for(distances: NDArray) -> float:
@@ -57,14 +67,16 @@ def limit_for(distances: NDArray) -> float:
 
 
 def _fit(means: NDArray) -> NoveltyMeter:
+    """A meter with a limit of 1, which therefore gives plain distances."""
     from sklearn.utils.extmath import randomized_svd
 
-    mean, spread = means.mean(axis=0), means.std(axis=0)
+    mean = means.mean(axis=0)
+    spread = means.std(axis=0)
     # A feature that hardly varies in the cohort must not decide the distance alone.
     scale = spread + 0.25 * spread.mean() + 1e-12
     centred = (means - mean) / scale
     kept = max(1, min(MOST_COMPONENTS, len(means) // 4, means.shape[1] // 2))
     _, singular, components = randomized_svd(centred, kept, n_iter=2, random_state=0)
-    rest = np.square(centred - centred @ components.T @ components).mean()
-    variances = np.append(singular**2 / len(means), 0) + max(rest, 1e-12)
+    residual = np.square(centred - centred @ components.T @ components).mean()
+    variances = np.append(singular**2 / len(means), 0) + max(residual, 1e-12)
     return NoveltyMeter(mean, scale, components, variances, np.ones(1))

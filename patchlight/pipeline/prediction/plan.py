@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 class Plan:
     """The patients to score, with their slides.
 
-    `companions` are slides from earlier commands. They are in their patient's bag, and in
-    `features`, but keep their heatmaps.
+    `companions` are these patients' slides from earlier commands. They are in their patient's bag
+    and in `features`, but their heatmaps are not drawn again.
     """
 
     patients: dict[str, list[str]]
@@ -42,11 +42,12 @@ class Plan:
     def inputs(self, info: ModelInfo, task: Task, patient: str, slides: list[str]) -> str:
         """Identifies all that a patient's predictions depend on."""
         contents = self.features.content_ids(slides, info.needs_positions)
-        further = (
-            [self.covariates[s] for s in slides if info.clinical],
-            task.details.get("horizons"),
-        )
-        return digest(info.model_id, patient, contents, *filter(None, further))
+        parts: list[object] = [info.model_id, patient, contents]
+        if info.clinical:
+            parts.append([self.covariates[slide] for slide in slides])
+        if task.details.get("horizons"):
+            parts.append(task.details["horizons"])
+        return digest(*parts)
 
 
 def plan_patients(
@@ -58,20 +59,22 @@ def plan_patients(
     labels: Labels | None,
     settings: Settings,
 ) -> Plan:
-    """The patients whose predictions or heatmaps are missing or stale."""
+    """Find the patients whose predictions or heatmaps are missing or stale."""
     patient_of = _patients(features, stored, labels, settings)
-    touched = {patient_of[slide] for slide in features.files}
-    touched |= {stored[s].patient for s in features.outcomes if s in stored}
-    touched |= {p.patient for p in stored.values() if p.inputs_digest == PATIENT_CHANGED}
-    others = [s for s in stored if s not in features.outcomes and patient_of[s] in touched]
-    companions = _companions(folder, others, settings)
-    if lost := [slide for slide in companions.outcomes if slide not in companions.files]:
-        # These patients cannot be scored again, which does no harm if nothing about them is new.
-        settled = {patient_of[slide] for slide in lost} - _changed(features, stored, patient_of)
-        _refuse_lost(folder, [slide for slide in lost if patient_of[slide] not in settled])
-        features = features.only([s for s in features.files if patient_of[s] not in settled])
-        companions = companions.only([s for s in companions.files if patient_of[s] not in settled])
-    others = list(companions.files)
+    earlier_slides = _earlier_slides_of_patients(features, stored, patient_of)
+    companions = _companions(folder, earlier_slides, settings)
+
+    # A patient with a lost slide cannot be scored again. That is harmless if the patient's slides
+    # are the same as before, and is refused otherwise.
+    lost = [slide for slide in companions.outcomes if slide not in companions.files]
+    if lost:
+        changed = _changed_patients(features, stored, patient_of)
+        _refuse_lost(folder, [slide for slide in lost if patient_of[slide] in changed])
+        skipped = {patient_of[slide] for slide in lost}
+        features = _without_patients(features, skipped, patient_of)
+        companions = _without_patients(companions, skipped, patient_of)
+
+    companion_slides = list(companions.files)
     if info.needs_positions:
         companions = with_geometry(companions, None, settings, info.origin)
     joined = FeatureSet(
@@ -84,40 +87,71 @@ def plan_patients(
     covariates, columns = new_covariates(labels, features.files, info)
     if columns:
         log.info("%s", columns_text(columns))
-    covariates |= {slide: stored[slide].covariates for slide in others}
-    plan = Plan(patients, joined, frozenset(others), covariates)
+    covariates |= {slide: stored[slide].covariates for slide in companion_slides}
+    plan = Plan(patients, joined, frozenset(companion_slides), covariates)
 
     def is_current(patient: str, slides: list[str]) -> bool:
         wanted = plan.inputs(info, task, patient, slides)
-        return all(s in stored and stored[s].inputs_digest == wanted for s in slides) and not any(
+        for slide in slides:
+            if slide not in stored or stored[slide].inputs_digest != wanted:
+                return False
+        return not any(
             needs_drawing(folder, slide, features.files[slide], info, task.positive)
             for slide in slides
             if slide in features.files
         )
 
-    waiting = {
+    to_score = {
         patient: slides for patient, slides in patients.items() if not is_current(patient, slides)
     }
-    return replace(plan, patients=waiting)
+    return replace(plan, patients=to_score)
+
+
+def _earlier_slides_of_patients(
+    features: FeatureSet, stored: Mapping[str, SlidePrediction], patient_of: Mapping[str, str]
+) -> list[str]:
+    """The predicted slides that this command was not given, of the patients whom it affects."""
+    affected = {patient_of[slide] for slide in features.files}
+    affected |= {stored[slide].patient for slide in features.outcomes if slide in stored}
+    affected |= _flagged_patients(stored)
+    not_given = [slide for slide in stored if slide not in features.outcomes]
+    return [slide for slide in not_given if patient_of[slide] in affected]
+
+
+def _flagged_patients(stored: Mapping[str, SlidePrediction]) -> set[str]:
+    """The patients whose stored predictions an extraction has flagged as out of date."""
+    return {each.patient for each in stored.values() if each.inputs_digest == PATIENT_CHANGED}
+
+
+def _without_patients(
+    features: FeatureSet, patients: set[str], patient_of: Mapping[str, str]
+) -> FeatureSet:
+    return features.only([slide for slide in features.files if patient_of[slide] not in patients])
 
 
 def _companions(folder: OutputFolder, slides: list[str], settings: Settings) -> FeatureSet:
-    """Slides of earlier commands. One has no features if its file now holds another scan's."""
+    """Open the features of earlier slides. A file that now holds another scan counts as lost."""
     outcomes = read_outcomes(folder) if slides else {}
-    done = {s: outcomes[s] for s in slides if s in outcomes and outcomes[s].status == "done"}
+    done = {
+        slide: outcomes[slide]
+        for slide in slides
+        if slide in outcomes and outcomes[slide].status == "done"
+    }
     files = reopened_features(folder, done.values(), settings.slide_encoder).files
-    same = {s: file for s, file in files.items() if done[s].scan_id in ("", file.slide_id)}
-    return FeatureSet(done, same)
+    of_same_scan = {
+        slide: file for slide, file in files.items() if done[slide].scan_id in ("", file.slide_id)
+    }
+    return FeatureSet(done, of_same_scan)
 
 
-def _changed(
+def _changed_patients(
     features: FeatureSet, stored: Mapping[str, SlidePrediction], patient_of: Mapping[str, str]
 ) -> set[str]:
     """The patients who have gained or lost a slide."""
     before = {slide: stored[slide].patient for slide in features.outcomes if slide in stored}
     now = {slide: patient_of[slide] for slide in features.files}
     changed = {patient for _, patient in before.items() ^ now.items()}
-    return changed | {p.patient for p in stored.values() if p.inputs_digest == PATIENT_CHANGED}
+    return changed | _flagged_patients(stored)
 
 
 def _refuse_lost(folder: OutputFolder, lost: list[str]) -> None:
@@ -135,26 +169,36 @@ def _patients(
     labels: Labels | None,
     settings: Settings,
 ) -> dict[str, str]:
-    """Each slide's patient. What an earlier table said stands, unless this one says otherwise."""
-    named = {slide: patient_in_name(slide, settings) or slide for slide in features.files}
+    """Each slide's patient: from this table, or else an earlier prediction, or else its name."""
+    patient_of = {slide: patient_in_name(slide, settings) or slide for slide in features.files}
     for slide, prediction in stored.items():
-        if prediction.patient != slide or slide not in named:
-            named[slide] = prediction.patient
-    spelt = {same_id(p.patient): p.patient for p in stored.values() if p.patient != p.slide}
-    if labels and labels.has_patients:
-        rows = (row for slide, row in labels.rows.items() if slide in features.files)
-        named |= {row.slide: spelt.get(same_id(row.patient), row.patient) for row in rows}
-    return named
+        if prediction.patient != slide or slide not in patient_of:
+            patient_of[slide] = prediction.patient
+    if labels is None or not labels.has_patients:
+        return patient_of
+    # A patient keeps the spelling of the id under which earlier predictions are stored.
+    stored_spelling = {
+        same_id(each.patient): each.patient
+        for each in stored.values()
+        if each.patient != each.slide
+    }
+    for slide, row in labels.rows.items():
+        if slide in features.files:
+            patient_of[row.slide] = stored_spelling.get(same_id(row.patient), row.patient)
+    return patient_of
 
 
 def require_roi_option(info: ModelInfo, settings: Settings) -> None:
-    """Before slides are tiled."""
+    """Refuse to tile whole slides for a model that was trained inside regions."""
     if info.used_roi and settings.roi is None:
         raise InputError(f"{_trained_inside(info)} Give these slides' regions with --roi.")
 
 
 def require_regions(info: ModelInfo, features: FeatureSet) -> None:
-    """Of stored features. Another tool's do not say how they were tiled, and so they pass."""
+    """Refuse features of whole slides for a model that was trained inside regions.
+
+    Another tool's features do not state how they were tiled, so they are accepted.
+    """
     files = features.files.items()
     whole = [slide for slide, file in files if file.inputs and not file.inputs.roi_sha256]
     if info.used_roi and whole:

@@ -30,11 +30,11 @@ from patchlight.pipeline.prediction.heatmap_files import (
     write_heatmaps,
 )
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
-from patchlight.pipeline.prediction.outputs import call, raw_outputs
+from patchlight.pipeline.prediction.outputs import bag_prediction, raw_outputs
 from patchlight.report.slides import slide_summary
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, Fitted, FoldInfo, ModelInfo
-from patchlight.store.predictions import Covariates, LesionRow, SlideFindings, SlidePrediction
+from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.catalog import task_of
@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Predictor:
-    """One fold's model for its own test slides, or all folds' together for new ones."""
+    """Predicts with one fold's model for its test slides, or with all folds' for new slides."""
 
     info: ModelInfo
     task: Task
@@ -60,45 +60,56 @@ class Predictor:
         slides: Sequence[str],
         covariates: Mapping[str, Covariates],
     ) -> list[tuple[SlidePrediction, BagScores]]:
-        """Each of a patient's slides' prediction, with its patches' scores."""
-        groups = [[slide] for slide in slides] + [list(slides)] * (len(slides) > 1)
-        each = list(map(bags.bag, groups))
-        scores = score_bags(self.models, each[: len(slides)])
-        image = [of_slide.bag_logits for of_slide in scores]
+        """The prediction and the patch scores of each of a patient's slides."""
+        # A bag for each slide. The last bag is the patient's, which holds all the slides.
+        groups = [[slide] for slide in slides]
         if len(slides) > 1:
-            image.append(bag_logits(self.models, each[-1:])[0])
+            groups.append(list(slides))
+        loaded = [bags.bag(group) for group in groups]
+
+        scores = score_bags(self.models, loaded[: len(slides)])
+        image_logits = [of_slide.bag_logits for of_slide in scores]
+        if len(slides) > 1:
+            image_logits.append(bag_logits(self.models, loaded[-1:])[0])
         outputs = raw_outputs(
             self.fitted,
-            np.array(image),
-            self.baseline.of_bags(each) if self.baseline else None,
-            [[covariates.get(slide, {}) for slide in group] for group in groups],
+            np.array(image_logits),
+            self.baseline.of_bags(loaded) if self.baseline else None,
+            covariates_of_bags(groups, covariates),
         )
-        calls = [call(self.task, self.fitted, outputs, row) for row in range(len(groups))]
-        predictions = [
-            SlidePrediction(
+        of_bags = [
+            bag_prediction(self.task, self.fitted, outputs, row) for row in range(len(groups))
+        ]
+
+        results = []
+        for row, slide in enumerate(slides):
+            prediction = SlidePrediction(
                 slide=slide,
                 patient=patient,
                 model_id=self.info.model_id,
-                of_slide=of_slide,
-                of_patient=calls[-1],
+                of_slide=of_bags[row],
+                of_patient=of_bags[-1],
                 novelty=self.meter.novelty(bags.means([[slide]])).item() if self.meter else None,
                 covariates=covariates.get(slide, {}),
             )
-            for slide, of_slide in zip(slides, calls, strict=False)
-        ]
-        return list(zip(predictions, scores, strict=True))
+            results.append((prediction, scores[row]))
+        return results
 
     def patch_scores(
         self, prediction: SlidePrediction, scores: BagScores, file: StoredFeatures
     ) -> PatchScores:
-        """A slide's scores in their places, with all else that its heatmaps show."""
-        info, layout, calibration = self.info, file.layout(), self.fitted.calibration
+        """A slide's patch scores with their positions, and all else that its heatmaps show."""
+        info = self.info
+        layout = file.layout()
+        calibration = self.fitted.calibration
         legend = self.task.display.legend(prediction.of_slide.of_image, info, calibration)
         # Logits that depend on the rest of the bag say nothing of the patch.
         logits = scores.instance_logits if info.independent_patches else None
         if logits is not None and (legend.scale or info.calibrates_patch_probability):
-            neutral, unit = (legend.scale.neutral, legend.scale.unit) if legend.scale else (0, 1)
-            logits = ((calibration.apply(logits) - neutral) / unit).astype(np.float32)
+            calibrated = calibration.apply(logits)
+            if legend.scale:
+                calibrated = (calibrated - legend.scale.neutral) / legend.scale.unit
+            logits = calibrated.astype(np.float32)
         return PatchScores(
             slide=prediction.slide,
             model_id=info.model_id,
@@ -120,6 +131,13 @@ class Predictor:
         )
 
 
+def covariates_of_bags(
+    groups: Sequence[Sequence[str]], covariates: Mapping[str, Covariates]
+) -> list[list[Covariates]]:
+    """For each bag, the covariates of each of its slides."""
+    return [[covariates.get(slide, {}) for slide in group] for group in groups]
+
+
 def calibrated_evidence(scores: BagScores, calibration: Calibration) -> NDArray[np.float32] | None:
     """The calibrated evidence. Each patch has its share of the offset, so that it adds up."""
     if scores.evidence is None:
@@ -129,16 +147,19 @@ def calibrated_evidence(scores: BagScores, calibration: Calibration) -> NDArray[
 
 
 def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:
-    """The patches' weights. Logits that are no prediction stand in if there is nothing else."""
+    """The patches' weights. A model that gives only patch logits gets the softmax of those."""
     if info.independent_patches or scores.weights is not None or scores.evidence is not None:
         return scores.weights
     assert scores.instance_logits is not None
     logits = scores.instance_logits
-    return softmax(logits[:, -1] if logits.shape[1] == 2 else logits.max(axis=1)).astype(np.float32)
+    patch_logits = logits[:, -1] if logits.shape[1] == 2 else logits.max(axis=1)
+    return softmax(patch_logits).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A model's description, each fold's network, its novelty meter and its baseline."""
+
     info: ModelInfo
     folds: list[MILModel]
     meter: NoveltyMeter | None
@@ -154,10 +175,10 @@ class SavedModel:
             restore(spec, task_of(info), fold, _under(f"fold{index}.", tensors)).to(device)
             for index, fold in enumerate(info.folds)
         ]
-        meter = {name: array.numpy() for name, array in _under("novelty.", tensors).items()}
+        meter = _arrays_under("novelty.", tensors)
         if meter and info.lab and info.lab.centre:
             meter |= {"mean": np.array(info.lab.centre), "limit": np.array([info.lab.limit])}
-        baseline = {name: array.numpy() for name, array in _under("baseline.", tensors).items()}
+        baseline = _arrays_under("baseline.", tensors)
         return cls(
             info,
             folds,
@@ -174,23 +195,28 @@ def stored_tensors(model: MILModel) -> dict[str, Tensor]:
 def pack_weights(
     folds: Sequence[MILModel], meter: NoveltyMeter | None, baseline: LinearModel
 ) -> bytes:
-    tensors = {
-        f"fold{index}.{name}": tensor
-        for index, model in enumerate(folds)
-        for name, tensor in stored_tensors(model).items()
-    }
-    for part, arrays in (
-        ("novelty", asdict(meter) if meter else {}),
-        ("baseline", baseline._asdict()),
-    ):
-        for name, array in arrays.items():
-            tensors[f"{part}.{name}"] = torch.from_numpy(np.ascontiguousarray(array))
+    """The contents of weights.safetensors, which `SavedModel.load` reads."""
+    tensors = {}
+    for index, model in enumerate(folds):
+        for name, tensor in stored_tensors(model).items():
+            tensors[f"fold{index}.{name}"] = tensor
+    if meter:
+        tensors |= _as_tensors("novelty.", asdict(meter))
+    tensors |= _as_tensors("baseline.", baseline._asdict())
     return safetensors.torch.save(tensors)
 
 
+def _as_tensors(prefix: str, arrays: Mapping[str, NDArray]) -> dict[str, Tensor]:
+    return {
+        prefix + name: torch.from_numpy(np.ascontiguousarray(array))
+        for name, array in arrays.items()
+    }
+
+
 def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tensor]) -> MILModel:
-    """A fold's model, of the kind that `fold` states."""
-    features, network = spec.instance_shape[0], replace(spec, name=fold.kind)
+    """Build a fold's model, of the kind that `fold` states, and load its weights."""
+    features = spec.instance_shape[0]
+    network = replace(spec, name=fold.kind)
     model: MILModel = Burden(features)
     if fold.kind != BURDEN:
         model = Ensemble.of([network.build(task.objective(None)) for _ in range(fold.members)])
@@ -201,7 +227,16 @@ def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tens
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+    """The tensors whose names start with the prefix, by the rest of their names."""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
+
+
+def _arrays_under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, NDArray]:
+    return {name: tensor.numpy() for name, tensor in _under(prefix, tensors).items()}
 
 
 def draw_slide(
@@ -211,12 +246,13 @@ def draw_slide(
     prediction: SlidePrediction,
     scores: BagScores,
 ) -> SlidePrediction:
-    """Write the slide's heatmaps unless they are there. Gives the prediction with its findings."""
-    slide, file = prediction.slide, features.files[prediction.slide]
+    """Write the slide's heatmaps unless they exist, and return the prediction with its findings."""
+    slide = prediction.slide
+    file = features.files[slide]
     if file.why_no_layout or not predictor.info.has_maps:
         return prediction
     if not needs_drawing(folder, slide, file, predictor.info, predictor.task.positive):
-        with suppress(InputError):
+        with suppress(InputError):  # A damaged scores file is written again below.
             return _with_findings(prediction, PatchScores.load(folder.scores(slide)).findings)
     try:
         patch_scores = predictor.patch_scores(prediction, scores, file)
@@ -230,17 +266,4 @@ def draw_slide(
 def _with_findings(prediction: SlidePrediction, findings: Findings | None) -> SlidePrediction:
     if findings is None:
         return prediction
-    rows = [
-        {"of_class": lesion.of_class, "x": lesion.peak_px[0], "y": lesion.peak_px[1]}
-        | lesion.measurements()
-        for lesion in findings.lesions + findings.candidates
-    ]
-    recorded = SlideFindings(
-        lesions=findings.count,
-        positive_share=findings.positive_share,
-        candidates=findings.candidate_count,
-        positive_mm2=findings.positive_mm2,
-        unsure_patches=findings.unsure_patches,
-        largest=tuple(map(LesionRow.model_validate, rows)),
-    )
-    return prediction.model_copy(update={"findings": recorded})
+    return prediction.model_copy(update={"findings": findings.record})

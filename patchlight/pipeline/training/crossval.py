@@ -1,4 +1,8 @@
-"""Training a model in each fold, and making one saved model of them."""
+"""Cross-validation: training and calibrating each fold, and saving the folds as one model.
+
+`CrossValidation.model` is the entry point. Each finished fold is stored as a checkpoint, from
+which an interrupted training resumes.
+"""
 
 import hashlib
 import logging
@@ -10,7 +14,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -41,6 +45,7 @@ from patchlight.pipeline.prediction.predictor import (
 )
 from patchlight.pipeline.training.study import Study, Tried
 from patchlight.store.folder import OutputFolder
+from patchlight.store.metrics import MapCheck
 from patchlight.store.model_info import (
     BASELINE,
     IMAGE,
@@ -64,7 +69,8 @@ def on_each_device(
     threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}
     # loky, unlike multiprocessing, does not run the user's script again in each process.
     pools = [loky.ProcessPoolExecutor(1, env=threads) for _ in devices]
-    waiting, idle = deque(jobs), list(range(len(devices)))
+    waiting = deque(jobs)
+    idle = list(range(len(devices)))
     running: dict[Future[None], int] = {}
     try:
         while waiting or running:
@@ -85,7 +91,13 @@ def on_each_device(
 
 
 class _HeldOutOutputs(Record):
-    """A model on bags that it has not seen: their slides, its raw outputs, and its maps."""
+    """A model's results on held-out bags. A fold's checkpoint stores them.
+
+    Attributes:
+        bags: The slides of each bag.
+        logits: The raw outputs for each bag.
+        glances: The summaries of the slides' heatmaps.
+    """
 
     bags: list[list[str]]
     logits: list[list[float]]
@@ -99,7 +111,7 @@ class _Fold(NamedTuple):
 
 
 def stored_model(folder: OutputFolder, study: Study, device: str) -> SavedModel | None:
-    """The folder's model, if it is whole and was trained on this study's inputs and folds."""
+    """The folder's model, if it is complete and was trained on this study's inputs and folds."""
     with suppress(InputError):
         path, info = find_model(folder.model)
         is_same = info.inputs_digest == study.inputs_digest
@@ -118,28 +130,38 @@ class CrossValidation:
     progress: Progress
 
     def model(self, devices: Sequence[str]) -> SavedModel:
-        """Train the folds that are not finished, and save them as one model."""
-        # An earlier job may have saved it in this stage, and stopped while drawing.
-        if saved := stored_model(self.folder, self.study, self.device):
+        """Train the folds that are not finished, and save all folds as one model."""
+        # An earlier job may have saved the model in this stage, and stopped while drawing.
+        saved = stored_model(self.folder, self.study, self.device)
+        if saved is not None:
             return saved
-        finished = [self._resumed(index) for index in range(len(self.study.splits))]
-        for fold in filter(None, finished):
-            log.info("Fold %s is already trained.", fold.info.name)
-        missing = [index for index, fold in enumerate(finished) if fold is None]
-        if min(len(devices), len(missing)) > 1:
-            self._train_apart(missing, devices[: len(missing)])
-        folds = [fold or self._resumed(i) or self._train_fold(i) for i, fold in enumerate(finished)]
-        self.progress("Training folds", len(folds), len(folds))
-        return self._save(folds)
 
-    def _train_apart(self, missing: list[int], devices: Sequence[str]) -> None:
         total = len(self.study.splits)
+        folds: dict[int, _Fold] = {}
+        for index in range(total):
+            fold = self._resumed(index)
+            if fold is not None:
+                log.info("Fold %s is already trained.", fold.info.name)
+                folds[index] = fold
+        missing = [index for index in range(total) if index not in folds]
+        if len(devices) > 1 and len(missing) > 1:
+            self._train_in_parallel(missing, devices[: len(missing)])
+        for index in missing:
+            fold = self._resumed(index)  # Another process may have trained it by now.
+            folds[index] = self._train_fold(index) if fold is None else fold
+        self.progress("Training folds", total, total)
+        return self._save([folds[index] for index in range(total)])
+
+    def _train_in_parallel(self, missing: list[int], devices: Sequence[str]) -> None:
+        total = len(self.study.splits)
+        done = total - len(missing)
         work = replace(self, progress=silent)._train_on
-        for done, _ in enumerate(on_each_device(work, missing, devices), total - len(missing) + 1):
+        for _ in on_each_device(work, missing, devices):
+            done += 1
             self.progress("Training folds", done, total)
 
     def _train_on(self, index: int, device: str) -> None:
-        """In another process. The fold comes back through its checkpoint."""
+        """Train a fold in a worker process. The parent reads it from its checkpoint."""
         replace(self, device=device)._train_fold(index)
 
     @property
@@ -149,8 +171,11 @@ class CrossValidation:
 
     def _train_fold(self, index: int) -> _Fold:
         """Train and calibrate a fold, and keep it in its checkpoint."""
-        study, split, total = self.study, self.study.splits[index], len(self.study.splits)
-        (training, validation, patients), steps = study.parts(split), self._schedule.epochs + 2
+        study = self.study
+        split = study.splits[index]
+        total = len(study.splits)
+        training, validation, patients = study.parts(split)
+        steps = self._schedule.epochs + 2
         trained = train_fold(
             study.spec,
             *training,
@@ -163,121 +188,152 @@ class CrossValidation:
             device=self.device,
             on_epoch=lambda epoch: self.progress("Training folds", index + epoch / steps, total),
         )
-        rows, held_out = (
-            study.rows(split),
-            _HeldOutOutputs(bags=[], logits=trained.held_out_logits.tolist(), glances=[]),
-        )
-        for member, unseen in trained.members:
-            held_out.bags.extend(bags := [rows[row] for row in unseen])
-            held_out.glances.extend(study.glances(member, self._worth_a_glance([*chain(*bags)])))
+
+        # The fold is calibrated on bags of its training part that its members were not trained on.
+        slides_of_bag = study.rows(split)
+        held_out = _HeldOutOutputs(bags=[], logits=trained.held_out_logits.tolist(), glances=[])
+        for member, held_out_rows in trained.members:
+            bags = [slides_of_bag[row] for row in held_out_rows]
+            slides = self._slides_to_summarise(list(chain.from_iterable(bags)))
+            held_out.bags.extend(bags)
+            held_out.glances.extend(study.glances(member, slides))
         is_blended = find_record(trained.kind).is_blended(study.background is not None)
-        doubt = FOLD_TEMPERATURE_SD if is_blended else study.task.fold_temperature_sd
+        temperature_sd = FOLD_TEMPERATURE_SD if is_blended else study.task.fold_temperature_sd
+        fitted = self._fitted([trained.model], [held_out], split.seen, temperature_sd)
+
         info = FoldInfo(
             name=split.name,
             kind=trained.kind,
             members=len(trained.members),
             epoch=trained.epoch,
-            **dict(self._fitted([trained.model], [held_out], split.seen, doubt)),
+            **dict(fitted),
             mean_pooling_share=trained.mean_pooling_share,
         )
-        about = {"fold": info.model_dump_json(), "held_out": held_out.model_dump_json()}
+        metadata = {"fold": info.model_dump_json(), "held_out": held_out.model_dump_json()}
         with atomic(self.folder.checkpoint(study.stage_name, index)) as private:
-            private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), about))
+            private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), metadata))
         return _Fold(trained.model, info, held_out)
 
     @property
-    def _tests_only_its_own(self) -> bool:
-        """Whether each test slide is another fold's to train on, and so no set is kept apart."""
-        splits = self.study.splits
-        return {s for split in splits for s in split.test} <= {
-            s for one in splits for s in one.seen
-        }
+    def _is_cross_validated(self) -> bool:
+        """Whether some fold trains on each test slide, so that no test set is kept apart."""
+        tested = {slide for split in self.study.splits for slide in split.test}
+        seen = {slide for split in self.study.splits for slide in split.seen}
+        return tested <= seen
 
-    def _worth_a_glance(self, held_out: list[str]) -> list[str]:
-        """False alarms need only the background slides, if the test parts serve to check maps."""
-        rows, background = self.study.cohort.rows, self.study.task.background
-        normal = [slide for slide in held_out if rows[slide].label == background]
-        return normal if normal and self._tests_only_its_own else held_out
+    def _slides_to_summarise(self, held_out: list[str]) -> list[str]:
+        """The held-out slides whose heatmaps are summarised inside a fold.
+
+        False-alarm rates need only background slides. The check of the heatmaps needs all slides,
+        but in cross-validation it uses the test parts.
+        """
+        rows = self.study.cohort.rows
+        normal = [slide for slide in held_out if rows[slide].label == self.study.task.background]
+        if normal and self._is_cross_validated:
+            return normal
+        return held_out
 
     @stopping_without_memory()
     def _resumed(self, index: int) -> _Fold | None:
-        study, path = self.study, self.folder.checkpoint(self.study.stage_name, index)
+        """The fold from its checkpoint, or None if the checkpoint is missing or damaged."""
+        study = self.study
+        path = self.folder.checkpoint(study.stage_name, index)
         try:
             with safetensors.safe_open(path, "pt") as file:
-                about = file.metadata()
+                metadata = file.metadata()
             tensors = safetensors.torch.load_file(path)
         except (OSError, safetensors.SafetensorError):
             return None
-        info = FoldInfo.model_validate_json(about["fold"])
+        info = FoldInfo.model_validate_json(metadata["fold"])
         model = restore(study.spec, study.task, info, tensors).to(self.device)
-        return _Fold(model, info, _HeldOutOutputs.model_validate_json(about["held_out"]))
+        return _Fold(model, info, _HeldOutOutputs.model_validate_json(metadata["held_out"]))
 
     def _tested(self, fold: _Fold, split: Split) -> _HeldOutOutputs:
-        logits = bag_logits(fold.model, self.study.labelled(split.test)[0]).tolist()
-        glances = self.study.glances(fold.model, split.test)
+        """A fold's results on its test part."""
+        test_bags, _ = self.study.labelled(split.test)
         return _HeldOutOutputs(
-            bags=self.study.cohort.bags(split.test), logits=logits, glances=glances
+            bags=self.study.cohort.bags(split.test),
+            logits=bag_logits(fold.model, test_bags).tolist(),
+            glances=self.study.glances(fold.model, split.test),
         )
 
     def _fitted(
         self,
         models: list[MILModel],
-        tried: list[_HeldOutOutputs],
+        held_out: list[_HeldOutOutputs],
         trained: Sequence[str],
-        doubt: float,
+        temperature_sd: float,
     ) -> Fitted:
-        parts = [
-            (part.bags, np.reshape(part.logits, (-1, self.study.spec.classes))) for part in tried
-        ]
-        fitted = self.study.fit(_pooled(parts, partial(bag_logits, models)), trained, doubt)
-        false_alarms = false_alarms_of([glance for part in tried for glance in part.glances])
+        """Calibrate the average of `models`, trained on `trained`, on their held-out results."""
+        outputs = self.study.spec.classes
+        parts = [(part.bags, np.reshape(part.logits, (-1, outputs))) for part in held_out]
+        pooled = _pooled(parts, partial(bag_logits, models))
+        fitted = self.study.fit(pooled, trained, temperature_sd)
+        false_alarms = false_alarms_of([each for part in held_out for each in part.glances])
         calibration = fitted.calibration.model_copy(update={"false_alarms": false_alarms})
         return fitted.recalibrated({IMAGE: calibration})
 
     def _saved_calibration(
         self, folds: list[_Fold], trained: list[str], baseline: LinearModel
-    ) -> dict[str, Any]:
-        """What the saved model knows of itself: out of fold, but not from a test set kept apart."""
-        study, models = self.study, [fold.model for fold in folds]
-        is_tested = self._tests_only_its_own
-        tried = (
-            list(map(self._tested, folds, study.splits))
-            if is_tested
-            else [f.held_out for f in folds]
-        )
-        fitted = Fitted(**{name: getattr(folds[0].info, name) for name in Fitted.model_fields})
-        if is_tested or len(folds) > 1:
-            fitted = self._fitted(models, tried, trained, math.inf)
-        parts = [
-            (part.bags, own.model.of_bags(list(map(study.bags.bag, part.bags))))
-            if is_tested
-            else own.tried[:2]
-            for own, part in zip(study.baselines, tried, strict=True)
-        ]
-        of_baseline = study.calibrate(_pooled(parts, baseline.of_bags), trained, math.inf)
-        maps = [
-            glance.judged(fold.info.calibration.false_alarms)
-            for fold, part in zip(folds, tried, strict=True)
-            for glance in part.glances
-        ]
-        return dict(fitted.recalibrated({BASELINE: of_baseline})) | {
-            "calibrated_on": "test" if is_tested else "validation",
-            "map_check": check_maps(maps),
-        }
+    ) -> tuple[Fitted, MapCheck | None]:
+        """Calibrate the saved model, and check its heatmaps.
+
+        Cross-validation uses the folds' test parts. A test set that is kept apart must not be used,
+        so the bags that were held out inside each fold are used instead.
+        """
+        study = self.study
+        if self._is_cross_validated:
+            held_out = [
+                self._tested(fold, split) for fold, split in zip(folds, study.splits, strict=True)
+            ]
+        else:
+            held_out = [fold.held_out for fold in folds]
+
+        if self._is_cross_validated or len(folds) > 1:
+            fitted = self._fitted([fold.model for fold in folds], held_out, trained, math.inf)
+        else:  # The only fold is the saved model, and it is already calibrated.
+            fitted = Fitted(**{name: getattr(folds[0].info, name) for name in Fitted.model_fields})
+
+        pooled = _pooled(self._baseline_outputs(held_out), baseline.of_bags)
+        fitted = fitted.recalibrated({BASELINE: study.calibrate(pooled, trained, math.inf)})
+
+        maps = []
+        for fold, part in zip(folds, held_out, strict=True):
+            maps += [each.judged(fold.info.calibration.false_alarms) for each in part.glances]
+        return fitted, check_maps(maps)
+
+    def _baseline_outputs(
+        self, held_out: list[_HeldOutOutputs]
+    ) -> list[tuple[list[list[str]], NDArray]]:
+        """For each fold, the bags on which the baseline is calibrated, and its outputs for them."""
+        baselines = self.study.baselines
+        if not self._is_cross_validated:
+            return [(each.tried.bags, each.tried.outputs) for each in baselines]
+        parts = []
+        for baseline, part in zip(baselines, held_out, strict=True):
+            bags = [self.study.bags.bag(slides) for slides in part.bags]
+            parts.append((part.bags, baseline.model.of_bags(bags)))
+        return parts
 
     def _save(self, folds: list[_Fold]) -> SavedModel:
-        study, models = self.study, [fold.model for fold in folds]
-        slides = sorted({s for split in study.splits for s in split.seen})
-        task, meter = study.task, study.novelty_meter(slides)
+        """Write model/, with every fold's weights and the description of the whole model."""
+        study = self.study
+        task = study.task
+        models = [fold.model for fold in folds]
+        slides = sorted({slide for split in study.splits for slide in split.seen})
+        meter = study.novelty_meter(slides)
         inputs = study.features.files[slides[0]].inputs
         used_roi = all(_is_of_regions(study.features.files[slide]) for slide in slides)
         baseline = LinearModel.average(each.model for each in study.baselines)
         weights = pack_weights(models, meter, baseline)
         is_independent = all(model.independent_instances for model in models)
         # Only a background says what a normal patch is, and so gives a patch a probability.
-        has_patches = (origin := study.features.origin()).vectors == "for each patch"
+        origin = study.features.origin()
+        has_patches = origin.vectors == "for each patch"
         has_probability = is_independent and has_patches and study.background is not None
         record = find_record(study.spec.name)
+        first_scores = score_bags(models[0], [study.bags.bag(slides[:1])])[0]
+        fitted, map_check = self._saved_calibration(folds, slides, baseline)
         info = ModelInfo(
             model_id="",
             inputs_digest=study.inputs_digest,
@@ -293,7 +349,7 @@ class CrossValidation:
             positive=task.positive,
             background=task.background,
             details=task.details,
-            has_maps=score_bags(models[0], [study.bags.bag(slides[:1])])[0].has_instance_scores,
+            has_maps=first_scores.has_instance_scores,
             origin=origin,
             tissue=inputs.tissue if inputs else None,
             used_roi=used_roi,
@@ -307,7 +363,9 @@ class CrossValidation:
             ),
             aim=task.aim,
             splits_digest=study.splits_digest,
-            **self._saved_calibration(folds, slides, baseline),
+            **dict(fitted),
+            calibrated_on="test" if self._is_cross_validated else "validation",
+            map_check=map_check,
             coverage=study.settings.coverage,
             weights_sha256=hashlib.sha256(weights).hexdigest(),
             training_slides=tuple(sorted(digest(study.features.files[s].slide_id) for s in slides)),
@@ -321,7 +379,7 @@ class CrossValidation:
 
 
 def patient_digests(study: Study) -> tuple[str, ...]:
-    """Of the patients whom some fold has seen."""
+    """The hashes of the patients whom some fold was trained or validated on."""
     patients = {study.cohort.rows[s].patient for split in study.splits for s in split.seen}
     return tuple(sorted(patient_digest(study.inputs_digest, patient) for patient in patients))
 
@@ -333,7 +391,7 @@ def _is_of_regions(file: StoredFeatures) -> bool:
 def _pooled(
     parts: Sequence[tuple[list[list[str]], NDArray]], outputs_of: Callable[[list[Bag]], NDArray]
 ) -> Tried:
-    """Several folds' held-out bags and outputs, as those of the folds' mean."""
+    """Join the folds' held-out bags and outputs, to calibrate the average of the folds' models."""
     bags, outputs = zip(*parts, strict=True)
-    folds = np.repeat(np.arange(len(parts)), list(map(len, bags)))
-    return Tried(list(chain(*bags)), np.concatenate(outputs), outputs_of, folds)
+    folds = np.repeat(np.arange(len(parts)), [len(of_fold) for of_fold in bags])
+    return Tried(list(chain.from_iterable(bags)), np.concatenate(outputs), outputs_of, folds)

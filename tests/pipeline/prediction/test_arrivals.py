@@ -15,7 +15,7 @@ from tests.slides import scene, write_svs, write_tiff
 
 @pytest.fixture
 def daily(trained, tmp_path):
-    """The daily job on tmp_path/inbox, which holds one whole slide."""
+    """The daily job on tmp_path/inbox, which holds one complete slide."""
     write_svs(tmp_path / "inbox" / "old.svs", scene())
     return lambda: patchlight.predict(
         trained, tmp_path / "inbox", out=tmp_path / "out", workers=1, device="cpu"
@@ -23,26 +23,26 @@ def daily(trained, tmp_path):
 
 
 @pytest.fixture
-def whole(tmp_path):
-    return write_svs(tmp_path / "whole.svs", scene(tumour=True, seed=50)).read_bytes()
+def complete(tmp_path):
+    return write_svs(tmp_path / "complete.svs", scene(tumour=True, seed=50)).read_bytes()
 
 
 def statuses(tmp_path):
     return {s: row["status"] for s, row in by_slide(tmp_path / "out" / "slides.csv").items()}
 
 
-def test_a_copy_that_stalls_waits_and_then_is_done_forgotten_or_failed(daily, whole, tmp_path):
-    inbox, half = tmp_path / "inbox", len(whole) // 2
+def test_a_copy_that_stalls_waits_and_then_is_done_forgotten_or_failed(daily, complete, tmp_path):
+    inbox, half = tmp_path / "inbox", len(complete) // 2
     for name in ("resumed", "given-up", "stuck"):
-        (inbox / f"{name}.svs").write_bytes(whole[:half])
-    (inbox / "windows.svs").write_bytes(whole[:half].ljust(len(whole), b"\0"))
+        (inbox / f"{name}.svs").write_bytes(complete[:half])
+    (inbox / "windows.svs").write_bytes(complete[:half].ljust(len(complete), b"\0"))
     (inbox / "empty.svs").touch()
     result = daily()
     assert (result.counts["done"], result.counts["pending"], result.failed) == (1, 5, {})
     assert "still being copied" in by_slide(tmp_path / "out" / "slides.csv")["stuck"]["reason"]
 
     for name in ("resumed", "windows", "empty"):
-        (inbox / f"{name}.svs").write_bytes(whole)
+        (inbox / f"{name}.svs").write_bytes(complete)
     (inbox / "given-up.svs").unlink()
     os.utime(inbox / "stuck.svs", (time.time() - 3600,) * 2)
     assert list(daily().failed) == ["stuck"]
@@ -62,7 +62,8 @@ def test_a_file_that_grows_waits_and_a_slide_that_it_replaces_keeps_its_result(
             with (tmp_path / "inbox" / "old.svs").open("ab") as file:
                 file.write(b"more")
 
-    (copy := threading.Thread(target=grow)).start()
+    copy = threading.Thread(target=grow)
+    copy.start()
     time.sleep(0.1)
     try:
         result = daily()
@@ -95,7 +96,7 @@ def check_every_cut(path):
         assert is_unfinished(path), (path.name, share)
 
 
-def test_a_part_of_a_file_is_told_from_the_whole(tmp_path):
+def test_a_truncated_file_is_detected(tmp_path):
     check_every_cut(write_tiff(tmp_path / "a.tiff", scene()))
     for name in ("a.png", "a.jpg"):
         Image.fromarray(scene()).save(tmp_path / name)
@@ -113,14 +114,16 @@ def test_a_part_of_a_file_is_told_from_the_whole(tmp_path):
         "dicom-tiny/sm_image.dcm",
     ],
 )
-def test_a_part_of_a_scanners_file_is_told_from_the_whole(data, name, tmp_path):
+def test_a_truncated_file_of_a_real_scanner_is_detected(data, name, tmp_path):
     source = data / "slides" / name
     check_every_cut(shutil.copyfile(source, tmp_path / source.name))
 
 
 def test_a_mirax_slide_is_unfinished_until_all_of_its_data_is_there(tmp_path):
-    Image.fromarray(scene()).save(slide := tmp_path / "a.mrxs", "JPEG")
-    (folder := tmp_path / "a").mkdir()
+    slide = tmp_path / "a.mrxs"
+    Image.fromarray(scene()).save(slide, "JPEG")
+    folder = tmp_path / "a"
+    folder.mkdir()
     for name, text in {"Slidedat.ini": "FILE_0 = Data0.dat\r\n", "Data0.dat": "1"}.items():
         assert is_unfinished(slide)
         (folder / name).write_text(text)

@@ -1,4 +1,4 @@
-"""The check of the map, doubted labels, and `calibrate` for another lab."""
+"""The check of the heatmaps, suspected label errors, and `calibrate` for another lab."""
 
 import json
 import logging
@@ -23,7 +23,8 @@ def write_lab(folder, indices, lesion=3.0, shift=0.0):
         features[:8, :3] += lesion * (index % 2)
         features += shift
         with h5py.File(folder / "bags" / f"s{index:03d}.h5", "w") as file:
-            file["features"], file["coords"] = features, 32 * np.indices((6, 6)).reshape(2, -1).T
+            file["features"] = features
+            file["coords"] = 32 * np.indices((6, 6)).reshape(2, -1).T
     labels = ("normal", "tumor")
     rows = [{"slide": f"s{i:03d}", "patient": f"p{i}", "label": labels[i % 2]} for i in indices]
     write_csv(folder / "labels.csv", rows)
@@ -42,7 +43,8 @@ def model_json(folder):
 
 
 def test_a_good_map_passes_and_each_folds_reference_is_from_its_training_part(home):
-    metrics, model = patchlight.status(home / "out").metrics, model_json(home / "out")
+    metrics = patchlight.status(home / "out").metrics
+    model = model_json(home / "out")
     assert metrics["map_check"]["tells_apart"]
     assert not any("map does not" in caution for caution in metrics["cautions"])
     parts = [model, *model["folds"]]
@@ -57,8 +59,9 @@ def test_a_good_map_passes_and_each_folds_reference_is_from_its_training_part(ho
     )
 
 
-def test_a_map_that_tells_nothing_says_so_wherever_the_model_goes(tmp_path):
-    blind, new = write_lab(tmp_path / "a", range(30), 0), write_lab(tmp_path / "b", [100], 0)
+def test_an_uninformative_heatmap_has_a_caution_wherever_the_model_goes(tmp_path):
+    blind = write_lab(tmp_path / "a", range(30), lesion=0)
+    new = write_lab(tmp_path / "b", [100], lesion=0)
     assert not train(blind, epochs=2, **GEOMETRY).metrics["map_check"]["tells_apart"]
     patchlight.predict(blind / "out" / "model", new / "bags", out=new / "out", **QUICK)
     for folder, slide in ((blind, "s000"), (new, "s100")):
@@ -66,7 +69,7 @@ def test_a_map_that_tells_nothing_says_so_wherever_the_model_goes(tmp_path):
             assert "map does not tell" in (folder / "out" / page).read_text()
 
 
-def test_a_wrong_label_is_doubted(home):
+def test_a_wrong_label_is_listed_as_suspect(home):
     rows = read_csv(home / "labels.csv")
     rows[7]["label"] = "normal"
     write_csv(home / "slip.csv", rows)
@@ -74,15 +77,16 @@ def test_a_wrong_label_is_doubted(home):
     assert result.metrics["doubted_labels"] == ["s007"]
 
 
-def test_calibrating_mends_another_labs_calls_lesions_and_novelty_with_the_same_weights(
+def test_calibrating_corrects_another_labs_predictions_lesions_and_novelty_with_the_same_weights(
     home, tmp_path
 ):
     given = write_lab(tmp_path / "given", range(100, 120), shift=2)
     later = write_lab(tmp_path / "later", range(200, 220, 2), shift=2)
-    labels, mended = given / "labels.csv", tmp_path / "mended"
-    patchlight.calibrate(home / "out", given / "bags", labels=labels, out=mended, **QUICK)
-    patchlight.calibrate(home / "out", given / "bags", labels=labels, out=mended, **QUICK)
-    assert model_json(mended)["weights_sha256"] == model_json(home / "out")["weights_sha256"]
+    labels = given / "labels.csv"
+    calibrated = tmp_path / "calibrated"
+    patchlight.calibrate(home / "out", given / "bags", labels=labels, out=calibrated, **QUICK)
+    patchlight.calibrate(home / "out", given / "bags", labels=labels, out=calibrated, **QUICK)
+    assert model_json(calibrated)["weights_sha256"] == model_json(home / "out")["weights_sha256"]
 
     def alarms(model, out):
         patchlight.predict(model, later / "bags", out=out, **QUICK)
@@ -93,19 +97,19 @@ def test_calibrating_mends_another_labs_calls_lesions_and_novelty_with_the_same_
         return np.sum(raised, axis=0)
 
     assert (alarms(home / "out", tmp_path / "before") >= 7).all()
-    assert (alarms(mended, tmp_path / "after") <= 3).all()
+    assert (alarms(calibrated, tmp_path / "after") <= 3).all()
     before, after = (patchlight.read_scores(tmp_path / out, "s200") for out in ("before", "after"))
     np.testing.assert_array_equal(before["p_tumor"], after["p_tumor"])
 
 
-def test_background_slides_alone_leave_the_calls_and_say_so(home, tmp_path, caplog):
+def test_background_slides_alone_leave_the_predictions_and_say_so(home, tmp_path, caplog):
     given = write_lab(tmp_path, range(100, 120, 2), shift=2)
     options = {"labels": given / "labels.csv", "out": tmp_path / "out"}
     patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
     old, new = model_json(home / "out"), model_json(tmp_path / "out")
     assert new["lab"]["fitted"] == ["false-alarm rates", "novelty"]
     assert new["calibration"]["offset"] == old["calibration"]["offset"]
-    assert "The calls stay" in caplog.text
+    assert "The predictions stay" in caplog.text
 
 
 def predictions(model, lab, out):

@@ -20,7 +20,7 @@ def out(predicted, tmp_path):
     return shutil.copytree(predicted, tmp_path / "out")
 
 
-def test_the_model_averages_its_folds_and_the_tumour_is_what_glows(trained, predicted):
+def test_the_model_averages_its_folds_and_the_tumour_is_hot(trained, predicted):
     saved, rows = (
         SavedModel.load(*find_model(trained), "cpu"),
         by_slide(predicted / "predictions.csv"),

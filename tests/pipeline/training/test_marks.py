@@ -1,4 +1,4 @@
-"""Training on marked regions beside the slides' labels."""
+"""Training on annotated regions beside the slides' labels."""
 
 import h5py
 import numpy as np
@@ -18,17 +18,19 @@ from tests.slides import square, write_annotations
 @pytest.fixture
 def study(tmp_path):
     rows = write_outcome_bags(tmp_path, 12)
-    write_csv(tmp_path / "labels.csv", [r | {"label": ("normal", "tumor")[r["ER"]]} for r in rows])
+    labelled = [row | {"label": "tumor" if row["ER"] else "normal"} for row in rows]
+    write_csv(tmp_path / "labels.csv", labelled)
     return tmp_path
 
 
-def marked(study, **settings):
+def train_annotated(study, **settings):
     return train(study, **{"annotations": study / "marks", "epochs": 1} | GEOMETRY | settings)
 
 
 @pytest.mark.parametrize("options", [{"background": 0}, {}])
-def test_two_marked_bags_tell_a_lesion_from_what_always_comes_with_it(options):
-    rng, labels = np.random.default_rng(0), np.arange(40) % 2
+def test_two_annotated_bags_distinguish_a_lesion_from_its_stroma(options):
+    rng = np.random.default_rng(0)
+    labels = np.arange(40) % 2
     arrays = rng.normal(size=(40, 30, 8))
     arrays[1::2, :5, :2] += 3  # The lesion.
     arrays[1::2, 5:15, 2:5] += 3  # Its stroma, which is the easier to learn.
@@ -57,7 +59,7 @@ def test_a_detail_corrects_a_larger_region_and_a_dispute_stays_unknown():
     assert patch_classes(regions, list(spans.values()), layout).tolist() == [0, 1, 0, 0, -1, -1, -1]
 
 
-def test_a_fold_sees_only_its_training_patients_marks(study, monkeypatch):
+def test_a_fold_sees_only_its_training_patients_annotations(study, monkeypatch):
     write_annotations(
         study / "marks" / "s002.geojson", square(0, 0, 64, "Tumour"), square(128, 128, 32, "Benign")
     )
@@ -68,7 +70,7 @@ def test_a_fold_sees_only_its_training_patients_marks(study, monkeypatch):
         return train_fold(spec, bags, *others, **named)
 
     monkeypatch.setattr(crossval, "train_fold", watched)
-    result = marked(study)
+    result = train_annotated(study)
     assert result.metrics["marks"]["patches"] == {"normal": 1, "tumor": 4}
     assert not seen[int(by_slide(result.folder / "predictions.csv")["s002"]["fold"])]
     (bag,), (_,) = filter(None, seen)
@@ -78,13 +80,13 @@ def test_a_fold_sees_only_its_training_patients_marks(study, monkeypatch):
         np.testing.assert_array_equal(bag.instances, file["features"])
     write_annotations(study / "marks" / "s002.geojson", square(0, 0, 96))
     with pytest.raises(InputError, match=r"marked regions are others.*--overwrite"):
-        marked(study)
+        train_annotated(study)
 
 
 def test_a_lesion_on_a_normal_slide_is_a_caution_and_other_classes_can_be_mapped(study):
     write_annotations(study / "marks" / "s000.geojson", square(0, 0, 64))
     write_annotations(study / "marks" / "s002.geojson", square(0, 0, 64, "Stroma"))
-    metrics = marked(study, classes="Stroma=normal").metrics
+    metrics = train_annotated(study, classes="Stroma=normal").metrics
     assert metrics["marks"]["patches"] == {"normal": 4, "tumor": 0}
     assert any("annotations of 1 slide (s000)" in caution for caution in metrics["cautions"])
 
@@ -99,7 +101,7 @@ def test_a_lesion_on_a_normal_slide_is_a_caution_and_other_classes_can_be_mapped
         ("s002", "tumor", {"footprint_px": 1000}, "no region covers half of a patch"),
     ],
 )
-def test_marks_that_cannot_be_used_are_refused(study, file, name, settings, problem):
+def test_annotations_that_cannot_be_used_are_refused(study, file, name, settings, problem):
     write_annotations(study / "marks" / f"{file}.geojson", square(0, 0, 64, name))
     with pytest.raises(InputError, match=problem):
-        marked(study, **settings)
+        train_annotated(study, **settings)
