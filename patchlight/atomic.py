@@ -1,4 +1,4 @@
-"""Writing files so that a reader, or a crash, never meets half of one."""
+"""Writing files so that neither a concurrent reader nor a crash can expose a partial file."""
 
 import os
 import shutil
@@ -15,10 +15,13 @@ Value = TypeVar("Value")
 
 @contextmanager
 def atomic(target: Path, hidden: bool = True, aside: Path | None = None) -> Iterator[Path]:
-    """Give a private path for a file or folder; on success, flush it and rename it to `target`.
+    """Yield a private path for a file or folder. On success, flush it and rename it to `target`.
 
-    What a killed job must not leave unnoticed, such as slides' pictures, is not to be `hidden`.
-    The private path lies beside the target, or in the folder `aside` on the same disk.
+    Args:
+        target: The final path.
+        hidden: Whether the private name starts with a dot. Pass False for data that a killed job
+            must not leave behind unnoticed, such as pictures of slides.
+        aside: A folder on the same disk for the private path. By default it lies beside `target`.
     """
     beside = aside / target.name if aside else target
     for folder in {target.parent, beside.parent}:
@@ -39,15 +42,16 @@ def atomic(target: Path, hidden: bool = True, aside: Path | None = None) -> Iter
 
 @contextmanager
 def atomic_files(targets: Sequence[Path]) -> Iterator[Path]:
-    """Give a private folder in which to write files that belong together, under their own names.
+    """Yield a private folder in which to write files that belong together, under their own names.
 
     On success they replace `targets`, which lie in one folder. A target that was not written again
-    is removed. All old files leave before any new one comes, so even a kill never mixes the two.
-    The first target leaves first and comes last: where it is, the others are too.
-    If nothing has changed, the files are left untouched.
+    is removed. All old files are moved out before any new file is moved in, so even a kill never
+    mixes old and new. The first target is moved out first and moved in last, so its presence means
+    that the set is complete. If no content has changed, the files are left untouched.
     """
     private = _private_name(targets[0], hidden=True)
-    new, old = private / "new", private / "old"
+    new = private / "new"
+    old = private / "old"
     try:
         new.mkdir(parents=True)
         old.mkdir()
@@ -71,7 +75,7 @@ def discard(folder: Path) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
-    """Write UTF-8 atomically. A file that already says the same is left untouched."""
+    """Write UTF-8 atomically. A file that already has this content is left untouched."""
     data = text.encode("utf-8", "backslashreplace")
     with suppress(FileNotFoundError):
         if target.read_bytes() == data:
@@ -81,31 +85,35 @@ def write_text(target: Path, text: str) -> None:
 
 
 def until_settled(read: Callable[[], Value]) -> Iterator[Value]:
-    """What `read` gives, and again whenever that has changed in the meantime.
+    """Yield `read()`, and yield it again for as long as it changed while the caller was working.
 
-    A table that is written from each is left complete by the last of several processes.
+    Several processes may rewrite one table at once. If each writes it for every value yielded, the
+    last process leaves it complete, without a lock.
     """
-    written, current = None, read()
-    while current != written:
+    previous = None
+    current = read()
+    while current != previous:
         yield current
-        written, current = current, read()
+        previous = current
+        current = read()
 
 
 def _private_name(target: Path, hidden: bool) -> Path:
     # Random, because process and job ids repeat across nodes and after a requeue.
     unique = uuid.uuid4().hex
-    shown = f"{target.name}{UNFINISHED}{unique[:8]}"
-    return target.with_name(f".{unique}{PARTIAL_SUFFIX}" if hidden else shown)
+    if hidden:
+        return target.with_name(f".{unique}{PARTIAL_SUFFIX}")
+    return target.with_name(f"{target.name}{UNFINISHED}{unique[:8]}")
 
 
 def _replace_folder(private: Path, target: Path, old: Path) -> None:
-    """Put a folder in another's place. It cannot be renamed over it, so the old one steps aside."""
+    """Replace a folder. A rename cannot overwrite it, so it is first renamed to `old`."""
     with suppress(FileNotFoundError):
         target.rename(old)
     try:
         private.rename(target)
     except OSError:
-        # Only whole folders get the final name, so one that is there now is a twin's result.
+        # Only a complete folder gets the final name, so a folder there now is another job's result.
         if not target.is_dir():
             with suppress(FileNotFoundError):
                 old.rename(target)

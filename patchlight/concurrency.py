@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import repeat, takewhile
+from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+# Is called with a stage's name, how much of the stage is done, and its total.
+Progress = Callable[[str, float, int], None]
 
 FILE_THREADS = 8
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -18,27 +20,41 @@ _END: Any = object()
 
 
 def available_cpus() -> int:
-    """The CPUs given to this job, which on a cluster or in a container are not the machine's."""
+    """The CPUs given to this job. On a cluster or in a container, the machine may have more."""
     import joblib  # It takes a tenth of a second, which `--help` should not wait for.
 
-    cpus, granted = joblib.cpu_count(), os.environ.get("SLURM_CPUS_PER_TASK", "")
-    return min(cpus, int(granted) or cpus) if granted.isdecimal() else cpus
+    cpus = joblib.cpu_count()
+    granted = _slurm_number("SLURM_CPUS_PER_TASK")
+    return min(cpus, granted) if granted else cpus
 
 
 def free_memory() -> int:
-    """The bytes that this job may still take. No light library knows a container's or Slurm's."""
+    """The bytes that this job may still allocate, within Slurm's and a container's limits."""
     import psutil
 
-    limits = [
-        int(megabytes) * 2**20 * times
-        for name, times in (("NODE", 1), ("CPU", available_cpus()))
-        if (megabytes := os.environ.get(f"SLURM_MEM_PER_{name}", "")).isdecimal() and int(megabytes)
-    ]
+    # psutil knows only the machine's memory, and no light library reads these limits.
+    limits = []
+    megabytes_per_node = _slurm_number("SLURM_MEM_PER_NODE")
+    if megabytes_per_node:
+        limits.append(megabytes_per_node * 2**20)
+    megabytes_per_cpu = _slurm_number("SLURM_MEM_PER_CPU")
+    if megabytes_per_cpu:
+        limits.append(megabytes_per_cpu * 2**20 * available_cpus())
     for path in CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # With no limit it is absent, or says "max".
+        with suppress(OSError, ValueError):  # Without a limit, the file is absent or says "max".
             limits.append(int(Path(path).read_text()))
-    used = psutil.Process().memory_info().rss
-    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit in limits)]))
+
+    free = psutil.virtual_memory().available
+    if limits:
+        used = psutil.Process().memory_info().rss
+        free = min(free, min(limits) - used)
+    return max(0, free)
+
+
+def _slurm_number(variable: str) -> int:
+    """The number in one of Slurm's environment variables, or 0 if it holds none."""
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else 0
 
 
 def threaded_map(
@@ -69,13 +85,13 @@ def map_files(function: Callable[[Item], Result], items: Iterable[Item]) -> list
 def prefetch(items: Iterable[Item], ahead: int) -> Generator[Item, None, None]:
     """Advance an iterator in a thread of its own, at most `ahead` items in front of the caller."""
     iterator = iter(items)
-    with closing(threaded_map(lambda _: next(iterator, _END), repeat(None), 1, ahead)) as results:
-        yield from takewhile(lambda item: item is not _END, results)
-
-
-Progress = Callable[[str, float, int], None]
-"""Called with a stage's name, how much of it is done, and its total."""
+    results = threaded_map(lambda _: next(iterator, _END), repeat(None), threads=1, ahead=ahead)
+    with closing(results):
+        for item in results:
+            if item is _END:
+                return
+            yield item
 
 
 def silent(stage: str, done: float, total: int) -> None:
-    """Report nothing."""
+    """A `Progress` that reports nothing."""

@@ -14,7 +14,7 @@ class InputError(PatchlightError):
 
 
 class SlideError(PatchlightError):
-    """One slide cannot be used. In a batch, the other slides go on."""
+    """One slide cannot be used. In a batch, the other slides are still processed."""
 
 
 class ScaleError(SlideError):
@@ -22,11 +22,11 @@ class ScaleError(SlideError):
 
 
 class StoppedError(PatchlightError):
-    """Work began and cannot go on. What was finished is kept."""
+    """Work began and cannot continue. Finished work is kept."""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error in brief, to be quoted in one of ours."""
+    """The first line of a library's error, or else its type, to quote in one of our messages."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 

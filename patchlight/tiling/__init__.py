@@ -1,4 +1,4 @@
-"""A slide file in; its tissue mask, patch grid and uint8 patches out."""
+"""Reading slide files: their scale, tissue mask, annotations, patch grid and uint8 patches."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""A file of regions that someone has drawn, and which patches they cover."""
+"""Reading an annotation file, choosing its classes, and measuring which patches it covers."""
 
 import gzip
 import io
@@ -19,11 +19,11 @@ from shapely.errors import ShapelyError
 from patchlight.errors import InputError
 from patchlight.text import count, decode, listing, same_text
 from patchlight.tiling.drawings import DEEPEST_NESTING, Region, UnknownOriginError, drawn_objects
-from patchlight.tiling.reader import Canvas
+from patchlight.tiling.reader import Box, Canvas
 
 LARGEST_ANNOTATION_BYTES = 100_000_000
 ANNOTATED_SHARE = 0.5
-# The class of areas that count neither for nor against.
+# The class of areas that count as neither positive nor negative.
 IGNORED = "ignore"
 _UNREADABLE = (OSError, EOFError, zlib.error, zipfile.BadZipFile, SyntaxError, RecursionError)
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, ShapelyError)
@@ -31,58 +31,71 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError,
 
 @dataclass(frozen=True)
 class Annotations:
-    """A file's regions, and the kind of each thing in it that is not used, such as "line"."""
+    """A file's regions. `unused` has the kind of each object that is not used, such as "line"."""
 
     regions: list[Region]
     unused: tuple[str, ...] = ()
 
     def class_names(self) -> set[str]:
-        """The regions' classes, and those from which they are derived."""
-        return {name for r in self.regions for name in (r.name, *r.parents) if name}
+        """The regions' classes and their parent classes."""
+        names: set[str] = set()
+        for region in self.regions:
+            names.update(name for name in (region.name, *region.parents) if name)
+        return names
 
     def as_classes(self, is_known: Callable[[str], object]) -> "Annotations":
-        """The same, with each region of a derived class under its nearest parent that is known."""
-        names = (
-            (r, next(filter(is_known, (r.name or "", *r.parents)), r.name)) for r in self.regions
-        )
-        return replace(self, regions=[replace(region, name=name or None) for region, name in names])
+        """A copy in which a region of an unknown class takes its nearest known parent class."""
+        regions = []
+        for region in self.regions:
+            lineage = (region.name or "", *region.parents)
+            name = next((name for name in lineage if is_known(name)), region.name)
+            regions.append(replace(region, name=name or None))
+        return replace(self, regions=regions)
 
     def without_ignored(self) -> "Annotations":
-        """The other regions, less the areas that are to be ignored."""
-        regions = self.as_classes(IGNORED.__eq__).regions
-        holes = shapely.union_all([r.shape for r in regions if r.name == IGNORED])
-        rest = [r for r in regions if r.name != IGNORED]
-        return replace(
-            self, regions=[replace(r, shape=r.shape - holes) for r in rest] if holes else rest
-        )
+        """A copy without the ignored regions, whose area is also cut out of the other regions."""
+        regions = self.as_classes(lambda name: name == IGNORED).regions
+        ignored = shapely.union_all([region.shape for region in regions if region.name == IGNORED])
+        kept = [region for region in regions if region.name != IGNORED]
+        if not ignored.is_empty:
+            kept = [replace(region, shape=region.shape - ignored) for region in kept]
+        return replace(self, regions=kept)
 
     def only(self, is_known: Callable[[str], object]) -> "Annotations":
-        """The regions of the known classes. The others count as unused."""
-        regions = self.as_classes(is_known).regions
-        others = (r.name for r in regions if not is_known(r.name or ""))
-        kinds = (f"region of {repr(name) if name else 'no class'}" for name in others)
-        return Annotations([r for r in regions if is_known(r.name or "")], (*self.unused, *kinds))
+        """A copy with the regions of the known classes. The other regions count as unused."""
+        kept = []
+        unused = list(self.unused)
+        for region in self.as_classes(is_known).regions:
+            if is_known(region.name or ""):
+                kept.append(region)
+            elif region.name:
+                unused.append(f"region of {region.name!r}")
+            else:
+                unused.append("region of no class")
+        return Annotations(kept, tuple(unused))
 
 
 def unused_notes(files: Iterable[Annotations]) -> list[str]:
-    """A sentence that counts what is not used in these files, if there is any such thing."""
-    sizes = Counter(kind for file in files for kind in file.unused)
-    parts = ((kind.partition(" "), size) for kind, size in sorted(sizes.items()))
-    counted = listing(
-        (f"{count(size, noun)} {rest}".strip() for (noun, _, rest), size in parts), 20
-    )
-    return [f"Not used of the annotations: {counted}."] if sizes else []
+    """A sentence that counts the unused objects in these files. Empty if all are used."""
+    totals = Counter(kind for file in files for kind in file.unused)
+    if not totals:
+        return []
+    phrases = []
+    for kind, total in sorted(totals.items()):
+        noun, _, rest = kind.partition(" ")  # Only the first word becomes plural.
+        phrases.append(f"{count(total, noun)} {rest}".strip())
+    return [f"Not used of the annotations: {listing(phrases, 20)}."]
 
 
 def is_predicted(name: str | None) -> bool:
-    """Whether a class is one with which a model's own lesions are exported."""
+    """Whether a class name is of the kind under which patchlight exports predicted lesions."""
     return (name or "").casefold().startswith("predicted")
 
 
 def read_annotations(path: Path, canvas: Canvas | None) -> Annotations:
-    """The areas in a file, on a slide's canvas. With none, they keep the file's own coordinates."""
+    """A file's regions on a slide's canvas. Without a canvas, they keep the file's coordinates."""
     try:
-        text = decode(_unpacked(path), path).lstrip()
+        text = decode(_read_unpacked(path), path).lstrip()
         if canvas and not canvas.glass and "<ndpviewstate" in text:
             raise InputError(
                 f"{path} is NDP.view's, and counts from the middle of the glass, which only "
@@ -93,31 +106,64 @@ def read_annotations(path: Path, canvas: Canvas | None) -> Annotations:
     except UnknownOriginError as error:
         raise InputError(f"{path} {error}") from error
     except _UNREADABLE + _MALFORMED as error:
-        cause = str(error)
-        if isinstance(error, RecursionError):
-            cause = f"it is nested more than {DEEPEST_NESTING} deep"
-        elif isinstance(error, KeyError):
-            cause = f"it lacks {error}"
         raise InputError(
-            f"{path} cannot be read as annotations: {cause}. Save it again from the program that "
-            "drew it; in QuPath, with File > Export objects as GeoJSON."
+            f"{path} cannot be read as annotations: {_cause(error)}. Save it again from the "
+            "program that drew it; in QuPath, with File > Export objects as GeoJSON."
         ) from error
-    x, y, width, height = canvas.bounds if canvas and canvas.bounds else (-1e10, -1e10, 2e10, 2e10)
-    slide = shapely.box(x, y, x + width, y + height)
-    objects = [
-        "region outside the slide" if isinstance(o, Region) and not slide.intersects(o.shape) else o
-        for o in objects
-    ]
-    return Annotations(
-        [_if_ignored(o) for o in objects if isinstance(o, Region)],
-        tuple(o for o in objects if isinstance(o, str)),
-    )
+
+    bounds = canvas.bounds if canvas else None
+    regions = []
+    unused = []
+    for drawn in objects:
+        if isinstance(drawn, str):
+            unused.append(drawn)
+        elif bounds and not _outline(bounds).intersects(drawn.shape):
+            unused.append("region outside the slide")
+        else:
+            regions.append(_with_ignored_parent(drawn))
+    return Annotations(regions, tuple(unused))
 
 
-def _if_ignored(region: Region) -> Region:
-    """QuPath's own class for such areas is Ignore*."""
-    is_ignored = (region.name or "").casefold().rstrip("*") == IGNORED
-    return replace(region, parents=(*region.parents, IGNORED)) if is_ignored else region
+def _outline(box: Box) -> shapely.Polygon:
+    return shapely.box(box.x, box.y, box.x + box.width, box.y + box.height)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"it is nested more than {DEEPEST_NESTING} deep"
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"
+    return str(error)
+
+
+def _read_unpacked(path: Path) -> bytes:
+    """A file's bytes, decompressed if it is a gzip file or a zip archive of one file."""
+    data = _read_limited(path.open("rb"))
+    if data.startswith(b"\x1f\x8b"):
+        return _read_limited(gzip.open(io.BytesIO(data)))
+    if data.startswith(b"PK"):
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
+        if len(names) != 1:
+            raise ValueError(f"it holds {len(names)} files, not one")
+        return _read_limited(archive.open(names[0]))
+    return data
+
+
+def _read_limited(file: Any) -> bytes:
+    with file:
+        data = file.read(LARGEST_ANNOTATION_BYTES + 1)
+    if len(data) > LARGEST_ANNOTATION_BYTES:
+        limit = f"{LARGEST_ANNOTATION_BYTES // 10**6} MB"
+        raise ValueError(f"it is over the limit of {limit}; leave out cells and detections")
+    return data
+
+
+def _with_ignored_parent(region: Region) -> Region:
+    """Make `IGNORED` a parent of any spelling of that class, such as QuPath's "Ignore*"."""
+    if (region.name or "").casefold().rstrip("*") == IGNORED:
+        return replace(region, parents=(*region.parents, IGNORED))
+    return region
 
 
 def is_annotated(
@@ -132,43 +178,24 @@ def is_annotated(
 
 
 def known_shares(regions: list[Region], coords: NDArray[np.int64], footprint_px: float) -> NDArray:
-    """How much of each patch is not to be ignored. A sliver along an outline is nothing."""
+    """The share of each patch outside the ignored regions, rounded so that slivers do not count."""
     ignored = [region for region in regions if region.name == IGNORED]
     return (1 - covered(ignored, coords, footprint_px)).round(2)
 
 
 def covered(regions: list[Region], coords: NDArray[np.int64], footprint_px: float) -> NDArray:
-    """How much of each patch lies in the regions."""
+    """The share of each patch that lies in the regions."""
     patches = shapely.box(*coords.T, *(coords + footprint_px).T)
     areas = shapely.get_parts(shapely.union_all([region.shape for region in regions]))
     shapely.prepare(areas)
-    area, patch = shapely.STRtree(patches).query(areas, predicate="intersects")
-    shares = np.ones(len(patch))
-    on_edge = ~shapely.contains(areas[area], patches[patch])
-    overlaps = shapely.intersection(areas[area[on_edge]], patches[patch[on_edge]])
+    # One entry for each pair of an area and a patch that it touches.
+    area_index, patch_index = shapely.STRtree(patches).query(areas, predicate="intersects")
+    shares = np.ones(len(patch_index))
+    # Intersections are slow, so they are computed only for patches that are not wholly inside.
+    on_edge = ~shapely.contains(areas[area_index], patches[patch_index])
+    overlaps = shapely.intersection(areas[area_index[on_edge]], patches[patch_index[on_edge]])
     shares[on_edge] = shapely.area(overlaps) / footprint_px**2
-    return np.bincount(patch, shares, minlength=len(coords))
-
-
-def _unpacked(path: Path) -> bytes:
-    def limited(file: Any) -> bytes:
-        with file:
-            data = file.read(LARGEST_ANNOTATION_BYTES + 1)
-        if len(data) > LARGEST_ANNOTATION_BYTES:
-            limit = f"{LARGEST_ANNOTATION_BYTES // 10**6} MB"
-            raise ValueError(f"it is over the limit of {limit}; leave out cells and detections")
-        return data
-
-    data = limited(path.open("rb"))
-    if data.startswith(b"\x1f\x8b"):
-        return limited(gzip.open(io.BytesIO(data)))
-    if data.startswith(b"PK"):
-        archive = zipfile.ZipFile(io.BytesIO(data))
-        names = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-        if len(names) != 1:
-            raise ValueError(f"it holds {len(names)} files, not one")
-        return limited(archive.open(names[0]))
-    return data
+    return np.bincount(patch_index, shares, minlength=len(coords))
 
 
 def require_classes(
@@ -194,13 +221,13 @@ def require_classes(
 
 
 def mask_classes(values: Iterable[str]) -> list[str]:
-    """The classes of pairs such as 2=cancer. Masks that have nothing to ignore are ordinary."""
+    """The classes in pairs such as 2=cancer, except `IGNORED`, which no mask needs to have."""
     names = (pair.partition("=")[2].strip() for pair in values)
     return [name for name in dict.fromkeys(names) if name != IGNORED]
 
 
 def contours(field: NDArray, level: float) -> shapely.Geometry:
-    """The area above a level, in pixels from the centre of the field's first."""
+    """The area in which a field is above a level. The origin is the centre of its first pixel."""
     generator = contourpy.contour_generator(z=field, fill_type="ChunkCombinedOffsetOffset")
     (points,), (rings,), (polygons,) = generator.filled(level, np.inf)  # type: ignore[misc]
     if points is None:
@@ -210,5 +237,5 @@ def contours(field: NDArray, level: float) -> shapely.Geometry:
 
 
 def area_of(mask: NDArray[np.bool_]) -> shapely.Geometry:
-    """A mask's true pixels, in pixels from its corner."""
+    """The area of a mask's true pixels. The origin is the mask's top-left corner."""
     return shapely.transform(contours(np.pad(mask, 1), 0.5), lambda points: points - 0.5)

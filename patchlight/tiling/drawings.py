@@ -1,6 +1,7 @@
-"""What QuPath, ASAP, ImageScope, HALO and NDP.view save of what is drawn in them.
+"""Parsers for the annotation files of QuPath, ASAP, ImageScope, HALO and NDP.view.
 
-Each object of a file gives a `Region`, or else the kind of thing that it is, such as "line".
+Each object in a file gives either a `Region` or, if it has no usable area, the name of its kind,
+such as "line left open".
 """
 
 import json
@@ -16,64 +17,16 @@ from numpy.typing import NDArray
 from patchlight.text import listing, same_text
 from patchlight.tiling.reader import Box, Canvas
 
-# Where the coordinates of a QuPath file start, on a slide that QuPath can show in several ways.
-# QuPath counts from the corner of what it shows, and its GeoJSON does not say what that was.
-
-# The class of a rectangle that covers all that QuPath showed. Its size tells which view that was.
+# The class of a rectangle that covers all that QuPath showed. Its size identifies that view.
 FULL_IMAGE = "Full image"
 _SAME_SIZE_PX = 2
 
-
-class UnknownOriginError(Exception):
-    """The regions could lie in several places. The message follows the file's name."""
-
-
-def qupath_origin(
-    canvas: Canvas, shapes: Sequence[shapely.Geometry], full_images: Sequence[shapely.Geometry]
-) -> tuple[int, int]:
-    """The level-0 point from which these shapes are counted."""
-    views = canvas.qupath_views
-    if not views or not shapes:
-        return canvas.qupath_corner
-    if full_images:
-        return _origin_by_size(views, shapely.union_all(full_images))
-    possible = [view for view in views if _reaches_all(view, shapes)]
-    if len(possible) == 1:
-        return possible[0].x, possible[0].y
-    raise UnknownOriginError(
-        "does not say where its coordinates start. QuPath can show this slide whole, or cropped to "
-        "a scene or to its scanned part, and regions are off by the offset between those. In "
-        "QuPath, add Objects > Annotations > Create full image annotation, give that the class "
-        f"'{FULL_IMAGE}', and export it with the regions."
-    )
-
-
-def _reaches_all(view: Box, shapes: Sequence[shapely.Geometry]) -> bool:
-    """Nothing can have been drawn beyond the edge of the view."""
-    return bool(shapely.intersects(shapely.box(0, 0, view.width, view.height), shapes).all())
-
-
-def _origin_by_size(views: Sequence[Box], full_image: shapely.Geometry) -> tuple[int, int]:
-    _, _, width, height = full_image.bounds
-    origins = {
-        (view.x, view.y)
-        for view in views
-        if max(abs(view.width - width), abs(view.height - height)) <= _SAME_SIZE_PX
-    }
-    if len(origins) == 1:
-        return origins.pop()
-    sizes = listing(f"{view.width:,} × {view.height:,}" for view in views)
-    raise UnknownOriginError(
-        f"has a '{FULL_IMAGE}' of {width:,.0f} × {height:,.0f} pixels, which does not single out "
-        f"the slide or one of its scenes ({sizes}). Export the scene to a file of its own, and use "
-        "that as the slide."
-    )
-
-
 DEEPEST_NESTING = 32
-# Untangling an outline takes far longer than its crossings grow, and cannot be interrupted.
+# The time to repair an outline grows much faster than its number of self-crossings, and the repair
+# cannot be interrupted.
 MOST_CROSSINGS = 1000
-_SIDES_AT_ONCE, _MEETINGS_A_SIDE = 16, 5
+_SIDES_AT_ONCE = 16
+_NEIGHBOURS_PER_SIDE = 5
 # A line is an outline if its ends are no further apart than this share of its length.
 WIDEST_GAP = 0.05
 # Reviews and heatmaps that patchlight wrote have one of these keys, which QuPath does not keep.
@@ -81,12 +34,34 @@ _OWN_KEYS = {"patchlight", "model_id"}
 _RULER = "line drawn as a ruler or arrow"
 # ImageScope numbers its kinds of region, and HALO names them.
 _TOOLS = {
-    **dict.fromkeys(("0", "polygon", "spline"), "polygon"),
-    **dict.fromkeys(("1", "rectangle"), "rectangle"),
-    **dict.fromkeys(("2", "ellipse"), "ellipse"),
-    **dict.fromkeys(("3", "4", "ruler", "measurement", "linearmeasure", "pointer"), _RULER),
-    **dict.fromkeys(("5", "pin", "dot", "pointset"), "point"),
+    "0": "polygon",
+    "1": "rectangle",
+    "2": "ellipse",
+    "3": _RULER,
+    "4": _RULER,
+    "5": "point",
+    "polygon": "polygon",
+    "spline": "polygon",
+    "rectangle": "rectangle",
+    "ellipse": "ellipse",
+    "ruler": _RULER,
+    "measurement": _RULER,
+    "linearmeasure": _RULER,
+    "pointer": _RULER,
+    "pin": "point",
+    "dot": "point",
+    "pointset": "point",
 }
+_NDP_VIEW_TOOLS = {"freehand": "polygon", "circle": "ellipse"}
+_OLD_QUPATH_KINDS = {
+    "PathDetectionObject": "detection",
+    "PathCellObject": "cell",
+    "PathTileObject": "tile",
+}
+
+
+class UnknownOriginError(Exception):
+    """The origin of a file's coordinates is ambiguous. The message goes after the file's name."""
 
 
 class TangledError(ValueError):
@@ -111,8 +86,8 @@ class Region:
 Drawn = Region | str
 
 
-class _Stroke(NamedTuple):
-    """An object of an XML file. Those have no holes, so a cut-out is an area of its own."""
+class _XmlObject(NamedTuple):
+    """An object of an XML file. XML regions have no holes: a hole is a separate cut-out object."""
 
     drawn: Drawn
     is_cut_out: bool = False
@@ -120,27 +95,25 @@ class _Stroke(NamedTuple):
 
 
 def drawn_objects(text: str, canvas: Canvas) -> Iterable[Drawn]:
+    """Parse the text of an annotation file, in any of the formats."""
     if not text.startswith("<"):
-        return _qupath(text, canvas)
+        return _read_qupath(text, canvas)
     root = ElementTree.fromstring(text)
-    readers = {"ASAP_Annotations": _asap, "Annotations": _layers, "annotations": _ndp_view}
-    if root.tag not in readers:
+    if root.tag == "ASAP_Annotations":
+        objects = _read_asap(root)
+    elif root.tag == "Annotations":
+        objects = _read_layers(root)
+    elif root.tag == "annotations":
+        objects = _read_ndp_view(root, canvas)
+    else:
         raise ValueError(
             f"it is XML of <{root.tag}>, and not ASAP's, ImageScope's, HALO's or NDP.view's"
         )
-    strokes = list(readers[root.tag](root, canvas))
-    if (
-        not strokes
-        and root.tag == "annotations"
-        and len(root)
-        and root.find("ndpviewstate") is None
-    ):
-        raise ValueError("its <annotations> are not NDP.view's")
-    return _with_holes(strokes)
+    return _subtract_cut_outs(list(objects))
 
 
 def valid_area(shape: shapely.Geometry) -> shapely.Geometry:
-    """The area of an outline as a hand draws it."""
+    """Repair a hand-drawn outline, which may cross itself, into a valid area."""
     if not (np.abs(shapely.get_coordinates(shape)) < 2**31).all():
         raise ValueError("it has coordinates that are no place on a slide")
     if not shape.is_valid and _is_tangled(shape):
@@ -152,46 +125,61 @@ def valid_area(shape: shapely.Geometry) -> shapely.Geometry:
 
 
 def _is_tangled(shape: shapely.Geometry) -> bool:
-    """Whether its sides cross more often than the limit. Counting stops there."""
-    points, ring = shapely.get_coordinates(
-        shapely.get_rings(shapely.get_parts(shape)), return_index=True
-    )
-    sides = np.stack([points[:-1], points[1:]], axis=1)[ring[:-1] == ring[1:]]
-    tree, crossings = shapely.STRtree(shapely.linestrings(sides)), 0
+    """Whether an outline's sides cross more often than the limit. Counting stops at the limit."""
+    rings = shapely.get_rings(shapely.get_parts(shape))
+    points, ring_index = shapely.get_coordinates(rings, return_index=True)
+    is_within_ring = ring_index[:-1] == ring_index[1:]
+    sides = np.stack([points[:-1], points[1:]], axis=1)[is_within_ring]
+    tree = shapely.STRtree(shapely.linestrings(sides))
 
-    def straddle(first: NDArray, second: NDArray) -> NDArray[np.bool_]:
-        along, ends = first[:, 1:] - first[:, :1], second - first[:, :1]
-        return (along[..., 0] * ends[..., 1] - along[..., 1] * ends[..., 0]).prod(axis=1) < 0
-
-    # Going over one line again and again crosses nothing, but takes as long to untangle.
-    meetings_left = _MEETINGS_A_SIDE * len(sides) + 500 * MOST_CROSSINGS
+    # Retracing one line many times crosses nothing but is as slow to repair, so the number of
+    # neighbouring sides is limited too.
+    neighbours_left = _NEIGHBOURS_PER_SIDE * len(sides) + 500 * MOST_CROSSINGS
+    crossings = 0  # Each crossing is counted twice, once for each of its sides.
     for start in range(0, len(sides), _SIDES_AT_ONCE):
-        some, near = tree.query(tree.geometries[start : start + _SIDES_AT_ONCE])
-        first, second = sides[start + some], sides[near]
-        crossings += int(np.sum(straddle(first, second) & straddle(second, first)))
-        meetings_left -= len(near)
-        if crossings > 2 * MOST_CROSSINGS or meetings_left < 0:  # Each is met from both its sides.
+        queried, near = tree.query(tree.geometries[start : start + _SIDES_AT_ONCE])
+        first = sides[start + queried]
+        second = sides[near]
+        crossings += int(np.sum(_straddles(first, second) & _straddles(second, first)))
+        neighbours_left -= len(near)
+        if crossings > 2 * MOST_CROSSINGS or neighbours_left < 0:
             return True
     return False
 
 
-def _region(shape: shapely.Geometry, name: str | None, **more: Any) -> Drawn:
-    """The area of a shape and of the closed lines in it. QuPath parts a derived class by colons."""
+def _straddles(lines: NDArray, segments: NDArray) -> NDArray[np.bool_]:
+    """Whether each segment's ends are on opposite sides of its line. Both are (N, 2 ends, xy)."""
+    direction = lines[:, 1:] - lines[:, :1]
+    ends = segments - lines[:, :1]
+    cross_products = direction[..., 0] * ends[..., 1] - direction[..., 1] * ends[..., 0]
+    return cross_products.prod(axis=1) < 0
+
+
+def _region(shape: shapely.Geometry, name: str | None, **fields: Any) -> Drawn:
+    """The region that a shape and its closed lines enclose. `fields` are set on the `Region`."""
     parts = shapely.get_parts(shape)
-    if len(lines := parts[shapely.get_dimensions(parts) == 1]):
+    lines = parts[shapely.get_dimensions(parts) == 1]
+    if len(lines):
         rings = [shapely.Polygon(line.coords) for line in lines if _is_closed(line)]
         shape = shapely.union_all([valid_area(part) for part in (*parts, *rings) if part.area])
-    if not (area := valid_area(shape)).area:
-        return (
-            "line left open"
-            if len(lines)
-            else "point"
-            if shapely.get_dimensions(shape) == 0
-            else "shape with no area"
-        )
-    words = (name or "").split(":")
-    parents = (":".join(words[:end]).strip() for end in range(len(words) - 1, 0, -1))
-    return replace(Region(area, name or None, parents=tuple(parents)), **more)
+    area = valid_area(shape)
+    if area.area:
+        region = Region(area, name or None, parents=_parent_classes(name or ""))
+        return replace(region, **fields)
+    if len(lines):
+        return "line left open"
+    if shapely.get_dimensions(shape) == 0:
+        return "point"
+    return "shape with no area"
+
+
+def _parent_classes(name: str) -> tuple[str, ...]:
+    """QuPath derives classes with colons: "a: b: c" has the parents "a: b" and "a"."""
+    parents = []
+    while ":" in name:
+        name, _, _ = name.rpartition(":")
+        parents.append(name.strip())
+    return tuple(parents)
 
 
 def _is_closed(line: shapely.LineString) -> bool:
@@ -199,33 +187,92 @@ def _is_closed(line: shapely.LineString) -> bool:
     return len(line.coords) > 3 and shapely.distance(*ends) <= WIDEST_GAP * line.length
 
 
-def _qupath(text: str, canvas: Canvas) -> Iterator[Drawn]:
+def _read_qupath(text: str, canvas: Canvas) -> Iterator[Drawn]:
     document = json.loads(text)
     features = list(_features(document, depth=0))
-    annotations = [feature for feature in features if _kind(feature) == "annotation"]
+    annotations = [feature for feature in features if _object_type(feature) == "annotation"]
     if features and not annotations:
         raise ValueError("it holds only detections or tiles, and no annotation")
-    yield from ("detection" for feature in features if _kind(feature) != "annotation")
-    drawn = [feature for feature in annotations if not _is_full_image(feature)]
-    shapes = [shapely.geometry.shape(feature["geometry"]) for feature in drawn]
-    full_images = [shapely.geometry.shape(f["geometry"]) for f in annotations if _is_full_image(f)]
+    for _ in range(len(features) - len(annotations)):
+        yield "detection"
+
+    drawn = []
+    shapes = []
+    full_images = []
+    for feature in annotations:
+        shape = shapely.geometry.shape(feature["geometry"])
+        if same_text(_class_name(feature)) == same_text(FULL_IMAGE):
+            full_images.append(shape)
+        else:
+            drawn.append(feature)
+            shapes.append(shape)
     is_ours = isinstance(document, dict) and not _OWN_KEYS.isdisjoint(document)
-    origin = canvas.qupath_corner if is_ours else qupath_origin(canvas, shapes, full_images)
+    origin = canvas.qupath_corner if is_ours else _qupath_origin(canvas, shapes, full_images)
     for feature, shape in zip(drawn, shapes, strict=True):
-        metadata = dict((feature.get("properties") or {}).get("metadata") or {})
-        shifted = shapely.transform(shape, lambda points: points + origin)
-        yield _region(shifted, _class(feature), id=str(feature.get("id", "")), metadata=metadata)
+        yield _region(
+            shapely.transform(shape, lambda points: points + origin),
+            _class_name(feature),
+            id=str(feature.get("id", "")),
+            metadata=dict(_properties(feature).get("metadata") or {}),
+        )
 
 
-def _class(feature: dict) -> str:
-    name = (feature.get("properties") or {}).get("classification")
+def _qupath_origin(
+    canvas: Canvas, shapes: Sequence[shapely.Geometry], full_images: Sequence[shapely.Geometry]
+) -> tuple[int, int]:
+    """The level-0 point from which the shapes of a QuPath file are counted.
+
+    QuPath counts from the corner of the view that it shows. Some slides have several possible
+    views, and the GeoJSON does not say which one was shown.
+    """
+    views = canvas.qupath_views
+    if not views or not shapes:
+        return canvas.qupath_corner
+    if full_images:
+        return _origin_by_size(views, shapely.union_all(full_images))
+    possible = [view for view in views if _could_hold(view, shapes)]
+    if len(possible) == 1:
+        return possible[0].corner
+    raise UnknownOriginError(
+        "does not say where its coordinates start. QuPath can show this slide whole, or cropped to "
+        "a scene or to its scanned part, and regions are off by the offset between those. In "
+        "QuPath, add Objects > Annotations > Create full image annotation, give that the class "
+        f"'{FULL_IMAGE}', and export it with the regions."
+    )
+
+
+def _could_hold(view: Box, shapes: Sequence[shapely.Geometry]) -> bool:
+    """Whether the shapes could have been drawn in a view: none lies wholly beyond its edge."""
+    return bool(shapely.intersects(shapely.box(0, 0, view.width, view.height), shapes).all())
+
+
+def _origin_by_size(views: Sequence[Box], full_image: shapely.Geometry) -> tuple[int, int]:
+    """The corner of the view that has the size of the full-image annotation."""
+    _, _, width, height = full_image.bounds
+    origins = {
+        view.corner
+        for view in views
+        if max(abs(view.width - width), abs(view.height - height)) <= _SAME_SIZE_PX
+    }
+    if len(origins) == 1:
+        return origins.pop()
+    sizes = listing(f"{view.width:,} × {view.height:,}" for view in views)
+    raise UnknownOriginError(
+        f"has a '{FULL_IMAGE}' of {width:,.0f} × {height:,.0f} pixels, which does not single out "
+        f"the slide or one of its scenes ({sizes}). Export the scene to a file of its own, and use "
+        "that as the slide."
+    )
+
+
+def _class_name(feature: dict) -> str:
+    name = _properties(feature).get("classification")
     if isinstance(name, dict):
         name = name.get("name") or ": ".join(name.get("names", []))
     return str(name or "")
 
 
-def _is_full_image(feature: dict) -> bool:
-    return same_text(_class(feature)) == same_text(FULL_IMAGE)
+def _properties(feature: dict) -> dict:
+    return feature.get("properties") or {}
 
 
 def _features(document: Any, depth: int) -> Iterator[dict]:
@@ -243,80 +290,99 @@ def _features(document: Any, depth: int) -> Iterator[dict]:
     feature = document if document["type"].lower() == "feature" else {"geometry": document}
     if feature.get("geometry"):
         yield feature
-    yield from _features((feature.get("properties") or {}).get("childObjects", []), depth + 1)
+    yield from _features(_properties(feature).get("childObjects", []), depth + 1)
 
 
-def _kind(feature: dict) -> str:
-    properties = feature.get("properties") or {}
-    # Before QuPath 0.4 the kind was in `object_type`, and before that in `id`.
-    old = {"PathDetectionObject": "detection", "PathCellObject": "cell", "PathTileObject": "tile"}
-    kind = properties.get("objectType") or properties.get("object_type")
-    return str(kind or old.get(str(feature.get("id")), "annotation")).lower()
+def _object_type(feature: dict) -> str:
+    """Whether a QuPath object is an "annotation", a "detection", a "cell" or a "tile"."""
+    properties = _properties(feature)
+    # Before QuPath 0.4 the type was in `object_type`, and before that in `id`.
+    for key in ("objectType", "object_type"):
+        if properties.get(key):
+            return str(properties[key]).lower()
+    return _OLD_QUPATH_KINDS.get(str(feature.get("id")), "annotation")
 
 
-def _asap(root: Any, _: Canvas) -> Iterator[_Stroke]:
+def _read_asap(root: Any) -> Iterator[_XmlObject]:
     """A spline is taken as the polygon through its points, as in ASAP's own masks."""
     annotations = root.findall("Annotations/Annotation")
     groups = {annotation.get("PartOfGroup", "None").casefold() for annotation in annotations}
+    cut_out_groups = {"exclusion", "exclusions", "exclude", "excluded"}
+    if groups <= {"_0", "_1", "_2", "none"}:  # CAMELYON16 cuts _2 out of _0 and _1.
+        cut_out_groups.add("_2")
+    if groups == {"metastases", "normal"}:  # CAMELYON17 cuts normal out of metastases.
+        cut_out_groups.add("normal")
     parent_of = {group.get("Name"): group.get("PartOfGroup") for group in root.iterfind("*/Group")}
-    # CAMELYON16 cuts _2 out of _0 and _1, and CAMELYON17 cuts normal out of metastases.
-    cut_out = {"exclusion", "exclusions", "exclude", "excluded"}
-    cut_out |= {"_2"} if groups <= {"_0", "_1", "_2", "none"} else set()
-    cut_out |= {"normal"} if groups == {"metastases", "normal"} else set()
     for annotation in annotations:
-        ordered = sorted(annotation.iterfind("*/Coordinate"), key=lambda c: int(c.get("Order", 0)))
-        lineage = [group := annotation.get("PartOfGroup", "None")]
-        while (parent := parent_of.get(lineage[-1])) not in (None, "None", *lineage):
-            lineage.append(parent)
-        name = None if group == "None" else group
-        drawn = _by_tool(
-            annotation.attrib["Type"], _points(ordered), name, parents=tuple(lineage[1:])
+        coordinates = annotation.findall("*/Coordinate")
+        coordinates.sort(key=lambda coordinate: int(coordinate.get("Order", 0)))
+        group = annotation.get("PartOfGroup", "None")
+        drawn = _from_tool(
+            annotation.attrib["Type"],
+            _points(coordinates),
+            None if group == "None" else group,
+            parents=_parent_groups(group, parent_of),
         )
-        yield _Stroke(drawn, group.casefold() in cut_out)
+        yield _XmlObject(drawn, is_cut_out=group.casefold() in cut_out_groups)
 
 
-def _layers(root: Any, _: Canvas) -> Iterator[_Stroke]:
-    """ImageScope's and HALO's. A region's class is its layer's name or, without that, its text."""
+def _parent_groups(group: str, parent_of: dict[str, str | None]) -> tuple[str, ...]:
+    """An ASAP group's ancestors, the nearest first. A cycle ends the list."""
+    parents: list[str] = []
+    parent = parent_of.get(group)
+    while parent is not None and parent not in ("None", group, *parents):
+        parents.append(parent)
+        parent = parent_of.get(parent)
+    return tuple(parents)
+
+
+def _read_layers(root: Any) -> Iterator[_XmlObject]:
+    """Read ImageScope's or HALO's XML. A region's class is its layer's name, or else its text."""
     for number, layer in enumerate(root.iterfind("Annotation")):
         for region in layer.iterfind("Regions/Region"):
-            points, name = (
+            drawn = _from_tool(
+                region.get("Type", "0"),
                 _points(region.findall("Vertices/*")),
                 layer.get("Name") or region.get("Text"),
+                is_open=region.get("HasEndcaps") == "1",
             )
-            drawn = _by_tool(
-                region.get("Type", "0"), points, name, is_open=region.get("HasEndcaps") == "1"
-            )
-            yield _Stroke(drawn, region.get("NegativeROA") == "1", number)
+            yield _XmlObject(drawn, is_cut_out=region.get("NegativeROA") == "1", layer=number)
 
 
-def _ndp_view(root: Any, canvas: Canvas) -> Iterator[_Stroke]:
-    """Its coordinates are nanometres from the middle of the glass, and its title is the class."""
-    middle, nanometres = np.reshape(canvas.glass or (0, 0, 1, 1), (2, 2))
+def _read_ndp_view(root: Any, canvas: Canvas) -> Iterator[_XmlObject]:
+    """NDP.view counts nanometres from the centre of the glass. An object's title is its class."""
+    if len(root) and root.find("ndpviewstate") is None:
+        raise ValueError("its <annotations> are not NDP.view's")
+    centre_px, nm_per_px = np.reshape(canvas.glass or (0, 0, 1, 1), (2, 2))
     for state in root.iterfind("ndpviewstate[annotation]"):
-        if (unit := state.findtext("coordformat", "nanometers")) != "nanometers":
+        unit = state.findtext("coordformat", "nanometers")
+        if unit != "nanometers":
             raise ValueError(f"it counts in {unit}, and not in nanometers")
-        mark = state.find("annotation")
-        tool, places = mark.get("type", "freehand"), mark.findall("pointlist/point")
-        points = np.reshape(
-            [[float(place.findtext(axis)) for axis in "xy"] for place in places], (-1, 2)
-        )
+        annotation = state.find("annotation")
+        tool = annotation.get("type", "freehand")
         if tool == "circle":
-            centre, radius = (
-                [float(mark.findtext(axis)) for axis in "xy"],
-                float(mark.findtext("radius")),
-            )
-            points = np.add(centre, [[-radius], [radius]])
-        tool = {"freehand": "polygon", "circle": "ellipse"}.get(tool, tool)
-        title, is_open = state.findtext("title", "").strip(), mark.findtext("closed") == "0"
-        yield _Stroke(
-            _by_tool(tool, (middle + points / nanometres).tolist(), title, is_open=is_open)
+            radius = float(annotation.findtext("radius"))
+            points_nm = np.add(_ndp_point(annotation), [[-radius], [radius]])
+        else:
+            elements = annotation.findall("pointlist/point")
+            points_nm = np.reshape([_ndp_point(element) for element in elements], (-1, 2))
+        drawn = _from_tool(
+            _NDP_VIEW_TOOLS.get(tool, tool),
+            (centre_px + points_nm / nm_per_px).tolist(),
+            state.findtext("title", "").strip(),
+            is_open=annotation.findtext("closed") == "0",
         )
+        yield _XmlObject(drawn)
 
 
-def _by_tool(
-    tool: str, points: list[list[float]], name: str | None, is_open: bool = False, **more: Any
+def _ndp_point(element: Any) -> list[float]:
+    return [float(element.findtext("x")), float(element.findtext("y"))]
+
+
+def _from_tool(
+    tool: str, points: list[list[float]], name: str | None, is_open: bool = False, **fields: Any
 ) -> Drawn:
-    """What a tool has drawn. An ellipse, and in HALO a rectangle, is given by two corners."""
+    """The object that a drawing tool made. An ellipse, or HALO's rectangle, is two corners."""
     kind = _TOOLS.get(tool.lower(), "object of an unknown kind")
     if kind not in ("polygon", "rectangle", "ellipse"):
         return kind
@@ -328,32 +394,51 @@ def _by_tool(
         shape = shapely.Polygon((low + high + circle * (high - low)) / 2)
     elif kind == "rectangle" and len(points) == 2:
         shape = shapely.box(*low, *high)
+    elif is_open or len(points) == 2:
+        shape = shapely.LineString(points)
     else:
-        shape = (shapely.LineString if is_open or len(points) == 2 else shapely.Polygon)(points)
-    return _region(shape, name, **more)
+        shape = shapely.Polygon(points)
+    return _region(shape, name, **fields)
 
 
 def _points(elements: list[Any]) -> list[list[float]]:
-    """These programs write the decimal mark of the computer's language."""
-    return [[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in elements]
+    """The X and Y of each element. A program may write decimal commas, depending on its locale."""
+    points = []
+    for element in elements:
+        points.append([float(element.attrib[axis].replace(",", ".")) for axis in "XY"])
+    return points
 
 
-def _with_holes(strokes: list[_Stroke]) -> Iterator[Drawn]:
-    """A cut-out is taken from the larger areas of its layer or, if that has none, of any."""
-    yield from (stroke.drawn for stroke in strokes if isinstance(stroke.drawn, str))
-    areas = [
-        (drawn, is_cut, layer) for drawn, is_cut, layer in strokes if isinstance(drawn, Region)
-    ]
-    filled = {layer for _, is_cut, layer in areas if not is_cut}
-    holes = [(region.shape, layer) for region, is_cut, layer in areas if is_cut]
-    tree, idle = shapely.STRtree([shape for shape, _ in holes]), set(range(len(holes)))
-    for region, _, layer in (area for area in areas if not area[1]):
-        # An island of tumour inside a cut-out is smaller than that, and stays.
-        near = [
-            k for k in tree.query(region.shape, predicate="intersects")
-            if holes[k][0].area < region.shape.area and holes[k][1] not in filled - {layer}
-        ]  # fmt: skip
-        idle -= set(near)
-        rest = region.shape - shapely.union_all(tree.geometries[near]) if near else region.shape
-        yield replace(region, shape=rest) if rest.area else "shape with no area"
-    yield from ["cut-out in no region"] * len(idle)
+def _subtract_cut_outs(objects: list[_XmlObject]) -> Iterator[Drawn]:
+    """Subtract each cut-out from the larger regions of its layer.
+
+    If its layer has only cut-outs, it is subtracted from the larger regions of every layer.
+    """
+    regions = []
+    holes = []
+    hole_layers = []
+    for drawn, is_cut_out, layer in objects:
+        if isinstance(drawn, str):
+            yield drawn
+        elif is_cut_out:
+            holes.append(drawn.shape)
+            hole_layers.append(layer)
+        else:
+            regions.append((drawn, layer))
+    layers_with_regions = {layer for _, layer in regions}
+    tree = shapely.STRtree(holes)
+    unused_holes = set(range(len(holes)))
+    for region, layer in regions:
+        own_holes = []
+        for index in tree.query(region.shape, predicate="intersects"):
+            applies = hole_layers[index] == layer or hole_layers[index] not in layers_with_regions
+            # An island of tumour inside a cut-out is smaller than the cut-out, and is kept.
+            if applies and holes[index].area < region.shape.area:
+                own_holes.append(index)
+        unused_holes.difference_update(own_holes)
+        shape = region.shape
+        if own_holes:
+            shape = shape - shapely.union_all(tree.geometries[own_holes])
+        yield replace(region, shape=shape) if shape.area else "shape with no area"
+    for _ in unused_holes:
+        yield "cut-out in no region"

@@ -35,9 +35,18 @@ _NOT_READ = {
     ".sdpc": ("Sqray SDPC", _EXPORT),
 }
 
+# Windows gives a copy its full size at once, so an unfinished copy ends in zeros.
+_ZEROS = bytes(4096)
+_PNG_START = b"\x89P"
+_JPEG_START = b"\xff\xd8"
+_PICTURE_ENDS = {_PNG_START: b"IEND", _JPEG_START: b"\xff\xd9"}
+_CZI_START = b"ZISR"
+# The place in a CZI header that gives the offset of the file's directory.
+_CZI_DIRECTORY = struct.Struct("<84xq")
+
 
 class Signature(NamedTuple):
-    """What tells a file's format: its first bytes, and the vendor that OpenSlide takes it for."""
+    """What identifies a file's format: its first bytes, and the vendor that OpenSlide detects."""
 
     start: bytes
     vendor: str | None
@@ -52,16 +61,22 @@ class Format(NamedTuple):
 
 def _open_generic_tiff(path: Path) -> Reader:
     with tifffile.TiffFile(path) as tiff:
-        page = tiff.pages.first
-        # OpenSlide sees neither an OME scale nor levels in SubIFDs, and misreads other samples.
-        is_ordinary = not (tiff.is_ome or page.subifds) and page.bitspersample == 8
-        is_ordinary = is_ordinary and page.samplesperpixel == 3 and page.planarconfig == 1
-        is_ordinary = is_ordinary and page.resolutionunit <= tifffile.RESUNIT.CENTIMETER
-        is_ordinary = is_ordinary and is_plain(tiff)
-    if is_ordinary:
+        suits_openslide = _suits_openslide(tiff)
+    if suits_openslide:
         with suppress(UnsupportedError):  # A codec that only tifffile has.
             return OpenSlideReader(path)
     return open_tiff(path)
+
+
+def _suits_openslide(tiff: tifffile.TiffFile) -> bool:
+    page = tiff.pages.first
+    if tiff.is_ome or page.subifds:  # OpenSlide sees neither an OME scale nor levels in SubIFDs.
+        return False
+    if page.bitspersample != 8 or page.samplesperpixel != 3:
+        return False
+    if page.planarconfig != tifffile.PLANARCONFIG.CONTIG:
+        return False
+    return page.resolutionunit <= tifffile.RESUNIT.CENTIMETER and is_plain(tiff)
 
 
 def _open_czi(path: Path) -> Reader:
@@ -81,19 +96,20 @@ def _open_czi(path: Path) -> Reader:
         ) from error
 
 
-# The first that matches opens the file, and no other is tried: where OpenSlide rejects a vendor's
-# TIFF, its stored tiles are not the image.
+# The first format that matches opens the file, and there is no fallback. If OpenSlide rejects a
+# vendor's TIFF, reading its stored tiles as a plain TIFF would give a wrong image.
 READERS = (
     Format(lambda file: file.vendor == "generic-tiff", _open_generic_tiff),
-    Format(lambda file: file.start == b"ZISR", _open_czi),
+    Format(lambda file: file.start == _CZI_START, _open_czi),
     Format(lambda file: file.vendor is not None, OpenSlideReader),
     Format(lambda file: file.start in _TIFF_STARTS, open_tiff),
-    Format(lambda file: file.start[:2] == b"\x89P", partial(ImageReader, PngImageFile)),
-    Format(lambda file: file.start[:2] == b"\xff\xd8", partial(ImageReader, JpegImageFile)),
+    Format(lambda file: file.start[:2] == _PNG_START, partial(ImageReader, PngImageFile)),
+    Format(lambda file: file.start[:2] == _JPEG_START, partial(ImageReader, JpegImageFile)),
 )
 
 
 def open_reader(path: Path) -> Reader:
+    """Open a slide with the reader for its format, or say why no reader fits."""
     with path.open("rb") as file:
         start = file.read(4)
     if path.suffix.lower() in _NOT_READ:
@@ -105,7 +121,7 @@ def open_reader(path: Path) -> Reader:
             try:
                 return format.open(path)
             except Exception:
-                check_complete(path)  # Damage is named only where it can be shown.
+                check_complete(path)  # If the file is truncated, that is the better message.
                 raise
     if path.suffix.lower() == ".mrxs":
         raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
@@ -117,54 +133,59 @@ def open_reader(path: Path) -> Reader:
 def check_complete(path: Path) -> None:
     """From the header alone, refuse a TIFF whose tiles or pages lie past the end of the file."""
     with path.open("rb") as file:
-        # NDPI keeps the high bits of its offsets elsewhere.
-        is_told = path.suffix.lower() != ".ndpi" or path.stat().st_size < 2**32
-        if file.read(4) in _TIFF_STARTS and is_told and _is_cut(path):
-            raise SlideError("The file is damaged: it ends before its pixels do. Copy it again.")
+        is_tiff = file.read(4) in _TIFF_STARTS
+    # An NDPI file of over 4 GB keeps the high bits of its offsets elsewhere, so it is not checked.
+    is_large_ndpi = path.suffix.lower() == ".ndpi" and path.stat().st_size >= 2**32
+    if is_tiff and not is_large_ndpi and _is_truncated_tiff(path):
+        raise SlideError("The file is damaged: it ends before its pixels do. Copy it again.")
 
 
-def _is_cut(path: Path) -> bool:
-    # tifffile takes any file that is called .ndpi for one, whose offsets are wider.
-    is_other = openslide.OpenSlide.detect_format(path) not in (None, "hamamatsu")
+def _is_truncated_tiff(path: Path) -> bool:
+    # tifffile takes any file that is called .ndpi for NDPI, which has wider offsets.
+    is_other_vendor = openslide.OpenSlide.detect_format(path) not in (None, "hamamatsu")
     try:
-        with tifffile.TiffFile(path, is_ndpi=False if is_other else None) as tiff:
+        with tifffile.TiffFile(path, is_ndpi=False if is_other_vendor else None) as tiff:
+            if not len(tiff.pages):
+                return True
             pages = [] if tiff.is_ndpi else [page.aspage() for page in tiff.pages]
             ends = [np.add(page.dataoffsets, page.databytecounts).max(initial=0) for page in pages]
-            if len(tiff.pages):
-                tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
-                ends += struct.unpack(
-                    tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize)
-                )
-            # A copy that was given its whole size at once has zeros where its pages are to come.
-            is_blank = not (len(tiff.pages) and all(page.tags for page in pages))
-            return is_blank or max(ends, default=0) > tiff.filehandle.size
+            ends.append(_offset_after_last_page(tiff))
+            # A copy that was given its full size at once has zeros in place of its later pages.
+            has_blank_page = not all(page.tags for page in pages)
+            return has_blank_page or max(ends) > tiff.filehandle.size
     except (tifffile.TiffFileError, struct.error):
         return True
     except ValueError:
         return False
 
 
-# Windows gives a copy its whole size at once, and fills it in from the start.
-_ZEROS = bytes(4096)
-_PICTURE_ENDS = {b"\x89P": b"IEND", b"\xff\xd8": b"\xff\xd9"}
-_CZI_DIRECTORY = struct.Struct("<84xq")
+def _offset_after_last_page(tiff: tifffile.TiffFile) -> int:
+    """Where the last readable page says that the next page is. A complete file has 0 here."""
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
+    (offset,) = struct.unpack(tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize))
+    return offset
 
 
 def is_unfinished(path: Path) -> bool:
+    """Whether a slide file is incomplete, as it is while it is being copied."""
     with path.open("rb") as file:
         start = file.read(132)
-        file.seek(max(0, (size := file.seek(0, os.SEEK_END)) - len(_ZEROS)))
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - len(_ZEROS)))
         end = file.read()
     if not size or end == _ZEROS:
         return True
     if path.suffix.lower() == ".mrxs":
-        return _lacks_data(path.with_suffix(""))
+        return _lacks_mirax_data(path.with_suffix(""))
     if is_dicom(path):
         return is_cut_short(path)
     if start[:2] in _PICTURE_ENDS:
         return _PICTURE_ENDS[start[:2]] not in end
-    if start.startswith(b"ZISR"):
-        return len(start) < _CZI_DIRECTORY.size or _CZI_DIRECTORY.unpack_from(start)[0] >= size
+    if start.startswith(_CZI_START):
+        if len(start) < _CZI_DIRECTORY.size:
+            return True
+        (directory_offset,) = _CZI_DIRECTORY.unpack_from(start)
+        return directory_offset >= size
     try:
         check_complete(path)
     except SlideError:
@@ -172,9 +193,10 @@ def is_unfinished(path: Path) -> bool:
     return False
 
 
-def _lacks_data(folder: Path) -> bool:
+def _lacks_mirax_data(folder: Path) -> bool:
     """Whether a MIRAX slide lacks any of the files that its index lists."""
-    if not (index := folder / "Slidedat.ini").is_file():
+    index = folder / "Slidedat.ini"
+    if not index.is_file():
         return True
     names = re.findall(r"(?m)^(?:FILE_\d+|INDEXFILE)\s*=\s*(\S+)", index.read_text("latin-1"))
     return not all((folder / name).is_file() for name in names)

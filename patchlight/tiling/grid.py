@@ -1,5 +1,6 @@
-"""Where a slide's patches lie."""
+"""The grid of patches on a slide, and the share of tissue in each patch."""
 
+import math
 from dataclasses import dataclass, replace
 
 import cv2
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from patchlight.errors import ScaleError
 from patchlight.tiling.overview import Overview
-from patchlight.tiling.reader import Header, choose_sampling
+from patchlight.tiling.reader import Header, choose_sampling, grid_points
 
 MOST_GRID_CELLS = 20_000_000
 
@@ -38,13 +39,14 @@ def lay_grid(header: Header, slide_mpp: float, mpp: float, size_px: int, overlap
     side = max(1, int(sampling.from_level0(size_px * mpp / slide_mpp)))
     stride = max(1, round(side * (1 - overlap)))
     left, top, width, height = sampling.from_level0(header.bounds).tolist()
-    xs, ys = _starts(left, width, side, stride), _starts(top, height, side, stride)
+    xs = _starts(left, width, side, stride)
+    ys = _starts(top, height, side, stride)
     if len(xs) * len(ys) > MOST_GRID_CELLS:
         raise ScaleError(
             f"At {slide_mpp:g} µm per pixel the slide holds {len(xs) * len(ys):,} patches; the "
             f"limit is {MOST_GRID_CELLS:,}. Check its scale, or raise --mpp or lower --overlap."
         )
-    coords = sampling.to_level0(np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2))
+    coords = sampling.to_level0(grid_points(xs, ys))
     return Grid(coords, int(sampling.to_level0(side)), size_px, mpp)
 
 
@@ -52,12 +54,16 @@ def tissue_share(grid: Grid, tissue: NDArray[np.bool_], overview: Overview) -> N
     """How much of each patch is tissue, from 0 to 1. What overhangs the slide is not tissue."""
     left, top, right, bottom = overview.boxes(grid.coords, grid.footprint_px).T
     sums = cv2.integral(np.ascontiguousarray(tissue).view(np.uint8))
-    covered = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
-    x, y, width, height = overview.bounds
-    on_slide = ((np.array([x + width, y + height]) - grid.coords) / grid.footprint_px).clip(0, 1)
-    return covered / ((right - left) * (bottom - top)) * on_slide.prod(axis=1)
+    tissue_px = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    area_px = (right - left) * (bottom - top)
+    # The boxes are clipped to the overview, so their shares are scaled to the whole patch.
+    bounds = overview.bounds
+    far_corner = np.array([bounds.x + bounds.width, bounds.y + bounds.height])
+    on_slide = ((far_corner - grid.coords) / grid.footprint_px).clip(0, 1)
+    return tissue_px / area_px * on_slide.prod(axis=1)
 
 
 def _starts(origin: int, length: int, side: int, stride: int) -> NDArray[np.int64]:
-    """Steps up to the first patch that reaches the far edge."""
-    return origin + stride * np.arange(1 + max(0, -(-(length - side) // stride)))
+    """Where patches start along one axis, up to the first patch that reaches the far edge."""
+    steps = max(0, math.ceil((length - side) / stride))
+    return origin + stride * np.arange(steps + 1)

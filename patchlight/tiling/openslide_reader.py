@@ -1,5 +1,6 @@
 """Slides that OpenSlide reads. Its pixels are the reference for the faster direct decoding."""
 
+import math
 import threading
 from contextlib import suppress
 from dataclasses import replace
@@ -13,7 +14,7 @@ from patchlight.tiling.reader import (
     WHITE,
     Box,
     Colour,
-    Glass,
+    GlassCentre,
     Header,
     Level,
     Pixels,
@@ -30,8 +31,8 @@ SMALLEST_BLOCK_PX = 200
 LARGEST_BLOCK_PX = 4096
 # Other vendors overlap, pad or stitch their tiles, so that the stored grid is not the image.
 DIRECT_VENDORS = ("aperio", "generic-tiff")
-# QuPath crops a slide to the bounds that its OpenSlide gives. Version 4.0.0 has them for the first
-# two, and cannot open the others. Version 4.0.1 gives a sparse TIFF some too.
+# QuPath crops a slide to the bounds that its OpenSlide gives. OpenSlide 4.0.0 gives bounds for
+# Leica and MIRAX, and cannot open Zeiss or Argos. 4.0.1 also gives bounds for a sparse TIFF.
 CROPPED_IN_QUPATH = ("leica", "mirax", "zeiss", "argos")
 _SPARSE = (
     "Exported regions count from the corner of the whole canvas, as QuPath does with OpenSlide "
@@ -54,11 +55,12 @@ class OpenSlideReader(Reader):
         self._file: SharedFile | None = None
         self.header = _read_header(self._slide)
         if self.header.format == "hamamatsu":
-            self.header = replace(self.header, notes=_focal_planes(path))
+            self.header = replace(self.header, notes=_focal_plane_notes(path))
 
     def tiles(self, level: int, reduction: int) -> Tiles:
         chosen = self.header.levels[level]
-        width, height = self._block_side(level, "width"), self._block_side(level, "height")
+        width = self._block_side(level, "width")
+        height = self._block_side(level, "height")
 
         def read(column: int, row: int) -> Pixels:
             return self._read_region(chosen, column * width, row * height, width, height)
@@ -83,12 +85,13 @@ class OpenSlideReader(Reader):
     def _block_side(self, level: int, axis: str) -> int:
         """A whole number of stored tiles, so that no tile is decoded for two blocks."""
         stored = int(self._slide.properties.get(f"openslide.level[{level}].tile-{axis}", 512))
-        return min(stored * -(-SMALLEST_BLOCK_PX // stored), LARGEST_BLOCK_PX)
+        return min(stored * math.ceil(SMALLEST_BLOCK_PX / stored), LARGEST_BLOCK_PX)
 
     def _direct_tiles(self, page: tifffile.TiffPage, level: Level, reduction: int) -> Tiles | None:
         if not decodes_directly(page):
             return None
-        self._file = self._file or SharedFile(self._path)
+        if self._file is None:
+            self._file = SharedFile(self._path)
         return direct_tiles(self._file, page, level, reduction, absent=self._read_region)
 
     def _read_region(self, level: Level, x: int, y: int, width: int, height: int) -> Pixels:
@@ -98,10 +101,11 @@ class OpenSlideReader(Reader):
         try:
             image = shared.read_region(*region)
         except openslide.OpenSlideError:
-            # One error ruins a handle for every thread, so this one may have been another's.
+            # One error disables a handle for all threads, so another thread's tile may be at fault.
             with self._reopening:
                 if self._slide is shared:
                     self._slide = openslide.OpenSlide(self._path)
+            # On a handle of its own, an error can only be this region's.
             with openslide.OpenSlide(self._path) as private:
                 image = private.read_region(*region)
         return flatten(image, self.header.background)
@@ -109,22 +113,27 @@ class OpenSlideReader(Reader):
 
 def _read_header(slide: openslide.OpenSlide) -> Header:
     properties = dict(slide.properties)
+    vendor = properties["openslide.vendor"]
     sizes = zip(slide.level_dimensions, slide.level_downsamples, strict=True)
-    whole = Box(0, 0, *slide.dimensions)
+    canvas = Box(0, 0, *slide.dimensions)
     bounds = Box(
-        *(int(properties.get(f"openslide.bounds-{k}") or v) for k, v in whole._asdict().items())
+        x=int(properties.get("openslide.bounds-x") or 0),
+        y=int(properties.get("openslide.bounds-y") or 0),
+        width=int(properties.get("openslide.bounds-width") or canvas.width),
+        height=int(properties.get("openslide.bounds-height") or canvas.height),
     )
-    is_cropped = properties["openslide.vendor"] in CROPPED_IN_QUPATH
-    scenes = _regions(properties) if properties["openslide.vendor"] == "zeiss" else []
-    views, notes = [], []
+    is_cropped = vendor in CROPPED_IN_QUPATH
+    scenes = _regions(properties) if vendor == "zeiss" else []
+    views = []
+    notes = []
     if len(scenes) > 1:
         views = [bounds, *scenes]
         notes.append(SCENES_IN_QUPATH)
-    elif any(bounds[:2]) and not is_cropped:
-        views = [whole, bounds]
+    elif bounds.corner != (0, 0) and not is_cropped:
+        views = [canvas, bounds]
         notes.append(_SPARSE)
     return Header(
-        format=properties["openslide.vendor"],
+        format=vendor,
         levels=tuple(Level(width, height, downsample) for (width, height), downsample in sizes),
         bounds=bounds,
         scales=_stated_scales(properties),
@@ -132,7 +141,7 @@ def _read_header(slide: openslide.OpenSlide) -> Header:
         background=_background(properties),
         icc_profile=slide.color_profile.tobytes() if slide.color_profile else None,
         qupath_corner=None if is_cropped else (0, 0),
-        glass=_glass(properties, whole),
+        glass=_glass_centre(properties, canvas),
         qupath_views=tuple(views),
         notes=tuple(notes),
     )
@@ -147,35 +156,44 @@ def _regions(properties: dict[str, str]) -> list[Box]:
 
 
 def _refuse_deep_colour(slide: openslide.OpenSlide) -> None:
-    """OpenSlide takes the high byte of Zeiss's 16, however few of the bits are used."""
+    """OpenSlide keeps the high byte of Zeiss's 16-bit colours, even if fewer bits are used."""
     bits = slide.properties.get("zeiss.Information.Image.ComponentBitCount", "16")
     if bits != "16" and slide.properties.get("zeiss.Information.Image.PixelType") == "Bgr48":
         slide.close()
         raise UnsupportedError(f"its colours have {bits} bits")
 
 
-def _glass(properties: dict[str, str], whole: Box) -> Glass | None:
-    """Hamamatsu states how many nanometres the picture's middle lies from that of the glass."""
-    with suppress(KeyError):
-        across, down = (1000 * float(properties[f"openslide.mpp-{axis}"]) for axis in "xy")
-        x, y = (float(properties[f"hamamatsu.{axis}OffsetFromSlideCentre"]) for axis in "XY")
-        return whole.width / 2 - x / across, whole.height / 2 - y / down, across, down
-    return None
+def _glass_centre(properties: dict[str, str], canvas: Box) -> GlassCentre | None:
+    """Hamamatsu states the offset of the image's centre from the glass's, in nanometres."""
+    try:
+        nm_per_px_x = 1000 * float(properties["openslide.mpp-x"])
+        nm_per_px_y = 1000 * float(properties["openslide.mpp-y"])
+        offset_x_nm = float(properties["hamamatsu.XOffsetFromSlideCentre"])
+        offset_y_nm = float(properties["hamamatsu.YOffsetFromSlideCentre"])
+    except KeyError:
+        return None
+    x = canvas.width / 2 - offset_x_nm / nm_per_px_x
+    y = canvas.height / 2 - offset_y_nm / nm_per_px_y
+    return x, y, nm_per_px_x, nm_per_px_y
 
 
 def _stated_scales(properties: dict[str, str]) -> tuple[StatedScale, ...]:
     vendor = properties["openslide.vendor"]
-    x, y = (float(properties.get(f"tiff.{axis}Resolution", 0)) for axis in "XY")
-    unit = _TIFF_UNITS.get(properties.get("tiff.ResolutionUnit", ""), 0)
     if vendor in DIRECT_VENDORS:
-        return tiff_scales(properties.get("openslide.comment", ""), (x, y), unit)
+        resolution = (
+            float(properties.get("tiff.XResolution", 0)),
+            float(properties.get("tiff.YResolution", 0)),
+        )
+        unit = _TIFF_UNITS.get(properties.get("tiff.ResolutionUnit", ""), 0)
+        return tiff_scales(properties.get("openslide.comment", ""), resolution, unit)
     if "openslide.mpp-x" not in properties:
         return ()
-    x = float(properties["openslide.mpp-x"])
-    return (StatedScale(x, float(properties.get("openslide.mpp-y", x)), f"{vendor} header"),)
+    mpp_x = float(properties["openslide.mpp-x"])
+    mpp_y = float(properties.get("openslide.mpp-y", mpp_x))
+    return (StatedScale(mpp_x, mpp_y, f"{vendor} header"),)
 
 
-def _focal_planes(path: Path) -> tuple[str, ...]:
+def _focal_plane_notes(path: Path) -> tuple[str, ...]:
     """OpenSlide shows the plane of an NDPI file on which the scanner focused, and no other."""
     with suppress(tifffile.TiffFileError, ValueError), tifffile.TiffFile(path) as tiff:
         offsets = {page.aspage().tags.valueof(_NDPI_FOCAL_OFFSET, 0) for page in tiff.pages}

@@ -1,4 +1,4 @@
-"""A small picture of a slide that knows where it lies on the slide."""
+"""A slide's thumbnail, with the transform between its pixels and the slide's."""
 
 import io
 import math
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from patchlight.tiling.reader import Box, Canvas, Glass, Pixels
+from patchlight.tiling.reader import Box, Canvas, GlassCentre, Pixels
 
 BLANK_SIDE_PX = 1500
 
@@ -27,13 +27,14 @@ class Window:
         return cls(overview.origin_px, overview.downsample, (width, height))
 
     def touches(self, coords: NDArray, footprint_px: float) -> NDArray[np.bool_]:
+        """Whether each level-0 square shows in this window."""
         corners = (coords - self.origin_px) / self.downsample
-        # Less than half a pixel inside would be drawn by the window next door.
+        # A square that is less than half a pixel inside is drawn by the neighbouring window.
         inside = (corners + footprint_px / self.downsample > 0.5) & (corners + 0.5 < self.size_px)
         return inside[:, 0] & inside[:, 1]
 
     def boxes(self, coords: ArrayLike, footprint_px: float) -> NDArray[np.int64]:
-        """(left, top, right, bottom) of level-0 squares here: clipped, and at least one pixel."""
+        """Level-0 squares as (left, top, right, bottom) pixels, clipped and at least 1 px wide."""
         size = np.array(self.size_px)
         corners = (np.asarray(coords).reshape(-1, 2) - self.origin_px) / self.downsample
         starts = np.floor(corners + 0.5).clip(0, size - 1)
@@ -43,10 +44,15 @@ class Window:
 
 @dataclass(frozen=True)
 class Overview:
-    """Pixel (column, row) starts at level-0 `origin_px` + (column, row) * `downsample`.
+    """A thumbnail whose pixel (x, y) starts at level-0 `origin_px` + (x, y) * `downsample`.
 
-    The tissue mask, the patch grid and every overlay share this one transform. `unreadable` marks
-    pixels whose tiles are damaged, and which show only the background.
+    The tissue mask, the patch grid and every overlay share this one transform.
+
+    Attributes:
+        unreadable: The pixels whose tiles are damaged, and which show only the background.
+        own_corner: QuPath's origin, if it is not the corner of the bounds.
+        glass: As in a `Canvas`.
+        qupath_views: As in a `Canvas`.
     """
 
     pixels: Pixels
@@ -56,7 +62,7 @@ class Overview:
     bounds: Box
     unreadable: NDArray[np.bool_] | None = None
     own_corner: tuple[int, int] | None = None
-    glass: Glass | None = None
+    glass: GlassCentre | None = None
     qupath_views: tuple[Box, ...] = ()
 
     @property
@@ -67,11 +73,11 @@ class Overview:
     @property
     def qupath_corner(self) -> tuple[int, int]:
         """The level-0 point from which QuPath counts its coordinates."""
-        return self.own_corner or self.bounds[:2]
+        return self.own_corner or self.bounds.corner
 
     @property
     def is_blank(self) -> bool:
-        """Whether it is grey, as is the stand-in for a slide that is not at hand."""
+        """Whether the picture is grey, like the placeholder from `blank_overview`."""
         return np.array_equal(self.pixels[..., 0], self.pixels[..., 1])
 
     @property
@@ -104,26 +110,26 @@ class Overview:
 
     @classmethod
     def unpack(cls, jpeg: Pixels, placement: dict) -> "Overview":
+        """The inverse of `pack`."""
         with Image.open(io.BytesIO(jpeg.tobytes()), formats=["JPEG"]) as image:
             pixels = np.asarray(image)
         x, y = placement["origin_px"]
         bounds = Box(*placement["bounds"])
-        left, top = placement.get("qupath_corner", bounds[:2])
+        left, top = placement.get("qupath_corner", bounds.corner)
         return cls(
             pixels,
-            (x, y),
-            placement["downsample"],
-            placement["slide_mpp"],
-            bounds,
-            None,
-            (left, top),
-            tuple(placement["glass"]) if "glass" in placement else None,
-            tuple(Box(*view) for view in placement.get("qupath_views", ())),
+            origin_px=(x, y),
+            downsample=placement["downsample"],
+            slide_mpp=placement["slide_mpp"],
+            bounds=bounds,
+            own_corner=(left, top),
+            glass=tuple(placement["glass"]) if "glass" in placement else None,
+            qupath_views=tuple(Box(*view) for view in placement.get("qupath_views", ())),
         )
 
 
 def blank_overview(width_px: int, height_px: int, slide_mpp: float | None) -> Overview:
-    """A stand-in for a slide whose file is not at hand."""
+    """A grey placeholder for a slide whose file is not available."""
     downsample = max(width_px / BLANK_SIDE_PX, height_px / BLANK_SIDE_PX, 1)
     shape = (math.ceil(height_px / downsample), math.ceil(width_px / downsample), 3)
     bounds = Box(0, 0, width_px, height_px)

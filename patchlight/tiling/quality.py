@@ -11,19 +11,24 @@ from patchlight.tiling.grid import Grid
 from patchlight.tiling.reader import Colour, Pixels
 from patchlight.tiling.slide import Slide
 
-SAMPLED_PATCHES, SAMPLE_PX, SAMPLE_MPP = 48, 128, 0.5
-# Fine detail over coarse. It is 6 to 24 in real tiles of any tissue, fat and stroma too, since it
-# does not grow with their contrast. A Gaussian blur of 1 µm brings it to about 3.
+SAMPLED_PATCHES = 48
+SAMPLE_PX = 128
+SAMPLE_MPP = 0.5
+# Sharpness is the ratio of fine to coarse detail, which does not depend on contrast. It is 6 to 24
+# in real tiles of any tissue, including fat and stroma. A Gaussian blur of 1 µm gives about 3.
 LEAST_SHARPNESS = 4.0
+# A square with less coarse detail than this is empty, and its focus is not judged.
 LEAST_DETAIL = 0.2
 STAINED_DENSITY = 0.15
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Small squares from all over a slide's patches, and the colour of its glass.
+    """Small squares from the centres of randomly chosen patches.
 
-    `lost` more of them lay on tiles that cannot be decoded.
+    Attributes:
+        glass: The colour of the slide's glass.
+        lost: How many more squares were chosen, but lie on tiles that cannot be decoded.
     """
 
     squares: Pixels
@@ -42,10 +47,14 @@ class Sample:
         return cls(pixels, glass, len(rows) - len(pixels))
 
     def blurred_share(self) -> float | None:
-        """Of the squares that show anything, the share that are out of focus."""
-        details = np.array([_detail(square[..., 1]) for square in self.squares]).reshape(-1, 2)
-        fine, coarse = details[details[:, 1] > LEAST_DETAIL].T
-        return round(float(np.mean(fine < LEAST_SHARPNESS * coarse)), 3) if len(fine) else None
+        """The share of the non-empty squares that are out of focus."""
+        is_blurred = []
+        for square in self.squares:
+            green = square[..., 1]
+            coarse = _detail(green, sigma=2.5)
+            if coarse > LEAST_DETAIL:
+                is_blurred.append(_detail(green, sigma=1.0) < LEAST_SHARPNESS * coarse)
+        return round(float(np.mean(is_blurred)), 3) if is_blurred else None
 
     def densities(self) -> NDArray[np.float32]:
         """(N, 3) optical densities of the stained pixels."""
@@ -58,12 +67,16 @@ class Sample:
 
     def stain(self) -> tuple[float | None, float | None]:
         """How dark the stain is, and its hue, from 0.1 for eosin to 0.9 for haematoxylin."""
-        if not len(densities := self.densities()):
+        densities = self.densities()
+        if not len(densities):
             return None, None
-        red, green, _ = usual = np.median(densities, axis=0)
-        return round(float(usual.mean()), 3), round(float(red / max(green, 0.01)), 3)
+        median = np.median(densities, axis=0)
+        red, green, _ = median
+        hue = red / max(green, 0.01)
+        return round(float(median.mean()), 3), round(float(hue), 3)
 
 
-def _detail(plane: NDArray) -> list[float]:
-    planes = (blurred(plane.astype(np.float32), sigma) for sigma in (1.0, 2.5))
-    return [float(np.mean(cv2.Laplacian(plane, -1)[4:-4, 4:-4] ** 2)) for plane in planes]
+def _detail(plane: NDArray, sigma: float) -> float:
+    """The mean square of the Laplacian of a Gaussian, away from the border."""
+    laplacian = cv2.Laplacian(blurred(plane.astype(np.float32), sigma), -1)
+    return float(np.mean(laplacian[4:-4, 4:-4] ** 2))

@@ -11,43 +11,53 @@ from PIL import Image
 
 Pixels = NDArray[np.uint8]
 Colour = tuple[int, int, int]
-Glass = tuple[float, float, float, float]
+# NDP.view's origin: x and y of the glass's centre in level-0 pixels, and nm per pixel in x and y.
+GlassCentre = tuple[float, float, float, float]
 WHITE: Colour = (255, 255, 255)
 BIO_FORMATS = (
     "to OME-TIFF with Bio-Formats: bfconvert -noflat -pyramid-resolutions 6 -pyramid-scale 2 IN "
     "OUT.ome.tif"
 )
-# A reader's words seldom tell a file that is cut from one of a kind that it does not know.
+# A library's error seldom shows whether a file is truncated or of a kind that it does not know.
 UNKNOWN_CAUSE = (
     f"If the scanner's own viewer fails on it too, copy it again. If not, convert it {BIO_FORMATS}."
 )
 
+# A level may be this much coarser than asked. Without the slack, a downsample of 4.0003 or a
+# scale of 0.2527 would send the reader to a finer level and many times the pixels.
+FINE_ENOUGH = 1.03
+
 
 class UnsupportedError(Exception):
-    """A file may be sound, but has something that its reader does not know."""
+    """A file uses a feature that this reader does not support. It need not be damaged."""
 
 
 class Box(NamedTuple):
-    """A rectangle, in level-0 pixels unless its user says otherwise."""
+    """A rectangle, in level-0 pixels unless stated otherwise."""
 
     x: int
     y: int
     width: int
     height: int
 
+    @property
+    def corner(self) -> tuple[int, int]:
+        return self.x, self.y
+
 
 class Canvas(NamedTuple):
-    """Where the programs that annotate a slide count from, in its level-0 pixels.
+    """The origins from which annotation programs count on a slide, in level-0 pixels.
 
     Attributes:
+        qupath_corner: QuPath's origin.
         bounds: The scanned area, if it is known.
-        glass: NDP.view's origin, which is the middle of the glass, and its nanometres per pixel.
+        glass: NDP.view's origin and unit. Only Hamamatsu's slides state them.
         qupath_views: If QuPath can show the slide in several ways, each part that it may show.
     """
 
     qupath_corner: tuple[int, int] = (0, 0)
     bounds: Box | None = None
-    glass: Glass | None = None
+    glass: GlassCentre | None = None
     qupath_views: tuple[Box, ...] = ()
 
 
@@ -57,6 +67,10 @@ class Level(NamedTuple):
     width_px: int
     height_px: int
     downsample: float
+
+    @property
+    def size_px(self) -> tuple[int, int]:
+        return self.width_px, self.height_px
 
 
 class StatedScale(NamedTuple):
@@ -72,12 +86,12 @@ class Header:
     """The facts of a slide that need no pixels. It holds nothing that identifies a patient.
 
     Attributes:
-        scales: Every scale that it states, the most telling first.
+        scales: Every scale that the file states, the most reliable first.
         qupath_corner: Where QuPath's coordinates start, if not at the corner of the bounds.
         glass: As in a `Canvas`, if the slide is Hamamatsu's.
         qupath_views: As in a `Canvas`.
-        other_scan_mpp: The scale of a further scan in the file, which is left out for that reason.
-        notes: What was chosen or left out in reading it.
+        other_scan_mpp: The scale of another scan in the file, left out because its scale differs.
+        notes: Sentences on what the reader chose or left out.
     """
 
     format: str
@@ -88,7 +102,7 @@ class Header:
     background: Colour = WHITE
     icc_profile: bytes | None = None
     qupath_corner: tuple[int, int] | None = None
-    glass: Glass | None = None
+    glass: GlassCentre | None = None
     qupath_views: tuple[Box, ...] = ()
     other_scan_mpp: float | None = None
     notes: tuple[str, ...] = ()
@@ -116,10 +130,10 @@ class Reader(ABC):
 
     @abstractmethod
     def tiles(self, level: int, reduction: int) -> Tiles:
-        """The reference pixels of a level, reduced by as much of `reduction` as comes free."""
+        """A level's reference pixels, reduced by as much of `reduction` as the codec does free."""
 
     def fast_tiles(self, level: int, reduction: int) -> Tiles | None:
-        """A quicker way to the same pixels, if there is one. Check it before relying on it."""
+        """A faster way to the same pixels, if any. The caller must compare it with `tiles`."""
         return None
 
     @abstractmethod
@@ -128,18 +142,13 @@ class Reader(ABC):
 
 
 def flatten(image: Image.Image, background: Colour) -> Pixels:
-    """Give RGB pixels. Dropping alpha instead would turn unscanned areas black."""
+    """Composite an image on the background. Dropping alpha would turn unscanned areas black."""
     if not image.has_transparency_data:
         return np.asarray(image.convert("RGB"))
     rgba = image if image.mode == "RGBA" else image.convert("RGBA")
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(rgba, mask=rgba)
     return np.asarray(canvas)
-
-
-# A level may be this much coarser than asked. Without the slack, a downsample of 4.0003 or a
-# scale of 0.2527 would send the reader to a finer level and many times the pixels.
-FINE_ENOUGH = 1.03
 
 
 @dataclass(frozen=True)
@@ -158,7 +167,7 @@ class Sampling:
 
 
 def choose_sampling(levels: tuple[Level, ...], downsample: float) -> Sampling:
-    """The coarsest level that is fine enough, halved for as long as it stays so."""
+    """The coarsest level that is fine enough, and the most times that it can be halved."""
     limit = downsample * FINE_ENOUGH
     fine_enough = [index for index, level in enumerate(levels) if level.downsample <= limit]
     level = max(fine_enough, key=lambda index: levels[index].downsample, default=0)
@@ -166,3 +175,8 @@ def choose_sampling(levels: tuple[Level, ...], downsample: float) -> Sampling:
     while levels[level].downsample * reduction * 2 <= limit:
         reduction *= 2
     return Sampling(level, reduction, levels[level].downsample * reduction)
+
+
+def grid_points(xs: NDArray, ys: NDArray) -> NDArray:
+    """Every pair of an x and a y, row by row, as (N, 2)."""
+    return np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)

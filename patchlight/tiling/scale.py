@@ -1,4 +1,4 @@
-"""What a header says of the scan: its microns per pixel, if they can be true, and its scanner."""
+"""Reading a slide's scale from its header and checking it, and naming its scanner."""
 
 import math
 import re
@@ -22,13 +22,21 @@ MICRONS_PER_TIFF_UNIT = {
     5: (1.0, "µm"),
 }
 
-_MICRONS = {
-    **dict.fromkeys(("nm", "nanometer"), 1e-3),
-    **dict.fromkeys(("um", "micron", "micrometer"), 1.0),
-    **dict.fromkeys(("mm", "millimeter"), 1e3),
-    **dict.fromkeys(("cm", "centimeter"), 1e4),
-    **dict.fromkeys(("in", "inch", "inche"), 25_400.0),
-    **dict.fromkeys(("m", "meter"), 1e6),
+_MICRONS_PER_UNIT = {
+    "nm": 1e-3,
+    "nanometer": 1e-3,
+    "um": 1.0,
+    "micron": 1.0,
+    "micrometer": 1.0,
+    "mm": 1e3,
+    "millimeter": 1e3,
+    "cm": 1e4,
+    "centimeter": 1e4,
+    "in": 25_400.0,
+    "inch": 25_400.0,
+    "inche": 25_400.0,  # "inches", once the plural s is removed.
+    "m": 1.0e6,
+    "meter": 1.0e6,
 }
 _WRITTEN_MPP = re.compile(
     r"""(?<![a-z])(?:mpp(?:[-_]?x)?|microns?[ _]?per[ _]?pixel|pixel[ _]?size[ _]?(?:um|microns))"""
@@ -39,6 +47,28 @@ _WRITTEN_MPP = re.compile(
 _HOW_TO_GIVE = (
     "Give its microns per pixel with --slide-mpp (about 0.5 for a 20x scan, 0.25 for 40x), "
     "or in an 'mpp' column of the label table."
+)
+
+LONGEST_SCANNER_PART = 40
+# OpenSlide's properties for the maker, the model and the serial number. The first present is used.
+_SCANNER_PROPERTIES = (
+    ("dicom.Manufacturer", "philips.DICOM_MANUFACTURER", "tiff.Make", "openslide.vendor"),
+    (
+        "dicom.ManufacturerModelName",
+        "philips.DICOM_MANUFACTURERS_MODEL_NAME",
+        "aperio.ScannerType",
+        "leica.device-model",
+        "ventana.ScannerModel",
+        "tiff.Model",
+    ),
+    (
+        "dicom.DeviceSerialNumber",
+        "philips.DICOM_DEVICE_SERIAL_NUMBER",
+        "aperio.ScanScope ID",
+        "hamamatsu.NDP.S/N",
+        "mirax.NONHIERLAYER_0_SECTION.SCANNER_HARDWARE_ID",
+        "ventana.UnitNumber",
+    ),
 )
 
 
@@ -63,12 +93,13 @@ def tiff_scales(
     match = re.search(r"^unit=(.+)$", description, re.MULTILINE)
     if match and description.startswith("ImageJ") and min(resolution) > 0:
         x, y = (microns_in(match[1]) / per_unit for per_unit in resolution)
-        scales += [StatedScale(x, y, f"ImageJ's unit {match[1][:20]}")] if math.isfinite(x) else []
+        if math.isfinite(x):
+            scales.append(StatedScale(x, y, f"ImageJ's unit {match[1][:20]}"))
     return (*scales, *tiff_scale(*resolution, unit))
 
 
 def written_number(text: str) -> float:
-    """A header's number, with the decimal mark of any language. NaN if it is none."""
+    """Parse a number with a decimal point or comma. NaN if the text is not a number."""
     try:
         return float(text.replace(",", "."))
     except ValueError:
@@ -76,34 +107,36 @@ def written_number(text: str) -> float:
 
 
 def microns_in(unit: str) -> float:
-    """NaN for a name that is no length."""
+    """The microns in a unit of length, however it is spelt or encoded. NaN for another name."""
     name = re.sub(r"\\+u00b5|â?[µμ]", "u", unit.strip().lower()).replace("metre", "meter")
-    return _MICRONS.get(name.removesuffix("s"), math.nan)
+    return _MICRONS_PER_UNIT.get(name.removesuffix("s"), math.nan)
 
 
 def resolve_mpp(header: Header, given: float | None, fallback: float | None) -> tuple[float, str]:
-    """The slide's scale and where it came from.
+    """The slide's microns per pixel, and their source: "given", "header" or "fallback".
 
-    `given` is for this slide alone and always wins. `fallback` is for a whole batch, so it stands
-    in only where the header has nothing believable, or contradicts itself.
+    `given` is for this slide alone and always wins. `fallback` is for a whole batch, so it is used
+    only if the header has no plausible scale, or contradicts itself.
     """
     if given is not None:
         return _checked_by_size(given, header), "given"
-    problems = {scale: _problem(scale, header) for scale in header.scales}
-    believable = [scale for scale, problem in problems.items() if problem is None]
-    if believable:
-        problem = _contradiction(believable, header)
+    scales = header.scales
+    plausible = [scale for scale in scales if _problem(scale, header) is None]
+    if plausible:
+        problem = _contradiction(plausible, header)
+    elif scales:
+        problem = _problem(scales[0], header)
     else:
-        problem = next(iter(problems.values()), "The slide states no scale.")
+        problem = "The slide states no scale."
     if problem is None:
-        return _square_pixel_mpp(believable[0]), "header"
+        return _square_pixel_mpp(plausible[0]), "header"
     if fallback is None:
         raise ScaleError(f"{problem} {_HOW_TO_GIVE}")
     return _checked_by_size(fallback, header), "fallback"
 
 
-def _contradiction(believable: list[StatedScale], header: Header) -> str | None:
-    first, *others = believable
+def _contradiction(plausible: list[StatedScale], header: Header) -> str | None:
+    first, *others = plausible
     for other in others:
         if not math.isclose(first.x, other.x, rel_tol=2 * AXIS_TOLERANCE):
             return (
@@ -119,6 +152,7 @@ def _contradiction(believable: list[StatedScale], header: Header) -> str | None:
 
 
 def _problem(scale: StatedScale, header: Header) -> str | None:
+    """Why a stated scale cannot be true, or None if it is plausible."""
     claim = f"The slide states {scale.x:.4g} µm per pixel ({scale.tag})"
     low, high = PLAUSIBLE_MPP
     if not low <= scale.x <= high:
@@ -155,36 +189,16 @@ def _long_side_mm(header: Header, mpp: float) -> float:
     return max(header.bounds.width, header.bounds.height) * mpp / 1000
 
 
-LONGEST_PART = 40
-# OpenSlide's properties with the maker, the model and the serial number. The first stated counts.
-_PARTS = (
-    ("dicom.Manufacturer", "philips.DICOM_MANUFACTURER", "tiff.Make", "openslide.vendor"),
-    (
-        "dicom.ManufacturerModelName",
-        "philips.DICOM_MANUFACTURERS_MODEL_NAME",
-        "aperio.ScannerType",
-        "leica.device-model",
-        "ventana.ScannerModel",
-        "tiff.Model",
-    ),
-    (
-        "dicom.DeviceSerialNumber",
-        "philips.DICOM_DEVICE_SERIAL_NUMBER",
-        "aperio.ScanScope ID",
-        "hamamatsu.NDP.S/N",
-        "mirax.NONHIERLAYER_0_SECTION.SCANNER_HARDWARE_ID",
-        "ventana.UnitNumber",
-    ),
-)
-
-
 def scanner_of(path: Path) -> str:
-    """Such as "Hamamatsu C9600-12 950291", or nothing if OpenSlide does not read the header."""
+    """A name such as "Hamamatsu C9600-12 950291". Empty if OpenSlide cannot read the header."""
     try:
         with openslide.OpenSlide(path) as slide:
             properties = dict(slide.properties)
     except (openslide.OpenSlideError, UnicodeError):
         return ""
-    parts = (next(filter(None, map(properties.get, names)), "") for names in _PARTS)
-    words = " ".join(part[:LONGEST_PART] for part in parts).split()
-    return "".join(filter(str.isprintable, " ".join(words)))
+    words = []
+    for keys in _SCANNER_PROPERTIES:
+        stated = [properties[key] for key in keys if properties.get(key)]
+        if stated:
+            words += stated[0][:LONGEST_SCANNER_PART].split()
+    return "".join(character for character in " ".join(words) if character.isprintable())

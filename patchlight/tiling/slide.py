@@ -1,4 +1,4 @@
-"""The slide reader: a file and its scale in, an overview and patches out."""
+"""`Slide`, the public reader: it opens a file, and gives its overview, patches and regions."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -22,6 +22,7 @@ from patchlight.tiling.reader import (
     Header,
     Pixels,
     choose_sampling,
+    grid_points,
 )
 from patchlight.tiling.scale import resolve_mpp
 from patchlight.tiling.squares import Region, SquareReader, Squares, srgb_converter
@@ -30,68 +31,9 @@ OVERVIEW_SIDE_PX = 2048
 FINEST_OVERVIEW_MPP = 1.9
 STORED_BLOCK_PX = 512
 
-
-def build_overview(source: SquareReader, header: Header, slide_mpp: float) -> Overview:
-    bounds = header.bounds
-    finest = max(max(bounds[2:]) / OVERVIEW_SIDE_PX, FINEST_OVERVIEW_MPP / slide_mpp, 1)
-    sampling = choose_sampling(header.levels, 1.98 * finest / FINE_ENOUGH)
-    side = max(8, STORED_BLOCK_PX // sampling.reduction)
-    left, top = sampling.from_level0(bounds[:2]).tolist()
-    width, height = (math.ceil(length / sampling.downsample) for length in bounds[2:])
-    xs, ys = np.arange(0, width, side), np.arange(0, height, side)
-    corners = np.stack(np.meshgrid(left + xs, top + ys), axis=-1).reshape(-1, 2)
-    blocks, lost = _read_blocks(source, header, Squares(sampling, corners, side, side))
-
-    rows = blocks.reshape(len(ys), len(xs), side, side, 3).swapaxes(1, 2)
-    pixels = rows.reshape(len(ys) * side, len(xs) * side, 3)[:height, :width].copy()
-    unreadable = None
-    if lost:
-        is_lost = np.isin(np.arange(len(corners)), lost).reshape(len(ys), len(xs))
-        unreadable = is_lost.repeat(side, 0).repeat(side, 1)[:height, :width]
-    origin = (left * sampling.downsample, top * sampling.downsample)
-    return Overview(
-        pixels,
-        origin,
-        sampling.downsample,
-        slide_mpp,
-        bounds,
-        unreadable,
-        header.qupath_corner,
-        header.glass,
-        header.qupath_views,
-    )
-
-
-def _read_blocks(
-    source: SquareReader, header: Header, squares: Squares
-) -> tuple[Pixels, list[int]]:
-    """The blocks, and which are lost. One on a damaged tile is taken from the next finer level."""
-    blocks, lost = _read_or_blank(source, header, squares)
-    coarse = squares.sampling
-    if not lost or coarse.level == 0:
-        return blocks, lost
-    finer = choose_sampling(header.levels[: coarse.level], coarse.downsample)
-    corners = finer.from_level0(squares.corners[lost] * coarse.downsample)
-    side_px = int(finer.from_level0(squares.side_px * coarse.downsample))
-    again = Squares(finer, corners, side_px, squares.size_px)
-    blocks[lost], still_lost = _read_or_blank(source, header, again)
-    return blocks, [lost[index] for index in still_lost]
-
-
-def _read_or_blank(
-    source: SquareReader, header: Header, squares: Squares
-) -> tuple[Pixels, list[int]]:
-    lost: list[int] = []
-    pieces = list(chain.from_iterable(source.read(squares, lost)))
-    shape = (len(squares.corners), squares.size_px, squares.size_px, 3)
-    blocks = np.full(shape, header.background, np.uint8)
-    if pieces:
-        blocks[np.delete(np.arange(len(blocks)), lost)] = pieces
-    return blocks, lost
-
-
 # A whole-mount slide of 200 by 150 mm at 20x has 120 gigapixels.
-MOST_GIGAPIXELS, MOST_GIGAPIXELS_FOR_OVERVIEW = 200, 20
+MOST_GIGAPIXELS = 200
+MOST_GIGAPIXELS_FOR_OVERVIEW = 20
 
 
 class Slide:
@@ -116,7 +58,8 @@ class Slide:
         icc: bool = False,
         direct: bool = True,
     ) -> None:
-        self.path, self._is_closed = Path(path), False
+        self.path = Path(path)
+        self._is_closed = False
         with _as_slide_error("The file cannot be opened", UNKNOWN_CAUSE):
             self._reader = open_reader(self.path)
         self._header = self._reader.header
@@ -132,7 +75,7 @@ class Slide:
     @property
     def size_px(self) -> tuple[int, int]:
         """Width and height of the whole canvas at level 0."""
-        return self._header.levels[0][:2]
+        return self._header.levels[0].size_px
 
     @property
     def bounds(self) -> Box:
@@ -142,7 +85,7 @@ class Slide:
     @property
     def qupath_corner(self) -> tuple[int, int]:
         """The level-0 point from which QuPath counts its coordinates."""
-        return self._header.qupath_corner or self.bounds[:2]
+        return self._header.qupath_corner or self.bounds.corner
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -185,7 +128,7 @@ class Slide:
     def overview(self) -> Overview:
         """The bounds as a picture of at most about 2,048 px."""
         with self._reading():
-            return build_overview(self._pixels, self._header, self.mpp)
+            return _build_overview(self._pixels, self._header, self.mpp)
 
     def close(self) -> None:
         self._is_closed = True
@@ -213,20 +156,84 @@ def canvas_of(slide: Slide) -> Canvas:
 
 
 def stored_pixels(slide: Slide, downsample: float) -> float:
-    """How many pixels of its file are decoded to see the whole slide at this downsample."""
+    """How many stored pixels are decoded to see the slide's bounds at this downsample."""
     levels = slide._header.levels
-    width, height = levels[choose_sampling(levels, downsample).level][:2]
-    return (
-        width * height * slide.bounds[2] * slide.bounds[3] / (slide.size_px[0] * slide.size_px[1])
+    level = levels[choose_sampling(levels, downsample).level]
+    canvas_width, canvas_height = slide.size_px
+    bounds_area = slide.bounds.width * slide.bounds.height
+    return level.width_px * level.height_px * bounds_area / (canvas_width * canvas_height)
+
+
+def _build_overview(source: SquareReader, header: Header, slide_mpp: float) -> Overview:
+    """Read the slide's bounds at a coarse level, in blocks, and join the blocks."""
+    bounds = header.bounds
+    long_side = max(bounds.width, bounds.height)
+    finest = max(long_side / OVERVIEW_SIDE_PX, FINEST_OVERVIEW_MPP / slide_mpp, 1)
+    # Samplings are a factor of two apart, so this chooses one between `finest` and twice that.
+    sampling = choose_sampling(header.levels, 1.98 * finest / FINE_ENOUGH)
+    side = max(8, STORED_BLOCK_PX // sampling.reduction)
+    left, top = sampling.from_level0(bounds.corner).tolist()
+    width = math.ceil(bounds.width / sampling.downsample)
+    height = math.ceil(bounds.height / sampling.downsample)
+    xs = np.arange(0, width, side)
+    ys = np.arange(0, height, side)
+    corners = grid_points(left + xs, top + ys)
+    blocks, lost = _read_blocks(source, header, Squares(sampling, corners, side, side))
+
+    rows = blocks.reshape(len(ys), len(xs), side, side, 3).swapaxes(1, 2)
+    pixels = rows.reshape(len(ys) * side, len(xs) * side, 3)[:height, :width].copy()
+    unreadable = None
+    if lost:
+        is_lost = np.isin(np.arange(len(corners)), lost).reshape(len(ys), len(xs))
+        unreadable = is_lost.repeat(side, 0).repeat(side, 1)[:height, :width]
+    return Overview(
+        pixels,
+        origin_px=(left * sampling.downsample, top * sampling.downsample),
+        downsample=sampling.downsample,
+        slide_mpp=slide_mpp,
+        bounds=bounds,
+        unreadable=unreadable,
+        own_corner=header.qupath_corner,
+        glass=header.glass,
+        qupath_views=header.qupath_views,
     )
 
 
+def _read_blocks(
+    source: SquareReader, header: Header, squares: Squares
+) -> tuple[Pixels, list[int]]:
+    """Like `_read_or_blank`, but a block on a damaged tile is retried at the next finer level."""
+    blocks, lost = _read_or_blank(source, header, squares)
+    coarse = squares.sampling
+    if not lost or coarse.level == 0:
+        return blocks, lost
+    finer = choose_sampling(header.levels[: coarse.level], coarse.downsample)
+    corners = finer.from_level0(squares.corners[lost] * coarse.downsample)
+    side_px = int(finer.from_level0(squares.side_px * coarse.downsample))
+    retried = Squares(finer, corners, side_px, squares.size_px)
+    blocks[lost], still_lost = _read_or_blank(source, header, retried)
+    return blocks, [lost[index] for index in still_lost]
+
+
+def _read_or_blank(
+    source: SquareReader, header: Header, squares: Squares
+) -> tuple[Pixels, list[int]]:
+    """The squares' pixels, and the indices of the unreadable ones, which show the background."""
+    lost: list[int] = []
+    pieces = list(chain.from_iterable(source.read(squares, lost)))
+    shape = (len(squares.corners), squares.size_px, squares.size_px, 3)
+    blocks = np.full(shape, header.background, np.uint8)
+    if pieces:
+        blocks[np.delete(np.arange(len(blocks)), lost)] = pieces
+    return blocks, lost
+
+
 def _check_size(header: Header) -> None:
-    width, height = header.bounds[2:]
+    width, height = header.bounds.width, header.bounds.height
     if width * height > MOST_GIGAPIXELS * 1e9:
         raise SlideError(
             f"It claims {width:,} by {height:,} pixels; the limit is {MOST_GIGAPIXELS} gigapixels. "
-            "Check that its header is sound, or cut it into parts."
+            "Check that its header is correct, or cut it into parts."
         )
     if width * height / header.levels[-1].downsample ** 2 > MOST_GIGAPIXELS_FOR_OVERVIEW * 1e9:
         raise SlideError(
@@ -239,7 +246,7 @@ def _check_size(header: Header) -> None:
 def _as_slide_error(
     what: str, remedy: str = "It may be damaged or copied in part; copy it again."
 ) -> Iterator[None]:
-    """Turn the decoders' many types of error into the one that a caller knows."""
+    """Turn any decoder's exception into a `SlideError` that starts with `what`."""
     try:
         yield
     except PatchlightError:

@@ -20,6 +20,7 @@ from PIL import Image, ImageCms
 from patchlight.concurrency import threaded_map
 from patchlight.errors import InputError, SlideError
 from patchlight.tiling.reader import (
+    Box,
     Colour,
     Header,
     Pixels,
@@ -27,6 +28,7 @@ from patchlight.tiling.reader import (
     Sampling,
     Tiles,
     choose_sampling,
+    grid_points,
 )
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,176 @@ TASKS_AHEAD_PER_THREAD = 3
 # Above this ratio, cubic interpolation would skip source pixels and alias.
 _LARGEST_CUBIC_RATIO = 1.1
 
-TileKey = tuple[int, int]
+TileKey = tuple[int, int]  # A tile's row and column.
+
+# Direct decoding is compared with OpenSlide on this many squares of each read. Reduced pixels may
+# differ by this much on average, and pixels at full resolution not at all.
+PARITY_SQUARES = 3
+PARITY_GREY_LEVELS = 2.0
+
+# The largest region that is read at once, and the side of the squares in which it is read.
+MOST_MEGAPIXELS = 250
+SQUARE_PX = 512
+
+
+@dataclass(frozen=True)
+class Squares:
+    """Squares to read, in the sampling's pixels. Each is delivered at `size_px`."""
+
+    sampling: Sampling
+    corners: NDArray[np.int64]
+    side_px: int
+    size_px: int
+
+
+@dataclass(frozen=True)
+class SquareReader:
+    """Reads squares from a slide.
+
+    Attributes:
+        direct: Whether the reader's `fast_tiles` may be used, if a sample of them is right.
+        convert: A colour conversion for each tile.
+    """
+
+    reader: Reader
+    threads: int
+    direct: bool
+    convert: Callable[[Pixels], Pixels] | None
+
+    def read(self, squares: Squares, damaged: list[int] | None) -> Generator[Pixels, None, None]:
+        """Yield the squares in batches. `cut_squares` describes the batches and `damaged`."""
+        tiles = self._choose_tiles(squares)
+        convert = self.convert
+        if convert:
+            read = tiles.read
+            tiles = replace(tiles, read=lambda column, row: convert(read(column, row)))
+        return self._cut(tiles, squares, damaged)
+
+    def _choose_tiles(self, squares: Squares) -> Tiles:
+        reference = self.reader.tiles(squares.sampling.level, squares.sampling.reduction)
+        if not self.direct or not len(squares.corners):
+            return reference
+        fast = self._fast_tiles(squares.sampling)
+        if fast is None:
+            return reference
+        if self._agree(reference, fast, _parity_sample(squares)):
+            return fast
+        log.debug("Reading through OpenSlide, since direct decoding differs from it.")
+        return reference
+
+    def _cut(
+        self, tiles: Tiles, squares: Squares, damaged: list[int] | None
+    ) -> Generator[Pixels, None, None]:
+        shrink = squares.sampling.reduction // tiles.reduction
+        return cut_squares(
+            tiles,
+            squares.corners * shrink,
+            squares.side_px * shrink,
+            shrink=shrink,
+            size_px=squares.size_px,
+            background=self.reader.header.background,
+            threads=self.threads,
+            damaged=damaged,
+        )
+
+    def _fast_tiles(self, sampling: Sampling) -> Tiles | None:
+        try:
+            return self.reader.fast_tiles(sampling.level, sampling.reduction)
+        except (tifffile.TiffFileError, ValueError):
+            return None  # OpenSlide is more forgiving of broken tags.
+
+    def _agree(self, reference: Tiles, fast: Tiles, sample: Squares) -> bool:
+        """Whether both ways of decoding give the same pixels for a sample of squares."""
+        lost_by_reference: list[int] = []
+        lost_by_fast: list[int] = []
+        reference_batches = list(self._cut(reference, sample, lost_by_reference))
+        fast_batches = list(self._cut(fast, sample, lost_by_fast))
+        if not fast_batches or not set(lost_by_reference) <= set(lost_by_fast):
+            return False
+        # OpenSlide misses some damage, so direct decoding may lose one more square. If it loses
+        # several more, the fault is its own.
+        if len(set(lost_by_fast) - set(lost_by_reference)) > 1:
+            return False
+        read_by_reference = np.delete(np.arange(len(sample.corners)), lost_by_reference)
+        is_read_by_both = ~np.isin(read_by_reference, lost_by_fast)
+        expected = np.concatenate(reference_batches, dtype=np.int16)[is_read_by_both]
+        difference = np.abs(expected - np.concatenate(fast_batches))
+        allowed = 0 if sample.sampling.downsample == 1 else PARITY_GREY_LEVELS
+        return bool(difference.mean(axis=(1, 2, 3)).max() <= allowed)
+
+
+def _parity_sample(squares: Squares) -> Squares:
+    """A few squares from the inside of the list, where there is most likely to be tissue."""
+    places = np.linspace(0, len(squares.corners) - 1, PARITY_SQUARES + 2)[1:-1]
+    return replace(squares, corners=squares.corners[np.unique(places.astype(int))])
+
+
+def srgb_converter(profile: bytes | None) -> Callable[[Pixels], Pixels] | None:
+    """A function that converts pixels from an ICC profile to sRGB. None if there is no profile."""
+    if profile is None:
+        return None
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
+        # Without its one-pixel cache, a transform can be shared between threads.
+        transform = ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), "RGB", "RGB", intent, ImageCms.Flags.NOCACHE
+        )
+    except (OSError, ImageCms.PyCMSError) as error:
+        raise SlideError(
+            f"The slide's colour profile cannot be used ({error}). Use --colour as-scanned."
+        ) from error
+    return lambda pixels: np.asarray(transform.apply(Image.fromarray(pixels)))
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box to read, in the sampling's pixels. It is delivered at `size_px`."""
+
+    sampling: Sampling
+    box: Box
+    size_px: tuple[int, int]
+
+    @classmethod
+    def of(
+        cls, header: Header, box: Sequence[float], slide_mpp: float, mpp: float | None
+    ) -> "Region":
+        """For a box of level-0 pixels. One that is empty, off the slide or too large is refused."""
+        x, y, width, height = box
+        across, down = header.levels[0].size_px
+        step = 1.0 if mpp is None else mpp / slide_mpp
+        if not all(0 < value < math.inf for value in (width, height, step)):
+            raise InputError("A region's width, height and mpp must be above 0.")
+        if not (-width < x < across and -height < y < down):
+            raise InputError(
+                f"The region at {x}, {y} lies outside the slide, which is {across:,} by {down:,} "
+                "pixels. Give its top-left corner in level-0 pixels."
+            )
+        megapixels = float(width) * float(height) / step**2 / 1e6
+        if megapixels > MOST_MEGAPIXELS:
+            raise InputError(
+                f"The region would have {megapixels:,.0f} megapixels; the limit is "
+                f"{MOST_MEGAPIXELS}. Give a larger mpp, or read it in parts."
+            )
+        sampling = choose_sampling(header.levels, step)
+        left, top, right, bottom = sampling.from_level0([x, y, x + width, y + height]).tolist()
+        size_px = max(1, round(width / step)), max(1, round(height / step))
+        return cls(sampling, Box(left, top, max(1, right - left), max(1, bottom - top)), size_px)
+
+    def read(self, reader: SquareReader) -> Pixels:
+        left, top, width, height = self.box
+        side = min(SQUARE_PX, width, height)
+        # The last squares overlap their neighbours, so that no tile outside the box is decoded.
+        xs = np.minimum(np.arange(0, width, side), width - side)
+        ys = np.minimum(np.arange(0, height, side), height - side)
+        corners = grid_points(xs, ys)
+        squares = Squares(self.sampling, np.add(corners, (left, top)), side, side)
+        batches = reader.read(squares, damaged=None)
+        pixels = np.empty((height, width, 3), np.uint8)
+        for (x, y), square in zip(corners, chain.from_iterable(batches), strict=True):
+            pixels[y : y + side, x : x + side] = square
+        method = cv2.INTER_AREA if self.size_px[0] < width else cv2.INTER_CUBIC
+        return np.asarray(cv2.resize(pixels, self.size_px, interpolation=method), np.uint8)
 
 
 def cut_squares(
@@ -68,11 +239,14 @@ def cut_squares(
         square = np.empty((side_px, side_px, 3), np.uint8)
         errors = {}
         for row, (x, y) in enumerate(chosen):
-            if error := cutter.copy_square(x, y, batch[row] if is_plain_copy else square):
+            error = cutter.copy_square(x, y, batch[row] if is_plain_copy else square)
+            if error:
                 errors[start + row] = error
             elif not is_plain_copy:
                 _resample(square, shrink, batch[row])
-        return np.delete(batch, [i - start for i in errors], axis=0) if errors else batch, errors
+        if errors:
+            batch = np.delete(batch, [index - start for index in errors], axis=0)
+        return batch, errors
 
     starts = range(0, len(corners), SQUARES_PER_TASK)
     with closing(threaded_map(cut, starts, threads, threads * TASKS_AHEAD_PER_THREAD)) as results:
@@ -112,7 +286,7 @@ class _Cutter:
         self._uses_left = Counter(key for x, y in corners.tolist() for key in self._keys(x, y))
 
     def copy_square(self, x: int, y: int, out: Pixels) -> Exception | None:
-        """Fill `out`, or give the error of a tile under it that cannot be decoded."""
+        """Fill `out` with a square. Return the error of a tile that cannot be decoded, if any."""
         error = None
         right, bottom = min(x + self._side, self._width), min(y + self._side, self._height)
         if min(x, y) < 0 or right - x < self._side or bottom - y < self._side:
@@ -130,10 +304,13 @@ class _Cutter:
         return error
 
     def _keys(self, x: int, y: int) -> Iterator[TileKey]:
+        """The tiles under the square at (x, y)."""
         rows = _touched(y, self._side, self._height, self._tiles.tile_height_px)
-        return product(rows, _touched(x, self._side, self._width, self._tiles.tile_width_px))
+        columns = _touched(x, self._side, self._width, self._tiles.tile_width_px)
+        return product(rows, columns)
 
     def _take(self, key: TileKey) -> Pixels | Exception:
+        """A tile's pixels or its decoding error. The first thread decodes it, and others wait."""
         with self._lock:
             is_first = key not in self._decoded
             if is_first:
@@ -143,161 +320,20 @@ class _Cutter:
             if self._uses_left[key] == 0:
                 del self._decoded[key], self._uses_left[key]
         if is_first:
+            row, column = key
             try:
-                tile.set_result(self._tiles.read(key[1], key[0]))
+                tile.set_result(self._tiles.read(column, row))
             except (OSError, MemoryError) as error:
-                tile.set_exception(error)  # The disk's or the machine's fault, not the tile's.
-            except Exception as error:  # noqa: BLE001  Each decoder has types of its own.
+                tile.set_exception(error)  # A fault of the disk or the machine is raised.
+            except Exception as error:  # noqa: BLE001  Each decoder has its own exception types.
                 tile.set_result(error)
         return tile.result()
 
 
 def _touched(start: int, length: int, limit: int, step: int) -> range:
     """Along one axis, the tiles of size `step` under the part of a span that is on the level."""
-    first, end = max(start, 0), min(start + length, limit)
-    return range(first // step, (end - 1) // step + 1) if first < end else range(0)
-
-
-PARITY_SQUARES = 3
-PARITY_GREY_LEVELS = 2.0
-
-
-@dataclass(frozen=True)
-class Squares:
-    """Squares to read, in the sampling's pixels. Each is delivered at `size_px`."""
-
-    sampling: Sampling
-    corners: NDArray[np.int64]
-    side_px: int
-    size_px: int
-
-
-@dataclass(frozen=True)
-class SquareReader:
-    reader: Reader
-    threads: int
-    direct: bool
-    convert: Callable[[Pixels], Pixels] | None
-
-    def read(self, squares: Squares, damaged: list[int] | None) -> Generator[Pixels, None, None]:
-        tiles = self.reader.tiles(squares.sampling.level, squares.sampling.reduction)
-        if self.direct and len(squares.corners) and (fast := self._fast_tiles(squares.sampling)):
-            if self._agree(tiles, fast, _parity_sample(squares)):
-                tiles = fast
-            else:
-                log.debug("Reading through OpenSlide, since direct decoding differs from it.")
-        if convert := self.convert:
-            read = tiles.read
-            tiles = replace(tiles, read=lambda column, row: convert(read(column, row)))
-        return self._cut(tiles, squares, damaged)
-
-    def _cut(
-        self, tiles: Tiles, squares: Squares, damaged: list[int] | None
-    ) -> Generator[Pixels, None, None]:
-        shrink = squares.sampling.reduction // tiles.reduction
-        return cut_squares(
-            tiles,
-            squares.corners * shrink,
-            squares.side_px * shrink,
-            shrink=shrink,
-            size_px=squares.size_px,
-            background=self.reader.header.background,
-            threads=self.threads,
-            damaged=damaged,
-        )
-
-    def _fast_tiles(self, sampling: Sampling) -> Tiles | None:
-        try:
-            return self.reader.fast_tiles(sampling.level, sampling.reduction)
-        except (tifffile.TiffFileError, ValueError):
-            return None  # OpenSlide is more forgiving of broken tags.
-
-    def _agree(self, reference: Tiles, fast: Tiles, sample: Squares) -> bool:
-        lost_by_reference: list[int] = []
-        lost_by_fast: list[int] = []
-        expected = list(self._cut(reference, sample, lost_by_reference))
-        quick = list(self._cut(fast, sample, lost_by_fast))
-        # OpenSlide misses some damage, so one more square may be lost. More mean another fault.
-        extra = set(lost_by_fast) - set(lost_by_reference)
-        if not quick or len(extra) > 1 or not set(lost_by_reference) <= set(lost_by_fast):
-            return False
-        read = np.delete(np.arange(len(sample.corners)), lost_by_reference)
-        both = np.concatenate(expected, dtype=np.int16)[~np.isin(read, lost_by_fast)]
-        difference = np.abs(both - np.concatenate(quick))
-        allowed = 0 if sample.sampling.downsample == 1 else PARITY_GREY_LEVELS
-        return bool(difference.mean(axis=(1, 2, 3)).max() <= allowed)
-
-
-def _parity_sample(squares: Squares) -> Squares:
-    """A few squares from the inside of the list, where there is most likely to be tissue."""
-    places = np.linspace(0, len(squares.corners) - 1, PARITY_SQUARES + 2)[1:-1]
-    return replace(squares, corners=squares.corners[np.unique(places.astype(int))])
-
-
-def srgb_converter(profile: bytes | None) -> Callable[[Pixels], Pixels] | None:
-    if profile is None:
-        return None
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        intent = ImageCms.Intent(ImageCms.getDefaultIntent(source))
-        # Without its one-pixel cache, a transform can be shared between threads.
-        transform = ImageCms.buildTransform(
-            source, ImageCms.createProfile("sRGB"), "RGB", "RGB", intent, ImageCms.Flags.NOCACHE
-        )
-    except (OSError, ImageCms.PyCMSError) as error:
-        raise SlideError(
-            f"The slide's colour profile cannot be used ({error}). Use --colour as-scanned."
-        ) from error
-    return lambda pixels: np.asarray(transform.apply(Image.fromarray(pixels)))
-
-
-MOST_MEGAPIXELS = 250
-SQUARE_PX = 512
-
-
-@dataclass(frozen=True)
-class Region:
-    """A `box` of x, y, width and height in the sampling's pixels, delivered at `size_px`."""
-
-    sampling: Sampling
-    box: tuple[int, int, int, int]
-    size_px: tuple[int, int]
-
-    @classmethod
-    def of(
-        cls, header: Header, box: Sequence[float], slide_mpp: float, mpp: float | None
-    ) -> "Region":
-        """For a box of level-0 pixels. One that is empty, off the slide or too large is refused."""
-        (x, y, width, height), (across, down) = box, header.levels[0][:2]
-        step = 1.0 if mpp is None else mpp / slide_mpp
-        if not all(0 < value < math.inf for value in (width, height, step)):
-            raise InputError("A region's width, height and mpp must be above 0.")
-        if not (-width < x < across and -height < y < down):
-            raise InputError(
-                f"The region at {x}, {y} lies outside the slide, which is {across:,} by {down:,} "
-                "pixels. Give its top-left corner in level-0 pixels."
-            )
-        if (megapixels := float(width) * float(height) / step**2 / 1e6) > MOST_MEGAPIXELS:
-            raise InputError(
-                f"The region would have {megapixels:,.0f} megapixels; the limit is "
-                f"{MOST_MEGAPIXELS}. Give a larger mpp, or read it in parts."
-            )
-        sampling = choose_sampling(header.levels, step)
-        left, top, right, bottom = sampling.from_level0([x, y, x + width, y + height]).tolist()
-        size_px = max(1, round(width / step)), max(1, round(height / step))
-        return cls(sampling, (left, top, max(1, right - left), max(1, bottom - top)), size_px)
-
-    def read(self, reader: SquareReader) -> Pixels:
-        left, top, width, height = self.box
-        side = min(SQUARE_PX, width, height)
-        # The last squares step back, so that no tile outside the box is decoded.
-        xs, ys = (np.minimum(np.arange(0, size, side), size - side) for size in (width, height))
-        corners = np.stack(np.meshgrid(xs, ys), axis=-1).reshape(-1, 2)
-        batches = reader.read(
-            Squares(self.sampling, np.add(corners, (left, top)), side, side), None
-        )
-        pixels = np.empty((height, width, 3), np.uint8)
-        for (x, y), square in zip(corners, chain.from_iterable(batches), strict=True):
-            pixels[y : y + side, x : x + side] = square
-        method = cv2.INTER_AREA if self.size_px[0] < width else cv2.INTER_CUBIC
-        return np.asarray(cv2.resize(pixels, self.size_px, interpolation=method), np.uint8)
+    first = max(start, 0)
+    end = min(start + length, limit)
+    if first >= end:
+        return range(0)
+    return range(first // step, (end - 1) // step + 1)

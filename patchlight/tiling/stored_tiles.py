@@ -1,5 +1,6 @@
 """Decoding the tiles or strips of one TIFF page straight from the file."""
 
+import math
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from PIL import Image
 
 from patchlight.tiling.reader import Level, Pixels, Tiles
 
-JPEG = 7
+JPEG = 7  # The values of TIFF's Compression tag.
 APERIO_JPEG2000_YCBCR = 33003
 JPEG2000 = (APERIO_JPEG2000_YCBCR, 33005, 34712)
 _LARGEST_JPEG_REDUCTION = 8
@@ -61,10 +62,10 @@ def direct_tiles(
 ) -> Tiles:
     """The page's tiles, reduced inside the decoder where the codec can do that.
 
-    `absent(level, x, y, width, height)` stands in for a tile that the scanner did not store.
+    `absent(level, x, y, width, height)` gives the pixels of a tile that the scanner did not store.
     """
     width, height = page.tilewidth, page.tilelength
-    columns = -(-page.imagewidth // width)
+    columns = math.ceil(page.imagewidth / width)
     offsets, counts = page.dataoffsets, page.databytecounts
     if page.compression == JPEG:
         reduction = int(np.gcd.reduce([reduction, _LARGEST_JPEG_REDUCTION, width, height]))
@@ -72,20 +73,23 @@ def direct_tiles(
     else:
         reduction = 1
         decode = _jpeg2000_decoder(page)
-    shape = (height // reduction, width // reduction, 3)
+    reduced_width = width // reduction
+    reduced_height = height // reduction
+    shape = (reduced_height, reduced_width, 3)
 
     def read(column: int, row: int) -> Pixels:
         index = row * columns + column
         if counts[index] == 0:
-            stand_in = absent(level, column * width, row * height, width, height)
-            return np.asarray(Image.fromarray(stand_in).reduce(reduction))
-        check_end(data := file.read(offsets[index], counts[index]))
+            substitute = absent(level, column * width, row * height, width, height)
+            return np.asarray(Image.fromarray(substitute).reduce(reduction))
+        data = file.read(offsets[index], counts[index])
+        check_end(data)
         pixels = decode(data)
         if pixels.shape != shape:
             raise ValueError(f"a stored tile has shape {pixels.shape}, not {shape}")
         return pixels
 
-    return Tiles(level, shape[1], shape[0], read, reduction)
+    return Tiles(level, reduced_width, reduced_height, read, reduction)
 
 
 def check_end(data: bytes) -> None:
@@ -95,22 +99,24 @@ def check_end(data: bytes) -> None:
 
 
 def whole_jpeg(page: tifffile.TiffPage) -> Callable[[bytes], bytes]:
-    """What makes one of the page's stored tiles a JPEG file that stands alone."""
-    # A tile does not declare its colour space reliably, so the container's tag decides: the tile's
-    # own application markers give way to an Adobe marker that says what the tag says.
-    is_ycbcr = page.photometric == tifffile.PHOTOMETRIC.YCBCR
-    head = b"\xff\xd8\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + bytes([is_ycbcr])
+    """A function that turns one of the page's stored tiles into a complete JPEG file."""
+    # A tile does not declare its colour space reliably, so the TIFF's tag decides. The tile's own
+    # application markers are replaced by an Adobe marker, whose last byte names the colour space.
+    colour_space = b"\x01" if page.photometric == tifffile.PHOTOMETRIC.YCBCR else b"\x00"
+    head = b"\xff\xd8\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + colour_space
     if page.jpegtables:
         head += _without_application_markers(page.jpegtables)[:-2]
     return lambda data: head + _without_application_markers(data)
 
 
 def _jpeg_decoder(page: tifffile.TiffPage, reduction: int) -> Callable[[bytes], Pixels]:
-    whole = whole_jpeg(page)
+    as_file = whole_jpeg(page)
     width, height = page.tilewidth // reduction, page.tilelength // reduction
 
     def decode(data: bytes) -> Pixels:
-        return simplejpeg.decode_jpeg(whole(data), min_width=width, min_height=height, strict=True)
+        return simplejpeg.decode_jpeg(
+            as_file(data), min_width=width, min_height=height, strict=True
+        )
 
     return decode
 

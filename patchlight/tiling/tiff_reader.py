@@ -3,9 +3,11 @@
 import math
 import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 
 import numpy as np
 import tifffile
@@ -37,10 +39,8 @@ from patchlight.tiling.stored_tiles import (
 # Scanners take overviews with a 4x objective at most.
 _FINEST_OVERVIEW_MPP = 1.5
 _PHOTOGRAPH = re.compile(r"\b(label|macro|overview|thumbnail|preview)", re.IGNORECASE)
-_COLOUR_NAMES = {
-    name: k for k, colour in enumerate(("red", "green", "blue")) for name in (colour, colour[0])
-}
-# OME's colours are signed RGBA numbers.
+# A channel's place in RGB, by its name or by its colour.
+_COLOUR_NAMES = {"red": 0, "r": 0, "green": 1, "g": 1, "blue": 2, "b": 2}
 _COLOUR_NUMBERS = {0xFF0000: 0, 0x00FF00: 1, 0x0000FF: 2}
 
 
@@ -55,7 +55,7 @@ class TiffImage:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """Of the images that are not read: a note, and the scale of one that is plainly a scan."""
+    """A note on the images that are not read, and the scale of one that is clearly a scan."""
 
     notes: tuple[str, ...]
     scan_mpp: float | None
@@ -63,65 +63,87 @@ class LeftOut:
 
 def slide_images(tiff: tifffile.TiffFile) -> tuple[list[TiffImage], LeftOut]:
     """The scanned regions, the largest first, and what is left out."""
-    described = ElementTree.fromstring(tiff.ome_metadata or "<x/>").findall("{*}Image")
-    if len(described) != len(tiff.series):
-        described = [_by_size(described, series) for series in tiff.series]
-    pairs = sorted(zip(tiff.series, described, strict=True), key=lambda pair: -_area(pair[0]))
-    images = [_image(*pairs[0])]
-    unsure = 0
+    (main, main_ome), *others = _series_by_area(tiff)
+    images = [_read_scene(main, main_ome)]
+    main_scales = images[0].scales
+    larger_series = [main]
+    left_out = 0
     scan_mpp = None
-    for place, (series, ome) in enumerate(pairs[1:], 1):
-        is_reduced = any(_is_reduced(series, larger) for larger, _ in pairs[:place])
-        if _is_photograph(series) or is_reduced:
+    for series, ome in others:
+        is_level = any(_is_reduced(series, larger) for larger in larger_series)
+        larger_series.append(series)
+        if is_level or _is_photograph(series):
             continue
-        scales, main = _scales(series, ome), images[0].scales
-        if not (scales and main and _is_colour(series)):
-            unsure += 1
-        elif math.isclose(scales[0].x, main[0].x, rel_tol=0.01):
-            images.append(_image(series, ome))
+        scales = _scales(series, ome)
+        if not (scales and main_scales and _is_colour(series)):
+            left_out += 1
+        elif math.isclose(scales[0].x, main_scales[0].x, rel_tol=0.01):
+            images.append(_read_scene(series, ome))
         else:
-            unsure += 1
-            if _is_another_scan(series, scales[0].x, pairs[0][0], main[0].x):
+            left_out += 1
+            if _is_another_scan(series, scales[0].x, main, main_scales[0].x):
                 scan_mpp = scales[0].x
     note = (
-        f"Beside the largest, the file has {count(unsure, 'image')} of another or no scale, left "
+        f"Beside the largest, the file has {count(left_out, 'image')} of another or no scale, left "
         "out as a label or overview. Export any that is tissue to a file of its own."
     )
-    return images, LeftOut((note,) if unsure else (), scan_mpp)
+    return images, LeftOut((note,) if left_out else (), scan_mpp)
+
+
+def _series_by_area(
+    tiff: tifffile.TiffFile,
+) -> list[tuple[tifffile.TiffPageSeries, Element | None]]:
+    """Each series with its OME <Image> element, if it has one, the largest series first."""
+    elements = ElementTree.fromstring(tiff.ome_metadata or "<x/>").findall("{*}Image")
+    matched: list[Element | None] = list(elements)
+    if len(elements) != len(tiff.series):
+        matched = [_element_of_same_size(elements, series) for series in tiff.series]
+    return sorted(zip(tiff.series, matched, strict=True), key=lambda pair: -_area(pair[0]))
 
 
 def _is_another_scan(
     series: tifffile.TiffPageSeries, mpp: float, main: tifffile.TiffPageSeries, main_mpp: float
 ) -> bool:
-    """Whether it is too fine for a label or overview, and no coarser copy of the main image."""
+    """Whether a series is too fine for a label or overview, and is not a copy of the main image."""
     width_um = series.keyframe.imagewidth * mpp
     is_copy = math.isclose(width_um, main.keyframe.imagewidth * main_mpp, rel_tol=0.1)
     return PLAUSIBLE_MPP[0] <= mpp < _FINEST_OVERVIEW_MPP and not is_copy
 
 
 def is_plain(tiff: tifffile.TiffFile) -> bool:
-    """Whether the first page is all that there is to the slide, apart from its pyramid."""
+    """Whether the slide is just its first page, apart from pyramid levels and photographs."""
     first, *others = tiff.series
     is_alone = all(_is_photograph(other) or _is_reduced(other, first) for other in others)
     return is_alone and len(first.pages) == 1
 
 
-def _image(series: tifffile.TiffPageSeries, ome: Any) -> TiffImage:
+def _read_scene(series: tifffile.TiffPageSeries, ome: Element | None) -> TiffImage:
+    """Choose a series' focal plane, and find that plane's pages at each level."""
     if not _is_colour(series):
         raise SlideError(
             f"The image is not 8-bit RGB (it is {series.dtype} with axes {series.axes}). "
             "Export it as an 8-bit RGB brightfield image."
         )
-    levels = [_planes(level, _colour_order(ome)) for level in series.levels]
-    # Detail is what does not compress, so the plane in focus takes the most bytes.
-    sizes = np.array([sum(sum(page.databytecounts) for page in plane) for plane in levels[0]])
-    best = int(sizes.argmax()) if np.ptp(sizes) else len(sizes) // 2
-    which = "sharpest" if np.ptp(sizes) else "middle one"
+    order = _colour_order(ome)
+    planes_by_level = [_planes(level, order) for level in series.levels]
+    # Detail compresses badly, so the plane that is in focus takes the most bytes.
+    sizes = [_stored_bytes(plane) for plane in planes_by_level[0]]
+    if min(sizes) < max(sizes):
+        chosen = sizes.index(max(sizes))
+        which = "sharpest"
+    else:
+        chosen = len(sizes) // 2
+        which = "middle one"
+    levels = []
+    for planes in planes_by_level:
+        if len(planes) == len(sizes):
+            levels.append([page.aspage() for page in planes[chosen]])
     note = f"Of {len(sizes)} focal planes, or pages of one size, only the {which} is read."
-    chosen = [
-        [page.aspage() for page in level[best]] for level in levels if len(level) == len(sizes)
-    ]
-    return TiffImage(chosen, _scales(series, ome), (note,) if len(sizes) > 1 else ())
+    return TiffImage(levels, _scales(series, ome), (note,) if len(sizes) > 1 else ())
+
+
+def _stored_bytes(pages: list[Any]) -> int:
+    return sum(sum(page.databytecounts) for page in pages)
 
 
 def _planes(level: tifffile.TiffPageSeries, order: list[int]) -> list[list[Any]]:
@@ -131,54 +153,67 @@ def _planes(level: tifffile.TiffPageSeries, order: list[int]) -> list[list[Any]]
         return [[page] for page in pages]
     numbers = np.arange(len(pages)).reshape(level.shape[:-2])
     by_plane = np.moveaxis(numbers, level.axes.index("C"), -1).reshape(-1, 3)
-    return [[pages[number] for number in numbers[order]] for numbers in by_plane]
+    planes = []
+    for page_numbers in by_plane:
+        planes.append([pages[number] for number in page_numbers[order]])
+    return planes
 
 
 def _is_colour(series: tifffile.TiffPageSeries) -> bool:
+    """Whether a series is 8-bit RGB, with its colours in one page or in three."""
     page = series.keyframe
-    has_samples = page.samplesperpixel in (3, 4) and (
-        page.photometric == tifffile.PHOTOMETRIC.RGB
-        or (page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression == JPEG)
-    )
-    has_channel_pages = page.samplesperpixel == 1 and series.sizes.get("channel") == 3
-    return page.bitspersample == 8 and (has_samples or has_channel_pages)
+    if page.bitspersample != 8:
+        return False
+    if page.samplesperpixel == 1:
+        return series.sizes.get("channel") == 3
+    is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
+    is_ycbcr_jpeg = page.photometric == tifffile.PHOTOMETRIC.YCBCR and page.compression == JPEG
+    return page.samplesperpixel in (3, 4) and (is_rgb or is_ycbcr_jpeg)
 
 
-def _colour_order(ome: Any) -> list[int]:
-    """Which channel is red, green and blue: by their names, their colours, or else as they come."""
+def _colour_order(ome: Element | None) -> list[int]:
+    """The numbers of the red, green and blue channels: by name, by colour, or else as stored."""
     channels = [] if ome is None else ome.findall("{*}Pixels/{*}Channel")
-    by_name = [
-        _COLOUR_NAMES.get(channel.get("Name", "").strip().lower(), -1) for channel in channels
-    ]
-    by_colour = [
-        _COLOUR_NUMBERS.get(int(channel.get("Color", 0)) >> 8 & 0xFFFFFF, -1)
-        for channel in channels
-    ]
-    colours = next(
-        (found for found in (by_name, by_colour) if sorted(found) == [0, 1, 2]), [0, 1, 2]
-    )
-    return np.argsort(colours).tolist()
+    by_name = []
+    by_colour = []
+    for channel in channels:
+        name = channel.get("Name", "").strip().lower()
+        rgb = (int(channel.get("Color", 0)) >> 8) & 0xFFFFFF  # OME has signed RGBA numbers.
+        by_name.append(_COLOUR_NAMES.get(name, -1))
+        by_colour.append(_COLOUR_NUMBERS.get(rgb, -1))
+    for places in (by_name, by_colour):
+        if sorted(places) == [0, 1, 2]:
+            return np.argsort(places).tolist()
+    return [0, 1, 2]
 
 
-def _scales(series: tifffile.TiffPageSeries, ome: Any) -> tuple[StatedScale, ...]:
-    page, pixels = series.keyframe, None if ome is None else ome.find("{*}Pixels")
+def _scales(series: tifffile.TiffPageSeries, ome: Element | None) -> tuple[StatedScale, ...]:
+    """Every scale that a series states, with its OME scale first."""
+    page = series.keyframe
     resolution = page.resolution if "XResolution" in page.tags else (0, 0)
-    scales = tiff_scales("" if page.is_ome else page.description, resolution, page.resolutionunit)
-    if pixels is None or not (stated := pixels.get("PhysicalSizeX")):
+    description = "" if page.is_ome else page.description
+    scales = tiff_scales(description, resolution, page.resolutionunit)
+    pixels = None if ome is None else ome.find("{*}Pixels")
+    if pixels is None or not pixels.get("PhysicalSizeX"):
         return scales
-    unit = pixels.get("PhysicalSizeXUnit", "µm")
-    x = written_number(stated) * microns_in(unit)
-    y = written_number(pixels.get("PhysicalSizeY", stated)) * microns_in(
-        pixels.get("PhysicalSizeYUnit", unit)
-    )
-    return StatedScale(x, y, f"PhysicalSizeX {stated} {unit}"), *scales
+    size_x = pixels.attrib["PhysicalSizeX"]
+    unit_x = pixels.get("PhysicalSizeXUnit", "µm")
+    size_y = pixels.get("PhysicalSizeY", size_x)
+    unit_y = pixels.get("PhysicalSizeYUnit", unit_x)
+    mpp_x = written_number(size_x) * microns_in(unit_x)
+    mpp_y = written_number(size_y) * microns_in(unit_y)
+    return StatedScale(mpp_x, mpp_y, f"PhysicalSizeX {size_x} {unit_x}"), *scales
 
 
-def _by_size(described: list[Any], series: tifffile.TiffPageSeries) -> Any:
-    size = f"[@SizeX='{series.keyframe.imagewidth}'][@SizeY='{series.keyframe.imagelength}']"
-    return next(
-        (image for image in described if image.find(f"{{*}}Pixels{size}") is not None), None
-    )
+def _element_of_same_size(
+    elements: list[Element], series: tifffile.TiffPageSeries
+) -> Element | None:
+    page = series.keyframe
+    query = f"{{*}}Pixels[@SizeX='{page.imagewidth}'][@SizeY='{page.imagelength}']"
+    for element in elements:
+        if element.find(query) is not None:
+            return element
+    return None
 
 
 def _area(series: tifffile.TiffPageSeries) -> int:
@@ -186,38 +221,50 @@ def _area(series: tifffile.TiffPageSeries) -> int:
 
 
 def _is_photograph(series: tifffile.TiffPageSeries) -> bool:
+    """Whether a series is flagged or named as a label, macro image or thumbnail."""
     page = series.keyframe
-    words = f"{series.name} {'' if page.is_ome else page.description[:200]}".replace("_", " ")
+    description = "" if page.is_ome else page.description[:200]
+    words = f"{series.name} {description}".replace("_", " ")
     return bool(page.is_reduced or _PHOTOGRAPH.search(words))
 
 
 def _is_reduced(series: tifffile.TiffPageSeries, larger: tifffile.TiffPageSeries) -> bool:
-    """Whether it is a level of another image, as converters write them without saying so."""
-    size, other = ((s.keyframe.imagewidth, s.keyframe.imagelength) for s in (series, larger))
-    step = round(other[0] / size[0])
-    return step > 1 and all(
-        abs(whole / step - part) <= 2 for whole, part in zip(other, size, strict=True)
+    """Whether a series is a pyramid level of a larger one. Some converters do not flag levels."""
+    small = series.keyframe
+    large = larger.keyframe
+    step = round(large.imagewidth / small.imagewidth)
+    return (
+        step > 1
+        and abs(large.imagewidth / step - small.imagewidth) <= 2
+        and abs(large.imagelength / step - small.imagelength) <= 2
     )
 
 
 def open_tiff(path: Path) -> Reader:
     with tifffile.TiffFile(path) as tiff:
         images, left_out = slide_images(tiff)
-        for page in (page for image in images for level in image.levels for page in level):
-            check_fits_in_memory(
-                page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
-            )
-            page.decode  # noqa: B018  Builds the cached decoder while the file is open.
+        for image in images:
+            for page in chain.from_iterable(image.levels):
+                check_fits_in_memory(*_segment_size(page))
+                page.decode  # noqa: B018  Builds the cached decoder while the file is open.
         format = "ome-tiff" if tiff.is_ome else "tiff"
         return side_by_side([TiffReader(path, image, format, left_out) for image in images])
 
 
+def _segment_size(page: tifffile.TiffPage) -> tuple[int, int]:
+    """The width and height of a page's tiles, or of its strips."""
+    return page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip
+
+
 class TiffReader(Reader):
+    """One scene of a TIFF, decoded with tifffile."""
+
     def __init__(self, path: Path, image: TiffImage, format: str, left_out: LeftOut) -> None:
-        self._planes, base = image.levels, image.levels[0][0]
+        self._levels = image.levels
+        base = image.levels[0][0]
         self.header = Header(
             format=format,
-            levels=tuple(_level(planes[0], base) for planes in self._planes),
+            levels=tuple(_level(pages[0], base) for pages in image.levels),
             bounds=Box(0, 0, base.imagewidth, base.imagelength),
             scales=image.scales,
             icc_profile=base.iccprofile,
@@ -227,26 +274,26 @@ class TiffReader(Reader):
         self._file = SharedFile(path)
 
     def tiles(self, level: int, reduction: int) -> Tiles:
-        planes, chosen = self._planes[level], self.header.levels[level]
-        page = planes[0]
-        if decodes_directly(page) and page.compression == JPEG:
-            return direct_tiles(self._file, page, chosen, reduction, absent=_blank)
-        width = page.tilewidth or page.imagewidth
-        height = page.tilelength or page.rowsperstrip
-        columns = -(-page.imagewidth // width)
-        per_sample = columns * -(-page.imagelength // height)
+        pages = self._levels[level]
+        chosen = self.header.levels[level]
+        first = pages[0]
+        if decodes_directly(first) and first.compression == JPEG:
+            return direct_tiles(self._file, first, chosen, reduction, absent=_blank)
+        width, height = _segment_size(first)
+        columns = math.ceil(first.imagewidth / width)
+        tiles_per_colour = columns * math.ceil(first.imagelength / height)
 
         def read(column: int, row: int) -> Pixels:
-            samples = [
-                self._decode(plane, index)
-                for plane in planes
-                for index in range(row * columns + column, len(plane.dataoffsets), per_sample)
-            ]
-            present = [sample for sample in samples if sample is not None]
-            if len(present) < len(samples):
+            # The colours may be in one segment, in a segment each, or in a page each.
+            segments = []
+            for page in pages:
+                for index in range(row * columns + column, len(page.dataoffsets), tiles_per_colour):
+                    segments.append(self._decode(page, index))
+            present = [segment for segment in segments if segment is not None]
+            if len(present) < len(segments):
                 return _blank(chosen, 0, 0, width, height)
             pixels = np.concatenate(present, axis=2)
-            if pixels.shape[2] == 3 or page.extrasamples == (tifffile.EXTRASAMPLE.UNSPECIFIED,):
+            if pixels.shape[2] == 3 or first.extrasamples == (tifffile.EXTRASAMPLE.UNSPECIFIED,):
                 return pixels[..., :3]
             return flatten(Image.fromarray(pixels), WHITE)
 
@@ -256,6 +303,7 @@ class TiffReader(Reader):
         self._file.close()
 
     def _decode(self, page: tifffile.TiffPage, index: int) -> Pixels | None:
+        """One tile or strip, or None if the file does not store it."""
         if page.databytecounts[index] == 0:
             return None
         data = self._file.read(page.dataoffsets[index], page.databytecounts[index])

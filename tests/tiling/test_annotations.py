@@ -37,7 +37,7 @@ def read(folder, data, bounds=BOUNDS):
 RING = FEATURE["geometry"]["coordinates"][0][:-1]
 SAVED = {
     "plain": TEXT,
-    "marked": TEXT.encode("utf-8-sig"),
+    "with-bom": TEXT.encode("utf-8-sig"),
     "utf-16": TEXT.encode("utf-16"),
     "windows": TEXT.encode("cp1252"),
     "gzip": gzip.compress(TEXT.encode()),

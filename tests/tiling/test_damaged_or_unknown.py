@@ -1,4 +1,4 @@
-"""A file is called damaged only if it is, and `tile` knows whether a slide is whole."""
+"""A file is called damaged only if it is, and `tile` detects an incomplete slide."""
 
 import re
 import shutil
@@ -67,14 +67,16 @@ def refusal(path):
 
 @pytest.mark.parametrize("bits", [12, 14])
 def test_deep_colour_is_read_by_the_bits_that_the_file_states(tmp_path, bits, monkeypatch):
-    with Slide(path := write_czi(tmp_path / "a.czi", bits)) as slide:
+    path = write_czi(tmp_path / "a.czi", bits)
+    with Slide(path) as slide:
         assert mean_error(whole(slide), PIXELS[:256, :256]) == 0
     monkeypatch.setitem(sys.modules, "pylibCZIrw", None)
     assert f"its colours have {bits} bits" in refusal(path)
 
 
 def test_a_compression_that_no_reader_has_is_named_on_opening(tmp_path):
-    data = bytearray((path := write_czi(tmp_path / "a.czi")).read_bytes())
+    path = write_czi(tmp_path / "a.czi")
+    data = bytearray(path.read_bytes())
     for entry in (data.index(b"DV\3\0"), data.rindex(b"DV\3\0")):
         data[entry + 18] = 1
     path.write_bytes(data)
@@ -87,7 +89,8 @@ def test_focal_planes_in_dicom_and_a_second_macro_in_leicas_are_no_damage(tmp_pa
     level.save_as(tmp_path / "a.dcm")
     assert all(text in refusal(tmp_path / "a.dcm") for text in ("FocalPlanes", "bfconvert"))
 
-    text = tifffile.tiffcomment(path := write_scn(tmp_path / "a.scn", PIXELS, (300, 500)))
+    path = write_scn(tmp_path / "a.scn", PIXELS, (300, 500))
+    text = tifffile.tiffcomment(path)
     macro = re.search(r"<image.*?</image>", text, re.DOTALL)[0]
     size = re.search(r"<collection[^>]*(sizeX=\S+ sizeY=\"\d+\")", text)[1]
     macro = re.sub(r"<view [^>]*>", f'<view {size} offsetX="0" offsetY="0"/>', macro)
@@ -96,13 +99,15 @@ def test_focal_planes_in_dicom_and_a_second_macro_in_leicas_are_no_damage(tmp_pa
 
 
 def test_tile_fails_a_cut_or_undecodable_slide_and_shows_it_first(tmp_path):
-    folder, pixels = tmp_path / "slides", texture(1792, 896)
+    folder = tmp_path / "slides"
+    pixels = texture(1792, 896)
     for name in ("whole", "one tile", "many tiles", "codec"):
         write_tiff(
             folder / f"{name}.tiff", pixels, downsamples=(1,), tile=(256, 256), compression="zlib"
         )
     for share in (0.6, 0.97):
-        data = (path := write_svs(folder / f"cut {share}.svs", pixels)).read_bytes()
+        path = write_svs(folder / f"cut {share}.svs", pixels)
+        data = path.read_bytes()
         path.write_bytes(data[: int(share * len(data))])
     cut_tile_short(folder / "one tile.tiff", 0)
     for tile in range(14):

@@ -93,18 +93,19 @@ def halo(**layers):
 
 
 def test_halos_tools_and_its_exclusions_which_belong_to_their_layer(tmp_path):
-    box, ellipse = [[100, 100], [200, 300]], ("Ellipse", [[0, 0], [400, 400]])
+    box = [[100, 100], [200, 300]]
+    ellipse = ("Ellipse", [[0, 0], [400, 400]])
     tumor = [("Polygon", RING), ("Rectangle", box, 1), ("Pin", box[:1]), ("Ruler", box)]
     found = read(tmp_path, halo(Tumor=tumor, Stroma=[ellipse]))
     assert areas(found) == [("Tumor", 140_000), ("Stroma", 125_500)]
     assert found.unused == ("point", "line drawn as a ruler or arrow")
 
 
-def ndpa(*marks):
+def ndpa(*objects):
     states = (
         f"<ndpviewstate><title>{title}</title><coordformat>nanometers</coordformat><x>7</x><y>7</y>"
         f'<annotation type="{kind}">{body}</annotation></ndpviewstate>'
-        for title, kind, body in marks
+        for title, kind, body in objects
     )
     return f'<?xml version="1.0" encoding="utf-8"?><annotations>{"".join(states)}</annotations>'
 
@@ -179,8 +180,8 @@ def test_training_and_evaluation_take_derived_classes_and_count_the_rest(trained
             line(*RING),
             square(400, 200, 99, "Fold"),
         )
-        write_annotations(tmp_path / "marks" / f"s{index:02d}.geojson", *drawn)
-    named = {"labels": cohort / "labels.csv", "annotations": tmp_path / "marks"}
+        write_annotations(tmp_path / "annotations" / f"s{index:02d}.geojson", *drawn)
+    named = {"labels": cohort / "labels.csv", "annotations": tmp_path / "annotations"}
     result = patchlight.train(trained, out=tmp_path / "out", folds=2, epochs=1, workers=1, **named)
     assert result.metrics["marks"]["slides"] == 6
     assert (

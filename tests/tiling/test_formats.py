@@ -100,7 +100,8 @@ def test_the_mask_of_a_slide_with_bounds_selects_the_patch_on_its_tissue(tmp_pat
     pixels = np.full((1024, 1024, 3), slides.GLASS, np.uint8)
     pixels[256:512, 768:] = slides.texture(256, 256)
     with Slide(slides.write_scn(tmp_path / "a.scn", pixels, (3000, 5000))) as slide:
-        overview, grid = slide.overview(), slide.grid(0.5, 256)
+        overview = slide.overview()
+        grid = slide.grid(0.5, 256)
     shares = tissue_share(grid, find_tissue(overview).tissue, overview)
     assert grid.coords[shares > 0.5].tolist() == [[3768, 5256]]
 

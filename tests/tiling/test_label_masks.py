@@ -10,12 +10,12 @@ from patchlight import InputError
 from patchlight.cohort.slide_files import find_annotations
 from patchlight.tiling.annotations import is_annotated, known_shares
 from patchlight.tiling.label_masks import read_regions
-from patchlight.tiling.reader import Canvas
+from patchlight.tiling.reader import Box, Canvas
 from tests.cohorts import by_slide
 from tests.slides import scene
 
 VALUES = ("2=tumor", "255=ignore")
-BOUNDS = (1000, 2000, 400, 200)
+BOUNDS = Box(1000, 2000, 400, 200)
 
 
 def mask(step=1):

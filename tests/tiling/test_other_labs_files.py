@@ -33,7 +33,8 @@ def square_at(slide, x, y, mpp=0.5):
 
 @pytest.mark.parametrize("ome", [True, False])
 def test_every_scene_is_read_and_no_label_or_reduced_copy(tmp_path, ome):
-    label, second = np.full((300, 400, 3), LANDMARK, np.uint8), texture(512, 384, PURPLE)
+    label = np.full((300, 400, 3), LANDMARK, np.uint8)
+    second = texture(512, 384, PURPLE)
     images = {"a": second, "b": PIXELS, "small b": PIXELS[::2, ::2], "label image": label}
     with tifffile.TiffWriter(tmp_path / "a.tif", ome=ome) as tiff:
         for name, pixels in images.items():
@@ -111,7 +112,8 @@ def test_two_scales_that_disagree_are_refused_until_one_is_given(tmp_path):
 def test_a_second_scan_at_another_scale_is_refused_but_no_overview_or_copy(
     tmp_path, other_mpp, is_refused
 ):
-    with tifffile.TiffWriter(path := tmp_path / "a.ome.tif") as tiff:
+    path = tmp_path / "a.ome.tif"
+    with tifffile.TiffWriter(path) as tiff:
         tiff.write(PIXELS, metadata=SCALE)
         tiff.write(PIXELS[:333, :500], metadata=dict.fromkeys(SCALE, other_mpp))
     if is_refused:
@@ -126,10 +128,8 @@ def test_a_second_scan_at_another_scale_is_refused_but_no_overview_or_copy(
 )
 def test_channels_are_read_by_what_they_are(tmp_path, channels):
     if channels:
-        planes, metadata = (
-            np.moveaxis(PIXELS[..., ::-1], 2, 0),
-            {"axes": "CYX", "Channel": channels},
-        )
+        planes = np.moveaxis(PIXELS[..., ::-1], 2, 0)
+        metadata = {"axes": "CYX", "Channel": channels}
         tifffile.imwrite(
             tmp_path / "a.ome.tif", planes, photometric="minisblack", metadata=metadata
         )
@@ -149,12 +149,14 @@ def test_a_tile_that_ends_in_zeros_is_damaged(tmp_path, write, tile):
         **({"compression": "jpeg"} if write is write_tiff else {}),
     )
     with tifffile.TiffFile(path) as tiff:
-        start, size = tiff.pages[0].dataoffsets[tile], tiff.pages[0].databytecounts[tile]
+        start = tiff.pages[0].dataoffsets[tile]
+        size = tiff.pages[0].databytecounts[tile]
     with path.open("r+b") as file:
         file.seek(start + size // 2)
         file.write(bytes(size - size // 2))
     with Slide(path) as slide:
-        list(slide.patches(slide.grid(0.5, 128), damaged := []))
+        damaged = []
+        list(slide.patches(slide.grid(0.5, 128), damaged))
     assert 1 <= len(damaged) <= 9
 
 
@@ -189,7 +191,8 @@ def write_czi(path):
 
 
 def test_what_openslide_refuses_goes_to_zeisss_library(tmp_path, monkeypatch):
-    with Slide(path := write_czi(tmp_path / "a.czi")) as slide:
+    path = write_czi(tmp_path / "a.czi")
+    with Slide(path) as slide:
         assert slide.mpp == pytest.approx(0.5)
         assert mean_error(whole(slide), PIXELS[:256, :256]) == 0
         assert mean_error(square_at(slide, 5120, 128), PIXELS[128:256, :128]) == 0

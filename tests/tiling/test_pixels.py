@@ -33,7 +33,8 @@ def read(path, patch_mpp=0.5, damaged=None, overlap=0.0, **options):
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each stored tile is decoded directly."""
-    counts, direct_tiles = Counter(), openslide_reader.direct_tiles
+    counts = Counter()
+    direct_tiles = openslide_reader.direct_tiles
 
     def counting(*arguments, **options):
         tiles = direct_tiles(*arguments, **options)

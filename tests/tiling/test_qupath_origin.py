@@ -73,14 +73,15 @@ def test_regions_that_fit_only_the_whole_slide_and_our_own_need_no_full_image(tm
     assert region.shape.bounds[:2] == (128, 128)
 
 
-def test_scenes_of_one_size_cannot_be_told_apart(tmp_path):
+def test_scenes_of_one_size_cannot_be_distinguished(tmp_path):
     canvas = stored_canvas(write_czi(tmp_path, first=(512, 512)))
     with pytest.raises(InputError, match="does not single out"):
         corners(tmp_path, canvas, square(0, 0, 512, "Full image"), square(128, 128, 256))
 
 
 def test_tiling_and_evaluation_use_no_region_that_may_be_offset(trained, tmp_path):
-    slide, drawn = write_czi(tmp_path / "slides"), tmp_path / "drawn"
+    slide = write_czi(tmp_path / "slides")
+    drawn = tmp_path / "drawn"
     write_annotations(drawn / "a.geojson", square(128, 128, 256, "tissue"))
     for option in ("roi", "masks"):
         assert "coordinates start" in patchlight.check(slide, **{option: drawn}).failed["a"]

@@ -11,7 +11,8 @@ from patchlight.tiling.reader import Box
 from patchlight.tiling.tissue import find_tissue
 from tests.slides import PINK, PURPLE, texture
 
-SIDE, MPP = 600, 10.0
+SIDE = 600
+MPP = 10.0
 OFF_WHITE = (238, 236, 232)
 
 
@@ -49,10 +50,8 @@ def test_tissue_of_any_size_is_found(size):
 
 def test_faded_tissue_and_fat_are_kept_beside_dark_tissue():
     pixels = glass()
-    dark, faded = (
-        put(pixels, 30, 30, 200, 200, PURPLE),
-        put(pixels, 330, 30, 200, 200, (228, 212, 224)),
-    )
+    dark = put(pixels, 30, 30, 200, 200, PURPLE)
+    faded = put(pixels, 330, 30, 200, 200, (228, 212, 224))
     fat = np.s_[330:530, 200:400]
     walls = (np.indices((200, 200)) % 9 == 0).any(axis=0)
     pixels[fat][walls] = (228, 190, 212)
@@ -170,13 +169,15 @@ def test_a_section_rich_in_haematoxylin_is_he_and_ihc_is_not(data, name, mpp, is
 def test_on_real_uneven_glass_the_mask_keeps_to_the_section(data):
     with Slide(data / "thumbnails" / "uneven-glass.jpg", mpp=6.2) as slide:
         overview = slide.overview()
-    tissue, is_dark = find_tissue(overview).tissue, overview.pixels[..., 0] < 170
+    tissue = find_tissue(overview).tissue
+    is_dark = overview.pixels[..., 0] < 170
     assert tissue[is_dark].mean() > 0.99
     assert tissue.sum() < 1.1 * shapely.MultiPoint(np.argwhere(is_dark)).convex_hull.area
 
 
 def test_real_tiles_under_other_labs_stains_are_kept(data):
-    rng, kept = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    kept = []
     for kind in ("tumor", "stroma", "mucosa", "debris", "lymphocytes"):
         tiles = [
             np.asarray(Image.open(p))
