@@ -15,7 +15,8 @@ def inject(folder, monkeypatch, code):
 
 
 def when_reading(slide, action, method="patches"):
-    """Code that runs `action` when the slide's patches are read."""
+    """Code that runs the statements in `action` when the slide's patches are read."""
+    action = textwrap.indent(textwrap.dedent(action), " " * 16).strip()
     return f"""
         import os, pathlib, resource, signal, time
         from patchlight.tiling.slide import Slide
@@ -31,13 +32,17 @@ def when_reading(slide, action, method="patches"):
 
 def stall_once(slide, flag):
     """The first worker to read the slide writes its process id to `flag`, and waits."""
-    path = f"pathlib.Path({str(flag)!r})"
-    return when_reading(
-        slide, f"{path}.exists() or ({path}.write_text(str(os.getpid())), time.sleep(600))"
-    )
+    action = f"""
+        flag = pathlib.Path({str(flag)!r})
+        if not flag.exists():
+            flag.write_text(str(os.getpid()))
+            time.sleep(600)
+    """
+    return when_reading(slide, action)
 
 
 def wait_for(condition, seconds=120):
+    """Poll `condition` until its value is true, and return that value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "The awaited event did not come."

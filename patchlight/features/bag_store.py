@@ -13,20 +13,26 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import UNMARKED, Bag, Rows
 
-# The rest of the memory is for training and drawing.
+# The share of free memory that may hold features. Training and drawing need the remainder.
 MEMORY_SHARE = 0.5
 VALUES_PER_READ = 8_000_000
 
 
 @dataclass(frozen=True)
-class _Checked:
+class _CheckedBag:
+    """A slide's verified features, in memory or on disk, with their mean and restained views."""
+
     rows: Rows
     mean: NDArray[np.float64]
-    views: tuple["_Checked", ...] = ()
+    views: tuple["_CheckedBag", ...] = ()
 
 
 class BagStore:
-    """Slides' bags, each read through once. `damaged` has the reason for any that is left out."""
+    """The bags of some slides. Each file is read through once on creation, to verify it.
+
+    Attributes:
+        damaged: The reason for each slide that failed verification and is left out.
+    """
 
     def __init__(
         self,
@@ -39,19 +45,21 @@ class BagStore:
     ) -> None:
         self._files = features.files
         self._needs_positions = needs_positions
-        files = [features.files[slide] for slide in slides]
-        if needs_positions and (causes := [f.why_no_layout for f in files if f.why_no_layout]):
-            raise InputError(f"The model needs the patches' places, but {causes[0]}.")
-        copies = [
-            1 + views.info.views if with_views and (views := _views_of(f)) else 1 for f in files
-        ]
-        sizes = [4 * n * f.shape[0] * f.shape[1] for f, n in zip(files, copies, strict=True)]
-        fits = np.cumsum(sizes) <= in_memory * MEMORY_SHARE * free_memory()
-        self._checked: dict[str, _Checked] = {}
+        self._checked: dict[str, _CheckedBag] = {}
         self.damaged: dict[str, str] = {}
-        results = threaded_map(
-            lambda job: _check(*job, with_views), zip(files, fits, strict=True), threads=2, ahead=2
-        )
+
+        files = [features.files[slide] for slide in slides]
+        for file in files:
+            if needs_positions and file.why_no_layout:
+                raise InputError(f"The model needs the patches' places, but {file.why_no_layout}.")
+        memory_budget = MEMORY_SHARE * free_memory() if in_memory else 0
+        sizes = [_bytes_in_memory(file, with_views) for file in files]
+        fits = np.cumsum(sizes) <= memory_budget
+
+        def check(index: int) -> _CheckedBag | SlideError:
+            return _check(files[index], keep=fits[index], with_views=with_views)
+
+        results = threaded_map(check, range(len(files)), threads=2, ahead=2)
         for done, (slide, result) in enumerate(zip(list(slides), results, strict=True), 1):
             if isinstance(result, SlideError):
                 self.damaged[slide] = str(result)
@@ -64,16 +72,14 @@ class BagStore:
         """The most restained copies that a slide has."""
         return max((len(slide.views) for slide in self._checked.values()), default=0)
 
-    def bag(self, slides: Sequence[str], marks: Mapping[str, NDArray] | None = None) -> Bag:
-        positions, joined = self._positions(slides) if self._needs_positions else None, None
-        if marks is not None and not marks.keys().isdisjoint(slides):
-            each = (marks.get(s, np.full(self._files[s].shape[0], UNMARKED)) for s in slides)
-            joined = np.concatenate(list(each))
-        most = max(len(self._checked[slide].views) for slide in slides)
-        copies = ([copy.rows for copy in self._in_view(slides, view)] for view in range(1 + most))
-        rows, *views = (parts[0] if len(parts) == 1 else _Joined(parts) for parts in copies)
-        means = np.array([self.mean(slides, view) for view in range(1 + most)])
-        return Bag(rows, positions, joined, tuple(views), means)
+    def bag(self, slides: Sequence[str], annotations: Mapping[str, NDArray] | None = None) -> Bag:
+        """One bag of all the slides' patches. `annotations` has some slides' patch labels."""
+        positions = self._positions(slides) if self._needs_positions else None
+        patch_labels = self._patch_labels(slides, annotations) if annotations else None
+        copies = 1 + max(len(self._checked[slide].views) for slide in slides)
+        rows, *views = (self._rows(slides, view) for view in range(copies))
+        means = np.array([self.mean(slides, view) for view in range(copies)])
+        return Bag(rows, positions, patch_labels, tuple(views), means)
 
     def mean(self, slides: Sequence[str], view: int = 0) -> NDArray[np.float64]:
         """The mean feature of all the slides' patches."""
@@ -82,17 +88,39 @@ class BagStore:
         return np.average([slide.mean for slide in checked], axis=0, weights=sizes)
 
     def means(self, bags: Iterable[Sequence[str]]) -> NDArray[np.float64]:
-        """(bags, features), for bags given as their slides."""
+        """The mean feature of each bag, as (bags, features). A bag is given as its slides."""
         return np.array([self.mean(slides) for slides in bags])
 
-    def _in_view(self, slides: Sequence[str], view: int) -> list[_Checked]:
-        """View 0 is the slide itself. One that has too few begins again."""
-        copies = ((self._checked[slide], *self._checked[slide].views) for slide in slides)
-        return [versions[view % len(versions)] for versions in copies]
+    def _rows(self, slides: Sequence[str], view: int) -> Rows:
+        parts = [slide.rows for slide in self._in_view(slides, view)]
+        return parts[0] if len(parts) == 1 else _Concatenated(parts)
+
+    def _in_view(self, slides: Sequence[str], view: int) -> list[_CheckedBag]:
+        """One view of each slide. View 0 is the original. A slide with fewer views cycles them."""
+        chosen = []
+        for slide in slides:
+            copies = (self._checked[slide], *self._checked[slide].views)
+            chosen.append(copies[view % len(copies)])
+        return chosen
+
+    def _patch_labels(
+        self, slides: Sequence[str], annotations: Mapping[str, NDArray]
+    ) -> NDArray | None:
+        """The patch labels of all the slides, or None if none of the slides is annotated."""
+        if not any(slide in annotations for slide in slides):
+            return None
+        parts = []
+        for slide in slides:
+            if slide in annotations:
+                parts.append(annotations[slide])
+            else:
+                parts.append(np.full(self._files[slide].shape[0], UNMARKED))
+        return np.concatenate(parts)
 
     def _positions(self, slides: Sequence[str]) -> NDArray[np.float32]:
-        """Patches' places, in patch sides. Slides lie side by side, and none touches another."""
-        placed, left = [], 0.0
+        """The patches' positions, in patch widths. The slides lie side by side, with a gap."""
+        placed = []
+        left = 0.0
         for slide in slides:
             layout = self._files[slide].layout()
             steps = (layout.coords - layout.coords.min(axis=0)) / layout.footprint_px
@@ -101,7 +129,7 @@ class BagStore:
         return np.concatenate(placed, dtype=np.float32)
 
 
-class _Joined:
+class _Concatenated:
     """Several arrays that read like one."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -113,50 +141,73 @@ class _Joined:
         if isinstance(rows, slice) and rows == slice(None):
             return np.concatenate([part[:] for part in self._parts])
         rows = np.arange(self.shape[0])[rows]
-        shares = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
-        pieces = zip(self._parts, shares, self._starts, strict=False)
-        return np.concatenate(
-            [part[wanted - start] for part, wanted, start in pieces if len(wanted)]
-        )
+        rows_by_part = np.split(rows, np.searchsorted(rows, self._starts[1:-1]))
+        pieces = []
+        for part, wanted, start in zip(self._parts, rows_by_part, self._starts[:-1], strict=True):
+            if len(wanted):
+                pieces.append(part[wanted - start])
+        return np.concatenate(pieces)
 
 
 @dataclass(frozen=True)
-class _Part:
-    """Some rows of an array, which read like one."""
+class _RowRange:
+    """Consecutive rows of an array, which read like an array of their own."""
 
-    whole: Rows
+    array: Rows
     start: int
     shape: tuple[int, ...]
 
     def __getitem__(self, rows: slice | NDArray) -> NDArray:
-        return self.whole[np.arange(self.start, self.start + self.shape[0])[rows]]
+        return self.array[np.arange(self.start, self.start + self.shape[0])[rows]]
 
 
 def _views_of(file: StoredFeatures) -> Views | None:
     return file.views if isinstance(file, FeatureFile) else None
 
 
-def _check(file: StoredFeatures, keep: bool, with_views: bool) -> _Checked | SlideError:
+def _bytes_in_memory(file: StoredFeatures, with_views: bool) -> int:
+    patches, dimensions = file.shape
+    views = _views_of(file) if with_views else None
+    copies = 1 + views.info.views if views else 1
+    return np.dtype(np.float32).itemsize * copies * patches * dimensions
+
+
+def _check(file: StoredFeatures, keep: bool, with_views: bool) -> _CheckedBag | SlideError:
+    """Verify a file and, if `keep`, hold it in memory. An error is returned, and not raised."""
+    patches = file.shape[0]
     try:
-        (checked,) = _read_through(file, file.shape[0], keep)
+        (checked,) = _read_through(file, patches, keep)
         views = _views_of(file) if with_views else None
-        return replace(checked, views=_read_through(views, file.shape[0], keep) if views else ())
+        if views:
+            checked = replace(checked, views=_read_through(views, patches, keep))
     except SlideError as error:
         return error
+    return checked
 
 
-def _read_through(array: StoredFeatures | Views, length: int, keep: bool) -> tuple[_Checked, ...]:
-    """Check an array that holds one or more bags of this length."""
-    width, bags, crc = array.shape[1], [], 0
-    step = length if keep else max(1, VALUES_PER_READ // width)
-    for first in range(0, array.shape[0], length):
+def _read_through(
+    array: StoredFeatures | Views, patches: int, keep: bool
+) -> tuple[_CheckedBag, ...]:
+    """Verify an array that holds one or more bags of `patches` rows each, and return the bags."""
+    length, width = array.shape
+    rows_per_read = patches if keep else max(1, VALUES_PER_READ // width)
+    bags = []
+    crc = 0
+    for first in range(0, length, patches):
+        end = first + patches
         total = np.zeros(width)
-        for start in range(first, first + length, step):
-            piece = array[start : min(start + step, first + length)]
+        for start in range(first, end, rows_per_read):
+            piece = array[start : min(start + rows_per_read, end)]
             total += piece.sum(axis=0, dtype=np.float64)
             crc = checksum(piece, crc)
-        on_disk = array if array.shape[0] == length else _Part(array, first, (length, width))
-        bags.append(_Checked(piece if keep else on_disk, total / length))
+        rows: Rows
+        if keep:
+            rows = piece  # The one read was of the whole bag.
+        elif length == patches:
+            rows = array
+        else:
+            rows = _RowRange(array, first, (patches, width))
+        bags.append(_CheckedBag(rows, total / patches))
     if array.crc32 not in (None, crc):
         raise SlideError(f"{array.path} has changed since it was written. Delete it, and extract.")
     if not all(np.isfinite(bag.mean).all() for bag in bags):

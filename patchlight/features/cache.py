@@ -1,5 +1,6 @@
 """The feature cache: one immutable file of patch features, or of a slide vector, for each slide."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,17 +20,24 @@ from patchlight.store.recipe import Origin, Recipe, SlideInputs
 from patchlight.store.records import Record, parse_record
 from patchlight.tiling.overview import Overview
 
+FORMAT_VERSION = 3
 ZARR_CHUNK_ROWS = 1024
+# The attributes that hold a file's `FeatureInfo` or `VectorInfo`, as JSON.
 INFO_ATTRIBUTE = "patchlight"
+VECTOR_ATTRIBUTE = "patchlight_vector"
 
 
 class FeatureInfo(Record):
-    """`views` counts the restained copies in the array of that name.
+    """What a feature file records about itself. Checksums are of the values as float32.
 
-    `precision` is what the encoder computed in. Checksums are of the values as float32.
+    Attributes:
+        overview: Where the overview picture lies on the slide, from `Overview.pack`.
+        detector: The version of the tissue detector that chose the patches.
+        views: How many restained copies of the features the array `views` holds.
+        precision: The precision in which the encoder computed.
     """
 
-    format_version: int = 3
+    format_version: int = FORMAT_VERSION
     recipe: Recipe
     inputs: SlideInputs
     slide_mpp: float
@@ -56,11 +64,13 @@ class FeatureFile(StoredFeatures):
 
     @classmethod
     def open(cls, path: Path) -> "FeatureFile":
+        """Read the file's record and check the shapes of its arrays. No features are read."""
         with _reading(path) as group:
-            file = cls(path, parse_record(FeatureInfo, group.attrs[INFO_ATTRIBUTE], path))
-            if group["features"].shape != file.shape or len(group["coords"][:]) != file.shape[0]:
+            info = parse_record(FeatureInfo, group.attrs[INFO_ATTRIBUTE], path)
+            file = cls(path, info)
+            if group["features"].shape != file.shape or len(group["coords"][:]) != info.patches:
                 raise ValueError("its arrays have the wrong shapes")
-            if file.info.views and group["views"].shape[0] != file.info.views * file.shape[0]:
+            if info.views and group["views"].shape[0] != info.views * info.patches:
                 raise ValueError("its views have the wrong shape")
             if path.is_dir():
                 _check_shards(path, group)
@@ -110,7 +120,7 @@ class FeatureFile(StoredFeatures):
 
 @dataclass(frozen=True)
 class Views:
-    """A file's restained copies of its features, one below the other."""
+    """The features of a slide's restained copies, stacked row-wise in one array."""
 
     path: Path
     info: FeatureInfo
@@ -146,25 +156,16 @@ def finished(job: Outcome, file: FeatureFile) -> Outcome:
     )
 
 
-def oldest_version(recipe: Recipe, store: str) -> int:
-    """The first format version whose readers take such features rightly.
-
-    Older ones would mix int8 with other features, would not know that new slides must be
-    normalised too, and would take float16 for damage.
-    """
-    if recipe.precision == "int8":
-        return 3
-    return 1 if (recipe.stain, store) == ("none", "float32") else 2
-
-
 def as_stored(features: NDArray[np.float32], store: str) -> NDArray:
-    if (largest := max(features.max(initial=0), -features.min(initial=0))) > np.finfo(store).max:
+    """Convert features to the dtype of --store. A value that would overflow is refused."""
+    largest = max(features.max(initial=0), -features.min(initial=0))
+    if largest > np.finfo(store).max:
         raise SlideError(f"A feature of {largest:.3g} does not fit {store}. Use --store float32.")
     return features.astype(store, copy=False)
 
 
 def checksum(features: NDArray[np.float32], so_far: int = 0) -> int:
-    """The CRC of some rows, going on from `so_far`, which is that of the rows before them."""
+    """The CRC-32 of some rows. `so_far` is the CRC-32 of the rows before them."""
     return zlib.crc32(np.ascontiguousarray(features, np.float32).data, so_far)
 
 
@@ -176,32 +177,33 @@ def write_features(path: Path, arrays: dict[str, NDArray], info: FeatureInfo) ->
         else:
             with h5py.File(private, "w", locking=False) as file:
                 file.update(arrays)
-                _describe(file, path.stem, info)
+                _write_attributes(file, path.stem, info)
 
 
 def _write_zarr(path: Path, arrays: dict[str, NDArray], slide: str, info: FeatureInfo) -> None:
-    """Write a zarr group through memory: zarr's own way needs hard links, which some disks lack."""
+    """Build a zarr group in memory and save it: zarr's own store needs hard links on the disk."""
     import zarr
 
     files: dict[str, Any] = {}
     group = zarr.open_group(zarr.storage.MemoryStore(files), mode="w")
     for name, array in arrays.items():
         rows = min(len(array), ZARR_CHUNK_ROWS) if array.ndim > 1 else len(array)
+        chunks = math.ceil(len(array) / rows)
         group.create_array(
             name,
             data=array,
             chunks=(rows, *array.shape[1:]),
-            shards=(-(-len(array) // rows) * rows, *array.shape[1:]),
+            shards=(chunks * rows, *array.shape[1:]),  # One file for the whole array.
             compressors=None,
             config={"write_empty_chunks": True},
         )
-    _describe(group, slide, info)
+    _write_attributes(group, slide, info)
     for name, data in files.items():
         (path / name).parent.mkdir(parents=True, exist_ok=True)
         (path / name).write_bytes(data.as_numpy_array().data)
 
 
-def _describe(group: Any, slide: str, info: FeatureInfo) -> None:
+def _write_attributes(group: Any, slide: str, info: FeatureInfo) -> None:
     """Add our own record, and the attributes that TRIDENT's and torchmil's loaders look for."""
     recipe = info.recipe
     magnification = 10 / recipe.mpp
@@ -224,39 +226,41 @@ def _describe(group: Any, slide: str, info: FeatureInfo) -> None:
 
 
 def _check_shards(path: Path, group: Any) -> None:
-    """Refuse a shard that is missing or short, which zarr would read as zeros."""
-    for name in ("features", "coords", "overview", *["views"] * ("views" in group)):
+    """Refuse a zarr shard that is missing or truncated, which zarr would read as zeros."""
+    names = ["features", "coords", "overview"]
+    if "views" in group:
+        names.append("views")
+    for name in names:
         array = group[name]
-        shard = path.joinpath(name, "c", *"0" * array.ndim)
+        first_index = ["0"] * array.ndim
+        shard = path.joinpath(name, "c", *first_index)
         if shard.stat().st_size <= np.prod(array.shards) * array.dtype.itemsize:
             raise ValueError(f"its {name} are cut short")
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
+    """Open an HDF5 file or a zarr group. Any fault in reading it becomes a `SlideError`."""
     try:
         if path.is_dir():
             import zarr
 
             yield zarr.open_group(path, mode="r")
         else:
-            # Files never change once named, and many cluster file systems have no locks.
+            # A finished file never changes, and many cluster file systems have no locks.
             with h5py.File(path, "r", locking=False) as file:
                 yield file
     except (OSError, KeyError, ValueError) as error:
         raise SlideError(
-            f"{path} is not a whole patchlight feature file ({error}). "
+            f"{path} is not a complete patchlight feature file ({error}). "
             "Run 'patchlight extract' again to replace it."
         ) from error
 
 
-VECTOR_ATTRIBUTE = "patchlight_vector"
-
-
 class VectorInfo(Record):
-    """`source` identifies the patch features that the vector was made from."""
+    """What a vector file records. `source` is the content id of the patch features behind it."""
 
-    format_version: int = 3
+    format_version: int = FORMAT_VERSION
     recipe: Recipe
     inputs: SlideInputs
     source: str
@@ -265,6 +269,8 @@ class VectorInfo(Record):
 
 @dataclass(frozen=True)
 class VectorFile(StoredFeatures):
+    """A slide encoder's vector for one slide, which reads like a bag of one patch."""
+
     path: Path
     info: VectorInfo
     vector: NDArray[np.float32]
@@ -279,7 +285,7 @@ class VectorFile(StoredFeatures):
                 raise ValueError("it has changed since it was written")
         except (OSError, KeyError, ValueError) as error:
             raise SlideError(
-                f"{path} is not a whole slide vector ({error}). Run 'patchlight extract' again."
+                f"{path} is not a complete slide vector ({error}). Run 'patchlight extract' again."
             ) from error
         return cls(path, info, vector)
 
@@ -318,7 +324,7 @@ class VectorFile(StoredFeatures):
 
 
 def write_vector(path: Path, vector: NDArray, recipe: Recipe, source: FeatureFile) -> None:
-    """As a 1-D `features`, which is how TRIDENT stores one."""
+    """Write the vector as a 1-D array called `features`, as TRIDENT does."""
     info = VectorInfo(
         recipe=recipe, inputs=source.inputs, source=source.content_id, crc32=checksum(vector)
     )
@@ -330,7 +336,7 @@ def write_vector(path: Path, vector: NDArray, recipe: Recipe, source: FeatureFil
 
 
 def current_vector(path: Path, source: StoredFeatures) -> VectorFile | None:
-    """The vector, if it is whole and was made from these very features."""
+    """The vector file, if it is complete and was made from exactly these patch features."""
     try:
         file = VectorFile.open(path)
     except SlideError:

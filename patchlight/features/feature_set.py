@@ -29,49 +29,64 @@ from patchlight.store.records import load_record
 from patchlight.store.replacement import finish_replacement
 from patchlight.text import listing
 
+# A slide's outcome, and its features if it has any.
+SlideFeatures = tuple[Outcome, StoredFeatures | None]
+
 
 def feature_paths(source: Path) -> list[Path]:
+    """The files at or under a path that have the suffix of a feature file."""
     if not source.is_dir() or source.suffix == ".zarr":
         return [source] if source.name.lower().endswith(FEATURE_SUFFIXES) else []
     return [path for path in walk(source) if path.name.lower().endswith(FEATURE_SUFFIXES)]
 
 
 def find_feature_files(source: Path) -> tuple[dict[str, Path], dict[str, Path]]:
-    """By slide: the files with features, and CLAM's files that give their patches' size."""
+    """Each slide's feature file, and each slide's CLAM patch file, which gives the patch size."""
     if not source.exists():
         raise InputError(f"{source} does not exist. Give the output folder of 'extract'.")
     source = source.absolute()
     paths = feature_paths(source)
     by_slide = defaultdict(list)
     for path in paths:
-        if not _holds_something_else(path, source):
+        if not _is_auxiliary(path, source):
             by_slide[slide_name(path.name).casefold()].append(path)
     if not by_slide:
         raise InputError(
             f"{source} has no patch features ({listing(FEATURE_SUFFIXES)}). For slides, use "
             "'patchlight run', or 'extract' first."
         )
-    chosen = {slide_name(path.name): path for path in map(_one_of, by_slide.values())}
+    chosen = {}
+    for candidates in by_slide.values():
+        path = _choose_file(candidates)
+        chosen[slide_name(path.name)] = path
     return dict(sorted(chosen.items())), find_patch_files(source, paths)
 
 
 def find_patch_files(source: Path, inside: Iterable[Path] = ()) -> dict[str, Path]:
-    beside = (parent / "patches" for parent in list(source.parents)[:2])
-    paths = [*inside, *(path for folder in beside for path in folder.glob("*.h5"))]
-    return {slide_name(p.name): p for p in reversed(paths) if p.parent.name == "patches"}
+    """CLAM's files in patches/, by slide: among `inside`, or else up to two folders above."""
+    paths = list(inside)
+    for parent in source.parents[:2]:
+        paths += (parent / "patches").glob("*.h5")
+    by_slide: dict[str, Path] = {}
+    for path in paths:
+        if path.parent.name == "patches":
+            by_slide.setdefault(slide_name(path.name), path)
+    return by_slide
 
 
-def _holds_something_else(path: Path, source: Path) -> bool:
+def _is_auxiliary(path: Path, source: Path) -> bool:
     """Whether a file has another tool's coordinates, slide vectors or attention maps."""
-    folders = path.relative_to(source).parts[:-1]
-    is_in_side_folder = any(f == "patches" or f.startswith("slide_features_") for f in folders)
-    return is_in_side_folder or path.name.endswith(("_patches.h5", "_blockmap.h5"))
+    for folder in path.relative_to(source).parts[:-1]:
+        if folder == "patches" or folder.startswith("slide_features_"):
+            return True
+    return path.name.endswith(("_patches.h5", "_blockmap.h5"))
 
 
-def _one_of(paths: list[Path]) -> Path:
-    """A slide's one feature file. Of CLAM's two, only the .h5 has coordinates."""
-    twins = {path.parent.parent / "pt_files" for path in paths if path.parent.name == "h5_files"}
-    paths = [path for path in paths if path.parent not in twins]
+def _choose_file(paths: list[Path]) -> Path:
+    """A slide's one feature file. CLAM writes an .h5 and a .pt; only the .h5 has coordinates."""
+    h5_folders = [path.parent for path in paths if path.parent.name == "h5_files"]
+    pt_folders = {folder.with_name("pt_files") for folder in h5_folders}
+    paths = [path for path in paths if path.parent not in pt_folders]
     if len(paths) > 1:
         raise InputError(
             f"These files would all be the slide '{slide_name(paths[0].name)}': {listing(paths)}. "
@@ -82,9 +97,13 @@ def _one_of(paths: list[Path]) -> Path:
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """An outcome for every slide, and a file for each that is done.
+    """The features of a cohort, by slide.
 
-    `set_aside` has the files of slides that an earlier table excluded, which another may want.
+    Attributes:
+        outcomes: The outcome of every slide.
+        files: The features of each slide that is done.
+        set_aside: The features of slides that an earlier label table excluded. Another table may
+            include those slides again.
     """
 
     outcomes: Mapping[str, Outcome]
@@ -92,62 +111,86 @@ class FeatureSet:
     set_aside: Mapping[str, StoredFeatures] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, slides: Iterable[tuple[Outcome, StoredFeatures | None]]) -> "FeatureSet":
-        pairs = list(slides)
-        files = {o.slide: file for o, file in pairs if file is not None and o.status == "done"}
-        aside = {o.slide: file for o, file in pairs if file is not None and o.status != "done"}
-        return cls({outcome.slide: outcome for outcome, _ in pairs}, files, aside)
+    def of(cls, slides: Iterable[SlideFeatures]) -> "FeatureSet":
+        outcomes = {}
+        files = {}
+        set_aside = {}
+        for outcome, file in slides:
+            outcomes[outcome.slide] = outcome
+            if file is None:
+                continue
+            if outcome.status == "done":
+                files[outcome.slide] = file
+            else:
+                set_aside[outcome.slide] = file
+        return cls(outcomes, files, set_aside)
 
     def with_failures(self, reasons: Mapping[str, str]) -> "FeatureSet":
-        failed = {s: self.outcomes[s].with_status("failed", why) for s, why in reasons.items()}
+        """A copy in which these slides have failed, each for its reason."""
+        outcomes = dict(self.outcomes)
+        for slide, reason in reasons.items():
+            outcomes[slide] = outcomes[slide].with_status("failed", reason)
         files = {slide: file for slide, file in self.files.items() if slide not in reasons}
-        return FeatureSet({**self.outcomes, **failed}, files)
+        return FeatureSet(outcomes, files)
 
     def only(self, slides: Collection[str]) -> "FeatureSet":
         files = {**self.set_aside, **self.files}
         return self.of((self.outcomes[slide], files.get(slide)) for slide in slides)
 
     def content_ids(self, slides: Iterable[str], with_geometry: bool) -> list[str]:
-        """What a model reads of each slide, which may include where its patches lie."""
-        files = [self.files[slide] for slide in slides]
-        return [f"{f.content_id}{(with_geometry and f.given_geometry) or ''}" for f in files]
+        """For each slide, an id of what a model reads: its features, and perhaps their layout."""
+        ids = []
+        for slide in slides:
+            file = self.files[slide]
+            if with_geometry and file.given_geometry:
+                ids.append(f"{file.content_id}{file.given_geometry}")
+            else:
+                ids.append(file.content_id)
+        return ids
 
     def why_unusable(self) -> str:
-        """The commonest reasons for which slides have no features."""
+        """The three commonest reasons for which slides have no features, one on each line."""
         slides_by_reason = defaultdict(list)
         for outcome in self.outcomes.values():
             if outcome.status in ("failed", "no_tissue"):
                 slides_by_reason[outcome.reason].append(outcome.slide)
-        commonest = sorted(slides_by_reason.items(), key=lambda item: -len(item[1]))[:3]
-        return "\n".join(f"{listing(slides, 3)}: {reason}" for reason, slides in commonest)
+        reasons = sorted(slides_by_reason, key=lambda reason: -len(slides_by_reason[reason]))
+        lines = [f"{listing(slides_by_reason[reason], 3)}: {reason}" for reason in reasons[:3]]
+        return "\n".join(lines)
 
     def recipe_settings(self) -> dict[str, Any]:
+        """The settings with which patchlight extracted the features. Empty for another tool's."""
         recipe = self.origin().recipe if self.files else None
         return recipe.settings() if recipe else {}
 
     def origin(self) -> Origin:
-        """What made the features. A mix is refused."""
-        (usual, _), *others = Counter(file.origin for file in self.files.values()).most_common()
-        for other, _ in others:
+        """What made the features. Features of different origins are refused."""
+        counts = Counter(file.origin for file in self.files.values())
+        usual, *others = (origin for origin, _ in counts.most_common())
+        remedy = (
+            "Features of one recipe only can be used together: extract all again, or move "
+            "the others away."
+        )
+        for other in others:
             example = next(file.path for file in self.files.values() if file.origin == other)
-            remedy = (
-                "Features of one recipe only can be used together: extract all again, or move "
-                "the others away."
-            )
             require_origin(other, usual, f"Against most of the files, {example}", remedy)
         return usual
 
 
 def holds_features(source: Path) -> bool:
     """Whether a path holds features and no slides. Other tools' thumbnails are not slides."""
-    finish_replacement(OutputFolder(source))
-    if OutputFolder(source).is_ours() and OutputFolder(source).features.is_dir():
+    folder = OutputFolder(source)
+    finish_replacement(folder)
+    if folder.is_ours() and folder.features.is_dir():
         return True
     return not holds_scans(source) and bool(feature_paths(source))
 
 
 def split_source(source: Path) -> tuple[Path, str | None]:
-    """Of a part of an output folder: that folder, and the slide encoder whose vectors it holds."""
+    """Split OUT/features or OUT/vectors/LABEL into OUT and the slide encoder's label, if any.
+
+    Any other path is returned unchanged, with no label.
+    """
     path = source.absolute()
     if path.name == "features" and OutputFolder(path.parent).is_ours():
         return path.parent, None
@@ -162,7 +205,10 @@ def split_source(source: Path) -> tuple[Path, str | None]:
 
 
 def vectors_label(slide_encoder: str | None) -> str | None:
-    return slide_encoder and SlideEncoderName.parse(slide_encoder).label
+    """The name of the folder under vectors/ that holds a slide encoder's vectors."""
+    if not slide_encoder:
+        return None
+    return SlideEncoderName.parse(slide_encoder).label
 
 
 def with_vectors(features: FeatureSet, folder: OutputFolder, label: str | None) -> FeatureSet:
@@ -171,8 +217,9 @@ def with_vectors(features: FeatureSet, folder: OutputFolder, label: str | None) 
         return features
     sources = {**features.set_aside, **features.files}
 
-    def vector_of(outcome: Outcome) -> tuple[Outcome, StoredFeatures | None]:
-        if (slide := outcome.slide) not in sources:
+    def vector_of(outcome: Outcome) -> SlideFeatures:
+        slide = outcome.slide
+        if slide not in sources:
             return outcome, None
         file = current_vector(folder.vector(label, slide), sources[slide])
         if file or outcome.status == "excluded":
@@ -185,17 +232,19 @@ def with_vectors(features: FeatureSet, folder: OutputFolder, label: str | None) 
 
 
 def find_features(source: Path) -> FeatureSet:
-    """From an output folder, its features/ or vectors/, any folder of feature files, or a file."""
+    """Open an output folder, its features/ or vectors/, any folder of feature files, or a file."""
     source, label = split_source(source)
-    finish_replacement(folder := OutputFolder(source))
-    if folder.is_ours() and (folder.features.is_dir() or not feature_paths(source)):
-        features = folder_features(folder)
-        if features.files or any(
-            outcome.status == "pending" for outcome in features.outcomes.values()
-        ):
-            return _from_elsewhere(with_vectors(features, folder, label), folder)
+    folder = OutputFolder(source)
+    finish_replacement(folder)
+    is_output_folder = folder.is_ours() and (folder.features.is_dir() or not feature_paths(source))
+    if not is_output_folder:
+        paths, patch_files = find_feature_files(source)
+        return _loose_features(paths, patch_files)
+    features = folder_features(folder)
+    has_pending = any(outcome.status == "pending" for outcome in features.outcomes.values())
+    if not features.files and not has_pending:
         raise InputError(f"{source} holds no features. Give the output folder of 'extract'.")
-    return _loose_features(*find_feature_files(source))
+    return _with_source_folder(with_vectors(features, folder, label), folder)
 
 
 def folder_features(folder: OutputFolder, only: Mapping[str, Outcome] | None = None) -> FeatureSet:
@@ -203,31 +252,37 @@ def folder_features(folder: OutputFolder, only: Mapping[str, Outcome] | None = N
     outcomes = dict(read_outcomes(folder) if only is None else only)
     paths = {slide_name(path.name): path for path in folder.features.glob("[!.]*")}
     if only is None:
-        unrecorded = (name for name in paths if name not in outcomes)
-        outcomes |= {name: Outcome(slide=name, path="", status="pending") for name in unrecorded}
+        for name in paths:
+            if name not in outcomes:
+                outcomes[name] = Outcome(slide=name, path="", status="pending")
     checked = map_files(
-        lambda outcome: _verified(outcome, paths.get(outcome.slide)), outcomes.values()
+        lambda outcome: _verify(outcome, paths.get(outcome.slide)), outcomes.values()
     )
     return FeatureSet.of(checked)
 
 
-def _verified(outcome: Outcome, path: Path | None) -> tuple[Outcome, StoredFeatures | None]:
+def _verify(outcome: Outcome, path: Path | None) -> SlideFeatures:
+    """Open a slide's feature file, and correct its outcome by the state of that file."""
     if outcome.status not in ("done", "pending", "excluded") or outcome.features_from:
         return outcome, None
+    is_excluded = outcome.status == "excluded"
     try:
         file = FeatureFile.open(path) if path else None
     except SlideError:
-        damaged = outcome.with_status("pending", "Its feature file is damaged.")
-        return outcome if outcome.status == "excluded" else damaged, None
+        if is_excluded:
+            return outcome, None
+        return outcome.with_status("pending", "Its feature file is damaged."), None
     if file and (outcome.inputs is None or file.info.inputs.still_hold(outcome.inputs)):
-        return outcome if outcome.status == "excluded" else finished(outcome, file), file
+        if is_excluded:
+            return outcome, file
+        return finished(outcome, file), file
     if outcome.status == "done":
         return outcome.with_status("pending", "Its feature file is missing or stale."), None
     return outcome, None
 
 
 def _root_attributes(path: Path) -> list[str]:
-    """The names of an HDF5 file's attributes, which tell our own files from other tools'."""
+    """The names of an HDF5 file's attributes, which distinguish our files from other tools'."""
     try:
         with h5py.File(path, "r", locking=False) as file:
             return list(file.attrs)
@@ -236,7 +291,9 @@ def _root_attributes(path: Path) -> list[str]:
 
 
 def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) -> FeatureSet:
-    def open_one(name: str) -> tuple[Outcome, StoredFeatures | None]:
+    """Open feature files that have no recorded outcomes, whichever tool wrote them."""
+
+    def open_one(name: str) -> SlideFeatures:
         path = paths[name]
         outcome = Outcome(slide=name, path="", status="done", features_from=printable(path))
         if problem := name_problem(name):
@@ -252,9 +309,8 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
         except SlideError as error:
             return outcome.with_status("failed", str(error)), None
         if file.shape[0] == 0:
-            return outcome.with_status(
-                "no_tissue", "Its feature file has no patches.", patches=0
-            ), None
+            reason = "Its feature file has no patches."
+            return outcome.with_status("no_tissue", reason, patches=0), None
         return outcome.with_status("done", patches=file.shape[0]), file
 
     return FeatureSet.of(map_files(open_one, paths))
@@ -263,25 +319,30 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
 def reopened_features(
     folder: OutputFolder, outcomes: Iterable[Outcome], slide_encoder: str | None = None
 ) -> FeatureSet:
-    """The features of slides that an earlier command was given, from where it found them."""
-    by_slide, files = {outcome.slide: outcome for outcome in outcomes}, dict[str, StoredFeatures]()
-    in_output: dict[Path, dict[str, Outcome]] = defaultdict(dict)
-    loose: dict[Path, dict[str, Path]] = defaultdict(dict)
+    """Open the features of an earlier command's slides, from where that command found them."""
+    by_slide = {outcome.slide: outcome for outcome in outcomes}
+    in_output_folders: dict[Path, dict[str, Outcome]] = defaultdict(dict)
+    loose_files: dict[Path, dict[str, Path]] = defaultdict(dict)
     for slide, outcome in by_slide.items():
         place = Path(outcome.features_from or folder.features)
         if place.name == "features" and place.is_dir():
-            in_output[place.parent][slide] = outcome.model_copy(update={"features_from": ""})
+            local = outcome.model_copy(update={"features_from": ""})
+            in_output_folders[place.parent][slide] = local
         else:
-            loose[place.parent][slide] = place
-    for home, of_home in in_output.items():
-        patches = folder_features(OutputFolder(home), of_home)
-        files |= with_vectors(patches, OutputFolder(home), vectors_label(slide_encoder)).files
-    for home, paths in loose.items():
-        files |= _loose_features(paths, find_patch_files(home)).files
+            loose_files[place.parent][slide] = place
+
+    files: dict[str, StoredFeatures] = {}
+    for root, its_outcomes in in_output_folders.items():
+        source = OutputFolder(root)
+        patches = folder_features(source, its_outcomes)
+        files |= with_vectors(patches, source, vectors_label(slide_encoder)).files
+    for parent, paths in loose_files.items():
+        files |= _loose_features(paths, find_patch_files(parent)).files
     return FeatureSet.of((outcome, files.get(slide)) for slide, outcome in by_slide.items())
 
 
-def _from_elsewhere(features: FeatureSet, folder: OutputFolder) -> FeatureSet:
+def _with_source_folder(features: FeatureSet, folder: OutputFolder) -> FeatureSet:
+    """Record in each outcome where its features are, so that a result can find them again."""
     place = {"features_from": printable(folder.features.absolute())}
     outcomes = {
         name: outcome.model_copy(update=place) for name, outcome in features.outcomes.items()

@@ -22,14 +22,19 @@ from patchlight.store.recipe import Origin
 from patchlight.text import listing
 from patchlight.tiling.overview import Overview, blank_overview
 
-_NAMES = ("features", "feats", "patch_embeddings")
+_FEATURE_NAMES = ("features", "feats", "patch_embeddings")
 
 # NumPy reads its header with `ast`, which in Python 3.11 can fail if two threads do so at once.
 _PARSING = threading.Lock()
 
+_PATCH_GREY = 205  # The colour of patches in the overview of a slide whose file is absent.
+
+_KNOWN_ATTRIBUTES = {"encoder", "extractor", "feat_type", "unit", "tile_size", "tile_size_um"}
+
 
 @contextmanager
 def naming_errors(path: Path) -> Iterator[None]:
+    """Turn an error in reading a file into a `SlideError` that names the file."""
     try:
         yield
     except (OSError, KeyError, ValueError, EOFError, RuntimeError) as error:
@@ -41,32 +46,35 @@ def naming_errors(path: Path) -> Iterator[None]:
 
 @contextmanager
 def arrays_in(path: Path) -> Iterator[tuple[Any, Any]]:
-    """The features, and the coordinates or None."""
+    """Open a file, and yield its array of features and its array of coordinates, or None."""
     with naming_errors(path):
         if path.suffix.lower() == ".npy":
             with _PARSING:
                 array = np.lib.format.open_memmap(path, mode="r")
             yield array, None
         elif path.suffix.lower() == ".pt":
-            yield _chosen(_saved_by_torch(path), np.ndarray)
+            yield _choose_arrays(_load_torch_file(path), np.ndarray)
         else:
             with h5py.File(path, "r", locking=False) as file:
-                yield _chosen(file, h5py.Dataset)
+                yield _choose_arrays(file, h5py.Dataset)
 
 
-def _chosen(arrays: Mapping[str, Any], kind: type) -> tuple[Any, Any]:
-    arrays = dict(arrays.items())  # Each look-up in an HDF5 file is slow, and a vain one slower.
-    names = [name for name in _NAMES if isinstance(arrays.get(name), kind)]
-    names = names or [name for name in arrays if name != "coords" and not name.startswith("att")]
+def _choose_arrays(arrays: Mapping[str, Any], kind: type) -> tuple[Any, Any]:
+    """The features and coordinates among a file's named arrays, which are of type `kind`."""
+    arrays = dict(arrays.items())  # Each look-up in an HDF5 file is slow, and a failed one slower.
+    names = [name for name in _FEATURE_NAMES if isinstance(arrays.get(name), kind)]
+    if not names:
+        # Any other name will do, except for coordinates and attention scores.
+        names = [name for name in arrays if name != "coords" and not name.startswith("att")]
     if len(names) != 1 or not isinstance(arrays[names[0]], kind):
-        has = listing(
+        contents = listing(
             f"{name} {getattr(array, 'shape', '')}".strip() for name, array in arrays.items()
         )
-        raise ValueError(f"it has {has or 'nothing'} and no single array of features")
+        raise ValueError(f"it has {contents or 'nothing'} and no single array of features")
     return arrays[names[0]], arrays.get("coords")
 
 
-def _saved_by_torch(path: Path) -> dict[str, Any]:
+def _load_torch_file(path: Path) -> dict[str, Any]:
     import torch
 
     _allow_numpy_arrays()
@@ -78,7 +86,9 @@ def _saved_by_torch(path: Path) -> dict[str, Any]:
     def as_array(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
-        return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
+        if value.dtype == torch.bfloat16:  # NumPy has no such type.
+            value = value.float()
+        return value.detach().numpy()
 
     named = loaded if isinstance(loaded, dict) else {"features": loaded}
     return {str(name): as_array(value) for name, value in named.items()}
@@ -86,18 +96,13 @@ def _saved_by_torch(path: Path) -> dict[str, Any]:
 
 @cache
 def _allow_numpy_arrays() -> None:
-    """TRIDENT's .pt files hold NumPy arrays. Only those of plain numbers are let in."""
+    """TRIDENT's .pt files hold NumPy arrays. Allow torch to load arrays of plain numbers only."""
     import torch
 
     rebuild: Any = np.empty(0).__reduce__()[0]
     numbers = [type(np.dtype(code)) for code in "efdilq"]
     as_in_numpy_1 = (rebuild, "numpy.core.multiarray._reconstruct")
     torch.serialization.add_safe_globals([rebuild, as_in_numpy_1, np.ndarray, np.dtype, *numbers])
-
-
-_PATCH_GREY = 205
-
-_KNOWN_ATTRIBUTES = {"encoder", "extractor", "feat_type", "unit", "tile_size", "tile_size_um"}
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,11 @@ class Given:
 
 @dataclass(frozen=True)
 class ForeignFile(StoredFeatures):
-    """`cohort_side_um` is the one size of all the cohort's patches, which its model records."""
+    """Another tool's feature file.
+
+    Attributes:
+        cohort_side_um: The patch size that the whole cohort shares, which a model records.
+    """
 
     path: Path
     rows: int
@@ -138,7 +147,10 @@ class ForeignFile(StoredFeatures):
     def open(cls, path: Path, patch_file: Path | None = None) -> "ForeignFile":
         with arrays_in(path) as (array, coords):
             *outer, rows, dimensions = _shape(array)
-            if outer not in ([], [1]) or array.dtype.kind not in "fiu" or (rows and not dimensions):
+            is_one_table = outer in ([], [1])
+            is_numeric = array.dtype.kind in "fiu"
+            has_empty_rows = rows > 0 and dimensions == 0
+            if not is_one_table or not is_numeric or has_empty_rows:
                 raise ValueError(
                     f"it holds {array.dtype} of shape {array.shape}, not (N, D) numbers"
                 )
@@ -164,24 +176,32 @@ class ForeignFile(StoredFeatures):
 
     @property
     def origin(self) -> Origin:
-        names = ("encoder", "magnification", "patch_size")
+        stated = self.stated
         return Origin(
             dimensions=self.dimensions,
-            vectors="for each slide" if self.stated.is_slide_vector else "for each patch",
-            side_um=self.stated.side_um or self.cohort_side_um,
-            **{name: getattr(self.stated, name) for name in names},
+            vectors="for each slide" if stated.is_slide_vector else "for each patch",
+            side_um=stated.side_um or self.cohort_side_um,
+            encoder=stated.encoder,
+            magnification=stated.magnification,
+            patch_size=stated.patch_size,
         )
 
     @property
     def side_um(self) -> float | None:
-        """The side of a patch on the glass, if the file or the user says enough to tell."""
-        stated, given = self.stated, self.given
+        """The side of a patch in microns, if it follows from the file and the user's settings."""
+        stated = self.stated
         if stated.side_um:
             return stated.side_um
         if stated.magnification and stated.patch_size:
             return stated.patch_size * 10 / stated.magnification
-        footprint_px = stated.footprint_px or given.footprint_px
-        return footprint_px * given.mpp if footprint_px and given.mpp else None
+        if self._footprint_px and self.given.mpp:
+            return self._footprint_px * self.given.mpp
+        return None
+
+    @property
+    def _footprint_px(self) -> int | None:
+        """The side of a patch in level-0 pixels. The file's own value wins over the user's."""
+        return self.stated.footprint_px or self.given.footprint_px
 
     @cached_property
     def content_id(self) -> str:
@@ -205,7 +225,7 @@ class ForeignFile(StoredFeatures):
                 "the coordinates are in microns, and the slides' scale is not known. Give the "
                 "slides with --slide-folder, or their scale with --slide-mpp"
             )
-        if not (self.stated.side_um or self.stated.footprint_px or self.given.footprint_px):
+        if not self.stated.side_um and not self._footprint_px:
             return (
                 "the files state neither the unit of their coordinates nor the size of a patch. If "
                 "they are level-0 pixels, as CLAM's are, give a patch's side with --footprint-px"
@@ -217,22 +237,16 @@ class ForeignFile(StoredFeatures):
             coords = stored[...].reshape(self.rows, -1)[:, :2].astype(np.float64)
             if not (np.abs(coords) < 2**31).all():
                 raise ValueError("its coordinates are not places on a slide")
-        side_px = self.stated.footprint_px or self.given.footprint_px or 0.0
+        side_px = self._footprint_px or 0.0
         if self.stated.side_um and self.given.mpp:
-            coords, side_px = coords / self.given.mpp, self.stated.side_um / self.given.mpp
+            coords = coords / self.given.mpp
+            side_px = self.stated.side_um / self.given.mpp
         return Layout(np.rint(coords).astype(np.int64), round(side_px))
 
     def overview(self) -> Overview:
         layout = self.layout()
         if self.given.slide is None:
-            size_px = self.stated.slide_size_px or layout.coords.max(axis=0) + layout.footprint_px
-            blank = blank_overview(int(size_px[0]), int(size_px[1]), self.given.mpp)
-            # Cold patches get no paint, so without this nothing would show where the tissue is.
-            for left, top, right, bottom in blank.boxes(
-                layout.coords, layout.footprint_px
-            ).tolist():
-                blank.pixels[top:bottom, left:right] = _PATCH_GREY
-            return blank
+            return self._placeholder_overview(layout)
         from patchlight.tiling.slide import Slide
 
         with Slide(self.given.slide, mpp=self.given.mpp) as slide:
@@ -241,60 +255,108 @@ class ForeignFile(StoredFeatures):
                 raise SlideError(f"Its patches do not fit {slide.path}. Check --slide-folder.")
             return slide.overview()
 
+    def _placeholder_overview(self, layout: Layout) -> Overview:
+        """Grey patches on a blank slide, which show the tissue where a heatmap has no colour."""
+        if self.stated.slide_size_px:
+            width, height = self.stated.slide_size_px
+        else:
+            width, height = layout.coords.max(axis=0) + layout.footprint_px
+        blank = blank_overview(int(width), int(height), self.given.mpp)
+        boxes = blank.boxes(layout.coords, layout.footprint_px)
+        for left, top, right, bottom in boxes.tolist():
+            blank.pixels[top:bottom, left:right] = _PATCH_GREY
+        return blank
+
 
 def _shape(array: Any) -> tuple[int, ...]:
-    """With at least two axes. TRIDENT stores a slide with no patches as (0,)."""
+    """An array's shape with at least two axes."""
+    if array.shape == (0,):  # TRIDENT stores a slide with no patches so.
+        return 0, 0
     if array.ndim == 1:
-        return (1, len(array)) if len(array) else (0, 0)
-    return array.shape or (1, 0)
+        return 1, len(array)
+    if array.ndim == 0:
+        return 1, 0
+    return array.shape
 
 
 def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
-    is_h5, rows = isinstance(features, h5py.Dataset), _shape(features)[-2]
-    root, attrs = (_known(features.file), _known(features)) if is_h5 else ({}, {})
-    encoder = _text(attrs.get("encoder") or root.get("encoder") or root.get("extractor"))
-    if features.ndim == 1 or _text(root.get("feat_type", "tile")) != "tile":
+    """What a file's attributes say about its encoder and its patches."""
+    is_h5 = isinstance(features, h5py.Dataset)
+    of_file = _known_attributes(features.file) if is_h5 else {}
+    of_features = _known_attributes(features) if is_h5 else {}
+    encoder = _encoder_name(of_features, of_file)
+    if features.ndim == 1 or _text(of_file.get("feat_type", "tile")) != "tile":
         return Stated(encoder=encoder, is_slide_vector=True)
     if getattr(coords, "ndim", 0) < 2 or coords.shape[-1] < 2:
         return Stated(encoder=encoder)
-    if (places := math.prod(coords.shape[:-1])) != rows:
-        raise ValueError(f"it has {rows:,} features but {places:,} coordinates")
-    side_um = root.get("tile_size") if _text(root.get("unit")) == "um" else None
-    if side_um := _number(side_um) or _number(root.get("tile_size_um")):
-        return Stated(True, encoder, side_um=side_um)
-    attributes = dict(coords.attrs) if is_h5 else {}
-    if not attributes and patch_file:
-        with h5py.File(patch_file, "r", locking=False) as file:
-            # A file of the same name from another tiling would give a wrong size.
-            if np.array_equal(file["coords"][:], coords[:]):
-                attributes = dict(file["coords"].attrs)
-    width, height = (_number(attributes.get(f"level0_{side}")) for side in ("width", "height"))
-    magnification = _number(attributes.get("target_magnification"))
-    # CLAM's attribute of this name is at a level whose scale is not known.
-    patch_size = _number(attributes.get("patch_size")) if magnification else None
+    rows = _shape(features)[-2]
+    positions = math.prod(coords.shape[:-1])
+    if positions != rows:
+        raise ValueError(f"it has {rows:,} features but {positions:,} coordinates")
+
+    side_um = _stamp_side_um(of_file)
+    if side_um:
+        return Stated(has_coords=True, encoder=encoder, side_um=side_um)
+
+    of_coords = dict(coords.attrs) if is_h5 else {}
+    if not of_coords and patch_file:
+        of_coords = _patch_file_attributes(patch_file, coords)
+    width = _number(of_coords.get("level0_width"))
+    height = _number(of_coords.get("level0_height"))
+    magnification = _number(of_coords.get("target_magnification"))
+    # CLAM has a `patch_size` too, but it is at a level whose scale is not known.
+    patch_size = _number(of_coords.get("patch_size")) if magnification else None
     return Stated(
         has_coords=True,
         encoder=encoder,
-        footprint_px=_footprint(attributes),
+        footprint_px=_footprint(of_coords),
         magnification=magnification,
         patch_size=round(patch_size) if patch_size else None,
         slide_size_px=(int(width), int(height)) if width and height else None,
     )
 
 
-def _known(node: h5py.HLObject) -> dict[str, Any]:
-    """Those of its attributes that we use. Asking HDF5 for an absent one is slow."""
+def _encoder_name(of_features: Mapping[str, Any], of_file: Mapping[str, Any]) -> str | None:
+    for name in (of_features.get("encoder"), of_file.get("encoder")):
+        if name:
+            return _text(name)
+    return _text(of_file.get("extractor"))
+
+
+def _stamp_side_um(of_file: Mapping[str, Any]) -> float | None:
+    """The side of a patch in microns, in either of the two ways in which STAMP records it."""
+    if _text(of_file.get("unit")) == "um":
+        side_um = _number(of_file.get("tile_size"))
+        if side_um:
+            return side_um
+    return _number(of_file.get("tile_size_um"))
+
+
+def _patch_file_attributes(patch_file: Path, coords: Any) -> dict[str, Any]:
+    """The attributes in CLAM's patch file, if that has the same coordinates."""
+    with h5py.File(patch_file, "r", locking=False) as file:
+        # A file of the same name from another tiling would give a wrong size.
+        if np.array_equal(file["coords"][:], coords[:]):
+            return dict(file["coords"].attrs)
+    return {}
+
+
+def _known_attributes(node: h5py.HLObject) -> dict[str, Any]:
+    """The attributes that we use, read at once. Asking HDF5 for an absent attribute is slow."""
     stored = node.attrs
     return {name: stored[name] for name in stored if name in _KNOWN_ATTRIBUTES}
 
 
 def _footprint(attributes: Mapping[str, Any]) -> int | None:
-    if side := _number(attributes.get("patch_size_level0")):
-        return round(side)
+    """The side of a patch in level-0 pixels, from TRIDENT's or CLAM's attributes."""
+    level0_side = _number(attributes.get("patch_size_level0"))
+    if level0_side:
+        return round(level0_side)
     # CLAM counts a patch's side in the pixels of the level that it was read from.
-    downsample = 1.0 if _number(attributes.get("patch_level")) == 0 else None
-    downsample = _number(attributes.get("downsample")) or downsample
     side = _number(attributes.get("patch_size"))
+    downsample = _number(attributes.get("downsample"))
+    if not downsample and _number(attributes.get("patch_level")) == 0:
+        downsample = 1.0
     return round(side * downsample) if side and downsample else None
 
 

@@ -13,13 +13,15 @@ from patchlight.tiling.slide import Slide
 
 def located_outcomes(folder: OutputFolder, slide_folder: Path | None) -> dict[str, Outcome]:
     """The folder's outcomes, with the paths of slides that have moved to `slide_folder`."""
-    outcomes = read_outcomes(folder)
-    moved = moved_slides(outcomes, slide_folder) if slide_folder else {}
-    return outcomes | {s: outcomes[s].model_copy(update={"path": str(moved[s])}) for s in moved}
+    outcomes = dict(read_outcomes(folder))
+    if slide_folder:
+        for slide, path in moved_slides(outcomes, slide_folder).items():
+            outcomes[slide] = outcomes[slide].model_copy(update={"path": str(path)})
+    return outcomes
 
 
 def why_no_pixels(outcome: Outcome) -> str:
-    """For a slide that `open_slide` does not give."""
+    """The cause and the remedy, for a slide for which `open_slide` returns None."""
     if Path(outcome.path).is_file():
         return (
             "The slide's file has changed since it was scored, or cannot be read. Restore it, or "
@@ -31,23 +33,26 @@ def why_no_pixels(outcome: Outcome) -> str:
 def open_slide(outcome: Outcome, threads: int = 1, direct: bool = False) -> Slide | None:
     """The slide, or None if its file is gone or is no longer the one that was scored.
 
-    `direct` pays only for long reads, since each first checks itself against OpenSlide.
+    `direct` decoding is faster only for long reads, because each read first compares some of its
+    pixels with OpenSlide's.
     """
     with suppress(SlideError):
         if is_as_scored(outcome):
-            # People see these pixels, so they get the colours that the scanner meant.
+            # These pixels are shown to people, so the scanner's colour profile is applied.
             return Slide(outcome.path, mpp=outcome.mpp, threads=threads, icc=True, direct=direct)
     return None
 
 
 def is_as_scored(outcome: Outcome) -> bool:
     """Whether the slide's file is there, and is still the one that was scored."""
+    path = Path(outcome.path)
     with suppress(OSError):
-        if (path := Path(outcome.path)).is_file():
+        if path.is_file():
             return not outcome.inputs or outcome.inputs.fingerprint == fingerprint(path)
     return False
 
 
 def opened_slide(outcome: Outcome, threads: int = 1) -> AbstractContextManager[Slide | None]:
-    """The same for a `with` block and long reads."""
-    return open_slide(outcome, threads, direct=True) or nullcontext()
+    """`open_slide` as a context manager, with direct decoding for long reads."""
+    slide = open_slide(outcome, threads, direct=True)
+    return nullcontext() if slide is None else slide

@@ -1,5 +1,6 @@
-"""What training and prediction need of a slide's features, whichever tool stored them."""
+"""The interface to a slide's stored features, whichever tool wrote them, and fast row reading."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -43,11 +44,11 @@ class StoredFeatures(ABC):
     @property
     @abstractmethod
     def content_id(self) -> str:
-        """Changes when the features do."""
+        """An id that changes whenever the features change."""
 
     @property
     def slide_id(self) -> str:
-        """Tells whether two files are of the same slide."""
+        """An id that two files share if they are of the same slide."""
         return self.content_id
 
     @property
@@ -57,11 +58,12 @@ class StoredFeatures(ABC):
 
     @property
     def given_geometry(self) -> list[float | None]:
-        """What the user said that decides where the patches lie. Most files need nothing."""
+        """The user's settings that decide where the patches lie. Empty for most files."""
         return []
 
     @property
     def crc32(self) -> int | None:
+        """The checksum that was recorded when the features were written, if any."""
         return None
 
     @property
@@ -77,21 +79,30 @@ class StoredFeatures(ABC):
 
 
 def read_rows(array: Any, rows: Rows) -> NDArray[np.float32]:
+    """Read a slice, or ascending row numbers, from a NumPy, HDF5 or zarr array."""
     if isinstance(rows, slice) or isinstance(array, np.ndarray):
         values = array[rows]
-    elif isinstance(array, h5py.Dataset) and (places := RowPlaces.of(array)):
-        values = places.read(rows)
     else:
-        values = array[rows[0] : rows[-1] + 1][rows - rows[0]]
-    return np.require(values, np.float32, ["W", "E"])
+        places = RowPlaces.of(array) if isinstance(array, h5py.Dataset) else None
+        if places:
+            values = places.read(rows)
+        else:
+            span = array[rows[0] : rows[-1] + 1]
+            values = span[rows - rows[0]]
+    return np.require(values, np.float32, ["WRITEABLE", "ENSUREARRAY"])
 
 
 @dataclass(frozen=True)
 class RowPlaces:
-    """Where an HDF5 array's rows lie in its file, as runs of rows that follow each other.
+    """The byte offsets of an HDF5 array's rows, for reading them without HDF5.
 
     Picking scattered rows through HDF5 is slower than reading them all, and reading chunks of one
     row, as TRIDENT writes them, is slower still.
+
+    Attributes:
+        stamp: The file's size and modification time when the offsets were read.
+        first_rows: The first row of each run of rows that are contiguous in the file.
+        offsets: The byte offset of each run.
     """
 
     path: str
@@ -103,37 +114,42 @@ class RowPlaces:
 
     @classmethod
     def of(cls, array: h5py.Dataset) -> "RowPlaces | None":
-        """None if the rows are compressed, cut into pieces or not all written."""
+        """None if the rows are compressed, split between chunks or not all written."""
         *_, length, width = array.shape
+        chunks = []  # The first row and the byte offset of each.
         if array.chunks is None:
-            places = [(0, offset)] if (offset := array.id.get_offset()) else []
+            rows_per_chunk = length
+            offset = array.id.get_offset()
+            if offset:
+                chunks.append((0, offset))
         elif array.chunks[-1] == width and not array.id.get_create_plist().get_nfilters():
-            places = []
+            rows_per_chunk = array.chunks[-2]
             array.id.chunk_iter(
-                lambda chunk: places.append((chunk.chunk_offset[-2], chunk.byte_offset))
+                lambda chunk: chunks.append((chunk.chunk_offset[-2], chunk.byte_offset))
             )
         else:
             return None
-        if len(places) != -(-length // (array.chunks or array.shape)[-2]):
+        if len(chunks) != math.ceil(length / rows_per_chunk):
             return None
-        first_rows, offsets = np.array(sorted(places), np.int64).T
-        follows = np.diff(offsets) == np.diff(first_rows) * width * array.dtype.itemsize
-        starts, path = np.append(True, ~follows), array.file.filename
+        first_rows, offsets = np.array(sorted(chunks), np.int64).T
+        follows_previous = np.diff(offsets) == np.diff(first_rows) * width * array.dtype.itemsize
+        starts = np.append(True, ~follows_previous)
+        path = array.file.filename
         return cls(path, _stamp(path), array.dtype, width, first_rows[starts], offsets[starts])
 
     def read(self, rows: NDArray) -> NDArray:
         if _stamp(self.path) != self.stamp:
             raise ValueError("it has changed while it was being read")
-        size = self.width * self.dtype.itemsize
+        row_bytes = self.width * self.dtype.itemsize
         run = self.first_rows.searchsorted(rows, "right") - 1
-        offsets = self.offsets[run] + (rows - self.first_rows[run]) * size
-        if len(rows) and (np.diff(offsets) == size).all():  # One read is far quicker than a map.
+        offsets = self.offsets[run] + (rows - self.first_rows[run]) * row_bytes
+        if len(rows) and (np.diff(offsets) == row_bytes).all():
+            # The rows are contiguous, and one read is much faster than a memory map.
             values = np.fromfile(self.path, self.dtype, len(rows) * self.width, offset=offsets[0])
             return values.reshape(len(rows), self.width)
-        at_each_byte = np.lib.stride_tricks.sliding_window_view(
-            np.memmap(self.path, mode="r"), size
-        )
-        return at_each_byte[offsets].view(self.dtype)
+        file_bytes = np.memmap(self.path, mode="r")
+        row_at_offset = np.lib.stride_tricks.sliding_window_view(file_bytes, row_bytes)
+        return row_at_offset[offsets].view(self.dtype)
 
 
 def _stamp(path: str) -> tuple[int, int]:

@@ -27,7 +27,8 @@ def write_h5(path, attrs=(), **datasets):
 
 
 def trident(folder, name, features, coords, encoder="uni_v1"):
-    job, facts = folder / "10x_32px_0px_overlap", {"patch_size": 32, "patch_size_level0": 64.0}
+    job = folder / "10x_32px_0px_overlap"
+    facts = {"patch_size": 32, "patch_size_level0": 64.0}
     facts |= {"target_magnification": 10, "level0_width": 768, "level0_height": 512}
     write_h5(job / "patches" / f"{name}_patches.h5", coords=(coords, facts))
     write_h5(
@@ -88,7 +89,8 @@ def convert(source, write, folder):
 def test_each_tools_folder_predicts_alike_and_is_drawn_in_place(
     trained, predicted, tmp_path, caplog, write, needed
 ):
-    folder, out = convert(predicted, write, tmp_path / "theirs"), tmp_path / "out"
+    folder = convert(predicted, write, tmp_path / "theirs")
+    out = tmp_path / "out"
     if write in (trident, stamp):
         with pytest.raises(InputError, match="its encoder is"):
             patchlight.predict(trained, folder, out=out)
@@ -112,7 +114,8 @@ def test_each_tools_folder_predicts_alike_and_is_drawn_in_place(
 
 
 def test_training_on_stamps_features_with_the_slides_at_hand(trained, cohort, predicted, tmp_path):
-    folder, out = convert(trained, stamp, tmp_path / "theirs"), tmp_path / "out"
+    folder = convert(trained, stamp, tmp_path / "theirs")
+    out = tmp_path / "out"
     patchlight.train(
         folder,
         labels=cohort / "labels.csv",

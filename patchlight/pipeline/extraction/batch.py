@@ -42,7 +42,12 @@ _NEW_FOLDER = "Choose another folder with --out."
 
 @dataclass(frozen=True)
 class SlideBatch:
-    """A cohort's slides, of which this job does its `share`, on the workers of `encoders`."""
+    """Checks, tiles or encodes a cohort's slides into an output folder.
+
+    Attributes:
+        share: The slides of this job's shard. None means all of them.
+        encoders: Starts the workers that encode: on this machine, or on a Ray cluster.
+    """
 
     folder: OutputFolder
     slides: Mapping[str, Path]
@@ -53,6 +58,7 @@ class SlideBatch:
     encoders: Callable[[Setup], Workers] = NodeWorkers
 
     def tile(self) -> dict[str, Outcome]:
+        """Find each slide's tissue and draw it, and encode nothing."""
         return self._process("tile")
 
     def read_headers(self) -> dict[str, Outcome]:
@@ -62,24 +68,27 @@ class SlideBatch:
     def extract(
         self, check: Callable[[Recipe], None] = lambda recipe: None, like: Recipe | None = None
     ) -> dict[str, Outcome]:
-        """Store each slide's features, perhaps for a model that was trained on ones `like` these.
+        """Store each slide's patch features and, with a slide encoder, its vector.
 
-        `check` may refuse the recipe before anything is written. With a slide encoder, each
-        slide's vector is stored too.
+        Args:
+            check: Is given the recipe before anything is written, and may raise to refuse it.
+            like: The recipe of the model that will read the features, if there is one.
         """
         if self.settings.slide_encoder is None:
             return self._process("encode", check, like)
         from patchlight.pipeline.extraction.vectors import VectorJob
 
-        vectors, recipes = VectorJob(self.settings), []
+        vectors = VectorJob(self.settings)
+        vector_recipe = None
 
-        def check_both(of_patches: Recipe) -> None:
-            recipes.append(vectors.recipe_after(of_patches))
-            check(recipes[0])
+        def check_vector_recipe(patch_recipe: Recipe) -> None:
+            nonlocal vector_recipe
+            vector_recipe = vectors.recipe_after(patch_recipe)
+            check(vector_recipe)
 
-        outcomes = self._process("encode", check_both, like)
-        if recipes:
-            outcomes |= vectors.run(self.folder, recipes[0], outcomes, self.progress)
+        outcomes = self._process("encode", check_vector_recipe, like)
+        if vector_recipe is not None:
+            outcomes |= vectors.run(self.folder, vector_recipe, outcomes, self.progress)
         return outcomes
 
     def features(self, outcomes: Mapping[str, Outcome]) -> FeatureSet:
@@ -93,28 +102,31 @@ class SlideBatch:
         check: Callable[[Recipe], None] = lambda recipe: None,
         like: Recipe | None = None,
     ) -> dict[str, Outcome]:
-        encode = step == "encode"
+        """Plan the slides, record the plan, and run workers on the slides that are pending."""
+        is_encoding = step == "encode"
         recipe = stored_recipe(self.folder, self.settings)
-        to_do = self.slides if self.share is None else {s: self.slides[s] for s in self.share}
-        planned = plan_slides(self.folder, to_do, self.labels, self.settings)
+        planned = plan_slides(self.folder, self._own_slides(), self.labels, self.settings)
         turned_away, replaced = guard_predictions(self.folder, planned, self.settings.overwrite)
         planned = [outcome for outcome in planned if outcome.slide not in turned_away]
-        guard_features(self.folder, [o for o in planned if o.slide not in replaced])
+        not_replaced = [outcome for outcome in planned if outcome.slide not in replaced]
+        guard_features(self.folder, not_replaced)
         jobs = [outcome for outcome in planned if outcome.status == "pending"]
         outcomes = {outcome.slide: outcome for outcome in planned} | turned_away
-        # Only loading an encoder tells whether another name means the same one.
-        is_renamed = encode and recipe is not None and recipe.encoder != self.settings.encoder
+
+        # Another name may mean the same weights, which only loading the encoder can show.
+        has_other_name = recipe is not None and recipe.encoder != self.settings.encoder
         with ExitStack() as stack:
-            if jobs or is_renamed:
-                workers = stack.enter_context(closing(self._start_workers(step, recipe, like)))
-                recipe = self._agreed(recipe, workers.ready.recipe)
+            if jobs or (is_encoding and has_other_name):
+                workers = self._start_workers(step, recipe, like)
+                stack.enter_context(closing(workers))
+                recipe = self._common_recipe(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
             self._record(planned, replaced)
             stack.callback(write_slides_table, self.folder)
-            if jobs and encode and is_general_purpose(self.settings.encoder):
-                log.info(_GENERAL_ENCODER, self.settings.encoder)
             if jobs:
+                if is_encoding and is_general_purpose(self.settings.encoder):
+                    log.info(_GENERAL_ENCODER, self.settings.encoder)
                 tally = Tally(self.folder, _STAGES[step], len(jobs), self.progress)
                 workers.run(jobs, tally)
                 outcomes |= tally.outcomes
@@ -122,6 +134,11 @@ class SlideBatch:
             for remark in (*quality_cautions(outcomes.values()), *file_notes(outcomes.values())):
                 log.warning("%s", remark)
         return outcomes
+
+    def _own_slides(self) -> Mapping[str, Path]:
+        if self.share is None:
+            return self.slides
+        return {name: self.slides[name] for name in self.share}
 
     def _start_workers(self, step: Step, stored: Recipe | None, like: Recipe | None) -> Workers:
         setup = Setup(
@@ -133,12 +150,17 @@ class SlideBatch:
         )
         return self.encoders(setup) if step == "encode" else NodeWorkers(setup)
 
-    def _agreed(self, stored: Recipe | None, loaded: Recipe | None) -> Recipe | None:
-        if stored and loaded:
+    def _common_recipe(self, stored: Recipe | None, loaded: Recipe | None) -> Recipe | None:
+        """The loaded encoder's recipe, which must match the stored features', or else theirs."""
+        if loaded is None:
+            return stored
+        if stored is not None:
             require_recipe(stored, loaded, str(self.folder.root), _NEW_FOLDER)
-        return loaded or stored
+        return loaded
 
     def _record(self, planned: list[Outcome], replaced: list[str]) -> None:
+        """Write the settings, the list of slides and the planned outcomes to the folder."""
+
         def store(outcome: Outcome) -> None:
             path = self.folder.outcome(outcome.slide)
             if outcome.status != "pending" or path.exists():
@@ -149,12 +171,13 @@ class SlideBatch:
         write_stage_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)
         map_files(store, planned)
-        if done := sum(outcome.status == "done" for outcome in planned):
+        done = sum(outcome.status == "done" for outcome in planned)
+        if done:
             log.info("Features of %s are already there.", count(done, "slide"))
 
 
 def stored_recipe(folder: OutputFolder, settings: Settings) -> Recipe | None:
-    """The recipe of the folder's features. Settings that plainly ask for another are refused."""
+    """The recipe of the folder's features. Settings that conflict with it are refused."""
     for path in folder.features.glob("[!.]*"):
         with suppress(SlideError):
             recipe = FeatureFile.open(path).info.recipe

@@ -1,4 +1,11 @@
-"""Deciding from the files alone which slides are finished, need work, or are refused."""
+"""Planning an extraction from files alone: which slides are finished, need work, or are refused.
+
+A file may have the name of a slide that the output folder already holds, and yet be another scan,
+perhaps of another patient. In a folder of predictions, the new file is refused unless the user
+gives --overwrite, and then it inherits nothing from the earlier scan. In any other folder it
+replaces the earlier scan. Only the features change there, because each training reads its patients
+from the label table again.
+"""
 
 import hashlib
 import logging
@@ -28,44 +35,52 @@ log = logging.getLogger(__name__)
 MOST_CRASHES = 3
 _EXCLUDED = "The label table excludes it."
 
+# Replaces a prediction's `inputs_digest` when another slide of its patient is withdrawn.
+PATIENT_CHANGED = "patient changed"
+
 
 def plan_slides(
     folder: OutputFolder, slides: Mapping[str, Path], labels: Labels | None, settings: Settings
 ) -> list[Outcome]:
-    """Each slide's outcome as things stand. Those that are pending need a worker."""
-    regions = (
-        find_annotations(settings.roi, bool(settings.annotation_value)) if settings.roi else {}
-    )
+    """Each slide's outcome before any work is done. The pending slides need a worker."""
+    rois = find_annotations(settings.roi, bool(settings.annotation_value)) if settings.roi else {}
     masks = find_annotations(settings.masks) if settings.masks else {}
 
     def plan(name: str) -> Outcome:
-        roi, mask = (printable(files[name]) if name in files else "" for files in (regions, masks))
-        path = printable(slides[name])
-        job = Outcome(slide=name, path=path, status="pending", roi_path=roi, mask_path=mask)
+        job = Outcome(
+            slide=name,
+            path=printable(slides[name]),
+            status="pending",
+            roi_path=printable(rois[name]) if name in rois else "",
+            mask_path=printable(masks[name]) if name in masks else "",
+        )
         if job.path != str(slides[name]):
             return job.with_status(
                 "failed", "Its path is not valid UTF-8. Rename the file or its folder."
             )
         if problem := name_problem(name):
             return job.with_status("failed", problem)
-        return _plan(folder, job, labels, settings)
+        return _plan_slide(folder, job, labels, settings)
 
     return map_files(plan, slides)
 
 
 def current_features(folder: OutputFolder, job: Outcome, settings: Settings) -> FeatureFile | None:
-    """The slide's feature file, if it is whole and was made from the job's inputs."""
-    with suppress(SlideError):
+    """The slide's feature file, if it is complete and was made from the job's inputs."""
+    try:
         file = FeatureFile.open(folder.feature_file(job.slide, settings.format))
-        is_enough = file.info.views >= settings.views and not _is_outdated(
-            file.info.detector, settings
-        )
-        if job.inputs and file.info.inputs.still_hold(job.inputs) and is_enough:
-            return file
-    return None
+    except SlideError:
+        return None
+    if file.info.views < settings.views or _needs_retiling(file.info.detector, settings):
+        return None
+    if job.inputs is None or not file.info.inputs.still_hold(job.inputs):
+        return None
+    return file
 
 
-def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: Settings) -> Outcome:
+def _plan_slide(
+    folder: OutputFolder, job: Outcome, labels: Labels | None, settings: Settings
+) -> Outcome:
     earlier = load_record(Outcome, folder.outcome(job.slide)) or job
     row = labels.rows.get(job.slide) if labels else None
     try:
@@ -77,51 +92,57 @@ def _plan(folder: OutputFolder, job: Outcome, labels: Labels | None, settings: S
         return job.with_status(
             "failed", f"The file cannot be read: {error.strerror}. Check the path."
         )
+
     is_same_file = earlier.scan_id in ("", inputs.fingerprint)
-    given_mpp, is_excluded = (row.mpp, row.exclude) if row else (None, False)
-    if labels is None and is_same_file:
-        # What an earlier table said of this file still stands. Another file inherits none of it.
-        given_mpp = earlier.inputs.given_mpp if earlier.scan_id and earlier.inputs else None
+    given_mpp = None
+    is_excluded = False
+    if row:
+        given_mpp = row.mpp
+        is_excluded = row.exclude
+    elif labels is None and is_same_file:
+        # What an earlier label table said about this file still holds, but not for another file.
+        if earlier.scan_id and earlier.inputs:
+            given_mpp = earlier.inputs.given_mpp
         is_excluded = earlier.status == "excluded"
     inputs = inputs.model_copy(update={"given_mpp": given_mpp})
+
     if is_excluded:
-        # The earlier inputs vouch for stored features, which another table may want.
+        # The earlier inputs keep the stored features valid, for a table that includes the slide.
         kept = earlier.inputs if is_same_file and earlier.inputs else inputs
         return job.with_status("excluded", _EXCLUDED, inputs=kept)
     if settings.roi and not job.roi_path:
         reason = f"--roi has no {job.slide}.geojson, .xml or mask. Annotate or exclude it."
         return job.with_status("failed", reason, inputs=inputs)
-    job = job.with_status("pending", inputs=inputs)
-    is_same = earlier.inputs is not None and earlier.inputs.still_hold(inputs)
-    known = (
-        earlier.model_copy(
-            update={"path": job.path, "roi_path": job.roi_path, "mask_path": job.mask_path}
-        )
-        if is_same
-        else job
-    )
-    return _as_files_show(folder, job, known, settings)
+    return _reuse_earlier_work(folder, job.with_status("pending", inputs=inputs), earlier, settings)
 
 
-def _as_files_show(
-    folder: OutputFolder, job: Outcome, known: Outcome, settings: Settings
+def _reuse_earlier_work(
+    folder: OutputFolder, job: Outcome, earlier: Outcome, settings: Settings
 ) -> Outcome:
+    """The slide's final outcome if an earlier run has settled it, or else a pending one."""
+    assert job.inputs is not None
+    known = job
+    if earlier.inputs is not None and earlier.inputs.still_hold(job.inputs):
+        paths = {"path": job.path, "roi_path": job.roi_path, "mask_path": job.mask_path}
+        known = earlier.model_copy(update=paths)
     if folder.tissue(job.slide).is_file():
         if file := current_features(folder, job, settings):
             return finished(known, file)
-        if known.status == "no_tissue" and not _is_outdated(known.detector, settings):
+        if known.status == "no_tissue" and not _needs_retiling(known.detector, settings):
             return known
+    # A crash counts against the slide only if the encoder was known to work at the time.
     crashes = known.crashes if known.is_encoder_cleared else 0
     if crashes >= MOST_CRASHES:
         return known
     return job.with_status("pending", crashes=crashes, is_encoder_cleared=crashes > 0)
 
 
-def _is_outdated(detector: int, settings: Settings) -> bool:
+def _needs_retiling(detector: int, settings: Settings) -> bool:
     return settings.retile and detector < DETECTOR_VERSION
 
 
 def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
+    """The digest of an annotation file and of the classes chosen from it. None for no file."""
     if not path:
         return None
     with Path(path).open("rb") as file:
@@ -131,6 +152,7 @@ def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
 
 
 def _inputs(job: Outcome, settings: Settings) -> SlideInputs:
+    """Everything that decides the slide's patches, apart from a scale in the label table."""
     values = settings.annotation_value if is_mask(Path(job.roi_path)) else ()
     return SlideInputs(
         fingerprint=fingerprint(Path(job.path)),
@@ -144,23 +166,18 @@ def _inputs(job: Outcome, settings: Settings) -> SlideInputs:
     )
 
 
-# Another scan under the name of a slide that an output folder already holds.
-# It may be another patient's. In a folder of predictions it is turned away, unless the user says to
-# overwrite, and then it inherits nothing. Elsewhere it is encoded in the earlier one's place: the
-# features are all that changes, since each training takes its patients from the table anew.
-
-# As a prediction's `inputs_digest`, this says that its patient has lost a slide since.
-PATIENT_CHANGED = "patient changed"
-
-
 class TurnedAway(Outcome):
-    """An outcome that is reported but never stored, since an earlier scan keeps the name."""
+    """A refused file's outcome. It is reported but not stored: an earlier scan keeps the name."""
 
 
 def guard_predictions(
     folder: OutputFolder, outcomes: Collection[Outcome], overwrite: bool
 ) -> tuple[dict[str, Outcome], list[str]]:
-    """The outcomes that are turned away, and the slides whose predictions are to be withdrawn."""
+    """Find the files that would replace another scan's prediction.
+
+    Returns the outcomes of the files that are refused and, with `overwrite`, the slides whose
+    predictions must be withdrawn instead.
+    """
     pairs = _other_scans(folder, outcomes)
     predicted = _predicted_slides(folder) if pairs else set()
     clashing = [new for _, new in pairs if new.slide in predicted]
@@ -170,7 +187,10 @@ def guard_predictions(
 
 
 def guard_features(folder: OutputFolder, outcomes: Collection[Outcome]) -> None:
-    """A changed or moved file is done again, but one of two files must not replace the other."""
+    """Refuse a file that would replace the features of another file that still exists.
+
+    A file that has changed or moved is encoded again, with a warning.
+    """
     for earlier, new in _other_scans(folder, outcomes):
         if earlier.status != "done" or new.status != "pending":
             continue
@@ -183,15 +203,19 @@ def guard_features(folder: OutputFolder, outcomes: Collection[Outcome]) -> None:
 
 
 def withdraw_predictions(folder: OutputFolder, slides: Collection[str]) -> None:
-    """Remove these slides' results before their successors are stored, which must inherit nothing.
+    """Remove these slides' results, so that the scans that replace them inherit nothing.
 
-    The patients' other slides are marked first, so that they are scored again after a kill too.
+    The same patients' other slides are made stale first, so that they are scored again even if
+    this job is killed.
     """
     stored = stored_predictions(folder) if slides else {}
     patients = {stored[slide].patient for slide in slides if slide in stored}
-    others = [p for p in stored.values() if p.patient in patients and p.slide not in slides]
-    stale = {"inputs_digest": PATIENT_CHANGED}
-    write_predictions(folder, [prediction.model_copy(update=stale) for prediction in others])
+    stale = [
+        prediction.model_copy(update={"inputs_digest": PATIENT_CHANGED})
+        for prediction in stored.values()
+        if prediction.patient in patients and prediction.slide not in slides
+    ]
+    write_predictions(folder, stale)
     for slide in slides:
         log.info("The result of '%s' is replaced by that of another scan.", slide)
         for path in (folder.scores(slide), *folder.made_from_scores(slide)):
@@ -202,15 +226,17 @@ def withdraw_predictions(folder: OutputFolder, slides: Collection[str]) -> None:
 def _other_scans(
     folder: OutputFolder, outcomes: Iterable[Outcome]
 ) -> list[tuple[Outcome, Outcome]]:
-    """The stored and the new outcome of each slide whose file is not shown to be the same scan."""
+    """The stored and the new outcome of each slide whose file may be another scan."""
 
-    def pair(new: Outcome) -> tuple[Outcome, Outcome] | None:
+    def compare(new: Outcome) -> tuple[Outcome, Outcome] | None:
         earlier = load_record(Outcome, folder.outcome(new.slide))
         if earlier is None or earlier.scan_id in ("", new.scan_id):
             return None
-        return None if _has_gained_a_level(Path(new.path), earlier.scan_id) else (earlier, new)
+        if _has_gained_a_level(Path(new.path), earlier.scan_id):
+            return None
+        return earlier, new
 
-    return list(filter(None, map_files(pair, outcomes)))
+    return [pair for pair in map_files(compare, outcomes) if pair is not None]
 
 
 def _has_gained_a_level(path: Path, earlier_fingerprint: str) -> bool:
@@ -226,8 +252,9 @@ def _predicted_slides(folder: OutputFolder) -> set[str]:
     result = read_result(folder)
     if result is None or result.kind != "predict":
         return set()
-    # A prediction's file outlasts damage to its features, and a folder of version 1 has no files.
-    return {path.stem for path in folder.prediction_files()} | stored_predictions(folder).keys()
+    # `stored_predictions` omits a slide whose features are damaged, although its file remains.
+    with_files = {path.stem for path in folder.prediction_files()}
+    return with_files | stored_predictions(folder).keys()
 
 
 def _turned_away(new: Outcome) -> TurnedAway:
@@ -248,20 +275,26 @@ def check_drawn_files(
     settings: Settings,
     trained_classes: Collection[str] = (),
 ) -> None:
-    """`trained_classes` are those of the regions that a model was trained inside."""
+    """Refuse --masks or --roi if their files match no slide, or lack a class that is asked for.
+
+    `trained_classes` are the classes of the regions inside which a model was trained.
+    """
     if settings.masks:
         masks = find_annotations(settings.masks)
-        _require_a_slide("--masks", settings.masks, masks, slides, folder)
+        _require_matching_file("--masks", settings.masks, masks, slides, folder)
     if settings.roi:
         regions = find_annotations(settings.roi, bool(settings.annotation_value))
-        _require_a_slide("--roi", settings.roi, regions, slides, folder)
+        _require_matching_file("--roi", settings.roi, regions, slides, folder)
         _check_classes(settings.roi, regions.values(), settings, trained_classes)
 
 
-def _require_a_slide(
+def _require_matching_file(
     option: str, source: Path, named: Collection[str], slides: Collection[str], folder: OutputFolder
 ) -> None:
-    """A slide of an earlier run counts too, since the folder remembers the option."""
+    """Require a file for at least one slide, of this run or an earlier one in the same folder.
+
+    Earlier runs count because the folder remembers the option.
+    """
     if not any(name in slides or folder.outcome(name).exists() for name in named):
         raise InputError(
             f"No file in {option} {source} is named after one of these slides. The files are for "
@@ -273,25 +306,29 @@ def _require_a_slide(
 def _check_classes(
     source: Path, paths: Collection[Path], settings: Settings, trained_classes: Collection[str]
 ) -> None:
+    """Require that each class that is asked for occurs in at least one --roi file."""
     if settings.roi_class:
-        option, wanted = "--roi-class", list(settings.roi_class)
-    elif any(map(is_mask, paths)) and not settings.annotations:  # Those may use other values.
-        option, wanted = "--annotation-value", mask_classes(settings.annotation_value)
+        option = "--roi-class"
+        wanted = list(settings.roi_class)
+    elif any(is_mask(path) for path in paths) and not settings.annotations:
+        # With --annotations, some of the values may be meant only for the masks given there.
+        option = "--annotation-value"
+        wanted = mask_classes(settings.annotation_value)
     else:
         return
-    # A model's own classes are spelt rightly, and a few new slides need not have every one.
-    trained = set(map(same_text, trained_classes))
-    if trained & set(map(same_text, wanted)):
-        present = {
-            same_text(name) for file in _readable(paths, settings) for name in file.class_names()
-        }
+    # A model's own classes cannot be misspelt, and a few new slides need not show all of them.
+    trained = {same_text(name) for name in trained_classes}
+    if any(same_text(name) in trained for name in wanted):
+        present: set[str] = set()
+        for file in _readable_annotations(paths, settings):
+            present.update(same_text(name) for name in file.class_names())
         if trained & present:
             wanted = [name for name in wanted if same_text(name) not in trained]
-    require_classes(option, wanted, _readable(paths, settings), source)
+    require_classes(option, wanted, _readable_annotations(paths, settings), source)
 
 
-def _readable(paths: Iterable[Path], settings: Settings) -> Iterator[Annotations]:
-    """A file that cannot be read fails only its own slide, when that is tiled."""
+def _readable_annotations(paths: Iterable[Path], settings: Settings) -> Iterator[Annotations]:
+    """Read the files, and skip an unreadable one. It fails its own slide later, during tiling."""
     for path in paths:
         with suppress(InputError):
             yield read_regions(path, settings.annotation_value)

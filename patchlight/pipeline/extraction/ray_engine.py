@@ -1,13 +1,14 @@
 """The per-slide work on a Ray cluster: an actor for each GPU, or for each node that has none."""
 
 import logging
+import math
 import os
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from patchlight.errors import InputError, PatchlightError, StoppedError
-from patchlight.pipeline.extraction.supervisor import Ready, Setup, Supervisor, Tally
+from patchlight.pipeline.extraction.supervisor import Ready, Setup, SlideProgress, Supervisor, Tally
 from patchlight.store.outcomes import Outcome
 from patchlight.text import count
 
@@ -21,17 +22,27 @@ except ImportError as error:
 
 log = logging.getLogger(__name__)
 
-# Several slides a call, so that reading goes on across their boundaries.
-MOST_SLIDES_A_CALL = 8
+# A task has several slides, so that an actor reads the next slide while it encodes one.
+MOST_SLIDES_PER_TASK = 8
 RESTARTS = 10
-SAY_WAITING_S = 30.0
+FIRST_WARNING_S = 30.0
+
+
+class _Layout(NamedTuple):
+    """How many actors the cluster has room for, and the CPUs and GPUs that each one reserves."""
+
+    actors: int
+    cpus: int
+    gpus: int
 
 
 @dataclass
 class _Answer:
+    """What an actor collected during one task. `logs` holds each record's level and text."""
+
     outcomes: list[Outcome] = field(default_factory=list)
-    progress: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[tuple[int, str]] = field(default_factory=list)
+    progress: list[SlideProgress] = field(default_factory=list)
+    logs: list[tuple[int, str]] = field(default_factory=list)
 
 
 class _SlideActor(logging.Handler):
@@ -46,7 +57,7 @@ class _SlideActor(logging.Handler):
         logging.getLogger("patchlight").setLevel(logging.INFO)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._answer.notes.append((record.levelno, record.getMessage()))
+        self._answer.logs.append((record.levelno, record.getMessage()))
 
     def ready(self) -> Ready:
         return self._started().ready
@@ -57,17 +68,19 @@ class _SlideActor(logging.Handler):
         if not self._setup.folder.is_dir():
             raise StoppedError(f"A node does not see {self._setup.folder}. Use a shared disk.")
         self._started().run(deque(jobs), self._answer.outcomes.append, self._answer.progress.append)
-        answer, self._answer = self._answer, _Answer()
+        answer = self._answer
+        self._answer = _Answer()
         return answer
 
     def _started(self) -> Supervisor:
-        # Not in __init__, where Ray would report a refusal as the actor's death.
-        self._supervisor = self._supervisor or Supervisor(self._setup)
+        # Started on first use. Ray would report an error in __init__ as the actor's death.
+        if self._supervisor is None:
+            self._supervisor = Supervisor(self._setup)
         return self._supervisor
 
 
 class RayWorkers:
-    """Joins the running cluster at RAY_ADDRESS. It starts none, and stops none."""
+    """Workers on the running cluster at RAY_ADDRESS. No cluster is started or stopped."""
 
     def __init__(self, setup: Setup) -> None:
         self._is_own_connection = not ray.is_initialized()
@@ -75,41 +88,43 @@ class RayWorkers:
             _connect()
         self._actors: list[Any] = []
         try:
-            self._room, resources = _layout(setup)
-            self._needs = resources["num_cpus"], resources["num_gpus"]
-            settings = setup.settings.model_copy(update=_worker_settings(resources))
-            self._setup = setup.model_copy(update={"settings": settings})
-            options: dict[str, Any] = {
-                "max_restarts": RESTARTS,
-                "max_task_retries": RESTARTS,
-                **resources,
-            }
-            self._kind: Any = ray.remote(**options)(_SlideActor)
-            first = self._new_actor().ready.remote()
-            self.ready: Ready = _result(self._next_finished([first], has_started=False)[0])
+            self._layout = _choose_layout(setup)
+            self._setup = _actor_setup(setup, self._layout)
+            self._actor_class: Any = ray.remote(
+                max_restarts=RESTARTS,
+                max_task_retries=RESTARTS,
+                num_cpus=self._layout.cpus,
+                num_gpus=self._layout.gpus,
+            )(_SlideActor)
+            first_start = self._new_actor().ready.remote()
+            self._wait([first_start], has_started=False)
+            self.ready: Ready = _result(first_start)
         except BaseException:
             self.close()
             raise
 
     def run(self, jobs: list[Outcome], tally: Tally) -> None:
         waiting = deque(jobs)
-        while len(self._actors) < min(self._room, len(jobs)):
+        while len(self._actors) < min(self._layout.actors, len(jobs)):
             self._new_actor()
-        # An actor gets slides only once it has started: on a busy cluster, some never will.
+        # Both map a task to its actor. An actor gets slides only once it has started, because on a
+        # busy cluster some actors never start.
         starting = {actor.ready.remote(): actor for actor in self._actors}
         running: dict[Any, Any] = {}
         while waiting or running:
-            for call in self._next_finished([*starting, *running], has_started=bool(running)):
-                if call in running:
-                    _pass_on(_result(call), tally)
-                actor = starting.pop(call, None) or running.pop(call)
-                size = min(-(-len(waiting) // (2 * len(self._actors))), MOST_SLIDES_A_CALL)
-                if chunk := [waiting.popleft() for _ in range(size)]:
+            for task in self._wait([*starting, *running], has_started=bool(running)):
+                if task in running:
+                    _report(_result(task), tally)
+                    actor = running.pop(task)
+                else:
+                    actor = starting.pop(task)
+                chunk = self._next_chunk(waiting)
+                if chunk:
                     running[actor.process.remote(chunk, self.ready)] = actor
                     continue
-                # Their places may be needed to restart one whose node is gone.
-                for spare in (actor, *starting.values()):
-                    ray.kill(spare)
+                # Free the idle actors' resources. Ray may need them to restart a lost actor.
+                for idle in (actor, *starting.values()):
+                    ray.kill(idle)
                 starting.clear()
         tally.log_speed(self.ready, len(self._actors))
 
@@ -119,25 +134,35 @@ class RayWorkers:
         if self._is_own_connection:
             ray.shutdown()
 
-    def _next_finished(self, calls: list[Any], has_started: bool) -> list[Any]:
-        patience_s = SAY_WAITING_S
-        while not (finished := ray.wait(calls, timeout=patience_s)[0]):
-            patience_s *= 2
+    def _next_chunk(self, waiting: deque[Outcome]) -> list[Outcome]:
+        """Take one task's slides. Chunks shrink near the end, so that actors finish together."""
+        size = math.ceil(len(waiting) / (2 * len(self._actors)))
+        return [waiting.popleft() for _ in range(min(size, MOST_SLIDES_PER_TASK))]
+
+    def _wait(self, tasks: list[Any], has_started: bool) -> list[Any]:
+        """Wait for a task to finish. Until a worker has started, warn at growing intervals."""
+        timeout_s = FIRST_WARNING_S
+        while True:
+            finished, _ = ray.wait(tasks, timeout=timeout_s)
+            if finished:
+                return finished
+            timeout_s *= 2
             if not has_started:
-                free = ray.available_resources()
+                resources = ray.available_resources()
+                needed = _describe_resources(self._layout.cpus, self._layout.gpus)
+                free = _describe_resources(resources.get("CPU", 0), resources.get("GPU", 0))
                 log.warning(
-                    f"No worker has started yet. Each needs {_described(*self._needs)}, and Ray "
-                    f"has {_described(free.get('CPU', 0), free.get('GPU', 0))} free. See 'ray "
-                    "status', or lower --workers."
+                    f"No worker has started yet. Each needs {needed}, and Ray has {free} free. "
+                    "See 'ray status', or lower --workers."
                 )
-        return finished
 
     def _new_actor(self) -> Any:
-        self._actors.append(self._kind.remote(self._setup))
-        return self._actors[-1]
+        actor = self._actor_class.remote(self._setup)
+        self._actors.append(actor)
+        return actor
 
 
-def _described(cpus: float, gpus: float) -> str:
+def _describe_resources(cpus: float, gpus: float) -> str:
     return f"{count(int(cpus), 'CPU')} and {count(int(gpus), 'GPU')}"
 
 
@@ -154,50 +179,52 @@ def _connect() -> None:
         ) from error
 
 
-def _layout(setup: Setup) -> tuple[int, dict[str, int]]:
-    """How many actors there is room for, and what each reserves."""
-    device = "cpu" if setup.settings.precision == "int8" else setup.settings.device
+def _choose_layout(setup: Setup) -> _Layout:
+    settings = setup.settings
+    device = "cpu" if settings.precision == "int8" else settings.device
     nodes = [
         node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
     ]
-    with_gpus = [node for node in nodes if node.get("GPU") and device != "cpu"]
-    if not with_gpus and (device.startswith("cuda") or not nodes):
-        raise InputError(f"The Ray cluster has no node for --device {device}. See 'ray status'.")
-    if with_gpus:
-        cpus = setup.settings.workers or max(1, min(int(n["CPU"] // n["GPU"]) for n in with_gpus))
-        room = sum(int(min(node["GPU"], node["CPU"] // cpus)) for node in with_gpus)
+    gpu_nodes = [node for node in nodes if node.get("GPU") and device != "cpu"]
+    if gpu_nodes:
+        cpus_per_gpu = min(int(node["CPU"] // node["GPU"]) for node in gpu_nodes)
+        cpus = settings.workers or max(1, cpus_per_gpu)
+        actors = sum(int(min(node["GPU"], node["CPU"] // cpus)) for node in gpu_nodes)
+    elif nodes and not device.startswith("cuda"):
+        cpus = settings.workers or int(min(node["CPU"] for node in nodes))
+        actors = sum(int(node["CPU"] // cpus) for node in nodes)
     else:
-        cpus = setup.settings.workers or int(min(node["CPU"] for node in nodes))
-        room = sum(int(node["CPU"] // cpus) for node in nodes)
-    if room == 0:
+        raise InputError(f"The Ray cluster has no node for --device {device}. See 'ray status'.")
+    if actors == 0:
         raise InputError(f"No node of the Ray cluster has {cpus} CPUs. Lower --workers.")
-    return room, {"num_cpus": cpus, "num_gpus": int(bool(with_gpus))}
+    return _Layout(actors, cpus, gpus=1 if gpu_nodes else 0)
 
 
-def _worker_settings(resources: dict[str, int]) -> dict[str, Any]:
+def _actor_setup(setup: Setup, layout: _Layout) -> Setup:
     # Ray shows each actor only its own GPU.
-    return {
-        "workers": resources["num_cpus"],
-        "device": "cuda:0" if resources["num_gpus"] else "cpu",
-    }
+    device = "cuda:0" if layout.gpus else "cpu"
+    settings = setup.settings.model_copy(update={"workers": layout.cpus, "device": device})
+    return setup.model_copy(update={"settings": settings})
 
 
-def _result(call: Any) -> Any:
+def _result(task: Any) -> Any:
+    """A finished task's value. An error of patchlight's in the actor is raised as it was."""
     try:
-        return ray.get(call)
+        return ray.get(task)
     except ray.exceptions.RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), PatchlightError):
+        cause = getattr(error, "cause", None)
+        if isinstance(cause, PatchlightError):
             raise cause from None
+        last_line = str(error).strip().splitlines()[-1]
         raise StoppedError(
-            f"Ray gave up on a worker ({str(error).strip().splitlines()[-1]}). Run the command "
-            "again to go on."
+            f"Ray gave up on a worker ({last_line}). Run the command again to resume."
         ) from error
 
 
-def _pass_on(answer: _Answer, tally: Tally) -> None:
-    for level, text in answer.notes:
+def _report(answer: _Answer, tally: Tally) -> None:
+    for level, text in answer.logs:
         log.log(level, "%s", text)
-    for message in answer.progress:
-        tally.on_progress(message)
+    for progress in answer.progress:
+        tally.on_progress(progress)
     for outcome in answer.outcomes:
         tally.on_outcome(outcome)

@@ -1,14 +1,13 @@
-"""The work on slides, as stages that overlap: find tissue, read patches, encode, write.
+"""A worker's stages for each slide: find tissue, read patches, encode them and write the features.
 
-While one slide is encoded, the next is already being read and the last is being written, so the
-encoder does not wait at a slide's boundary.
+The stages overlap. While one slide is encoded, the next is being read and the previous one is being
+written, so the encoder does not wait between slides.
 """
 
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -24,7 +23,6 @@ from patchlight.features.cache import (
     as_stored,
     checksum,
     finished,
-    oldest_version,
     write_features,
 )
 from patchlight.pipeline.extraction.plan import current_features
@@ -41,6 +39,8 @@ READ_AHEAD_BYTES = 150_000_000
 
 
 class Listener(Protocol):
+    """Receives a worker's results. `worker.Channel` sends them to the parent."""
+
     def outcome(self, outcome: Outcome) -> None: ...
 
     def progress(self, slide: str, share: float, patches: int, waited_s: float) -> None: ...
@@ -50,7 +50,11 @@ class Listener(Protocol):
 
 @dataclass
 class _Reading:
-    """A slide being read. It opens the slide's batches in the stream, and None closes them."""
+    """A slide that is being read.
+
+    The reading thread yields one stream for all slides: a `_Reading`, then that slide's batches of
+    patches, then None.
+    """
 
     tiled: Tiled
     damaged: list[int] = field(default_factory=list)
@@ -58,7 +62,7 @@ class _Reading:
 
 
 class SlideWork:
-    """A worker's way from pending outcomes to final ones. With no encoder it ends at tiling."""
+    """Turns pending outcomes into final ones. Without an encoder, it stops after tiling."""
 
     def __init__(
         self,
@@ -74,29 +78,35 @@ class SlideWork:
         self._threads = threads
         self._listener = listener
         self._waited_s = 0.0
-        self._given_at: dict[str, float] = {}
+        self._received_at: dict[str, float] = {}
         self.recipe: Recipe | None = None
         if encoder is not None:
             self.recipe = Recipe(**asdict(encoder.identity), **settings.pixels())
 
     def process(self, jobs: Iterable[Outcome]) -> None:
-        tiled = prefetch(filter(None, map(self._tile, jobs)), ahead=1)
+        slides = prefetch(self._slides_to_encode(jobs), ahead=1)
         batch_bytes = SQUARES_PER_TASK * 3 * self._settings.patch_size**2
-        stream = self._timed(prefetch(self._read(tiled), max(2, READ_AHEAD_BYTES // batch_bytes)))
+        batches_ahead = max(2, READ_AHEAD_BYTES // batch_bytes)
+        stream = self._timed(prefetch(self._read(slides), batches_ahead))
         with ThreadPoolExecutor(1) as writer:
             writing: Future[None] | None = None
             for reading in stream:
                 assert isinstance(reading, _Reading)
-                batches = takewhile(lambda item: item is not None, stream)
-                features = self._encode(reading, (b for b in batches if isinstance(b, np.ndarray)))
+                features = self._encode(reading, _batches_of_one_slide(stream))
                 if writing:
                     writing.result()
                 writing = writer.submit(self._write, reading, features)
 
+    def _slides_to_encode(self, jobs: Iterable[Outcome]) -> Iterator[Tiled]:
+        for job in jobs:
+            tiled = self._tile(job)
+            if tiled is not None:
+                yield tiled
+
     def _tile(self, job: Outcome) -> Tiled | None:
         """The tiled slide, if it has patches to encode. Otherwise its outcome is reported."""
         job = job.model_copy(update={"scanner": scanner_of(Path(job.path))})
-        given_at = time.perf_counter()
+        received_at = time.perf_counter()
         try:
             tiled = tile_slide(self._folder, job, self._settings, self._threads)
         except SlideError as error:
@@ -104,10 +114,11 @@ class SlideWork:
             return None
         outcome = tiled.outcome
         if outcome.status == "pending":
-            if file := current_features(self._folder, job, self._settings):
+            file = current_features(self._folder, job, self._settings)
+            if file:
                 outcome = finished(outcome, file)
             elif self._encoder is not None:
-                self._given_at[job.slide] = given_at
+                self._received_at[job.slide] = received_at
                 self._listener.progress(job.slide, 0, 0, 0)
                 return tiled
         tiled.slide.close()
@@ -129,17 +140,20 @@ class SlideWork:
             yield None
 
     def _timed(self, stream: Iterator[_Reading | Pixels | None]) -> Iterator[object]:
+        """Pass the stream on, and add up how long the encoder waits for it."""
         start = time.perf_counter()
         for item in stream:
-            if isinstance(item, _Reading):  # To wait for a job is not to wait for its pixels.
-                start = max(start, self._given_at.pop(item.tiled.outcome.slide))
+            if isinstance(item, _Reading):  # The time before the job arrived does not count.
+                start = max(start, self._received_at.pop(item.tiled.outcome.slide))
             self._waited_s += time.perf_counter() - start
             yield item
             start = time.perf_counter()
 
     def _encode(self, reading: _Reading, batches: Iterator[Pixels]) -> NDArray[np.float32]:
+        """A row for each patch: its features, followed by those of each restained view."""
         assert self._encoder is not None
-        total, name = len(reading.tiled.grid), reading.tiled.outcome.slide
+        total = len(reading.tiled.grid)
+        name = reading.tiled.outcome.slide
         stains = reading.tiled.stains
         features = np.empty((total, len(stains) * self._encoder.identity.dimensions), np.float32)
         done = 0
@@ -152,7 +166,7 @@ class SlideWork:
         except SlideError as error:
             reading.error = error
             for _ in batches:
-                pass  # The rest of this slide stands between here and the next.
+                pass  # Skip this slide's other batches, to reach the next slide in the stream.
         return features[:done]
 
     def _write(self, reading: _Reading, features: NDArray[np.float32]) -> None:
@@ -164,7 +178,7 @@ class SlideWork:
             self._listener.outcome(finished(outcome, self._store(reading, features)))
         except SlideError as error:
             self._listener.outcome(outcome.with_status("failed", str(error)))
-        except Exception as error:  # noqa: BLE001  No caller waits on this thread to hear of it.
+        except Exception as error:  # noqa: BLE001  No caller may ever collect this thread's error.
             self._listener.abort(error)
 
     def _store(self, reading: _Reading, features: NDArray[np.float32]) -> FeatureFile:
@@ -177,7 +191,6 @@ class SlideWork:
         features, *copies = np.hsplit(as_stored(features, store), len(tiled.stains))
         views = np.vstack([features[:0], *copies])
         info = FeatureInfo(
-            format_version=oldest_version(self.recipe, store),
             precision=self._encoder.precision,
             recipe=self.recipe,
             inputs=tiled.outcome.inputs,
@@ -206,3 +219,12 @@ class SlideWork:
         path = self._folder.feature_file(tiled.outcome.slide, self._settings.format)
         write_features(path, arrays, info)
         return FeatureFile(path, info)
+
+
+def _batches_of_one_slide(stream: Iterator[object]) -> Iterator[Pixels]:
+    """Take batches from the stream, up to and including the None that ends the slide."""
+    for item in stream:
+        if item is None:
+            return
+        assert isinstance(item, np.ndarray)
+        yield item

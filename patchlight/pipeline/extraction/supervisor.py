@@ -1,4 +1,22 @@
-"""Keeping a worker process fed, and outliving it when a slide crashes or hangs it."""
+"""The parent's side of extraction: it sends slides to worker processes, and survives their crashes.
+
+A worker is a subprocess that runs `worker.py`. The parent writes a `Setup` to the worker's stdin,
+and then a pending `Outcome` for each slide. The worker answers on stdout. Each message is one line
+of JSON, and each answer has a "kind":
+
+    ready         the encoder is loaded; holds a `Ready`
+    trial_passed  the encoder has encoded a trial batch
+    progress      holds a `SlideProgress`
+    outcome       a slide is finished; holds its `Outcome`
+    log           a log record
+    refused, stopped, crashed   the worker exits because of an input error, another expected
+                                error, or an unexpected exception
+
+`multiprocessing` does not fit here. Without fork, its processes import the user's main script
+again, so a script that calls `patchlight.extract` without a `__main__` guard would fail. Its
+connections alone would need a listening socket or an inherited descriptor, which `subprocess`
+cannot pass on Windows. They would replace only the few lines that write and read a message.
+"""
 
 import json
 import logging
@@ -15,7 +33,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from patchlight.concurrency import Progress
 from patchlight.errors import InputError, StoppedError
@@ -38,12 +56,17 @@ KILL_GRACE_S = 1.0
 TRIAL_TIMEOUT_S = 900.0
 _KILLED = "was killed, perhaps for lack of memory"
 
+# Reading is the bottleneck if the encoder waits for pixels for more than this share of its time.
+STARVED_SHARE = 0.2
+
 
 class Setup(Record):
-    """What a worker is told at its start. `index` says which it is, and so which GPU it has.
+    """The first message to a worker.
 
-    `earlier` is the recipe of the features or the model with which its own will be used.
-    `is_for_model` says that a model decides the recipe, so that no other can be advised.
+    Attributes:
+        index: The worker's number on this node, which chooses its GPU.
+        earlier: The recipe of the stored features or the model that new features must match.
+        is_for_model: Whether a model fixes the recipe, so that no other recipe may be advised.
     """
 
     folder: Path
@@ -55,9 +78,11 @@ class Setup(Record):
 
 
 class Ready(Record):
-    """What a started worker answers. `workers` is how many this node has room for.
+    """A worker's answer once it has started.
 
-    `faster` names the precisions that would be faster here, the fastest first.
+    Attributes:
+        workers: How many workers this node has room for.
+        faster: The precisions that would be faster on this node, the fastest first.
     """
 
     recipe: Recipe | None
@@ -67,11 +92,26 @@ class Ready(Record):
 
     @property
     def advice(self) -> str:
-        """A sentence to go after one on speed, if another precision would be faster here."""
+        """A sentence that recommends a faster precision, with a leading space. May be empty."""
         if not self.faster:
             return ""
         place = " with a new --out" if self.faster[0] == "int8" else ""
         return f" For more speed on this machine, try --precision {self.faster[0]}{place}."
+
+
+class SlideProgress(NamedTuple):
+    """How far a worker has got with a slide.
+
+    Attributes:
+        share: The share of the slide's patches that is encoded.
+        patches: How many patches were encoded since the last message.
+        waited_s: How long the encoder waited for pixels since the last message.
+    """
+
+    slide: str
+    share: float
+    patches: int
+    waited_s: float
 
 
 class _WorkerLostError(Exception):
@@ -79,7 +119,7 @@ class _WorkerLostError(Exception):
 
 
 class Supervisor:
-    """One worker, which keeps its encoder loaded from one call of `run` to the next."""
+    """Runs one worker and restarts it after a crash. The encoder stays loaded between runs."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -91,11 +131,11 @@ class Supervisor:
         self,
         jobs: deque[Outcome],
         on_outcome: Callable[[Outcome], None],
-        on_progress: Callable[[dict[str, Any]], None],
+        on_progress: Callable[[SlideProgress], None],
     ) -> None:
         """Work until `jobs` is empty. Other supervisors may be taking from it too."""
         while jobs:
-            # Any slide in flight may be to blame, so each is tried again on its own.
+            # Any slide in flight may have caused a crash, so each one is retried alone.
             suspects, _ = self._feed(jobs, on_outcome, on_progress)
             for job in suspects:
                 lost, cause = self._feed(deque([job]), on_outcome, on_progress)
@@ -105,21 +145,22 @@ class Supervisor:
 
     def close(self) -> None:
         self._is_closed = True
-        if worker := self._worker:
+        worker = self._worker  # The thread in `run` may reset the attribute at any moment.
+        if worker:
             worker.close()
 
     def _feed(
         self,
         jobs: deque[Outcome],
         on_outcome: Callable[[Outcome], None],
-        on_progress: Callable[[dict[str, Any]], None],
+        on_progress: Callable[[SlideProgress], None],
     ) -> tuple[list[Outcome], str]:
-        """Work through `jobs`. If the worker is lost, gives the slides in flight and the cause."""
+        """Process `jobs`. If the worker is lost, return the slides in flight and the cause."""
         worker = self._running_worker()
         in_flight: dict[str, Outcome] = {}
         try:
             while True:
-                with suppress(IndexError):
+                with suppress(IndexError):  # No job is left. Other threads take jobs too.
                     while len(in_flight) < SLIDES_IN_FLIGHT:
                         job = jobs.popleft()
                         in_flight[job.slide] = job
@@ -128,7 +169,7 @@ class Supervisor:
                     return [], ""
                 message = worker.receive(self._setup.settings.slide_timeout)
                 if message["kind"] == "progress":
-                    on_progress(message)
+                    on_progress(SlideProgress(**message["progress"]))
                 else:
                     outcome = Outcome(**message["outcome"])
                     del in_flight[outcome.slide]
@@ -149,36 +190,40 @@ class Supervisor:
 
 
 def _crashed(job: Outcome, cause: str) -> Outcome:
+    """The outcome of a slide that crashed or hung a worker while it was the only one in flight."""
     crashes = job.crashes + 1
-    remedy = "The file may be damaged; copy it again."
-    if cause == _KILLED:
-        remedy = "Give the job more memory."
     if crashes >= MOST_CRASHES:
         remedy = (
             f"Given up after {crashes} runs. Replace the file, or delete "
             f"outcomes/{job.slide}.json to try again."
         )
+    elif cause == _KILLED:
+        remedy = "Give the job more memory."
+    else:
+        remedy = "The file may be damaged; copy it again."
     return job.with_status(
         "failed", f"The reader {cause}. {remedy}", crashes=crashes, is_encoder_cleared=True
     )
 
 
 class _Worker:
+    """A started worker process, and the pipes to it."""
+
     def __init__(self, setup: Setup) -> None:
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  Closed in close().
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115  Closed in close().
         self._process = subprocess.Popen(
             # -P keeps a user's own modules in the working folder from shadowing libraries.
             [sys.executable, "-P", "-m", "patchlight.pipeline.extraction.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._errors,
+            stderr=self._stderr,
             env=_environment(),
         )
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
         try:
             self.send(setup)
-            # Weights may take any time to download, but a trial batch that lasts has hung.
+            # Downloading weights has no time limit, but the trial batch that follows has one.
             self.ready = Ready(**self.receive(timeout_s=None)["ready"])
             self.receive(max(TRIAL_TIMEOUT_S, setup.settings.slide_timeout))
         except BaseException as error:
@@ -192,11 +237,12 @@ class _Worker:
 
     def send(self, record: Record) -> None:
         assert self._process.stdin is not None
-        with suppress(OSError, ValueError):  # A dead worker shows when its answer is due.
+        with suppress(OSError, ValueError):  # If the worker is dead, `receive` reports it.
             self._process.stdin.write(record.model_dump_json().encode() + b"\n")
             self._process.stdin.flush()
 
     def receive(self, timeout_s: float | None) -> dict[str, Any]:
+        """The worker's next message. Log records are logged here, and errors are raised."""
         while True:
             try:
                 line = self._lines.get(timeout=timeout_s)
@@ -212,7 +258,7 @@ class _Worker:
                 raise StoppedError(message["text"])
             if message["kind"] == "crashed":
                 raise _WorkerLostError(f"crashed ({message['text']})")
-            if message["kind"] != "note":
+            if message["kind"] != "log":
                 return message
             log.log(message["level"], "%s", message["text"], extra={"form": message["form"]})
 
@@ -224,13 +270,13 @@ class _Worker:
             self._process.wait(timeout=10)
         with suppress(OSError):
             self._process.stdin.close()
-        self._errors.close()
+        self._stderr.close()
 
     def _listen(self) -> None:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
             for line in lines:
-                # Not a line cut short by a crash, nor one that start-up code printed.
+                # Skip a line that a crash truncated, and anything that start-up code printed.
                 if line.startswith(b'{"kind"') and line.endswith(b"\n"):
                     self._lines.put(line)
         self._lines.put(b"")
@@ -238,36 +284,39 @@ class _Worker:
     def _cause_of_death(self) -> str:
         code = self._process.wait()
         if code == -signal.SIGTERM:
-            raise StoppedError("The worker was told to stop. Run the command again to go on.")
+            raise StoppedError("The worker was terminated. Run the command again to resume.")
+        if code == -9:  # SIGKILL, for which `signal` has no name on Windows.
+            return _KILLED
         if code < 0:
-            name = signal.Signals(-code).name
-            return _KILLED if code == -9 else f"crashed ({name})"
-        if self._errors.closed:
+            return f"crashed ({signal.Signals(-code).name})"
+        if self._stderr.closed:
             return "was stopped"
-        self._errors.seek(0)
-        last_lines = self._errors.read().decode(errors="replace").strip().splitlines()[-1:]
-        return f"crashed ({' '.join(last_lines) or f'exit status {code}'})"
+        self._stderr.seek(0)
+        lines = self._stderr.read().decode(errors="replace").strip().splitlines()
+        cause = lines[-1] if lines else f"exit status {code}"
+        return f"crashed ({cause})"
 
 
 def _environment() -> dict[str, str]:
-    # The worker's threads are all its own: a library's pool for each of them would only compete.
-    one_thread = dict.fromkeys(("OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
-    return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-
-
-# An encoder that waits for pixels for more than this share of its time is held back by reading.
-STARVED_SHARE = 0.2
+    return {
+        **os.environ,
+        # The worker starts its own threads. A library's pool for each of them would only compete.
+        "OPENBLAS_NUM_THREADS": "1",
+        "OPENCV_FOR_THREADS_NUM": "1",
+        "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
+    }
 
 
 class Tally:
-    """The count of all workers' progress. It stores each outcome as that arrives."""
+    """Adds up the progress of all workers, and stores each outcome as it arrives."""
 
     def __init__(self, folder: OutputFolder, stage: str, total: int, progress: Progress) -> None:
         self.outcomes: dict[str, Outcome] = {}
         self._folder = folder
         self._report = lambda done: progress(stage, done, total)
         self._shares: dict[str, float] = {}
-        self._patches, self._waited_s = 0, 0.0
+        self._patches = 0
+        self._waited_s = 0.0
         self._lock = threading.Lock()
         self._started = time.perf_counter()
         self._report(0)
@@ -279,23 +328,30 @@ class Tally:
             self._shares.pop(outcome.slide, None)
             self._report_progress()
 
-    def on_progress(self, message: dict[str, Any]) -> None:
+    def on_progress(self, progress: SlideProgress) -> None:
         with self._lock:
-            self._patches += message["patches"]
-            self._waited_s += message["waited_s"]
-            self._shares[message["slide"]] = min(message["share"], 0.99)
+            self._patches += progress.patches
+            self._waited_s += progress.waited_s
+            # A slide counts in full only once its outcome has arrived.
+            self._shares[progress.slide] = min(progress.share, 0.99)
             self._report_progress()
 
     def log_speed(self, ready: Ready, workers: int) -> None:
+        """Log the throughput, and whether reading or encoding limited it."""
         if self._patches == 0:
             return
         seconds = time.perf_counter() - self._started
-        waiting = self._waited_s / (seconds * workers)
-        limit, advice = ("Reading", "") if waiting > STARVED_SHARE else ("Encoding", ready.advice)
+        waiting_share = self._waited_s / (seconds * workers)
+        if waiting_share > STARVED_SHARE:
+            bottleneck = "Reading"
+            advice = ""
+        else:
+            bottleneck = "Encoding"
+            advice = ready.advice
         log.info(
             f"Encoded {count(self._patches, 'patch')} in {seconds:.1f} s, "
-            f"{self._patches / seconds:.0f} a second ({ready.backend}). {limit} was the limit: "
-            f"the encoder waited for pixels {waiting:.0%} of the time.{advice}"
+            f"{self._patches / seconds:.0f} a second ({ready.backend}). {bottleneck} was the "
+            f"limit: the encoder waited for pixels {waiting_share:.0%} of the time.{advice}"
         )
 
     def _report_progress(self) -> None:
@@ -303,6 +359,8 @@ class Tally:
 
 
 class Workers(Protocol):
+    """A pool of workers: `NodeWorkers` on this machine, or `RayWorkers` on a Ray cluster."""
+
     ready: Ready
 
     def run(self, jobs: list[Outcome], tally: Tally) -> None: ...
@@ -331,8 +389,9 @@ class NodeWorkers:
 
         with ThreadPoolExecutor(workers) as pool:
             try:
-                for running in as_completed([pool.submit(work, i) for i in range(workers)]):
-                    running.result()
+                futures = [pool.submit(work, index) for index in range(workers)]
+                for future in as_completed(futures):
+                    future.result()
             except BaseException:
                 waiting.clear()
                 self.close()

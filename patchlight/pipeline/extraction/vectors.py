@@ -1,4 +1,4 @@
-"""The step after patch features: a slide encoder's vector for each slide. No slide is read."""
+"""Encoding each slide's stored patch features into one vector, with a slide encoder."""
 
 import logging
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class VectorJob:
-    """It loads the slide encoder at once, so that no hours of encoding come before a refusal."""
+    """Loads the slide encoder at once, so that a bad one is refused before hours of encoding."""
 
     def __init__(self, settings: Settings) -> None:
         assert settings.slide_encoder is not None
@@ -28,6 +28,7 @@ class VectorJob:
         self._label = SlideEncoderName.parse(settings.slide_encoder).label
 
     def recipe_after(self, patches: Recipe) -> Recipe:
+        """The recipe of the vectors that this encoder makes from patch features of a recipe."""
         encoder = self._encoder
         slide_encoder = SlideRecipe(
             name=encoder.name,
@@ -45,47 +46,52 @@ class VectorJob:
         outcomes: Mapping[str, Outcome],
         progress: Progress,
     ) -> dict[str, Outcome]:
-        """Store the vectors that are missing or stale. Gives the outcomes of slides that failed."""
+        """Store the vectors that are missing or stale, and return the failed slides' outcomes."""
         done = [outcome for outcome in outcomes.values() if outcome.status == "done"]
         self._encoder.move_to(resolve_devices(self._settings.local_device)[0])
-        failed, stored = {}, 0
+        failed = {}
+        new_vectors = 0
         with use_cpus(self._settings.workers):
             for number, outcome in enumerate(done, 1):
-                slide = outcome.slide
+                failure_path = folder.vector_failure(self._label, outcome.slide)
                 try:
-                    stored += self._store(folder, recipe, slide)
-                    folder.vector_failure(self._label, slide).unlink(missing_ok=True)
+                    if self._store(folder, recipe, outcome.slide):
+                        new_vectors += 1
+                    failure_path.unlink(missing_ok=True)
                 except SlideError as error:
-                    failed[slide] = outcome.with_status("failed", str(error))
-                    failed[slide].save(folder.vector_failure(self._label, slide))
+                    failed[outcome.slide] = outcome.with_status("failed", str(error))
+                    failed[outcome.slide].save(failure_path)
                 progress("Encoding slide vectors", number, len(done))
-        if there := len(done) - len(failed):
+        if len(done) > len(failed):
             log.info(
                 "Vectors of %s, %d of them new, are in %s. Give that folder to train or explore.",
-                count(there, "slide"),
-                stored,
+                count(len(done) - len(failed), "slide"),
+                new_vectors,
                 folder.vectors / self._label,
             )
         return failed
 
     def _store(self, folder: OutputFolder, recipe: Recipe, slide: str) -> bool:
-        """Whether the vector had to be made."""
+        """Store a slide's vector unless it is up to date. Return whether it was written."""
+        slide_recipe = recipe.slide_encoder
+        assert slide_recipe is not None
         file = FeatureFile.open(folder.feature_file(slide, self._settings.format))
-        path, made = folder.vector(self._label, slide), recipe.slide_encoder
-        assert made is not None
-        if (earlier := current_vector(path, file)) and earlier.info.recipe.slide_encoder == made:
+        path = folder.vector(self._label, slide)
+        earlier = current_vector(path, file)
+        if earlier and earlier.info.recipe.slide_encoder == slide_recipe:
             return False
         path.unlink(missing_ok=True)
-        features, layout = file[:], file.layout()
+        features = file[:]
+        layout = file.layout()
         if checksum(features) != file.crc32:
             raise SlideError(
                 f"{file.path} has changed since it was written. Delete it, and extract."
             )
         vector = self._encoder.encode(features, layout.coords, layout.footprint_px)
-        if len(vector) != made.dimensions:
+        if len(vector) != slide_recipe.dimensions:
             raise SlideError(
-                f"The slide encoder gave {len(vector):,} values, and {made.dimensions:,} in its "
-                "trial. It must give as many for every slide."
+                f"The slide encoder gave {len(vector):,} values, and {slide_recipe.dimensions:,} "
+                "in its trial run. It must give the same number for every slide."
             )
         write_vector(path, vector, recipe, file)
         return True

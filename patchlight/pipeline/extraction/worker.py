@@ -1,4 +1,7 @@
-"""The worker process. It holds the reader threads and the encoder, and speaks in lines of JSON."""
+"""The worker process, which holds the reader threads and the encoder.
+
+`supervisor.py` starts it, and describes the messages between the two.
+"""
 
 import json
 import logging
@@ -14,7 +17,7 @@ from patchlight.concurrency import available_cpus
 from patchlight.encoders.load import encoding_devices, load_encoder
 from patchlight.errors import InputError, PatchlightError, disk_problem
 from patchlight.pipeline.extraction.slide_work import SlideWork
-from patchlight.pipeline.extraction.supervisor import Ready, Setup
+from patchlight.pipeline.extraction.supervisor import Ready, Setup, SlideProgress
 from patchlight.pipeline.extraction.tiled import check_slide
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -24,15 +27,17 @@ MOST_TILING_WORKERS = 8
 
 
 class Channel(logging.Handler):
-    """The way to the parent, on a descriptor to which no library can print."""
+    """Sends messages and log records to the parent."""
 
     def __init__(self) -> None:
         super().__init__()
+        # Keep a private copy of stdout for the messages. Whatever a library prints goes to stderr.
         self._out = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="ascii")
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         self._sending = threading.RLock()
-        self._sent_at = 0.0
-        self._patches, self._waited_s = 0, 0.0
+        self._progress_sent_at = 0.0
+        self._patches = 0
+        self._waited_s = 0.0
 
     def send(self, kind: str, **values: Any) -> None:
         with self._sending:
@@ -40,24 +45,26 @@ class Channel(logging.Handler):
             self._out.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.send("note", level=record.levelno, text=record.getMessage(), form=str(record.msg))
+        self.send("log", level=record.levelno, text=record.getMessage(), form=str(record.msg))
 
     def outcome(self, outcome: Outcome) -> None:
         self.send("outcome", outcome=outcome.model_dump())
 
     def progress(self, slide: str, share: float, patches: int, waited_s: float) -> None:
+        """Add up progress, and send it a few times a second and at the end of each slide."""
         with self._sending:
             self._patches += patches
             self._waited_s += waited_s
-            if share < 1 and time.monotonic() < self._sent_at + PROGRESS_EVERY_S:
+            if share < 1 and time.monotonic() < self._progress_sent_at + PROGRESS_EVERY_S:
                 return
-            self.send(
-                "progress", slide=slide, share=share, patches=self._patches, waited_s=self._waited_s
-            )
-            self._sent_at, self._patches, self._waited_s = time.monotonic(), 0, 0.0
+            progress = SlideProgress(slide, share, self._patches, self._waited_s)
+            self.send("progress", progress=progress._asdict())
+            self._progress_sent_at = time.monotonic()
+            self._patches = 0
+            self._waited_s = 0.0
 
     def abort(self, error: BaseException) -> NoReturn:
-        """Exit at once: reader threads may be waiting for jobs that will never come."""
+        """Report an error and exit at once, since reader threads may be waiting for more jobs."""
         if isinstance(error, InputError):
             self.send("refused", text=str(error))
         elif isinstance(error, PatchlightError):
@@ -81,7 +88,8 @@ def main() -> NoReturn:
     try:
         setup = Setup.model_validate_json(lines.get())
         work = _prepare(setup, channel)
-        jobs = map(Outcome.model_validate_json, iter(lines.get, None))
+        # The jobs never end. The process exits in `_listen`, when the parent closes the pipe.
+        jobs = (Outcome.model_validate_json(line) for line in iter(lines.get, None))
         if setup.step == "check":
             for job in jobs:
                 channel.outcome(check_slide(job, setup.settings))
@@ -100,28 +108,36 @@ def _listen(lines: "queue.SimpleQueue[bytes]") -> None:
 
 
 def _prepare(setup: Setup, channel: Channel) -> SlideWork:
+    """Load the encoder if the step needs one, report that the worker is ready, and test it."""
     settings = setup.settings
     cpus = settings.workers or available_cpus()
-    devices = (
-        encoding_devices(settings.device, settings.precision) if setup.step == "encode" else []
-    )
-    workers = len(devices) or min(cpus, MOST_TILING_WORKERS)
+    devices = []
+    if setup.step == "encode":
+        devices = encoding_devices(settings.device, settings.precision)
+    workers = len(devices) if devices else min(cpus, MOST_TILING_WORKERS)
     threads = max(1, cpus // workers)
+
     encoder = None
+    backend = ""
+    faster: tuple[str, ...] = ()
     if devices:
         earlier = setup.earlier.identity if setup.earlier else None
-        device, size_px = devices[setup.index], settings.patch_size
+        device = devices[setup.index]
         encoder = load_encoder(
-            settings.encoder, size_px, device, threads, settings.precision, earlier
+            settings.encoder, settings.patch_size, device, threads, settings.precision, earlier
         )
+        backend = encoder.backend
+        faster = tuple(encoder.faster)
+    if setup.is_for_model:
+        # int8 is another recipe, which the model would refuse.
+        faster = tuple(precision for precision in faster if precision != "int8")
+
     work = SlideWork(OutputFolder(setup.folder), settings, encoder, threads, channel)
-    backend, faster = (encoder.backend, encoder.faster) if encoder else ("", ())
-    faster = tuple(name for name in faster if name != "int8" or not setup.is_for_model)
     ready = Ready(recipe=work.recipe, backend=backend, workers=workers, faster=faster)
     channel.send("ready", ready=ready.model_dump())
     if encoder:
         encoder.try_batch(settings.patch_size)
-    channel.send("tried")
+    channel.send("trial_passed")
     return work
 
 

@@ -25,12 +25,14 @@ def slides(tmp_path):
 def test_a_misspelt_class_is_refused_and_the_folder_stays_as_it_was(
     slides, predicted, trained, tmp_path, classes
 ):
-    out, said = shutil.copytree(predicted, tmp_path / "out"), "names 'Tumro'.*'Stroma', 'Tumor'"
-    options, before = {"roi": tmp_path / "roi", "roi_class": classes}, snapshot(out)
+    out = shutil.copytree(predicted, tmp_path / "out")
+    message = "names 'Tumro'.*'Stroma', 'Tumor'"
+    options = {"roi": tmp_path / "roi", "roi_class": classes}
+    before = snapshot(out)
     for command in (patchlight.tile, patchlight.extract):
-        with pytest.raises(InputError, match=said):
+        with pytest.raises(InputError, match=message):
             command(slides, out=out, **options)
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         patchlight.predict(trained, slides, out=out, **options)
     assert snapshot(out) == before
     assert "'Tumro'" in patchlight.check(slides, **options).refusals[0]
@@ -76,16 +78,17 @@ def test_remembered_masks_do_not_stop_the_next_slides(slides, tmp_path):
 def test_a_misspelt_annotation_class_beside_a_right_one_is_refused(
     trained, cohort, predicted, new_cohort, tmp_path
 ):
-    classes, said = {"annotation_class": ["tumor", "metastasis"]}, "names 'metastasis'.*'tumor'"
-    with pytest.raises(InputError, match=said):
+    classes = {"annotation_class": ["tumor", "metastasis"]}
+    message = "names 'metastasis'.*'tumor'"
+    with pytest.raises(InputError, match=message):
         patchlight.train(
             trained,
             labels=cohort / "labels.csv",
-            out=tmp_path / "marked",
+            out=tmp_path / "annotated",
             annotations=cohort / "truth",
             **classes,
         )
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         patchlight.evaluate(
             shutil.copytree(predicted, tmp_path / "out"),
             labels=new_cohort / "labels.csv",

@@ -142,7 +142,8 @@ def test_a_replaced_file_does_not_inherit_the_scale_that_a_table_gave(pair, tmp_
 @pytest.mark.parametrize("format", ["h5", "zarr"])
 def test_a_truncated_or_missing_cache_file_is_pending_and_made_again(pair, tmp_path, format):
     pair(format=format)
-    features, expected = tmp_path / "out" / "features", stored_features(tmp_path / "out")
+    features = tmp_path / "out" / "features"
+    expected = stored_features(tmp_path / "out")
     assert sum(path.is_file() for path in features.rglob("*")) <= 2 * 7
     cut = features / ("a.h5" if format == "h5" else "a.zarr/features/c/0/0")
     cut.write_bytes(cut.read_bytes()[:-500])
@@ -229,7 +230,7 @@ def test_float16_halves_the_features_and_predicts_alike(
     patchlight.predict(trained, slide, out=tmp_path, store="float16", format=format, workers=1)
     half, full = (stored_features(out)["s21"][0] for out in (tmp_path, predicted))
     assert half == np.frombuffer(full, np.float32).astype(np.float16).tobytes()
-    assert FeatureFile.open(tmp_path / "features" / f"s21.{format}").info.format_version == 2
+    assert FeatureFile.open(tmp_path / "features" / f"s21.{format}").info.format_version == 3
     assert by_slide(tmp_path / "slides.csv")["s21"]["precision"] == "float32"
     found, expected = (by_slide(out / "predictions.csv")["s21"] for out in (tmp_path, predicted))
     assert float(found["p_tumor"]) == pytest.approx(float(expected["p_tumor"]), abs=2e-3)

@@ -78,7 +78,8 @@ def test_a_slide_that_hangs_costs_only_itself(new_cohort, tiny, tmp_path, monkey
 def test_a_killed_job_leaves_no_worker_and_counts_against_no_slide(
     new_cohort, tiny_flags, clean, tmp_path, monkeypatch, how
 ):
-    flag, out = tmp_path / "stalled", tmp_path / "out"
+    flag = tmp_path / "stalled"
+    out = tmp_path / "out"
     faults.inject(tmp_path / "site", monkeypatch, faults.stall_once("s22", flag))
     job = start("extract", new_cohort / "slides", "--out", out, *tiny_flags)
     worker = psutil.Process(int(faults.wait_for(lambda: flag.exists() and flag.read_text())))
@@ -123,16 +124,16 @@ def write(steps):
         setattr(owner, name, counted(getattr(owner, name)))
     write_features(target, arrays, info)
 
-def is_whole_or_absent():
+def is_complete_or_absent():
     assert not target.exists() or numpy.array_equal(FeatureFile.open(target)[:], arrays["features"])
 
 kills = 0
 for _ in ("new", "replacing"):
     step = 0
     while status := in_fork(lambda: write(step)):
-        assert status == signal.SIGKILL and in_fork(is_whole_or_absent) == 0
+        assert status == signal.SIGKILL and in_fork(is_complete_or_absent) == 0
         step, kills = step + 1, kills + 1
-    assert target.exists() and in_fork(is_whole_or_absent) == 0
+    assert target.exists() and in_fork(is_complete_or_absent) == 0
 print(kills)
 """
 

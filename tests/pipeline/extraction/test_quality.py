@@ -49,9 +49,11 @@ def test_the_contact_sheet_has_the_worst_first_and_names_what_is_wrong(tmp_path,
 
 
 def test_one_mask_is_corrected_and_the_other_slides_stay(tmp_path, tiny):
-    slides, out = write_slides(tmp_path, 2) / "slides", tmp_path / "out"
+    slides = write_slides(tmp_path, 2) / "slides"
+    out = tmp_path / "out"
     patchlight.extract(slides, out=out, **tiny)
-    before, patches = snapshot(out), int(by_slide(out / "slides.csv")["s00"]["patches"])
+    before = snapshot(out)
+    patches = int(by_slide(out / "slides.csv")["s00"]["patches"])
     write_annotations(tmp_path / "masks" / "s00.geojson", square(192, 192, 128, "Ignore*"))
     patchlight.extract(slides, out=out, masks=tmp_path / "masks", **tiny)
     assert int(by_slide(out / "slides.csv")["s00"]["patches"]) == patches - 4
@@ -64,7 +66,8 @@ def test_one_mask_is_corrected_and_the_other_slides_stay(tmp_path, tiny):
 
 
 def test_an_earlier_detectors_features_are_kept_until_asked(tmp_path, tiny, caplog):
-    slides, out = write_slides(tmp_path, 1) / "slides", tmp_path / "out"
+    slides = write_slides(tmp_path, 1) / "slides"
+    out = tmp_path / "out"
     patchlight.extract(slides, out=out, **tiny)
     with h5py.File(out / "features" / "s00.h5", "r+") as file:
         info = json.loads(file.attrs["patchlight"])
@@ -108,11 +111,11 @@ def test_files_beside_the_slides_are_named(cohort, tmp_path):
 
 def test_several_classes_of_annotations_count_together(trained_copy, cohort, tmp_path):
     halves = square(128, 128, 128, "_0"), square(256, 256, 128, "_1"), square(448, 128, 128, "x")
-    write_annotations(tmp_path / "marks" / "s01.geojson", *halves)
-    named = {"labels": cohort / "labels.csv", "annotations": tmp_path / "marks"}
+    write_annotations(tmp_path / "annotations" / "s01.geojson", *halves)
+    named = {"labels": cohort / "labels.csv", "annotations": tmp_path / "annotations"}
     result = patchlight.evaluate(trained_copy, annotation_class=["_0", "_1"], **named)
     assert result.metrics["patch"]["positives"] == 8
-    roi = {"roi": tmp_path / "marks", "roi_class": ["_0", "_1"]}
+    roi = {"roi": tmp_path / "annotations", "roi_class": ["_0", "_1"]}
     patchlight.tile(cohort / "slides" / "s01.tiff", out=tmp_path / "out", **roi, **TILING)
     assert by_slide(tmp_path / "out" / "slides.csv")["s01"]["patches"] == "8"
     assert "format_version: 4" in (tmp_path / "out" / "config.yaml").read_text()

@@ -158,7 +158,9 @@ def test_vectors_are_of_the_cached_features_and_read_as_bags_of_one(out, tmp_pat
 
 
 def test_train_predict_and_compare_take_the_vectors(out, cohort, new_cohort, tmp_path):
-    labels, model, new = cohort / "labels.csv", tmp_path / "model", tmp_path / "new"
+    labels = cohort / "labels.csv"
+    model = tmp_path / "model"
+    new = tmp_path / "new"
     settings = {"labels": labels, "folds": 3, "epochs": 4, "workers": 1}
     assert patchlight.train(out / "vectors", out=model, **settings).metrics["slide"]["auroc"] > 0.9
     assert "frozen slide encoder my_slides:spread" in (model / "report.html").read_text()
@@ -282,7 +284,8 @@ def test_titan_gets_one_patch_in_each_cell_and_no_more_than_fit(tmp_path, monkey
 
 
 def test_weights_that_leave_a_layer_at_random_are_refused(tmp_path):
-    write_repository(folder := tmp_path / "prism", "prism")
+    folder = tmp_path / "prism"
+    write_repository(folder, "prism")
     safetensors.torch.save_file({"other": torch.ones(1)}, folder / "model.safetensors")
     with pytest.raises(InputError, match="it lacks"):
         SlideEncoder(f"prism={folder}", is_trusted=True)

@@ -30,7 +30,8 @@ OTHER_LAB = {"dyes": DYES + np.array([[0.1, 0, -0.1], [-0.1, 0.1, -0.2]]), "gain
 def test_two_labs_stains_of_one_section_become_alike_on_cpu_and_device():
     normalised = []
     for lab in ({}, OTHER_LAB | {"glass": (240, 225, 235)}):
-        pixels, glass = section(**lab), lab.get("glass", GLASS)
+        pixels = section(**lab)
+        glass = lab.get("glass", GLASS)
         restain = macenko(Sample(pixels, glass).densities(), glass)
         normalised.append(restain.on_cpu(pixels))
         assert mean_error(restain.on_device(torch.tensor(pixels)).numpy(), normalised[-1]) < 0.01
@@ -44,7 +45,8 @@ def test_the_stain_is_part_of_the_recipe_and_follows_the_model(tmp_path, tiny, c
     for name, lab in (("a", {}), ("b", OTHER_LAB)):
         padded = np.pad(section(**lab)[0], ((128, 128), (128, 128), (0, 0)), constant_values=243)
         write_tiff(tmp_path / "slides" / f"{name}.tiff", padded)
-    model, labels = tmp_path / "model", cohort / "labels.csv"
+    model = tmp_path / "model"
+    labels = cohort / "labels.csv"
     patchlight.run(
         cohort / "slides", labels=labels, out=model, stain="macenko", folds=2, epochs=1, **tiny
     )
@@ -55,9 +57,9 @@ def test_the_stain_is_part_of_the_recipe_and_follows_the_model(tmp_path, tiny, c
         for s in ("macenko", "none")
     ]
     assert np.linalg.norm(gaps[0]) < np.linalg.norm(gaps[1]) / 2
-    for stain, version in (("macenko", 2), ("none", 1)):
+    for stain in ("macenko", "none"):
         with h5py.File(tmp_path / stain / "features" / "a.h5") as file:
-            assert json.loads(file.attrs["patchlight"])["format_version"] == version
+            assert json.loads(file.attrs["patchlight"])["format_version"] == 3
     with pytest.raises(InputError, match="stain is macenko, not none"):
         patchlight.predict(model, tmp_path / "none", out=tmp_path / "mixed")
 
@@ -66,7 +68,8 @@ def test_the_stain_is_part_of_the_recipe_and_follows_the_model(tmp_path, tiny, c
 def test_views_lie_beside_unchanged_features(tmp_path, tiny, cohort, trained, format, monkeypatch):
     patchlight.extract(cohort / "slides" / "s01.tiff", out=tmp_path, views=2, format=format, **tiny)
     assert stored_features(tmp_path)["s01"] == stored_features(trained)["s01"]
-    features, rows = find_features(tmp_path), np.array([30, 40])
+    features = find_features(tmp_path)
+    rows = np.array([30, 40])
     in_memory = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
     monkeypatch.setattr(bag_store, "MEMORY_SHARE", 0)
     streamed = bag_store.BagStore(features, ["s01"], False, with_views=True).bag(["s01"])
@@ -89,7 +92,8 @@ def test_asking_for_views_encodes_again_and_the_model_says_that_it_had_them(
 
 
 def test_training_on_views_unlearns_what_a_stain_changes():
-    rng, labels = np.random.default_rng(0), np.arange(40) % 2
+    rng = np.random.default_rng(0)
+    labels = np.arange(40) % 2
 
     def instances(label, stain):
         return rng.normal(size=(20, 4)) + np.array([0.7 * label, 3 * stain, 0, 0])
