@@ -36,7 +36,7 @@ from patchlight.tasks.calibration import (
     too_few,
     with_sets,
 )
-from patchlight.tasks.scoring import LabelledPredictions
+from patchlight.tasks.scoring import LabelledPredictions, TargetRows
 from patchlight.text import count
 
 log = logging.getLogger(__name__)
@@ -225,7 +225,7 @@ def _misses_aim(task: Task, calibration: Calibration, sample: Sample) -> bool:
     labelled = LabelledPredictions(sample.patients, sample.patients, sample.labels, predictions)
     per_target = list(task.scoring.by_target(labelled).values())
     if not per_target:  # Only a multilabel task has several targets.
-        per_target = [(task.scoring, labelled)]
+        per_target = [TargetRows(task.scoring, labelled)]
     for scoring, rows in per_target:
         interval = scoring.estimates(rows).intervals.get(task.aim.measure)
         if interval and interval[1] < task.aim.value:
