@@ -14,9 +14,18 @@ def scores_of(coords, side, overview, is_hot, **fields):
     weight = np.full(len(coords), 1 / len(coords), np.float32)
     evidence = weight[:, None] * logits
     fields = {"logits": logits, "weight": weight, "evidence": evidence} | fields
-    names = ("s", "model", "basis", ("normal", "tumor"), "tumor")
     return PatchScores(
-        *names, evidence.sum(0), Summary(), np.array(coords), side, overview, **fields
+        slide="s",
+        model_id="model",
+        inputs_digest="basis",
+        classes=("normal", "tumor"),
+        drawn_class="tumor",
+        slide_logits=evidence.sum(0),
+        summary=Summary(),
+        coords=np.array(coords),
+        footprint_px=side,
+        overview=overview,
+        **fields,
     )
 
 

@@ -19,12 +19,24 @@ from tests.cohorts import task_for
 
 
 def scores_of(logits, prediction):
-    logits, classes = np.float32(logits), ("normal", "tumor", *map(str, range(28)))
+    logits = np.float32(logits)
+    classes = ("normal", "tumor", *map(str, range(logits.shape[1] - 2)))
     evidence = logits / len(logits)
-    coords = 8 * np.column_stack(np.divmod(np.arange(len(logits)), 300))
-    about = ("s", "m", "", classes[: logits.shape[1]], "tumor", evidence.sum(axis=0))
-    places = (coords, 8, blank_overview(2400, 2400, 1))
-    return PatchScores(*about, Summary(prediction), *places, logits, None, evidence, None, "normal")
+    return PatchScores(
+        slide="s",
+        model_id="m",
+        inputs_digest="",
+        classes=classes,
+        drawn_class="tumor",
+        slide_logits=evidence.sum(axis=0),
+        summary=Summary(prediction),
+        coords=8 * np.column_stack(np.divmod(np.arange(len(logits)), 300)),
+        footprint_px=8,
+        overview=blank_overview(2400, 2400, 1),
+        logits=logits,
+        evidence=evidence,
+        background="normal",
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,7 +83,8 @@ def test_letters_that_no_font_has_are_spelt_out(monkeypatch):
 def test_the_geojson_that_is_always_written_stays_small(tmp_path):
     logits = np.random.default_rng(0).normal(0, 0.5, (60_000, 30))
     logits[-1, 1] = 9
-    write_geojson(scores := scores_of(logits, "tumor"), tmp_path / "a", whole=False)
+    scores = scores_of(logits, "tumor")
+    write_geojson(scores, tmp_path / "a", whole=False)
     assert (tmp_path / "a").stat().st_size < 7e6
     document = json.loads((tmp_path / "a").read_text())
     assert document["is_whole"] is False
