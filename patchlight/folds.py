@@ -9,19 +9,24 @@ from numpy.typing import NDArray
 def assign_folds(
     groups: Sequence[str], strata: Sequence[int], folds: int, seed: int
 ) -> NDArray[np.int64]:
-    """A fold for each bag, keeping groups whole and each stratum as evenly spread as they allow.
+    """A fold for each bag. A group is never split, and each stratum is spread as evenly as it can.
 
-    scikit-learn's splitter can leave a fold without a small stratum that would have gone round.
+    scikit-learn's StratifiedGroupKFold can leave a fold without a small stratum, even when that
+    stratum has enough groups for every fold.
     """
     names, group_of = np.unique(groups, return_inverse=True)
     counts = np.zeros((len(names), max(strata) + 1))
     np.add.at(counts, (group_of, np.asarray(strata)), 1)
     shares = counts / counts.sum(axis=0).clip(min=1)
     shuffled = np.random.default_rng(seed).permutation(len(names))
+    largest_first = shuffled[np.argsort(-shares[shuffled].max(axis=1), kind="stable")]
+    # The share of each stratum that each fold has so far.
     loads = np.zeros((folds, counts.shape[1]))
     fold_of = np.empty(len(names), np.int64)
-    # Largest first, each to the fold that has least of what it brings, and then least of all.
-    for group in shuffled[np.argsort(-shares[shuffled].max(axis=1), kind="stable")]:
-        fold_of[group] = np.lexsort((loads.sum(axis=1), (loads @ shares[group]).round(12)))[0]
-        loads[fold_of[group]] += shares[group]
+    for group in largest_first:
+        # Take the fold with the least of this group's strata. Among equals, take the emptiest.
+        load_in_own_strata = (loads @ shares[group]).round(12)
+        fold = np.lexsort((loads.sum(axis=1), load_in_own_strata))[0]
+        fold_of[group] = fold
+        loads[fold] += shares[group]
     return fold_of[group_of]

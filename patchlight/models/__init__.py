@@ -1,4 +1,4 @@
-"""Multiple-instance models and their trainer, for bags of any kind. Knows no slide or table."""
+"""Multiple-instance models and their trainer. They work on bags, and never see slides or tables."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Bags of instances, and batches of them."""
+"""Bags of instances, and how they are sampled, batched and moved to a device."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+# In `Bag.marks`, the value of an instance that has no annotation.
 UNMARKED = -1
+FLOAT32_BYTES = 4
 
 
 class Rows(Protocol):
@@ -25,11 +27,15 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class Bag:
-    """Instances, (N, ...), in memory or on disk, and their positions, (N, 1 or 2), in steps.
+    """The instances that share one label, such as the patches of a slide.
 
-    `marks`, (N,), has the class number of each instance that someone has marked, and -1 elsewhere.
-    `views` are other versions of the same instances, such as restained ones, for training to draw.
-    `means`, (1 + views, features), saves reading the bag for its mean feature in each view.
+    Attributes:
+        instances: (N, ...), in memory or on disk.
+        positions: (N, 1 or 2), in steps of the series or of the patch grid.
+        marks: (N,), the class number of each annotated instance, and -1 for the others.
+        views: Other versions of the same instances, such as restained ones. Training draws one.
+        means: (1 + views, features), the mean feature of the instances and of each view. If it is
+            given, mean pooling does not have to read the bag.
     """
 
     instances: Rows
@@ -51,31 +57,30 @@ class Bag:
         return cls(scaled, np.arange(len(steps))[:, None])
 
     def drawn(self, rng: np.random.Generator) -> "Bag":
-        """The bag with its own instances or one of its views, at random."""
+        """The bag with its own instances or with one of its views, chosen at random."""
         if not self.views:
             return self
-        return replace(
-            self, instances=(self.instances, *self.views)[rng.integers(1 + len(self.views))]
-        )
+        versions = [self.instances, *self.views]
+        return replace(self, instances=versions[rng.integers(len(versions))])
 
     def select(self, rows: NDArray) -> "Bag":
-        positions, marks = (
-            None if array is None else array[rows] for array in (self.positions, self.marks)
-        )
+        """A bag of only these rows, without views."""
+        positions = None if self.positions is None else self.positions[rows]
+        marks = None if self.marks is None else self.marks[rows]
         return Bag(self.instances[rows], positions, marks)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Bags padded to one length: `instances` is (B, N, ...) and `mask` (B, N) marks real ones."""
+    """Bags padded to one length. `instances` is (B, N, ...); `mask` (B, N) is False at padding."""
 
     instances: Tensor
     mask: Tensor
     positions: Tensor | None = None
 
     def to(self, device: torch.device | str) -> "Batch":
-        positions = None if self.positions is None else sent(self.positions, device)
-        return Batch(sent(self.instances, device), sent(self.mask, device), positions)
+        positions = None if self.positions is None else to_device(self.positions, device)
+        return Batch(to_device(self.instances, device), to_device(self.mask, device), positions)
 
 
 @dataclass(frozen=True)
@@ -93,20 +98,24 @@ class _OnDevice:
         return self.source[rows]
 
 
-def kept_on(device: torch.device | str, bags: Sequence[Bag], room_bytes: int) -> list[Bag]:
-    """The bags, of which as many as fit the room have a copy on the device."""
+def cache_on_device(device: torch.device | str, bags: Sequence[Bag], room_bytes: int) -> list[Bag]:
+    """All the bags, with a copy on the device for the first ones, as many as fit `room_bytes`."""
 
-    def keep(rows: Rows) -> Rows:
+    def cached(rows: Rows) -> Rows:
         return _OnDevice(rows, _as_tensor(rows[:]).to(device))
 
-    sizes = [4 * math.prod(bag.instances.shape) * (1 + len(bag.views)) for bag in bags]
-    return [
-        replace(bag, instances=keep(bag.instances), views=[*map(keep, bag.views)]) if fits else bag
-        for bag, fits in zip(bags, np.cumsum(sizes) <= room_bytes, strict=True)
-    ]
+    result = []
+    needed_bytes = 0
+    for bag in bags:
+        needed_bytes += FLOAT32_BYTES * math.prod(bag.instances.shape) * (1 + len(bag.views))
+        if needed_bytes <= room_bytes:
+            instances = cached(bag.instances)
+            bag = replace(bag, instances=instances, views=[cached(view) for view in bag.views])
+        result.append(bag)
+    return result
 
 
-def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
+def to_device(tensor: Tensor, device: torch.device | str) -> Tensor:
     """The tensor on the device, without waiting for the work that is queued there."""
     if torch.device(device).type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -114,19 +123,35 @@ def sent(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def collate(bags: Sequence[Bag], rows: Sequence[NDArray | slice] | None = None) -> Batch:
-    """Read the bags, or the given rows of each, into one batch."""
-    chosen = list(zip(bags, rows or [slice(None)] * len(bags), strict=True))
-    instances = [_read(bag.instances, some) for bag, some in chosen]
+    """Read the bags, or the given rows of each, into one batch.
+
+    The batch has positions only if every bag has them.
+    """
+    if not rows:
+        rows = [slice(None) for _ in bags]
+    instances = []
+    positions = []
+    for bag, bag_rows in zip(bags, rows, strict=True):
+        instances.append(_read(bag.instances, bag_rows))
+        if bag.positions is not None:
+            positions.append(_read(bag.positions, bag_rows))
     lengths = torch.tensor([len(part) for part in instances])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
-    places = [_read(bag.positions, some) for bag, some in chosen if bag.positions is not None]
-    return Batch(_pad(instances), mask, _pad(places) if len(places) == len(bags) else None)
+    have_positions = len(positions) == len(bags)
+    return Batch(_pad(instances), mask, _pad(positions) if have_positions else None)
 
 
-def similar_sizes(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
+def sample_rows(length: int, size: int, rng: np.random.Generator) -> NDArray | slice:
+    """`size` of `length` rows at random, in order; or all rows, if there are no more than that."""
+    if size >= length:
+        return slice(None)
+    return np.sort(rng.permutation(length)[:size])
+
+
+def group_by_size(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
     """Group indices so that a padded group holds at most `budget` instances, or is one bag."""
     group: list[int] = []
-    for index in sorted(range(len(sizes)), key=sizes.__getitem__):
+    for index in sorted(range(len(sizes)), key=lambda i: sizes[i]):
         if group and (len(group) + 1) * sizes[index] > budget:
             yield group
             group = []
@@ -140,7 +165,7 @@ def _read(array: Rows, rows: NDArray | slice) -> Tensor:
         return _as_tensor(array[rows])
     if isinstance(rows, slice):
         return array.copy[rows]
-    return array.copy[sent(torch.from_numpy(rows), array.copy.device)]
+    return array.copy[to_device(torch.from_numpy(rows), array.copy.device)]
 
 
 def _as_tensor(array: NDArray) -> Tensor:
@@ -148,10 +173,11 @@ def _as_tensor(array: NDArray) -> Tensor:
 
 
 def _pad(parts: list[Tensor]) -> Tensor:
+    """Stack the parts, padded with zeros. If any is on a GPU, the others are moved there."""
     if len(parts) == 1:
         return parts[0][None]
     device = next((part.device for part in parts if not part.is_cpu), "cpu")
-    parts = [sent(part, device) for part in parts]
-    if len(set(map(len, parts))) == 1:
+    parts = [to_device(part, device) for part in parts]
+    if len({len(part) for part in parts}) == 1:
         return torch.stack(parts)
     return pad_sequence(parts, batch_first=True)

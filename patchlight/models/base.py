@@ -1,4 +1,4 @@
-"""What every multiple-instance model takes and gives."""
+"""The base class of multiple-instance models, their output, and helpers for padded batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -14,9 +14,11 @@ from patchlight.models.objective import CrossEntropy, Objective
 
 # A feature that hardly varies in training must not be magnified without bound in new data.
 SMALLEST_STD_SHARE = 0.25
-# Sparse features, such as word counts, share one scale: their own would magnify the rarest.
+# Features are sparse if a smaller share than this is nonzero, as with word counts. Sparse features
+# share one scale, because a scale for each would magnify the rarest.
 SPARSE_SHARE = 0.1
-# Adam moves every parameter at one pace, and a lone bias has much further to go than a weight.
+# Some biases are multiplied by this. Adam moves all parameters at the same rate, and a single bias
+# has to move much further than any one weight.
 BIAS_GAIN = 10.0
 
 
@@ -45,14 +47,15 @@ class Standardiser(nn.Module):
 
     def __init__(self, instance_shape: tuple[int, ...]) -> None:
         super().__init__()
-        shape = (instance_shape[0], *[1] * (len(instance_shape) - 1))
+        shape = (instance_shape[0], *(1 for _ in instance_shape[1:]))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("std", torch.ones(shape))
 
     def fit(self, instances: Tensor) -> None:
         values = instances.transpose(0, 1).flatten(1)
         if values.count_nonzero() < SPARSE_SHARE * values.numel():
-            self.std.fill_(float(values.std()) or 1.0)
+            shared_std = float(values.std())
+            self.std.fill_(shared_std if shared_std else 1.0)
             return
         std, mean = torch.std_mean(values, dim=1, correction=0)
         varying = std[std > 1e-6 * mean.abs()]
@@ -73,7 +76,7 @@ class MILModel(nn.Module, ABC):
         reads_series: Whether `embed` reads a bag in order and as a whole.
         reads_neighbours: Whether `pool` needs instances to have their neighbours with them.
         instance_dropout: The share of a bag to leave out of a step, unless the schedule says.
-        background: The class whose bags' instances are all trained to be of it, if there is one.
+        background: The class, if any, whose bags train all of their instances as that class.
         objective: What its outputs are trained towards.
     """
 
@@ -93,18 +96,15 @@ class MILModel(nn.Module, ABC):
         return next(self.buffers()).device
 
     def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
-        """A look at the training bags before the first step, for a model that wants one."""
-
-    def varied(self, batch: Batch) -> Batch:
-        """A training batch, changed in ways that the model should learn to ignore."""
-        return batch
+        """Initialise the weights from the training bags. By default they stay random."""
 
     @abstractmethod
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         """(B, N, ...) instances to (B, N, width)."""
 
     @abstractmethod
-    def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output: ...
+    def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
+        """Combine the (B, N, width) embeddings of complete bags into their output."""
 
     def forward(self, batch: Batch) -> Output:
         return self.pool(self.embed(batch.instances, batch.mask), batch.mask, batch.positions)
@@ -115,6 +115,7 @@ class MILModel(nn.Module, ABC):
 
 
 def one_of(option: str, value: str, choices: Collection[str]) -> str:
+    """The value of a model's option, if it is among the choices."""
     if value not in choices:
         raise InputError(f"This model has no {option} '{value}'. Choose from {', '.join(choices)}.")
     return value
@@ -122,20 +123,24 @@ def one_of(option: str, value: str, choices: Collection[str]) -> str:
 
 def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: Tensor) -> Tensor:
     """Apply a function of (n, ...) to the real instances of a batch. Padding becomes zero."""
-    if not mask.is_cpu:  # To find the padding, a GPU would have to be waited for.
-        values = function(instances.flatten(0, 1)).unflatten(0, mask.shape)
-        return values * mask.view(*mask.shape, *[1] * (values.ndim - 2))
+    flat = instances.flatten(0, 1)
+    if not mask.is_cpu:
+        # The padding is computed too, because locating it would mean waiting for the GPU.
+        values = function(flat).unflatten(0, mask.shape)
+        return values * mask.view(*mask.shape, *(1 for _ in values.shape[2:]))
     if mask.all():
-        return function(instances.flatten(0, 1)).unflatten(0, mask.shape)
-    # Whole rows are copied several times as fast as they are picked by a mask.
-    values = function(instances.flatten(0, 1).index_select(0, mask.ravel().nonzero()[:, 0]))
+        return function(flat).unflatten(0, mask.shape)
+    # index_select copies rows several times as fast as indexing with a mask does.
+    real_rows = mask.ravel().nonzero()[:, 0]
+    values = function(flat.index_select(0, real_rows))
     return values.new_zeros(*mask.shape, *values.shape[1:]).index_put((mask,), values)
 
 
 def even_weights(mask: Tensor) -> Tensor:
+    """(B, N) weights that are equal over each bag's real instances, and sum to 1."""
     return mask / mask.sum(dim=1, keepdim=True)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
-    """(B, N, K) to (B, K)."""
+    """The mean over each bag's real instances, from (B, N, K) to (B, K)."""
     return (values * even_weights(mask)[..., None]).sum(dim=1)

@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,10 +14,15 @@ if TYPE_CHECKING:
     from patchlight.models.base import MILModel
     from patchlight.models.objective import Objective
 
-DEFAULT_MODEL, DETECTOR, BURDEN = "conjunctive", "lesion-detector", "burden"
+DEFAULT_MODEL = "conjunctive"
+DETECTOR = "lesion-detector"
+BURDEN = "burden"
+# With these values of the option `position`, a patch's logits depend on where it is.
+POSITION_IN_LOGITS = ("predictor", "both")
 
-Start = Callable[[int, int], dict[str, Any]]
-"""From a study's number of classes and its background, to the options for a network's `prepare`."""
+# From a study's number of classes and its background class to the options with which a network's
+# `prepare` initialises it.
+Initialisation = Callable[[int, int], dict[str, Any]]
 
 
 def at_random(classes: int, background: int) -> dict[str, Any]:
@@ -29,27 +33,29 @@ def from_each_lesion(classes: int, background: int) -> dict[str, Any]:
     return {"background": background}
 
 
-def from_a_lone_lesion(classes: int, background: int) -> dict[str, Any]:
-    return {"witness_start": True} if (classes, background) == (2, 0) else {}
+def from_a_single_lesion(classes: int, background: int) -> dict[str, Any]:
+    if classes == 2 and background == 0:
+        return {"witness_start": True}
+    return {}
 
 
 @dataclass(frozen=True)
 class ModelRecord:
-    """A kind of model: what it can give, and how a fold of it is trained.
+    """A kind of model: what it outputs, and how a fold of it is trained.
 
     Attributes:
         network: Its class, as MODULE:CLASS. A module that begins with a dot is in this package.
-        options: The keywords of that class that the name stands for.
-        scores_patches_alone: Whether a patch has logits of its own. Only then can it have a
-            probability, and be marked.
+        options: The keyword arguments of that class that the kind's name stands for.
+        scores_patches_alone: Whether a patch's logits depend on that patch alone. Only then can a
+            patch have a probability, and be trained on annotations.
         has_evidence: Whether the patches' evidence adds up to the slide's output.
-        has_weights: Whether it learns weights, which position and neighbours may move.
+        has_weights: Whether it learns patch weights, which may use position and neighbours.
         pools_by_max: Whether the strongest patch decides.
         needs_background: Whether it trains every patch of a background slide as background.
-        with_background: The kind that takes its place in a study with a background.
-        start: How it starts in such a study.
-        members: How many networks a fold has. One network stops early, as the validation part
-            says. Of several, each leaves out another part of all the bags, and runs to the end.
+        with_background: The kind that replaces it in a study with a background class.
+        initialisation: How it is initialised in a study with a background class.
+        members: How many networks a fold has. A single network stops early on the validation
+            part. In an ensemble, each holds out a different part of the bags and runs all epochs.
         blended: When it is averaged with mean pooling.
     """
 
@@ -61,46 +67,68 @@ class ModelRecord:
     pools_by_max: bool = False
     needs_background: bool = False
     with_background: str | None = None
-    start: Start = at_random
+    initialisation: Initialisation = at_random
     members: int = 1
     blended: Literal["never", "always", "with no background"] = "never"
 
     def is_blended(self, has_background: bool) -> bool:
-        return self.blended == "always" or (self.blended != "never" and not has_background)
+        if self.blended == "with no background":
+            return not has_background
+        return self.blended == "always"
 
     def runs_hot(self, classes: int, background: int | None) -> bool:
-        """Whether nothing in its training holds the patches of background slides under 0.5."""
-        # Of two classes, a max takes the first for the background.
-        return not (
-            self.needs_background or (self.pools_by_max and (classes, background) != (2, 1))
-        )
+        """Whether normal patches may score over 0.5, because training does not penalise that."""
+        if self.needs_background:
+            return False
+        if self.pools_by_max:
+            # With two classes, max pooling assumes that class 0 is the background.
+            return classes == 2 and background == 1
+        return True
 
 
-_summing = partial(ModelRecord, has_evidence=True, has_weights=True)
-_mixing = partial(ModelRecord, scores_patches_alone=False)
 MODELS = {
-    DEFAULT_MODEL: _summing(".poolings:Conjunctive", with_background=DETECTOR, blended="always"),
-    # The loss on slides says nothing of the patches, which need every epoch to settle.
-    DETECTOR: _summing(
+    DEFAULT_MODEL: ModelRecord(
+        ".poolings:Conjunctive",
+        has_evidence=True,
+        has_weights=True,
+        with_background=DETECTOR,
+        blended="always",
+    ),
+    # An ensemble, with no early stopping: the loss on slides does not show whether the patch
+    # probabilities have converged.
+    DETECTOR: ModelRecord(
         ".detector:LesionDetector",
+        has_evidence=True,
+        has_weights=True,
         needs_background=True,
-        start=from_each_lesion,
+        initialisation=from_each_lesion,
         members=3,
         blended="always",
     ),
-    "conjunctive-sigmoid": _summing(".poolings:Conjunctive", {"gate": "sigmoid"}),
-    # A max suits a lesion, and misses faint signs that are all over a slide.
+    "conjunctive-sigmoid": ModelRecord(
+        ".poolings:Conjunctive", {"gate": "sigmoid"}, has_evidence=True, has_weights=True
+    ),
+    # Max pooling suits a lesion, but misses a weak signal that is spread over the slide.
     "mivae": ModelRecord(
-        ".mivae:MIVAE", pools_by_max=True, start=from_a_lone_lesion, blended="with no background"
+        ".mivae:MIVAE",
+        pools_by_max=True,
+        initialisation=from_a_single_lesion,
+        blended="with no background",
     ),
     "mivae-instance": ModelRecord(".mivae:MIVAE", {"classifier": "instance"}, pools_by_max=True),
-    "mivae-joint": _mixing(".mivae:MIVAE", {"classifier": "joint"}, pools_by_max=True),
-    "attention": _mixing(".poolings:Attention", has_weights=True),
-    "additive": _summing(".poolings:Additive", scores_patches_alone=False),
+    "mivae-joint": ModelRecord(
+        ".mivae:MIVAE", {"classifier": "joint"}, scores_patches_alone=False, pools_by_max=True
+    ),
+    "attention": ModelRecord(".poolings:Attention", scores_patches_alone=False, has_weights=True),
+    "additive": ModelRecord(
+        ".poolings:Additive", scores_patches_alone=False, has_evidence=True, has_weights=True
+    ),
     "instance-mean": ModelRecord(".poolings:InstanceMean", has_evidence=True),
     "instance-max": ModelRecord(".poolings:InstanceMax", pools_by_max=True),
-    "embedding-mean": _mixing(".poolings:EmbeddingMean", has_evidence=True),
-    "embedding-max": _mixing(".poolings:EmbeddingMax"),
+    "embedding-mean": ModelRecord(
+        ".poolings:EmbeddingMean", scores_patches_alone=False, has_evidence=True
+    ),
+    "embedding-max": ModelRecord(".poolings:EmbeddingMax", scores_patches_alone=False),
 }
 
 
@@ -115,29 +143,34 @@ def find_record(kind: str) -> ModelRecord:
 def choose_kind(name: str, options: dict[str, Any], has_background: bool) -> str:
     """The kind of model that a name means in a study. Options that it cannot take are refused."""
     record = find_record(name)
-    # A patch whose logits depend on its place cannot be held to the background.
-    has_background &= options.get("position") not in ("predictor", "both")
-    if record.needs_background and not has_background:
+    # A patch cannot be trained as background if its logits depend on its position.
+    uses_background = has_background and options.get("position") not in POSITION_IN_LOGITS
+    if record.needs_background and not uses_background:
         raise InputError(
             f"The model {name} is for a classification with a background class (--background, or "
             "background= in Python), and a --position of none or weights. Give those, or take the "
             "default model."
         )
-    return record.with_background if has_background and record.with_background else name
+    if uses_background and record.with_background:
+        return record.with_background
+    return name
 
 
 def describe_kind(name: str, options: dict[str, Any], has_background: bool) -> str:
-    record = find_record(kind := choose_kind(name, options, has_background))
+    """The sentences that tell a user which kind of model the study gets."""
+    kind = choose_kind(name, options, has_background)
+    record = find_record(kind)
     blend = ", blended with mean pooling" if record.is_blended(has_background) else ""
-    evidence = (
-        " Its patches' evidence adds up to the slide's output." if record.has_evidence else ""
-    )
-    is_mixing = not record.scores_patches_alone or options.get("position") in ("predictor", "both")
-    maps = " It scores no patch alone, so its maps show attention." if is_mixing else ""
-    return f"The model is '{kind}'{blend}.{evidence}{maps}"
+    sentences = [f"The model is '{kind}'{blend}."]
+    if record.has_evidence:
+        sentences.append("Its patches' evidence adds up to the slide's output.")
+    if not record.scores_patches_alone or options.get("position") in POSITION_IN_LOGITS:
+        sentences.append("It scores no patch alone, so its maps show attention.")
+    return " ".join(sentences)
 
 
 def network_class(kind: str) -> type:
+    """Import the class of a kind of model, or the user's own class that MODULE:CLASS names."""
     from patchlight.models.base import MILModel
 
     if not is_own_code(kind):
@@ -167,43 +200,48 @@ class ModelSpec:
 
     def build(self, objective: "Objective | None" = None) -> "MILModel":
         """An untrained model, by default a classifier."""
-        network, options = self._find()
+        network, options = self._class_and_options()
         try:
             model = network(tuple(self.instance_shape), self.classes, **options)
         except TypeError as error:
             raise InputError(f"The options do not suit '{self.name}': {error}.") from error
-        model.objective = objective or model.objective
+        if objective is not None:
+            model.objective = objective
         return model
 
     def resolved_options(self) -> dict[str, Any]:
         """The options with every default, so that a stored model outlives a change of defaults."""
-        model, options = self._find()
-        defaults = {
-            name: parameter.default
-            for base in reversed(model.__mro__)
-            if base.__module__.startswith(__package__)
-            for name, parameter in inspect.signature(base).parameters.items()
-            if parameter.default is not parameter.empty
-        }
+        network, options = self._class_and_options()
+        defaults = {}
+        for base in reversed(network.__mro__):
+            if not base.__module__.startswith(__package__):
+                continue
+            for name, parameter in inspect.signature(base).parameters.items():
+                if parameter.default is not parameter.empty:
+                    defaults[name] = parameter.default
         return defaults | options
 
-    def _find(self) -> tuple[type, dict[str, Any]]:
-        is_variant = "background" in self.options
-        kind = (is_variant and find_record(self.name).with_background) or self.name
+    def _class_and_options(self) -> tuple[type, dict[str, Any]]:
+        kind = self.name
+        replacement = find_record(kind).with_background
+        if replacement and "background" in self.options:
+            kind = replacement
         return network_class(kind), find_record(kind).options | self.options
 
 
 def in_study(spec: ModelSpec, background: int | None) -> ModelSpec:
-    """The spec under the name of its kind, with the options that start it in this study."""
+    """The spec as a study trains it: named by its kind, with the options that initialise it."""
     if background is not None and (
         isinstance(background, bool | float) or background not in range(spec.classes)
     ):
         raise InputError(f"background is {background!r}. Give a class number under {spec.classes}.")
-    if spec.options.get("background", background) != background:
+    if "background" in spec.options and spec.options["background"] != background:
         raise InputError("Give the background as background=, and not among the model's options.")
     kind = choose_kind(spec.name, spec.options, background is not None)
-    start = {} if background is None else find_record(kind).start(spec.classes, background)
-    return replace(spec, name=kind, options=start | spec.options)
+    options = {}
+    if background is not None:
+        options = find_record(kind).initialisation(spec.classes, background)
+    return replace(spec, name=kind, options=options | spec.options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -237,13 +275,19 @@ class Schedule:
     def __post_init__(self) -> None:
         if min(self.epochs, self.patience, self.instances_per_bag, self.step_size(1)) < 1:
             raise InputError("A schedule's counts must be at least 1.")
-        if not (0 <= (self.instance_dropout or 0) < 1 and 0 <= self.averaging < 1):
+        is_dropout_valid = self.instance_dropout is None or 0 <= self.instance_dropout < 1
+        if not (is_dropout_valid and 0 <= self.averaging < 1):
             raise InputError("instance_dropout and averaging must be at least 0 and below 1.")
 
     def step_size(self, bags: int, least: int = 2) -> int:
-        return min(max(bags // 16, least), 32) if self.bags_per_step is None else self.bags_per_step
+        """How many bags make one step, in a cohort of this many bags."""
+        if self.bags_per_step is not None:
+            return self.bags_per_step
+        return min(max(bags // 16, least), 32)
 
     def rate_at(self, epoch: int) -> float:
         """The learning rate in an epoch, counting from 1."""
-        fall = (1 + math.cos(math.pi * (epoch - 1) / self.epochs)) / 2
-        return self.learning_rate * (fall if self.anneal else 1)
+        if not self.anneal:
+            return self.learning_rate
+        factor = (1 + math.cos(math.pi * (epoch - 1) / self.epochs)) / 2
+        return self.learning_rate * factor

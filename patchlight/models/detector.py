@@ -1,4 +1,11 @@
-"""The conjunctive model for a study with a background class, such as normal against tumour."""
+"""The lesion detector: the default model of a study with a background class, such as normal.
+
+From random weights, gradient descent often settles on normal tissue that happens to be commoner in
+the positive slides, and never finds a lesion of ten patches in ten thousand. So the detector is
+initialised by `find_lesions`, which tries many linear discriminants and keeps the best. Each is
+seeded by the instances of one positive bag that are least like the background. A bag's witnesses
+are its instances that score highest.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchlight.errors import InputError
-from patchlight.models.bags import Bag, Batch, collate
+from patchlight.models.bags import Bag, Batch, collate, sample_rows
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of, per_instance
 from patchlight.models.poolings import (
     Dropout,
@@ -22,142 +29,51 @@ from patchlight.models.poolings import (
     sinusoid,
     weighted_sum,
 )
-from patchlight.models.trainer import sample_rows
 
-# A first guess at what a lesion looks like, from bag labels alone.
-# From a random start, gradient descent often settles on normal tissue that happens to be commoner
-# in
-# the positive slides, and never finds a lesion of ten patches in ten thousand. So training starts
-# from the best of many linear discriminants, each seeded by what is least like the background in
-# one
-# positive bag. A bag's witnesses are its instances that score highest.
+# An instance's weight is this share of the weight of the one that ranks just above it. The first
+# five instances then have 92% of the weight, in a bag of any size.
+RANK_DECAY = 0.6
+WEIGHTED_INSTANCES = 64
+# Gradients are most of a step's cost, so only the weighted instances and this many others get one.
+SAMPLED_INSTANCES = 128
 
-# Gives a bag's standardised instances, (N, features). Bags are read again rather than kept.
-ReadBag = Callable[[], Tensor]
-
-STARTING_BAGS, STARTING_INSTANCES = 48, 16_384
+# The search for lesions reads at most this many bags of a class, and instances of a bag.
+SEARCH_BAGS = 48
+SEARCH_INSTANCES = 16_384
 WITNESSES = 2
 MOST_SEEDS = 32
 REFINEMENTS = 2
+# About this many instances of each background bag go into the covariance.
 COVARIANCE_SAMPLE = 400
 # Added to each variance, so that directions in which the background hardly varies do not decide.
 SHRINKAGE = 0.03
 
-
-@dataclass(frozen=True)
-class Background:
-    """The instances of background bags as a Gaussian, and the mean of each of those bags."""
-
-    bags: Sequence[ReadBag]
-    bag_means: Tensor
-    mean: Tensor
-    precision: Tensor
-
-    @classmethod
-    def of(cls, bags: Sequence[ReadBag]) -> "Background":
-        means, samples = [], []
-        for read in bags:
-            instances = read()
-            means.append(instances.mean(dim=0))
-            samples.append(instances[:: max(1, len(instances) // COVARIANCE_SAMPLE)].clone())
-        sample = torch.cat(samples)
-        mean = sample.mean(dim=0)
-        covariance = (sample - mean).T @ (sample - mean) / len(sample)
-        covariance.diagonal().add_(SHRINKAGE)
-        return cls(bags, torch.stack(means), mean, torch.linalg.inv_ex(covariance).inverse)
-
-    def strangest(self, instances: Tensor) -> Tensor:
-        """The mean offset of the few instances that are furthest from the background."""
-        offsets = instances - self.mean
-        distances = (offsets @ self.precision * offsets).sum(dim=1)
-        return offsets[distances.topk(min(WITNESSES, len(offsets))).indices].mean(dim=0)
-
-
-def find_lesions(
-    model: MILModel, bags: Sequence[Bag], labels: Tensor, background: int, rng: np.random.Generator
-) -> dict[int, tuple[Tensor, Tensor]]:
-    """For each class but the background, the weight and bias of its lesion's linear log-odds."""
-    bags_of = partial(_some_bags_of, model=model, bags=bags, labels=labels, rng=rng)
-    normal = Background.of(bags_of(background))
-    lesions = sorted(set(labels.tolist()) - {background})
-    return {label: _find_discriminant(bags_of(label), normal) for label in lesions}
-
-
-def _some_bags_of(
-    label: int, model: MILModel, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
-) -> list[ReadBag]:
-    """A sample of one class's bags and of their instances, as the model sees them."""
-
-    def read(bag: Bag, rows: np.ndarray | slice) -> Tensor:
-        return model.standardise(collate([bag], [rows]).instances[0].to(model.device))
-
-    if label not in labels:
-        raise InputError(f"No bag has the label {label}, so no lesion can be searched for.")
-    chosen = (bags[i] for i in rng.permutation(np.flatnonzero(labels == label))[:STARTING_BAGS])
-    return [partial(read, bag, sample_rows(len(bag), STARTING_INSTANCES, rng)) for bag in chosen]
-
-
-def _find_discriminant(
-    positive: Sequence[ReadBag], background: Background
-) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a linear log-odds that tells positive bags by their witnesses."""
-    seeds = [background.strangest(read()) for read in positive[:MOST_SEEDS]]
-    # A class that shows all over its slides has no strange instance, but it moves their means.
-    positive_mean = torch.stack([read().mean(dim=0) for read in positive]).mean(dim=0)
-    contrasts = torch.stack([*seeds, positive_mean - background.bag_means.mean(dim=0)])
-    for _ in range(1 + REFINEMENTS):
-        weights = contrasts @ background.precision
-        high, witnesses = _witnesses(positive, weights)
-        low, false_witnesses = _witnesses(background.bags, weights)
-        contrasts = witnesses - false_witnesses
-
-    auroc = (high[:, None] > low).float().mean(dim=(0, 1))
-    spread = (high.var(dim=0, correction=0) + low.var(dim=0, correction=0)).sqrt() + 1e-6
-    separation = (high.mean(dim=0) - low.mean(dim=0)) / spread
-    best = (auroc + 1e-3 * separation).argmax()
-    high, low = high[:, best], low[:, best]
-    # The two kinds of bag start at log-odds of about 2 and -2.
-    scale = 2 / torch.cat([high, low]).std().clamp(min=1e-6)
-    return scale * weights[best], -scale * (high.mean() + low.mean()) / 2
-
-
-def _witnesses(bags: Sequence[ReadBag], weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Under each of K discriminants: the bags' scores (bags, K), and the mean witness (K, D)."""
-    scores, total = [], torch.zeros_like(weights)
-    for read in bags:
-        instances = read()
-        top = (weights @ instances.T).topk(min(WITNESSES, len(instances)))
-        scores.append(top.values.mean(dim=1))
-        total += instances[top.indices].mean(dim=1)
-    return torch.stack(scores), total / len(bags)
-
-
-# Each instance weighs this much of the one before it, so the first five have 92% in any bag.
-RANK_DECAY = 0.6
-WEIGHTED_INSTANCES = 64
-# Only the weighted instances and this many others get a gradient, which is most of the cost.
-SAMPLED_INSTANCES = 128
+# Returns a bag's standardised instances, (N, features). The search reads bags again in each round,
+# so that it need not keep them in memory.
+ReadBag = Callable[[], Tensor]
 
 
 class LesionDetector(MILModel):
     """Classifies each instance alone, and weighs the instances by their rank in the bag.
 
-    A loss on the bag trains only the few instances that have weight. The rest are held to what the
-    labels imply, which makes an instance's probability mean something: every instance of a
-    background bag is background, and the clearest instances of any other bag share its label.
+    A loss on the bag trains only the few instances that have weight. The other instances are
+    trained on what the bag's label implies, so that their probabilities mean something: every
+    instance of a background bag is background, and the clearest instances of any other bag have
+    that bag's label.
 
     Args:
         background: The class whose bags hold no instance of another class.
-        width: The hidden layer's size, a multiple of 4. A linear path runs beside it.
+        width: The hidden layer's size, a multiple of 4. A linear path runs beside that layer.
         dropout: On the hidden layer.
         input_dropout: On the features.
-        position: "weights" lets a sinusoid of the position move the weights.
-        neighbours: Whether the mean embedding around an instance may move its weight.
-        background_loss: For the instances of background bags, beside 1 for the bag's own loss.
-        lesion_loss: For the clear instances of the other bags.
-        mean_loss: For the bag as its mean logit tells it, which teaches widespread, faint signs.
-        stain_shift: Accepted from earlier programs and models. It does nothing.
-        witness_start: Whether training starts from a search for the lesion, or at random.
+        position: With "weights", the weights also depend on a sinusoid of the position.
+        neighbours: Whether an instance's weight also depends on the mean embedding around it.
+        background_loss: The weight of the loss on the instances of background bags. The loss on
+            the bag has weight 1.
+        lesion_loss: The weight of the loss on the clear instances of the other bags.
+        mean_loss: The weight of a loss on the bag's mean logit, which learns a weak signal that is
+            spread over the bag.
+        witness_start: Whether the weights are initialised by a search for the lesion.
     """
 
     independent_instances = True
@@ -176,7 +92,6 @@ class LesionDetector(MILModel):
         background_loss: float = 3.0,
         lesion_loss: float = 3.0,
         mean_loss: float = 0.1,
-        stain_shift: float = 0.0,
         witness_start: bool = True,
     ) -> None:
         super().__init__(instance_shape)
@@ -188,9 +103,12 @@ class LesionDetector(MILModel):
         self.background = background
         self.has_position = one_of("position", position, ["none", "weights"]) == "weights"
         self.reads_neighbours = neighbours
-        self.background_loss, self.lesion_loss = background_loss, lesion_loss
-        self.mean_loss, self.witness_start = mean_loss, witness_start
-        self.input_dropout, self.dropout = Dropout(input_dropout), Dropout(dropout)
+        self.background_loss = background_loss
+        self.lesion_loss = lesion_loss
+        self.mean_loss = mean_loss
+        self.witness_start = witness_start
+        self.input_dropout = Dropout(input_dropout)
+        self.dropout = Dropout(dropout)
         self.backbone = instance_network(instance_shape, width)
         self.classifier = nn.Linear(width, classes, bias=False)
         self.linear = nn.Linear(instance_shape[0], classes, bias=False)
@@ -206,7 +124,8 @@ class LesionDetector(MILModel):
         self.classifier.weight.zero_()
         self.linear.weight.zero_()
         for label, (weight, bias) in find_lesions(self, bags, labels, self.background, rng).items():
-            self.linear.weight[label], self.bias[label] = weight, bias / BIAS_GAIN
+            self.linear.weight[label] = weight
+            self.bias[label] = bias / BIAS_GAIN
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         """Each instance's logits, followed by its hidden layer if the weights need that."""
@@ -232,36 +151,39 @@ class LesionDetector(MILModel):
         return weighted_sum(logits, weights / weights.sum(dim=1, keepdim=True))
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
-        plain = per_instance(self._plain_logits, batch.instances, batch.mask)
-        rows, counts = self._sample(plain, batch.mask)
+        # A cheap pass over all instances chooses the rows that get a gradient.
+        all_logits = per_instance(self._logits_without_dropout, batch.instances, batch.mask)
+        rows, counts = self._sample(all_logits, batch.mask)
+        is_real = counts > 0
         bags = torch.arange(len(rows), device=rows.device)[:, None]
         positions = None if batch.positions is None else batch.positions[bags, rows]
-        # Whole rows are copied several times as fast as they are indexed.
-        chosen = batch.instances.flatten(0, 1).index_select(
-            0, (bags * plain.shape[1] + rows).ravel()
-        )
-        output = self(Batch(chosen.unflatten(0, rows.shape), counts > 0, positions))
+        # index_select copies rows several times as fast as indexing with two tensors does.
+        flat_rows = (bags * all_logits.shape[1] + rows).ravel()
+        sampled = batch.instances.flatten(0, 1).index_select(0, flat_rows).unflatten(0, rows.shape)
+        output = self(Batch(sampled, is_real, positions))
 
-        is_background = (labels == self.background)[:, None]
-        implied = counts * (is_background | _is_clear(plain[bags, rows], counts > 0, labels))
-        each = functional.cross_entropy(
+        is_background = labels == self.background
+        has_label = is_background[:, None] | _is_clear(all_logits[bags, rows], is_real, labels)
+        instance_losses = functional.cross_entropy(
             output.instance_logits.transpose(1, 2),
             labels[:, None].expand_as(rows),
             reduction="none",
         )
-        strength = torch.where(is_background[:, 0], self.background_loss, self.lesion_loss)
+        instance_weight = torch.where(is_background, self.background_loss, self.lesion_loss)
         mean_logits = _weighted_mean(output.instance_logits, counts[..., None])
-        return (
-            self.objective.losses(output.bag_logits, labels)
-            + strength * _weighted_mean(each, implied)
-            # Its own bias, since a bag's mean is cold even where its lesion is plain.
-            + self.mean_loss
-            * self.objective.losses(mean_logits + BIAS_GAIN * self.mean_bias, labels)
-        )
+
+        bag_term = self.objective.losses(output.bag_logits, labels)
+        instance_term = instance_weight * _weighted_mean(instance_losses, counts * has_label)
+        # The mean logit has its own bias, because it is low even in a bag with an obvious lesion.
+        mean_term = self.objective.losses(mean_logits + BIAS_GAIN * self.mean_bias, labels)
+        return bag_term + instance_term + self.mean_loss * mean_term
 
     @torch.no_grad()
-    def _plain_logits(self, instances: Tensor) -> Tensor:
-        """`embed`'s logits with no dropout. The scaling goes into the weights, which are fewer."""
+    def _logits_without_dropout(self, instances: Tensor) -> Tensor:
+        """The logits of `embed`, without dropout or gradients.
+
+        The standardisation is folded into the weights, since they are fewer than the features.
+        """
 
         def on_scaled(layer: nn.Linear, bias: Tensor) -> Tensor:
             weight = layer.weight / self.standardise.std
@@ -279,15 +201,22 @@ class LesionDetector(MILModel):
         return suspicion.masked_fill(~mask, -torch.inf).topk(most).indices
 
     def _sample(self, logits: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows to train on, and how many of its bag's instances each stands for."""
+        """The rows to train on, and how many of its bag's instances each row stands for."""
+        # Ranked instances have priority 2, other instances a random one below 1, and padding -1.
         priority = torch.rand_like(logits[..., 0]).scatter(1, self._ranked(logits, mask), 2.0)
-        most = mask.shape[1] if self.reads_neighbours else WEIGHTED_INSTANCES + SAMPLED_INSTANCES
-        drawn, rows = priority.masked_fill(~mask, -1).topk(min(most, mask.shape[1]))
-        is_ranked, is_sampled = drawn > 1, (drawn >= 0) & (drawn <= 1)
-        others = (mask.sum(dim=1) - is_ranked.sum(dim=1)) / is_sampled.sum(dim=1).clamp(min=1)
-        return rows, is_ranked + is_sampled * others[:, None]
+        priority = priority.masked_fill(~mask, -1)
+        size = mask.shape[1]
+        if not self.reads_neighbours:
+            size = min(size, WEIGHTED_INSTANCES + SAMPLED_INSTANCES)
+        drawn, rows = priority.topk(size)
+        is_ranked = drawn > 1
+        is_sampled = (drawn >= 0) & (drawn <= 1)
+        unranked = mask.sum(dim=1) - is_ranked.sum(dim=1)
+        per_sampled_row = unranked / is_sampled.sum(dim=1).clamp(min=1)
+        return rows, is_ranked + is_sampled * per_sampled_row[:, None]
 
     def _context(self, hidden: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
+        """The gate's input: the hidden layer, with the position and the neighbours if asked."""
         seen = hidden + sinusoid(positions, hidden.shape[-1]) if self.has_position else hidden
         if self.context is None:
             return seen
@@ -295,7 +224,7 @@ class LesionDetector(MILModel):
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """Each class against the likeliest of the others."""
+    """The log-odds of each class against the likeliest of the other classes."""
     if logits.shape[-1] == 2:
         return logits - logits.flip(-1)
     first, second = logits.topk(2).values.split(1, dim=-1)
@@ -303,9 +232,9 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 
 def _is_clear(logits: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
-    """Instances with over a third of their bag's best log-odds for its label.
+    """Which instances have over a third of their bag's highest log-odds for the bag's label.
 
-    A bar at 0 would let a lesion grow, an epoch at a time, into whatever borders it.
+    With a threshold of 0, a lesion would grow into the tissue around it, an epoch at a time.
     """
     odds = _log_odds(logits).take_along_dim(labels[:, None, None], dim=2)[..., 0]
     odds = odds.masked_fill(~mask, -torch.inf)
@@ -313,5 +242,110 @@ def _is_clear(logits: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
 
 
 def _weighted_mean(values: Tensor, counts: Tensor) -> Tensor:
-    """Over the instances. It is 0 where none counts."""
+    """The mean over a bag's instances, weighted by `counts`. It is 0 if all counts are 0."""
     return (values * counts).sum(dim=1) / counts.sum(dim=1).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Background:
+    """The instances of background bags as a Gaussian, and the mean of each of those bags."""
+
+    bags: Sequence[ReadBag]
+    bag_means: Tensor
+    mean: Tensor
+    precision: Tensor
+
+    @classmethod
+    def of(cls, bags: Sequence[ReadBag]) -> "Background":
+        means = []
+        samples = []
+        for read in bags:
+            instances = read()
+            means.append(instances.mean(dim=0))
+            stride = max(1, len(instances) // COVARIANCE_SAMPLE)
+            samples.append(instances[::stride].clone())
+        sample = torch.cat(samples)
+        mean = sample.mean(dim=0)
+        covariance = (sample - mean).T @ (sample - mean) / len(sample)
+        covariance.diagonal().add_(SHRINKAGE)
+        return cls(bags, torch.stack(means), mean, torch.linalg.inv_ex(covariance).inverse)
+
+    def outlier_offset(self, instances: Tensor) -> Tensor:
+        """The mean offset of the few instances that are furthest from the background."""
+        offsets = instances - self.mean
+        distances = (offsets @ self.precision * offsets).sum(dim=1)
+        furthest = distances.topk(min(WITNESSES, len(offsets))).indices
+        return offsets[furthest].mean(dim=0)
+
+
+def find_lesions(
+    model: MILModel, bags: Sequence[Bag], labels: Tensor, background: int, rng: np.random.Generator
+) -> dict[int, tuple[Tensor, Tensor]]:
+    """For each class but the background, the weight and bias of its lesion's linear log-odds."""
+    normal = Background.of(_sample_bags(background, model, bags, labels, rng))
+    discriminants = {}
+    for label in sorted(set(labels.tolist()) - {background}):
+        positive = _sample_bags(label, model, bags, labels, rng)
+        discriminants[label] = _find_discriminant(positive, normal)
+    return discriminants
+
+
+def _sample_bags(
+    label: int, model: MILModel, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
+) -> list[ReadBag]:
+    """A sample of one class's bags and of their instances, as the model sees them."""
+
+    def read(bag: Bag, rows: np.ndarray | slice) -> Tensor:
+        return model.standardise(collate([bag], [rows]).instances[0].to(model.device))
+
+    if label not in labels:
+        raise InputError(f"No bag has the label {label}, so no lesion can be searched for.")
+    readers: list[ReadBag] = []
+    for index in rng.permutation(np.flatnonzero(labels == label))[:SEARCH_BAGS]:
+        rows = sample_rows(len(bags[index]), SEARCH_INSTANCES, rng)
+        readers.append(partial(read, bags[index], rows))
+    return readers
+
+
+def _find_discriminant(
+    positive: Sequence[ReadBag], background: Background
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a linear log-odds that separates positive bags by their witnesses."""
+    seeds = [background.outlier_offset(read()) for read in positive[:MOST_SEEDS]]
+    # A class that covers its slides has no outlying instance, but it shifts the slides' means.
+    positive_mean = torch.stack([read().mean(dim=0) for read in positive]).mean(dim=0)
+    seeds.append(positive_mean - background.bag_means.mean(dim=0))
+    contrasts = torch.stack(seeds)
+    for _ in range(1 + REFINEMENTS):
+        weights = contrasts @ background.precision
+        positive_scores, witnesses = _witnesses(positive, weights)
+        normal_scores, false_witnesses = _witnesses(background.bags, weights)
+        contrasts = witnesses - false_witnesses
+
+    best = _best_column(positive_scores, normal_scores)
+    positive_scores = positive_scores[:, best]
+    normal_scores = normal_scores[:, best]
+    # Positive bags begin at a log-odds of about 2, and background bags at about -2.
+    scale = 2 / torch.cat([positive_scores, normal_scores]).std().clamp(min=1e-6)
+    bias = -scale * (positive_scores.mean() + normal_scores.mean()) / 2
+    return scale * weights[best], bias
+
+
+def _best_column(positive: Tensor, normal: Tensor) -> Tensor:
+    """The column of (bags, K) scores with the highest AUROC. The wider separation breaks a tie."""
+    auroc = (positive[:, None] > normal).float().mean(dim=(0, 1))
+    variance = positive.var(dim=0, correction=0) + normal.var(dim=0, correction=0)
+    separation = (positive.mean(dim=0) - normal.mean(dim=0)) / (variance.sqrt() + 1e-6)
+    return (auroc + 1e-3 * separation).argmax()
+
+
+def _witnesses(bags: Sequence[ReadBag], weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Under each of K discriminants: the bags' scores (bags, K), and the mean witness (K, D)."""
+    scores = []
+    total = torch.zeros_like(weights)
+    for read in bags:
+        instances = read()
+        top = (weights @ instances.T).topk(min(WITNESSES, len(instances)))
+        scores.append(top.values.mean(dim=1))
+        total += instances[top.indices].mean(dim=1)
+    return torch.stack(scores), total / len(bags)

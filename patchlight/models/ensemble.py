@@ -1,4 +1,4 @@
-"""A fold's model: an ensemble of networks, averaged with mean pooling."""
+"""The models that a fold stores: an ensemble, its blend with mean pooling, and the burden model."""
 
 from collections.abc import Sequence
 from dataclasses import fields
@@ -14,18 +14,24 @@ from patchlight.models.mean_pooling import LinearModel, view_means
 from patchlight.models.objective import Objective
 from patchlight.models.poolings import weighted_sum
 
+# Added to each model's gain over chance, so that two models near chance get equal weights.
+LEAST_GAIN = 0.03
+
 
 class Ensemble(MILModel):
-    """The mean of its members' outputs. Their evidence adds up, and so does the mean's."""
+    """The mean of its members' outputs. If their evidence adds up, so does the ensemble's."""
 
     def __init__(self, members: Sequence[MILModel]) -> None:
         nn.Module.__init__(self)  # Each member has its own scaling.
         self.members = nn.ModuleList(members)
-        for name in ("independent_instances", "reads_neighbours", "background", "objective"):
-            setattr(self, name, getattr(members[0], name))
+        self.independent_instances = members[0].independent_instances
+        self.reads_neighbours = members[0].reads_neighbours
+        self.background = members[0].background
+        self.objective = members[0].objective
 
     @classmethod
     def of(cls, members: Sequence[MILModel]) -> MILModel:
+        """An ensemble of the members, or the member itself if there is only one."""
         return members[0] if len(members) == 1 else cls(members).eval()
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
@@ -41,19 +47,20 @@ class Ensemble(MILModel):
 
 
 def mean_output(outputs: Sequence[Output]) -> Output:
-    given = [part.name for part in fields(Output) if getattr(outputs[0], part.name) is not None]
-    return Output(**{n: torch.stack([getattr(o, n) for o in outputs]).mean(0) for n in given})
-
-
-# Added to what each gains, so that two which are both near chance share evenly.
-LEAST_GAIN = 0.03
+    """The mean of each field that the outputs have."""
+    means = {}
+    for field in fields(Output):
+        values = [getattr(output, field.name) for output in outputs]
+        if values[0] is not None:
+            means[field.name] = torch.stack(values).mean(0)
+    return Output(**means)
 
 
 class Blend(MILModel):
-    """A network, averaged with mean pooling, whose part is `share`.
+    """The weighted average of a network and mean pooling. Mean pooling has the weight `share`.
 
-    A linear model on the mean feature is the mean of that model on each instance. So it is a
-    conjunctive pooling with even weights, and a network's evidence still adds up.
+    A linear model on the mean feature equals the mean of that model on each instance. So mean
+    pooling is a conjunctive pooling with equal weights, and the evidence still adds up.
     """
 
     def __init__(self, network: MILModel, features: int, classes: int) -> None:
@@ -67,8 +74,10 @@ class Blend(MILModel):
 
     @classmethod
     def of(cls, network: MILModel, pooling: LinearModel, share: float) -> "Blend":
-        blend = cls(network, *pooling.weight.shape[::-1])
-        blend.linear.load_state_dict({k: torch.tensor(v) for k, v in pooling._asdict().items()})
+        outputs, features = pooling.weight.shape
+        blend = cls(network, features, outputs)
+        state = {"weight": torch.tensor(pooling.weight), "bias": torch.tensor(pooling.bias)}
+        blend.linear.load_state_dict(state)
         blend.share.fill_(share)
         return blend.to(network.device).eval()
 
@@ -78,10 +87,11 @@ class Blend(MILModel):
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
         linear, embedded = embedded.tensor_split([self.linear.out_features], dim=-1)
-        output, even = self.network.pool(embedded, mask, positions), even_weights(mask)
+        output = self.network.pool(embedded, mask, positions)
+        even = even_weights(mask)
         logits = output.instance_logits
         assert logits is not None
-        # Only the network's own logits were trained to be an instance's probability.
+        # With a background, instance logits are probabilities, which only the network has learned.
         if self.network.background is None:
             logits = logits.lerp(linear, self.share)
         if output.evidence is None or output.weights is None:
@@ -96,12 +106,15 @@ def fit_mean_pooling(
     """Mean pooling, averaged over the bags' views. None if the objective has no linear model."""
     from sklearn.preprocessing import StandardScaler
 
-    targets, each = objective.encode(labels, outputs).double().numpy(), list(map(view_means, bags))
+    targets = objective.encode(labels, outputs).double().numpy()
+    means_of_bags = [view_means(bag) for bag in bags]
     fits = []
-    for view in range(max(map(len, each))):
+    for view in range(max(len(means) for means in means_of_bags)):
         scaler = StandardScaler()
-        scaled = scaler.fit_transform([means[view % len(means)] for means in each])
-        if (fitted := objective.mean_pooling(scaled, targets, outputs)) is None:
+        # A bag with fewer views than the others repeats its own.
+        scaled = scaler.fit_transform([means[view % len(means)] for means in means_of_bags])
+        fitted = objective.mean_pooling(scaled, targets, outputs)
+        if fitted is None:
             return None
         weight = fitted.weight / scaler.scale_
         fits.append(LinearModel(weight, fitted.bias - weight @ scaler.mean_))
@@ -111,33 +124,47 @@ def fit_mean_pooling(
 def mean_pooling_share(
     objective: Objective, network: NDArray, pooled: NDArray, labels: NDArray, refit: bool = False
 ) -> float:
-    """Each has a say by the square of how far it brings held-out bags' loss under chance.
+    """Mean pooling's share of the blend, from both models' logits on held-out bags.
 
-    With `refit` the network is judged as calibration would leave it. A detector's logits are those
-    of its hottest patches, far too sure for a slide even when they rank slides well.
+    Each model is weighted by the square of how far its loss is below that of chance.
+
+    With `refit`, the network's loss is measured after a recalibration. The detector needs that: its
+    logits are those of its highest patches, and are overconfident even when they rank slides well.
     """
     from sklearn.linear_model import LogisticRegression
 
     if len(labels) < 2:
         return 0.5
-    targets, judged = objective.encode(labels, network.shape[1]), network
-    if refit and len(set(labels)) == network.shape[1]:
-        line = LogisticRegression(class_weight="balanced").fit(network, labels)
-        judged = line.predict_log_proba(network)
-    chance, *losses = (
-        float(objective.losses(torch.tensor(logits).float(), targets) @ objective.weights(targets))
-        for logits in (0 * network, judged, pooled)
-    )
-    gains = np.square(np.subtract(chance, losses).clip(min=0) / len(labels) + LEAST_GAIN)
-    # In quarters, so that a few bags' luck does not give each fold another scale.
-    say = round(4 * gains[1] / gains.sum()) / 4
-    # A network that has learned its training bags by heart is loud, and must not outvote its say.
-    loudness = max(1, network.std(axis=0).sum() / (pooled.std(axis=0).sum() + 1e-9))
-    return round(float(say * loudness / (say * loudness + 1 - say)), 2)
+    outputs = network.shape[1]
+    targets = objective.encode(labels, outputs)
+
+    def total_loss(logits: NDArray) -> float:
+        losses = objective.losses(torch.tensor(logits).float(), targets)
+        return float(losses @ objective.weights(targets))
+
+    def squared_gain(logits: NDArray) -> float:
+        gain = np.maximum(total_loss(np.zeros_like(network)) - total_loss(logits), 0)
+        return np.square(gain / len(labels) + LEAST_GAIN)
+
+    calibrated = network
+    if refit and len(set(labels)) == outputs:
+        regression = LogisticRegression(class_weight="balanced").fit(network, labels)
+        calibrated = regression.predict_log_proba(network)
+    network_gain = squared_gain(calibrated)
+    pooled_gain = squared_gain(pooled)
+    # Rounded to quarters, so that noise in a few bags does not give each fold a different scale.
+    weight = round(4 * pooled_gain / (network_gain + pooled_gain)) / 4
+    # Allow for the scale of the logits, so that an overfitted network does not dominate the blend.
+    scale_ratio = max(1, network.std(axis=0).sum() / (pooled.std(axis=0).sum() + 1e-9))
+    return round(float(weight * scale_ratio / (weight * scale_ratio + 1 - weight)), 2)
 
 
 class Burden(MILModel):
-    """An instance's output is a base, plus a height times the probability that it is the tissue."""
+    """Regresses on how much of a bag is one kind of tissue.
+
+    An instance's output is `base + height * p`, where p is the probability that the instance is
+    that tissue. The bag's output is the mean over its instances.
+    """
 
     independent_instances = True
 

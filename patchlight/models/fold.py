@@ -21,7 +21,8 @@ from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.trainer import checked_targets, fit
 
-# A member that sees only some hospitals' patients learns less of their stain if it is held back.
+# The members of an ensemble get this multiple of the weight decay. A member may see patients of
+# only some hospitals, and stronger regularisation keeps it from learning their stain.
 MEMBER_DECAY = 5
 
 
@@ -34,10 +35,10 @@ class TrainedFold:
         network: The network alone, which may be the mean of several members.
         kind: Its name among the models, such as "lesion-detector".
         epoch: The epoch that it is from, counting from 1.
-        mean_pooling_share: Mean pooling's part in the outputs, from 0 to 1.
+        mean_pooling_share: Mean pooling's weight in the outputs, from 0 to 1.
         members: Each member of the network, with the rows of the bags that it has not seen.
-        held_out_logits: Those bags' logits, member after member, each from a twin of `model` that
-            has not seen the bag. `model` itself has seen every bag.
+        held_out_logits: The logits of those bags, member after member. They come from inner-fold
+            models that have not seen the bag, whereas `model` has seen every bag.
     """
 
     model: MILModel
@@ -65,18 +66,30 @@ class FoldBags:
         validation: tuple[Sequence[Bag], ArrayLike],
         groups: Sequence[str] | None = None,
     ) -> "FoldBags":
-        bags = [*training[0], *validation[0]]
-        labels = np.concatenate([part for some, part in (training, validation) if len(some)])
+        """Choose the held-out rows. `training` and `validation` are each (bags, labels).
+
+        A single member holds out the validation bags. Several members split all bags among them.
+        """
+        training_bags, training_labels = training
+        validation_bags, validation_labels = validation
+        bags = [*training_bags, *validation_bags]
+        labels = np.asarray(training_labels)
+        if len(validation_bags):
+            labels = np.concatenate([labels, validation_labels])
         if members == 1:
-            return cls(bags, labels, [np.arange(len(training[0]), len(bags))])
-        names = np.arange(len(bags)).astype(str).tolist() if groups is None else list(groups)
+            return cls(bags, labels, [np.arange(len(training_bags), len(bags))])
+
+        names = [str(row) for row in range(len(bags))] if groups is None else list(groups)
         if len(names) != len(bags):
             raise InputError(f"Got {len(names)} groups. Give one for each of the {len(bags)} bags.")
-        part_of = assign_folds(names, labels.astype(int).tolist(), members, seed=0)
-        for label in np.unique(labels):  # Every member needs every class.
-            if len(set(part_of[labels == label])) == 1:
-                part_of[np.isin(names, np.array(names)[labels == label])] = -1
-        return cls(bags, labels, [np.flatnonzero(part_of == k) for k in range(members)])
+        member_of = assign_folds(names, labels.astype(int).tolist(), members, seed=0)
+        # Every member must train on every class. If all bags of a class fall to one member, no
+        # member holds out their groups.
+        for label in np.unique(labels):
+            has_label = labels == label
+            if len(set(member_of[has_label])) == 1:
+                member_of[np.isin(names, np.array(names)[has_label])] = -1
+        return cls(bags, labels, [np.flatnonzero(member_of == member) for member in range(members)])
 
     def only(self, rows: NDArray) -> tuple[list[Bag], NDArray]:
         return [self.bags[row] for row in rows], self.labels[rows]
@@ -87,15 +100,21 @@ class FoldBags:
     def mean_pooling(
         self, objective: Objective, outputs: int
     ) -> tuple[LinearModel, NDArray] | None:
-        """Mean pooling of all bags, and each part's logits from a twin that has not seen them.
+        """Mean pooling fitted on all bags, and the held-out rows' logits from inner-fold models.
 
-        On a weak signal, leaving bags out of the model would cost more than a network adds.
+        The final model is fitted on all bags because, with a weak signal, leaving some out would
+        cost more than the network adds. Returns None if the objective has no linear model.
         """
-        if (pooling := fit_mean_pooling(objective, outputs, self.bags, self.labels)) is None:
+        pooling = fit_mean_pooling(objective, outputs, self.bags, self.labels)
+        if pooling is None:
             return None
-        twins = (fit_mean_pooling(objective, outputs, *self.without(rows)) for rows in self.parts)
-        pairs = zip(filter(None, twins), self.parts, strict=True)
-        return pooling, np.concatenate([twin.of_bags(self.only(rows)[0]) for twin, rows in pairs])
+        held_out_logits = []
+        for rows in self.parts:
+            inner_model = fit_mean_pooling(objective, outputs, *self.without(rows))
+            assert inner_model is not None
+            held_out_bags, _ = self.only(rows)
+            held_out_logits.append(inner_model.of_bags(held_out_bags))
+        return pooling, np.concatenate(held_out_logits)
 
 
 @stopping_without_memory()
@@ -114,55 +133,94 @@ def train_fold(
     device: str = "cpu",
     on_epoch: Callable[[int], None] = lambda epoch: None,
 ) -> TrainedFold:
-    """Train the model that `train` makes of a name, where `fit` trains just one network.
+    """Train one fold's model as `train` does: each network by `fit`, and then the blend.
 
     `background` is the number of the class whose bags hold no lesion. `groups` names the patient
     of each training bag and then of each validation bag. The other arguments are those of `fit`.
     """
-    spec, objective = in_study(spec, background), objective or CrossEntropy()
-    record, schedule, validation = (
-        find_record(spec.name),
-        schedule or Schedule(),
-        validation or ([], []),
-    )
-    if len(validation) != 2 or isinstance(validation[0], Bag):
-        raise InputError("Give validation as a pair of bags and their labels.")
-    checked_targets(tuple(spec.instance_shape), spec.classes, objective, bags, labels)
-    if len(validation[0]):
-        checked_targets(tuple(spec.instance_shape), spec.classes, objective, *validation)
+    spec = in_study(spec, background)
+    record = find_record(spec.name)
+    objective = objective or CrossEntropy()
+    schedule = schedule or Schedule()
+    validation = validation or ([], [])
+    _check_bags(spec, objective, (bags, labels), validation)
     data = FoldBags.of(record.members, (bags, labels), validation, groups)
-    if others := record.members - 1:  # Each bag is still seen about as often as `epochs` says.
-        decay = MEMBER_DECAY * schedule.weight_decay
-        schedule = replace(schedule, epochs=math.ceil(schedule.epochs / others), weight_decay=decay)
-    fits = [
-        fit(
+    is_ensemble = record.members > 1
+    if is_ensemble:
+        schedule = _member_schedule(schedule, record.members)
+
+    fits = []
+    members = []
+    logits_of_members = []
+    for number, rows in enumerate(data.parts):
+        held_out_bags, held_out_labels = data.only(rows)
+        stops_early = len(rows) > 0 and not is_ensemble
+        fitted = fit(
             spec,
             *data.without(rows),
             objective=objective,
-            validation=data.only(rows) if len(rows) and not others else None,
+            validation=(held_out_bags, held_out_labels) if stops_early else None,
             schedule=schedule,
             augment=augment,
             seed=seed * record.members + number,
             device=device,
-            on_epoch=partial(_tell, on_epoch, number * schedule.epochs, record.members),
+            on_epoch=partial(_report_epoch, on_epoch, number * schedule.epochs, record.members),
         )
-        for number, rows in enumerate(data.parts)
-    ]
-    members = [(fitted.model, rows) for fitted, rows in zip(fits, data.parts, strict=True)]
-    network = model = Ensemble.of([fitted.model for fitted in fits])
-    each = (bag_logits(member, data.only(rows)[0]) for member, rows in members)
-    logits, share = np.concatenate([part.reshape(-1, spec.classes) for part in each]), 0.0
-    has_means = len(spec.instance_shape) == 1 and not network.reads_series
-    is_blended = has_means and record.is_blended(background is not None)
-    if fitted := is_blended and data.mean_pooling(objective, spec.classes):
-        pooling, pooled = fitted
-        held_out = data.labels[np.concatenate(data.parts)]
-        share = mean_pooling_share(objective, logits, pooled, held_out, refit=bool(others))
-        logits += share * (pooled - logits)
-        model = Blend.of(network, pooling, share) if share else network
-    return TrainedFold(model, network, spec.name, fits[0].epoch, share, members, logits)
+        fits.append(fitted)
+        members.append((fitted.model, rows))
+        logits_of_members.append(bag_logits(fitted.model, held_out_bags).reshape(-1, spec.classes))
+    network = Ensemble.of([fitted.model for fitted in fits])
+    logits = np.concatenate(logits_of_members)
+    unblended = TrainedFold(network, network, spec.name, fits[0].epoch, 0.0, members, logits)
+
+    has_mean_feature = len(spec.instance_shape) == 1 and not network.reads_series
+    if has_mean_feature and record.is_blended(background is not None):
+        return _blended(unblended, data, objective, spec.classes)
+    return unblended
 
 
-def _tell(on_epoch: Callable[[int], None], before: int, members: int, epoch: int) -> None:
-    """Count the members' epochs as the share of the asked epochs that they are."""
-    on_epoch((before + epoch) * max(1, members - 1) // members)
+def _check_bags(
+    spec: ModelSpec,
+    objective: Objective,
+    training: tuple[Sequence[Bag], ArrayLike],
+    validation: tuple[Sequence[Bag], ArrayLike],
+) -> None:
+    """Refuse bags or labels that do not suit the model, before any member is trained."""
+    if len(validation) != 2 or isinstance(validation[0], Bag):
+        raise InputError("Give validation as a pair of bags and their labels.")
+    shape = tuple(spec.instance_shape)
+    checked_targets(shape, spec.classes, objective, *training)
+    validation_bags, validation_labels = validation
+    if len(validation_bags):
+        checked_targets(shape, spec.classes, objective, validation_bags, validation_labels)
+
+
+def _member_schedule(schedule: Schedule, members: int) -> Schedule:
+    """The schedule of one member of an ensemble.
+
+    All members but one train on each bag, so together they see it about `schedule.epochs` times.
+    """
+    epochs = math.ceil(schedule.epochs / (members - 1))
+    return replace(schedule, epochs=epochs, weight_decay=MEMBER_DECAY * schedule.weight_decay)
+
+
+def _blended(fold: TrainedFold, data: FoldBags, objective: Objective, outputs: int) -> TrainedFold:
+    """The fold with its network averaged with mean pooling, if the objective has mean pooling."""
+    fitted = data.mean_pooling(objective, outputs)
+    if fitted is None:
+        return fold
+    pooling, pooled_logits = fitted
+    labels = data.labels[np.concatenate(data.parts)]
+    logits = fold.held_out_logits.copy()
+    is_ensemble = len(fold.members) > 1
+    share = mean_pooling_share(objective, logits, pooled_logits, labels, refit=is_ensemble)
+    logits += share * (pooled_logits - logits)  # In place, so that they stay float32.
+    model = Blend.of(fold.network, pooling, share) if share else fold.network
+    return replace(fold, model=model, mean_pooling_share=share, held_out_logits=logits)
+
+
+def _report_epoch(
+    on_epoch: Callable[[int], None], earlier_epochs: int, members: int, epoch: int
+) -> None:
+    """Report the progress of all members together, on the scale of the epochs that were asked."""
+    on_epoch((earlier_epochs + epoch) * max(1, members - 1) // members)

@@ -1,4 +1,4 @@
-"""Scoring whole bags of any size, and measuring how well instance scores explain a model."""
+"""Scoring complete bags of any size, and measuring how well instance scores explain a model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,19 @@ from torch import Tensor
 from patchlight.concurrency import threaded_map
 from patchlight.devices import stopping_without_memory
 from patchlight.errors import InputError
-from patchlight.models.bags import Bag, Batch, collate, similar_sizes
+from patchlight.models.bags import Bag, Batch, collate, group_by_size
 from patchlight.models.base import MILModel, Output
 from patchlight.models.ensemble import mean_output
 
+# One forward pass holds about this many feature values.
 VALUES_PER_PASS = 8_000_000
+# A small instance counts as this many values, because its embedding needs memory too.
+LEAST_VALUES_PER_INSTANCE = 256
+
+# AOPCR deletes instances in this many steps, and compares with this many random orders.
+DELETIONS = 10
+DELETED_PERCENT = 5
+RANDOM_ORDERS = 3
 
 
 @dataclass(frozen=True)
@@ -33,8 +41,9 @@ class BagScores:
 
 
 def instances_per_pass(bag: Bag) -> int:
-    """How many such instances one pass holds. Even the smallest has an embedding."""
-    return max(1, VALUES_PER_PASS // max(int(np.prod(bag.instances.shape[1:])), 256))
+    """How many instances of this bag's shape one forward pass holds."""
+    values = int(np.prod(bag.instances.shape[1:]))
+    return max(1, VALUES_PER_PASS // max(values, LEAST_VALUES_PER_INSTANCE))
 
 
 @stopping_without_memory()
@@ -46,7 +55,7 @@ def score_bags(models: MILModel | Sequence[MILModel], bags: Sequence[Bag]) -> li
 
 @stopping_without_memory()
 def bag_logits(models: MILModel | Sequence[MILModel], bags: Sequence[Bag]) -> NDArray[np.float32]:
-    """(bags, classes). Unlike `score_bags`, it keeps nothing that grows with the bags' size."""
+    """The bags' logits, (bags, classes). Unlike `score_bags`, it keeps no scores of instances."""
     logits = {index: scores.bag_logits for index, scores in _each_scored(models, bags)}
     return np.array([logits[index] for index in range(len(bags))])
 
@@ -55,23 +64,28 @@ def bag_logits(models: MILModel | Sequence[MILModel], bags: Sequence[Bag]) -> ND
 def _each_scored(
     models: MILModel | Sequence[MILModel], bags: Sequence[Bag]
 ) -> Iterator[tuple[int, BagScores]]:
-    ensemble = [model.eval() for model in ([models] if isinstance(models, MILModel) else models)]
+    """Yield each bag's index and scores, from the smallest bag to the largest."""
+    ensemble = [model.eval() for model in _as_list(models)]
     if any(len(bag) == 0 for bag in bags):
         raise InputError("A bag has no instances. Leave empty bags out.")
     budget = instances_per_pass(bags[0]) if bags else 1
-    for group in similar_sizes([len(bag) for bag in bags], budget):
+    for group in group_by_size([len(bag) for bag in bags], budget):
         outputs = _outputs(ensemble, [bags[index] for index in group], budget)
-        means = {k: v.cpu() for k, v in vars(mean_output(outputs)).items() if v is not None}
-        logits = means.pop("bag_logits").numpy()
+        mean = vars(mean_output(outputs))
+        arrays = {name: tensor.cpu().numpy() for name, tensor in mean.items() if tensor is not None}
+        logits = arrays.pop("bag_logits")
         for row, index in enumerate(group):
-            of_instances = {
-                name: mean[row, : len(bags[index])].numpy() for name, mean in means.items()
-            }
-            yield index, BagScores(logits[row], **of_instances)
+            length = len(bags[index])
+            unpadded = {name: array[row, :length] for name, array in arrays.items()}
+            yield index, BagScores(logits[row], **unpadded)
+
+
+def _as_list(models: MILModel | Sequence[MILModel]) -> list[MILModel]:
+    return [models] if isinstance(models, MILModel) else list(models)
 
 
 def _outputs(ensemble: list[MILModel], bags: list[Bag], budget: int) -> list[Output]:
-    """Each model's output. A lone bag that exceeds the budget is read and embedded in pieces."""
+    """Each model's output. A single bag that exceeds the budget is read and embedded in pieces."""
     device = ensemble[0].device
     if len(bags[0]) <= budget or ensemble[0].reads_series:
         batch = collate(bags).to(device)
@@ -79,13 +93,15 @@ def _outputs(ensemble: list[MILModel], bags: list[Bag], budget: int) -> list[Out
 
     embedded, positions = embed_bag(ensemble, bags[0])
     mask = torch.ones(1, len(bags[0]), dtype=torch.bool, device=device)
+    # Popping frees each model's embeddings as soon as they are pooled.
     return [model.pool(embedded.pop(0), mask, positions) for model in ensemble]
 
 
 @torch.no_grad()
 def embed_bag(ensemble: list[MILModel], bag: Bag) -> tuple[list[Tensor], Tensor | None]:
-    """Each model's (1, N, width), from pieces that fit a pass, and the (1, N, axes) positions."""
-    device, budget = ensemble[0].device, instances_per_pass(bag)
+    """Embed a bag in pieces. Returns each model's (1, N, width), and the (1, N, axes) positions."""
+    device = ensemble[0].device
+    budget = instances_per_pass(bag)
 
     def read(start: int) -> Batch:
         return collate([bag], [slice(start, start + budget)]).to(device)
@@ -94,20 +110,17 @@ def embed_bag(ensemble: list[MILModel], bag: Bag) -> tuple[list[Tensor], Tensor 
     for piece in threaded_map(read, range(0, len(bag), budget), threads=1, ahead=1):
         for model, parts in zip(ensemble, embedded, strict=True):
             parts.append(model.embed(piece.instances, piece.mask))
-    places = bag.positions
-    positions = None if places is None else torch.tensor(places, device=device).float()[None]
+    positions = None
+    if bag.positions is not None:
+        positions = torch.tensor(bag.positions, device=device).float()[None]
+    # Popping frees each model's pieces as soon as they are joined.
     return [torch.cat(embedded.pop(0), dim=1) for _ in ensemble], positions
-
-
-DELETIONS = 10
-DELETED_PERCENT = 5
-RANDOM_ORDERS = 3
 
 
 def explanation(scores: BagScores, of_class: int) -> NDArray[np.float32]:
     """The score by which MILLET ranks instances, from whatever the model has."""
-    logits = None if scores.instance_logits is None else scores.instance_logits[:, of_class]
-    if logits is not None:
+    if scores.instance_logits is not None:
+        logits = scores.instance_logits[:, of_class]
         return logits if scores.weights is None else scores.weights * logits
     if scores.evidence is not None:
         return scores.evidence[:, of_class]
@@ -117,14 +130,16 @@ def explanation(scores: BagScores, of_class: int) -> NDArray[np.float32]:
 
 @stopping_without_memory()
 def aopcr(models: MILModel | Sequence[MILModel], bag: Bag, seed: int = 0) -> float:
-    """How much more the predicted class's logit falls when its top instances go than random ones.
+    """MILLET's area over the perturbation curve, relative to random orders.
 
-    5%, 10%, ... 50% of the bag are deleted. The rest keep their order and their positions.
+    It is how much further the predicted class's logit falls when the top instances are deleted than
+    when random ones are. 5%, 10%, ... 50% of the bag are deleted. The remaining instances keep
+    their order and their positions.
     """
-    ensemble = [models] if isinstance(models, MILModel) else list(models)
-    whole = Bag(bag.instances[:], bag.positions)
-    (scores,) = score_bags(ensemble, [whole])
-    logits_of = _scorer_of_parts(ensemble, whole)
+    ensemble = _as_list(models)
+    loaded = Bag(bag.instances[:], bag.positions)
+    (scores,) = score_bags(ensemble, [loaded])
+    logits_of = _subset_scorer(ensemble, loaded)
     predicted = int(scores.bag_logits.argmax())
     rng = np.random.default_rng(seed)
     orders = [np.argsort(-explanation(scores, predicted), kind="stable")]
@@ -132,14 +147,14 @@ def aopcr(models: MILModel | Sequence[MILModel], bag: Bag, seed: int = 0) -> flo
     falls = np.zeros(len(orders))
     for step in range(1, DELETIONS + 1):
         deleted = len(bag) * step * DELETED_PERCENT // 100
-        rests = logits_of([np.sort(order[deleted:]) for order in orders])
-        falls += scores.bag_logits[predicted] - rests[:, predicted]
+        remaining_logits = logits_of([np.sort(order[deleted:]) for order in orders])
+        falls += scores.bag_logits[predicted] - remaining_logits[:, predicted]
     # MILLET's code counts the step that deletes nothing, and published figures follow it.
     return float(falls[0] - falls[1:].mean()) / (DELETIONS + 1)
 
 
-def _scorer_of_parts(ensemble: list[MILModel], bag: Bag) -> Callable[[list[NDArray]], NDArray]:
-    """From sets of rows, all of one size, to the logits of the bags that hold only those."""
+def _subset_scorer(ensemble: list[MILModel], bag: Bag) -> Callable[[list[NDArray]], NDArray]:
+    """A function from sets of the bag's rows, all of one size, to the logits of each set."""
     if ensemble[0].reads_series:
         return lambda parts: bag_logits(ensemble, [bag.select(rows) for rows in parts])
     # An instance's embedding is the same whichever others are deleted.
@@ -148,7 +163,8 @@ def _scorer_of_parts(ensemble: list[MILModel], bag: Bag) -> Callable[[list[NDArr
     @torch.no_grad()
     def logits_of(parts: list[NDArray]) -> NDArray:
         rows = torch.from_numpy(np.stack(parts)).to(ensemble[0].device)
-        mask, places = rows >= 0, None if positions is None else positions[0, rows]
+        mask = torch.ones_like(rows, dtype=torch.bool)
+        places = None if positions is None else positions[0, rows]
         pairs = zip(ensemble, embedded, strict=True)
         logits = [model.pool(vectors[0, rows], mask, places).bag_logits for model, vectors in pairs]
         return torch.stack(logits).mean(dim=0).cpu().numpy()

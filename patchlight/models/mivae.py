@@ -20,13 +20,14 @@ LOG_VARIANCE_LIMIT = 8.0
 
 @dataclass(frozen=True)
 class Gaussian:
-    """Diagonal, and by its variance, which is what the bag's posterior averages."""
+    """A diagonal Gaussian. It stores the variance, because the bag's posterior averages that."""
 
     mean: Tensor
     variance: Tensor
 
     @classmethod
     def of(cls, parameters: Tensor) -> "Gaussian":
+        """From the means followed by the log variances, along the last axis."""
         mean, log_variance = parameters.chunk(2, dim=-1)
         return cls(mean, log_variance.clamp(-LOG_VARIANCE_LIMIT, LOG_VARIANCE_LIMIT).exp())
 
@@ -53,12 +54,12 @@ class MIVAE(MILModel):
         elbo: With "mean", as in the released code, each term is a mean over its instances and
             dimensions. "sum" gives them the ELBO's proportions, in which a bag pays for z_B once
             and for z_j in every instance, so what they share is cheaper in z_B.
-        mean_loss: For the bag as its mean instance logit tells it. It gives every instance a
-            gradient, where a max that starts on the wrong instances may never leave them.
-        witness_start: Whether training starts from a search for the lesion, or at random.
+        mean_loss: The weight of a loss on the bag's mean instance logit. That gives every instance
+            a gradient, whereas a max that begins on the wrong instances may never leave them.
+        witness_start: Whether the weights are initialised by a search for the lesion.
     """
 
-    # A max trains one instance of a bag. Leaving some out gives the runners-up their turn.
+    # A max trains one instance of a bag. Leaving some out lets other instances be trained too.
     instance_dropout = 0.6
 
     def __init__(
@@ -78,21 +79,25 @@ class MIVAE(MILModel):
         witness_start: bool = False,
     ) -> None:
         super().__init__(instance_shape)
-        kinds = ["paper", "instance", *(["joint"] if bag_factor else [])]
-        self._is_joint = one_of("classifier", classifier, kinds) == "joint"
-        if witness_start and (classifier, len(instance_shape), classes) != ("paper", 1, 2):
+        classifiers = ["paper", "instance"]
+        if bag_factor:
+            classifiers.append("joint")
+        self._is_joint = one_of("classifier", classifier, classifiers) == "joint"
+        has_vectors = len(instance_shape) == 1
+        if witness_start and not (has_vectors and classes == 2 and classifier == "paper"):
             raise InputError(
                 "witness_start needs feature vectors, two classes and the paper's classifier."
             )
         self.witness_start = witness_start
         self.independent_instances = not self._is_joint
-        self.alpha, self.mean_loss = alpha, mean_loss
+        self.alpha = alpha
+        self.mean_loss = mean_loss
         self._is_summed = one_of("elbo", elbo, ["mean", "sum"]) == "sum"
-        # The reconstruction stays a mean, so that `alpha` means the same in both.
+        # The reconstruction stays a mean, so that `alpha` means the same with either `elbo`.
         self._kl_weight = 2 * latent / math.prod(instance_shape) if self._is_summed else 1.0
         self.mean_bias = nn.Parameter(torch.zeros(classes)) if mean_loss else None
         factors = 2 if bag_factor else 1
-        self.input_dropout = Dropout(input_dropout if len(instance_shape) == 1 else 0.0)
+        self.input_dropout = Dropout(input_dropout if has_vectors else 0.0)
         self.encoders = nn.ModuleList(
             _encoder(instance_shape, width, 2 * latent, dropout) for _ in range(factors)
         )
@@ -109,20 +114,23 @@ class MIVAE(MILModel):
     def prepare(self, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator) -> None:
         if self.witness_start:
             for weight, bias in find_lesions(self, bags, labels, 0, rng).values():
-                self._start_from(weight, bias)
+                self._initialise_from(weight, bias)
 
-    def _start_from(self, weight: Tensor, bias: Tensor) -> None:
+    def _initialise_from(self, weight: Tensor, bias: Tensor) -> None:
         """Make a linear discriminant the first dimension of z_j, and that the instance's logit."""
         first, *_, last = cast(Sequence[nn.Linear], self.encoders[0])
         classifier = cast(nn.Linear, self.instance_classifier)
-        # A pair of opposite ReLUs is linear. There are several pairs, to outlast dropout.
-        pairs = first.out_features // 8 or first.out_features // 2
+        # A pair of opposite ReLUs is linear. There are several pairs, so that some survive dropout.
+        width = first.out_features
+        pairs = width // 8 if width >= 8 else width // 2
         signs = weight.new_tensor([1, -1]).repeat(pairs)
-        first.weight[: 2 * pairs], first.bias[: 2 * pairs] = signs[:, None] * weight, 0
+        first.weight[: 2 * pairs] = signs[:, None] * weight
+        first.bias[: 2 * pairs] = 0
         for parameter in (last.weight[0], last.bias[0], *classifier.parameters()):
             parameter.zero_()
         last.weight[0, : 2 * pairs] = signs / pairs
-        classifier.weight[1, 0], classifier.bias[1] = 1, bias
+        classifier.weight[1, 0] = 1
+        classifier.bias[1] = bias
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         def encode(real: Tensor) -> Tensor:
@@ -138,12 +146,14 @@ class MIVAE(MILModel):
 
     def posteriors(self, embedded: Tensor, mask: Tensor) -> tuple[Gaussian, Gaussian | None]:
         """q(z_j | x_j), and q(z_B | bag), whose mean and variance are averages over the bag."""
-        instance, *rest = map(Gaussian.of, embedded.chunk(len(self.encoders), dim=-1))
-        if not rest:
+        parameters = embedded.chunk(len(self.encoders), dim=-1)
+        instance = Gaussian.of(parameters[0])
+        if len(parameters) == 1:
             return instance, None
-        return instance, Gaussian(
-            masked_mean(rest[0].mean, mask), masked_mean(rest[0].variance, mask)
-        )
+        shared = Gaussian.of(parameters[1])
+        mean = masked_mean(shared.mean, mask)
+        return instance, Gaussian(mean, masked_mean(shared.variance, mask))
+        # HERE
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         terms = self.loss_terms(batch, labels)
@@ -151,20 +161,23 @@ class MIVAE(MILModel):
         return classification + sum(terms.values()) / self.alpha
 
     def loss_terms(self, batch: Batch, labels: Tensor) -> dict[str, Tensor]:
+        """Each term of the loss by name, with a value for each bag."""
         mask = batch.mask
         instance, shared = self.posteriors(self.embed(batch.instances, mask), mask)
-        z, z_shared = instance.sample(), shared.sample() if shared else None
+        z = instance.sample()
+        z_shared = shared.sample() if shared else None
         output = self._classify(z, z_shared, mask)
         terms = self._classification(output, mask, labels)
         terms |= self._divergences(instance, shared, mask, labels)
         if self.decoder is not None:
-            decoded = per_instance(self.decoder, _side_by_side(z, z_shared), mask)
+            decoded = per_instance(self.decoder, _concatenate_latents(z, z_shared), mask)
             errors = (decoded - self.standardise(batch.instances)).square().flatten(2)
             terms["reconstruction"] = masked_mean(errors.mean(-1, keepdim=True), mask)[:, 0]
         return terms
 
     def _classification(self, output: Output, mask: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        logits, losses = output.instance_logits, self.objective.losses
+        losses = self.objective.losses
+        logits = output.instance_logits
         assert logits is not None
         terms = {"bag": losses(output.bag_logits, labels)}
         if self.bag_classifier is not None:
@@ -182,12 +195,12 @@ class MIVAE(MILModel):
         terms = {"instance_kl": masked_mean(instance.divergence(standard), mask).mean(-1)}
         if shared and self.prior is not None:
             prior = Gaussian.of(self.objective.condition(self.prior, labels))
-            sharers = mask.sum(dim=1) if self._is_summed else 1
-            terms["bag_kl"] = shared.divergence(prior).mean(-1) / sharers
+            divisor = mask.sum(dim=1) if self._is_summed else 1
+            terms["bag_kl"] = shared.divergence(prior).mean(-1) / divisor
         return {name: self._kl_weight * term for name, term in terms.items()}
 
     def _classify(self, z: Tensor, z_shared: Tensor | None, mask: Tensor) -> Output:
-        inputs = _side_by_side(z, z_shared) if self._is_joint else z
+        inputs = _concatenate_latents(z, z_shared) if self._is_joint else z
         logits = self.objective.centre(self.instance_classifier(inputs))
         bag_logits = self.objective.strongest(logits, mask)
         if self.bag_classifier is not None:
@@ -195,7 +208,7 @@ class MIVAE(MILModel):
         return Output(bag_logits, logits)
 
 
-def _side_by_side(z: Tensor, z_shared: Tensor | None) -> Tensor:
+def _concatenate_latents(z: Tensor, z_shared: Tensor | None) -> Tensor:
     return z if z_shared is None else torch.cat([z, z_shared[:, None].expand_as(z)], -1)
 
 

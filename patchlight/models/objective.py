@@ -1,4 +1,4 @@
-"""What a model's outputs are trained towards. The trainer is handed one of these."""
+"""Training objectives: the loss on a model's outputs for each kind of target."""
 
 from abc import ABC, abstractmethod
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from patchlight.errors import InputError
-from patchlight.models.bags import sent
+from patchlight.models.bags import to_device
 from patchlight.models.mean_pooling import LinearModel, cox, logistic, logistic_for_each, ridge
 
 
@@ -20,19 +20,17 @@ class Objective(ABC):
         needs_whole_step: Whether a bag's loss depends on the others, as in a ranking. The bags of a
             step then go through the model together.
         least_step: How many bags a step should have at least, unless the schedule says.
-        is_measurement: Unused, and kept for subclasses that set it.
     """
 
     needs_whole_step = False
     least_step = 2
-    is_measurement = False
 
     @abstractmethod
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Each bag's loss, (B,), from (B, outputs) and the bags' targets."""
 
     def encode(self, targets: NDArray, outputs: int) -> Tensor:
-        """The bags' targets as `losses` takes them. It may refuse them."""
+        """The bags' targets as `losses` takes them. Raises InputError for invalid ones."""
         return torch.tensor(targets, dtype=torch.float32).reshape(len(targets), -1)
 
     def weights(self, targets: Tensor) -> Tensor:
@@ -40,7 +38,7 @@ class Objective(ABC):
         return torch.ones(len(targets), device=targets.device)
 
     def centre(self, outputs: Tensor) -> Tensor:
-        """The outputs without any part that the loss cannot see."""
+        """The outputs without any offset that does not affect the loss."""
         return outputs
 
     def strongest(self, outputs: Tensor, mask: Tensor) -> Tensor:
@@ -48,7 +46,7 @@ class Objective(ABC):
         return outputs.masked_fill(~mask[..., None], -torch.inf).max(dim=1).values
 
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:
-        """A row for each bag, by its target, from a table with a row for each output."""
+        """Each bag's prior in MIVAE, from its target and a table with a row for each output."""
         return targets @ table
 
     def mean_pooling(self, means: NDArray, targets: NDArray, outputs: int) -> LinearModel | None:
@@ -75,7 +73,7 @@ class CrossEntropy(Objective):
         return outputs - outputs.mean(dim=-1, keepdim=True)
 
     def strongest(self, outputs: Tensor, mask: Tensor) -> Tensor:
-        """Of two classes the first is the background, for which no instance can argue."""
+        """Max pooling. Of two classes, class 0 is the background, and no instance supports it."""
         if outputs.shape[-1] == 2:
             outputs = outputs - outputs[..., :1]
         return self.centre(super().strongest(outputs, mask))
@@ -88,10 +86,11 @@ class CrossEntropy(Objective):
 
 
 class LeastSquares(Objective):
-    """One output, for a number less `mean` and over `spread`. A far outlier counts linearly."""
+    """One output, for a target standardised by `mean` and `spread`. Outliers count linearly."""
 
     def __init__(self, mean: float, spread: float) -> None:
-        self._mean, self._spread = mean, spread
+        self._mean = mean
+        self._spread = spread
 
     def encode(self, targets: NDArray, outputs: int) -> Tensor:
         return super().encode((targets - self._mean) / self._spread, outputs)
@@ -113,10 +112,12 @@ class BinaryCrossEntropy(Objective):
         self._shares = torch.tensor(shares, dtype=torch.float32)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        known, shares = targets.nan_to_num(), sent(self._shares, targets.device)
-        weights = ~targets.isnan() * (known / shares + (1 - known) / (1 - shares)) / 2
+        values = targets.nan_to_num()
+        shares = to_device(self._shares, targets.device)
+        balancing = (values / shares + (1 - values) / (1 - shares)) / 2
+        weights = balancing.masked_fill(targets.isnan(), 0)
         return functional.binary_cross_entropy_with_logits(
-            outputs, known, weights, reduction="none"
+            outputs, values, weights, reduction="none"
         ).mean(dim=1)
 
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:
@@ -133,9 +134,10 @@ class PartialLikelihood(Objective):
     least_step = 32
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        risks, (times, events) = outputs[:, 0], targets.T
+        risks = outputs[:, 0]
+        times, events = targets.T
         at_risk = risks.expand(len(risks), -1).masked_fill(times < times[:, None], -torch.inf)
-        # The likelihood does not see a shift of all risks, so a small pull keeps them around 0.
+        # Shifting all risks leaves the likelihood the same, so a small penalty keeps them near 0.
         return events * (at_risk.logsumexp(dim=1) - risks) + 0.01 * risks.square()
 
     def condition(self, table: Tensor, targets: Tensor) -> Tensor:

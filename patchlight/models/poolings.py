@@ -1,4 +1,4 @@
-"""Models that embed each instance with a backbone and differ in how they pool."""
+"""Models that embed each instance with a backbone and differ in how they pool, and their layers."""
 
 from abc import abstractmethod
 from itertools import product
@@ -10,14 +10,20 @@ from torch import Tensor, nn
 from patchlight.errors import InputError
 from patchlight.models.bags import Batch
 from patchlight.models.base import MILModel, Output, even_weights, masked_mean, one_of, per_instance
+from patchlight.models.catalog import POSITION_IN_LOGITS
 from patchlight.models.series import SERIES_BACKBONES, per_series
 
 IMAGE_CHANNELS = 48
 SMALLEST_IMAGE_PX = 11
+# Conjunctive pooling asks its weights to spread over this many instances. It is a count and not a
+# share, so that a small lesion in a large slide can still take all the weight.
+SPREAD_INSTANCES = 64
+
+Position = Literal["none", "weights", "predictor", "both"]
 
 
 class Dropout(nn.Module):
-    """Draws a byte for each value. On a CPU, torch's own dropout is 40% of a training step."""
+    """Dropout from one random byte for each value. On a CPU, torch's takes 40% of a step."""
 
     def __init__(self, share: float) -> None:
         super().__init__()
@@ -28,17 +34,18 @@ class Dropout(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if not (self.training and self._dropped):
             return values
-        words = values.new_empty(-(-values.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+        # Each random int64 gives eight bytes.
+        word_count = (values.numel() + 7) // 8
+        words = values.new_empty(word_count, dtype=torch.int64).random_(-(2**63), None)
         draws = words.view(torch.uint8)[: values.numel()].view(values.shape)
-        # 1 from the first byte that is kept, and 0 below it.
-        kept = (
-            draws.clamp_(self._dropped - 1, self._dropped).sub_(self._dropped - 1).to(values.dtype)
-        )
+        # This is `draws >= self._dropped` as 0 or 1, computed in place.
+        last_dropped = self._dropped - 1
+        kept = draws.clamp_(last_dropped, self._dropped).sub_(last_dropped).to(values.dtype)
         return values * kept.mul_(256 / (256 - self._dropped))
 
 
 def instance_network(instance_shape: tuple[int, ...], width: int) -> nn.Module:
-    """(n, ...) to (n, width)."""
+    """A network that embeds feature vectors or small images, from (n, ...) to (n, width)."""
     if len(instance_shape) == 1:
         return nn.Sequential(nn.Linear(instance_shape[0], width), nn.ReLU())
     convolutions, flat = image_convolutions(instance_shape)
@@ -90,6 +97,7 @@ class _ChannelsLast(nn.Module):
 
 
 def _encoded_size(instance_shape: tuple[int, ...]) -> tuple[int, int]:
+    """The height and width of an image after `image_convolutions`."""
     if len(instance_shape) != 3 or min(instance_shape[1:]) < SMALLEST_IMAGE_PX:
         raise InputError(
             f"Instances of shape {instance_shape} are neither (features,) nor (colours, height, "
@@ -121,15 +129,16 @@ def neighbourhood_mean(values: Tensor, mask: Tensor, positions: Tensor) -> Tenso
     keys, steps = _cell_keys(positions[mask].round().long(), mask.nonzero()[:, 0])
     cells, cell_of = keys.unique(return_inverse=True)
     real = values[mask]
+    # A last column of ones counts the instances while the values are summed.
     counted = torch.cat([real, torch.ones_like(real[:, :1])], dim=1)
     # The extra row stays empty and stands for every cell that is not there.
     sums = counted.new_zeros(len(cells) + 1, counted.shape[1]).index_add(0, cell_of, counted)
     around = torch.zeros_like(sums[:-1])
     for step in steps:
-        nearest = torch.searchsorted(cells, cells + step).clamp(max=len(cells) - 1)
-        around = around + sums.index_select(
-            0, nearest.where(cells[nearest] == cells + step, len(cells))
-        )
+        neighbours = cells + step
+        found = torch.searchsorted(cells, neighbours).clamp(max=len(cells) - 1)
+        rows = found.where(cells[found] == neighbours, len(cells))
+        around = around + sums.index_select(0, rows)
     means = (around[:, :-1] / around[:, -1:]).index_select(0, cell_of)
     return torch.zeros_like(values).index_put((mask,), means)
 
@@ -141,14 +150,10 @@ def _cell_keys(cells: Tensor, bag: Tensor) -> tuple[Tensor, list[int]]:
     keys = bag
     for axis in cells.T:
         keys = keys * span + axis
-    moves = product((-1, 0, 1), repeat=cells.shape[1])
-    return keys, [sum(move * span**power for power, move in enumerate(offset)) for offset in moves]
-
-
-Position = Literal["none", "weights", "predictor", "both"]
-
-# A number and not a share, so that a small lesion in a large slide can still take all the weight.
-SPREAD_INSTANCES = 64
+    steps = []
+    for offset in product((-1, 0, 1), repeat=cells.shape[1]):
+        steps.append(sum(move * span**power for power, move in enumerate(offset)))
+    return keys, steps
 
 
 class SoftmaxGate(nn.Module):
@@ -180,7 +185,7 @@ GATES = {"softmax": SoftmaxGate, "sigmoid": SigmoidGate}
 
 
 class PooledModel(MILModel):
-    """Backbone, position, dropout, pooling.
+    """A backbone and a linear classifier. Each subclass pools in its own way.
 
     Args:
         backbone: "instance" embeds each feature vector or small image alone. "fcn", "resnet" and
@@ -206,14 +211,15 @@ class PooledModel(MILModel):
     ) -> None:
         super().__init__(instance_shape)
         one_of("backbone", backbone, ["instance", *SERIES_BACKBONES])
-        places = ["none", "predictor", *(["weights", "both"] if self.has_weights else [])]
-        self.position = one_of("position", position, places)
+        choices = ["none", "predictor"]
+        if self.has_weights:
+            choices += ["weights", "both"]
+        self.position = one_of("position", position, choices)
         if width < 4 or width % 4:
             raise InputError(f"The width is {width}. Give a multiple of 4.")
         self.reads_series = backbone != "instance"
-        self.independent_instances = self.scores_each_instance_alone and not (
-            self.reads_series or position in ("predictor", "both")
-        )
+        sees_context = self.reads_series or position in POSITION_IN_LOGITS
+        self.independent_instances = self.scores_each_instance_alone and not sees_context
         if self.reads_series:
             self.backbone = SERIES_BACKBONES[backbone](instance_shape[0], width)
         else:
@@ -228,7 +234,8 @@ class PooledModel(MILModel):
             return per_series(self.backbone, scaled, mask)
         return per_instance(lambda x: self.backbone(self.input_dropout(x)), scaled, mask)
 
-    def seen_by(self, head: Position, embedded: Tensor, positions: Tensor | None) -> Tensor:
+    def input_of(self, head: Position, embedded: Tensor, positions: Tensor | None) -> Tensor:
+        """The embeddings for the predictor or the weights: with dropout, and position if asked."""
         if self.position in (head, "both"):
             embedded = embedded + sinusoid(require_positions(positions), embedded.shape[-1])
         return self.dropout(embedded)
@@ -257,16 +264,18 @@ class WeightedModel(PooledModel):
         self.reads_neighbours = neighbours
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
-        for_predictor = for_weights = self.seen_by("predictor", embedded, positions)
+        for_predictor = self.input_of("predictor", embedded, positions)
+        for_weights = for_predictor
         if self.position in ("weights", "predictor"):
-            for_weights = self.seen_by("weights", embedded, positions)
+            for_weights = self.input_of("weights", embedded, positions)
         if self.context is not None:
             around = neighbourhood_mean(embedded, mask, require_positions(positions))
             for_weights = for_weights + self.context(around)
         return self.combine(for_predictor, self.gate(for_weights, mask), mask)
 
     @abstractmethod
-    def combine(self, embedded: Tensor, weights: Tensor, mask: Tensor) -> Output: ...
+    def combine(self, embedded: Tensor, weights: Tensor, mask: Tensor) -> Output:
+        """The bags' output, from their instances' embeddings and weights."""
 
 
 def weighted_sum(logits: Tensor, weights: Tensor) -> Output:
@@ -281,8 +290,8 @@ class Conjunctive(WeightedModel):
     Args:
         logit_limit: A soft bound on an instance's logits, so that a bag cannot be won by an
             extreme logit at a small weight. None leaves them linear, as in MILLET.
-        spread: The loss for softmax weights that rest on fewer than `SPREAD_INSTANCES`. An instance
-            with no weight is not trained, and its own probability would mean little.
+        spread: The weight of a loss on softmax weights that cover fewer than `SPREAD_INSTANCES`.
+            An instance with no weight is not trained, and its probability would mean little.
     """
 
     scores_each_instance_alone = True
@@ -303,11 +312,9 @@ class Conjunctive(WeightedModel):
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
         output = self(batch)
         entropy = -(output.weights * (output.weights + 1e-12).log()).sum(dim=1)
-        wanted = batch.mask.sum(dim=1).clamp(max=SPREAD_INSTANCES).log()
-        return (
-            self.objective.losses(output.bag_logits, labels)
-            + self.spread * (wanted - entropy).relu()
-        )
+        wanted_entropy = batch.mask.sum(dim=1).clamp(max=SPREAD_INSTANCES).log()
+        bag_loss = self.objective.losses(output.bag_logits, labels)
+        return bag_loss + self.spread * (wanted_entropy - entropy).relu()
 
 
 class Attention(WeightedModel):
@@ -328,20 +335,22 @@ class Additive(WeightedModel):
 
 
 class InstanceMean(PooledModel):
+    """Classifies each instance alone, then averages the logits."""
+
     scores_each_instance_alone = True
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
-        logits = self.classify(self.seen_by("predictor", embedded, positions))
+        logits = self.classify(self.input_of("predictor", embedded, positions))
         return weighted_sum(logits, even_weights(mask))
 
 
 class InstanceMax(PooledModel):
-    """mi-Net."""
+    """mi-Net: classifies each instance alone, then takes the largest logits."""
 
     scores_each_instance_alone = True
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
-        logits = self.classify(self.seen_by("predictor", embedded, positions))
+        logits = self.classify(self.input_of("predictor", embedded, positions))
         return Output(self.objective.strongest(logits, mask), logits)
 
 
@@ -349,7 +358,7 @@ class EmbeddingMean(PooledModel):
     """Global average pooling. Its evidence is the class activation map (CAM), with the bias."""
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
-        embedded = self.seen_by("predictor", embedded, positions)
+        embedded = self.input_of("predictor", embedded, positions)
         evidence = even_weights(mask)[..., None] * self.classify(embedded)
         return Output(self.classify(masked_mean(embedded, mask)), evidence=evidence)
 
@@ -358,9 +367,9 @@ class EmbeddingMax(PooledModel):
     """An instance's weight is its share of the pooled embedding, with ties split evenly."""
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
-        embedded = self.seen_by("predictor", embedded, positions)
+        embedded = self.input_of("predictor", embedded, positions)
         embedded = embedded.masked_fill(~mask[..., None], -torch.inf)
         largest = embedded.max(dim=1, keepdim=True).values
-        gives = embedded == largest
-        weights = (gives / gives.sum(dim=1, keepdim=True)).mean(dim=-1)
+        is_largest = embedded == largest
+        weights = (is_largest / is_largest.sum(dim=1, keepdim=True)).mean(dim=-1)
         return Output(self.classify(largest[:, 0]), weights=weights)

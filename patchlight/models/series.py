@@ -1,6 +1,6 @@
-"""MILLET's backbones (Early et al. 2024). Each keeps the series' length: a step is an instance.
+"""MILLET's backbones for time series (Early et al. 2024), in which each step is an instance.
 
-All take and give (B, T, channels), in which layout a CPU is several times as fast.
+Every layer takes and returns (B, T, channels), the layout in which a CPU is several times as fast.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-BlockMaker = Callable[[int, int], nn.Module]
+# From the number of channels and the width to a backbone.
+BackboneMaker = Callable[[int, int], nn.Module]
 
 
 LONGEST_FFT = 256
@@ -28,15 +29,19 @@ class EdgeConvolution(nn.Conv1d):
 
 
 class StepNorm(nn.BatchNorm1d):
+    """Batch normalisation of (B, T, channels)."""
+
     def forward(self, series: Tensor) -> Tensor:
         return _as_series(super().forward(_as_image(series)))
 
     def _check_input_dim(self, images: Tensor) -> None:
-        """It is given images of one row."""
+        """Accept the one-row images of `forward`, which BatchNorm1d would refuse."""
 
 
 def _with_edges(series: Tensor, before: int, after: int) -> Tensor:
-    first, last = series[:, :1].expand(-1, before, -1), series[:, -1:].expand(-1, after, -1)
+    """The series padded with copies of its first and last steps."""
+    first = series[:, :1].expand(-1, before, -1)
+    last = series[:, -1:].expand(-1, after, -1)
     return torch.cat([first, series, last], dim=1)
 
 
@@ -49,24 +54,27 @@ def _as_series(image: Tensor) -> Tensor:
 
 
 def _convolved_together(series: Tensor, layers: Sequence[EdgeConvolution]) -> Tensor:
-    """The layers' outputs side by side, by FFTs of overlapping blocks.
-
-    Long kernels cost no more.
-    """
-    length, longest = series.shape[1], max(layer.kernel_size[0] for layer in layers)
-    before, kernels = (longest - 1) // 2, []
+    """The layers' outputs, concatenated. By overlap-save FFT, a long kernel costs no more."""
+    length = series.shape[1]
+    longest = max(layer.kernel_size[0] for layer in layers)
+    before = (longest - 1) // 2
+    kernels = []
     for layer in layers:
-        lead = before - (layer.kernel_size[0] - 1) // 2
-        kernels.append(functional.pad(layer.weight, (lead, longest - lead - layer.kernel_size[0])))
-    block = min(LONGEST_FFT, 1 << (length + longest - 2).bit_length())
+        (size,) = layer.kernel_size
+        left = before - (size - 1) // 2
+        kernels.append(functional.pad(layer.weight, (left, longest - left - size)))
+
+    # A block is the smallest power of two that holds the padded series, up to a limit.
+    block = min(LONGEST_FFT, 2 ** (length + longest - 2).bit_length())
     valid = block - longest + 1
-    padded = _with_edges(series, before, longest - 1 - before + -length % valid)
+    to_fill_last_block = -length % valid
+    padded = _with_edges(series, before, longest - 1 - before + to_fill_last_block)
     spectra = torch.fft.rfft(padded.unfold(1, block, valid))
     gains = torch.fft.rfft(torch.cat(kernels), block).conj()
-    # One product of matrices for each frequency.
-    mixed = (
-        spectra.flatten(0, 1).permute(2, 0, 1).contiguous() @ gains.permute(2, 1, 0).contiguous()
-    )
+
+    # One matrix product for each frequency.
+    spectra = spectra.flatten(0, 1).permute(2, 0, 1).contiguous()
+    mixed = spectra @ gains.permute(2, 1, 0).contiguous()
     blocks = torch.fft.irfft(mixed.permute(1, 2, 0), block)[..., :valid]
     joined = blocks.transpose(1, 2).reshape(len(series), -1, blocks.shape[1])[:, :length]
     return joined + torch.cat([layer.bias for layer in layers if layer.bias is not None])
@@ -75,7 +83,8 @@ def _convolved_together(series: Tensor, layers: Sequence[EdgeConvolution]) -> Te
 class Residual(nn.Module):
     def __init__(self, body: nn.Module, shortcut: nn.Module) -> None:
         super().__init__()
-        self.body, self.shortcut = body, shortcut
+        self.body = body
+        self.shortcut = shortcut
 
     def forward(self, series: Tensor) -> Tensor:
         return (self.body(series) + self.shortcut(series)).relu()
@@ -116,7 +125,11 @@ def fcn(channels: int, width: int) -> nn.Module:
 def resnet(channels: int, width: int) -> nn.Module:
     def block(inputs: int, outputs: int) -> nn.Module:
         # As in MILLET's released code, the only ReLU inside a block follows its third convolution.
-        layers = (_normed(inputs, outputs, 8), *(_normed(outputs, outputs, k) for k in (5, 3)))
+        layers = [
+            _normed(inputs, outputs, 8),
+            _normed(outputs, outputs, 5),
+            _normed(outputs, outputs, 3),
+        ]
         shortcut = StepNorm(outputs) if inputs == outputs else _normed(inputs, outputs, 1)
         return Residual(nn.Sequential(*layers, nn.ReLU()), shortcut)
 
@@ -131,7 +144,7 @@ def inceptiontime(channels: int, width: int) -> nn.Module:
     return nn.Sequential(block(channels), block(width))
 
 
-SERIES_BACKBONES: dict[str, BlockMaker] = {
+SERIES_BACKBONES: dict[str, BackboneMaker] = {
     "fcn": fcn,
     "resnet": resnet,
     "inceptiontime": inceptiontime,
@@ -139,7 +152,7 @@ SERIES_BACKBONES: dict[str, BlockMaker] = {
 
 
 def per_series(network: nn.Module, steps: Tensor, mask: Tensor) -> Tensor:
-    """(B, T, channels) to (B, T, width). Each length runs apart, so no series sees padding."""
+    """Embed (B, T, channels) as (B, T, width), one length at a time so that no padding is seen."""
     if mask.all():
         return network(steps)
     lengths = mask.sum(dim=1)

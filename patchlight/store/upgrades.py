@@ -1,6 +1,7 @@
-"""Models, results and outcomes of earlier releases, as today's. This runs as they are opened.
+"""Upgrading the models, results and slide outcomes of earlier releases, as they are opened.
 
-What those releases decided on loading is written out here, so that it stays as it was.
+Earlier releases derived some values when they loaded a model. Their rules are repeated here, so
+that an old model behaves as it did.
 """
 
 from typing import Any
@@ -9,7 +10,8 @@ from patchlight.class_names import named_background
 
 RECORD_VERSION = 4
 FIRST_VERSION = "0.1.0"
-_RELEASED = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
+# Formats 1 and 2 did not record the release that wrote them.
+_FIRST_RELEASE = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
 _POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
 # Up to version 3, a slide's cautions were among its notes, as sentences that began like these.
 _CODES_OF_NOTES = {
@@ -23,48 +25,72 @@ _CODES_OF_NOTES = {
 
 
 def upgraded_outcome(outcome: dict[str, Any]) -> dict[str, Any]:
+    """A slide's outcome, with the cautions among its notes turned into codes."""
     if "caution_codes" in outcome:
         return outcome
-    notes, codes = [], []
+    notes = []
+    codes = []
     for note in outcome.get("notes", ()):
         found = [code for start, code in _CODES_OF_NOTES.items() if note.startswith(start)]
-        codes += found
-        if not found:
+        if found:
+            codes += found
+        else:
             notes.append(note)
     return outcome | {"notes": notes, "caution_codes": codes}
 
 
 def upgraded_result(result: dict[str, Any]) -> dict[str, Any]:
-    if result.get("format_version") == 3:
+    """The contents of result.json in the current format."""
+    version = result.get("format_version")
+    if version in (1, 2):
+        return {"has_prediction_files": False} | result | _FIRST_RELEASE
+    if version == 3:
         return result | {"format_version": RECORD_VERSION}
-    if result.get("format_version") not in (1, 2):
-        return result
-    return {"has_prediction_files": False} | result | _RELEASED
+    return result
 
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
+    """The contents of model.json in the current format. The model keeps its id."""
+    model = _without_stain_shift(model)
     version = model.get("format_version")
+    if version in (1, 2):
+        return model | _FIRST_RELEASE | _fields_new_in_format_3(model)
     if version == 3:
         return model | {"format_version": RECORD_VERSION}
-    if version not in (1, 2):
+    return model
+
+
+def _without_stain_shift(model: dict[str, Any]) -> dict[str, Any]:
+    """Drop an option that the lesion detector once had. No model accepts it now."""
+    options = model.get("options")
+    if not isinstance(options, dict):
         return model
-    classes, background = model["classes"], model.get("background")
-    if version == 1:
+    kept = {name: value for name, value in options.items() if name != "stain_shift"}
+    return model | {"options": kept}
+
+
+def _fields_new_in_format_3(model: dict[str, Any]) -> dict[str, Any]:
+    """What a model of format 1 or 2 does not store, derived as its release derived it."""
+    is_format_1 = model["format_version"] == 1
+    classes = model["classes"]
+    background = model.get("background")
+    if is_format_1:
         background = named_background(classes, model["target"])
+
     is_detector = model["model"] == "conjunctive" and "background" in model["options"]
     kind = "lesion-detector" if is_detector else model["model"]
-    suits_max = kind in _POOLED_BY_MAX and background in classes[: 1 if len(classes) == 2 else None]
-    has_probabilities = model["independent_patches"] and (version == 1 or background is not None)
-    return (
-        model
-        | _RELEASED
-        | {
-            "background": background,
-            "folds": [
-                f | {"kind": "burden" if f.get("is_burden") else kind} for f in model["folds"]
-            ],
-            "gives_patch_probability": has_probabilities,
-            "calibrates_patch_probability": version == 1,
-            "runs_hot": has_probabilities and not (is_detector or suits_max),
-        }
-    )
+    folds = []
+    for fold in model["folds"]:
+        folds.append(fold | {"kind": "burden" if fold.get("is_burden") else kind})
+
+    # With two classes, max pooling assumes that the first is the background.
+    possible_backgrounds = classes[:1] if len(classes) == 2 else classes
+    max_keeps_background_low = kind in _POOLED_BY_MAX and background in possible_backgrounds
+    has_probabilities = model["independent_patches"] and (is_format_1 or background is not None)
+    return {
+        "background": background,
+        "folds": folds,
+        "gives_patch_probability": has_probabilities,
+        "calibrates_patch_probability": is_format_1,
+        "runs_hot": has_probabilities and not (is_detector or max_keeps_background_low),
+    }

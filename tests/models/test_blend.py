@@ -26,7 +26,7 @@ def test_it_is_the_average_of_two_of_scikit_learns_regressions(classes):
     np.testing.assert_allclose(np.diff(ours), np.diff(np.mean(logs, axis=0)), atol=1e-6)
 
 
-def test_it_gets_no_share_where_it_is_blind_and_all_where_the_network_is_loudly_wrong():
+def test_it_gets_no_share_at_chance_and_all_where_the_network_is_confidently_wrong():
     labels = np.arange(16) % 2
 
     def share(network, pooled):
@@ -39,7 +39,7 @@ def test_it_gets_no_share_where_it_is_blind_and_all_where_the_network_is_loudly_
     assert share(3 * right, right) == 0.75
 
 
-def test_a_detector_that_ranks_well_keeps_its_say_though_it_calls_every_slide_tumour():
+def test_a_detector_that_ranks_well_keeps_its_weight_though_it_predicts_only_tumour():
     rng, labels = np.random.default_rng(0), np.arange(100) % 2
     network, pooled = (
         np.outer(2 * labels - 1 + rng.normal(0, noise, 100), [-1, 1]) for noise in (0.6, 1.2)

@@ -11,6 +11,7 @@ from patchlight import InputError
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags, train_fold
 from patchlight.models.catalog import MODELS, ModelRecord, from_each_lesion
 from patchlight.models.poolings import InstanceMax
+from patchlight.store.model_info import ModelInfo
 from tests.cohorts import bag, train, write_bags
 
 
@@ -41,9 +42,9 @@ class StartsFromTheMeans(InstanceMax):
         self.backbone[0].weight[0] = 9 * (means[~is_normal].mean(0) - means[is_normal].mean(0))
 
 
-def test_a_model_with_a_start_of_its_own_is_one_class_and_one_record(tmp_path, monkeypatch):
+def test_a_model_with_its_own_initialisation_is_one_class_and_one_record(tmp_path, monkeypatch):
     network = f"{__name__}:StartsFromTheMeans"
-    record = ModelRecord(network, start=from_each_lesion)
+    record = ModelRecord(network, initialisation=from_each_lesion)
     monkeypatch.setitem(MODELS, "from-means", record)
     write_bags(tmp_path)
     result = train(tmp_path, model="from-means", epochs=1)
@@ -108,6 +109,16 @@ def test_the_detector_is_refused_without_a_background(tmp_path):
     with pytest.raises(InputError, match=r"lesion-detector is for a class.*--background"):
         train(tmp_path, model="lesion-detector")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_stored_with_stain_shift_loads_without_it_and_keeps_its_id(trained_copy):
+    stored = model_json(trained_copy)
+    info = stored | {"options": stored["options"] | {"stain_shift": 0.5}}
+    (trained_copy / "model" / "model.json").write_text(json.dumps(info))
+    assert patchlight.load_model(trained_copy).folds
+    upgraded = ModelInfo.model_validate(info)
+    assert upgraded.options == stored["options"]
+    assert upgraded.identified().model_id == stored["model_id"]
 
 
 def test_a_folds_kind_cannot_name_code_to_import(trained_copy):

@@ -8,7 +8,7 @@ import patchlight
 from patchlight import StoppedError
 from patchlight.devices import free_gpu_memory
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags, train_fold
-from patchlight.models.bags import collate, kept_on
+from patchlight.models.bags import cache_on_device, collate
 from patchlight.models.catalog import MODELS
 from patchlight.models.inference import aopcr
 from patchlight.models.objective import CrossEntropy
@@ -37,7 +37,7 @@ def test_the_simulation_holds_to_cudas_rules(simulated_gpu):
 
 
 def test_bags_that_fit_stay_on_the_device_and_give_the_same_batches():
-    kept = kept_on("cpu", BAGS, room_bytes=sum(bag.instances.nbytes for bag in BAGS[:5]))
+    kept = cache_on_device("cpu", BAGS, room_bytes=sum(bag.instances.nbytes for bag in BAGS[:5]))
     assert [isinstance(bag.instances, np.ndarray) for bag in kept] == [False] * 5 + [True] * 11
     rows = [np.array([0, 3, 7])] * len(BAGS)
     for some in (None, rows):
@@ -49,7 +49,7 @@ def test_a_pass_never_waits_for_a_value(name):
     """A "meta" tensor has no values, so asking for one is an error."""
     model = ModelSpec(name, (12,), 2).build().to("meta").train()
     model.objective = CrossEntropy()
-    batch = collate(kept_on("meta", BAGS, room_bytes=10**9)).to("meta")
+    batch = collate(cache_on_device("meta", BAGS, room_bytes=10**9)).to("meta")
     loss = model.loss(batch, torch.from_numpy(LABELS).to("meta"))
     loss.sum().backward()
     assert loss.shape == LABELS.shape

@@ -88,7 +88,7 @@ def test_the_loss_on_the_mean_reaches_every_instance(mean_loss, trained):
     assert batch.instances.grad.any(dim=-1).sum() == trained
 
 
-def test_mean_pooling_moves_the_map_with_the_call():
+def test_mean_pooling_moves_the_map_with_the_prediction():
     model, batch = ModelSpec("mivae", (6,), 2).build().eval(), batch_of((6,), [5])
     weight = np.random.default_rng(0).normal(size=(2, 6)).astype(np.float32)
     alone, blended = model(batch), Blend.of(model, LinearModel(weight, np.zeros(2)), 0.75)(batch)
