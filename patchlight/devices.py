@@ -1,10 +1,13 @@
-"""Turning the `device` setting into devices, and saying why a GPU cannot be used."""
+"""The hardware that a job can use: its GPUs and why torch cannot use one, its CPUs, its memory.
+
+NVIDIA's driver is queried directly, because a torch that is too new for it sees no GPU at all.
+"""
 
 import ctypes
 import logging
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +18,22 @@ from patchlight.text import listing
 
 log = logging.getLogger(__name__)
 
-# Which GPUs this job has, and why torch cannot use one.
-# The driver is asked itself, because a torch that is too new for it sees no GPU at all.
+MOST_TORCH_THREADS = 8  # The models are small, and more threads only wait for each other.
 
-_NO_DEVICE, _STUB_LIBRARY = 100, 34
-_MAJOR, _MINOR = 75, 76
+# Error codes and device attributes of the CUDA driver API.
+_NO_DEVICE = 100
+_STUB_LIBRARY = 34
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+# The oldest driver that supports each major version of CUDA.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
 _OTHER_BUILD = "or build the image with that TORCH_INDEX"
+# cuBLAS and cuDNN allocate their own memory, and have their own messages when that fails.
+_NO_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED|NOT_INITIALIZED"
+    r"|unable to find (an engine|a valid cuDNN)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -32,7 +44,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Driver:
-    """The newest CUDA that the driver serves, its GPUs, and its error if it cannot start."""
+    """NVIDIA's driver: the newest CUDA that it supports, its GPUs, and its error if it failed."""
 
     cuda: tuple[int, int]
     gpus: Sequence[Gpu]
@@ -40,7 +52,7 @@ class Driver:
 
 
 def find_gpus() -> dict[str, str]:
-    """Each GPU as "cuda:N", with the cause and remedy if torch cannot use it."""
+    """Each GPU as "cuda:N", with the cause and remedy if torch cannot use it, and otherwise ""."""
     driver = ask_driver()
     if driver is None or not (driver.gpus or driver.error):
         return {}
@@ -52,7 +64,8 @@ def find_gpus() -> dict[str, str]:
     import torch
 
     # torch.cuda.get_arch_list() is empty wherever CUDA cannot start.
-    kernels = (torch._C._cuda_getArchFlags() or "").split() if torch.version.cuda else []
+    flags = torch._C._cuda_getArchFlags() if torch.version.cuda else None
+    kernels = flags.split() if flags else []
     return {
         f"cuda:{index}": why_unusable(gpu, driver, torch.version.cuda, kernels)
         for index, gpu in enumerate(driver.gpus)
@@ -60,24 +73,31 @@ def find_gpus() -> dict[str, str]:
 
 
 def why_unusable(gpu: Gpu, driver: Driver, build: str | None, kernels: Sequence[str]) -> str:
-    """What keeps a torch built for this CUDA, with these kernels, off the GPU; or nothing."""
+    """Why a torch built for CUDA `build` with these kernels cannot use the GPU, or "" if it can."""
     if build is None:
         return f"This torch has no CUDA, so it cannot use the {gpu.name}. Install a CUDA build."
-    causes, needed = [], int(build.split(".")[0])
-    if is_old := driver.cuda[0] < needed:
-        causes.append("the driver serves only CUDA {}.{}".format(*driver.cuda))
-    if lacks_kernels := not any(_runs_on(kernel, gpu.capability) for kernel in kernels):
+    needed_major = int(build.split(".")[0])
+    driver_major, driver_minor = driver.cuda
+    is_driver_too_old = driver_major < needed_major
+    lacks_kernels = not any(_runs_on(kernel, gpu.capability) for kernel in kernels)
+    causes = []
+    if is_driver_too_old:
+        causes.append(f"the driver serves only CUDA {driver_major}.{driver_minor}")
+    if lacks_kernels:
         causes.append("it has no kernels for compute capability {}.{}".format(*gpu.capability))
     if not causes:
         return ""
-    remedy = f"Install a torch for CUDA {driver.cuda[0]}, {_OTHER_BUILD}"
+
     if gpu.capability < (7, 5):
         remedy = f"Install torch 2.14 or older for CUDA 12.6 (cu126), {_OTHER_BUILD}"
-        remedy += f", and a driver of {_OLDEST_DRIVER[12]} or newer" * (driver.cuda[0] < 12)
+        if driver_major < 12:
+            remedy += f", and a driver of {_OLDEST_DRIVER[12]} or newer"
     elif lacks_kernels:
         remedy = f"Install a torch for a newer CUDA, {_OTHER_BUILD}"
-    elif is_old and needed in _OLDEST_DRIVER:
-        remedy += f"; or update the driver to {_OLDEST_DRIVER[needed]} or newer"
+    else:
+        remedy = f"Install a torch for CUDA {driver_major}, {_OTHER_BUILD}"
+        if needed_major in _OLDEST_DRIVER:
+            remedy += f"; or update the driver to {_OLDEST_DRIVER[needed_major]} or newer"
     return (
         f"This torch, for CUDA {build}, cannot use the {gpu.name}: {', and '.join(causes)}. "
         f"{remedy}."
@@ -85,46 +105,47 @@ def why_unusable(gpu: Gpu, driver: Driver, build: str | None, kernels: Sequence[
 
 
 def _runs_on(kernel: str, capability: tuple[int, int]) -> bool:
-    """Compiled code serves later GPUs of its own generation, and PTX ("compute") any later one."""
+    """Whether kernels of an architecture, such as "sm_80", run on a GPU of this capability."""
     match = re.fullmatch(r"(sm|compute)_(\d+)(\d)(\w?)", kernel)
     if match is None:
         return False
-    built_for = (int(match[2]), int(match[3]))
-    if match[4] == "a":
+    kind, major, minor, suffix = match.groups()
+    built_for = (int(major), int(minor))
+    if suffix == "a":  # These use features of exactly one architecture.
         return built_for == capability
-    return built_for <= capability and (match[1] == "compute" or built_for[0] == capability[0])
+    if kind == "compute":  # PTX is compiled when it is loaded, for any later GPU.
+        return built_for <= capability
+    return built_for <= capability and built_for[0] == capability[0]
 
 
 def ask_driver() -> Driver | None:
-    """None where there is no driver. GPUs are those that CUDA_VISIBLE_DEVICES leaves."""
+    """The driver, with the GPUs that CUDA_VISIBLE_DEVICES allows. None if there is no driver."""
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
 
-    def number(function: str, *arguments: int) -> int:
-        getattr(cuda, function)(ctypes.byref(value := ctypes.c_int()), *arguments)
-        return value.value
+    def query(function: Callable[..., int], *arguments: int) -> int:
+        """Call a driver function that writes an integer to its first argument."""
+        result = ctypes.c_int()
+        function(ctypes.byref(result), *arguments)
+        return result.value
 
-    def gpu(index: int) -> Gpu:
-        device, name = number("cuDeviceGet", index), ctypes.create_string_buffer(256)
+    def describe_gpu(index: int) -> Gpu:
+        device = query(cuda.cuDeviceGet, index)
+        name = ctypes.create_string_buffer(256)
         cuda.cuDeviceGetName(name, len(name), device)
-        major, minor = (number("cuDeviceGetAttribute", part, device) for part in (_MAJOR, _MINOR))
+        major = query(cuda.cuDeviceGetAttribute, _CAPABILITY_MAJOR, device)
+        minor = query(cuda.cuDeviceGetAttribute, _CAPABILITY_MINOR, device)
         return Gpu(name.value.decode(), (major, minor))
 
-    version = divmod(number("cuDriverGetVersion") // 10, 100)
-    if error := cuda.cuInit(0):
-        return Driver(version, (), 0 if error in (_NO_DEVICE, _STUB_LIBRARY) else error)
-    return Driver(version, [gpu(index) for index in range(number("cuDeviceGetCount"))])
-
-
-MOST_TORCH_THREADS = 8  # The models are small, and more threads only wait for each other.
-# cuBLAS and cuDNN allocate for themselves, and have their own words for a failure.
-_NO_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED|NOT_INITIALIZED"
-    r"|unable to find (an engine|a valid cuDNN)",
-    re.IGNORECASE,
-)
+    version = divmod(query(cuda.cuDriverGetVersion) // 10, 100)  # 12040 is 12.4.
+    error = cuda.cuInit(0)
+    if error in (_NO_DEVICE, _STUB_LIBRARY):
+        return Driver(version, ())
+    if error:
+        return Driver(version, (), error)
+    return Driver(version, [describe_gpu(index) for index in range(query(cuda.cuDeviceGetCount))])
 
 
 def resolve_devices(device: str) -> list[str]:
@@ -133,15 +154,20 @@ def resolve_devices(device: str) -> list[str]:
         return ["cpu"]
     gpus = {name: why for name, why in find_gpus().items() if device in ("auto", "cuda", name)}
     usable = [name for name, why in gpus.items() if not why]
-    problems = " ".join(dict.fromkeys(filter(None, gpus.values())))
-    if usable or device == "auto":
+    reasons = [why for why in gpus.values() if why]
+    problems = " ".join(dict.fromkeys(reasons))
+    if usable:
         if problems:
-            log.warning("%s Going on with %s.", problems, listing(usable) or "the CPU, slowly")
-        return usable or ["cpu"]
+            log.warning("%s Going on with %s.", problems, listing(usable))
+        return usable
+    if device == "auto":
+        if problems:
+            log.warning("%s Going on with the CPU, slowly.", problems)
+        return ["cpu"]
+    if problems:
+        raise InputError(f"--device {device} was asked for. {problems}")
     raise InputError(
-        f"--device {device} was asked for. {problems}"
-        if problems
-        else f"--device {device} was asked for, but there is no such GPU. In a container, pass "
+        f"--device {device} was asked for, but there is no such GPU. In a container, pass "
         "--gpus all (Docker) or --nv (Apptainer); otherwise use --device cpu."
     )
 
@@ -151,12 +177,12 @@ def has_bfloat16() -> bool:
 
 
 def has_vnni() -> bool:
-    """Whether the processor has a dot product of bytes: VNNI, or Arm's like of it."""
+    """Whether the processor has int8 dot products: VNNI, or its equivalent on Arm."""
     return _has_instructions("avx512_vnni", "avx_vnni", "asimddp")
 
 
 def _has_instructions(*flags: str) -> bool:
-    """Whether the processor has any of these. Only Linux is asked."""
+    """Whether /proc/cpuinfo lists any of these flags. It is False on systems other than Linux."""
     with suppress(OSError):
         return not set(flags).isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
@@ -164,7 +190,7 @@ def _has_instructions(*flags: str) -> bool:
 
 @contextmanager
 def use_cpus(cpus: int | None) -> Iterator[None]:
-    """Give torch a thread for each CPU of the job, where it would take the machine's."""
+    """Limit torch's threads to the job's CPUs. By default torch counts those of the machine."""
     import torch
 
     before = torch.get_num_threads()
@@ -186,12 +212,14 @@ def free_gpu_memory(device: str) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     import torch
 
-    is_said = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error))
-    return bool(is_said) or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
 
 
 @contextmanager
 def stopping_without_memory() -> Iterator[None]:
+    """Turn running out of memory into a StoppedError that names the remedies."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:

@@ -1,4 +1,4 @@
-"""A user's own model or encoder, named as MODULE:NAME."""
+"""Importing a user's own model or encoder, which is named as MODULE:NAME."""
 
 import re
 import sys
@@ -14,17 +14,19 @@ def is_own_code(name: str) -> bool:
 
 
 def import_own_code(option: str, name: str) -> Any:
-    """What MODULE:NAME names. The working folder is searched after installed packages."""
+    """Import MODULE:NAME. The working folder is searched after installed packages."""
     module, _, attribute = name.partition(":")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    working_folder = str(Path.cwd())
+    if working_folder not in sys.path:
+        sys.path.append(working_folder)
     try:
         return getattr(import_module(module), attribute)
     except (ImportError, AttributeError, SyntaxError) as error:
         is_absent = isinstance(error, ModuleNotFoundError) and module.startswith(str(error.name))
-        remedy = f"Check {module.removesuffix('.py')}.py, and the name after the colon."
         if module.endswith(".py"):
             remedy = "Name the module without its .py."
         elif is_absent:
             remedy = f"Put {module}.py in the working folder or on PYTHONPATH."
+        else:
+            remedy = f"Check {module}.py, and the name after the colon."
         raise InputError(f"{option} {name} cannot be imported: {error}. {remedy}") from error

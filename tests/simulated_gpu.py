@@ -34,8 +34,9 @@ def reaching(device):
 class SimulatedGpu(TorchFunctionMode):
     def __init__(self):
         super().__init__()
-        self.total_bytes, self.reserved_bytes = 10**9, 0
-        # By storage, so that views and parameters are where their data is.
+        self.total_bytes = 10**9
+        self.reserved_bytes = 0
+        # Keyed by storage, so that a view or a parameter is on the same device as its data.
         self._sizes = {}
 
     @property
@@ -43,7 +44,7 @@ class SimulatedGpu(TorchFunctionMode):
         return sum(list(self._sizes.values()))
 
     def installed(self, patch):
-        """With torch.cuda, the driver and new threads joining in."""
+        """Patch torch.cuda, the driver and new threads to use the simulation."""
         for name, stand_in in {
             "mem_get_info": lambda _: (self.total_bytes - self.reserved_bytes, self.total_bytes),
             "memory_reserved": lambda _: self.reserved_bytes,
@@ -62,7 +63,7 @@ class SimulatedGpu(TorchFunctionMode):
             patch.setattr(torch.cuda, name, create_autospec(getattr(torch.cuda, name)))
         autocast, run = torch.autocast, threading.Thread.run
         patch.setattr(
-            torch, "autocast", lambda _, *given, **named: autocast("cpu", *given, **named)
+            torch, "autocast", lambda _, *args, **kwargs: autocast("cpu", *args, **kwargs)
         )
         patch.setattr("patchlight.devices.find_gpus", lambda: {str(CUDA): ""})
 
@@ -73,61 +74,65 @@ class SimulatedGpu(TorchFunctionMode):
         patch.setattr(threading.Thread, "run", run_here)
         return self
 
-    def __torch_function__(self, function, types, given=(), named=None):
-        name, named = function.__name__, dict(named or {})
-        tensors = [leaf for leaf in tree_leaves((given, named)) if isinstance(leaf, Tensor)]
-        is_there = any(map(self._holds, tensors))
-        if name == "__get__" and is_there:
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = function.__name__
+        kwargs = dict(kwargs or {})
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        is_on_gpu = any(self._holds(tensor) for tensor in tensors)
+        if name == "__get__" and is_on_gpu:
             answers = {"device": CUDA, "is_cuda": True, "is_cpu": False}
-            if (attribute := function.__self__.__name__) in answers:
+            attribute = function.__self__.__name__
+            if attribute in answers:
                 return answers[attribute]
         if name in ("to", "cpu", "cuda"):
-            return self._moved(name, *given, **named)
+            return self._moved(name, *args, **kwargs)
         if name in ("pin_memory", "record_stream"):
-            if is_there != (name == "record_stream"):
+            if is_on_gpu != (name == "record_stream"):
                 raise RuntimeError(f"{name} is not for a tensor that is or is not on {CUDA}")
-            return given[0]
-        if is_there:
-            self._check(name, given, tensors)
-        named.pop("pin_memory", None)
-        if name != "_parse_to" and named.get("device") is not None:
-            is_there, named["device"] = torch.device(named["device"]).type == "cuda", "cpu"
-        result = function(*given, **named)
-        if is_there and name != "copy_":
+            return args[0]
+        if is_on_gpu:
+            self._check(name, args, tensors)
+        kwargs.pop("pin_memory", None)
+        if name != "_parse_to" and kwargs.get("device") is not None:
+            is_on_gpu = torch.device(kwargs["device"]).type == "cuda"
+            kwargs["device"] = "cpu"
+        result = function(*args, **kwargs)
+        if is_on_gpu and name != "copy_":
             for leaf in tree_leaves(result):
-                self._take(leaf)
+                self._allocate(leaf)
         return result
 
-    def _check(self, name, given, tensors):
+    def _check(self, name, args, tensors):
         if name in ("numpy", "__array__"):
             raise TypeError(f"can't convert {CUDA} device type tensor to numpy")
-        if name in ("__getitem__", "__setitem__") and self._holds(given[0]):
+        if name in ("__getitem__", "__setitem__") and self._holds(args[0]):
             return  # Its indices may be anywhere.
         if name not in _MAY_MIX and any(t.ndim and not self._holds(t) for t in tensors):
             raise RuntimeError(f"{name} expected all tensors on one device, not {CUDA} and cpu")
 
-    def _moved(self, name, tensor, *given, **named):
-        copy = named.pop("copy", False)
+    def _moved(self, name, tensor, *args, **kwargs):
+        copy = kwargs.pop("copy", False)
         device, dtype, _, layout = torch._C._nn._parse_to(
-            *(given if name == "to" else [name]), **named
+            *(args if name == "to" else [name]), **kwargs
         )
-        if given and isinstance(given[0], Tensor):
-            device = CUDA if self._holds(given[0]) else device
-        goes_there = self._holds(tensor) if device is None else device.type == "cuda"
+        if args and isinstance(args[0], Tensor):
+            device = CUDA if self._holds(args[0]) else device
+        goes_to_gpu = self._holds(tensor) if device is None else device.type == "cuda"
         moved = tensor.to(
             dtype or tensor.dtype,
-            copy=copy or goes_there != self._holds(tensor),
+            copy=copy or goes_to_gpu != self._holds(tensor),
             memory_format=layout or torch.preserve_format,
         )
-        return self._take(moved) if goes_there else moved
+        return self._allocate(moved) if goes_to_gpu else moved
 
     def _holds(self, tensor):
         return id(tensor.untyped_storage()) in self._sizes
 
-    def _take(self, tensor):
+    def _allocate(self, tensor):
         if isinstance(tensor, Tensor) and not self._holds(tensor):
             storage = tensor.untyped_storage()
-            if (needed := self.allocated_bytes + storage.nbytes()) > self.total_bytes:
+            needed = self.allocated_bytes + storage.nbytes()
+            if needed > self.total_bytes:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
             self.reserved_bytes = max(self.reserved_bytes, needed)
             self._sizes[id(storage)] = storage.nbytes()

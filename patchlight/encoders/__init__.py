@@ -1,1 +1,1 @@
-"""Frozen timm encoders: uint8 patches in, float32 features out."""
+"""Frozen encoders: from uint8 patches to float32 features, and from those to a slide vector."""

@@ -1,4 +1,7 @@
-"""The encoders that have a name of their own, one record each, and their files on the hub."""
+"""The preset encoders, how an encoder's name is parsed, and how its files come from the hub.
+
+It imports no torch, so that a name can be checked before any work begins.
+"""
 
 import logging
 import os
@@ -13,76 +16,15 @@ from patchlight.own_code import is_own_code
 
 log = logging.getLogger(__name__)
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-
-
-def cached_file(repository: str, names: Sequence[str], revision: str | None = None) -> Path | None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        cached = [try_to_load_from_cache(repository, name, revision=revision) for name in names]
-    except (ValueError, OSError):
-        return None
-    return next((Path(path) for path in cached if isinstance(path, str)), None)
-
-
-def hub_file(
-    repository: str, names: Sequence[str], revision: str | None = None, gated: bool = False
-) -> Path:
-    """The first of these files that the repository has."""
-    if path := cached_file(repository, names, revision):
-        return path
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
-
-    if not names[0].endswith(".json"):
-        log.info("Downloading the weights of %s; later runs reuse them.", repository)
-    for name in names:
-        try:
-            return Path(hf_hub_download(repository, name, revision=revision))
-        except Exception as error:
-            is_absent = isinstance(error, EntryNotFoundError)
-            if not is_absent or isinstance(error, LocalEntryNotFoundError):
-                is_gated = gated or isinstance(error, GatedRepoError)
-                raise InputError(_failure(repository, error, is_gated)) from error
-    raise InputError(f"{repository} has no {' or '.join(names)}. Check the encoder's name.")
-
-
-def hub_folder(repository: str, names: Sequence[str], revision: str) -> Path:
-    """The folder with these files of a gated repository, and all of its Python modules."""
-    cached = [cached_file(repository, [name], revision) for name in names]
-    if all(cached) and cached[0]:
-        return cached[0].parent
-    from huggingface_hub import snapshot_download
-
-    log.info("Downloading the code and weights of %s; later runs reuse them.", repository)
-    try:
-        wanted = [*names, "*.py"]
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
-    except Exception as error:
-        raise InputError(_failure(repository, error, is_gated=True)) from error
-
-
-def _failure(repository: str, error: Exception, is_gated: bool) -> str:
-    access = (
-        "The model is gated: ask for access on its page at the Hugging Face hub, then log in with "
-        "'hf auth login' or set HF_TOKEN. "
-    )
-    return (
-        f"{repository} is not on this machine and could not be downloaded ({first_line(error)}). "
-        f"{access if is_gated else ''}For a node with no internet, run 'patchlight encoders "
-        "--download NAME' on one that has it, with HF_HOME set to a writable folder that both see."
-    )
-
-
-# "timm" is a timm model's own pooling, as it feeds its classifier, and "own" any other model's.
-Pooling = Literal["timm", "own", "stage3-mean", "cls", "cls+mean", "two scales"]
-Library = Literal["timm", "transformers", "conch", "conch-v1.5", "musk", "own code"]
-Statistics = tuple[tuple[float, ...], tuple[float, ...]]
-
 DEFAULT_ENCODER = "resnet50-stage3"
 HUB_PREFIX = "hf-hub:"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+# "timm" is the pooling that feeds a timm model's classifier. "own" is any other model's output.
+Pooling = Literal["timm", "own", "stage3-mean", "cls", "cls+mean", "two scales"]
+Library = Literal["timm", "transformers", "conch", "conch-v1.5", "musk", "own code"]
+# The mean and the standard deviation of red, green and blue, with which patches are normalised.
+Statistics = tuple[tuple[float, ...], tuple[float, ...]]
 
 IMAGENET: Statistics = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 HALF: Statistics = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -90,6 +32,16 @@ BIOPTIMUS: Statistics = ((0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.
 HIBOU: Statistics = ((0.7068, 0.5755, 0.722), (0.195, 0.2316, 0.1816))
 CLIP: Statistics = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 LUNIT: Statistics = ((0.70322989, 0.53606487, 0.66096631), (0.21716536, 0.26081574, 0.20723464))
+
+# Licences, architectures and arguments that several presets share.
+_NC_ND = "CC BY-NC-ND 4.0"
+_APACHE = "Apache-2.0"
+WITH_REGISTERS = "Dinov2WithRegistersModel"
+_OPTIMUS = "vit_giant_patch14_reg4_dinov2"
+_SCALED = {"init_values": 1e-5}
+_VIRCHOW = {**_SCALED, "swiglu": True, "mlp_ratio": 5.3375}
+_UNI2_SIZE = {"embed_dim": 1536, "depth": 24, "num_heads": 24, "mlp_ratio": 2.66667 * 2}
+_UNI2 = {**_SCALED, **_UNI2_SIZE, "swiglu": True, "reg_tokens": 8, "no_embed_class": True}
 
 
 @dataclass(frozen=True)
@@ -102,9 +54,10 @@ class EncoderRecord:
         statistics: Mean and standard deviation. None takes timm's, which several ports have wrong.
         arguments: For timm. `swiglu` stands for packed SwiGLU layers with SiLU, and `conv_stem`
             for CTransPath's first layers.
-        input_px: The size to which patches are brought, if it takes only one.
-        resampling: How they are brought to it.
-        files: The names that its weights may have, if not the usual ones.
+        input_px: The size to which patches are resized, if the encoder takes only one size.
+        resampling: How patches are resized.
+        files: The names that its file of weights may have.
+        pathology: Whether it was trained on histology, and not on photographs.
         tried: Whether patchlight has been run with the real weights.
     """
 
@@ -138,43 +91,52 @@ class EncoderIdentity:
     dimensions: int
 
 
-_NC_ND, _APACHE = "CC BY-NC-ND 4.0", "Apache-2.0"
-_SCALED = {"init_values": 1e-5}
-_VIRCHOW = {**_SCALED, "swiglu": True, "mlp_ratio": 5.3375}
-_UNI2_SIZE = {"embed_dim": 1536, "depth": 24, "num_heads": 24, "mlp_ratio": 2.66667 * 2}
-_UNI2 = {**_SCALED, **_UNI2_SIZE, "swiglu": True, "reg_tokens": 8, "no_embed_class": True}
-
-
 def _gated(
     name: str, architecture: str, repository: str, licence: str, **rest: Any
 ) -> EncoderRecord:
+    """A gated preset. By default it has ImageNet's statistics, and gives its class token."""
     usual: dict[str, Any] = {"statistics": IMAGENET, "pooling": "cls", "gated": True}
     return EncoderRecord(name, architecture, repository, licence, **usual | rest)
 
 
 def _kaiko(size: str, port: str, dimensions: int, architecture: str = "") -> EncoderRecord:
-    repository = f"1aurent/{port}.kaiko_ai_towards_large_pathology_fms"
-    licence = "Kaiko non-commercial"
     return EncoderRecord(
-        f"kaiko-{size}", architecture or port, repository, licence, HALF, "cls", {}, dimensions
+        name=f"kaiko-{size}",
+        architecture=architecture if architecture else port,
+        repository=f"1aurent/{port}.kaiko_ai_towards_large_pathology_fms",
+        licence="Kaiko non-commercial",
+        statistics=HALF,
+        pooling="cls",
+        dimensions=dimensions,
     )
 
 
 def _lunit(patch: int) -> EncoderRecord:
-    port = f"vit_small_patch{patch}_224"
-    repository, licence = f"1aurent/{port}.lunit_dino", "Lunit non-commercial"
-    return EncoderRecord(f"lunit-s{patch}", port, repository, licence, LUNIT, "cls", {}, 384)
-
-
-def _phikon(name: str, architecture: str, dimensions: int) -> EncoderRecord:
-    rest: dict[str, Any] = {"dimensions": dimensions, "library": "transformers"}
+    architecture = f"vit_small_patch{patch}_224"
     return EncoderRecord(
-        name, architecture, f"owkin/{name}", "Owkin non-commercial", IMAGENET, "cls", **rest
+        name=f"lunit-s{patch}",
+        architecture=architecture,
+        repository=f"1aurent/{architecture}.lunit_dino",
+        licence="Lunit non-commercial",
+        statistics=LUNIT,
+        pooling="cls",
+        dimensions=384,
     )
 
 
-WITH_REGISTERS = "Dinov2WithRegistersModel"
-_OPTIMUS = "vit_giant_patch14_reg4_dinov2"
+def _phikon(name: str, architecture: str, dimensions: int) -> EncoderRecord:
+    return EncoderRecord(
+        name=name,
+        architecture=architecture,
+        repository=f"owkin/{name}",
+        licence="Owkin non-commercial",
+        statistics=IMAGENET,
+        pooling="cls",
+        dimensions=dimensions,
+        library="transformers",
+    )
+
+
 # fmt: off
 _RECORDS = (
     EncoderRecord(DEFAULT_ENCODER, "resnet50", "timm/resnet50.a1_in1k", _APACHE, IMAGENET,
@@ -230,15 +192,21 @@ PRESETS = {record.name: record for record in _RECORDS}
 
 
 def find_preset(name: str) -> EncoderRecord | None:
-    """The preset of this name or hub address. The hub's own settings for it may be wrong."""
-    addressed = (
-        r for r in _RECORDS if r.pathology and name.lower() == f"{HUB_PREFIX}{r.repository}".lower()
-    )
-    return PRESETS.get(name.lower()) or next(addressed, None)
+    """The preset with this name or hub address.
+
+    An address gets the preset's settings, because those in the hub's config may be wrong.
+    """
+    name = name.lower()
+    if name in PRESETS:
+        return PRESETS[name]
+    for record in _RECORDS:
+        if record.pathology and name == f"{HUB_PREFIX}{record.repository}".lower():
+            return record
+    return None
 
 
 def preset_of_folder(folder: Path) -> EncoderRecord | None:
-    """The preset whose repository this is a copy of, as a clone or the hub's cache names it."""
+    """The preset whose repository the folder is named after, as a clone or in the hub's cache."""
     names = {folder.name.lower(), *(part.lower() for part in folder.parts if "--" in part)}
     for record in _RECORDS:
         owner, name = record.repository.lower().split("/")
@@ -248,21 +216,25 @@ def preset_of_folder(folder: Path) -> EncoderRecord | None:
 
 
 def split_local(name: str) -> tuple[str | None, Path | None]:
-    """Of "PATH" or "NAME=PATH", the name and the path. Any other name has no path."""
+    """Split an encoder's "NAME=PATH", "PATH" or "NAME" into name and path. Either may be None."""
     if name.startswith(HUB_PREFIX) or is_own_code(name):
         return name, None
-    if named := re.fullmatch(r"([\w.-]+)=(.+)", name):
-        return named[1], Path(named[2]).expanduser()
-    is_path = re.search(r"[/\\]|^[.~]|\.(safetensors|bin|pth?)$", name)
-    return (None, Path(name).expanduser()) if is_path else (name, None)
+    named_path = re.fullmatch(r"(?P<name>[\w.-]+)=(?P<path>.+)", name)
+    if named_path:
+        return named_path["name"], Path(named_path["path"]).expanduser()
+    # A path has a separator, begins with . or ~, or ends like a file of weights.
+    if re.search(r"[/\\]|^[.~]|\.(safetensors|bin|pth?)$", name):
+        return None, Path(name).expanduser()
+    return name, None
 
 
 def preset_named_by(name: str) -> EncoderRecord | None:
-    """The preset that any way of naming an encoder means, as far as the name tells."""
+    """The preset that a name, hub address or path refers to. No file is read."""
     known, path = split_local(name)
-    if path is not None and known is None:
-        return preset_of_folder(path) or preset_of_folder(path.parent)
-    return find_preset(str(known).partition("@")[0])
+    if known is not None:
+        return find_preset(known.partition("@")[0])
+    assert path is not None
+    return preset_of_folder(path) or preset_of_folder(path.parent)
 
 
 def anchored(name: str, base: Path) -> str:
@@ -271,15 +243,17 @@ def anchored(name: str, base: Path) -> str:
     if path is None:
         preset = find_preset(name)
         return preset.name if preset else name
-    return f"{f'{known}=' if known else ''}{(base / path).absolute()}"
+    absolute = (base / path).absolute()
+    return f"{known}={absolute}" if known else str(absolute)
 
 
 def is_general_purpose(name: str) -> bool:
-    """Whether the encoder is known to have learned from photographs, as timm's own have."""
+    """Whether the encoder is known to be trained on photographs, as timm's own models are."""
     preset = find_preset(name)
     if preset:
         return not preset.pathology
-    return split_local(name)[1] is None and ":" not in name
+    _, path = split_local(name)
+    return path is None and ":" not in name
 
 
 @dataclass(frozen=True)
@@ -289,7 +263,7 @@ class SlideEncoderRecord:
     Attributes:
         revision: The commit of `repository` that is run, unless the user names another.
         sources: The modules there that its vision part is built from.
-        needs: The settings that it takes no other value of.
+        needs: The settings that it requires, with their values.
     """
 
     name: str
@@ -323,7 +297,7 @@ SLIDE_PRESETS = {record.name: record for record in _SLIDE_RECORDS}
 class SlideEncoderName:
     """What --slide-encoder says: PRESET, PRESET@REVISION, PRESET=FOLDER or MODULE:FUNCTION.
 
-    `label` is what the folder of its vectors is called.
+    `label` names the folder of its vectors. `record` is None for a user's own function.
     """
 
     label: str
@@ -335,16 +309,86 @@ class SlideEncoderName:
     def parse(cls, name: str) -> "SlideEncoderName":
         if is_own_code(name):
             return cls(name.replace(":", "."))
-        parts = re.fullmatch(r"(\w+)(?:@([\w./-]+)|=(.+))?", name)
-        if not parts or not (record := SLIDE_PRESETS.get(parts[1].lower())):
+        parts = re.fullmatch(r"(?P<preset>\w+)(?:@(?P<revision>[\w./-]+)|=(?P<folder>.+))?", name)
+        if not parts or parts["preset"].lower() not in SLIDE_PRESETS:
             raise ValueError(
                 f"choose from {', '.join(SLIDE_PRESETS)}, perhaps with @REVISION or =FOLDER, or "
                 "give MODULE:FUNCTION"
             )
-        return cls(record.name, record, parts[2], Path(parts[3]) if parts[3] else None)
+        record = SLIDE_PRESETS[parts["preset"].lower()]
+        folder = Path(parts["folder"]) if parts["folder"] else None
+        return cls(record.name, record, parts["revision"], folder)
 
 
 def anchored_slide_encoder(name: str, base: Path) -> str:
     """The same slide encoder, named so that it is found from any working folder."""
     preset, _, folder = name.partition("=")
     return f"{preset}={(base / Path(folder).expanduser()).absolute()}" if folder else name
+
+
+def cached_file(repository: str, names: Sequence[str], revision: str | None = None) -> Path | None:
+    """The first of these files that is in the hub's local cache. It does not use the network."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in names:
+        try:
+            path = try_to_load_from_cache(repository, name, revision=revision)
+        except (ValueError, OSError):
+            return None
+        if isinstance(path, str):
+            return Path(path)
+    return None
+
+
+def hub_file(
+    repository: str, names: Sequence[str], revision: str | None = None, gated: bool = False
+) -> Path:
+    """The first of these files that the repository has. It is downloaded unless it is cached."""
+    path = cached_file(repository, names, revision)
+    if path is not None:
+        return path
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
+
+    if not names[0].endswith(".json"):
+        log.info("Downloading the weights of %s; later runs reuse them.", repository)
+    for name in names:
+        try:
+            return Path(hf_hub_download(repository, name, revision=revision))
+        except Exception as error:
+            # The hub also reports a failed connection as a kind of EntryNotFoundError.
+            is_offline = isinstance(error, LocalEntryNotFoundError)
+            if isinstance(error, EntryNotFoundError) and not is_offline:
+                continue
+            is_gated = gated or isinstance(error, GatedRepoError)
+            raise InputError(_download_failure(repository, error, is_gated)) from error
+    raise InputError(f"{repository} has no {' or '.join(names)}. Check the encoder's name.")
+
+
+def hub_folder(repository: str, names: Sequence[str], revision: str) -> Path:
+    """The folder with these files of a gated repository, and all of its Python modules."""
+    cached = [cached_file(repository, [name], revision) for name in names]
+    found = [path for path in cached if path is not None]
+    if len(found) == len(names):
+        return found[0].parent
+    from huggingface_hub import snapshot_download
+
+    log.info("Downloading the code and weights of %s; later runs reuse them.", repository)
+    try:
+        wanted = [*names, "*.py"]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
+    except Exception as error:
+        raise InputError(_download_failure(repository, error, is_gated=True)) from error
+
+
+def _download_failure(repository: str, error: Exception, is_gated: bool) -> str:
+    access = (
+        "The model is gated: ask for access on its page at the Hugging Face hub, then log in with "
+        "'hf auth login' or set HF_TOKEN. "
+    )
+    return (
+        f"{repository} is not on this machine and could not be downloaded ({first_line(error)}). "
+        f"{access if is_gated else ''}For a node with no internet, run 'patchlight encoders "
+        "--download NAME' on one that has it, with HF_HOME set to a writable folder that both see."
+    )

@@ -17,6 +17,7 @@ from patchlight.text import listing
 
 Tensors = dict[str, Tensor]
 
+# From the names of DINOv2's tensors in transformers to their names in timm.
 _DINOV2_NAMES = {
     r"embeddings\.cls_token": "cls_token",
     r"embeddings\.position_embeddings": "pos_embed",
@@ -30,7 +31,7 @@ _DINOV2_NAMES = {
 }
 
 
-# A classifier, and what only pretraining uses.
+# Tensors that features do not depend on: a classifier, and what only pretraining uses.
 _UNUSED = re.compile(
     r"^(\w*head\w*|classif\w*|fc|last_linear|(?i:aux)\w*|pooler|decoder)\b|mask_token$"
 )
@@ -39,13 +40,17 @@ _UNUSED = re.compile(
 def read_checkpoint(path: Path) -> Tensors:
     """A file's tensors. Those in float32 are mapped, so that a node's workers share one copy."""
     with path.open("rb") as file:
+        # A safetensors file begins with the length of its header in 8 bytes, and then JSON.
         if file.read(9)[8:] == b"{":
             tensors: Any = safetensors.torch.load_file(path)
         elif zipfile.is_zipfile(file):
             tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         else:
             tensors = torch.load(path, map_location="cpu", weights_only=True)
-    tensors = tensors.get("state_dict") or tensors.get("model") or tensors
+    for key in ("state_dict", "model"):  # A training checkpoint has the weights under one of these.
+        if tensors.get(key):
+            tensors = tensors[key]
+            break
     if not tensors:
         raise ValueError("it holds no tensors")
     return {
@@ -56,7 +61,7 @@ def read_checkpoint(path: Path) -> Tensors:
 
 
 def state_sha256(module: nn.Module) -> str:
-    """For weights that come from code, and so have no file."""
+    """The hash of a module's weights, for those that come from code and so have no file."""
     digest = hashlib.sha256()
     for name, tensor in module.state_dict().items():
         digest.update(name.encode())
@@ -64,15 +69,21 @@ def state_sha256(module: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def require_fit(missing: Iterable[str], extra: Iterable[str]) -> None:
-    """Refuse weights that leave part of a network at random, or that have parts which it lacks."""
-    for problem, names in (("lacks", missing), ("has the extra tensors", extra)):
-        if used := sorted(name for name in names if not _UNUSED.search(name)):
-            raise ValueError(f"it {problem} {listing(used, 3)}")
+def require_matching_tensors(missing: Iterable[str], extra: Iterable[str]) -> None:
+    """Refuse a checkpoint that lacks tensors of the network, or has some that the network lacks."""
+    missing = sorted(name for name in missing if not _UNUSED.search(name))
+    if missing:
+        raise ValueError(f"it lacks {listing(missing, 3)}")
+    extra = sorted(name for name in extra if not _UNUSED.search(name))
+    if extra:
+        raise ValueError(f"it has the extra tensors {listing(extra, 3)}")
 
 
-def under_timms_names(tensors: Tensors, size_px: int) -> Tensors:
-    return _from_transformers(tensors, size_px) if "embeddings.cls_token" in tensors else tensors
+def with_timm_names(tensors: Tensors, size_px: int) -> Tensors:
+    """The tensors as timm names them. Only a DINOv2 from transformers needs converting."""
+    if "embeddings.cls_token" in tensors:
+        return _from_transformers(tensors, size_px)
+    return tensors
 
 
 def _from_transformers(dinov2: Tensors, size_px: int) -> Tensors:
@@ -81,12 +92,12 @@ def _from_transformers(dinov2: Tensors, size_px: int) -> Tensors:
         if re.search(r"mask_token|attention\.(key|value)\.", name):
             continue
         if ".query." in name:
-            tensor = torch.cat(
-                [dinov2[name.replace("query", n)] for n in ("query", "key", "value")]
-            )
+            # timm keeps the query, key and value in one tensor.
+            parts = [dinov2[name.replace("query", part)] for part in ("query", "key", "value")]
+            tensor = torch.cat(parts)
             name = name.replace("attention.attention.query", "attn.qkv")
-        for theirs, ours in _DINOV2_NAMES.items():
-            name = re.sub(theirs, ours, name)
+        for pattern, replacement in _DINOV2_NAMES.items():
+            name = re.sub(pattern, replacement, name)
         tensors[name] = tensor
     side = size_px // tensors["patch_embed.proj.weight"].shape[-1]
     return tensors | {"pos_embed": _resized_positions(tensors["pos_embed"], side)}

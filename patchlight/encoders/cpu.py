@@ -1,8 +1,7 @@
-"""Encoding on CPUs."""
+"""Encoding on CPUs, with ONNX Runtime, OpenVINO or torch, whichever suits the processor."""
 
 import logging
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -31,8 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 BATCH_SIZE = 2
-# A smaller gain is not worth features that are less exact.
-WORTHWHILE_GAIN = 1.3
+# A smaller speed-up from int8 is not worth features that are less exact.
+WORTHWHILE_SPEEDUP = 1.3
 
 
 class CpuEncoder(Encoder):
@@ -46,54 +45,78 @@ class CpuEncoder(Encoder):
     backend = "starting on the CPU"
 
     def __init__(self, weights: Weights, size_px: int, cpus: int, precision: Precision) -> None:
-        self._weights, self._size_px, self._cpus = weights, size_px, cpus
-        self.precision = _precision_here(precision)
+        self._weights = weights
+        self._size_px = size_px
+        self._cpus = cpus
+        self._built: tuple[EncoderNetwork, EncoderIdentity] | None = None
+        self.precision = _supported_precision(precision)
         is_int8 = self.precision == "int8"
-        verdict = onnx_export.load_verdict(weights, size_px, is_int8) or self._judge(is_int8)
-        self.identity = verdict.identity
+
+        result = onnx_export.load_result(weights, size_px, is_int8)
+        if result is None:
+            result = self._export(is_int8)
+        self.identity = result.identity
         if is_int8:
-            _heed_int8(verdict)
-            # A transformer takes its ranges from the batch, so no patch may share one.
+            _check_int8(result)
+            # A quantised transformer takes its ranges from the batch, so each patch goes alone.
             self.batch_size = 1
-        elif verdict.fault:
-            log.info("Encoding with torch, not ONNX Runtime: %s.", verdict.fault)
-        exported = self._exported(verdict.model) if verdict.model else None
-        library, self._forward = exported or ("torch", self._torch_forward(self.precision))
+        elif result.problem:
+            log.info("Encoding with torch, not ONNX Runtime: %s.", result.problem)
+
+        library, self._forward = self._choose_library(result.model)
         self.backend = f"{library} in {self.precision} on the CPU"
-        self.faster = () if is_int8 else self._faster(can_be_exported=verdict.model is not None)
-        vars(self).pop("_built", None)  # With an export, torch's copy of the weights can go.
+        self.faster = () if is_int8 else self._faster_precisions(result.model is not None)
+        self._built = None  # This frees torch's copy of the weights, unless `_forward` uses it.
 
-    def _faster(self, can_be_exported: bool) -> tuple[str, ...]:
-        tried = onnx_export.load_verdict(self._weights, self._size_px, is_int8=True)
-        gains = tried.gain >= WORTHWHILE_GAIN if tried else can_be_exported and has_vnni()
-        are_faster = {"int8": gains, "bfloat16": self.precision == "float32" and has_bfloat16()}
-        return tuple(name for name, is_faster in are_faster.items() if is_faster)
+    def _faster_precisions(self, can_be_exported: bool) -> tuple[str, ...]:
+        measured = onnx_export.load_result(self._weights, self._size_px, is_int8=True)
+        if measured is None:
+            is_int8_faster = can_be_exported and has_vnni()
+        else:
+            is_int8_faster = measured.speedup >= WORTHWHILE_SPEEDUP
+        faster = []
+        if is_int8_faster:
+            faster.append("int8")
+        if self.precision == "float32" and has_bfloat16():
+            faster.append("bfloat16")
+        return tuple(faster)
 
-    @cached_property
-    def _built(self) -> tuple["EncoderNetwork", EncoderIdentity]:
-        import torch
+    def _build(self) -> tuple["EncoderNetwork", EncoderIdentity]:
+        """The torch network, built on first use. With a cached export, torch is never imported."""
+        if self._built is None:
+            import torch
 
-        from patchlight.encoders.network import build_network
+            from patchlight.encoders.network import build_network
 
-        torch.set_num_threads(1)
-        return build_network(self._weights, self._size_px)
+            torch.set_num_threads(1)
+            self._built = build_network(self._weights, self._size_px)
+        return self._built
 
-    def _exported(self, model: bytes) -> tuple[str, onnx_export.Forward] | None:
-        exact = onnx_export.onnx_forward(model)
-        if self.precision != "bfloat16":
-            return "ONNX Runtime", exact
+    def _choose_library(self, model: bytes | None) -> tuple[str, onnx_export.Forward]:
+        """The name of the library that will encode, and its function. `model` is the export."""
+        if model is not None:
+            if self.precision != "bfloat16":
+                return "ONNX Runtime", onnx_export.onnx_forward(model)
+            forward = self._openvino_forward(model)
+            if forward is not None:
+                return "OpenVINO", forward
+        return "torch", self._torch_forward(self.precision)
+
+    def _openvino_forward(self, model: bytes) -> onnx_export.Forward | None:
+        """The export in bfloat16, if OpenVINO is installed and its features match float32's."""
         if not find_spec("openvino"):
             log.info('bfloat16 is faster with OpenVINO: pip install ".[openvino]".')
             return None
+        exact = onnx_export.onnx_forward(model)
         with self._stopping_on_errors():
             forward = onnx_export.bfloat16_forward(model, self._cpus)
             patches = trial_patches(BATCH_SIZE, self._size_px)
-            return ("OpenVINO", forward) if are_alike(forward(patches), exact(patches)) else None
+            return forward if are_alike(forward(patches), exact(patches)) else None
 
     def _torch_forward(self, precision: str) -> onnx_export.Forward:
         import torch
 
-        network = self._built[0]
+        network, _ = self._build()
 
         @torch.inference_mode()
         def forward(patches: Patches) -> Features:
@@ -102,20 +125,21 @@ class CpuEncoder(Encoder):
 
         return forward
 
-    def _judge(self, is_int8: bool) -> onnx_export.Verdict:
-        """Find the fastest way to the features on this kind of processor, and remember it."""
-        (network, identity), size_px = self._built, self._size_px
+    def _export(self, is_int8: bool) -> onnx_export.ExportResult:
+        """Try an ONNX export of the network on this processor, and cache the result."""
+        network, identity = self._build()
+        size_px = self._size_px
         if is_int8:
             from patchlight.encoders.int8 import try_quantising
 
             log.info("Preparing %s in int8; later runs reuse that.", identity.encoder)
             with self._stopping_on_errors():
-                verdict = try_quantising(network, identity, size_px)
+                result = try_quantising(network, identity, size_px)
         else:
             reference = self._torch_forward("float32")
-            verdict = onnx_export.try_export(network, reference, identity, size_px)
-        onnx_export.save_verdict(verdict, self._weights, size_px, is_int8)
-        return verdict
+            result = onnx_export.try_export(network, reference, identity, size_px)
+        onnx_export.save_result(result, self._weights, size_px, is_int8)
+        return result
 
     def _encode(self, batches: Iterable[Patches], stains: Stains) -> Iterator[Features]:
         def forward(patches: Patches) -> Features:
@@ -123,35 +147,35 @@ class CpuEncoder(Encoder):
             with self._stopping_on_errors():
                 return np.hstack([self._forward(copy) for copy in copies])
 
-        small = (
-            batch[start : start + self.batch_size]
-            for batch in batches
-            for start in range(0, len(batch), self.batch_size)
-        )
-        return threaded_map(forward, small, self._cpus, ahead=8 * self._cpus)
+        return threaded_map(forward, self._split(batches), self._cpus, ahead=8 * self._cpus)
+
+    def _split(self, batches: Iterable[Patches]) -> Iterator[Patches]:
+        for batch in batches:
+            for start in range(0, len(batch), self.batch_size):
+                yield batch[start : start + self.batch_size]
 
 
-def _heed_int8(verdict: onnx_export.Verdict) -> None:
-    """There is no falling back from int8, which would give features of another recipe."""
-    if verdict.model is None:
+def _check_int8(result: onnx_export.ExportResult) -> None:
+    """Refuse or warn of a poor int8 model. Falling back to float32 would give other features."""
+    if result.model is None:
         raise InputError(
-            f"{verdict.identity.encoder} cannot run in int8: {verdict.fault}. Use --precision "
+            f"{result.identity.encoder} cannot run in int8: {result.problem}. Use --precision "
             "auto, or another --encoder."
         )
-    if verdict.fault:
-        encoder = verdict.identity.encoder
-        log.warning("%s", CautionKind.INT8_LOSS(encoder=encoder, loss=verdict.fault))
-    if verdict.gain < WORTHWHILE_GAIN:
+    if result.problem:
+        encoder = result.identity.encoder
+        log.warning("%s", CautionKind.INT8_LOSS(encoder=encoder, loss=result.problem))
+    if result.speedup < WORTHWHILE_SPEEDUP:
         log.warning(
-            "int8 is not faster here to speak of: %.1f times the speed of float32%s. Unless the "
+            "int8 is not faster here by much: %.1f times the speed of float32%s. Unless the "
             "features must match others in int8, use --precision auto.",
-            verdict.gain,
+            result.speedup,
             "" if has_vnni() else ", on a processor that shows no VNNI",
         )
 
 
-def _precision_here(asked: Precision) -> str:
-    """bfloat16 has to be asked for: it moves the features of pale tissue, such as fat."""
+def _supported_precision(asked: Precision) -> str:
+    """The precision to use. "auto" is float32, since bfloat16 shifts pale tissue's features."""
     if asked == "int8" or (asked == "bfloat16" and has_bfloat16()):
         return asked
     if asked not in ("auto", "float32"):

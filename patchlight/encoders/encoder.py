@@ -1,4 +1,4 @@
-"""What the pipeline sees of an encoder, whichever back end runs it."""
+"""The interface of a patch encoder, whichever back end runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,19 +14,23 @@ from patchlight.errors import InputError, PatchlightError, SlideError, StoppedEr
 
 Patches = NDArray[np.uint8]
 Features = NDArray[np.float32]
+# How each copy of a patch is restained. None leaves that copy as it is.
 Stains = Sequence[Restain | None]
-"""How each copy of a patch is restained. None leaves it as it is."""
-
-
 Precision = Literal["auto", "float32", "float16", "bfloat16", "int8"]
-# Another way to compute features is used only if each patch's stay this close.
+
+# A faster way to compute features is used only if each patch keeps this cosine to the reference.
 LEAST_COSINE = 0.999
 
 
 class Encoder(ABC):
-    """A frozen network on a device. `precision` is the type in which it computes.
+    """A frozen network on a device.
 
-    `faster` names the precisions that would be faster here, the fastest first.
+    Attributes:
+        identity: All that decides which features it gives.
+        backend: The library, precision and device, in words for messages.
+        precision: The number type in which it computes.
+        batch_size: How many patches it encodes at once.
+        faster: The precisions that would be faster on this machine, the fastest first.
     """
 
     identity: EncoderIdentity
@@ -36,7 +40,7 @@ class Encoder(ABC):
     faster: tuple[str, ...] = ()
 
     def try_batch(self, size_px: int) -> None:
-        """Encode a whole batch, so that a faulty device shows before any slide can be blamed."""
+        """Encode a trial batch, so that a faulty device fails before any slide is blamed."""
         try:
             list(self.encode([trial_patches(self.batch_size, size_px)]))
         except SlideError as error:
@@ -60,7 +64,7 @@ class Encoder(ABC):
 
     @contextmanager
     def _stopping_on_errors(self) -> Iterator[None]:
-        """Around the network's own work, where an error is no slide's fault."""
+        """Stop the job on an error in the network, since no slide is at fault for that."""
         try:
             yield
         except PatchlightError:
@@ -78,14 +82,16 @@ def encoder_failure(backend: str, error: Exception) -> StoppedError:
 
 
 def trial_patches(count: int, size_px: int) -> Patches:
+    """Patches of random pixels, the same in every call."""
     return np.random.default_rng(0).integers(0, 256, (count, size_px, size_px, 3), dtype=np.uint8)
 
 
 def cosines(features: Features, reference: Features) -> Features:
-    """Of each patch's two rows. It is 1 if both are all zero."""
+    """The cosine between each patch's features and its reference. It is 1 if both are all zero."""
+    products = (features * reference).sum(axis=1)
     lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(reference, axis=1)
     are_equal = (features == reference).all(axis=1).astype(np.float32)
-    return np.divide((features * reference).sum(axis=1), lengths, are_equal, where=lengths != 0)
+    return np.divide(products, lengths, out=are_equal, where=lengths != 0)
 
 
 def are_alike(features: Features, reference: Features) -> bool:

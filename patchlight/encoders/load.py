@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def encoding_devices(device: str, precision: Precision) -> list[str]:
-    """The devices that encode. int8 is part of the recipe, and only a CPU gives its features."""
+    """The devices that encode. int8 features must match exactly, and only a CPU computes them."""
     devices = resolve_devices(device)
     if precision == "int8" and devices != ["cpu"]:
         log.warning("int8 is encoded on the CPUs. To use the GPU, choose --precision auto.")
@@ -28,7 +28,10 @@ def load_encoder(
     precision: Precision = "auto",
     earlier: EncoderIdentity | None = None,
 ) -> Encoder:
-    """`earlier` made the features with which the new ones will be used."""
+    """Load an encoder onto a device.
+
+    `earlier` is the encoder of existing features, if the new features must match them.
+    """
     weights = find_weights(name).as_in(earlier)
     if device == "cpu":
         return CpuEncoder(weights, size_px, cpus, precision)
@@ -38,6 +41,7 @@ def load_encoder(
     from patchlight.encoders.gpu import GpuEncoder
     from patchlight.encoders.network import build_network
 
-    # The CPUs belong to the readers.
+    # The slide readers need the CPUs.
     torch.set_num_threads(1)
-    return GpuEncoder(*build_network(weights, size_px), device, precision)
+    network, identity = build_network(weights, size_px)
+    return GpuEncoder(network, identity, device, precision)

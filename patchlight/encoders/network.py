@@ -1,4 +1,4 @@
-"""An encoder as a frozen torch module that takes uint8 patches, built around a file's tensors."""
+"""Building an encoder from its weights, as a frozen torch module that takes uint8 patches."""
 
 import logging
 from contextlib import ExitStack
@@ -14,9 +14,9 @@ from patchlight.encoders.catalog import EncoderIdentity, EncoderRecord, Statisti
 from patchlight.encoders.checkpoints import (
     Tensors,
     read_checkpoint,
-    require_fit,
+    require_matching_tensors,
     state_sha256,
-    under_timms_names,
+    with_timm_names,
 )
 from patchlight.encoders.other_backbones import OTHER_BACKBONES
 from patchlight.encoders.weights import Weights
@@ -25,104 +25,11 @@ from patchlight.own_code import import_own_code
 
 log = logging.getLogger(__name__)
 
-
-def timm_backbone(record: EncoderRecord, size_px: int, tensors: Tensors | None) -> nn.Module:
-    """The timm model, loaded strictly. Without `tensors`, its weights are random."""
-    arguments = _arguments(record, size_px)
-    if tensors is None:
-        backbone = timm.create_model(record.architecture, **arguments)
-    else:
-        backbone = _loaded(record, arguments, under_timms_names(tensors, size_px))
-    patch_px = getattr(getattr(backbone, "patch_embed", None), "patch_size", (1,))
-    if isinstance(patch_px, tuple) and size_px % patch_px[0]:
-        raise ValueError(f"the size is no multiple of {patch_px[0]}, so the rim would be cut off")
-    return backbone
-
-
-def _loaded(record: EncoderRecord, arguments: dict[str, Any], tensors: Tensors) -> nn.Module:
-    # The large encoders are plain ViTs. Others, such as Swin, compute with weights when built.
-    is_plain_vit = timm.models.is_model_in_modules(record.architecture, ["vision_transformer"])
-    state = {name: _Uncopied(tensor) for name, tensor in tensors.items()}
-    overlay = {"state_dict": state, "custom_load": False}
-    with _Adoption("meta" if is_plain_vit else "cpu") as adoption:
-        backbone = timm.create_model(
-            record.architecture, True, pretrained_cfg_overlay=overlay, **arguments
-        )
-    backbone.pretrained_cfg.pop("state_dict", None)  # type: ignore[operator, union-attr]
-    # timm stops being strict as soon as the classifier is left out.
-    require_fit(*adoption.misfits)
-    return backbone
-
-
-def _arguments(record: EncoderRecord, size_px: int) -> dict[str, Any]:
-    arguments: dict[str, Any] = record.arguments | {"num_classes": 0}
-    if arguments.pop("swiglu", False):
-        arguments |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
-    if arguments.pop("conv_stem", False):
-        arguments["embed_layer"] = _ConvStem
-    if record.pooling == "stage3-mean":
-        arguments = {"features_only": True, "out_indices": (3,)}
-    config = timm.get_pretrained_cfg(record.architecture)
-    if config is None or config.fixed_input_size:
-        arguments["img_size"] = size_px
-    return arguments
-
-
-class _ConvStem(timm.layers.PatchEmbed):
-    """CTransPath's patch embedding: two halving convolutions, and then one of a single pixel."""
-
-    def __init__(self, *, embed_dim: int, **arguments: Any) -> None:
-        super().__init__(embed_dim=embed_dim, **arguments)
-        layers: list[nn.Module] = []
-        for inputs, outputs in ((3, embed_dim // 8), (embed_dim // 8, embed_dim // 4)):
-            halving = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
-            layers += [halving, nn.BatchNorm2d(outputs), nn.ReLU()]
-        self.proj: Any = nn.Sequential(*layers, nn.Conv2d(embed_dim // 4, embed_dim, 1))
-
-
-class _Uncopied:
-    """A tensor in timm's config, which timm copies before use. Its copy is the tensor itself."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-
-    def __deepcopy__(self, memo: object) -> Tensor:
-        return self.tensor
-
-
-class _Adoption(ExitStack):
-    """While it lasts, new parameters go to `device`, and loading adopts the tensors it is given.
-
-    On "meta" they take no memory. `misfits` has the names that were missing, and those left over.
-    """
-
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        self.misfits: Any = None
-        self._device, self._is_loading = device, False
-        self.enter_context(register_module_parameter_registration_hook(self._on_parameter))
-
-    def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if self._is_loading or parameter.is_meta:
-            return parameter
-        self.enter_context(module.register_load_state_dict_pre_hook(self._before_loading))
-        self.enter_context(module.register_load_state_dict_post_hook(self._after_loading))
-        return nn.Parameter(parameter.to(self._device), requires_grad=False)
-
-    def _before_loading(
-        self, module: Any, state: Any, prefix: str, about: dict, *rest: Any
-    ) -> None:
-        self._is_loading = about["assign_to_params_buffers"] = True
-
-    def _after_loading(self, module: nn.Module, misfits: Any) -> None:
-        self.misfits = misfits
-
-
 UNSCALED: Statistics = ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 
 
 class EncoderNetwork(nn.Module):
-    """(n, height, width, 3) uint8 to (n, dimensions). The whole patch is seen: none is cropped."""
+    """From (n, height, width, 3) uint8 patches to (n, dimensions). No patch is cropped."""
 
     backbone: Any
     mean: Tensor
@@ -132,9 +39,11 @@ class EncoderNetwork(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.pooling = record.pooling if record.library == "timm" else "own"
-        self.input_px, self.resampling = record.input_px, record.resampling
-        for name, values in zip(("mean", "std"), statistics, strict=True):
-            self.register_buffer(name, 255 * torch.tensor(values).view(1, 3, 1, 1))
+        self.input_px = record.input_px
+        self.resampling = record.resampling
+        mean, std = statistics
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
         self.eval().requires_grad_(False)
 
     def forward(self, patches: Tensor) -> Tensor:
@@ -151,12 +60,15 @@ class EncoderNetwork(nn.Module):
             return self.backbone(images)[0].float().mean(dim=(2, 3))
         # Pooled here, because asking timm for a mean would move the model's last normalisation.
         tokens = self.backbone.forward_features(images).float()
+        class_token = tokens[:, 0]
         if self.pooling == "cls":
-            return tokens[:, 0]
-        return torch.cat([tokens[:, 0], tokens[:, self.backbone.num_prefix_tokens :].mean(1)], 1)
+            return class_token
+        patch_tokens = tokens[:, self.backbone.num_prefix_tokens :]
+        return torch.cat([class_token, patch_tokens.mean(dim=1)], dim=1)
 
 
 def build_network(weights: Weights, size_px: int) -> tuple[EncoderNetwork, EncoderIdentity]:
+    """Build the network for patches of this size, and check it on one patch."""
     record = weights.record
     try:
         backbone, (mean, std) = _backbone(weights, record.input_px or size_px)
@@ -170,7 +82,7 @@ def build_network(weights: Weights, size_px: int) -> tuple[EncoderNetwork, Encod
         raise InputError(_failure(weights, size_px, error)) from error
     if record.input_px not in (None, size_px):
         log.info("%s takes %d px, so patches are resized to that.", record.name, record.input_px)
-    sha256 = weights.sha256 or state_sha256(backbone)
+    sha256 = state_sha256(backbone) if weights.path is None else weights.sha256
     return network, EncoderIdentity(record.name, sha256, record.pooling, mean, std, shape[1])
 
 
@@ -182,29 +94,34 @@ def _backbone(weights: Weights, size_px: int) -> tuple[nn.Module, Statistics]:
         backbone = timm_backbone(record, size_px, read_checkpoint(weights.path))
     else:
         backbone = OTHER_BACKBONES[record.library](record, weights.path)
-    return backbone, record.statistics or _timms_statistics(backbone)
+    if record.statistics is None:
+        return backbone, _timm_statistics(backbone)
+    return backbone, record.statistics
 
 
 def _own_backbone(name: str) -> tuple[nn.Module, Statistics]:
     built = import_own_code("--encoder", name)()
-    backbone, *statistics = built if isinstance(built, tuple) else (built,)
+    if not isinstance(built, tuple):
+        built = (built,)
+    backbone, *statistics = built
     if not isinstance(backbone, nn.Module) or len(statistics) not in (0, 2):
         raise ValueError("it must return a torch module, or (module, mean, std)")
     if statistics:
-        mean, std = (tuple(map(float, values)) for values in statistics)
-        return backbone, (mean, std)
+        mean, std = statistics
+        return backbone, (tuple(map(float, mean)), tuple(map(float, std)))
     if hasattr(backbone, "pretrained_cfg"):
-        return backbone, _timms_statistics(backbone)
+        return backbone, _timm_statistics(backbone)
     log.info("%s gives no mean and std, so its module gets pixels from 0 to 1.", name)
     return backbone, UNSCALED
 
 
-def _timms_statistics(backbone: Any) -> Statistics:
+def _timm_statistics(backbone: Any) -> Statistics:
     return tuple(backbone.pretrained_cfg["mean"]), tuple(backbone.pretrained_cfg["std"])
 
 
 def _failure(weights: Weights, size_px: int, error: Exception) -> str:
-    record, cause = weights.record, " ".join(str(error).split())[:300]
+    record = weights.record
+    cause = " ".join(str(error).split())[:300]
     if weights.path is None:
         return (
             f"--encoder {record.name} fails on {size_px} px patches ({type(error).__name__}: "
@@ -215,3 +132,104 @@ def _failure(weights: Weights, size_px: int, error: Exception) -> str:
         f"{size_px} px patches ({cause}). Check --encoder and --patch-size; if the file is "
         "damaged, delete it."
     )
+
+
+def timm_backbone(record: EncoderRecord, size_px: int, tensors: Tensors | None) -> nn.Module:
+    """The timm model, loaded strictly. Without `tensors`, its weights are random."""
+    arguments = _arguments(record, size_px)
+    if tensors is None:
+        backbone = timm.create_model(record.architecture, **arguments)
+    else:
+        backbone = _load_timm_model(record, arguments, with_timm_names(tensors, size_px))
+    patch_embedding = getattr(backbone, "patch_embed", None)
+    patch_px = getattr(patch_embedding, "patch_size", None)
+    if isinstance(patch_px, tuple) and size_px % patch_px[0]:
+        raise ValueError(f"the size is no multiple of {patch_px[0]}, so the edge would be cut off")
+    return backbone
+
+
+def _arguments(record: EncoderRecord, size_px: int) -> dict[str, Any]:
+    """The keyword arguments for timm.create_model."""
+    arguments: dict[str, Any] = record.arguments | {"num_classes": 0}
+    if arguments.pop("swiglu", False):
+        arguments |= {"mlp_layer": timm.layers.SwiGLUPacked, "act_layer": nn.SiLU}
+    if arguments.pop("conv_stem", False):
+        arguments["embed_layer"] = _ConvStem
+    if record.pooling == "stage3-mean":
+        arguments = {"features_only": True, "out_indices": (3,)}
+    config = timm.get_pretrained_cfg(record.architecture)
+    if config is None or config.fixed_input_size:
+        arguments["img_size"] = size_px
+    return arguments
+
+
+def _load_timm_model(
+    record: EncoderRecord, arguments: dict[str, Any], tensors: Tensors
+) -> nn.Module:
+    """The timm model, built around the tensors so that they are in memory only once."""
+    # Plain ViTs, which the large encoders are, can be built on the meta device. Other models, such
+    # as Swin, compute with their weights while they are built.
+    is_plain_vit = timm.models.is_model_in_modules(record.architecture, ["vision_transformer"])
+    state = {name: _Uncopied(tensor) for name, tensor in tensors.items()}
+    overlay = {"state_dict": state, "custom_load": False}
+    with _Adoption("meta" if is_plain_vit else "cpu") as adoption:
+        backbone = timm.create_model(
+            record.architecture, pretrained=True, pretrained_cfg_overlay=overlay, **arguments
+        )
+    backbone.pretrained_cfg.pop("state_dict", None)  # type: ignore[operator, union-attr]
+    # timm stops being strict as soon as the classifier is left out.
+    require_matching_tensors(*adoption.mismatches)
+    return backbone
+
+
+class _ConvStem(timm.layers.PatchEmbed):
+    """CTransPath's patch embedding: two halving convolutions, and then one of a single pixel."""
+
+    def __init__(self, *, embed_dim: int, **arguments: Any) -> None:
+        super().__init__(embed_dim=embed_dim, **arguments)
+        layers: list[nn.Module] = []
+        for inputs, outputs in ((3, embed_dim // 8), (embed_dim // 8, embed_dim // 4)):
+            halving = nn.Conv2d(inputs, outputs, 3, stride=2, padding=1, bias=False)
+            layers += [halving, nn.BatchNorm2d(outputs), nn.ReLU()]
+        self.proj: Any = nn.Sequential(*layers, nn.Conv2d(embed_dim // 4, embed_dim, 1))
+
+
+class _Uncopied:
+    """Wraps a tensor in timm's config. timm deep-copies the config, which unwraps the tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.tensor
+
+
+class _Adoption(ExitStack):
+    """A context in which loading a state dict adopts its tensors, and does not copy them.
+
+    New parameters are made on `device`; on "meta" they take no memory. After loading,
+    `mismatches` has the names of the missing tensors and of the extra ones.
+    """
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.mismatches: Any = None
+        self._device = device
+        self._is_loading = False
+        self.enter_context(register_module_parameter_registration_hook(self._on_parameter))
+
+    def _on_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        if self._is_loading or parameter.is_meta:
+            return parameter
+        self.enter_context(module.register_load_state_dict_pre_hook(self._before_loading))
+        self.enter_context(module.register_load_state_dict_post_hook(self._after_loading))
+        return nn.Parameter(parameter.to(self._device), requires_grad=False)
+
+    def _before_loading(
+        self, module: Any, state: Any, prefix: str, metadata: dict, *rest: Any
+    ) -> None:
+        self._is_loading = True
+        metadata["assign_to_params_buffers"] = True
+
+    def _after_loading(self, module: nn.Module, mismatches: Any) -> None:
+        self.mismatches = mismatches

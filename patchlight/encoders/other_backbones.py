@@ -12,14 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchlight.encoders.catalog import EncoderRecord
-from patchlight.encoders.checkpoints import read_checkpoint, require_fit
+from patchlight.encoders.checkpoints import read_checkpoint, require_matching_tensors
 from patchlight.errors import InputError
 
-WIDTH, HEADS, PATCH_PX = 768, 8, 16
+# CONCH v1.5: its pooler's width and heads, a token's size, and the tokens on a side at 224 px.
+WIDTH = 768
+HEADS = 8
+PATCH_PX = 16
 TRAINED_SIDE = 14
 
 
 class ConchV15(nn.Module):
+    """CONCH v1.5: a timm ViT, and attention pooling of its tokens."""
+
     def __init__(self, record: EncoderRecord, path: Path) -> None:
         super().__init__()
         assert record.input_px is not None
@@ -30,9 +35,10 @@ class ConchV15(nn.Module):
             self.attn_pool_contrast = _Pooler(cast(int, self.trunk.embed_dim))
             self.ln_contrast = nn.LayerNorm(WIDTH)
         tensors = read_checkpoint(path)
-        if (positions := tensors.get("trunk.pos_embed")) is not None:
-            tensors["trunk.pos_embed"] = _as_its_makers_resize(positions, record.input_px)
-        require_fit(*self.load_state_dict(tensors, strict=False, assign=True))
+        positions = tensors.get("trunk.pos_embed")
+        if positions is not None:
+            tensors["trunk.pos_embed"] = _resize_conch_positions(positions, record.input_px)
+        require_matching_tensors(*self.load_state_dict(tensors, strict=False, assign=True))
 
     def forward(self, images: Tensor) -> Tensor:
         tokens = self.trunk.forward_features(images)
@@ -40,22 +46,32 @@ class ConchV15(nn.Module):
 
 
 class _Pooler(nn.Module):
+    """Attention pooling with one learned query. Its layers are named as in the checkpoint."""
+
     def __init__(self, token_width: int) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.empty(1, WIDTH))
-        self.ln_q, self.ln_k = nn.LayerNorm(WIDTH), nn.LayerNorm(token_width)
-        self.to_q, self.to_out = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(2))
+        self.ln_q = nn.LayerNorm(WIDTH)
+        self.ln_k = nn.LayerNorm(token_width)
+        self.to_q = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.to_out = nn.Linear(WIDTH, WIDTH, bias=False)
         self.to_kv = nn.Linear(token_width, 2 * WIDTH, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         query = self.to_q(self.ln_q(self.query)).expand(tokens.shape[0], 1, WIDTH)
-        parts = (query, *self.to_kv(self.ln_k(tokens)).chunk(2, dim=-1))
-        by_head = (part.unflatten(-1, (HEADS, WIDTH // HEADS)).transpose(1, 2) for part in parts)
-        return self.to_out(functional.scaled_dot_product_attention(*by_head).flatten(1))
+        key, value = self.to_kv(self.ln_k(tokens)).chunk(2, dim=-1)
+
+        def by_head(values: Tensor) -> Tensor:
+            return values.unflatten(-1, (HEADS, WIDTH // HEADS)).transpose(1, 2)
+
+        pooled = functional.scaled_dot_product_attention(
+            by_head(query), by_head(key), by_head(value)
+        )
+        return self.to_out(pooled.flatten(1))
 
 
-def _as_its_makers_resize(positions: Tensor, input_px: int) -> Tensor:
-    """TRIDENT brings them to the grid of 224 px, and from there to the input's as DINO does."""
+def _resize_conch_positions(positions: Tensor, input_px: int) -> Tensor:
+    """Resize position embeddings as TRIDENT does: to 224 px, and then to the input as in DINO."""
     stored = math.isqrt(positions.shape[1] - 1)
     grid = positions[:, 1:].unflatten(1, (stored, stored)).permute(0, 3, 1, 2)
     grid = functional.interpolate(grid, TRAINED_SIDE, mode="bilinear")
@@ -69,25 +85,30 @@ class FromTransformers(nn.Module):
 
     def __init__(self, record: EncoderRecord, path: Path) -> None:
         super().__init__()
-        transformers = _package(record, "transformers", 'pip install ".[transformers]"')
+        transformers = _import_package(record, "transformers", 'pip install ".[transformers]"')
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         if record.architecture:
-            kind = getattr(transformers, record.architecture)
-            config = kind.config_class.from_json_file(path.with_name("config.json"))
+            model_class = getattr(transformers, record.architecture)
+            config = model_class.config_class.from_json_file(path.with_name("config.json"))
         else:
             config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
-            kind = transformers.MODEL_MAPPING[type(config)]
+            model_class = transformers.MODEL_MAPPING[type(config)]
         if getattr(config, "mask_ratio", 0):  # A masked autoencoder would hide most of the patch.
             config.mask_ratio = 0.0
-        self.model, loading = kind.from_pretrained(
+        self.model, loading = model_class.from_pretrained(
             None, config=config, state_dict=read_checkpoint(path), output_loading_info=True
         )
-        require_fit(loading["missing_keys"], loading["unexpected_keys"])
-        self._has_class_token = hasattr(getattr(self.model, "embeddings", None), "cls_token")
-        self._method = "get_image_features" if hasattr(kind, "get_image_features") else "forward"
-        accepted = inspect.signature(getattr(kind, self._method)).parameters
-        self._options = dict.fromkeys(accepted.keys() & {"interpolate_pos_encoding"}, True)
+        require_matching_tensors(loading["missing_keys"], loading["unexpected_keys"])
+        embeddings = getattr(self.model, "embeddings", None)
+        self._has_class_token = hasattr(embeddings, "cls_token")
+        self._method = (
+            "get_image_features" if hasattr(model_class, "get_image_features") else "forward"
+        )
+        accepted = inspect.signature(getattr(model_class, self._method)).parameters
+        self._options = {}
+        if "interpolate_pos_encoding" in accepted:
+            self._options["interpolate_pos_encoding"] = True
         if not self._has_class_token and any("pooler" in name for name in loading["missing_keys"]):
             raise ValueError("it has neither a class token nor trained pooling")
 
@@ -103,11 +124,15 @@ class Conch(nn.Module):
 
     def __init__(self, record: EncoderRecord, path: Path) -> None:
         super().__init__()
-        conch = _package(record, "conch.open_clip_custom", "install mahmoodlab/CONCH from GitHub")
-        # Read here first, since its own loader neither refuses code nor says what is missing.
+        conch = _import_package(
+            record, "conch.open_clip_custom", "install mahmoodlab/CONCH from GitHub"
+        )
+        # Read the file first: CONCH's loader neither refuses pickled code nor says what is missing.
         stored = read_checkpoint(path)
-        self.visual = conch.create_model_from_pretrained(record.architecture, str(path))[0].visual
-        require_fit({f"visual.{name}" for name in self.visual.state_dict()} - stored.keys(), ())
+        model, _ = conch.create_model_from_pretrained(record.architecture, str(path))
+        self.visual = model.visual
+        needed = {f"visual.{name}" for name in self.visual.state_dict()}
+        require_matching_tensors(missing=needed - stored.keys(), extra=())
 
     def forward(self, images: Tensor) -> Tensor:
         return self.visual.forward_no_head(images, normalize=False)
@@ -120,11 +145,11 @@ class Musk(nn.Module):
         super().__init__()
         # Importing it makes the architecture known to timm.
         remedy = "install lilab-stanford/MUSK from GitHub, and fairscale and einops"
-        _package(record, "musk.modeling", remedy)
+        _import_package(record, "musk.modeling", remedy)
         self._has_two_scales = record.pooling == "two scales"
         self.model = timm.create_model(record.architecture)
         loading = self.model.load_state_dict(read_checkpoint(path), strict=False, assign=True)
-        require_fit(loading.missing_keys, ())
+        require_matching_tensors(loading.missing_keys, extra=())
 
     def forward(self, images: Tensor) -> Tensor:
         return self.model(
@@ -140,7 +165,8 @@ OTHER_BACKBONES = {
 }
 
 
-def _package(record: EncoderRecord, module: str, remedy: str) -> Any:
+def _import_package(record: EncoderRecord, module: str, remedy: str) -> Any:
+    """Import an optional package that the encoder needs, or say how to install it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -1,4 +1,8 @@
-"""A frozen network from a slide's patch features to one vector."""
+"""Slide encoders: frozen networks from a slide's patch features to one vector.
+
+TITAN and PRISM are built by their authors' code, but only their vision parts. The complete models
+also build language models, which fetch tokenisers and fail in transformers 5.
+"""
 
 import inspect
 import json
@@ -20,12 +24,12 @@ from torch import Tensor, nn
 from patchlight.concurrency import free_memory
 from patchlight.devices import is_out_of_memory
 from patchlight.encoders.catalog import SlideEncoderName
-from patchlight.encoders.checkpoints import read_checkpoint, require_fit, state_sha256
+from patchlight.encoders.checkpoints import read_checkpoint, require_matching_tensors, state_sha256
 from patchlight.encoders.encoder import Features
 from patchlight.encoders.weights import (
     CONFIG_FILE,
     WEIGHTS_FILE,
-    MakersFiles,
+    SlideEncoderFiles,
     find_makers_files,
     require_trust,
     sha256_of,
@@ -33,22 +37,26 @@ from patchlight.encoders.weights import (
 from patchlight.errors import InputError, PatchlightError, SlideError, first_line
 from patchlight.own_code import import_own_code
 
-# TITAN's and PRISM's vision parts, built by their makers' code.
-# The whole models also build language models, which fetch tokenisers and fail in transformers 5.
-# The calls here are what `encode_slide_from_patch_features` and `slide_representations` do.
-
 # TITAN makes a bias for each of 12 heads and each pair of patches, on the CPU, and copies it twice.
-TITAN_BYTES_A_PAIR = 3 * 12 * 4
+TITAN_BYTES_PER_PAIR = 3 * 12 * 4
+
+_CONTRACT = (
+    "The function takes no argument, and returns a module or function from (features, coords, "
+    "footprint_px) to one vector."
+)
 
 
 class Titan(nn.Module):
+    """Computes what TITAN's `encode_slide_from_patch_features` does."""
+
     def __init__(self, config: dict[str, Any], configuration: Any, vision: Any) -> None:
         super().__init__()
         vision_config = configuration.TitanConfig(**config).vision_config
         self.vision_encoder = vision.build_vision_tower(vision_config)
 
     def forward(self, features: Tensor, coords: Tensor, footprint_px: int) -> Tensor:
-        if (needed := TITAN_BYTES_A_PAIR * len(features) ** 2) > free_memory():
+        needed = TITAN_BYTES_PER_PAIR * len(features) ** 2
+        if needed > free_memory():
             raise SlideError(
                 f"TITAN needs about {needed / 1e9:,.0f} GB for {len(features):,} patches. Give the "
                 "job more memory, or tile less of the slide with --roi."
@@ -58,6 +66,8 @@ class Titan(nn.Module):
 
 
 class Prism(nn.Module):
+    """Computes the image embedding of PRISM's `slide_representations`."""
+
     def __init__(self, config: dict[str, Any], configuration: Any, perceiver: Any) -> None:
         super().__init__()
         perceiver_config = configuration.PrismConfig(**config).perceiver_config
@@ -70,22 +80,28 @@ class Prism(nn.Module):
 _NETWORKS = {"titan": Titan, "prism": Prism}
 
 
-def build_makers_network(files: MakersFiles) -> nn.Module:
+def _build_preset(files: SlideEncoderFiles) -> nn.Module:
+    """A preset's vision part, with its weights."""
     config = json.loads((files.folder / CONFIG_FILE).read_bytes())
-    network = _NETWORKS[files.record.name](config, *_imported(files))
-    ((part, _),) = network.named_children()
+    network = _NETWORKS[files.record.name](config, *_import_sources(files))
+    # The network has one child, whose name is the prefix of the vision part in the checkpoint.
+    prefix, _ = next(network.named_children())
     stored = read_checkpoint(files.folder / WEIGHTS_FILE)
-    tensors = {name: tensor for name, tensor in stored.items() if name.startswith(f"{part}.")}
-    # Layers that share their weights are stored under one of their names.
-    own = network.state_dict(keep_vars=True)
-    loaded = {id(own[name]) for name in own.keys() & tensors.keys()}
-    require_fit((name for name in own if id(own[name]) not in loaded), tensors.keys() - own.keys())
+    tensors = {name: tensor for name, tensor in stored.items() if name.startswith(f"{prefix}.")}
+    # Layers that share their weights are stored under only one of their names.
+    state = network.state_dict(keep_vars=True)
+    loaded = {id(state[name]) for name in state if name in tensors}
+    missing = [name for name in state if id(state[name]) not in loaded]
+    require_matching_tensors(missing, extra=tensors.keys() - state.keys())
     network.load_state_dict(tensors, strict=False)
     return network
 
 
-def _imported(files: MakersFiles) -> list[Any]:
-    """The record's modules, as a package in place. transformers would need a folder for copies."""
+def _import_sources(files: SlideEncoderFiles) -> list[Any]:
+    """Import the preset's modules from their folder, as a package with a unique name.
+
+    The loader in transformers would need a writable folder for copies of them.
+    """
     spec = ModuleSpec(f"{files.record.name}_{uuid.uuid4().hex}", None, is_package=True)
     spec.submodule_search_locations = [str(files.folder)]
     sys.modules[spec.name] = module_from_spec(spec)
@@ -112,22 +128,21 @@ def _grid_cells(coords: Tensor, footprint_px: int) -> Tensor:
     return torch.stack(cells, dim=1)
 
 
-_CONTRACT = (
-    "The function takes no argument, and returns a module or function from (features, coords, "
-    "footprint_px) to one vector."
-)
-
-
 class SlideEncoder:
-    """It starts on the CPU. The two hashes say what it is, whatever it is called."""
+    """A preset's or a user's slide encoder. It is on the CPU until `move_to` is called.
+
+    `code_sha256` and `weights_sha256` identify it, whatever its name.
+    """
 
     def __init__(self, name: str, is_trusted: bool) -> None:
         require_trust(name, is_trusted)
-        self.name, self.revision, self._device = name, "", "cpu"
+        self.name = name
+        self.revision = ""
+        self._device = "cpu"
         parsed = SlideEncoderName.parse(name)
         self._remedy = "Check its files, and its revision." if parsed.record else _CONTRACT
         try:
-            self._network = self._of_makers(parsed) if parsed.record else self._of_user()
+            self._network = self._load_preset(parsed) if parsed.record else self._load_own_code()
         except PatchlightError:
             raise
         except Exception as error:
@@ -135,13 +150,14 @@ class SlideEncoder:
         if isinstance(self._network, nn.Module):
             self._network.eval()
 
-    def _of_makers(self, name: SlideEncoderName) -> Callable[..., Any]:
+    def _load_preset(self, name: SlideEncoderName) -> Callable[..., Any]:
         files = find_makers_files(name)
-        self.revision, self.code_sha256 = files.revision, sha256_of(files.code)
+        self.revision = files.revision
+        self.code_sha256 = sha256_of(files.code)
         self.weights_sha256 = sha256_of([files.folder / WEIGHTS_FILE])
-        return build_makers_network(files)
+        return _build_preset(files)
 
-    def _of_user(self) -> Callable[..., Any]:
+    def _load_own_code(self) -> Callable[..., Any]:
         function = import_own_code("--slide-encoder", self.name)
         network = function()
         self.code_sha256 = _source_sha256(function)
@@ -149,11 +165,13 @@ class SlideEncoder:
         return network
 
     def dimensions(self, patch_dimensions: int) -> int:
-        """From a trial, so that a faulty encoder shows before any slide is read."""
+        """The vector's size. A trial finds it, so that a faulty encoder fails before any slide."""
         features = np.random.default_rng(0).random((4, patch_dimensions), np.float32)
+        coords = 256 * np.array([[0, 0], [0, 1], [1, 0], [1, 1]])
         try:
-            coords = 256 * np.indices((2, 2)).reshape(2, -1).T
-            first, again = (self.encode(features.copy(), coords.copy(), 256) for _ in range(2))
+            # Each call gets copies, in case the encoder modifies its input.
+            first = self.encode(features.copy(), coords.copy(), 256)
+            again = self.encode(features.copy(), coords.copy(), 256)
         except SlideError as error:
             raise InputError(
                 f"{error} That was a trial with 4 patches of {patch_dimensions} features. "
@@ -174,14 +192,19 @@ class SlideEncoder:
     @torch.no_grad()
     def encode(self, features: Features, coords: NDArray[np.int64], footprint_px: int) -> Features:
         try:
-            given = (torch.from_numpy(array).to(self._device) for array in (features, coords))
-            vector = torch.as_tensor(self._network(*given, footprint_px)).float().cpu().numpy()
+            features_on_device = torch.from_numpy(features).to(self._device)
+            coords_on_device = torch.from_numpy(coords).to(self._device)
+            output = self._network(features_on_device, coords_on_device, footprint_px)
+            vector = torch.as_tensor(output).float().cpu().numpy()
         except PatchlightError:
             raise
         except Exception as error:
-            remedy = " Give the job more memory, or use --device cpu." * is_out_of_memory(error)
-            raise SlideError(f"{self._failure(error)}{remedy}") from error
-        if vector.shape[:-1] not in ((), (1,)) or not vector.ndim or not vector.size:
+            message = self._failure(error)
+            if is_out_of_memory(error):
+                message += " Give the job more memory, or use --device cpu."
+            raise SlideError(message) from error
+        is_one_row = vector.ndim == 1 or (vector.ndim == 2 and len(vector) == 1)
+        if not is_one_row or vector.size == 0:
             raise SlideError(f"The slide encoder gave the shape {vector.shape}, not one vector.")
         if not np.isfinite(vector).all():
             raise SlideError("The slide encoder gave NaN or infinite values. Check its weights.")
@@ -194,5 +217,5 @@ class SlideEncoder:
 
 @cache
 def _source_sha256(function: Callable[..., Any]) -> str:
-    """Of its file as it first was: an edit changes nothing until Python imports it again."""
+    """The hash of the function's file. It is cached, since an edit has no effect until import."""
     return sha256_of([Path(inspect.getfile(inspect.unwrap(function)))])

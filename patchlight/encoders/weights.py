@@ -1,4 +1,4 @@
-"""From what a user calls a patch or slide encoder to its record and its files."""
+"""Finding the record and the files of the patch or slide encoder that a user names."""
 
 import difflib
 import hashlib
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from patchlight.cautions import CautionKind
 from patchlight.encoders.catalog import (
@@ -19,6 +19,7 @@ from patchlight.encoders.catalog import (
     WITH_REGISTERS,
     EncoderIdentity,
     EncoderRecord,
+    Pooling,
     SlideEncoderName,
     SlideEncoderRecord,
     cached_file,
@@ -35,6 +36,9 @@ from patchlight.text import listing
 
 log = logging.getLogger(__name__)
 
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -45,83 +49,108 @@ class Weights:
     sha256: str
 
     def as_in(self, earlier: EncoderIdentity | None) -> "Weights":
-        """With the statistics and pooling that this name and file had when features were made."""
+        """These weights with the statistics and pooling of earlier features that they made.
+
+        A preset may have been corrected since, and new features must match the earlier ones.
+        """
         record = self.record
-        if not earlier or (earlier.encoder, earlier.weights_sha256) != (record.name, self.sha256):
+        if not earlier or earlier.encoder != record.name or earlier.weights_sha256 != self.sha256:
             return self
         statistics = (earlier.mean, earlier.std)
-        if record.statistics not in (None, statistics):
+        has_other_statistics = record.statistics is not None and record.statistics != statistics
+        if has_other_statistics:
             log.warning("%s", CautionKind.EARLIER_STATISTICS(encoder=record.name))
-        kept: dict[str, Any] = {"statistics": statistics, "pooling": earlier.pooling}
-        is_same = record.statistics in (None, statistics) and record.pooling == earlier.pooling
-        return self if is_same else replace(self, record=replace(record, **kept))
+        elif record.pooling == earlier.pooling:
+            return self
+        pooling = cast(Pooling, earlier.pooling)
+        return replace(self, record=replace(record, statistics=statistics, pooling=pooling))
 
 
 def find_weights(name: str) -> Weights:
+    """The weights that --encoder names. They are downloaded if they are not on this machine."""
     if is_own_code(name):
         return Weights(EncoderRecord(name, name, pooling="own", library="own code"), None, "")
     known, local = split_local(name)
     if local is not None:
-        record, path = _local(name, known, local)
+        record, path = _find_local(name, known, local)
     elif preset := find_preset(name):
-        record, path = preset, _download(preset)
+        record = preset
+        path = _download(record)
     elif name.startswith(HUB_PREFIX):
-        record = _on_hub(name)
+        record = _record_on_hub(name)
         path = _download(record)
     else:
-        record, path = _of_timm(name)
-    with path.open("rb") as file:
-        return Weights(record, path, hashlib.file_digest(file, "sha256").hexdigest())
+        record, path = _find_in_timm(name)
+    return Weights(record, path, sha256_of([path]))
 
 
 def _download(record: EncoderRecord) -> Path:
     if record.library == "transformers":
-        hub_file(record.repository, ["config.json"], record.revision, record.gated)
+        hub_file(record.repository, [CONFIG_FILE], record.revision, record.gated)
     return hub_file(record.repository, record.files, record.revision, record.gated)
 
 
-def _on_hub(name: str) -> EncoderRecord:
-    address, _, revision = name.partition("@")
+def _record_on_hub(name: str) -> EncoderRecord:
+    """The record of hf-hub:OWNER/REPOSITORY[@REVISION]."""
+    address, _, suffix = name.partition("@")
+    revision = suffix if suffix else None
     repository = address.removeprefix(HUB_PREFIX)
-    record = find_preset(address) or _described(
-        name, lambda file: hub_file(repository, [file], revision or None)
-    )
-    return replace(record, name=name, repository=repository, revision=revision or None)
+    record = find_preset(address)
+    if record is None:
+        record = _record_from_config(name, lambda file: hub_file(repository, [file], revision))
+    return replace(record, name=name, repository=repository, revision=revision)
 
 
-def _local(name: str, known: str | None, path: Path) -> tuple[EncoderRecord, Path]:
-    names = preset.files if (preset := preset_named_by(name)) else WEIGHT_FILES
-    files = [path / file for file in names] if path.is_dir() else [path]
-    file = next((path for path in files if path.is_file()), None)
-    if file is None:
-        raise InputError(
-            f"There are no weights at {' or '.join(map(str, files))}. If they have moved, give "
-            "their place with --encoder."
-        )
+def _find_local(name: str, known: str | None, path: Path) -> tuple[EncoderRecord, Path]:
+    """The record and file of weights at a path. `known` is the NAME of NAME=PATH, if given."""
+    file = _file_of_weights(name, path)
     if known is not None:
-        record = find_preset(known) or EncoderRecord(known, _timm_config(known)[0])
+        record = find_preset(known)
+        if record is None:
+            architecture, _ = _timm_config(known)
+            record = EncoderRecord(known, architecture)
     elif preset := preset_of_folder(file.parent) or _preset_in_config(file.parent):
         log.info("The weights in %s are taken for those of %s.", file.parent, preset.name)
         record = preset
     else:
-        record = _described(name, file.with_name)
+        record = _record_from_config(name, file.with_name)
         _warn_if_a_port(record, path)
     return replace(record, name=name), file
+
+
+def _file_of_weights(name: str, path: Path) -> Path:
+    """The path itself, or the file of weights in it if it is a folder."""
+    candidates = [path]
+    if path.is_dir():
+        preset = preset_named_by(name)
+        file_names = preset.files if preset else WEIGHT_FILES
+        candidates = [path / file_name for file_name in file_names]
+    for candidate in candidates:
+        if candidate.is_file():
+            return candidate
+    places = " or ".join(str(candidate) for candidate in candidates)
+    raise InputError(
+        f"There are no weights at {places}. If they have moved, give their place with --encoder."
+    )
 
 
 def _preset_in_config(folder: Path) -> EncoderRecord | None:
     """The preset whose repository, or timm's tag, the folder's config.json names."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        config = json.loads((folder / "config.json").read_bytes())
+        config = json.loads((folder / CONFIG_FILE).read_bytes())
         source = config["pretrained_cfg"]
-        return find_preset(f"{HUB_PREFIX}{source.get('hf_hub_id')}") or preset_of_folder(
-            Path(f"{config['architecture']}.{source['tag']}")
-        )
+        preset = find_preset(f"{HUB_PREFIX}{source.get('hf_hub_id')}")
+        if preset is not None:
+            return preset
+        return preset_of_folder(Path(f"{config['architecture']}.{source['tag']}"))
     return None
 
 
 def _warn_if_a_port(record: EncoderRecord, path: Path) -> None:
-    """Several ports state ImageNet's statistics wrongly, and nothing in them says what they are."""
+    """Warn if the weights may be a timm port whose config wrongly gives ImageNet's statistics.
+
+    Several ports of pathology encoders do that, and nothing in their files says which they are.
+    """
     alike = [
         preset.name
         for preset in PRESETS.values()
@@ -131,13 +160,13 @@ def _warn_if_a_port(record: EncoderRecord, path: Path) -> None:
         log.warning("%s", CautionKind.PORT_STATISTICS(path=path, presets=listing(alike)))
 
 
-def _described(name: str, fetch: Callable[[str], Path]) -> EncoderRecord:
-    """From the config files that timm or transformers save beside the weights."""
+def _record_from_config(name: str, fetch: Callable[[str], Path]) -> EncoderRecord:
+    """A record from the config files that timm or transformers save beside the weights."""
     try:
-        config = json.loads(fetch("config.json").read_bytes())
+        config = json.loads(fetch(CONFIG_FILE).read_bytes())
         if "model_type" in config and "architecture" not in config:
             scaling = json.loads(fetch("preprocessor_config.json").read_bytes())
-            return _of_transformers(name, config, scaling)
+            return _record_from_transformers(name, config, scaling)
         scaling = config.get("pretrained_cfg", config)
         arguments = dict(config.get("model_args", {}))
         if "global_pool" in config:
@@ -154,7 +183,9 @@ def _described(name: str, fetch: Callable[[str], Path]) -> EncoderRecord:
         ) from error
 
 
-def _of_transformers(name: str, config: dict[str, Any], scaling: dict[str, Any]) -> EncoderRecord:
+def _record_from_transformers(
+    name: str, config: dict[str, Any], scaling: dict[str, Any]
+) -> EncoderRecord:
     statistics = (tuple(scaling["image_mean"]), tuple(scaling["image_std"]))
     record = EncoderRecord(name, "", statistics=statistics, pooling="own", library="transformers")
     if config["model_type"] != "dinov2":
@@ -163,13 +194,17 @@ def _of_transformers(name: str, config: dict[str, Any], scaling: dict[str, Any])
         return replace(record, architecture=WITH_REGISTERS, pooling="cls")
     # timm builds a plain DINOv2, which therefore needs no transformers.
     arguments = _dinov2_arguments(config)
-    return EncoderRecord(name, "vit_small_patch14_dinov2", "", "", statistics, "cls", arguments)
+    return EncoderRecord(
+        name, "vit_small_patch14_dinov2", statistics=statistics, pooling="cls", arguments=arguments
+    )
 
 
 def _dinov2_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which timm builds the DINOv2 of a transformers config."""
     width = config["hidden_size"]
     hidden = int(width * config.get("mlp_ratio", 4))
-    if swiglu := config.get("use_swiglu_ffn", False):
+    swiglu = config.get("use_swiglu_ffn", False)
+    if swiglu:  # Two packed layers, each two thirds as wide, rounded up to a multiple of 8.
         hidden = 2 * ((int(hidden * 2 / 3) + 7) // 8 * 8)
     return {
         "embed_dim": width,
@@ -181,9 +216,10 @@ def _dinov2_arguments(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _of_timm(name: str) -> tuple[EncoderRecord, Path]:
+def _find_in_timm(name: str) -> tuple[EncoderRecord, Path]:
     # Importing timm takes seconds, and nearly all of its weights are at this address.
-    if path := cached_file(f"timm/{name}", WEIGHT_FILES):
+    path = cached_file(f"timm/{name}", WEIGHT_FILES)
+    if path is not None:
         return EncoderRecord(name, name), path
     name, config = _timm_config(name)
     if config.hf_hub_id:
@@ -201,30 +237,32 @@ def _of_timm(name: str) -> tuple[EncoderRecord, Path]:
 
 
 def _timm_config(name: str) -> tuple[str, Any]:
-    """The name completed with its tag, since timm may change which tag is the default."""
+    """The name with its tag, since timm may change the default tag, and timm's config for it."""
     import timm
 
     known = timm.list_pretrained()
     tagged = [tag for tag in known if name in (tag, tag.split(".")[0])]
     if not tagged:
         near = difflib.get_close_matches(name, [*PRESETS, *known], n=3)
-        hint = f"Did you mean {', '.join(near)}?" if near else "See 'patchlight encoders'."
         if Path(name).exists():
             hint = f"For the weights in this folder, write ./{name}."
+        elif near:
+            hint = f"Did you mean {', '.join(near)}?"
+        else:
+            hint = "See 'patchlight encoders'."
         raise InputError(f"There is no pretrained encoder '{name}'. {hint}")
     config = timm.get_pretrained_cfg(name)
     if not (config and config.has_weights):
         config = timm.get_pretrained_cfg(tagged[0])
     assert config is not None
-    return f"{config.architecture}.{config.tag}" if config.tag else name, config
-
-
-CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+    if config.tag:
+        name = f"{config.architecture}.{config.tag}"
+    return name, config
 
 
 @dataclass(frozen=True)
-class MakersFiles:
-    """A copy of a preset's repository. `revision` is its commit, unless it is a user's folder."""
+class SlideEncoderFiles:
+    """A copy of a slide encoder's repository. `revision` is empty for a user's own folder."""
 
     record: SlideEncoderRecord
     folder: Path
@@ -235,35 +273,46 @@ class MakersFiles:
         return [self.folder / CONFIG_FILE, *sorted(self.folder.glob("[!.]*.py"))]
 
 
-def find_makers_files(name: SlideEncoderName) -> MakersFiles:
+def find_makers_files(name: SlideEncoderName) -> SlideEncoderFiles:
+    """The files of a preset, from the folder that the user gave or else from the hub."""
     record = name.record
     assert record is not None
     needed = [CONFIG_FILE, WEIGHTS_FILE, *(f"{module}.py" for module in record.sources)]
-    folder = name.folder or hub_folder(record.repository, needed, name.revision or record.revision)
-    if missing := [file for file in needed if not (folder / file).is_file()]:
+    folder = name.folder
+    if folder is None:
+        folder = hub_folder(record.repository, needed, name.revision or record.revision)
+    missing = [file for file in needed if not (folder / file).is_file()]
+    if missing:
         raise InputError(
             f"{folder} has no {', '.join(missing)}. Give a copy of {record.repository}, as "
             f"--slide-encoder {record.name}=FOLDER."
         )
-    return MakersFiles(record, folder, "" if name.folder else folder.name)
+    # The hub's cache names a folder after its commit.
+    return SlideEncoderFiles(record, folder, "" if name.folder else folder.name)
 
 
 def require_trust(name: str, is_trusted: bool) -> None:
+    """Refuse a slide encoder's preset, which runs downloaded code, unless the user trusts it."""
     parsed = SlideEncoderName.parse(name)
-    if (record := parsed.record) and not is_trusted:
-        place = parsed.folder or f"{record.repository} at {parsed.revision or record.revision}"
-        raise InputError(
-            f"The slide encoder {record.name} runs its makers' code, from {place}. If you trust "
-            "that, add --trust-remote-code; no folder remembers it."
-        )
+    record = parsed.record
+    if record is None or is_trusted:
+        return
+    if parsed.folder is None:
+        place = f"{record.repository} at {parsed.revision or record.revision}"
+    else:
+        place = str(parsed.folder)
+    raise InputError(
+        f"The slide encoder {record.name} runs its authors' code, from {place}. If you trust "
+        "that, add --trust-remote-code; no folder remembers it."
+    )
 
 
 def sha256_of(paths: Iterable[Path]) -> str:
-    """Of one file, its own hash, so that it can be compared with the hub's."""
+    """One hash of these files. A single file gets its own hash, which the hub also shows."""
     digests = []
     for path in paths:
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return (
-        digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
-    )
+    if len(digests) == 1:
+        return digests[0]
+    return hashlib.sha256("".join(digests).encode()).hexdigest()

@@ -23,7 +23,7 @@ from tests.slides import texture
 
 PATCHES = np.stack([texture(224, 224, seed=seed) for seed in range(2)])
 SMALL = np.ascontiguousarray(PATCHES[:, :32, :32])
-# Millions of parameters, as each model's makers give them, and the tokens before the patches.
+# Millions of parameters, as each model's authors give them, and the tokens before the patches.
 SIZES = {
     "uni": (303, 1), "uni2-h": (681, 9), "virchow": (632, 1), "virchow2": (632, 5),
     "h-optimus-0": (1135, 5), "h-optimus-1": (1135, 5), "h0-mini": (86, 5),
@@ -147,7 +147,8 @@ def test_weights_are_adopted_and_not_copied(make_encoder):
     ],
 )
 def test_a_presets_folder_or_revision_gets_its_true_statistics(place, tmp_path, monkeypatch):
-    (folder := tmp_path / place).mkdir(parents=True)
+    folder = tmp_path / place
+    folder.mkdir(parents=True)
     (folder / "model.safetensors").touch()
     wrong = dict(zip(("mean", "std"), catalog.IMAGENET, strict=True))
     config = {"architecture": "vit_small_patch16_224", "pretrained_cfg": wrong}
@@ -177,7 +178,8 @@ def test_weights_that_do_not_fit_are_refused_and_never_run(make_encoder, tmp_pat
     path = Path(make_encoder(1)) / "model.safetensors"
     tensors = safetensors.torch.load(path.read_bytes())
     path.unlink()
-    torch.save(tensors, path := path.with_name("pytorch_model.bin"))
+    path = path.with_name("pytorch_model.bin")
+    torch.save(tensors, path)
     with_torch(str(path), SMALL)
     missing = {name: tensor for name, tensor in tensors.items() if name != "bn1.weight"}
     changed = {"missing": missing, "extra": tensors | {"x": torch.ones(1)}, "code": {"x": Trap()}}

@@ -16,7 +16,7 @@ from patchlight.encoders import cpu, int8, onnx_export
 from patchlight.encoders.catalog import DEFAULT_ENCODER
 from patchlight.encoders.encoder import cosines
 from patchlight.encoders.load import encoding_devices, load_encoder
-from patchlight.encoders.onnx_export import drawn_tissue
+from patchlight.encoders.synthetic_tissue import drawn_tissue
 from patchlight.encoders.weights import find_weights
 from patchlight.features.cache import FeatureFile
 from patchlight.pipeline.extraction.supervisor import Ready
@@ -46,7 +46,7 @@ def test_the_default_encoder_gives_the_same_bits_as_ever():
 
 def test_the_kernels_for_a_processor_without_vnni_give_the_same_bits(monkeypatch):
     encoded(DEFAULT_ENCODER, DRAWN)
-    model = onnx_export.load_verdict(find_weights(DEFAULT_ENCODER), SIZE_PX, is_int8=True).model
+    model = onnx_export.load_result(find_weights(DEFAULT_ENCODER), SIZE_PX, is_int8=True).model
     monkeypatch.setattr(onnx_export, "has_vnni", lambda: False)
     assert zlib.crc32(onnx_export.onnx_forward(model)(DRAWN).tobytes()) == FEATURES_CRC32
 
@@ -104,7 +104,7 @@ def test_an_encoder_that_loses_much_is_warned_of_in_every_run(
 def test_int8_is_advised_where_it_is_faster_and_warned_of_elsewhere(
     is_worthwhile, monkeypatch, caplog
 ):
-    monkeypatch.setattr(cpu, "WORTHWHILE_GAIN", 0 if is_worthwhile else 1000)
+    monkeypatch.setattr(cpu, "WORTHWHILE_SPEEDUP", 0 if is_worthwhile else 1000)
     encoded(DEFAULT_ENCODER, DRAWN)
     assert ("not faster" in caplog.text) != is_worthwhile
     faster = load_encoder(DEFAULT_ENCODER, SIZE_PX, "cpu", 1).faster

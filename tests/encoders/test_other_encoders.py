@@ -1,4 +1,4 @@
-"""Encoders that are no plain timm ViT: transformers', their makers' packages, and a user's own."""
+"""Encoders that are no plain timm ViT: transformers', their authors' packages, and a user's own."""
 
 import json
 import sys
@@ -30,8 +30,8 @@ def _no_gradients():
 
 
 def test_every_preset_has_a_test():
-    of_makers = ("ctranspath", "conch", "conch-v1.5", "musk", "musk-multiscale")
-    tested = {*SIZES, *OF_TRANSFORMERS, catalog.DEFAULT_ENCODER, *of_makers}
+    of_authors = ("ctranspath", "conch", "conch-v1.5", "musk", "musk-multiscale")
+    tested = {*SIZES, *OF_TRANSFORMERS, catalog.DEFAULT_ENCODER, *of_authors}
     assert tested == PRESETS.keys()
 
 
@@ -84,8 +84,11 @@ class MakersModel(torch.nn.Module):
     ("name", "side_px", "scales"),
     [("conch", 448, 1), ("musk", 384, 1), ("musk-multiscale", 384, 2)],
 )
-def test_a_makers_package_is_called_as_they_describe(name, side_px, scales, tmp_path, monkeypatch):
-    torch.save({"head.bias": torch.ones(1)}, path := tmp_path / "weights.bin")
+def test_an_authors_package_is_called_as_they_describe(
+    name, side_px, scales, tmp_path, monkeypatch
+):
+    path = tmp_path / "weights.bin"
+    torch.save({"head.bias": torch.ones(1)}, path)
     white = np.full((1, 32, 32, 3), 255, np.uint8)
     with pytest.raises(InputError, match="from GitHub"):
         with_torch(f"{name}={path}", white)
