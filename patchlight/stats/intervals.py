@@ -170,19 +170,21 @@ def _on_logit_scale(share: float, margin: float) -> Interval:
 
 
 def wilson_interval(share: Any, size: float, z: float = Z) -> tuple[Any, Any]:
-    """The score interval of a proportion, or of an array of them."""
-    centre = (share * size + z**2 / 2) / (size + z**2)
-    half = z * np.sqrt(size * share * (1 - share) + z**2 / 4) / (size + z**2)
-    return np.clip(centre - half, 0, share), np.clip(centre + half + 1e-15, share, 1)
+    """Wilson's score interval of a proportion, or of an array of them, at `z` standard errors."""
+    from statsmodels.stats.proportion import proportion_confint
+
+    alpha = math.erfc(z / math.sqrt(2))
+    low, high = proportion_confint(share * size, size, alpha, method="wilson")
+    # Rounding error must not leave a share of 0 or 1 outside its own interval.
+    return np.clip(low, 0, share), np.clip(high, share, 1)
 
 
 def exact_interval(share: float, size: float) -> Interval:
-    """Clopper and Pearson's interval of a proportion."""
-    from scipy.special import betaincinv
+    """Clopper and Pearson's 95% interval of a proportion."""
+    from statsmodels.stats.proportion import proportion_confint
 
-    hits, misses = share * size, (1 - share) * size
-    low = betaincinv(hits, misses + 1, 0.025) if hits > 0 else 0
-    return float(low), float(betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1)
+    low, high = proportion_confint(share * size, size, alpha=0.05, method="beta")
+    return float(low), float(high)
 
 
 def mean_of_known(values: Sequence[float], weights: NDArray | float = 1.0) -> float:
