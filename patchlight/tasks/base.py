@@ -214,14 +214,17 @@ class Task(ABC, Generic[Label]):
 
     def aiming(self, settings: Settings) -> Self:
         """The task with the operating point that the settings give, if they give one."""
-        given = [name for name in AIMS if getattr(settings, name)]
-        if not given:
+        aims = []
+        for measure in AIMS:
+            value = getattr(settings, measure)
+            if value:
+                aims.append(OperatingPoint(measure=measure, value=value))
+        if not aims:
             return self
-        if len(given) > 1:
+        if len(aims) > 1:
             raise InputError("Give only one of --sensitivity, --specificity and --threshold.")
-        measure = given[0]
-        self.require_threshold(f"--{measure}")
-        return replace(self, aim=OperatingPoint(measure=measure, value=getattr(settings, measure)))
+        self.require_threshold(f"--{aims[0].measure}")
+        return replace(self, aim=aims[0])
 
     def at(self, horizons: Sequence[str]) -> Self:
         """The task with absolute risks at the times that --horizon names, if it names any."""
