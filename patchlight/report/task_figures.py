@@ -221,7 +221,9 @@ def kaplan_meier(performance: Performance, target: str, title: str) -> dict[str,
     ratio = estimate(performance, "hazard_ratio")
     test = estimate(performance, "log_rank_p")
     title = f"Hazard ratio {ratio}\nLog-rank {test}"
-    axes.legend(loc="lower left", title=title, title_fontsize="small", alignment="left")
+    # A curve may fall through this corner, so the legend has a background.
+    backed = {"frameon": True, "framealpha": 0.85, "edgecolor": "none"}
+    axes.legend(loc="lower left", title=title, title_fontsize="small", alignment="left", **backed)
     axes.set(ylim=(0, 1.02), xticks=ticks)
     return {"kaplan_meier": Plot(axes, rows), "at_risk": Plot(None, at_risk)}
 

@@ -97,7 +97,8 @@ def _compared(paired: Difference, other: str) -> str:
         relation = "worse than"
     else:
         relation = "not clearly different from"
-    return f"{relation} {other}, by {paired_estimate(paired)}, {p_text(paired.p_value)}"
+    difference = f"{paired_estimate(paired)}, {p_text(paired.p_value)}"
+    return f"{relation} {other}: the difference is {difference}"
 
 
 def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
