@@ -5,6 +5,7 @@ SciPy and most of patchlight, which would more than double the time that `--help
 """
 
 import ast
+import builtins
 import inspect
 from collections.abc import Sequence
 from importlib import import_module
@@ -32,6 +33,7 @@ class FunctionSource:
         statements = ast.parse(Path(str(spec.origin)).read_bytes()).body
         functions = {node.name: node for node in statements if isinstance(node, ast.FunctionDef)}
         self._definition = functions[name]
+        self._imported_from = _imported_names(statements)
 
     @property
     def docstring(self) -> str:
@@ -67,12 +69,24 @@ class FunctionSource:
         return inspect.Parameter(argument.arg, kind, default=value, annotation=annotation)
 
     def _value_of(self, expression: ast.expr) -> Any:
-        """Evaluate a type or a default. The module is imported only if one of its names is used."""
-        code = ast.unparse(expression)
-        try:
-            return eval(code, dict(_COMMAND_LINE_TYPES))
-        except NameError:
-            return eval(code, vars(import_module(self._module)) | _COMMAND_LINE_TYPES)
+        """Evaluate a type or a default, importing only the modules that define its names."""
+        names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+        namespace: dict[str, Any] = dict(_COMMAND_LINE_TYPES)
+        for name in names:
+            if name not in namespace and not hasattr(builtins, name):
+                module = import_module(self._imported_from.get(name, self._module))
+                namespace[name] = getattr(module, name)
+        return eval(ast.unparse(expression), namespace)
+
+
+def _imported_names(statements: list[ast.stmt]) -> dict[str, str]:
+    """The module of each name that a `from MODULE import NAME` statement imports."""
+    modules = {}
+    for statement in statements:
+        if isinstance(statement, ast.ImportFrom) and statement.module:
+            for alias in statement.names:
+                modules[alias.name] = statement.module
+    return modules
 
 
 def _for_cyclopts(annotation: Any) -> Any:

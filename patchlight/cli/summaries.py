@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from patchlight.addons.explore.records import Exploration
 from patchlight.cautions import is_serious
 from patchlight.cli.terminal import reporting, say
+from patchlight.export_table import EXPORTS
 from patchlight.report.verdict import left_out_of, within_groups
 from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.metrics import (
@@ -36,14 +37,6 @@ STOPPED = 3
 MOST_REASONS = 10
 MOST_SUBGROUPS = 10
 MOST_HITS = 20
-# Where each form of `export` is written, if not in heatmaps/.
-_EXPORTED_TO = {
-    "share": "index.html",
-    "patches": "patches",
-    "scores-tiff": "scores",
-    "json": "results",
-    "dicom": "dicom",
-}
 
 
 def print_result(result: "Result", files: Sequence[str] = (), pending: str = "pending") -> int:
@@ -79,7 +72,7 @@ def print_evaluation(result: "Result") -> int:
 
 
 def print_export(result: "Result", to: Sequence[str], dry_run: bool) -> int:
-    written = sorted({_EXPORTED_TO.get(form, "heatmaps") for form in to})
+    written = sorted({EXPORTS[form].written_to for form in to})
     return print_result(result, written, pending="not copied" if dry_run else "with no prediction")
 
 

@@ -26,7 +26,7 @@ from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import load_record
-from patchlight.store.replacement import finish_replacement
+from patchlight.store.result import open_folder
 from patchlight.text import listing
 
 # A slide's outcome, and its features if it has any.
@@ -179,8 +179,7 @@ class FeatureSet:
 
 def holds_features(source: Path) -> bool:
     """Whether a path holds features and no slides. Other tools' thumbnails are not slides."""
-    folder = OutputFolder(source)
-    finish_replacement(folder)
+    folder = open_folder(source)
     if folder.is_ours() and folder.features.is_dir():
         return True
     return not holds_scans(source) and bool(feature_paths(source))
@@ -234,8 +233,7 @@ def with_vectors(features: FeatureSet, folder: OutputFolder, label: str | None) 
 def find_features(source: Path) -> FeatureSet:
     """Open an output folder, its features/ or vectors/, any folder of feature files, or a file."""
     source, label = split_source(source)
-    folder = OutputFolder(source)
-    finish_replacement(folder)
+    folder = open_folder(source)
     is_output_folder = folder.is_ours() and (folder.features.is_dir() or not feature_paths(source))
     if not is_output_folder:
         paths, patch_files = find_feature_files(source)

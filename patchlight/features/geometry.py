@@ -28,7 +28,7 @@ from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin
-from patchlight.store.result import read_result
+from patchlight.store.result import open_result
 from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
@@ -182,10 +182,10 @@ def features_behind(source: Path) -> FeatureSet:
 
 def _slide_encoder(folder: OutputFolder) -> str | None:
     """The slide encoder whose vectors the folder's model reads in place of patch features."""
-    result = read_result(folder) if folder.is_ours() else None
-    if result is None or result.model is None:
+    model = open_result(folder).model if folder.is_ours() else None
+    if model is None:
         return None
-    recipe = result.model.origin.recipe
+    recipe = model.origin.recipe
     if recipe is None or recipe.slide_encoder is None:
         return None
     return recipe.slide_encoder.name

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.paint import OPACITY, SAMPLES, between_centres, paint, tint
+from patchlight.heatmaps.paint import SAMPLES, between_centres, paint, tint
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.style import OPACITY
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 

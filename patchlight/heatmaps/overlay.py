@@ -2,7 +2,6 @@
 
 import json
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +9,15 @@ import shapely
 from isal import isal_zlib
 from PIL import Image, ImageDraw, PngImagePlugin
 
-from patchlight.errors import InputError
 from patchlight.heatmaps.footer import Footer, font
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import OPACITY, Backdrop, tint
+from patchlight.heatmaps.paint import Backdrop, tint
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.style import OverlayStyle
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 
-SMALLEST_PX = 100
-LARGEST_PX = 8000
 MOST_NUMBERED = 10
 _OUTLINE = (10, 30, 15)
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -28,24 +25,6 @@ _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PNG_RGB = bytes([8, 2, 0, 0, 0])
 # The filter that stores each row as its difference from the row above.
 _PNG_FILTER_UP = 2
-
-
-@dataclass(frozen=True)
-class OverlayStyle:
-    """How the PNG looks: the slide's longer side, and whether the bare slide is on its left."""
-
-    size_px: int = 2000
-    opacity: float = OPACITY
-    side_by_side: bool = False
-
-    def __post_init__(self) -> None:
-        if not SMALLEST_PX <= self.size_px <= LARGEST_PX:
-            raise InputError(
-                f"--size is {self.size_px}. Give {SMALLEST_PX} to {LARGEST_PX} pixels, or use "
-                "'--to ome-tiff' for a larger picture."
-            )
-        if not 0 <= self.opacity <= 1:
-            raise InputError(f"--opacity is {self.opacity:g}. Give a share from 0 to 1.")
 
 
 def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: OverlayStyle) -> None:

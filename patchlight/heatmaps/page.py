@@ -16,8 +16,9 @@ from patchlight.heatmaps.close_ups import close_ups, patch_pictures, support, to
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import OPACITY, Backdrop
+from patchlight.heatmaps.paint import Backdrop
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.style import OPACITY
 from patchlight.heatmaps.summary import in_words
 from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide

@@ -12,6 +12,7 @@ import shapely
 from numpy.typing import NDArray
 
 from patchlight.errors import SlideError
+from patchlight.heatmaps.style import OPACITY
 from patchlight.tiling.annotations import contours
 from patchlight.tiling.glass import Mask
 from patchlight.tiling.grid import Grid
@@ -19,7 +20,6 @@ from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.slide import Slide, stored_pixels
 
-OPACITY = 0.5
 TILE_PX = 256
 # Smoothing takes this many samples along a patch's side. It is odd, so that the blur has a centre.
 SAMPLES = 7

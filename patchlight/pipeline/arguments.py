@@ -34,7 +34,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import SlidePrediction
-from patchlight.store.replacement import finish_replacement
+from patchlight.store.result import open_folder
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
@@ -88,9 +88,8 @@ def as_table(labels: AnyTable) -> TableSource:
 
 
 def writable_folder(out: AnyPath) -> OutputFolder:
-    """The output folder, after finishing any interrupted replacement of its result."""
-    folder = OutputFolder(as_path(out))
-    finish_replacement(folder)
+    """Open the folder that a command will write to, and refuse it if that could do harm."""
+    folder = open_folder(as_path(out))
     folder.check_usable()
     return folder
 

@@ -48,7 +48,7 @@ from patchlight.store.model_info import BASELINE, ModelInfo, find_model, save_mo
 from patchlight.store.predictions import BagPrediction, SlidePrediction, by_patient
 from patchlight.store.recipe import Origin, require_origin
 from patchlight.store.records import digest
-from patchlight.store.result import stored_predictions
+from patchlight.store.result import open_result
 from patchlight.tasks.base import HeldOut, Task
 from patchlight.tasks.calibration import (
     FEWEST_PATIENTS,
@@ -196,7 +196,7 @@ def _out_of_fold(training: OutputFolder, info: ModelInfo) -> list[SlidePredictio
     """The predictions beside the model, unless they are of a test part that was kept apart."""
     if info.calibrated_on != "test":
         return []
-    stored = stored_predictions(training).values()
+    stored = open_result(training).predictions().values()
     return [each for each in stored if each.fold and each.model_id == info.model_id]
 
 

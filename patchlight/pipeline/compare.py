@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -36,21 +36,14 @@ from patchlight.report.methods import describe_model
 from patchlight.report.page import write_comparison
 from patchlight.stats.intervals import p_text
 from patchlight.store.folder import OutputFolder, check_writable
-from patchlight.store.metrics import Comparison, Level, Pair, Performance, read_metrics
+from patchlight.store.metrics import Comparison, Level, Pair, Performance
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import BagPrediction, SlidePrediction
-from patchlight.store.result import require_result, stored_predictions
+from patchlight.store.result import FinishedResult, open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.tasks.scoring import LabelledPredictions, Scoring, differences
 from patchlight.text import count, listing
-
-
-class _Source(NamedTuple):
-    """One of the compared results."""
-
-    folder: OutputFolder
-    info: ModelInfo
 
 
 @stopping_on_disk_errors()
@@ -82,15 +75,16 @@ def compare(
     check_writable(as_path(out))
     sources = {}
     for name, root in zip(_names(roots), roots, strict=True):
-        _, info = require_result(root)
-        sources[name] = _Source(OutputFolder(root), info)
+        sources[name] = open_result(OutputFolder(root)).finished()
     task = _compared_task(next(iter(sources.values())), resolved.positive)
 
     results = {}
     cautions = []
-    for done, (name, (folder, info)) in enumerate(sources.items()):
+    for done, (name, source) in enumerate(sources.items()):
+        folder = source.folder
+        info = source.model
         progress("Reading results", done, len(sources))
-        stored = _in_order_of(task, name, info, stored_predictions(folder))
+        stored = _in_order_of(task, name, info, source.predictions())
         predictions = list(stored.values())
         table = None
         if labels is not None:
@@ -104,14 +98,14 @@ def compare(
             )
         checked = check_overlap(folder, predictions, table)
         results[name] = without_seen_labels(checked.predictions, folder)
-        own = result_cautions(read_metrics(folder), info)
+        own = result_cautions(source.metrics(), info)
         if not checked.are_patients_known and any(each.listed_patient for each in predictions):
             own.append(CautionKind.PATIENTS_NOT_CHECKED())
         cautions += [caution.about(name) for caution in own]
 
     comparison = compare_predictions(task, results, cautions).having(
-        descriptions={name: describe_model(source.info) for name, source in sources.items()},
-        covariates={name: source.info.covariates for name, source in sources.items()},
+        descriptions={name: describe_model(source.model) for name, source in sources.items()},
+        covariates={name: source.model.covariates for name, source in sources.items()},
     )
     write_comparison(as_path(out), task, comparison)
     progress("Reading results", len(sources), len(sources))
@@ -127,13 +121,13 @@ def _names(roots: list[Path]) -> list[str]:
     return ["/".join(path[-depth:]) for path in parts]
 
 
-def _compared_task(first: _Source, positive: str | None) -> Task:
+def _compared_task(first: FinishedResult, positive: str | None) -> Task:
     """The first result's task, with the target and time unit that its metrics have.
 
     Risks at horizons are not compared, because the results may have different horizons.
     """
-    task = task_of(first.info).showing(positive)
-    metrics = read_metrics(first.folder)
+    task = task_of(first.model).showing(positive)
+    metrics = first.metrics()
     time_unit = (metrics.time_unit,) if metrics.time_unit else ()
     details = task.details | {"horizons": (), "time_unit": time_unit}
     return replace(task, target=metrics.target or task.target, details=details)

@@ -1,12 +1,14 @@
 """`evaluate`: a folder's predictions against labels and annotations."""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from patchlight.addons.review.agreement import labels_changed_after_call
 from patchlight.cautions import named
-from patchlight.cohort.cohort import account, flow, write_accounts
+from patchlight.cohort.cohort import Account, account, flow, write_accounts
 from patchlight.cohort.columns import columns_text
+from patchlight.cohort.labels import Labels
 from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError
 from patchlight.pipeline.arguments import (
@@ -34,16 +36,19 @@ from patchlight.pipeline.evaluation.with_table import with_table
 from patchlight.pipeline.prediction.outputs import at_horizons
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
-from patchlight.pipeline.training.request import remeasured
+from patchlight.pipeline.training import earlier_releases
 from patchlight.report.cautions import metrics_of, predictions_id, with_cautions
 from patchlight.report.page import write_report
+from patchlight.report.sections import with_label_metrics
 from patchlight.settings import NO_COLUMN, TIME_SETTINGS, Settings
 from patchlight.store.config import flag, is_given, resolve_settings
+from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.outcomes import read_outcomes
-from patchlight.store.predictions import write_predictions
-from patchlight.store.result import Kind, migrate_predictions, require_result, stored_predictions
+from patchlight.store.outcomes import Outcome, read_outcomes
+from patchlight.store.predictions import SlidePrediction, write_predictions
+from patchlight.store.result import FinishedResult, Kind, open_result
+from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
 log = logging.getLogger(__name__)
@@ -68,65 +73,124 @@ def evaluate(
         annotations: Outlines or masks, by slide.
         config: A YAML file of settings. A flag beats it.
     """
-    kind, info = require_result(as_path(folder))
+    result = open_result(OutputFolder(as_path(folder))).finished()
     output = writable_folder(folder)
-    resolved = settings_for(
-        "evaluate",
-        settings,
-        config,
-        output,
-        not_inherited=_asked_anew(settings_for("evaluate", settings, config), info),
-    )
-    if not resolved.site and resolve_settings({}, folder=output).site == NO_COLUMN:
-        resolved = resolved.model_copy(update={"site": NO_COLUMN})
-    outcomes, earlier = read_outcomes(output), read_metrics(output)
+    info = result.model
+    resolved = _settings(result, settings, config)
+    outcomes = read_outcomes(output)
+    earlier = result.metrics()
     if annotations is None:
         _refuse_annotation_options(resolved)
-    stored = stored_predictions(output)
+
+    stored = result.predictions()
     table = read_truth(labels, outcomes, resolved, info, predictions=stored)
-    _refuse_other_covariates(changed_covariates(labels, stored, resolved, info), kind)
+    _refuse_other_covariates(changed_covariates(labels, stored, resolved, info), result.kind)
     task = task_of(info).showing(resolved.positive).against(table, resolved)
     if resolved.prevalence:
         task.require_threshold("--prevalence")
-    stored = {s: at_horizons(task, info, p) for s, p in stored.items()}
-    read = task.truth(table, table.rows)
-    log.info("%s", columns_text(read.columns))
-    checked = check_overlap(output, relabelled(stored, read, table), table)
-    predictions = without_seen_labels(checked.predictions, output)
-    truth = {p.slide: p.label for p in predictions if p.label is not None}
-    seen = {p.slide for p in predictions if p.was_seen}
-    accounts = account(outcomes, table, read.rows, truth, untested="not_predicted", seen=seen)
+    stored = {slide: at_horizons(task, info, prediction) for slide, prediction in stored.items()}
+    scored = _score(result, task, stored, outcomes, table, resolved)
 
-    figures = metrics_by_level(task, predictions) | Metrics(
-        flow=flow(accounts), columns=read.columns
-    )
-    if kind == "predict" and not _could_check_patients(info, checked, figures.has_patients):
-        figures |= Metrics(are_patients_checked=False)
-    figures = with_table(figures, task, predictions, table, resolved)
-    if map_check := check_predicted(predictions, task.background):
-        figures |= Metrics(map_check=map_check)
-    if swayed := labels_changed_after_call([output], predictions):
-        figures |= Metrics(labels_changed_after_call=swayed)
-    if kind == "train":
-        figures |= Metrics(changed_labels=[s for s in truth if truth[s] != stored[s].label])
-        metrics = metrics_of(info, task_of(info), "cross-validation") | earlier
-        metrics = remeasured(metrics, task_of(info), stored.values()) | Metrics(evaluation=figures)
+    if result.kind == "train":
+        metrics = _training_metrics(info, earlier, stored, scored)
     else:
-        about = Metrics(predictions_id=predictions_id(predictions))
-        metrics = metrics_of(info, task, "evaluation") | about | figures
-        metrics |= Metrics(drift=earlier.drift)
-    metrics = _with_other_endpoints(metrics, earlier, figures.endpoint)
+        metrics = _prediction_metrics(info, task, earlier, scored)
+    metrics = _with_other_endpoints(metrics, earlier, scored.figures.endpoint)
     if annotations is not None:
-        patch = patch_metrics(output, as_path(annotations), truth, task, resolved, progress)
+        patch = patch_metrics(output, as_path(annotations), scored.truth, task, resolved, progress)
         metrics |= Metrics(patch=metrics.patch | patch)
-    if kind == "predict":
-        migrate_predictions(output)
-        write_predictions(output, predictions)
-        write_prediction_tables(output, task, predictions)
-        write_accounts(output, accounts)
-    write_metrics(output, with_cautions(metrics, info, predictions, outcomes.values(), output))
+
+    if result.kind == "predict":  # A training's tables keep the labels that it was trained with.
+        _store_labels(output, task, scored)
+    metrics = with_cautions(metrics, info, scored.predictions, outcomes.values(), output)
+    write_metrics(output, metrics)
     write_report(output)
     return summarise(output.root, outcomes.values(), read_metrics(output))
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """Predictions that were scored against a label table.
+
+    Attributes:
+        predictions: With the table's labels, except on slides that the model knows from training.
+        truth: The label of each slide that counts in the figures.
+        accounts: What became of each slide and table row.
+    """
+
+    predictions: list[SlidePrediction]
+    truth: dict[str, str]
+    accounts: list[Account]
+    figures: Metrics
+
+
+def _settings(result: FinishedResult, given: Mapping[str, Any], config: AnyPath | None) -> Settings:
+    """The settings, with only those of the folder that also apply to a new table."""
+    not_inherited = ["by", "site", "time_unit"]
+    if not names_own_target(settings_for("evaluate", given, config), result.model):
+        not_inherited += TIME_SETTINGS
+    settings = settings_for("evaluate", given, config, result.folder, not_inherited=not_inherited)
+    # The name of a site column is not inherited, but the choice to use none is.
+    if not settings.site and resolve_settings({}, folder=result.folder).site == NO_COLUMN:
+        settings = settings.model_copy(update={"site": NO_COLUMN})
+    return settings
+
+
+def _score(
+    result: FinishedResult,
+    task: Task,
+    stored: dict[str, SlidePrediction],
+    outcomes: dict[str, Outcome],
+    table: Labels,
+    settings: Settings,
+) -> _Scored:
+    """Give the predictions the table's labels, and measure them. This writes nothing."""
+    folder = result.folder
+    labelled = task.truth(table, table.rows)
+    log.info("%s", columns_text(labelled.columns))
+    checked = check_overlap(folder, relabelled(stored, labelled, table), table)
+    predictions = without_seen_labels(checked.predictions, folder)
+    truth = {p.slide: p.label for p in predictions if p.label is not None}
+    seen = {p.slide for p in predictions if p.was_seen}
+    accounts = account(outcomes, table, labelled.rows, truth, untested="not_predicted", seen=seen)
+
+    figures = metrics_by_level(task, predictions)
+    figures |= Metrics(flow=flow(accounts), columns=labelled.columns)
+    could_check = _could_check_patients(result.model, checked, figures.has_patients)
+    if result.kind == "predict" and not could_check:
+        figures |= Metrics(are_patients_checked=False)
+    figures = with_table(figures, task, predictions, table, settings)
+    map_check = check_predicted(predictions, task.background)
+    if map_check:
+        figures |= Metrics(map_check=map_check)
+    figures = with_label_metrics(figures, [folder], predictions)
+    return _Scored(predictions, truth, accounts, figures)
+
+
+def _training_metrics(
+    info: ModelInfo, earlier: Metrics, stored: Mapping[str, SlidePrediction], scored: _Scored
+) -> Metrics:
+    """A training keeps its own figures, and gets the new ones as its `evaluation`."""
+    changed = [slide for slide, label in scored.truth.items() if label != stored[slide].label]
+    evaluation = scored.figures | Metrics(changed_labels=changed)
+    trained_task = task_of(info)
+    metrics = metrics_of(info, trained_task, "cross-validation") | earlier
+    metrics = earlier_releases.current_metrics(metrics, trained_task, stored.values())
+    return metrics | Metrics(evaluation=evaluation)
+
+
+def _prediction_metrics(info: ModelInfo, task: Task, earlier: Metrics, scored: _Scored) -> Metrics:
+    """In a `predict` folder, the new figures replace the earlier ones."""
+    metrics = metrics_of(info, task, "evaluation")
+    metrics |= Metrics(predictions_id=predictions_id(scored.predictions))
+    return metrics | scored.figures | Metrics(drift=earlier.drift)
+
+
+def _store_labels(folder: OutputFolder, task: Task, scored: _Scored) -> None:
+    open_result(folder, for_writing=True)
+    write_predictions(folder, scored.predictions)
+    write_prediction_tables(folder, task, scored.predictions)
+    write_accounts(folder, scored.accounts)
 
 
 def _could_check_patients(info: ModelInfo, checked: Checked, has_patients: bool) -> bool:
@@ -143,7 +207,7 @@ def _refuse_annotation_options(settings: Settings) -> None:
 
 
 def _refuse_other_covariates(slides: list[str], kind: Kind) -> None:
-    """The figures would be of other predictions than those that this table stands for."""
+    """Refuse a table whose covariates would have given other predictions than the stored ones."""
     if slides:
         raise InputError(
             f"The table has other covariates for {named(slides)} than they were predicted with. "
@@ -152,18 +216,13 @@ def _refuse_other_covariates(slides: list[str], kind: Kind) -> None:
         )
 
 
-def _asked_anew(given: Settings, info: ModelInfo) -> list[str]:
-    """The training's settings that say nothing of this table."""
-    is_own = names_own_target(given, info)
-    return ["by", "site", "time_unit", *(() if is_own else TIME_SETTINGS)]
-
-
 def _with_other_endpoints(metrics: Metrics, earlier: Metrics, endpoint: str) -> Metrics:
     """The metrics, with the latest evaluation of each endpoint but this one."""
-    was_evaluated = earlier.kind == "evaluation"
-    parts = [
-        *[earlier.without("other_endpoints", "cautions", "caution_codes", "drift")] * was_evaluated,
-        *earlier.evaluations,
-    ]
+    parts = []
+    if earlier.kind == "evaluation":
+        parts.append(earlier.without("other_endpoints", "cautions", "caution_codes", "drift"))
+    parts += earlier.evaluations
     others = {part.endpoint: part for part in parts if part.endpoint not in ("", endpoint)}
-    return metrics.having(other_endpoints=others) if others else metrics.without("other_endpoints")
+    if others:
+        return metrics.having(other_endpoints=others)
+    return metrics.without("other_endpoints")

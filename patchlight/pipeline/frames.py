@@ -8,7 +8,7 @@ from patchlight.errors import InputError
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import CLINICAL, IMAGE
 from patchlight.store.records import read_own_table, unescaped
-from patchlight.store.result import read_result, stored_predictions
+from patchlight.store.result import open_result
 from patchlight.tasks.catalog import task_of
 
 _BOOLEANS = {"True": True, "False": False}
@@ -32,10 +32,10 @@ def read_frame(root: Path, name: str) -> pd.DataFrame:
 def _text_columns(folder: OutputFolder) -> set[str]:
     """The ids, and whatever the task gives as text, such as a class that is called 01."""
     texts = {"slide", "patient", "fold"}
-    result = read_result(folder)
-    if result and result.model:
+    result = open_result(folder)
+    if result.model:
         display = task_of(result.model).display
-        for one in stored_predictions(folder).values():
+        for one in result.predictions().values():
             cells = display.cells(one.of_slide) | display.label_cells(one.label)
             texts |= {column for column, cell in cells.items() if isinstance(cell, str)}
     return texts | {f"{model}_{column}" for model in (IMAGE, CLINICAL) for column in texts}

@@ -1,14 +1,12 @@
 """`predict`: a saved model on new slides or features."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from patchlight.addons.drift.measures import measure_drift, with_training_cohort
 from patchlight.atomic import until_settled
 from patchlight.cautions import CautionKind
 from patchlight.cluster.shards import shard_of
@@ -54,6 +52,7 @@ from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
 from patchlight.report.cautions import metrics_of, with_cautions
 from patchlight.report.page import write_report
+from patchlight.report.sections import NewPredictions, with_prediction_metrics
 from patchlight.settings import Settings
 from patchlight.store.config import write_config, write_stage_config
 from patchlight.store.folder import OutputFolder, is_intact, name_problem
@@ -71,194 +70,15 @@ from patchlight.store.predictions import SlidePrediction, dated, read_prediction
 from patchlight.store.recipe import Origin, Recipe, require_origin
 from patchlight.store.records import digest
 from patchlight.store.replacement import replace_result
-from patchlight.store.result import (
-    UNRECORDED,
-    ResultRecord,
-    check_result,
-    clear_tables,
-    has_unrecorded_result,
-    migrate_predictions,
-    read_result,
-    refuse_replacing,
-    stored_predictions,
-)
+from patchlight.store.result import RECORD_IS_LOST, ResultRecord, open_result, refuse_replacing
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
+if TYPE_CHECKING:
+    from patchlight.pipeline.prediction.predictor import Predictor
+
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class PredictionJob:
-    """The work of `predict` in one output folder."""
-
-    folder: OutputFolder
-    model_folder: Path
-    info: ModelInfo
-    labels: Labels | None
-    settings: Settings
-    progress: Progress
-
-    @cached_property
-    def task(self) -> Task:
-        return task_of(self.info).showing(self.settings.positive).at(self.settings.horizon)
-
-    def check(self) -> ResultRecord:
-        asked = {"model id": self.info.model_id, "positive": self.task.positive}
-        check_result(self.folder, "predict", asked, self.settings.overwrite)
-        if has_unrecorded_result(self.folder) and not self.settings.overwrite:
-            stored = read_predictions(self.folder, self.info.model_id)
-            if not stored or len(stored) < len(self.folder.prediction_files()):
-                refuse_replacing(self.folder, UNRECORDED)
-        named = self.settings.model if is_own_code(self.settings.model) else None
-        self.info.require_named(self.settings.model_class or named)
-        self.info.read_weights(self.model_folder)
-        new_covariates(self.labels, self.labels.rows if self.labels else (), self.info)
-        model = self.info.model_copy(update={"training_slides": ()})
-        place = printable(self.model_folder.resolve()) if self.info.training_patients else ""
-        return ResultRecord(kind="predict", asked=asked, model=model, model_folder=place)
-
-    def check_origin(self, origin: Origin) -> None:
-        remedy = "Give features, or an --encoder, of the model's recipe."
-        require_origin(self.info.origin, origin, f"The model in {self.model_folder}", remedy)
-
-    def run(
-        self, features: FeatureSet, cohort: Collection[str], report: Callable[[OutputFolder], None]
-    ) -> FeatureSet:
-        """Predict `features`, this job's share of `cohort`. Gives them without the damaged ones."""
-        folder, record = self.folder, self.check()
-        if features.files:
-            self.check_origin(features.origin())
-        require_regions(self.info, features)
-        migrate_predictions(folder)
-        result = read_result(folder)
-        is_unknown = has_unrecorded_result(folder) and self.settings.overwrite
-        is_replacing = result.asked != record.asked if result else is_unknown
-        # Shards cannot tell which of them is the last, so they replace a result in its place.
-        if is_replacing and self.settings.shard is None:
-            folder = folder.staged(digest(record.asked))
-        elif is_replacing:
-            clear_tables(folder)
-            folder.remove_exports(*(path.stem for path in folder.prediction_files()))
-            remove_stale_heatmaps(folder, self.info.model_id, spare=cohort)
-        write_config(folder.config, self.settings)
-        record.save(folder.result)
-        features = self._update(folder, features, report)
-        if folder.home != folder.root:
-            replace_result(folder, _require_whole)
-        return features
-
-    def _update(
-        self, folder: OutputFolder, features: FeatureSet, report: Callable[[OutputFolder], None]
-    ) -> FeatureSet:
-        stored = read_predictions(folder, self.info.model_id)
-        plan = plan_patients(
-            folder, self.info, self.task, features, stored, self.labels, self.settings
-        )
-        for slide in features.outcomes.keys() - features.files.keys():
-            if name_problem(slide) is None:
-                folder.remove_prediction(slide)
-        write_outcomes(folder, features.outcomes.values())
-        try:
-            damaged = self._predict(folder, plan, stored) if plan.patients else {}
-            write_outcomes(
-                folder, plan.features.with_failures(damaged).only(damaged).outcomes.values()
-            )
-        finally:
-            write_slides_table(folder)
-            for predictions in until_settled(lambda: stored_predictions(folder)):
-                write_prediction_tables(folder, self.task, predictions.values())
-        metrics = read_metrics(folder)
-        if not metrics.model_id:
-            metrics = metrics_of(self.info, self.task, "prediction")
-        if not metrics.slide:
-            has_patients = any(p.patient != p.slide for p in predictions.values())
-            metrics |= Metrics(has_patients=has_patients)
-        outcomes = read_outcomes(folder).values()
-        drift = measure_drift(self._with_cohort(), predictions, outcomes, metrics.drift)
-        metrics |= Metrics(drift=drift)
-        metrics = with_cautions(metrics, self.info, predictions.values(), outcomes, folder)
-        if write_metrics(folder, metrics) or plan.patients or not is_intact(folder.report):
-            report(folder)
-        return features.with_failures({s: why for s, why in damaged.items() if s in features.files})
-
-    def _with_cohort(self) -> ModelInfo:
-        """An earlier release's model has no record of its cohort, but may still lie beside it."""
-        trained = OutputFolder(self.model_folder.parent)
-        if not self.info.training_cohort:
-            with suppress(InputError):
-                own = stored_predictions(trained).values()
-                if own and all(p.fold and p.model_id == self.info.model_id for p in own):
-                    return with_training_cohort(self.info, own, read_outcomes(trained))
-        return self.info
-
-    def _predict(
-        self, folder: OutputFolder, plan: Plan, stored: Mapping[str, SlidePrediction]
-    ) -> dict[str, str]:
-        """Predict, draw and store each patient. Gives the reason for each damaged slide."""
-        # Imported only now, so that a refusal or a finished job does not wait for torch.
-        from patchlight.features.bag_store import BagStore
-        from patchlight.pipeline.prediction.predictor import Predictor, SavedModel, draw_slide
-
-        info, features, damaged = self.info, plan.features, {}
-        saved = SavedModel.load(
-            self.model_folder, info, resolve_devices(self.settings.local_device)[0]
-        )
-        predictor = Predictor(info, self.task, saved.folds, info, saved.meter, saved.baseline)
-
-        def process(patient: str) -> int:
-            bags = BagStore(features, plan.patients[patient], info.needs_positions)
-            damaged.update(bags.damaged)
-            slides = [slide for slide in plan.patients[patient] if slide not in bags.damaged]
-            for prediction, scores in (
-                predictor.predict(bags, patient, slides, plan.covariates) if slides else []
-            ):
-                earlier = stored.get(prediction.slide)
-                prediction = dated(prediction, earlier).model_copy(
-                    update=self._facts(plan, prediction, slides)
-                )
-                if not (earlier and earlier.predicted_at == prediction.predicted_at):
-                    folder.remove_exports(prediction.slide)
-                if prediction.slide in plan.companions:
-                    prediction = prediction.model_copy(
-                        update={"findings": stored[prediction.slide].findings}
-                    )
-                else:
-                    if earlier and _said_on_maps(earlier) != _said_on_maps(prediction):
-                        remove_heatmaps(folder, prediction.slide)
-                    prediction = draw_slide(folder, features, predictor, prediction, scores)
-                prediction.save(folder.prediction(prediction.slide))
-            return len(plan.patients[patient])
-
-        threads = drawing_threads(self.settings.workers)
-        done, total = 0, sum(map(len, plan.patients.values()))
-        with use_cpus(self.settings.workers):
-            for slides in threaded_map(process, plan.patients, threads, ahead=threads):
-                self.progress("Scoring slides", done := done + slides, total)
-        return damaged
-
-    def _facts(
-        self, plan: Plan, prediction: SlidePrediction, slides: list[str]
-    ) -> dict[str, object]:
-        slide_digest = digest(plan.features.files[prediction.slide].slide_id)
-        return {
-            "inputs_digest": plan.inputs(self.info, self.task, prediction.patient, slides),
-            "in_training": slide_digest in self.info.training_slides,
-            "patient_in_training": self.info.was_trained_on(prediction.patient),
-        }
-
-
-def _said_on_maps(prediction: SlidePrediction) -> object:
-    """What a slide's heatmaps tell that depends on more than its features and the model."""
-    return prediction.patient_in_training, prediction.covariates, list(prediction.of_slide.risks)
-
-
-def _require_whole(staged: OutputFolder) -> None:
-    if read_result(staged) is None or not is_intact(staged.report):
-        raise StoppedError(
-            f"Another job has written {staged.root} meanwhile. Run the command again."
-        )
 
 
 @stopping_on_disk_errors()
@@ -285,20 +105,20 @@ def predict(
         config: A YAML file of settings. A flag beats it.
     """
     model_folder, info = find_model(as_path(model))
-    folder, source = writable_folder(out), as_path(slides)
+    folder = writable_folder(out)
+    source = as_path(slides)
     require_table(labels, settings)
     resolved = settings_of_model(info, "predict", settings, config, folder)
-    job = partial(PredictionJob, folder, model_folder, info, settings=resolved, progress=progress)
 
     if holds_features(source):
         features = stored_features(source, folder)
         table = None
         if labels is not None:
             table = labels_for(labels, features.outcomes, resolved, need_labels=False)
-        predicting = job(table)
-        _require_drawn(features, settings)
-        features, cohort = _share_of_features(predicting, features)
-        features, held_back = _admitted(predicting, features)
+        job = PredictionJob(folder, model_folder, info, table, resolved, progress)
+        _refuse_unused_regions(features, settings)
+        features, cohort = _shard_of_features(job, features)
+        features, held_back = _admit_features(job, features)
     else:
         require_recipe_of(info)
         require_named_encoder(resolved, settings, config)
@@ -306,11 +126,12 @@ def predict(
         batch = slide_batch(
             source, labels, folder, resolved, progress, trained_classes=info.roi_classes
         )
-        predicting, cohort = job(batch.labels), list(batch.slides)
-        predicting.check()
-        outcomes, held_back = extract_arrived(batch, partial(_extract, predicting))
+        cohort = list(batch.slides)
+        job = PredictionJob(folder, model_folder, info, batch.labels, resolved, progress)
+        job.check()
+        outcomes, held_back = extract_arrived(batch, partial(_extract, job))
         features = batch.features(outcomes)
-    features = predicting.run(features, cohort, write_report)
+    features = job.run(features, cohort)
     metrics = read_metrics(folder)
     cautions = Metrics(cautions=metrics.cautions, caution_codes=metrics.caution_codes)
     return summarise(folder.root, {**features.outcomes, **held_back}.values(), cautions)
@@ -323,22 +144,21 @@ def settings_of_model(
     config: AnyPath | None,
     folder: OutputFolder,
 ) -> Settings:
-    """The settings for predicting, which unless given are those that the model was trained with."""
-    recipe = info.origin.recipe
-    as_trained = {**dict(info.tissue or {}), **(recipe.settings() if recipe else {})}
+    """The settings for predicting. Their defaults are those that the model was trained with."""
+    as_trained: dict[str, Any] = dict(info.tissue or {})
+    if info.origin.recipe:
+        as_trained |= info.origin.recipe.settings()
     if info.roi_classes:
         as_trained["roi_class"] = info.roi_classes
     # What `tile` or `extract` left in the folder must not beat the model's own settings.
-    result = read_result(folder)
-    is_continued = result and result.model and result.model.model_id == info.model_id
-    settings = settings_for(
-        command, given, config, folder, as_trained, () if is_continued else as_trained
-    )
-    if settings.roi and info.roi_classes and {*settings.roi_class} != {*info.roi_classes}:
+    stored_model = open_result(folder).model
+    is_continued = stored_model is not None and stored_model.model_id == info.model_id
+    not_inherited = () if is_continued else tuple(as_trained)
+    settings = settings_for(command, given, config, folder, as_trained, not_inherited)
+    if settings.roi and info.roi_classes and set(settings.roi_class) != set(info.roi_classes):
         classes = listing(settings.roi_class) or "every class"
-        log.warning(
-            "%s", CautionKind.OTHER_REGIONS(trained=listing(info.roi_classes), given=classes)
-        )
+        caution = CautionKind.OTHER_REGIONS(trained=listing(info.roi_classes), given=classes)
+        log.warning("%s", caution)
     settings = with_trained_patient_column(settings, info)
     return settings.model_copy(update={"covariate": info.covariates, "site": None})
 
@@ -352,52 +172,266 @@ def require_recipe_of(info: ModelInfo) -> Recipe:
     return info.origin.recipe
 
 
+@dataclass(frozen=True)
+class PredictionJob:
+    """The work of `predict` in one output folder, which other shards may be writing too."""
+
+    folder: OutputFolder
+    model_folder: Path
+    info: ModelInfo
+    labels: Labels | None
+    settings: Settings
+    progress: Progress
+
+    @cached_property
+    def task(self) -> Task:
+        return task_of(self.info).showing(self.settings.positive).at(self.settings.horizon)
+
+    @property
+    def asked(self) -> dict[str, Any]:
+        """What tells this result from another. It is stored in result.json."""
+        return {"model id": self.info.model_id, "positive": self.task.positive}
+
+    def check(self) -> None:
+        """Refuse a folder, a model or a table that cannot be used, before any work is done."""
+        settings = self.settings
+        result = open_result(self.folder)
+        result.check_request("predict", self.asked, settings.overwrite)
+        if result.is_record_lost() and not settings.overwrite:
+            own = read_predictions(self.folder, self.info.model_id)
+            if not own or len(own) < len(self.folder.prediction_files()):
+                refuse_replacing(self.folder, RECORD_IS_LOST)
+        named = settings.model if is_own_code(settings.model) else None
+        self.info.require_named(settings.model_class or named)
+        # These refuse damaged weights, and a table that lacks the model's covariates.
+        self.info.read_weights(self.model_folder)
+        new_covariates(self.labels, self.labels.rows if self.labels else (), self.info)
+
+    def check_origin(self, origin: Origin) -> None:
+        """Refuse features that were not made as the model's training features were."""
+        remedy = "Give features, or an --encoder, of the model's recipe."
+        require_origin(self.info.origin, origin, f"The model in {self.model_folder}", remedy)
+
+    def run(self, features: FeatureSet, cohort: Collection[str]) -> FeatureSet:
+        """Predict `features`, which are this job's shard of `cohort`.
+
+        Returns the features without any that proved damaged.
+        """
+        self.check()
+        if features.files:
+            self.check_origin(features.origin())
+        require_regions(self.info, features)
+        folder = self._folder_to_write(cohort)
+        write_config(folder.config, self.settings)
+        self._new_record().save(folder.result)
+        features = self._update(folder, features)
+        if folder.is_staged:
+            replace_result(folder, _check_stage)
+        return features
+
+    def _new_record(self) -> ResultRecord:
+        model = self.info.model_copy(update={"training_slides": ()})
+        place = printable(self.model_folder.resolve()) if self.info.training_patients else ""
+        return ResultRecord(kind="predict", asked=self.asked, model=model, model_folder=place)
+
+    def _folder_to_write(self, cohort: Collection[str]) -> OutputFolder:
+        """The output folder itself, or a stage if its result is being replaced by another."""
+        folder = self.folder
+        result = open_result(folder, for_writing=True)
+        if result.record:
+            is_replacing = result.record.asked != self.asked
+        else:
+            is_replacing = self.settings.overwrite and result.is_record_lost()
+        if not is_replacing:
+            return folder
+        if self.settings.shard is None:
+            return folder.staged(digest(self.asked))
+        # No shard knows whether it is the last to finish, so shards replace a result in place.
+        folder.remove_summaries()
+        folder.remove_all_exports()
+        remove_stale_heatmaps(folder, self.info.model_id, spare=cohort)
+        return folder
+
+    def _update(self, folder: OutputFolder, features: FeatureSet) -> FeatureSet:
+        """Predict the patients whose results are missing or stale, and write the summaries."""
+        stored = read_predictions(folder, self.info.model_id)
+        plan = plan_patients(
+            folder, self.info, self.task, features, stored, self.labels, self.settings
+        )
+        for slide in features.outcomes.keys() - features.files.keys():
+            if name_problem(slide) is None:
+                folder.remove_prediction(slide)
+        write_outcomes(folder, features.outcomes.values())
+        try:
+            damaged = self._predict(folder, plan, stored) if plan.patients else {}
+            failed = plan.features.with_failures(damaged).only(damaged)
+            write_outcomes(folder, failed.outcomes.values())
+        finally:  # Even a job that is stopped leaves tables of what it has predicted.
+            predictions = self._write_tables(folder)
+        has_changed = write_metrics(folder, self._metrics(folder, predictions))
+        if has_changed or plan.patients or not is_intact(folder.report):
+            write_report(folder)
+        own = {slide: reason for slide, reason in damaged.items() if slide in features.files}
+        return features.with_failures(own)
+
+    def _write_tables(self, folder: OutputFolder) -> dict[str, SlidePrediction]:
+        """Write the tables of all predictions, other shards' too, and return those predictions."""
+        write_slides_table(folder)
+        for predictions in until_settled(lambda: open_result(folder).predictions()):
+            write_prediction_tables(folder, self.task, predictions.values())
+        return predictions
+
+    def _metrics(self, folder: OutputFolder, predictions: dict[str, SlidePrediction]) -> Metrics:
+        """The folder's metrics with current cautions. What `evaluate` has measured is kept."""
+        metrics = read_metrics(folder)
+        if not metrics.model_id:
+            metrics = metrics_of(self.info, self.task, "prediction")
+        if not metrics.slide:
+            has_patients = any(p.patient != p.slide for p in predictions.values())
+            metrics |= Metrics(has_patients=has_patients)
+        outcomes = read_outcomes(folder).values()
+        new = NewPredictions(self.info, self.model_folder, predictions, outcomes)
+        metrics = with_prediction_metrics(metrics, new)
+        return with_cautions(metrics, self.info, predictions.values(), outcomes, folder)
+
+    def _predict(
+        self, folder: OutputFolder, plan: Plan, stored: Mapping[str, SlidePrediction]
+    ) -> dict[str, str]:
+        """Predict, draw and store each patient. Returns the reason for each damaged slide."""
+        # Imported only now, so that a refusal or a finished job does not wait for torch.
+        from patchlight.pipeline.prediction.predictor import Predictor, SavedModel
+
+        info = self.info
+        device = resolve_devices(self.settings.local_device)[0]
+        saved = SavedModel.load(self.model_folder, info, device)
+        predictor = Predictor(info, self.task, saved.folds, info, saved.meter, saved.baseline)
+        damaged: dict[str, str] = {}
+
+        def process(patient: str) -> int:
+            damaged.update(self._predict_patient(folder, plan, stored, predictor, patient))
+            return len(plan.patients[patient])
+
+        threads = drawing_threads(self.settings.workers)
+        total = sum(len(slides) for slides in plan.patients.values())
+        done = 0
+        with use_cpus(self.settings.workers):
+            for slide_count in threaded_map(process, plan.patients, threads, ahead=threads):
+                done += slide_count
+                self.progress("Scoring slides", done, total)
+        return damaged
+
+    def _predict_patient(
+        self,
+        folder: OutputFolder,
+        plan: Plan,
+        stored: Mapping[str, SlidePrediction],
+        predictor: "Predictor",
+        patient: str,
+    ) -> dict[str, str]:
+        """Predict, draw and store one patient's slides. Returns the reason for each damaged one."""
+        from patchlight.features.bag_store import BagStore
+        from patchlight.pipeline.prediction.predictor import draw_slide
+
+        bags = BagStore(plan.features, plan.patients[patient], self.info.needs_positions)
+        slides = [slide for slide in plan.patients[patient] if slide not in bags.damaged]
+        if not slides:
+            return bags.damaged
+        for prediction, scores in predictor.predict(bags, patient, slides, plan.covariates):
+            slide = prediction.slide
+            earlier = stored.get(slide)
+            prediction = self._with_provenance(dated(prediction, earlier), plan, slides)
+            if earlier is None or earlier.predicted_at != prediction.predicted_at:
+                folder.remove_exports(slide)
+            if slide in plan.companions:  # It is scored only for its patient, and is not redrawn.
+                prediction = prediction.model_copy(update={"findings": stored[slide].findings})
+            else:
+                if earlier and _shown_on_heatmaps(earlier) != _shown_on_heatmaps(prediction):
+                    remove_heatmaps(folder, slide)
+                prediction = draw_slide(folder, plan.features, predictor, prediction, scores)
+            prediction.save(folder.prediction(slide))
+        return bags.damaged
+
+    def _with_provenance(
+        self, prediction: SlidePrediction, plan: Plan, slides: list[str]
+    ) -> SlidePrediction:
+        """Add the digest of the inputs, and whether the model was trained on slide or patient."""
+        slide_digest = digest(plan.features.files[prediction.slide].slide_id)
+        provenance = {
+            "inputs_digest": plan.inputs(self.info, self.task, prediction.patient, slides),
+            "in_training": slide_digest in self.info.training_slides,
+            "patient_in_training": self.info.was_trained_on(prediction.patient),
+        }
+        return prediction.model_copy(update=provenance)
+
+
+def _shown_on_heatmaps(prediction: SlidePrediction) -> object:
+    """What a slide's heatmaps show that depends on more than its features and the model."""
+    return prediction.patient_in_training, prediction.covariates, list(prediction.of_slide.risks)
+
+
+def _check_stage(staged: OutputFolder) -> None:
+    if open_result(staged).record is None or not is_intact(staged.report):
+        raise StoppedError(
+            f"Another job has written {staged.root} meanwhile. Run the command again."
+        )
+
+
 def _extract(job: PredictionJob, batch: SlideBatch) -> dict[str, Outcome]:
-    return batch.extract(lambda loaded: job.check_origin(Origin.of(loaded)), job.info.origin.recipe)
+    def check_encoder(loaded: Recipe) -> None:
+        job.check_origin(Origin.of(loaded))
+
+    return batch.extract(check_encoder, job.info.origin.recipe)
 
 
-def _share_of_features(job: PredictionJob, features: FeatureSet) -> tuple[FeatureSet, list[str]]:
-    """This shard's features and the whole cohort's names, once the job is known to be possible."""
+def _shard_of_features(job: PredictionJob, features: FeatureSet) -> tuple[FeatureSet, list[str]]:
+    """Check the job and list its slides in the folder.
+
+    Returns this shard's features, and the names of the slides of all shards.
+    """
     passed_over = passed_over_slides(features.outcomes, job.labels, job.settings)
     features = features.only([slide for slide in features.outcomes if slide not in passed_over])
     job.check()
     if features.files:
         job.check_origin(features.origin())
-    outcomes = features.outcomes
-    sizes = {name: outcome.patches or 0 for name, outcome in outcomes.items()}
-    share = features.only(shard_of(sizes, job.labels, job.settings))
-    share = with_geometry(share, job.labels, job.settings, job.info.origin)
-    require_regions(job.info, share)
+    sizes = {name: outcome.patches or 0 for name, outcome in features.outcomes.items()}
+    shard = features.only(shard_of(sizes, job.labels, job.settings))
+    shard = with_geometry(shard, job.labels, job.settings, job.info.origin)
+    require_regions(job.info, shard)
     write_stage_config(job.folder, job.settings)
-    add_to_manifest(job.folder, {s: Path(o.path or o.features_from) for s, o in outcomes.items()})
-    return share, list(features.files)
+    paths = {name: Path(o.path or o.features_from) for name, o in features.outcomes.items()}
+    add_to_manifest(job.folder, paths)
+    return shard, list(features.files)
 
 
-def _require_drawn(features: FeatureSet, given: Mapping[str, Any]) -> None:
+def _refuse_unused_regions(features: FeatureSet, given: Mapping[str, Any]) -> None:
     """Refuse a --roi or --masks that stored features were not made with."""
     inputs = [file.inputs for file in features.files.values() if file.inputs]
-    was_used = {
-        "roi": any(each.roi_sha256 for each in inputs),
-        "masks": any(each.mask_sha256 for each in inputs),
-    }
-    for name, is_used in was_used.items():
-        if given.get(name) and not is_used:
-            raise InputError(
-                f"--{name} chooses patches of slides, and these are stored features that were made "
-                "without it. Give the slides, or leave the option out."
-            )
+    unused = []
+    if given.get("roi") and not any(each.roi_sha256 for each in inputs):
+        unused.append("--roi")
+    if given.get("masks") and not any(each.mask_sha256 for each in inputs):
+        unused.append("--masks")
+    if unused:
+        raise InputError(
+            f"{unused[0]} chooses patches of slides, and these are stored features that were made "
+            "without it. Give the slides, or leave the option out."
+        )
 
 
-def _admitted(job: PredictionJob, features: FeatureSet) -> tuple[FeatureSet, dict[str, Outcome]]:
-    """The features to predict from, and the slides whose names another scan's result holds."""
+def _admit_features(
+    job: PredictionJob, features: FeatureSet
+) -> tuple[FeatureSet, dict[str, Outcome]]:
+    """Hold back each slide under whose name the folder has the result of another scan.
+
+    Returns the features to predict from, and the outcomes of the slides that are held back.
+    """
     outcomes = dict(features.outcomes)
     for slide, file in features.files.items():
         if outcomes[slide].inputs is None:
             outcomes[slide] = outcomes[slide].model_copy(update={"features_id": file.slide_id})
     # A table's exclusion is meant for the slide's result, wherever its features are now.
     offered = [o for o in outcomes.values() if o.scan_id or o.status != "excluded"]
-    turned_away, replaced = guard_predictions(job.folder, offered, job.settings.overwrite)
-    migrate_predictions(job.folder)
+    held_back, replaced = guard_predictions(job.folder, offered, job.settings.overwrite)
     withdraw_predictions(job.folder, replaced)
-    admitted = [slide for slide in outcomes if slide not in turned_away]
-    return replace(features, outcomes=outcomes).only(admitted), turned_away
+    admitted = [slide for slide in outcomes if slide not in held_back]
+    return replace(features, outcomes=outcomes).only(admitted), held_back

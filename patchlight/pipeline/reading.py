@@ -19,7 +19,7 @@ from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import find_model
-from patchlight.store.result import require_result
+from patchlight.store.result import open_result
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
@@ -151,8 +151,8 @@ def slide_features(stored: FeatureSet, source: AnyPath, slide: str) -> SlideFeat
 
 
 def stored_scores(folder: AnyPath, slide: str) -> PatchScores:
-    require_result(as_path(folder))
     output = OutputFolder(as_path(folder))
+    open_result(output).finished()
     scored = output.scored_slides()
     if slide not in scored:
         none = "none, as its features have no positions or its model scores no single patch"

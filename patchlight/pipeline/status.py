@@ -1,6 +1,5 @@
-"""`status`: a folder's slides, counted."""
+"""`status`: counting a folder's slides, and saying what is unfinished or damaged."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from patchlight.errors import InputError
@@ -9,9 +8,8 @@ from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.pipeline.result import Result, summarise
 from patchlight.pipeline.training.stored_result import damage
 from patchlight.store.folder import OutputFolder, is_intact
-from patchlight.store.metrics import read_metrics
-from patchlight.store.replacement import finish_replacement
-from patchlight.store.result import has_unrecorded_result, read_result, stored_predictions
+from patchlight.store.outcomes import Outcome
+from patchlight.store.result import StoredResult, open_folder, open_result
 from patchlight.text import count
 
 
@@ -21,38 +19,63 @@ def status(folder: AnyPath) -> Result:
     Args:
         folder: An output folder.
     """
-    finish_replacement(output := OutputFolder(as_path(folder)))
+    output = open_folder(as_path(folder))
     if not output.is_ours():
         raise InputError(
             f"{output.root} is not an output folder with slides. Give what was given to --out of "
             "'tile', 'extract', 'train', 'run' or 'predict'."
         )
-    outcomes = dict((features := folder_features(output)).outcomes)
-    if (record := read_result(output)) and record.kind == "predict":
-        waiting = (outcomes[slide] for slide in outcomes.keys() - stored_predictions(output).keys())
-        outcomes |= {o.slide: o.with_status("pending") for o in waiting if o.status == "done"}
-    result = summarise(output.root, outcomes.values(), read_metrics(output))
-    notes = [f"{state}. Run its command again." for state in _states(output)]
-    return replace(result, notes=[*notes, *_lacking_vectors(output, features)])
+    features = folder_features(output)
+    result = open_result(output)
+    summary = summarise(output.root, _outcomes(result, features), result.metrics())
+    notes = [f"{problem}. Run its command again." for problem in _problems(result)]
+    return replace(summary, notes=notes + _missing_vectors(output, features))
 
 
-def _lacking_vectors(folder: OutputFolder, features: FeatureSet) -> Iterator[str]:
+def _outcomes(result: StoredResult, features: FeatureSet) -> list[Outcome]:
+    """The slides' outcomes. In a `predict` folder, a slide is pending until it is predicted."""
+    if result.kind != "predict":
+        return list(features.outcomes.values())
+    predictions = result.predictions()
+    outcomes = []
+    for slide, outcome in features.outcomes.items():
+        is_waiting = outcome.status == "done" and slide not in predictions
+        outcomes.append(outcome.with_status("pending") if is_waiting else outcome)
+    return outcomes
+
+
+def _problems(result: StoredResult) -> list[str]:
+    problems = []
+    problem = _problem_of_result(result)
+    if problem:
+        problems.append(problem)
+    if result.model and result.folder.checkpoints.exists():
+        problems.append("The result that is to replace this one is unfinished, in checkpoints/")
+    return problems
+
+
+def _problem_of_result(result: StoredResult) -> str:
+    if result.is_record_lost():
+        return "The result's result.json is damaged or lost"
+    if result.kind == "train":
+        if result.model is None:
+            folds = list(result.folder.checkpoints.glob("*.safetensors"))
+            return f"A training is unfinished, with {count(len(folds), 'fold')} done"
+        problem = damage(result)
+        if problem:
+            return problem
+    if result.record and not is_intact(result.folder.report):
+        return "The report is missing or damaged"
+    return ""
+
+
+def _missing_vectors(folder: OutputFolder, features: FeatureSet) -> list[str]:
+    """A note for each slide encoder that lacks the vectors of some slides."""
+    notes = []
     for label in sorted(path.name for path in folder.vectors.glob("[!.]*/")):
         outcomes = with_vectors(features, folder, label).outcomes
-        if lacking := [slide for slide in features.files if outcomes[slide].status != "done"]:
-            first = f"{lacking[0]}: {outcomes[lacking[0]].reason}"
-            yield f"vectors/{label} lacks {count(len(lacking), 'slide')}, such as {first}"
-
-
-def _states(folder: OutputFolder) -> Iterator[str]:
-    record, folds = read_result(folder), len(list(folder.checkpoints.glob("*.safetensors")))
-    if has_unrecorded_result(folder):
-        yield "The result's result.json is damaged or lost"
-    elif record and record.kind == "train" and record.model is None:
-        yield f"A training is unfinished, with {count(folds, 'fold')} done"
-    elif record and record.kind == "train" and (problem := damage(folder)):
-        yield problem
-    elif record and not is_intact(folder.report):
-        yield "The report is missing or damaged"
-    if record and record.model and folder.checkpoints.exists():
-        yield "The result that is to replace this one is unfinished, in checkpoints/"
+        lacking = [slide for slide in features.files if outcomes[slide].status != "done"]
+        if lacking:
+            example = f"{lacking[0]}: {outcomes[lacking[0]].reason}"
+            notes.append(f"vectors/{label} lacks {count(len(lacking), 'slide')}, such as {example}")
+    return notes

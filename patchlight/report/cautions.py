@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Collection, Iterable, Iterator
 
-from patchlight.addons.review.log import ReadersWork
 from patchlight.cautions import (
     CAUTIONS_LOGGER,
     Caution,
@@ -12,6 +11,7 @@ from patchlight.cautions import (
     most_serious_first,
     named,
 )
+from patchlight.report.sections import sections
 from patchlight.settings import TIME_SETTINGS
 from patchlight.stats.classes import NOTABLE_AUROC
 from patchlight.stats.intervals import estimate
@@ -29,19 +29,23 @@ from patchlight.tasks.catalog import task_of
 from patchlight.tasks.scoring import Scoring
 from patchlight.text import count, in_terms_of, listing
 
+# A measure that falls by this much at unseen sites earns a caution.
 NOTABLE_FALL = 0.05
 # A calibration slope in this range changes no decision.
-FAIR_SLOPES = (0.8, 1.25)
+LEAST_FAIR_SLOPE = 0.8
+GREATEST_FAIR_SLOPE = 1.25
 
 
 def metrics_of(info: ModelInfo, task: Task, kind: MetricsKind) -> Metrics:
-    """What metrics say of their model and task, before any figure."""
+    """Metrics that describe their model and task, and have no figures yet."""
     about = Metrics(kind=kind, task=task.name, classes=task.outputs, positive=task.positive)
-    about |= Metrics(map_check=info.map_check) if info.map_check else Metrics()
+    if info.map_check:
+        about |= Metrics(map_check=info.map_check)
     return about | Metrics(model_id=info.model_id, network_share=info.network_share())
 
 
 def predictions_id(predictions: Iterable[SlidePrediction]) -> str:
+    """An id that changes when a slide is added, removed or predicted from other inputs."""
     return digest(sorted((p.slide, p.inputs_digest) for p in predictions))
 
 
@@ -57,10 +61,12 @@ def with_cautions(
         *_of_older_figures(metrics, predictions),
         *result_cautions(metrics, info),
         *_of_predictions(info, predictions, outcomes, metrics.kind == "cross-validation"),
-        *(metrics.drift.cautions() if metrics.drift else ()),
-        *quality_cautions(outcomes),
-        *ReadersWork.read(folder).left_out(),
     ]
+    if metrics.drift:
+        cautions += metrics.drift.cautions()
+    cautions += quality_cautions(outcomes)
+    for section in sections():
+        cautions += section.cautions(folder)
     metrics = metrics.cautioned(cautions)
     for text in metrics.cautions:
         logging.getLogger(CAUTIONS_LOGGER).warning("%s", text)
@@ -68,23 +74,24 @@ def with_cautions(
 
 
 def slide_cautions(info: ModelInfo, prediction: SlidePrediction) -> Iterator[Caution]:
-    """What limits one slide's prediction, as the model's history and the table show it."""
+    """The cautions of one prediction: about the model's training data, and about covariates."""
     if prediction.in_training:
         yield CautionKind.TRAINED_ON_SLIDE()
     elif prediction.patient_in_training:
         yield CautionKind.TRAINED_ON_PATIENT()
     if prediction.is_unlike:
         yield CautionKind.UNLIKE_TRAINING()
-    if missing := prediction.missing_covariates:
-        yield CautionKind.MISSING_COVARIATE(columns=listing(missing))
-    if far := info.far_covariates(prediction.covariates):
+    if prediction.missing_covariates:
+        yield CautionKind.MISSING_COVARIATE(columns=listing(prediction.missing_covariates))
+    far = info.far_covariates(prediction.covariates)
+    if far:
         yield CautionKind.FAR_COVARIATE(columns=listing(far))
 
 
 def new_slide_cautions(
     info: ModelInfo, prediction: SlidePrediction, outcome: Outcome | None
 ) -> Iterator[Caution]:
-    """What sets a new slide apart from the rest of its cohort, or from the model's tiling."""
+    """The cautions of a new slide that is an outlier, or was tiled unlike the training slides."""
     if prediction.is_in_shifted_cohort and prediction.is_outlier:
         yield CautionKind.OUTLIER_IN_COHORT()
     if info.tissue and outcome and outcome.inputs:
@@ -122,25 +129,28 @@ def result_cautions(metrics: Metrics, info: ModelInfo) -> list[Caution]:
     return most_serious_first(cautions)
 
 
-def confounder_cautions(scoring: Scoring, group: str, whole: Sites) -> Iterator[Caution]:
-    """Folds that keep each site whole leave a model nothing to gain from recognising one."""
-    if whole.folds_keep_sites_whole:
+def confounder_cautions(scoring: Scoring, group: str, confounder: Sites) -> Iterator[Caution]:
+    """The cautions of a confounder. `group` is the noun for one of its groups, such as "site"."""
+    # If no site is split between folds, a model gains nothing from recognising one.
+    if confounder.folds_keep_sites_whole:
         return
     about = {
-        "column": whole.column,
-        "measure": scoring.measures[whole.measure].removeprefix("Mean "),
+        "column": confounder.column,
+        "measure": scoring.measures[confounder.measure].removeprefix("Mean "),
     }
-    for target, sites in (whole.targets or {"": whole}).items():
-        remedy = _remedy_for_confounding(group, sites)
+    by_target = confounder.targets or {"": confounder}
+    for target, sites in by_target.items():
         if sites.predicts_label or (sites.alone or 0) >= scoring.notable:
+            remedy = _remedy_for_confounding(group, sites)
             yield CautionKind.CONFOUNDED(
                 **about, target=target or "the label", alone=sites.alone, group=group, remedy=remedy
             )
-        mixed, apart = sites.mixed, sites.apart
-        if mixed is not None and apart is not None and mixed - apart >= NOTABLE_FALL:
+        if sites.mixed is None or sites.apart is None:
+            continue
+        if sites.mixed - sites.apart >= NOTABLE_FALL:
             of_target = f" of {target}" if target else ""
             yield CautionKind.WORSE_AT_NEW_SITES(
-                **about, of_target=of_target, mixed=mixed, apart=apart
+                **about, of_target=of_target, mixed=sites.mixed, apart=sites.apart
             )
 
 
@@ -169,7 +179,9 @@ def _of_predictions(
             own += new_slide_cautions(info, prediction, outcome_of.get(prediction.slide))
         by_slide[prediction.slide] = own
     cautions = grouped_by_caution(by_slide)
-    return [CautionKind.COHORT_SHIFT(), *cautions] if has_shifted else cautions
+    if has_shifted:
+        cautions.insert(0, CautionKind.COHORT_SHIFT())
+    return cautions
 
 
 def _of_older_figures(
@@ -190,7 +202,8 @@ def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]
         yield CautionKind.NOT_CALIBRATED(why=why_not, consequence=consequence)
     if not info.calibration.offset:
         yield CautionKind.EQUAL_PREVALENCE()
-    aim, cases = info.aim, info.deciding.threshold_set_on
+    aim = info.aim
+    cases = info.deciding.threshold_set_on
     if aim and aim.measure != "threshold" and cases < fewest_for(aim.value):
         yield CautionKind.FEW_FOR_THRESHOLD(
             aim=aim,
@@ -198,12 +211,13 @@ def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]
             needed=fewest_for(aim.value),
             measure=aim.measure,
         )
-    if (rates := info.calibration.false_alarms) and rates.why_no_rates:
+    rates = info.calibration.false_alarms
+    if rates and rates.why_no_rates:
         yield CautionKind.NO_FALSE_ALARM_RATES(where="", why=rates.why_no_rates)
 
 
 def _of_folds(info: ModelInfo, unit: str) -> Iterator[Caution]:
-    """What the saved model has and some folds lack, so that only their predictions are limited."""
+    """The cautions of folds that lack a calibration or false-alarm rates which the model has."""
     reasons = [fold.deciding.why_not for fold in info.folds if fold.deciding.why_not]
     if reasons and not info.deciding.why_not:
         folds = f"{len(reasons)} of {count(len(info.folds), 'fold')}"
@@ -216,62 +230,85 @@ def _of_folds(info: ModelInfo, unit: str) -> Iterator[Caution]:
 
 
 def _of_figures(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[Caution]:
-    if slides := metrics.labels_changed_after_call:
-        yield CautionKind.LABELS_SAW_PREDICTION(slides=named(slides))
+    if metrics.labels_changed_after_call:
+        yield CautionKind.LABELS_SAW_PREDICTION(slides=named(metrics.labels_changed_after_call))
     if not metrics.are_patients_checked:
         yield CautionKind.PATIENTS_NOT_CHECKED()
-    if (ink := metrics.ink_alone_auroc or 0) >= NOTABLE_AUROC:
-        yield CautionKind.INK_PREDICTS_LABEL(auroc=ink)
+    if (metrics.ink_alone_auroc or 0) >= NOTABLE_AUROC:
+        yield CautionKind.INK_PREDICTS_LABEL(auroc=metrics.ink_alone_auroc)
     if metrics.pooled is not None:
         yield CautionKind.RANKED_WITHIN_FOLDS(
             measure=scoring.measures[metrics.measure], pooled=metrics.pooled, target=metrics.target
         )
-    if aim := info.aim_for(metrics.positive):
-        for target, test in (metrics.main.targets or {metrics.target: metrics.main}).items():
-            _, at_best = test.intervals.get(aim.measure, (1, 1))
-            if at_best < aim.value:
-                reached = estimate(test, aim.measure)
-                yield CautionKind.MISSES_AIM(aim=aim, target=target, reached=reached)
+    yield from _of_missed_aim(info, metrics)
     if metrics.main.events is not None:
         yield from _of_survival(info, metrics)
+        yield from _of_risks(metrics)
+
+
+def _of_missed_aim(info: ModelInfo, metrics: Metrics) -> Iterator[Caution]:
+    """A caution for each target whose whole confidence interval lies below the model's aim."""
+    aim = info.aim_for(metrics.positive)
+    if not aim:
+        return
+    by_target = metrics.main.targets or {metrics.target: metrics.main}
+    for target, performance in by_target.items():
+        _, at_best = performance.intervals.get(aim.measure, (1, 1))
+        if at_best < aim.value:
+            reached = estimate(performance, aim.measure)
+            yield CautionKind.MISSES_AIM(aim=aim, target=target, reached=reached)
 
 
 def _of_survival(info: ModelInfo, metrics: Metrics) -> Iterator[Caution]:
-    main, target = metrics.main, metrics.target
-    trained = [str(info.target), *(name for s in TIME_SETTINGS for name in info.details.get(s, ()))]
-    if metrics.endpoint and not all(name in metrics.endpoint for name in trained):
+    """The cautions of a survival table: its endpoint and its number of events."""
+    trained = [str(info.target)]
+    for setting in TIME_SETTINGS:
+        trained += info.details.get(setting, ())
+    if metrics.endpoint and not all(column in metrics.endpoint for column in trained):
         yield CautionKind.OTHER_ENDPOINT(endpoint=metrics.endpoint, trained=listing(trained))
-    if (events := main.events or 0) < FEWEST_EVENTS:
-        yield CautionKind.FEW_EVENTS(target=target, events=count(events, "event"))
-    if events == main.n:
-        yield CautionKind.NOBODY_CENSORED(target=target)
-    for horizon, at in main.horizons.items():
-        expected, observed = at.measures["expected"] or 0, at.measures["observed"]
-        low, high = at.intervals.get("observed", (0, 1))
-        about = {"horizon": horizon, "target": target}
+    events = metrics.main.events or 0
+    if events < FEWEST_EVENTS:
+        yield CautionKind.FEW_EVENTS(target=metrics.target, events=count(events, "event"))
+    if events == metrics.main.n:
+        yield CautionKind.NOBODY_CENSORED(target=metrics.target)
+
+
+def _of_risks(metrics: Metrics) -> Iterator[Caution]:
+    """The cautions of a survival model's calibration: at each horizon, and of its slope."""
+    for horizon, performance in metrics.main.horizons.items():
+        expected = performance.measures["expected"] or 0
+        observed = performance.measures["observed"]
+        low, high = performance.intervals.get("observed", (0, 1))
+        about = {"horizon": horizon, "target": metrics.target}
         if observed is None:
             yield CautionKind.SHORT_FOLLOW_UP(**about, time_unit=metrics.time_unit)
         elif not low <= expected <= high:
             yield CautionKind.RISKS_ARE_OFF(
                 **about, expected=expected, observed=observed, low=low, high=high
             )
-    low, high = main.intervals.get("calibration_slope", (1, 1))
-    if high < FAIR_SLOPES[0] or low > FAIR_SLOPES[1]:
+    low, high = metrics.main.intervals.get("calibration_slope", (1, 1))
+    if high < LEAST_FAIR_SLOPE or low > GREATEST_FAIR_SLOPE:
         yield CautionKind.RISK_SPREAD(
             how="alike" if low > 1 else "extreme",
-            target=target,
-            slope=estimate(main, "calibration_slope"),
+            target=metrics.target,
+            slope=estimate(metrics.main, "calibration_slope"),
         )
 
 
-def _of_annotations(patch: PatchMetrics, marks: AnnotationCounts | None) -> Iterator[Caution]:
-    if slides := patch.unannotated_positive_slides:
-        why = f"which are labelled '{patch.of_class}' and have nothing annotated"
-        yield CautionKind.PATCH_FIGURES_LACK_SLIDES(slides=named(slides), why=why)
-    if slides := patch.unreadable_annotations:
-        why = "whose annotations cannot be read"
-        yield CautionKind.PATCH_FIGURES_LACK_SLIDES(slides=named(slides), why=why)
-    if slides := patch.annotated_background_slides:
-        yield CautionKind.LESION_IN_BACKGROUND(positive=patch.of_class, slides=named(slides))
-    for why, slides in marks.left_out.items() if marks else ():
-        yield CautionKind.ANNOTATIONS_LEFT_OUT(slides=named(slides), why=why)
+def _of_annotations(patch: PatchMetrics, counts: AnnotationCounts | None) -> Iterator[Caution]:
+    if patch.unannotated_positive_slides:
+        yield CautionKind.PATCH_FIGURES_LACK_SLIDES(
+            slides=named(patch.unannotated_positive_slides),
+            why=f"which are labelled '{patch.of_class}' and have nothing annotated",
+        )
+    if patch.unreadable_annotations:
+        yield CautionKind.PATCH_FIGURES_LACK_SLIDES(
+            slides=named(patch.unreadable_annotations), why="whose annotations cannot be read"
+        )
+    if patch.annotated_background_slides:
+        yield CautionKind.LESION_IN_BACKGROUND(
+            positive=patch.of_class, slides=named(patch.annotated_background_slides)
+        )
+    if counts:
+        for why, slides in counts.left_out.items():
+            yield CautionKind.ANNOTATIONS_LEFT_OUT(slides=named(slides), why=why)

@@ -1,16 +1,16 @@
-"""Writing report.html and its figures from the files in an output folder."""
+"""Writing report.html and compare.html, with their figures."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from patchlight.addons.drift.figure import drift_figure
-from patchlight.addons.review.agreement import Readers
 from patchlight.atomic import write_text
 from patchlight.cautions import is_serious
 from patchlight.cohort.cohort import STATUS_WORDS, flow, read_accounts
-from patchlight.heatmaps.html import templates
+from patchlight.heatmaps.html import page_address, templates
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
+from patchlight.report.sections import PagePart, sections
 from patchlight.report.slides import Case, list_cases
 from patchlight.report.verdict import (
     further_tables,
@@ -22,15 +22,17 @@ from patchlight.report.verdict import (
 )
 from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.folder import OutputFolder
-from patchlight.store.metrics import Comparison, Metrics, read_metrics
+from patchlight.store.metrics import Comparison, Metrics
 from patchlight.store.outcomes import read_outcomes
-from patchlight.store.result import read_result
-from patchlight.tasks import scoring as paired
+from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
+from patchlight.tasks.scoring import IN_WORDS
 from patchlight.text import in_terms_of
 
-MOST_ERRORS, MOST_ROWS = 15, 1000
+MOST_ERRORS = 15
+MOST_ROWS = 1000
+# The figures that only some settings give, such as --by.
 _OPTIONAL_FIGURES = (
     "evaluation*_*",
     "subgroups.*",
@@ -43,41 +45,59 @@ _OPTIONAL_FIGURES = (
     "calibration_*",
     "horizons.*",
 )
+# The templates call these by their names.
+_TEMPLATE_FUNCTIONS = (
+    estimate,
+    paired_estimate,
+    p_text,
+    further_tables,
+    prefixed,
+    verdict,
+    of_folds,
+    of_errors,
+    left_out_of,
+    in_terms_of,
+    is_serious,
+)
 
 
 def write_report(folder: OutputFolder) -> None:
-    result, outcomes, metrics = read_result(folder), read_outcomes(folder), read_metrics(folder)
-    assert result is not None
-    assert result.model is not None
-    task = task_of(result.model).showing(metrics.positive)
-    cases = list_cases(folder, task, result.model)
-    errors = sorted((c for c in cases if c.error is not None), key=lambda c: -(c.error or 0))
-    readers = Readers.read(folder, task, result.model.model_id)
+    """Write report.html and figures/ from the folder's stored result."""
+    result = open_result(folder).finished()
+    info = result.model
+    metrics = result.metrics()
+    outcomes = read_outcomes(folder)
+    task = task_of(info).showing(metrics.positive)
+    cases = list_cases(folder, task, info)
+    errors = [case for case in cases if case.error is not None]
+    errors.sort(key=lambda case: -(case.error or 0))
     masks, mask_count = contact_sheet(folder, outcomes.values())
-    covariates = result.model.covariates
-    figures = _figures(folder, task, metrics, errors, covariates) if metrics.slide else {}
+    figures = {}
+    if metrics.slide:
+        figures = _write_figures(folder, task, metrics, errors, info.covariates)
+    offered = [section.page_part(result, task, metrics) for section in sections()]
+    parts = [part for part in offered if part is not None]
     page = _render(
         "report.html",
         task,
+        parts,
         kind=result.kind,
-        info=result.model,
+        info=info,
         metrics=metrics,
         unit=metrics.unit,
+        evaluations=_evaluations_to_show(metrics),
         figures=figures,
-        drift_figure=drift_figure(folder.figures, metrics.drift),
         cases=cases,
-        pages={case.slide: readers.address(case.slide) for case in cases if case.has_page},
+        pages=_slide_links(cases, parts),
         errors=errors[:MOST_ERRORS],
         error_count=len(errors),
         flow=metrics.flow or flow(read_accounts(folder, outcomes)),
         status_words=STATUS_WORDS,
         masks=masks,
         mask_count=mask_count,
-        methods=methods_paragraph(result, task, metrics, outcomes.values(), cases),
+        methods=methods_paragraph(result.record, task, metrics, outcomes.values(), cases),
         most_rows=MOST_ROWS,
-        readers=readers,
     )
-    readers.write_files(folder)
     write_text(folder.report, page)
 
 
@@ -94,57 +114,64 @@ def write_comparison(out: Path, task: Task, comparison: Comparison) -> None:
         comparison=comparison,
         figures=figures,
         unit=comparison.unit,
-        tests=paired.IN_WORDS[comparison.unit],
+        tests=IN_WORDS[comparison.unit],
     )
     write_text(out / "compare.html", page)
 
 
-def _render(template: str, task: Task, **values: Any) -> str:
-    functions = (
-        estimate,
-        paired_estimate,
-        p_text,
-        further_tables,
-        prefixed,
-        verdict,
-        of_folds,
-        of_errors,
-        left_out_of,
-        in_terms_of,
-        is_serious,
-    )
-    values |= {function.__name__: function for function in functions}
-    page = templates(
-        __package__, "patchlight.addons.review", "patchlight.addons.drift"
-    ).get_template(template)
-    return page.render(display=task.display, scoring=task.scoring, **values)
+def _evaluations_to_show(metrics: Metrics) -> dict[str, Metrics]:
+    """The metrics from `evaluate` that add something to the main ones, by their prefix."""
+    shown = {}
+    for prefix, part in prefixed(metrics).items():
+        has_more = part.subgroups or part.sites or part.at_prevalence
+        if prefix and (part.slide != metrics.slide or has_more):
+            shown[prefix] = part
+    return shown
 
 
-def _figures(
+def _slide_links(cases: list[Case], parts: list[PagePart]) -> dict[str, str]:
+    """The address of each slide that has a page."""
+    links = {case.slide: page_address(case.slide) for case in cases if case.has_page}
+    for part in parts:
+        links |= {slide: link for slide, link in part.slide_links.items() if slide in links}
+    return links
+
+
+def _render(template: str, task: Task, parts: Sequence[PagePart] = (), **values: Any) -> str:
+    values |= {function.__name__: function for function in _TEMPLATE_FUNCTIONS}
+    for part in parts:
+        values |= part.values
+    environment = templates(__package__, *(part.package for part in parts))
+    page = environment.get_template(template)
+    return page.render(display=task.display, scoring=task.scoring, section_parts=parts, **values)
+
+
+def _write_figures(
     folder: OutputFolder,
     task: Task,
     metrics: Metrics,
     errors: list[Case],
     covariates: tuple[str, ...],
 ) -> dict[str, dict[str, str]]:
-    """The figures' URLs, by the prefix of their part of the metrics and then by name."""
+    """Write figures/. Returns the URLs by the prefix of their part of the metrics, and by name."""
     from patchlight.report.figures import report_plots
     from patchlight.report.plotting import Plot, write_plots
 
-    rows = [
-        {"slide": c.slide, "patient": c.patient, "label": c.label}
-        | task.display.cells(c.prediction)
-        for c in errors
-    ]
     # What an earlier --by or `evaluate` drew must not pass for this report's.
     for pattern in _OPTIONAL_FIGURES:
         for path in list(folder.figures.glob(pattern)):
             path.unlink()
-    tables = {"errors": Plot(None, rows)}
+    error_rows = [
+        {"slide": case.slide, "patient": case.patient, "label": case.label}
+        | task.display.cells(case.prediction)
+        for case in errors
+    ]
+
+    def plots() -> dict[str, Plot]:
+        return report_plots(task, metrics, covariates) | {"errors": Plot(None, error_rows)}
+
     urls: dict[str, dict[str, str]] = {prefix: {} for prefix in prefixed(metrics)}
-    for name, url in write_plots(
-        folder.figures, lambda: report_plots(task, metrics, covariates) | tables
-    ).items():
-        prefix = max(filter(name.startswith, urls), key=len)
+    for name, url in write_plots(folder.figures, plots).items():
+        prefix = max((prefix for prefix in urls if name.startswith(prefix)), key=len)
         urls[prefix][name.removeprefix(prefix)] = url
     return urls

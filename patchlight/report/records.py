@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from patchlight.addons.drift.measures import scanner_name
 from patchlight.cautions import Caution, CautionKind, Scope, most_serious_first
 from patchlight.errors import SlideError
 from patchlight.heatmaps.records import FindingsRecord, LesionRecord
@@ -16,14 +15,14 @@ from patchlight.heatmaps.scores import stored_ids
 from patchlight.release import VERSION
 from patchlight.report.cautions import metrics_of, new_slide_cautions, result_cautions
 from patchlight.report.slides import page_cautions
+from patchlight.store.drift import scanner_name
 from patchlight.store.folder import DRAWN, OutputFolder, is_foreign, name_problem
-from patchlight.store.metrics import Metrics, read_metrics
+from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome, read_outcomes, tissue_cautions
 from patchlight.store.predictions import SlidePrediction, week_of
 from patchlight.store.records import Record
-from patchlight.store.result import require_result, stored_predictions
-from patchlight.store.upgrades import FIRST_VERSION
+from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
@@ -116,14 +115,18 @@ def record_schema() -> dict[str, Any]:
 
 def slide_records(folder: OutputFolder) -> dict[str, SlideRecord]:
     """A record for each of a result's slides, also for those that have no prediction."""
-    kind, info = require_result(folder.root)
+    stored = open_result(folder).finished()
     outcomes = read_outcomes(folder)
-    predictions = stored_predictions(folder)
+    predictions = stored.predictions()
     for slide in predictions:
         if slide not in outcomes:
             outcomes[slide] = Outcome(slide=slide, path="", status="done")
     result = _Result(
-        folder, info, kind == "train", read_metrics(folder), tissue_cautions(outcomes.values())
+        folder,
+        stored.model,
+        stored.kind == "train",
+        stored.metrics(),
+        tissue_cautions(outcomes.values()),
     )
     return {
         slide: result.record(outcome, predictions.get(slide))
@@ -185,7 +188,7 @@ class _Result:
             **fields,
             status="done",
             patient=prediction.patient,
-            patchlight_version=prediction.predicted_by or FIRST_VERSION,
+            patchlight_version=prediction.release,
             predicted_at=prediction.predicted_at,
             fold=prediction.fold,
             covariates=prediction.covariates,

@@ -9,7 +9,7 @@ from patchlight.report.cautions import heatmap_cautions, new_slide_cautions, sli
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import BagPrediction, SlidePrediction
-from patchlight.store.result import stored_predictions
+from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.text import listing, natural_order
 
@@ -79,7 +79,7 @@ class Case:
 def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
     """A row for each predicted slide, in the natural order of their names."""
     with_page = set(folder.scored_slides())
-    predictions = stored_predictions(folder)
+    predictions = open_result(folder).predictions()
     return [
         _case(task, info, predictions[slide], has_page=slide in with_page)
         for slide in sorted(predictions, key=natural_order)

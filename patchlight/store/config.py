@@ -31,7 +31,7 @@ from patchlight.settings import (
 )
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
-from patchlight.store.result import read_result
+from patchlight.store.result import open_result
 from patchlight.text import read_text
 
 FORMAT_VERSION = 4
@@ -104,8 +104,7 @@ def write_config(path: Path, settings: Settings) -> None:
 
 def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
     """Record the settings of tiling or extraction, and keep those of the folder's result."""
-    result = read_result(folder)
-    if result and result.model and folder.has_own_config():
+    if open_result(folder).model and folder.has_own_config():
         kept = (
             TableSettings.model_fields | TrainingSettings.model_fields | ResultSettings.model_fields
         )

@@ -4,10 +4,15 @@ from datetime import date
 from typing import Literal
 
 from patchlight.cautions import Caution, CautionKind
+from patchlight.store.outcomes import Outcome
 from patchlight.store.records import Record
 from patchlight.text import listing
 
 UNKNOWN_SCANNER = "not stated"
+
+
+def scanner_name(outcome: Outcome) -> str:
+    return outcome.scanner or UNKNOWN_SCANNER
 
 
 class Measure(Record):

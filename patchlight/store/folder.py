@@ -1,14 +1,17 @@
-"""The names of everything in an output folder."""
+"""The paths of everything in an output folder, and whether patchlight may write there."""
 
 import json
 import os
 import shutil
 import tempfile
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from patchlight.errors import InputError
 from patchlight.store.records import digest
 
+# What is in these folders and files outlives a result.
 _WORK_FOLDERS = (
     "outcomes",
     "tissue",
@@ -18,24 +21,29 @@ _WORK_FOLDERS = (
     "reviews",
     "review-log",
 )
-# These set the readers' work beside the result's predictions, so a new result brings its own.
+# These compare reviews with the result's predictions, so a new result replaces them.
 REVIEW_FILES = ("reviews.csv", "reviews.js")
 _WORK_FILES = ("manifest.json", "slides.csv", *REVIEW_FILES, "tissue.html")
+# What is in these belongs to one result, and is replaced with it.
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
 _RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
 _RESULT_RECORDS = ("training-patients.json", "metrics.json", "report.html", "config.yaml")
 RESULT_FILES = (*_RESULT_TABLES, *_RESULT_RECORDS, "result.json")
-DRAWN, EXPORTED = (".png", ".geojson", ".html"), (".ome.tif", ".csv")
+# The suffixes of a slide's files in heatmaps/: written with its scores, and written by `export`.
+DRAWN = (".png", ".geojson", ".html")
+EXPORTED = (".ome.tif", ".csv")
 # A file's name may have 255 bytes, and the longest of those suffixes takes 8.
 LONGEST_NAME_BYTES = 247
+# What the last bytes of a complete file contain.
 _ENDINGS = {".png": b"IEND", ".geojson": b"\n]}", ".html": b"</html>", ".svg": b"</svg>"}
 
 
 class OutputFolder:
     """The paths in the folder that was given to --out.
 
-    With a `stage`, the result's paths lie there: it is built aside, and moved in once it is whole.
+    A new result is built in a `stage`, and moved into the folder once it is complete. `home` is
+    where the result's files are: the stage if there is one, and otherwise `root`.
     """
 
     def __init__(self, root: Path, stage: Path | None = None) -> None:
@@ -59,6 +67,10 @@ class OutputFolder:
         self.metrics = self.home / "metrics.json"
         self.report = self.home / "report.html"
         self.figures = self.home / "figures"
+
+    @property
+    def is_staged(self) -> bool:
+        return self.home != self.root
 
     def staged(self, name: str) -> "OutputFolder":
         return OutputFolder(self.root, self.checkpoints / name)
@@ -92,6 +104,7 @@ class OutputFolder:
         return self.home / f"{name}.csv"
 
     def outcome(self, slide: str) -> Path:
+        # A slide whose name is too long for a file still needs an outcome, which says so.
         name = slide if name_problem(slide) is None else f"{slide[:40]}-{digest(slide)}"
         return self.outcomes / f"{name}.json"
 
@@ -130,7 +143,7 @@ class OutputFolder:
         return self.home / "dicom" / slide
 
     def dicom_contents(self, slide: str) -> Path:
-        """It lies apart, so that a slide's folder holds nothing but what is to be sent."""
+        """The list of a slide's DICOM files. It is outside their folder, which may be sent."""
         return self.home / "dicom" / ".contents" / f"{slide}.json"
 
     def remove_prediction(self, slide: str) -> None:
@@ -146,7 +159,21 @@ class OutputFolder:
             if self.dicom_contents(slide).exists():
                 shutil.rmtree(self.dicom(slide) / "results", ignore_errors=True)
 
+    def remove_all_exports(self) -> None:
+        self.remove_exports(*(path.stem for path in self.prediction_files()))
+
+    def figure_files(self) -> list[Path]:
+        """The figures and their data, without anything that a person has saved beside them."""
+        return [path for path in self.figures.glob("*") if path.suffix in (".svg", ".csv")]
+
+    def remove_summaries(self) -> None:
+        """Remove a result's tables, figures, metrics and report, before another takes its place."""
+        tables = [self.table(name) for name in ("predictions", "patients", "lesions", "cohort")]
+        for path in (*tables, *self.figure_files(), self.metrics, self.report):
+            path.unlink(missing_ok=True)
+
     def is_ours(self) -> bool:
+        """Whether this is an output folder of patchlight."""
         has_records = self.manifest.is_file() or self.result.is_file()
         return self.has_own_config() or (has_records and self.outcomes.is_dir())
 
@@ -162,17 +189,45 @@ class OutputFolder:
         check_writable(self.root)
 
     def has_own_config(self) -> bool:
-        return self.config.is_file() and b"\n  patchlight: " in self.config.read_bytes()
+        """Whether patchlight wrote config.yaml, and none of its settings has been cut off.
+
+        The versions of patchlight and its libraries come after the last setting.
+        """
+        return self.config.is_file() and "patchlight" in _recorded_versions(self.config)
+
+
+def _recorded_versions(config: Path) -> dict[str, str]:
+    """The `versions` in a config.yaml.
+
+    Only that block is parsed, so that a mistake in an edited setting is later reported as such.
+    """
+    import yaml
+
+    lines = config.read_text("utf-8", errors="replace").splitlines()
+    starts = [index for index, line in enumerate(lines) if line.startswith("versions:")]
+    if not starts:
+        return {}
+    indented = takewhile(lambda line: line.startswith((" ", "#")), lines[starts[0] + 1 :])
+    block = [lines[starts[0]], *indented]
+    # If the file was cut short, its last line may be incomplete.
+    for kept in (block, block[:-1]):
+        with suppress(yaml.YAMLError, RecursionError):
+            document = yaml.load("\n".join(kept), yaml.BaseLoader)
+            versions = document.get("versions") if isinstance(document, dict) else None
+            return versions if isinstance(versions, dict) else {}
+    return {}
 
 
 def name_problem(slide: str) -> str | None:
-    """Why no files can be called after a slide, if so."""
-    if (size := len(slide.encode())) <= LONGEST_NAME_BYTES:
+    """Why a slide's name cannot be used for its files, or None if it can."""
+    size = len(slide.encode())
+    if size <= LONGEST_NAME_BYTES:
         return None
     return f"Its name has {size} bytes; the limit is {LONGEST_NAME_BYTES}. Give it a shorter one."
 
 
 def check_writable(root: Path) -> None:
+    """Refuse a folder that cannot be written or created. This creates nothing."""
     existing = next(path for path in (root, *root.absolute().parents) if path.exists())
     try:
         tempfile.TemporaryFile(dir=existing).close()
@@ -194,7 +249,8 @@ def is_intact(path: Path) -> bool:
     """Whether a page or picture is there, and ends as such a file does."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 16))
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, size - 16))
             return _ENDINGS[path.suffix] in file.read()
     except (FileNotFoundError, NotADirectoryError):
         return False

@@ -16,7 +16,7 @@ from patchlight.cautions import Caution, CautionKind, grouped_by_caution, most_s
 from patchlight.concurrency import map_files
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import SlideInputs
-from patchlight.store.records import Record, load_record, write_table
+from patchlight.store.records import Record, digest, load_record, write_table
 from patchlight.store.upgrades import upgraded_outcome
 from patchlight.text import count
 
@@ -106,6 +106,16 @@ class Outcome(Record):
 
     def with_status(self, status: Status, reason: str = "", **facts: object) -> "Outcome":
         return self.model_copy(update={"status": status, "reason": reason, **facts})
+
+
+def slide_fingerprint(outcome: Outcome | None) -> str:
+    """The digest that ties annotations to a slide's file, or "" for another tool's features."""
+    return digest(outcome.inputs.fingerprint) if outcome and outcome.inputs else ""
+
+
+def is_other_file(then: object, now: str) -> bool:
+    """Whether two fingerprints are both known, and differ."""
+    return bool(then and now and then != now)
 
 
 class Manifest(Record):

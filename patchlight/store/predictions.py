@@ -16,6 +16,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import IMAGE
 from patchlight.store.outcomes import MAD_TO_STANDARD_DEVIATION
 from patchlight.store.records import Record, load_record
+from patchlight.store.upgrades import FIRST_VERSION
 
 # It takes this many new slides to find that their cohort has shifted.
 FEWEST_SHIFTED = 5
@@ -92,6 +93,11 @@ class SlidePrediction(Record):
     def with_bags(self, change: Callable[[BagPrediction], BagPrediction]) -> Self:
         bags = {"of_slide": change(self.of_slide), "of_patient": change(self.of_patient)}
         return self.model_copy(update=bags)
+
+    @property
+    def release(self) -> str:
+        """The release that made the prediction. The earliest ones did not record that."""
+        return self.predicted_by or FIRST_VERSION
 
     @property
     def was_seen(self) -> bool:

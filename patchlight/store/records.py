@@ -1,4 +1,4 @@
-"""Our own files: versioned JSON records, their digests, and CSV tables that are safe to open."""
+"""Versioned JSON records, their digests, and CSV tables that are safe to open in a spreadsheet."""
 
 import csv
 import hashlib
@@ -13,6 +13,9 @@ from pydantic import BaseModel, ConfigDict
 
 from patchlight.atomic import write_text
 from patchlight.errors import InputError
+
+# A cell that a spreadsheet would run as a formula. A number, or a bare sign, is harmless.
+_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
 
 
 class Record(BaseModel):
@@ -37,6 +40,7 @@ def check_version(path: Path, version: object, newest: int) -> None:
 
 
 def parse_record(kind: type[AnyRecord], text: str | bytes, path: Path) -> AnyRecord:
+    """The record in a JSON text. `path` is named if its format is too new."""
     values = dict(json.loads(text))
     check_version(path, values["format_version"], kind.model_fields["format_version"].default)
     return kind.model_validate(values)
@@ -55,24 +59,24 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
-# A number, or a bare sign, is harmless.
-_FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
-
-
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    """Write a CSV file, with an apostrophe before any text that looks like a formula."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_escaped, columns))
-    writer.writerows([_escaped(row.get(column)) for column in columns] for row in rows)
+    for row in rows:
+        writer.writerow([_escaped(row.get(column)) for column in columns])
     write_text(path, text.getvalue())
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     """Write a table whose columns are its rows' keys."""
-    write_table(path, list(dict.fromkeys(column for row in rows for column in row)), rows)
+    columns = dict.fromkeys(column for row in rows for column in row)
+    write_table(path, list(columns), rows)
 
 
 def read_own_table(path: Path) -> list[dict[str, str]]:
+    """The rows of a file from `write_table`, as text."""
     with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         rows = csv.DictReader(file, restval="")
         return [{column: unescaped(str(cell)) for column, cell in row.items()} for row in rows]
@@ -85,4 +89,8 @@ def unescaped(cell: str) -> str:
 def _escaped(value: object) -> str:
     if isinstance(value, str):
         return f"'{value}" if _FORMULA.match(value) else value
-    return "" if value is None else f"{value:.8g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    return str(value)

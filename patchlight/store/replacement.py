@@ -1,8 +1,10 @@
-"""Moving a staged result into its folder, so that a kill at any moment leaves one whole result.
+"""Moving a staged result into its folder, so that a kill at any moment leaves a complete result.
 
-One rename makes the stage the folder's successor. From then on the old result is dead, and whoever
-opens the folder next finishes the move. Each step goes through a path that only its mover knows,
-so a mover whose work was taken over by another fails at once, and can do no harm.
+One rename turns the stage into the folder's `.successor`. From then on the old result no longer
+counts, and whoever opens the folder next finishes the move.
+
+A process first renames the successor to a random name, and does every step through that name. If
+another process takes the move over, the first one's next step fails, and so it can do no harm.
 """
 
 import errno
@@ -17,12 +19,14 @@ from patchlight.store.folder import RESULT_FILES, RESULT_FOLDERS, REVIEW_FILES, 
 from patchlight.store.outcomes import forget_slides, read_outcomes, write_slides_table
 
 _SUCCESSOR = ".successor"
+# In the order in which they are moved in. result.json is the first to go and the last to come.
+_RESULT_PARTS = (*RESULT_FOLDERS, *RESULT_FILES)
 
 
 def replace_result(staged: OutputFolder, check: Callable[[OutputFolder], None]) -> None:
     """Make a stage the folder's result, unless `check` refuses it."""
     folder = OutputFolder(staged.root)
-    # A twin job shares the stage, so it is checked where that one can no longer write.
+    # An identical job shares the stage, so move it out of that job's reach before checking it.
     private = folder.checkpoints / uuid.uuid4().hex
     (private / private.name).mkdir(parents=True)
     new = staged.home.rename(private / private.name / "new")
@@ -32,10 +36,12 @@ def replace_result(staged: OutputFolder, check: Callable[[OutputFolder], None]) 
         try:
             private.rename(folder.root / _SUCCESSOR)
         except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # Else another came first.
+            has_other_successor = error.errno in (errno.ENOTEMPTY, errno.EEXIST)
+            if not has_other_successor:
                 raise
         else:
-            return finish_replacement(folder)
+            finish_replacement(folder)
+            return
     raise StoppedError(f"Another job has written {folder.root} meanwhile. Run the command again.")
 
 
@@ -44,47 +50,54 @@ def finish_replacement(folder: OutputFolder) -> None:
     waiting = folder.root / _SUCCESSOR
     while begun := list(waiting.glob("[!.]*")):
         with suppress(FileNotFoundError):
-            _move_in(begun[0].rename(waiting / uuid.uuid4().hex), folder)
+            claimed = begun[0].rename(waiting / uuid.uuid4().hex)
+            _move_in(claimed, folder)
     with suppress(OSError):
         waiting.rmdir()
 
 
 def _move_in(successor: Path, folder: OutputFolder) -> None:
-    new, ready, old = successor / "new", successor / "ready", successor / "old"
-    names = RESULT_FOLDERS + RESULT_FILES  # result.json is the first to go and the last to come.
+    """Do the steps of a move that are still missing.
+
+    The new result is in `new` until the old one has been moved to `old`, and then in `ready`.
+    """
+    new = successor / "new"
+    ready = successor / "ready"
+    old = successor / "old"
     if new.is_dir():
-        old.mkdir(exist_ok=True)
-        folder.remove_exports(*(path.stem for path in folder.prediction_files()))
-        for name in reversed(names):
-            if (folder.root / name).exists():
-                (folder.root / name).replace(old / name)
+        _move_old_result_out(folder, old)
         _forget_imported_slides(OutputFolder(new), folder)
         new.rename(ready)
     _move_outcomes_in(OutputFolder(ready), folder)
-    for name in (*REVIEW_FILES, *names):
+    for name in (*REVIEW_FILES, *_RESULT_PARTS):
         if (ready / name).exists():
-            if (folder.root / name).is_dir():  # A job that was still at work has made it again.
+            if (folder.root / name).is_dir():  # A job that was still running has made it again.
                 (folder.root / name).rename(successor / uuid.uuid4().hex)
             (ready / name).replace(folder.root / name)
-    for path in _users_files(old):
-        (target := folder.root / path.relative_to(old)).parent.mkdir(parents=True, exist_ok=True)
-        if not target.exists():
-            path.rename(target)
+    _restore_users_files(old, folder)
     folder.checkpoints.mkdir(exist_ok=True)
     successor.rename(folder.checkpoints / successor.name)
     shutil.rmtree(folder.checkpoints, ignore_errors=True)
 
 
+def _move_old_result_out(folder: OutputFolder, old: Path) -> None:
+    old.mkdir(exist_ok=True)
+    folder.remove_all_exports()
+    for name in reversed(_RESULT_PARTS):
+        if (folder.root / name).exists():
+            (folder.root / name).replace(old / name)
+
+
 def _forget_imported_slides(new: OutputFolder, folder: OutputFolder) -> None:
-    """Slides whose features lie elsewhere were only listed for the result that is replaced."""
+    """Drop the slides whose features lie elsewhere, and which only the old result used."""
     if new.outcomes.is_dir():
         kept = read_outcomes(new)
-        imported = [slide for slide, of in read_outcomes(folder).items() if of.features_from]
+        imported = [slide for slide, one in read_outcomes(folder).items() if one.features_from]
         forget_slides(folder, [slide for slide in imported if slide not in kept])
 
 
 def _move_outcomes_in(ready: OutputFolder, folder: OutputFolder) -> None:
-    """One by one, since the folder may have outcomes of further slides, which stay."""
+    """Move the outcomes one by one, since those of the folder's other slides must stay."""
     if ready.outcomes.is_dir():
         folder.outcomes.mkdir(exist_ok=True)
         for path in list(ready.outcomes.glob("[!.]*.json")):
@@ -92,15 +105,23 @@ def _move_outcomes_in(ready: OutputFolder, folder: OutputFolder) -> None:
         write_slides_table(folder)
 
 
+def _restore_users_files(old: Path, folder: OutputFolder) -> None:
+    for path in _users_files(old):
+        target = folder.root / path.relative_to(old)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not target.exists():
+            path.rename(target)
+
+
 def _users_files(old: Path) -> list[Path]:
-    """What people have put into a result's folders, which outlives the result."""
+    """The files that people have saved in a result's folders, which must outlive the result."""
     result = OutputFolder(old)
     ours = {
         *result.prediction_files(),
+        *result.figure_files(),
         result.model / "model.json",
         result.model / "weights.safetensors",
     }
-    ours |= {path for path in result.figures.glob("*") if path.suffix in (".svg", ".csv")}
     for slide in result.scored_slides():
         ours |= {result.scores(slide), *result.made_from_scores(slide)}
     files = (path for name in RESULT_FOLDERS for path in (old / name).rglob("[!.]*"))

@@ -1,12 +1,18 @@
-"""Upgrading the models, results and slide outcomes of earlier releases, as they are opened.
+"""Upgrading the models, results, predictions and outcomes of earlier releases, on opening them.
 
 Earlier releases derived some values when they loaded a model. Their rules are repeated here, so
 that an old model behaves as it did.
 """
 
+import json
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from patchlight.class_names import named_background
+from patchlight.errors import InputError
+from patchlight.store.folder import OutputFolder
+from patchlight.store.records import AnyRecord, read_own_table
 
 RECORD_VERSION = 4
 FIRST_VERSION = "0.1.0"
@@ -94,3 +100,46 @@ def _fields_new_in_format_3(model: dict[str, Any]) -> dict[str, Any]:
         "calibrates_patch_probability": is_format_1,
         "runs_hot": has_probabilities and not (is_detector or max_keeps_background_low),
     }
+
+
+def predictions_in_outcomes(folder: OutputFolder, kind: type[AnyRecord]) -> list[AnyRecord]:
+    """The predictions of a `predict` folder of format 1 or 2, which kept them in its outcomes."""
+    predictions = []
+    for path in sorted(folder.outcomes.glob("[!.]*.json")):
+        with suppress(ValueError, KeyError):
+            predictions.append(kind.model_validate(json.loads(path.read_bytes())["prediction"]))
+    return predictions
+
+
+def predictions_in_tables(
+    folder: OutputFolder, kind: type[AnyRecord], model_id: str, classes: Sequence[str]
+) -> list[AnyRecord]:
+    """The predictions of a training of format 1 or 2, which kept them only in its CSV tables."""
+    predictions = []
+    try:
+        patients = {row["patient"]: row for row in read_own_table(folder.table("patients"))}
+        for row in read_own_table(folder.table("predictions")):
+            fields: dict[str, Any] = {column: cell for column, cell in row.items() if cell}
+            fields["model_id"] = model_id
+            fields["of_slide"] = _bag_prediction(row, classes)
+            fields["of_patient"] = _bag_prediction(patients[row["patient"]], classes)
+            predictions.append(kind.model_validate(fields))
+    except (FileNotFoundError, KeyError, ValueError) as error:
+        raise InputError(
+            f"predictions.csv or patients.csv in {folder.root} is missing or was saved again by "
+            "another program. Delete both, and run 'patchlight train' again to restore them."
+        ) from error
+    return predictions
+
+
+def _bag_prediction(row: dict[str, str], classes: Sequence[str]) -> dict[str, Any]:
+    """The fields of a slide's or patient's prediction, from its row in a table."""
+    logits = [row[f"logit_{name}"] for name in classes]
+    # The set lists classes in their order. It cannot be split, as a name may hold the separator.
+    remaining = f"{row['prediction_set']} | "
+    prediction_set = []
+    for name in classes:
+        if remaining.startswith(f"{name} | "):
+            prediction_set.append(name)
+            remaining = remaining.removeprefix(f"{name} | ")
+    return {**row, "logits": logits, "prediction_set": prediction_set or None}

@@ -5,6 +5,7 @@ import pytest
 
 import patchlight
 from patchlight.cli.app import execute
+from patchlight.export_table import EXPORTS
 from patchlight.pipeline import demo as synthetic
 from tests.slides import scene, write_tiff
 
@@ -153,3 +154,13 @@ def test_a_flag_beyond_its_limits_is_refused_in_plain_words(capsys, cohort):
         2,
         "Error: --width cannot be 30: it should be a multiple of 4.",
     )
+
+
+def test_the_help_of_export_lists_its_table_and_imports_no_writer():
+    code = (
+        "import sys; from patchlight.cli.app import execute; execute(['export', '--help']); "
+        "assert 'patchlight.pipeline.export' not in sys.modules; assert 'h5py' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(name.split("-")[0] in done.stdout for name in EXPORTS)

@@ -3,9 +3,10 @@
 import numpy as np
 from PIL import Image
 
-from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
+from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.style import OverlayStyle
 from patchlight.heatmaps.summary import Summary
 
 

@@ -23,7 +23,7 @@ from tests.cohorts import (
 
 def test_every_declared_caution_is_given_somewhere():
     sources = (path.read_text() for path in Path(patchlight.__file__).parent.rglob("*.py"))
-    used = set(re.findall(r"CautionKind\.(\w+)", "".join(sources)))
+    used = set(re.findall(r"CautionKind\.([A-Z]\w*)", "".join(sources)))
     assert {kind.name for kind in CautionKind} == used
 
 

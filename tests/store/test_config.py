@@ -85,3 +85,27 @@ def test_a_file_that_version_3_would_misread_says_version_4(tmp_path, settings):
     write_config(tmp_path / "c.yaml", resolve_settings(settings))
     assert "format_version: 4" in (tmp_path / "c.yaml").read_text()
     assert read_config(tmp_path / "c.yaml").items() >= settings.items()
+
+
+def test_a_config_is_recognised_wherever_it_is_cut_after_its_last_setting(tmp_path):
+    folder = OutputFolder(tmp_path)
+    write_config(folder.config, resolve_settings({}))
+    text = folder.config.read_text()
+    name_ends = text.index("  patchlight:") + len("  patchlight:")
+    for length in range(len(text) + 1):
+        folder.config.write_text(text[:length])
+        assert folder.has_own_config() == (length >= name_ends), text[:length]
+
+
+def test_another_programs_config_that_mentions_patchlight_is_not_ours(tmp_path):
+    folder = OutputFolder(tmp_path)
+    folder.config.write_text("tools:\n  patchlight: 0.4.0\nversions:\n  python: 3\n")
+    assert not folder.has_own_config()
+
+
+def test_a_mistake_in_an_edited_config_is_reported_as_such(tmp_path):
+    folder = OutputFolder(tmp_path)
+    write_config(folder.config, resolve_settings({}))
+    folder.config.write_text("seed: [1\n" + folder.config.read_text())
+    with pytest.raises(InputError, match="not valid YAML"):
+        resolve_settings({}, folder=folder)

@@ -12,6 +12,8 @@ import pytest
 import patchlight
 from patchlight import InputError
 from patchlight.features.cache import FeatureFile, checksum
+from patchlight.store.folder import OutputFolder
+from patchlight.store.result import open_result
 from tests.cohorts import by_slide, snapshot
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -115,15 +117,18 @@ def test_lost_tables_come_back_from_the_folds_that_had_not_seen_their_slides(stu
         assert float(row["p_tumor"]) == pytest.approx(float(then[slide]["p_tumor"]), abs=1e-4)
 
 
-def test_stored_metrics_are_read_whole_and_can_be_added_to(study):
+def test_stored_metrics_are_read_completely_and_can_be_added_to(study):
     stored = json.loads((study / "trained" / "metrics.json").read_text())
     assert patchlight.status(study / "trained").metrics == stored
     metrics = patchlight.evaluate(study / "trained", labels=study / "labels.csv").metrics
-    assert metrics["evaluation"]["slide"] == metrics["slide"]
+    then, now = dict(metrics["slide"]), dict(metrics["evaluation"]["slide"])
+    # Stored intervals may differ from today's in their last digit.
+    intervals = {key: pytest.approx(ends, abs=1e-12) for key, ends in then["intervals"].items()}
+    assert now == then | {"intervals": intervals}
     assert metrics["fold_auroc"] == stored["fold_auroc"]
 
 
-def test_a_calibrated_model_opens_with_its_labs_calls(tmp_path):
+def test_a_calibrated_model_opens_with_its_labs_predictions(tmp_path):
     study = unpacked("v3", tmp_path)
     patchlight.predict(study / "calibrated", study / "predicted", out=study / "again")
     now = by_slide(study / "again" / "predictions.csv")
@@ -185,7 +190,7 @@ def test_a_file_sent_back_in_version_3_opens(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["h5", "zarr"])
-def test_features_of_version_2_open_whole(format, tmp_path):
+def test_features_of_version_2_open_completely(format, tmp_path):
     shutil.unpack_archive(STORED / "v2-features.tar.xz", tmp_path, filter="data")
     file = FeatureFile.open(tmp_path / f"s00.{format}")
     assert (file.info.recipe.stain, file.info.precision) == ("macenko", "float32")
@@ -202,3 +207,14 @@ def test_a_model_with_covariates_and_a_horizon_keeps_its_id_and_risks(tmp_path):
     then, now = (by_slide(home / name)["s100"] for name in ("expected.csv", "out/predictions.csv"))
     for column in ("risk_1y", "clinical_risk", "image_risk"):
         assert float(now[column]) == pytest.approx(float(then[column]), abs=1e-4)
+
+
+def test_opening_a_result_migrates_only_predictions_that_are_to_be_written(study):
+    trained, predicted = OutputFolder(study / "trained"), OutputFolder(study / "predicted")
+    before = snapshot(study)
+    predictions = open_result(predicted).predictions()
+    assert len(predictions) == 2
+    assert len(open_result(trained, for_writing=True).predictions()) == 6
+    assert snapshot(study) == before
+    assert open_result(predicted, for_writing=True).predictions() == predictions
+    assert len(predicted.prediction_files()) == 2

@@ -17,6 +17,7 @@ from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, SlideError
 from patchlight.features.slide_files import is_as_scored, why_no_pixels
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.pipeline.export import SlideExport
 from patchlight.report.records import SlideRecord, require_scores
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -46,6 +47,16 @@ class _Contents(Record):
 
     format_version: int = 1
     parts: dict[str, _Part]
+
+
+def prepare_folder(folder: OutputFolder) -> None:
+    """What `export --to dicom` does once, before the first slide."""
+    require_libraries()
+    remove_partial_objects(folder)
+
+
+def write_dicom(job: SlideExport) -> None:
+    DicomExport(job.folder, job.record, job.outcome, job.has_map).write()
 
 
 def require_libraries() -> None:

@@ -6,7 +6,7 @@ case mix and stain differ from that cohort's from the first day, which is no cha
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple
@@ -14,7 +14,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.store.drift import UNKNOWN_SCANNER, Change, Drift, Group, Measure, TrainingCohort
+from patchlight.report.cohort_summary import (
+    QUALITY,
+    SlideValues,
+    levels,
+    measures_of,
+    slide_values,
+    values_of,
+)
+from patchlight.store.drift import (
+    Change,
+    Drift,
+    Group,
+    Measure,
+    TrainingCohort,
+    scanner_name,
+)
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.predictions import SlidePrediction, week_of
@@ -148,35 +163,16 @@ def _separation(before: NDArray, after: NDArray) -> float:
 
 
 _UP = (1,)
-_STAIN = Test(least_ratio=0.1)
-
-
-class _Watched(NamedTuple):
-    measure: Measure
-    test: Test
-
-
-FAILED = _Watched(
-    Measure(heading="Failed", subject="the share of slides that fail", is_share=True),
-    Test(is_rate=True, signs=_UP),
-)
-NOVELTY = _Watched(
-    Measure(heading="Novelty", subject="the slides' novelty"), Test(least_ratio=0.2, signs=_UP)
-)
-# By their names in an outcome. They do not depend on the model.
-QUALITY = {
-    "stain_density": _Watched(
-        Measure(heading="Stain density", subject="the stain", directions=("paler", "darker")),
-        _STAIN,
-    ),
-    "stain_hue": _Watched(
-        Measure(heading="Stain hue", subject="the stain", directions=("redder", "bluer")), _STAIN
-    ),
-    "blurred_share": _Watched(
-        Measure(heading="Blurred", subject="the share of tissue out of focus", is_share=True),
-        Test(is_share=True, least_difference=0.05, signs=_UP),
-    ),
+_TESTS = {
+    "failed": Test(is_rate=True, signs=_UP),
+    "predicted": Test(),
+    "novelty": Test(least_ratio=0.2, signs=_UP),
+    "stain_density": Test(least_ratio=0.1),
+    "stain_hue": Test(least_ratio=0.1),
+    "blurred_share": Test(is_share=True, least_difference=0.05, signs=_UP),
 }
+# Each other measure is the share of slides that are predicted as one class.
+_TEST_OF_CLASS = Test(is_rate=True)
 
 
 @dataclass(frozen=True)
@@ -184,31 +180,7 @@ class _Slide:
     week: date | None
     scanner: str
     patient: str
-    values: dict[str, float]
-
-
-def scanner_name(outcome: Outcome) -> str:
-    return outcome.scanner or UNKNOWN_SCANNER
-
-
-def with_training_cohort(
-    info: ModelInfo, predictions: Collection[SlidePrediction], outcomes: Mapping[str, Outcome]
-) -> ModelInfo:
-    """Return `info` with the levels of each measure in the out-of-fold predictions."""
-    task = task_of(info)
-    watched = _watched(task, predictions)
-    del watched["failed"]  # A slide that failed was not trained on.
-    slides = [_slide(task, outcomes[p.slide], p, None) for p in predictions if p.slide in outcomes]
-    quartiles = {}
-    for name, each in watched.items():
-        values = _values(slides, name)
-        if len(values) and not each.measure.is_share:
-            quartiles[name] = np.quantile(values, (0.25, 0.75)).round(4).tolist()
-    levels = _group(slides, watched).values
-    cohort = TrainingCohort(
-        model_id=info.model_id, slides=len(slides), values=levels, quartiles=quartiles
-    )
-    return info.model_copy(update={"training_cohort": cohort})
+    values: SlideValues
 
 
 def measure_drift(
@@ -231,23 +203,24 @@ def measure_drift(
             week = first_failures.get(outcome.slide, week_of())
             unpredicted[outcome.slide] = week
             slides.append(_slide(task, outcome, None, week))
-    watched = _watched(task, predictions.values())
-    watched = {name: each for name, each in watched.items() if len(_values(slides, name))}
+    measures = measures_of(task, predictions.values())
+    measures = {name: measure for name, measure in measures.items() if len(_values(slides, name))}
     dated = [slide for slide in slides if slide.week]
     changes = []
-    for name, each in watched.items():
-        changes += _changes(dated, name, each.test)
+    for name in measures:
+        changes += _changes(dated, name, _TESTS.get(name, _TEST_OF_CLASS))
 
     by_week = _grouped(dated, lambda slide: slide.week)
     by_scanner = _grouped(slides, lambda slide: slide.scanner)
     by_both = _grouped(dated, lambda slide: (slide.scanner, slide.week))
     return Drift(
-        measures={name: each.measure for name, each in watched.items()},
+        measures=measures,
         training=_comparable(info),
-        weeks=tuple(_group(part, watched, week=week) for week, part in by_week.items()),
-        scanners=tuple(_group(part, watched, scanner=name) for name, part in by_scanner.items()),
+        weeks=tuple(_group(part, measures, week=week) for week, part in by_week.items()),
+        scanners=tuple(_group(part, measures, scanner=name) for name, part in by_scanner.items()),
         scanner_weeks=tuple(
-            _group(part, watched, scanner=name, week=week) for (name, week), part in by_both.items()
+            _group(part, measures, scanner=name, week=week)
+            for (name, week), part in by_both.items()
         ),
         changes=tuple(changes),
         undated=len(slides) - len(dated),
@@ -255,39 +228,11 @@ def measure_drift(
     )
 
 
-def _watched(task: Task, predictions: Iterable[SlidePrediction]) -> dict[str, _Watched]:
-    """Return the measures to watch, by name.
-
-    They include the share of slides predicted as each class or, if the task predicts no class, the
-    predicted number.
-    """
-    of_task = {}
-    prediction = next(iter(predictions), None)
-    if prediction:
-        for name in task.display.positives(prediction.of_slide):
-            subject = f"the share predicted as {name}"
-            measure = Measure(heading=f"Predicted {name}", subject=subject, is_share=True)
-            of_task[f"called_{name}"] = _Watched(measure, Test(is_rate=True))
-        if not of_task:
-            heading, _ = task.display.listed(prediction.of_slide)
-            measure = Measure(heading=heading, subject=f"the predicted {heading.lower()}")
-            of_task["predicted"] = _Watched(measure, Test())
-    return {"failed": FAILED, **of_task, "novelty": NOVELTY, **QUALITY}
-
-
 def _slide(
     task: Task, outcome: Outcome, prediction: SlidePrediction | None, week: date | None
 ) -> _Slide:
-    values = {name: getattr(outcome, name) for name in QUALITY}
-    values["failed"] = outcome.status == "failed"
-    if prediction:
-        for name, is_predicted in task.display.positives(prediction.of_slide).items():
-            values[f"called_{name}"] = is_predicted
-        _, values["predicted"] = task.display.listed(prediction.of_slide)
-        values["novelty"] = prediction.novelty
-    known = {name: float(value) for name, value in values.items() if value is not None}
     patient = prediction.patient if prediction else outcome.slide
-    return _Slide(week, scanner_name(outcome), patient, known)
+    return _Slide(week, scanner_name(outcome), patient, slide_values(task, outcome, prediction))
 
 
 def _comparable(info: ModelInfo) -> TrainingCohort | None:
@@ -305,18 +250,14 @@ def _comparable(info: ModelInfo) -> TrainingCohort | None:
 
 def _group(
     slides: Sequence[_Slide],
-    watched: Mapping[str, _Watched],
+    measures: Mapping[str, Measure],
     scanner: str | None = None,
     week: date | None = None,
 ) -> Group:
     """Summarise some slides by their level of each measure."""
-    levels = {}
-    for name, each in watched.items():
-        values = _values(slides, name)
-        if len(values):
-            levels[name] = round(each.test.level(values), 4)
+    values = levels([slide.values for slide in slides], measures)
     failed = int(_values(slides, "failed").sum())
-    return Group(week=week, scanner=scanner, slides=len(slides), failed=failed, values=levels)
+    return Group(week=week, scanner=scanner, slides=len(slides), failed=failed, values=values)
 
 
 def _changes(slides: Sequence[_Slide], name: str, test: Test) -> list[Change]:
@@ -347,7 +288,7 @@ def _changes_of(slides: Sequence[_Slide], name: str, test: Test) -> Iterator[Cha
 
 
 def _values(slides: Iterable[_Slide], name: str) -> np.ndarray:
-    return np.array([slide.values[name] for slide in slides if name in slide.values])
+    return values_of((slide.values for slide in slides), name)
 
 
 def _grouped(slides: Iterable[_Slide], key: Callable[[_Slide], Any]) -> dict[Any, list[_Slide]]:

@@ -23,7 +23,7 @@ from patchlight.store.model_info import ModelInfo
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.recipe import require_origin
 from patchlight.store.records import digest
-from patchlight.store.result import read_result, stored_predictions
+from patchlight.store.result import open_result
 from patchlight.tasks.catalog import task_of
 
 if TYPE_CHECKING:
@@ -88,10 +88,10 @@ class HeldOutResult:
 
     @classmethod
     def find(cls, folder: OutputFolder) -> "HeldOutResult | None":
-        result = read_result(folder) if folder.is_ours() else None
+        result = open_result(folder) if folder.is_ours() else None
         if result is None or result.model is None:
             return None
-        return cls(folder, result.model, stored_predictions(folder))
+        return cls(folder, result.model, result.predictions())
 
     def evidence(self, features: FeatureSet, slide: str) -> PatchEvidence:
         prediction = self.predictions.get(slide)

@@ -1,4 +1,4 @@
-"""`explore` and `similar`: a cohort's features, looked at with no need of labels or a model."""
+"""`explore` and `similar`: examining a cohort's features, with no need of labels or a model."""
 
 import difflib
 import logging
@@ -18,7 +18,7 @@ from patchlight.addons.explore.search import search
 from patchlight.addons.explore.survey import survey
 from patchlight.cautions import CAUTIONS_LOGGER
 from patchlight.cohort.columns import columns_text
-from patchlight.cohort.labels import asked_columns, read_every_column
+from patchlight.cohort.labels import Labels, asked_columns, read_every_column
 from patchlight.cohort.slide_files import slide_named
 from patchlight.concurrency import Progress, available_cpus, silent
 from patchlight.errors import InputError, SlideError
@@ -37,6 +37,7 @@ from patchlight.pipeline.arguments import (
 from patchlight.pipeline.result import Result, summarise
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
+from patchlight.store.predictions import SlidePrediction
 from patchlight.text import listing
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,8 @@ def explore(
         A result whose `metrics` are the contents of explore.json.
     """
     resolved = _settings("explore", settings, config, labels)
-    (folder := ExplorationFolder(as_path(out))).require_free(*folder.explore_files)
+    folder = ExplorationFolder(as_path(out))
+    folder.require_free(*folder.explore_files)
     slides, columns, result = _open_cohort(as_path(features), labels, resolved, progress)
     if columns.read:
         log.info("%s", columns_text(columns.read))
@@ -105,7 +107,8 @@ def similar(
         A result whose `metrics` have the rows of similar.csv as `hits`.
     """
     resolved = _settings("similar", settings, config, labels)
-    (folder := ExplorationFolder(as_path(out))).require_free(*folder.similar_files)
+    folder = ExplorationFolder(as_path(out))
+    folder.require_free(*folder.similar_files)
     slides, columns, _ = _open_cohort(as_path(features), labels, resolved, progress, str(slide))
     query = _slide_called(str(slide), slides.features.outcomes)
     if query not in slides.features.files:
@@ -127,45 +130,69 @@ def _settings(
 ) -> Settings:
     require_table(labels, given)
     settings = settings_for(command, given, config)
-    if labels is None and (
-        options := [o for o in asked_columns(settings).values() if given.get(o[2:])]
-    ):
-        raise InputError(f"{options[0]} names a table's column. Give the table with --labels.")
+    if labels is None:
+        for option in asked_columns(settings).values():
+            if given.get(option.removeprefix("--")):
+                raise InputError(f"{option} names a table's column. Give the table with --labels.")
     return settings
 
 
 def _open_cohort(
     source: Path, table: AnyTable | None, settings: Settings, progress: Progress, query: str = ""
 ) -> tuple[SlideCollection, Columns, HeldOutResult | None]:
-    """The slides that the table leaves, and always the `query`. Nothing is read through yet."""
-    features, labels = features_behind(source), None
-    query = query and _slide_called(query, features.outcomes)
+    """Open the slides that the table does not exclude, and always the `query` slide.
+
+    No features are loaded yet.
+    """
+    features = features_behind(source)
+    if query:
+        query = _slide_called(query, features.outcomes)
     result = HeldOutResult.find(OutputFolder(source))
     predictions = result.predictions if result else {}
+    labels = None
     if table is not None:
-        # A training has already settled who its slides' patients are.
-        settled = [s for s, p in predictions.items() if p.fold is not None or p.patient != s]
-        labels = read_every_column(as_table(table), features.outcomes, settings, settled)
-        labels.report()
-        if row := labels.rows.get(query):
-            labels = replace(labels, rows=labels.rows | {query: replace(row, exclude=False)})
+        labels = _read_table(table, features.outcomes, settings, predictions, query)
     passed_over = passed_over_slides(features.outcomes, labels, settings) - {query}
     features = features.only([slide for slide in features.outcomes if slide not in passed_over])
     features = relocated(features, labels, settings)
     patients = known_patients(features.files, labels, predictions, settings)
     threads = min(settings.workers or available_cpus(), MOST_THREADS)
     slides = SlideCollection(features, patients, threads, progress)
-    features.origin()
+    features.origin()  # This refuses features of several recipes.
     columns = Columns.of(labels, slides.names, asked_columns(settings)) if labels else Columns()
-    return slides, columns.with_predictions(result) if result else columns, result
+    if result:
+        columns = columns.with_predictions(result)
+    return slides, columns, result
+
+
+def _read_table(
+    table: AnyTable,
+    slides: Collection[str],
+    settings: Settings,
+    predictions: Mapping[str, SlidePrediction],
+    query: str,
+) -> Labels:
+    """Read every column of the table. The `query` slide is kept even if the table excludes it."""
+    # The table need not name the patients that a training or a prediction has already settled.
+    settled = [
+        slide for slide, p in predictions.items() if p.fold is not None or p.patient != slide
+    ]
+    labels = read_every_column(as_table(table), slides, settings, settled)
+    labels.report()
+    if query in labels.rows:
+        included = replace(labels.rows[query], exclude=False)
+        labels = replace(labels, rows=labels.rows | {query: included})
+    return labels
 
 
 def _slide_called(name: str, slides: Collection[str]) -> str:
-    if (slide := slide_named(name, slides)) in slides:
+    """The slide that --slide names. If there is none, the error suggests similar names."""
+    slide = slide_named(name, slides)
+    if slide in slides:
         return slide
-    near = [s for s in slides if s.startswith(name)] or difflib.get_close_matches(
-        name, list(slides)
-    )
+    near = [slide for slide in slides if slide.startswith(name)]
+    if not near:
+        near = difflib.get_close_matches(name, list(slides))
     hint = f"Did you mean {listing(near, 3)}?" if name and near else f"They are {listing(slides)}."
     raise InputError(f"--slide is '{name}', which is none of the features' slides. {hint}")
 

@@ -14,7 +14,7 @@ from patchlight.stats.intervals import exact_interval
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Agreement, ReaderPair, Share
 from patchlight.store.predictions import SlidePrediction
-from patchlight.store.result import stored_predictions
+from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.text import count, natural_order, same_text
 
@@ -290,7 +290,7 @@ class Readers:
     def read(cls, folder: OutputFolder, task: Task, model_id: str) -> "Readers":
         work = ReadersWork.read(folder)
         reviews = work.reviews()
-        predictions = stored_predictions(folder) if reviews else {}
+        predictions = open_result(folder).predictions() if reviews else {}
         predicted = {slide: stored.of_slide.prediction for slide, stored in predictions.items()}
         return cls(
             work=work,
@@ -309,5 +309,5 @@ class Readers:
         if self.work.names:
             shown = [(s, for_page(self.work, s, self.slides[s])) for s in self.slides]
             write_text(folder.reviews_script, f"showReviews({json.dumps(shown)});\n")
-            predictions = stored_predictions(folder)
+            predictions = open_result(folder).predictions()
             write_reviews_table(folder.reviews_table, self.work.reviews(), predictions)

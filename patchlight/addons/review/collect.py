@@ -1,13 +1,12 @@
-"""`collect`: returned reviews, and files corrected in QuPath, join their output folder."""
+"""`collect`: taking returned reviews, and files corrected in QuPath, into an output folder."""
 
 import logging
 import zipfile
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from patchlight.addons.review.agreement import Readers
-from patchlight.addons.review.log import Batch, Entry, ReadersWork, is_other_file, read_entries
+from patchlight.addons.review.log import Batch, Entry, ReadersWork, read_entries
 from patchlight.addons.review.result import ShareKey, ShownResult
 from patchlight.addons.review.shared_copy import added_files, is_copy
 from patchlight.addons.review.taking_back import (
@@ -31,9 +30,10 @@ from patchlight.pipeline.arguments import (
 from patchlight.pipeline.prediction.heatmap_files import renew_page
 from patchlight.pipeline.result import Result
 from patchlight.report.page import write_report
-from patchlight.store.outcomes import read_outcomes
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import is_other_file, read_outcomes
 from patchlight.store.records import load_record, parse_record
-from patchlight.store.result import require_result
+from patchlight.store.result import open_result
 from patchlight.text import count, listing, read_text, same_text
 from patchlight.tiling.annotations import LARGEST_ANNOTATION_BYTES
 
@@ -41,72 +41,6 @@ log = logging.getLogger(__name__)
 
 _HEAD_BYTES = 16_384
 _ELSEWHERE = "Collect it into the folder from which its copy was made."
-
-
-def files_in(folder: Path) -> list[Path]:
-    """A folder's files, with those that were saved inside a shared copy there."""
-    copies = (index.parent for index in folder.rglob("index.html") if is_copy(index.parent))
-    return sorted({*walk(folder), *(path for copy in copies for path in added_files(copy))})
-
-
-def is_returned(path: Path) -> bool:
-    """Whether a file starts as a review does. Mail and browsers change its name and encoding."""
-    try:
-        with path.open("rb") as file:
-            head = file.read(_HEAD_BYTES).replace(b"\0", b"")
-    except OSError:
-        return False
-    return b'"entries"' in head and b'"FeatureCollection"' not in head
-
-
-def returned_entries(result: ShownResult, path: Path) -> list[Entry]:
-    """A file's entries, under the slides' own names. One from another study is refused."""
-    if zipfile.is_zipfile(path):
-        raise InputError(
-            "It is an archive or an Office document. Unpack it, and give the review in it."
-        )
-    try:
-        batch = parse_record(Batch, read_text(path, LARGEST_ANNOTATION_BYTES), path)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise InputError(
-            "It is neither a review from a shared copy, nor named after a slide as a file from "
-            "QuPath must be. If it was cut short, ask for it again."
-        ) from error
-    slides = _real_names(result, batch.pseudonyms)
-    entries = [e.model_copy(update={"slide": slides.get(e.slide, e.slide)}) for e in batch.entries]
-    models = {result.info.model_id, *(entry.model_id for entry in read_entries(result.folder))}
-    # A key or a model of this folder shows that the copy was made here.
-    if not batch.pseudonyms and not models & {entry.model_id for entry in entries} - {""}:
-        _refuse_other_study(result, batch.study, entries)
-    return entries
-
-
-def _real_names(result: ShownResult, pseudonyms: str) -> dict[str, str]:
-    if not pseudonyms:
-        return {}
-    if key := load_record(ShareKey, path := result.folder.share_key(pseudonyms)):
-        return key.slides
-    raise InputError(
-        f"It is from a pseudonymous or blind copy whose key, {path}, is not there. {_ELSEWHERE}"
-    )
-
-
-def _refuse_other_study(result: ShownResult, study: str, entries: list[Entry]) -> None:
-    known = {*result.task.display.diagnoses()}
-    given = {entry.text for entry in entries if entry.kind == "diagnosis"} - {"", "other"}
-    # A file of format version 1 names no study, but its diagnoses may tell.
-    if not study and known and given and not given & known:
-        study = listing(sorted(given))
-    if study not in ("", result.study):
-        raise InputError(
-            f"It is from another study, of {study}, and this is of {result.study}. {_ELSEWHERE}"
-        )
-    files = {(e.slide, e.fingerprint) for e in entries if e.slide}
-    if files and all(is_other_file(then, result.fingerprints.get(s, "")) for s, then in files):
-        raise InputError(
-            f"Its slides ({listing(sorted(dict(files)))}) are other files than those of their "
-            f"names here, so it is from another study, or they were replaced. {_ELSEWHERE}"
-        )
 
 
 @stopping_on_disk_errors()
@@ -124,97 +58,207 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
         A result whose `counts` and `failed` are about files. Its `metrics` have each reader's
         agreement with the model as `readers`, and also `between_readers` and `cautions`.
     """
-    require_result(as_path(folder))
-    result = ShownResult.read(output := writable_folder(folder))
-    given = [as_path(source) for source in files] or [output.reviews] * output.reviews.is_dir()
-    paths, failed = [path for source in given for path in _files(source)], {}
+    open_result(OutputFolder(as_path(folder))).finished()
+    output = writable_folder(folder)
+    result = ShownResult.read(output)
+    sources = [as_path(source) for source in files]
+    if not sources and output.reviews.is_dir():
+        sources = [output.reviews]
+    paths = [path for source in sources for path in _review_files(source)]
+    failed = {}
     for path in paths:
         try:
-            _take(result, path, reader.strip() or QUPATH_READER)
+            _collect_file(result, path, reader.strip() or QUPATH_READER)
         except InputError as error:
             failed[str(path)] = str(error)
+
     work = ReadersWork.read(output)
-    if not paths and (files or not work.names):
-        where = f"No file in {listing(given)} is a review" if files else "There are no reviews yet"
-        raise InputError(f"{where}. Give the files that were sent back, unpacked.")
-    update_files(result, {entry.slide for entry in work.entries} - {""})
+    remedy = "Give the files that were sent back, unpacked."
+    if files and not paths:
+        raise InputError(f"No file in {listing(sources)} is a review. {remedy}")
+    if not paths and not work.names:
+        raise InputError(f"There are no reviews yet. {remedy}")
+    update_files(result, {entry.slide for entry in work.entries if entry.slide})
     write_report(output)
     readers = Readers.read(output, result.task, result.info.model_id)
-    for slide, outcome in read_outcomes(output).items():
-        if slide in readers.slides:
-            with suppress(InputError):  # Its scores are damaged, as `status` and `view` tell.
-                renew_page(output, outcome)
+    _renew_pages(output, readers)
     metrics = {
         "readers": {name: figures.document() for name, figures in readers.with_model.items()},
         "between_readers": [pair.document() for pair in readers.pairs],
-        "cautions": [caution.text for caution in (*work.left_out(), *_namesakes(work))],
+        "cautions": [caution.text for caution in work.left_out() + _namesake_cautions(work)],
     }
     counts = {"done": len(paths) - len(failed), "failed": len(failed)}
     return Result(output.root, counts, failed, metrics)
 
 
-def _files(source: Path) -> list[Path]:
+def _review_files(source: Path) -> list[Path]:
+    """The file itself, or a folder's files that are reviews or annotations."""
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a returned file, or a folder of them.")
     if not source.is_dir():
         return [source]
-    is_taken = {path: bool(annotated_slide(path)) or is_returned(path) for path in files_in(source)}
-    if others := [path.name for path in is_taken if not is_taken[path]]:
+    reviews = []
+    others = []
+    for path in _files_in(source):
+        if annotated_slide(path) or _is_returned_review(path):
+            reviews.append(path)
+        else:
+            others.append(path.name)
+    if others:
         log.warning("Passed over in %s, as no reviews: %s.", source, listing(others))
-    return [path for path in is_taken if is_taken[path]]
+    return reviews
 
 
-def _take(result: ShownResult, path: Path, reader: str) -> None:
+def _files_in(folder: Path) -> list[Path]:
+    """A folder's files, with those that were saved inside a shared copy there."""
+    paths = set(walk(folder))
+    for index in folder.rglob("index.html"):
+        if is_copy(index.parent):
+            paths.update(added_files(index.parent))
+    return sorted(paths)
+
+
+def _is_returned_review(path: Path) -> bool:
+    """Whether a file starts as a review does. Mail and browsers change its name and encoding."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES).replace(b"\0", b"")  # UTF-16 has these between letters.
+    except OSError:
+        return False
+    return b'"entries"' in head and b'"FeatureCollection"' not in head
+
+
+def _collect_file(result: ShownResult, path: Path, reader: str) -> None:
+    """Add one file's entries to the folder's log. `reader` made it, if it is from QuPath."""
     slide = annotated_slide(path)
-    if slide not in result.predictions or is_returned(path):
-        entries = returned_entries(result, path)
+    if slide not in result.predictions or _is_returned_review(path):
+        entries = _returned_entries(result, path)
     elif path.resolve() == result.folder.review(slide).resolve() and is_as_written(path):
-        return
+        return  # It is the folder's own file, and nobody has edited it.
     else:
         entries = corrections(result, slide, path, _reader_id(result, reader))
     joined = join_entries(result, entries)
-    _say_what_came(result, path, joined)
-    if tangled := [slide for fault, slide in joined.faults if fault == TANGLED]:
+    _log_changes(result, path, joined)
+    tangled = [slide for fault, slide in joined.faults if fault == TANGLED]
+    if tangled:
         raise InputError(
             f"A region {TANGLED} is not taken, on {listing(tangled)}. Ask for it to be drawn "
             "again. The rest of the file is taken."
         )
 
 
-def _say_what_came(result: ShownResult, path: Path, joined: Joined) -> None:
+def _returned_entries(result: ShownResult, path: Path) -> list[Entry]:
+    """A file's entries, under the slides' real names. A file from another study is refused."""
+    if zipfile.is_zipfile(path):
+        raise InputError(
+            "It is an archive or an Office document. Unpack it, and give the review in it."
+        )
+    try:
+        batch = parse_record(Batch, read_text(path, LARGEST_ANNOTATION_BYTES), path)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(
+            "It is neither a review from a shared copy, nor named after a slide as a file from "
+            "QuPath must be. If it was cut short, ask for it again."
+        ) from error
+    names = _real_names(result, batch.pseudonyms)
+    entries = [e.model_copy(update={"slide": names.get(e.slide, e.slide)}) for e in batch.entries]
+    # A key or a model of this folder shows that the copy was made here.
+    own_models = {result.info.model_id, *(e.model_id for e in read_entries(result.folder))} - {""}
+    has_own_model = any(entry.model_id in own_models for entry in entries)
+    if not batch.pseudonyms and not has_own_model:
+        _refuse_other_study(result, batch.study, entries)
+        _refuse_other_slides(result, entries)
+    return entries
+
+
+def _real_names(result: ShownResult, copy_id: str) -> dict[str, str]:
+    """The slide behind each pseudonym of a shared copy."""
+    if not copy_id:
+        return {}
+    path = result.folder.share_key(copy_id)
+    key = load_record(ShareKey, path)
+    if key is None:
+        raise InputError(
+            f"It is from a pseudonymous or blind copy whose key, {path}, is not there. {_ELSEWHERE}"
+        )
+    return key.slides
+
+
+def _refuse_other_study(result: ShownResult, study: str, entries: list[Entry]) -> None:
+    known = set(result.task.display.diagnoses())
+    given = {entry.text for entry in entries if entry.kind == "diagnosis"} - {"", "other"}
+    # A file of format version 1 names no study, but its diagnoses may show that it is another.
+    if not study and known and given and given.isdisjoint(known):
+        study = listing(sorted(given))
+    if study and study != result.study:
+        raise InputError(
+            f"It is from another study, of {study}, and this is of {result.study}. {_ELSEWHERE}"
+        )
+
+
+def _refuse_other_slides(result: ShownResult, entries: list[Entry]) -> None:
+    """Refuse entries of which none was made on the file that its slide has in this folder."""
+    of_slides = [entry for entry in entries if entry.slide]
+    is_other = [
+        is_other_file(entry.fingerprint, result.fingerprints.get(entry.slide, ""))
+        for entry in of_slides
+    ]
+    if of_slides and all(is_other):
+        slides = sorted({entry.slide for entry in of_slides})
+        raise InputError(
+            f"Its slides ({listing(slides)}) are other files than those of their names here, so it "
+            f"is from another study, or they were replaced. {_ELSEWHERE}"
+        )
+
+
+def _reader_id(result: ShownResult, name: str) -> str:
+    """The id of the one reader who has this name. A new name is its own id."""
+    names = ReadersWork.read(result.folder).names
+    for reader_id, known in names.items():
+        if same_text(known) == same_text(name):
+            return reader_id
+    namesakes = [known for known in names.values() if known.startswith(f"{name} (")]
+    if namesakes:
+        raise InputError(f"--reader may mean {' or '.join(namesakes)}. Give one of those in full.")
+    return name
+
+
+def _log_changes(result: ShownResult, path: Path, joined: Joined) -> None:
     new = joined.new
-    removed = sum(entry.from_file and not entry.polygons for entry in new)
+    slides = {entry.slide for entry in new if entry.slide}
+    removed = [entry for entry in new if entry.from_file and not entry.polygons]
     log.info(
         "%s: %s on %s%s.",
         path.name,
         count(len(new), "new change"),
-        count(len({entry.slide for entry in new} - {""}), "slide"),
-        f", removing {count(removed, 'region')}" if removed else "",
+        count(len(slides), "slide"),
+        f", removing {count(len(removed), 'region')}" if removed else "",
     )
     for (fault, slide), number in joined.faults.items():
         if fault != TANGLED:
             log.warning(
                 "%s: not taken on %s: %s %s.", path.name, slide, count(number, "region"), fault
             )
-    if models := {entry.model_id for entry in new} - {"", result.info.model_id}:
+    other_models = {entry.model_id for entry in new} - {"", result.info.model_id}
+    if other_models:
         log.warning(
-            "%s was read against the model %s, and this folder's is %s. Its diagnoses and marks "
-            "are taken, but its verdicts are on that model's calls.",
+            "%s was read against the model %s, and this folder's is %s. Its diagnoses and "
+            "annotations are taken, but its verdicts are on that model's predictions.",
             path.name,
-            listing(sorted(models)),
+            listing(sorted(other_models)),
             result.info.model_id,
         )
 
 
-def _reader_id(result: ShownResult, name: str) -> str:
-    """The one reader who is called so. A new name is its own id."""
-    names = ReadersWork.read(result.folder).names
-    known = next((r for r in names if same_text(names[r]) == same_text(name)), None)
-    if known is None and (alike := [n for n in names.values() if n.startswith(f"{name} (")]):
-        raise InputError(f"--reader may mean {' or '.join(alike)}. Give one of those in full.")
-    return known or name
+def _renew_pages(folder: OutputFolder, readers: Readers) -> None:
+    """Make sure that the page of each reviewed slide can show reviews."""
+    for slide, outcome in read_outcomes(folder).items():
+        if slide in readers.slides:
+            with suppress(InputError):  # Its scores are damaged, which `status` and `view` report.
+                renew_page(folder, outcome)
 
 
-def _namesakes(work: ReadersWork) -> Iterator[Caution]:
-    if told_apart := [n for r, n in work.names.items() if n.endswith(f" ({r[:4]})")]:
-        yield CautionKind.NAMESAKES(readers=listing(told_apart))
+def _namesake_cautions(work: ReadersWork) -> list[Caution]:
+    """A caution about readers of one name, who are distinguished by the start of their ids."""
+    namesakes = [name for reader, name in work.names.items() if name.endswith(f" ({reader[:4]})")]
+    return [CautionKind.NAMESAKES(readers=listing(namesakes))] if namesakes else []

@@ -20,7 +20,7 @@ from pydantic import Field
 from patchlight.cautions import Caution, CautionKind
 from patchlight.errors import InputError
 from patchlight.store.folder import OutputFolder
-from patchlight.store.outcomes import Outcome
+from patchlight.store.outcomes import Outcome, is_other_file, slide_fingerprint
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.records import Record, digest, load_record, write_table
 from patchlight.text import count, listing, same_text
@@ -214,16 +214,6 @@ class ReadersWork:
 
 def read_reviews(folder: OutputFolder) -> list[Review]:
     return ReadersWork.read(folder).reviews()
-
-
-def slide_fingerprint(outcome: Outcome | None) -> str:
-    """Return the digest that ties a review to a slide's file, or "" for another tool's features."""
-    return digest(outcome.inputs.fingerprint) if outcome and outcome.inputs else ""
-
-
-def is_other_file(then: object, now: str) -> bool:
-    """Whether two fingerprints are both known, and differ."""
-    return bool(then and now and then != now)
 
 
 def latest(entries: Iterable[Entry]) -> list[Entry]:

@@ -11,19 +11,18 @@ from typing import Any, Self
 import numpy as np
 
 from patchlight.addons.review.agreement import OTHER_COLOUR, Readings, readings, region_colours
-from patchlight.addons.review.log import Review, slide_fingerprint
+from patchlight.addons.review.log import Review
 from patchlight.atomic import atomic
 from patchlight.errors import InputError
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.report.records import was_scored
 from patchlight.report.slides import Case, list_cases, slide_summary
 from patchlight.store.folder import OutputFolder, check_writable
-from patchlight.store.metrics import read_metrics
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.outcomes import read_outcomes
+from patchlight.store.outcomes import read_outcomes, slide_fingerprint
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.records import Record, load_record
-from patchlight.store.result import require_result, stored_predictions
+from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.tiling.drawings import MOST_CROSSINGS
@@ -51,9 +50,10 @@ class ShownResult:
 
     @classmethod
     def read(cls, folder: OutputFolder) -> "ShownResult":
-        info = require_result(folder.root)[1]
-        task = task_of(info).showing(read_metrics(folder).positive)
-        predictions = stored_predictions(folder)
+        result = open_result(folder).finished()
+        info = result.model
+        task = task_of(info).showing(result.metrics().positive)
+        predictions = result.predictions()
         outcomes = read_outcomes(folder)
         fingerprints = {s: slide_fingerprint(outcomes.get(s)) for s in (*outcomes, *predictions)}
         return cls(folder, info, task, predictions, list_cases(folder, task, info), fingerprints)

@@ -16,10 +16,13 @@ from patchlight.addons.review.result import ShareKey, ShownResult, check_key_pla
 from patchlight.atomic import PARTIAL_SUFFIX, UNFINISHED, atomic
 from patchlight.concurrency import Progress, available_cpus
 from patchlight.errors import InputError, PatchlightError, StoppedError
-from patchlight.features.slide_files import opened_slide, why_no_pixels
+from patchlight.features.slide_files import located_outcomes, opened_slide, why_no_pixels
 from patchlight.heatmaps.html import templates
 from patchlight.heatmaps.page import page_values
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.pipeline.export import ExportRequest, chosen_slides
+from patchlight.pipeline.result import Result, summarise
+from patchlight.report.records import lost_predictions
 from patchlight.report.slides import Case
 from patchlight.store.folder import check_writable
 from patchlight.store.outcomes import Outcome
@@ -39,6 +42,48 @@ UNFINISHED_PAGE = (
 # The share of the size limit that is reserved for the lists of cells, and for a low estimate.
 SPARE_SHARE = 0.05
 CLOSE_UP_PIXELS = 2_000_000
+
+
+def export_copy(request: ExportRequest) -> Result:
+    """`export --to share`: write the copy or, in a dry run, only log its size."""
+    copy = _requested_copy(request)
+    out = (request.out or request.result.folder.root / "share").absolute()
+    most_bytes = None
+    if request.max_mb is not None:
+        if not request.max_mb > 0:
+            raise InputError(
+                f"--max-mb is {request.max_mb:g}. Give the copy's largest size in megabytes."
+            )
+        most_bytes = request.max_mb * 1e6
+    allowed = copy.plan(out, most_bytes)
+    if not request.dry_run:
+        copy.write(out, allowed)
+    outcomes = []
+    for name, outcome in copy.outcomes.items():
+        if name in copy.failed:
+            outcomes.append(outcome.with_status("failed", copy.failed[name]))
+        else:
+            outcomes.append(outcome.with_status("pending" if request.dry_run else "done"))
+    return summarise(out, outcomes)
+
+
+def _requested_copy(request: ExportRequest) -> "SharedCopy":
+    if request.blind and request.with_names:
+        raise InputError(
+            "--with-names shows the labels, which a --blind reader must not see. Give only one."
+        )
+    folder = request.result.folder
+    result = ShownResult.read(folder)
+    outcomes = located_outcomes(folder, request.slide_folder)
+    lost = lost_predictions(folder, outcomes, result.predictions)
+    names = chosen_slides(folder, request.slides, [*result.predictions, *lost], "prediction")
+    if not names:
+        raise InputError(
+            f"{folder.root} has no prediction for these slides. Run its command again."
+        )
+    failed = {name: lost[name] for name in names if name in lost}
+    chosen = {name: outcomes[name] for name in names}
+    return SharedCopy(result, chosen, request.blind, request.with_names, request.progress, failed)
 
 
 def is_copy(folder: Path) -> bool:

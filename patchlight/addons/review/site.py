@@ -23,6 +23,7 @@ from patchlight.features.slide_files import open_slide, why_no_pixels
 from patchlight.heatmaps.html import jpeg_bytes, page_address, templates
 from patchlight.heatmaps.page import page_values
 from patchlight.heatmaps.scores import stored_overview
+from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
@@ -46,20 +47,11 @@ class Reply(NamedTuple):
 
 
 class Site:
-    """Answers the viewer's requests. A name in a URL is only looked up, and never made a path.
+    """Answers the viewer's requests. A name in a URL is only looked up, and never made a path."""
 
-    `report` rewrites the folder's report, which is due once reviews have come in.
-    """
-
-    def __init__(
-        self,
-        folder: OutputFolder,
-        outcomes: dict[str, Outcome],
-        report: Callable[[OutputFolder], None],
-    ) -> None:
+    def __init__(self, folder: OutputFolder, outcomes: dict[str, Outcome]) -> None:
         self._folder = folder
         self._outcomes = outcomes
-        self._write_report = report
         self._lock = threading.Lock()
         self._read = lru_cache(1)(lambda _: ShownResult.read(folder))
         # A viewer that was killed had no time to bring the report up to date.
@@ -110,7 +102,7 @@ class Site:
     def update_report(self) -> None:
         with self._lock:
             if self._is_report_due:
-                self._write_report(self._folder)
+                write_report(self._folder)
             self._is_report_due = False
 
     def _list(self) -> Reply:

@@ -20,7 +20,6 @@ from patchlight.addons.review.log import (
     ReadersWork,
     add_entries,
     annotated_areas,
-    is_other_file,
     read_entries,
     uuid_of,
     write_reviews_table,
@@ -29,6 +28,7 @@ from patchlight.addons.review.result import ShownResult
 from patchlight.atomic import until_settled, write_text
 from patchlight.errors import InputError
 from patchlight.heatmaps.page import polygons_of
+from patchlight.store.outcomes import is_other_file
 from patchlight.store.records import digest
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing

@@ -15,9 +15,8 @@ from patchlight.addons.review.site import HTML, JSON, TEXT, Reply, Site
 from patchlight.errors import InputError, PatchlightError
 from patchlight.features.slide_files import located_outcomes
 from patchlight.pipeline.arguments import AnyPath, as_path
-from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
-from patchlight.store.result import require_result
+from patchlight.store.result import open_result
 from patchlight.text import count
 
 log = logging.getLogger(__name__)
@@ -53,11 +52,36 @@ class Viewer:
         self.close()
 
 
+def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None) -> Viewer:
+    """Browse and review a folder's heatmaps over the slides, at full resolution.
+
+    Args:
+        folder: An output folder.
+        port: The port to serve on. 0 takes a free one.
+        slide_folder: Where the slides are, if they have moved.
+    """
+    output = OutputFolder(as_path(folder))
+    open_result(output).finished()
+    outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
+    scored = (outcomes[name] for name in output.scored_slides() if name in outcomes)
+    missing = [outcome for outcome in scored if not Path(outcome.path).is_file()]
+    if missing:
+        log.warning(
+            "The files of %s are not found, so those show only their overview. Say where they are "
+            "with --slide-folder.",
+            count(len(missing), "slide"),
+        )
+    for caution in ReadersWork.read(output).left_out():
+        log.warning("%s", caution)
+    return Viewer(Site(output, outcomes), port)
+
+
 def _listen(site: Site, port: int) -> "_Server":
     # A browser keeps unsaved work by port, so a folder gets the same one again whenever it can.
-    with suppress(OSError):
-        if port == 0:
-            return _Server(site, USUAL_PORTS[int(site.id, 16) % len(USUAL_PORTS)])
+    if port == 0:
+        usual_port = USUAL_PORTS[int(site.id, 16) % len(USUAL_PORTS)]
+        with suppress(OSError):
+            return _Server(site, usual_port)
     try:
         return _Server(site, port)
     except (OSError, OverflowError) as error:
@@ -70,7 +94,7 @@ class _Server(ThreadingHTTPServer):
     def __init__(self, site: Site, port: int) -> None:
         super().__init__(("127.0.0.1", port), _Handler)
         self.site = site
-        # It goes in the path, because a cookie would go to every other port of a shared node.
+        # The token goes in the path, as a cookie would go to every other port of a shared node.
         self.token = secrets.token_urlsafe(24)
 
 
@@ -82,15 +106,17 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer(self.server.site.reply)
 
     def do_POST(self) -> None:
-        self._answer(self._take)
+        self._answer(self._save_entries)
 
     def _answer(self, reply_to: Callable[[str], Reply | None]) -> None:
-        given, _, address = self.path.partition("?")[0].removeprefix("/").partition("/")
-        if not secrets.compare_digest(given.encode(), self.server.token.encode()):
+        """Check the token at the start of the path, and send the reply to the address after it."""
+        path, _, _ = self.path.partition("?")
+        token, _, address = path.removeprefix("/").partition("/")
+        if not secrets.compare_digest(token.encode(), self.server.token.encode()):
             text = "Open the address that 'patchlight view' printed."
             return self._send(_refusal(HTTPStatus.FORBIDDEN, text))
-        if self.path == f"/{given}":
-            return self._send(Reply(HTML, b"", HTTPStatus.FOUND), Location=f"/{given}/")
+        if self.path == f"/{token}":
+            return self._send(Reply(HTML, b"", HTTPStatus.FOUND), Location=f"/{token}/")
         try:
             reply = reply_to(address)
         except FileNotFoundError:
@@ -103,10 +129,10 @@ class _Handler(BaseHTTPRequestHandler):
             reply = _refusal(HTTPStatus.INSUFFICIENT_STORAGE, text)
         self._send(reply or _refusal(HTTPStatus.NOT_FOUND, "This run has no such page."))
 
-    def _take(self, address: str) -> Reply | None:
+    def _save_entries(self, address: str) -> Reply | None:
         if address != "entries":
             return None
-        # Another site's page can send JSON only after asking, which is never answered.
+        # Another site's page can send JSON only after a CORS preflight, which is never answered.
         is_own = self.headers["Origin"] in (None, f"http://{self.headers['Host']}")
         if not is_own or self.headers.get_content_type() != JSON:
             return _refusal(HTTPStatus.FORBIDDEN, "Only this viewer's own pages can save reviews.")
@@ -121,12 +147,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.site.take(batch)
         return Reply(JSON, b"{}")
 
-    def _send(self, reply: Reply, **more: str) -> None:
+    def _send(self, reply: Reply, **extra_headers: str) -> None:
         headers = {"Content-Type": reply.kind, "Content-Length": str(len(reply.body))}
         # A browser drops its requests for tiles that have left the screen.
         with suppress(ConnectionError):
             self.send_response(reply.status)
-            for name, value in (headers | _HEADERS | more).items():
+            for name, value in (headers | _HEADERS | extra_headers).items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(reply.body)
@@ -137,26 +163,3 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _refusal(status: HTTPStatus, text: str) -> Reply:
     return Reply(TEXT, text.encode(errors="replace"), status)
-
-
-def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None) -> Viewer:
-    """Browse and review a folder's heatmaps over the slides, at full resolution.
-
-    Args:
-        folder: An output folder.
-        port: The port to serve on. 0 takes a free one.
-        slide_folder: Where the slides are, if they have moved.
-    """
-    output = OutputFolder(as_path(folder))
-    require_result(output.root)
-    outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
-    scored = (outcomes[name] for name in output.scored_slides() if name in outcomes)
-    if missing := sum(not Path(outcome.path).is_file() for outcome in scored):
-        log.warning(
-            "The files of %s are not found, so those show only their overview. Say where they are "
-            "with --slide-folder.",
-            count(missing, "slide"),
-        )
-    for caution in ReadersWork.read(output).left_out():
-        log.warning("%s", caution)
-    return Viewer(Site(output, outcomes, write_report), port)

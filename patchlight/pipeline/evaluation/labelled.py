@@ -17,7 +17,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Level, MapCheck, MapsOf, Metrics, Performance
 from patchlight.store.model_info import BASELINE, CLINICAL, IMAGE, ModelInfo, find_model
 from patchlight.store.predictions import SlidePrediction, by_patient
-from patchlight.store.result import ResultRecord, read_result
+from patchlight.store.result import ResultRecord, open_result
 from patchlight.tasks.base import Task, Truth
 from patchlight.tasks.scoring import LabelledPredictions, Scoring, differences
 from patchlight.text import count, listing
@@ -272,9 +272,7 @@ def check_overlap(
     folder: OutputFolder, predictions: list[SlidePrediction], table: Labels | None
 ) -> Checked:
     """The folder's predictions, with `patient_in_training` as the table's patients show it."""
-    result = read_result(folder)
-    assert result is not None
-    assert result.model is not None
+    result = open_result(folder).finished().record
     if result.kind == "train":
         seen = _split_between_folds(result, predictions, table)
         are_patients_known = True

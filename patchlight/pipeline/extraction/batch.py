@@ -30,7 +30,6 @@ from patchlight.store.outcomes import (
     write_slides_table,
 )
 from patchlight.store.recipe import Recipe, require_recipe
-from patchlight.store.result import migrate_predictions
 from patchlight.text import count
 
 log = logging.getLogger(__name__)
@@ -166,7 +165,6 @@ class SlideBatch:
             if outcome.status != "pending" or path.exists():
                 outcome.save(path)
 
-        migrate_predictions(self.folder)
         withdraw_predictions(self.folder, replaced)
         write_stage_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)

@@ -24,7 +24,7 @@ from patchlight.store.outcomes import DETECTOR_VERSION, Outcome, printable
 from patchlight.store.predictions import write_predictions
 from patchlight.store.recipe import SlideInputs, TissueChoice
 from patchlight.store.records import load_record
-from patchlight.store.result import read_result, stored_predictions
+from patchlight.store.result import open_result
 from patchlight.text import listing, same_text
 from patchlight.tiling.annotations import Annotations, mask_classes, require_classes
 from patchlight.tiling.dicom import is_dicom, series_files
@@ -208,7 +208,9 @@ def withdraw_predictions(folder: OutputFolder, slides: Collection[str]) -> None:
     The same patients' other slides are made stale first, so that they are scored again even if
     this job is killed.
     """
-    stored = stored_predictions(folder) if slides else {}
+    # Even with no such slide, this keeps an old folder's predictions safe from new outcomes.
+    result = open_result(folder, for_writing=True)
+    stored = result.predictions() if slides else {}
     patients = {stored[slide].patient for slide in slides if slide in stored}
     stale = [
         prediction.model_copy(update={"inputs_digest": PATIENT_CHANGED})
@@ -249,12 +251,12 @@ def _has_gained_a_level(path: Path, earlier_fingerprint: str) -> bool:
 
 
 def _predicted_slides(folder: OutputFolder) -> set[str]:
-    result = read_result(folder)
-    if result is None or result.kind != "predict":
+    result = open_result(folder)
+    if result.kind != "predict":
         return set()
-    # `stored_predictions` omits a slide whose features are damaged, although its file remains.
+    # `predictions` omits a slide whose features are damaged, although its file remains.
     with_files = {path.stem for path in folder.prediction_files()}
-    return with_files | stored_predictions(folder).keys()
+    return with_files | result.predictions().keys()
 
 
 def _turned_away(new: Outcome) -> TurnedAway:

@@ -9,10 +9,11 @@ from patchlight.features.foreign import ForeignFile
 from patchlight.features.slide_files import opened_slide
 from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.exports import write_geojson
-from patchlight.heatmaps.overlay import OverlayStyle, write_overlay
+from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.page import shows_reviews, write_page
 from patchlight.heatmaps.paint import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores, stored_ids
+from patchlight.heatmaps.style import OverlayStyle
 from patchlight.store.folder import DRAWN, OutputFolder, is_intact
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome

@@ -9,7 +9,6 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from patchlight.addons.review.log import is_other_file, slide_fingerprint
 from patchlight.cautions import named
 from patchlight.class_names import named_background, names_a_lesion
 from patchlight.cohort.cohort import Cohort
@@ -23,6 +22,7 @@ from patchlight.models.catalog import find_record
 from patchlight.settings import Settings
 from patchlight.store.config import is_given
 from patchlight.store.metrics import AnnotationCounts
+from patchlight.store.outcomes import is_other_file, slide_fingerprint
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import (

@@ -1,6 +1,5 @@
-"""What a user asks of `train`, set against the result that the folder holds."""
+"""What a user asks of `train`, checked against the result that the folder already holds."""
 
-import logging
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,88 +10,41 @@ from patchlight.class_names import NO_BACKGROUND
 from patchlight.cohort.cohort import Cohort, training_covariates
 from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import Labels
-from patchlight.cohort.splits import Split, make_splits, read_split_files, splits_by_group
+from patchlight.cohort.splits import Split, make_splits, read_split_files
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.catalog import MODELS, choose_kind, describe_kind, find_record, network_class
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.evaluation.confounders import subgroups_of
-from patchlight.pipeline.evaluation.labelled import metrics_by_level
+from patchlight.pipeline.training import earlier_releases
 from patchlight.pipeline.training.annotations import check_marks, outlines, refuse_unmatched_classes
-from patchlight.release import VERSION
 from patchlight.settings import ALWAYS_IN_RESULT, IN_RESULT_UNLESS_DEFAULT, NO_COLUMN, Settings
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
-from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
 from patchlight.store.records import digest
-from patchlight.store.result import (
-    ResultRecord,
-    check_result,
-    read_result,
-    refuse_replacing,
-    stored_predictions,
-)
+from patchlight.store.result import StoredResult, open_result, refuse_replacing
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task, task_of
 from patchlight.text import count, listing
 
-log = logging.getLogger(__name__)
-
-# Going on in a training folder of format version 1, which knew no background and no flow.
-# Its model is kept for as long as it is whole and of the same inputs. Any training is today's.
-
-
-def as_first_asked(
-    asked: dict[str, Any], result: ResultRecord | None, settings: Settings
-) -> dict[str, Any]:
-    """What is asked, in the terms of a folder of version 1 if the user goes on with one."""
-    if not result or result.kind != "train" or "background" in result.asked:
-        return asked
-    if settings.overwrite or settings.background is not None or settings.annotations:
-        return asked
-    if result.model and result.model.patchlight_version != VERSION:
-        log.warning(
-            "This folder is from an earlier patchlight. If its model is whole, that is kept, and "
-            "--overwrite trains today's model on the same features."
-        )
-    asked = asked | {
-        "positive": asked["positive"] if settings.positive else result.asked["positive"]
-    }
-    return {name: value for name, value in asked.items() if name != "background"}
-
-
-def first_folds(
-    asked: dict[str, Any], result: ResultRecord | None, cohort: Cohort, settings: Settings
-) -> dict[str, str] | None:
-    """The patients' folds, if the folder's model is of this request and does not record them."""
-    if not (result and result.model) or result.model.splits_digest or result.asked != asked:
-        return None
-    splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
-    folds = {cohort.rows[slide].patient: split.name for split in splits for slide in split.test}
-    return {} if settings.folds_by_site else folds
-
-
-def remeasured(metrics: Metrics, task: Task, predictions: Collection[SlidePrediction]) -> Metrics:
-    """A training's metrics. Those of a release, or lost ones, are measured in today's way."""
-    counts_slides_as_patients = metrics.main_level == "patient" and not metrics.has_patients
-    if metrics.target and not counts_slides_as_patients:
-        return metrics
-    for baseline in metrics.mean_pooling_baseline.values():
-        baseline.intervals.clear()  # Its predictions were not kept, so they cannot be renewed.
-        if not metrics.flow:
-            baseline.measures.pop("calibration_error", None)  # It had another definition.
-    return metrics.without("patient") | metrics_by_level(task, predictions)
-
-
-# Patients keep their folds for as long as these stay the same.
-_DEAL_FOLDS = ("target", "task", "event", "folds", "seed", "folds_by_site", "fold_column", "splits")
+# Patients keep their folds for as long as these parts of the request stay the same.
+_DECIDE_FOLDS = (
+    "target",
+    "task",
+    "event",
+    "folds",
+    "seed",
+    "folds_by_site",
+    "fold_column",
+    "splits",
+)
 
 
 @dataclass(frozen=True)
 class Request:
-    """A table and settings for an output folder. `source` is where the features are from."""
+    """A label table and settings for an output folder. `source` is where the features are from."""
 
     folder: OutputFolder
     labels: Labels
@@ -106,6 +58,7 @@ class Request:
         self._refuse_unnamed_model()
         self.refuse_losing(self.labels.labelled(self.labels.rows), "are not among those given")
         task, cohort = self.read(self.labels.rows)
+        # The next four are called only because they refuse what they cannot work with.
         self.splits(cohort, quiet=True)
         choose_kind(settings.model, settings.model_options(), bool(task.background))
         subgroups_of(self.labels)
@@ -117,65 +70,58 @@ class Request:
         self.check_folder()
 
     def check_folder(self) -> None:
-        """Refuse a folder that holds another result, as it may whenever another job ends."""
-        check_result(self.folder, "train", self.asked, self.settings.overwrite)
+        """Refuse a folder that holds another result. Another job may put one there at any time."""
+        asked = self.asked
+        open_result(self.folder).check_request("train", asked, self.settings.overwrite)
 
     @cached_property
     def asked(self) -> dict[str, Any]:
-        """All that decides the result, besides the features."""
-        settings, task = self.settings, self._task(self.labels.rows, self.settings)
-        rows = [*self.labels.rows.values(), *self.labels.unmatched]
-        site = None if settings.site == NO_COLUMN else settings.site
-        # Sites that were found unasked change the figures, and the model only through its folds.
-        uses_sites = bool(site or settings.folds_by_site)
-        table = (
-            [
-                r.slide,
-                r.patient,
-                r.label,
-                r.exclude,
-                r.site if uses_sites else None,
-                r.fold,
-                *map(r.cells.get, self.labels.columns.covariates),
-            ]
-            for r in rows
-        )
+        """All that decides the result, besides the features. It is stored in result.json."""
+        settings = self.settings
+        task = self._task(self.labels.rows, settings)
         asked = {
             "target": task.target,
-            "label table": digest(sorted(table)),
+            "label table": self._table_digest(),
             "positive": task.positive,
             **settings.model_dump(include=ALWAYS_IN_RESULT),
             **settings.model_dump(
                 mode="json", include=IN_RESULT_UNLESS_DEFAULT, exclude_defaults=True
             ),
-            "site": site,
+            "site": self._named_site,
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
             "background": task.background or NO_BACKGROUND,
         }
         if settings.annotations:
             asked["annotations"] = digest(self._outlines, settings.annotation_class)
-        return as_first_asked(asked, read_result(self.folder), settings)
+        return earlier_releases.comparable_request(asked, open_result(self.folder), settings)
 
     def read(self, slides: Collection[str]) -> tuple[Task, Cohort]:
         """The task and the cohort, if only these slides can be used."""
         settings = self.settings.model_copy(update={"positive": self.asked["positive"]})
         task = self._task(slides, settings)
-        return task, task.cohort(task.truth(self.labels, slides).rows, self.settings.folds)
+        rows = task.truth(self.labels, slides).rows
+        return task, task.cohort(rows, self.settings.folds)
 
     def describe(self, task: Task, cohort: Cohort, slides: Collection[str]) -> list[str]:
         """How the table was read for these slides, as paragraphs for the terminal."""
         columns = task.truth(self.labels, slides).columns
-        said = [f"{cohort.describe()} {columns_text(columns)}", task.display.choices()]
-        return list(filter(None, said))
+        paragraphs = [f"{cohort.describe()} {columns_text(columns)}"]
+        choices = task.display.choices()
+        if choices:
+            paragraphs.append(choices)
+        return paragraphs
 
     def inputs_digest(self, features: FeatureSet, cohort: Cohort) -> str:
+        """The id of this request together with the contents of the cohort's features."""
         contents = features.content_ids(cohort.rows, self.settings.needs_positions)
         return digest(self.asked, list(zip(cohort.rows, contents, strict=True)))
 
     def splits(self, cohort: Cohort, quiet: bool = False) -> list[Split]:
-        """The folds, in which patients stay where this folder, or the features' own, had them."""
-        earlier = first_folds(self.asked, read_result(self.folder), cohort, self.settings)
-        earlier = self._earlier_folds if earlier is None else earlier
+        """The folds. Patients stay in the folds that they had here, or in the features' folder."""
+        result = open_result(self.folder)
+        earlier = earlier_releases.unrecorded_folds(self.asked, result, cohort, self.settings)
+        if earlier is None:
+            earlier = self._earlier_folds
         return make_splits(cohort, self.settings, earlier, quiet, self._outlines)
 
     def roi_classes(self) -> tuple[str, ...]:
@@ -184,21 +130,23 @@ class Request:
             return resolve_settings({}, folder=self.source).roi_class
         return self.settings.roi_class
 
-    def reviewed(self) -> list[OutputFolder]:
+    def label_sources(self) -> list[OutputFolder]:
         """The folders whose reviews may have led to this request's labels."""
-        marks = self.settings.annotations
-        folders = (self.folder, self.source, OutputFolder(marks.parent) if marks else None)
-        return list(filter(None, folders))
+        folders = self._related_folders()
+        if self.settings.annotations:
+            folders.append(OutputFolder(self.settings.annotations.parent))
+        return folders
 
     def refuse_losing(self, slides: Collection[str], why: str) -> None:
-        """Refuse to replace a model, unasked, with one of fewer slides."""
-        result = read_result(self.folder)
-        if self.settings.overwrite or not (result and result.model and result.kind == "train"):
+        """Refuse to replace a model with one of fewer slides, unless --overwrite is given."""
+        result = open_result(self.folder)
+        if self.settings.overwrite or result.kind != "train" or result.model is None:
             return
         rows = (*self.labels.rows.values(), *self.labels.unmatched)
         wanted = {row.slide for row in rows if row.label and not row.exclude}
-        trained = result.slides or tuple(_predictions(self.folder))
-        if lost := [slide for slide in trained if slide in wanted and slide not in slides]:
+        trained = result.finished().record.slides or tuple(_readable_predictions(result))
+        lost = [slide for slide in trained if slide in wanted and slide not in slides]
+        if lost:
             refuse_replacing(
                 self.folder,
                 f"holds a model of {count(len(trained), 'slide')}, of which {len(lost):,} {why}: "
@@ -207,46 +155,73 @@ class Request:
             )
 
     def _refuse_unnamed_model(self) -> None:
-        model = result.asked.get("model", "") if (result := read_result(self.folder)) else ""
+        record = open_result(self.folder).record
+        model = record.asked.get("model", "") if record else ""
         if is_own_code(model) and "model" not in self.settings.model_fields_set:
             raise InputError(
                 f"{self.folder.root} was trained with --model {model}. A folder never imports "
                 "code, so give --model again if you trust it, or name another."
             )
 
+    @property
+    def _named_site(self) -> str | None:
+        return None if self.settings.site == NO_COLUMN else self.settings.site
+
+    def _table_digest(self) -> str:
+        """The id of those cells of the label table that can change the model."""
+        # A site column that the user did not name changes the model only through its folds.
+        uses_sites = bool(self._named_site or self.settings.folds_by_site)
+        table = []
+        for row in (*self.labels.rows.values(), *self.labels.unmatched):
+            site = row.site if uses_sites else None
+            covariates = [row.cells.get(column) for column in self.labels.columns.covariates]
+            cells = [row.slide, row.patient, row.label, row.exclude, site, row.fold, *covariates]
+            table.append(cells)
+        return digest(sorted(table))
+
     def _task(self, slides: Collection[str], settings: Settings) -> Task:
-        """The task. Unless the user names others, the folder's model keeps its classes' roles."""
-        task, result = read_task(self.labels, slides, settings), read_result(self.folder)
-        if settings.overwrite or not (result and result.model and "background" in result.asked):
-            return task
-        before = task_of(result.model)
-        if (before.name, before.target, {*before.outputs}) != (
-            task.name,
-            task.target,
-            {*task.outputs},
-        ):
+        """The task. The positive and background classes are the folder's, unless they are given."""
+        task = read_task(self.labels, slides, settings)
+        stored = self._stored_task()
+        if stored is None or not _has_same_outputs(stored, task):
             return task
         if not settings.positive:
-            task = replace(task, outputs=before.outputs, positive=before.positive)
-        return task if settings.background else replace(task, background=before.background)
+            task = replace(task, outputs=stored.outputs, positive=stored.positive)
+        if not settings.background:
+            task = replace(task, background=stored.background)
+        return task
+
+    def _stored_task(self) -> Task | None:
+        """The task of the folder's model, if this request goes on with that model."""
+        result = open_result(self.folder)
+        if self.settings.overwrite or result.model is None:
+            return None
+        return task_of(result.model) if earlier_releases.knows_background(result) else None
 
     @cached_property
     def _outlines(self) -> dict[str, list[list[str]]]:
         return outlines(self.labels.rows, self.settings) if self.settings.annotations else {}
 
+    def _related_folders(self) -> list[OutputFolder]:
+        return [self.folder, self.source] if self.source else [self.folder]
+
     @cached_property
     def _earlier_folds(self) -> dict[str, str]:
-        for folder in filter(None, (self.folder, self.source)):
-            result = read_result(folder)
-            asked = result.asked if result else self.asked
-            if all(asked.get(name) == self.asked.get(name) for name in _DEAL_FOLDS):
-                folds = result.folds if result else {}
-                folds = folds or {
-                    p.patient: p.fold for p in _predictions(folder).values() if p.fold
-                }
-                if folds:
-                    return folds
+        for folder in self._related_folders():
+            folds = self._folds_of(open_result(folder))
+            if folds:
+                return folds
         return {}
+
+    def _folds_of(self, result: StoredResult) -> dict[str, str]:
+        """Each patient's fold in a result, unless its folds were assigned by other settings."""
+        record = result.record
+        if record is not None:
+            if any(record.asked.get(name) != self.asked.get(name) for name in _DECIDE_FOLDS):
+                return {}
+            if record.folds:
+                return record.folds
+        return {p.patient: p.fold for p in _readable_predictions(result).values() if p.fold}
 
 
 def describe_model(task: Task, settings: Settings) -> str:
@@ -262,10 +237,18 @@ def check_model(settings: Settings) -> None:
         network_class(settings.model)
 
 
-def _predictions(folder: OutputFolder) -> dict[str, SlidePrediction]:
+def _has_same_outputs(first: Task, second: Task) -> bool:
+    """Whether two tasks predict the same thing, perhaps with their classes in another order."""
+    is_same_target = first.name == second.name and first.target == second.target
+    return is_same_target and set(first.outputs) == set(second.outputs)
+
+
+def _readable_predictions(result: StoredResult) -> dict[str, SlidePrediction]:
     """A training's predictions as far as they can be read, also if its result.json is lost."""
     with suppress(InputError):
-        return stored_predictions(folder) or read_predictions(
-            folder, find_model(folder.root)[1].model_id
-        )
+        predictions = result.predictions()
+        if predictions:
+            return predictions
+        _, info = find_model(result.folder.root)
+        return read_predictions(result.folder, info.model_id)
     return {}

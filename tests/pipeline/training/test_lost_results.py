@@ -1,4 +1,4 @@
-"""A result stays whole until its successor is whole."""
+"""A result stays complete until its successor is complete."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from tests.cohorts import bag, read_csv, snapshot, train, write_bags, write_csv
 QUICK = {"workers": 1, "device": "cpu"}
 
 
-def whole_result(folder):
+def complete_result(folder):
     """The name of the folder's model, once every part has been seen to belong to it."""
     notes = patchlight.status(folder).notes
     info = json.loads((folder / "model" / "model.json").read_text())
@@ -72,15 +72,15 @@ def test_an_overwriting_run_that_stops_leaves_the_old_result_and_its_settings(tr
     (trained_copy / "heatmaps" / "my notes.txt").write_text("mine")
     with pytest.raises(Killed):
         patchlight.run(cohort / "slides", overwrite=True, progress=stop, **arguments, **QUICK)
-    assert whole_result(trained_copy) == "conjunctive"
+    assert complete_result(trained_copy) == "conjunctive"
     assert "unfinished" in patchlight.status(trained_copy).notes[0]
     patchlight.run(cohort / "slides", overwrite=True, **arguments, **QUICK)
-    assert whole_result(trained_copy) == "attention"
+    assert complete_result(trained_copy) == "attention"
     assert not (trained_copy / "lesions.csv").exists()
     assert (trained_copy / "heatmaps" / "my notes.txt").read_text() == "mine"
 
 
-def test_a_kill_at_each_rename_of_the_replacement_leaves_one_whole_result(tmp_path, monkeypatch):
+def test_a_kill_at_each_rename_of_the_replacement_leaves_one_complete_result(tmp_path, monkeypatch):
     write_bags(tmp_path)
     train(tmp_path, "old", epochs=1)
     train(tmp_path, "new", epochs=1, model="attention")
@@ -103,7 +103,7 @@ def test_a_kill_at_each_rename_of_the_replacement_leaves_one_whole_result(tmp_pa
             for name in ("rename", "replace"):
                 patch.setattr(os, name, counted(getattr(os, name)))
             replace_result(staged, lambda _: None)
-        left.append(whole_result(folder))
+        left.append(complete_result(folder))
     assert left == ["conjunctive"] * 2 + ["attention"] * 22
 
 
@@ -116,7 +116,7 @@ def test_of_two_trainings_into_one_folder_the_slower_is_refused(tmp_path):
     write_bags(tmp_path)
     with pytest.raises(InputError, match="model is attention, not conjunctive"):
         train(tmp_path, epochs=1, progress=other_finishes_first)
-    assert whole_result(tmp_path / "out") == "attention"
+    assert complete_result(tmp_path / "out") == "attention"
 
 
 def test_a_predict_that_replaces_another_models_and_stops_leaves_that(
@@ -136,7 +136,7 @@ def test_a_predict_that_replaces_another_models_and_stops_leaves_that(
     assert model["model_id"] in (out / "heatmaps" / "s20.geojson").read_text()
 
 
-def test_an_empty_record_guards_the_result_and_the_same_command_mends_it(tmp_path):
+def test_an_empty_record_guards_the_result_and_the_same_command_repairs_it(tmp_path):
     write_bags(tmp_path)
     model_id = train(tmp_path, epochs=1).metrics["model_id"]
     (tmp_path / "out" / "result.json").write_text("")
@@ -166,7 +166,7 @@ def test_files_that_were_cut_short_are_made_again(trained_copy, cohort, names):
     assert [name for name in names if (trained_copy / name).read_bytes() != whole[name]] == []
 
 
-def test_status_tells_of_an_unfinished_training(tmp_path, capsys):
+def test_status_reports_an_unfinished_training(tmp_path, capsys):
     def stop(stage, done, total):
         if stage == "Training folds" and done > 2:
             raise Killed

@@ -79,7 +79,7 @@ def test_a_fold_sees_only_its_training_patients_annotations(study, monkeypatch):
     with h5py.File(study / "bags" / "s002.h5") as file:
         np.testing.assert_array_equal(bag.instances, file["features"])
     write_annotations(study / "marks" / "s002.geojson", square(0, 0, 96))
-    with pytest.raises(InputError, match=r"marked regions are others.*--overwrite"):
+    with pytest.raises(InputError, match=r"annotations are different.*--overwrite"):
         train_annotated(study)
 
 

@@ -37,7 +37,7 @@ def test_run_writes_the_documented_folder_and_learns(trained):
     assert json.loads((trained / "metrics.json").read_text())["patient"]["auroc"] == 1
 
 
-def test_a_second_run_encodes_and_trains_nothing_and_mends_what_is_missing(
+def test_a_second_run_encodes_and_trains_nothing_and_repairs_what_is_missing(
     trained_copy, cohort, monkeypatch
 ):
     monkeypatch.setattr("patchlight.pipeline.extraction.batch.NodeWorkers", None)
