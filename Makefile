@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOWEST ?= .venv/lowest
+PRODUCT := .venv/.product
 INSTALLED := .venv/.installed
 # The tests' models are tiny, so threads only get in the way of two test processes.
 # Those that training starts must not spin on the other process's core.
@@ -10,12 +11,20 @@ PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev]"
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# patchlight alone, which is all that the demo needs.
+$(PRODUCT): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable .
 	touch $@
 
-demo: install
+# With every optional feature, and the tools that test and check it.
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable ".[test,lint]"
+	touch $@ $(PRODUCT)
+
+demo: $(PRODUCT)
 	$(BIN)/patchlight demo
 
 test: install
