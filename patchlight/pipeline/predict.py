@@ -14,7 +14,7 @@ from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import Progress, silent, threaded_map
 from patchlight.devices import resolve_devices, use_cpus
-from patchlight.errors import InputError, StoppedError
+from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, holds_features
 from patchlight.features.geometry import with_geometry
 from patchlight.own_code import is_own_code
@@ -69,7 +69,7 @@ from patchlight.store.outcomes import (
 from patchlight.store.predictions import SlidePrediction, dated, read_predictions
 from patchlight.store.recipe import Origin, Recipe, require_origin
 from patchlight.store.records import digest
-from patchlight.store.replacement import replace_result
+from patchlight.store.replacement import replace_result, stop_for_other_job
 from patchlight.store.result import RECORD_IS_LOST, ResultRecord, open_result, refuse_replacing
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
@@ -371,9 +371,7 @@ def _shown_on_heatmaps(prediction: SlidePrediction) -> object:
 
 def _check_stage(staged: OutputFolder) -> None:
     if open_result(staged).record is None or not is_intact(staged.report):
-        raise StoppedError(
-            f"Another job has written {staged.root} meanwhile. Run the command again."
-        )
+        stop_for_other_job(staged)
 
 
 def _extract(job: PredictionJob, batch: SlideBatch) -> dict[str, Outcome]:

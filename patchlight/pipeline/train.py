@@ -56,7 +56,7 @@ from patchlight.store.predictions import (
     read_predictions,
     write_predictions,
 )
-from patchlight.store.replacement import replace_result
+from patchlight.store.replacement import replace_result, stop_for_other_job
 from patchlight.store.result import RECORD_IS_LOST, ResultRecord, open_result, refuse_replacing
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing
@@ -305,9 +305,7 @@ class TrainingJob:
     def _check_stage(self, study: "Study", staged: OutputFolder) -> None:
         self.request.check_folder()
         if not is_finished(staged, study.features, study.inputs_digest):
-            raise StoppedError(
-                f"Another job has written {staged.root} meanwhile. Run the command again."
-            )
+            stop_for_other_job(staged)
 
     def _refresh(self, features: FeatureSet, task: Task) -> bool:
         """Bring a finished result's summaries up to date with the table, --by and the like.

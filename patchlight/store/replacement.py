@@ -13,6 +13,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from patchlight.errors import StoppedError
 from patchlight.store.folder import RESULT_FILES, RESULT_FOLDERS, REVIEW_FILES, OutputFolder
@@ -42,6 +43,11 @@ def replace_result(staged: OutputFolder, check: Callable[[OutputFolder], None]) 
         else:
             finish_replacement(folder)
             return
+    stop_for_other_job(folder)
+
+
+def stop_for_other_job(folder: OutputFolder) -> NoReturn:
+    """Stop a job whose stage was taken or cleared away by another that finished first."""
     raise StoppedError(f"Another job has written {folder.root} meanwhile. Run the command again.")
 
 
