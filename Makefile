@@ -47,7 +47,7 @@ test-lowest: install
 		--requirement pyproject.toml --editable . "torchvision>=0.21" \
 		"pytest>=8" "hypothesis>=6.100" "pandas>=2.2.2"
 	$(LOWEST)/bin/python -m patchlight demo --out $(LOWEST)/demo
-	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest tests/encoders/test_int8.py tests/encoders/test_own_backbones.py \
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/pytest tests/encoding/test_int8.py tests/encoding/test_own_backbones.py \
 		-k "backbones or real_tissue or transformers_patch"
 
 lint: install

@@ -18,15 +18,15 @@ from benchmarks.common import print_table
 from benchmarks.speed.feeding import worker_rate
 from patchlight.concurrency import available_cpus
 from patchlight.devices import resolve_devices
-from patchlight.encoders.catalog import IMAGENET, PRESETS, EncoderIdentity, EncoderRecord
-from patchlight.encoders.encoder import trial_patches
-from patchlight.encoders.gpu import BATCH_SIZE, GpuEncoder
-from patchlight.encoders.network import EncoderNetwork, timm_backbone
+from patchlight.encoding.catalog import IMAGENET, PRESETS, EncoderIdentity, EncoderRecord
+from patchlight.encoding.encoder import trial_patches
+from patchlight.encoding.gpu import BATCH_SIZE, GpuEncoder
+from patchlight.encoding.network import EncoderNetwork, timm_backbone
 from patchlight.models import Bag, ModelSpec, Schedule, fit
 from tests import slides
 
 TESTS = [
-    "tests/encoders/test_gpu_encoder.py",
+    "tests/encoding/test_gpu_encoder.py",
     *(
         f"tests/models/test_{name}.py"
         for name in ("devices", "gpu_training", "trainer", "detector")

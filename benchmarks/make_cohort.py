@@ -40,7 +40,7 @@ def draw_regions(rng: np.random.Generator) -> np.ndarray:
     return np.where(tissue, nearest, -1)
 
 
-def paint(
+def rasterise(
     tiles: dict[str, list[Path]], positive: bool, rng: np.random.Generator
 ) -> tuple[Image.Image, np.ndarray]:
     """Return the picture of one slide and which of its cells are tumour."""
@@ -144,7 +144,7 @@ def main() -> None:
         for index in range(args.slides):
             name = f"{args.tiles.name}-{index:03d}"
             positive, scale = index % 2 == 1, 1 + index // 2 % 2
-            picture, tumour = paint(tiles, positive, rng)
+            picture, tumour = rasterise(tiles, positive, rng)
             if args.other_lab:
                 picture = restain(picture, np.random.default_rng([args.seed, index]))
             write_slide(picture, args.out / "slides" / name, scale)

@@ -25,7 +25,7 @@ from pydantic import (
     field_validator,
 )
 
-from patchlight.encoders.catalog import DEFAULT_ENCODER, SlideEncoderName
+from patchlight.encoding.catalog import DEFAULT_ENCODER, SlideEncoderName
 from patchlight.models.catalog import DEFAULT_MODEL, MODELS, Schedule
 from patchlight.own_code import is_own_code
 
@@ -224,7 +224,7 @@ class EncodingSettings(_Group):
     """Also store one vector for each slide: titan, prism or MODULE:FUNCTION. A preset chooses the
     encoder, --mpp and --patch-size."""
     trust_remote_code: Annotated[bool, Usage(inherited=False, stored=False)] = False
-    """Let a slide encoder's preset run its makers' code. No folder remembers this."""
+    """Let a slide encoder's preset run its authors' code. No folder remembers this."""
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
     """What the encoder computes in. auto is float16 on a GPU and float32 on a CPU. On recent CPUs
     int8 is the fastest; its features cannot be mixed with others."""

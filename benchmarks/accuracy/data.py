@@ -17,8 +17,8 @@ from benchmarks.accuracy.bag_sets import BagSet
 from benchmarks.common import WORK, data_folder
 from patchlight.atomic import atomic
 from patchlight.concurrency import available_cpus
-from patchlight.encoders.catalog import DEFAULT_ENCODER
-from patchlight.encoders.load import load_encoder
+from patchlight.encoding.catalog import DEFAULT_ENCODER
+from patchlight.encoding.load import load_encoder
 from patchlight.features.cache import FeatureFile
 from patchlight.models import Bag
 from patchlight.tiling.annotations import ANNOTATED_SHARE, is_annotated, read_annotations

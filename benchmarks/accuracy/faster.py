@@ -15,7 +15,7 @@ import patchlight
 from benchmarks.accuracy import ocelot
 from benchmarks.accuracy.data import mosaic_cohort
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
-from patchlight.encoders.encoder import cosines
+from patchlight.encoding.encoder import cosines
 from patchlight.features.cache import FeatureFile
 from patchlight.folds import assign_folds
 from patchlight.models import Bag, ModelSpec, score_bags, train_fold

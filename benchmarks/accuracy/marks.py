@@ -19,7 +19,7 @@ from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.figures import map_figures
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from patchlight.atomic import write_text
-from patchlight.encoders.catalog import DEFAULT_ENCODER
+from patchlight.encoding.catalog import DEFAULT_ENCODER
 from patchlight.tiling.annotations import is_annotated, read_annotations
 
 SEEDS = 2

@@ -9,7 +9,7 @@ import patchlight
 from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.figures import HEADINGS, map_figures
 from benchmarks.common import WORK, column, print_table, remembered
-from patchlight.encoders.catalog import DEFAULT_ENCODER
+from patchlight.encoding.catalog import DEFAULT_ENCODER
 from patchlight.models.catalog import MODELS
 
 # Encoder, settings, seeds.

@@ -10,7 +10,7 @@ from benchmarks.accuracy.data import large_bags, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.figures import HEADINGS, map_figures
 from benchmarks.accuracy.large_bags import GEOMETRY
 from benchmarks.common import WORK, column, print_table, remembered
-from patchlight.encoders.catalog import DEFAULT_ENCODER
+from patchlight.encoding.catalog import DEFAULT_ENCODER
 
 # How the slides are normalised, and how many views the training slides have.
 OPTIONS = {"none": ("none", 0), "views": ("none", 1), "macenko": ("macenko", 0)}

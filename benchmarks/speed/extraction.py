@@ -11,8 +11,8 @@ from benchmarks.common import WORK, print_table
 from benchmarks.speed.slides import benchmark_slide
 from patchlight.concurrency import available_cpus
 from patchlight.devices import has_bfloat16
-from patchlight.encoders.catalog import DEFAULT_ENCODER
-from patchlight.encoders.load import load_encoder
+from patchlight.encoding.catalog import DEFAULT_ENCODER
+from patchlight.encoding.load import load_encoder
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import read_outcomes
 

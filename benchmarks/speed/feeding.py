@@ -14,8 +14,8 @@ import psutil
 
 from benchmarks.common import print_table
 from benchmarks.speed.slides import benchmark_slide
-from patchlight.encoders.catalog import IMAGENET, EncoderIdentity
-from patchlight.encoders.encoder import Encoder, Features, Patches, Stains
+from patchlight.encoding.catalog import IMAGENET, EncoderIdentity
+from patchlight.encoding.encoder import Encoder, Features, Patches, Stains
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.slide_work import SlideWork
 from patchlight.settings import Settings

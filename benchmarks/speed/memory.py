@@ -19,8 +19,8 @@ from benchmarks.speed.measuring import in_own_process, private_mb
 from benchmarks.speed.slides import huge_slide, tissue
 from benchmarks.speed.training import PROJECT, RELEASE, released_source
 from patchlight.concurrency import available_cpus
-from patchlight.encoders.catalog import PRESETS
-from patchlight.encoders.network import timm_backbone
+from patchlight.encoding.catalog import PRESETS
+from patchlight.encoding.network import timm_backbone
 from patchlight.pipeline.extraction.plan import plan_slides
 from patchlight.pipeline.extraction.tiled import tile_slide
 from patchlight.settings import Settings
@@ -38,8 +38,8 @@ JOB_MB = 2000
 # Its peak counts mapped files too, since the weights are one.
 LOAD_WEIGHTS = """
 import sys, timm, psutil
-from patchlight.encoders.network import build_network
-from patchlight.encoders.weights import find_weights
+from patchlight.encoding.network import build_network
+from patchlight.encoding.weights import find_weights
 idle = psutil.Process().memory_info().rss
 build_network(find_weights(sys.argv[1]), 224)
 peak_kb = next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1]

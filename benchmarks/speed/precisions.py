@@ -7,9 +7,9 @@ from PIL import Image
 
 from benchmarks.common import data_folder, print_table
 from patchlight.devices import has_bfloat16
-from patchlight.encoders.catalog import DEFAULT_ENCODER
-from patchlight.encoders.encoder import Features, Patches, Precision, cosines
-from patchlight.encoders.load import load_encoder
+from patchlight.encoding.catalog import DEFAULT_ENCODER
+from patchlight.encoding.encoder import Features, Patches, Precision, cosines
+from patchlight.encoding.load import load_encoder
 from patchlight.errors import InputError
 
 ENCODERS = (DEFAULT_ENCODER, "resnet18.a1_in1k", "dinov2-s")

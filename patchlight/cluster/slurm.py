@@ -16,7 +16,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from patchlight.atomic import write_text
-from patchlight.encoders.catalog import SlideEncoderName, split_local
+from patchlight.encoding.catalog import SlideEncoderName, split_local
 from patchlight.errors import InputError
 from patchlight.features.feature_set import vectors_label
 from patchlight.own_code import is_own_code

@@ -11,7 +11,7 @@ from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, Views, checksum
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
-from patchlight.models.bags import UNMARKED, Bag, Rows
+from patchlight.models.bags import UNANNOTATED, Bag, Rows
 
 # The share of free memory that may hold features. Training and drawing need the remainder.
 MEMORY_SHARE = 0.5
@@ -114,7 +114,7 @@ class BagStore:
             if slide in annotations:
                 parts.append(annotations[slide])
             else:
-                parts.append(np.full(self._files[slide].shape[0], UNMARKED))
+                parts.append(np.full(self._files[slide].shape[0], UNANNOTATED))
         return np.concatenate(parts)
 
     def _positions(self, slides: Sequence[str]) -> NDArray[np.float32]:

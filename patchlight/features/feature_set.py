@@ -10,7 +10,7 @@ import h5py
 
 from patchlight.cohort.slide_files import FEATURE_SUFFIXES, holds_scans, slide_name, walk
 from patchlight.concurrency import map_files
-from patchlight.encoders.catalog import SlideEncoderName
+from patchlight.encoding.catalog import SlideEncoderName
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import (
     INFO_ATTRIBUTE,

@@ -284,6 +284,6 @@ def _is_predicted(scores: PatchScores, name: str) -> bool:
     if scores.scale:
         index = scores.classes.index(name)
         return bool(scores.slide_logits[index] > scores.scale.neutral[index])
-    if scores.summary.call:
-        return name == scores.summary.call
+    if scores.summary.prediction:
+        return name == scores.summary.prediction
     return name == scores.classes[scores.slide_logits.argmax()]

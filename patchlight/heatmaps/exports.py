@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import TILE_PX, paint, read_tiles, resampled, tile_windows, tint
+from patchlight.heatmaps.paint import TILE_PX, rasterise, read_tiles, resampled, tile_windows, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.summary import in_words
 from patchlight.tiling.overview import Overview, Window
@@ -185,7 +185,9 @@ def write_raw(scores: PatchScores, path: Path) -> None:
         windows = tile_windows(level)
         for values in channels.values():
             for window, patches in zip(windows, _patches_near(scores, windows), strict=True):
-                tile = paint(values[patches], scores.coords[patches], scores.footprint_px, window)
+                tile = rasterise(
+                    values[patches], scores.coords[patches], scores.footprint_px, window
+                )
                 yield tile.astype(np.float32)
 
     _write_pyramid(

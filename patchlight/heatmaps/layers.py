@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.paint import SAMPLES, between_centres, paint, tint
+from patchlight.heatmaps.paint import SAMPLES, between_centres, rasterise, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OPACITY
 from patchlight.tiling.overview import Window
@@ -103,7 +103,7 @@ class Layer:
         values = self.values[rows]
         if self.kind == "probability" and footprint_px >= SAMPLES * window.downsample:
             return self.colours(between_centres(values, coords[rows], footprint_px, window))
-        return paint(values, coords[rows], footprint_px, window, self.colours)
+        return rasterise(values, coords[rows], footprint_px, window, self.colours)
 
     def legend(self, opacity: float = OPACITY) -> Pixels:
         """One row of pixels with the palette as it looks on a pale stain."""

@@ -101,7 +101,7 @@ def page_values(
     data = {
         "slide": scores.slide,
         "modelId": scores.model_id,
-        "call": scores.summary.call or None,
+        "call": scores.summary.prediction or None,
         "outputs": scores.classes,
         "classes": classes,
         "x": arrays.add(scores.coords[:, 0].astype("<i4")),

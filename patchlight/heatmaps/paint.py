@@ -42,7 +42,7 @@ class Backdrop(NamedTuple):
     window: Window
 
 
-def paint(
+def rasterise(
     values: NDArray,
     coords: NDArray[np.int64],
     footprint_px: float,
@@ -98,14 +98,14 @@ def _sum_over_boxes(values: NDArray, boxes: NDArray[np.int64], shape: tuple[int,
 
 
 def between_centres(values: NDArray, coords: NDArray, footprint_px: int, window: Window) -> NDArray:
-    """Rasterise as `paint` does, but interpolate from each patch's centre to the next."""
+    """Rasterise as `rasterise` does, but interpolate from each patch's centre to the next."""
     top_left = np.array(window.origin_px)
     bottom_right = top_left + np.multiply(window.size_px, window.downsample)
     coarse = _sampling_window(top_left, bottom_right, coords, footprint_px)
-    field = _blurred(paint(values, coords, footprint_px, coarse))
+    field = _blurred(rasterise(values, coords, footprint_px, coarse))
     matrix = _warp_matrix(coarse, window)
     fine = cv2.warpAffine(field, matrix, window.size_px, flags=_WARP_FLAGS)
-    is_unscored = paint(values, coords, footprint_px, window, np.isnan)
+    is_unscored = rasterise(values, coords, footprint_px, window, np.isnan)
     fine[is_unscored] = np.nan
     return fine
 
@@ -119,8 +119,8 @@ def smooth_outline(
     near = np.flatnonzero(window.touches(coords, footprint_px))
     # All of the lesion's patches get one height, or the outline would leave out the weaker ones.
     heights = np.where(np.isin(near, patches), 1, probabilities[near].clip(max=0.5))
-    field = paint(heights, coords[near], footprint_px, window)
-    covered = ~np.isnan(paint(np.ones(len(hot)), hot, footprint_px, window))
+    field = rasterise(heights, coords[near], footprint_px, window)
+    covered = ~np.isnan(rasterise(np.ones(len(hot)), hot, footprint_px, window))
     in_reach = cv2.dilate(covered.astype(np.uint8), np.ones((SAMPLES, SAMPLES), np.uint8)) > 0
     blurred = _blurred(field) * (in_reach & ~np.isnan(field))
     area = covered.sum()

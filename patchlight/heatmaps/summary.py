@@ -37,12 +37,12 @@ class Summary:
     """The text about a slide on its page.
 
     Attributes:
-        call: The prediction in words.
+        prediction: The prediction in words.
         facts: Further texts, by their headings.
         cautions: The first sentence of each can be used alone.
     """
 
-    call: str = ""
+    prediction: str = ""
     facts: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
 
@@ -56,7 +56,7 @@ class Summary:
         return [first_sentence(caution) for caution in self.cautions]
 
     def packed(self) -> str:
-        parts = {"Prediction": self.call, **self.facts, "Caution": "\n".join(self.cautions)}
+        parts = {"Prediction": self.prediction, **self.facts, "Caution": "\n".join(self.cautions)}
         return json.dumps({heading: text for heading, text in parts.items() if text})
 
     @classmethod

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 # In `Bag.marks`, the value of an instance that has no annotation.
-UNMARKED = -1
+UNANNOTATED = -1
 FLOAT32_BYTES = 4
 
 

@@ -18,7 +18,7 @@ from patchlight.concurrency import threaded_map
 from patchlight.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
 from patchlight.errors import InputError, StoppedError
 from patchlight.models.bags import (
-    UNMARKED,
+    UNANNOTATED,
     Bag,
     Batch,
     cache_on_device,
@@ -294,12 +294,12 @@ def _annotated_regions(bags: Sequence[Bag], outputs: int) -> Iterator[tuple[Bag,
         if bag.marks is None:
             continue
         marks = np.asarray(bag.marks)
-        if marks.shape != (len(bag),) or not np.isin(marks, np.arange(UNMARKED, outputs)).all():
+        if marks.shape != (len(bag),) or not np.isin(marks, np.arange(UNANNOTATED, outputs)).all():
             raise InputError(
                 f"A bag's marks must be one for each instance: -1, or from 0 to {outputs - 1}."
             )
         for view in (bag.instances, *bag.views):
-            for label in np.unique(marks[marks != UNMARKED]):
+            for label in np.unique(marks[marks != UNANNOTATED]):
                 yield Bag(view), int(label), np.flatnonzero(marks == label)
 
 

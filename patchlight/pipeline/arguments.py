@@ -13,8 +13,8 @@ from patchlight.cohort.labels import Labels, read_labels
 from patchlight.cohort.slide_files import find_slides, size_bytes
 from patchlight.cohort.tables import DataFrame, TableSource, key
 from patchlight.concurrency import Progress, map_files
-from patchlight.encoders.catalog import SLIDE_PRESETS
-from patchlight.encoders.weights import require_trust
+from patchlight.encoding.catalog import SLIDE_PRESETS
+from patchlight.encoding.weights import require_trust
 from patchlight.errors import InputError, StoppedError, disk_problem
 from patchlight.features.feature_set import (
     FeatureSet,
@@ -26,7 +26,7 @@ from patchlight.features.feature_set import (
 from patchlight.features.geometry import features_behind
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.extraction.batch import SlideBatch
-from patchlight.pipeline.extraction.plan import check_drawn_files
+from patchlight.pipeline.extraction.plan import check_annotation_options
 from patchlight.pipeline.extraction.supervisor import NodeWorkers, Setup, Workers
 from patchlight.settings import Settings, setting_parameters, settings_taken_by
 from patchlight.store.config import as_inherited, flag, read_config, resolve_settings
@@ -212,7 +212,7 @@ def slide_batch(
     table = None
     if labels is not None:
         table = labels_for(labels, paths, settings, need_labels=need_labels)
-    check_drawn_files(folder, paths, settings, trained_classes)
+    check_annotation_options(folder, paths, settings, trained_classes)
     skipped = passed_over_slides(paths, table, settings)
     paths = {slide: path for slide, path in paths.items() if slide not in skipped}
     shard = None

@@ -147,7 +147,10 @@ def calibrate(
 
     metrics = Metrics(model_id=fitted.model_id)
     cautions = result_cautions(metrics, fitted)
-    if info.deciding.least_probability is not None and fitted.deciding.least_probability is None:
+    if (
+        info.final_calibration.least_probability is not None
+        and fitted.final_calibration.least_probability is None
+    ):
         cautions.append(CautionKind.NO_PREDICTION_SETS(needed=FEWEST_PATIENTS))
     return replace(result, metrics=metrics.cautioned(cautions).document())
 
@@ -183,7 +186,9 @@ def _log_changes(fitted: ModelInfo, is_unchanged: bool, prevalence: float | None
     if prevalence:
         log.info("The probabilities are for a prevalence of %g%%.", 100 * prevalence)
     if fitted.aim:
-        thresholds = fitted.deciding.parameters.get("thresholds", [fitted.deciding.threshold])
+        thresholds = fitted.final_calibration.parameters.get(
+            "thresholds", [fitted.final_calibration.threshold]
+        )
         log.info(
             "For %s, model %s predicts positive from %s.",
             fitted.aim,

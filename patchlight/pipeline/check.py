@@ -32,9 +32,9 @@ from patchlight.pipeline.arguments import (
 from patchlight.pipeline.evaluation.confounders import site_cautions
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.estimate import estimate_extraction
-from patchlight.pipeline.extraction.plan import check_drawn_files
+from patchlight.pipeline.extraction.plan import check_annotation_options
 from patchlight.pipeline.extraction.supervisor import Setup
-from patchlight.pipeline.training.annotations import check_marks
+from patchlight.pipeline.training.annotations import check_annotations
 from patchlight.pipeline.training.request import Request, check_model, describe_model
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
@@ -124,7 +124,7 @@ def check_inputs(
     paths = {slide: path for slide, path in named if slide not in left_out}
     with tempfile.TemporaryDirectory() as scratch:
         folder = OutputFolder(Path(scratch))
-        _attempt(report, lambda: check_drawn_files(folder, slides, settings))
+        _attempt(report, lambda: check_annotation_options(folder, slides, settings))
         batch = SlideBatch(folder, paths, table, settings, progress)
         outcomes = _attempt(report, batch.read_headers) or {}
         for slide, outcome in outcomes.items():
@@ -202,7 +202,7 @@ def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, O
         request.splits(cohort)
         report.notes.extend(request.describe(task, cohort, headers))
         report.notes.append(describe_model(task, request.settings))
-        report.notes.extend(check_marks(task, cohort.rows, request.settings))
+        report.notes.extend(check_annotations(task, cohort.rows, request.settings))
         cautions = site_cautions(task, cohort, request.labels.site, request.settings)
         report.notes.extend(map(str, cautions))
     except InputError as error:

@@ -10,9 +10,9 @@ import numpy as np
 
 from patchlight.concurrency import available_cpus
 from patchlight.devices import find_gpus, resolve_devices
-from patchlight.encoders.catalog import PRESETS, SLIDE_PRESETS, SlideEncoderName, cached_file
-from patchlight.encoders.load import encoding_devices, load_encoder
-from patchlight.encoders.weights import find_makers_files, find_weights
+from patchlight.encoding.catalog import PRESETS, SLIDE_PRESETS, SlideEncoderName, cached_file
+from patchlight.encoding.load import encoding_devices, load_encoder
+from patchlight.encoding.weights import find_slide_encoder_files, find_weights
 from patchlight.errors import InputError, PatchlightError
 from patchlight.pipeline.arguments import AnyPath, as_path, settings_for, takes_settings
 from patchlight.settings import Settings
@@ -70,7 +70,9 @@ def encoders(*, download: str | None = None) -> list[Preset]:
         download: Fetch this encoder's weights now.
     """
     if download is not None and download.lower().partition("@")[0] in SLIDE_PRESETS:
-        download = find_makers_files(SlideEncoderName.parse(download)).record.needs["encoder"]
+        download = find_slide_encoder_files(SlideEncoderName.parse(download)).record.needs[
+            "encoder"
+        ]
     if download is not None:
         find_weights(download)
     return [
@@ -149,7 +151,7 @@ def _encoder(settings: Settings) -> str:
     found = f"{identity.encoder} gives {identity.dimensions} features ({encoder.backend})."
     if settings.slide_encoder is None:
         return found
-    from patchlight.encoders.slide_encoder import SlideEncoder
+    from patchlight.encoding.slide_encoder import SlideEncoder
 
     slide_encoder = SlideEncoder(settings.slide_encoder, settings.trust_remote_code)
     dimensions = slide_encoder.dimensions(identity.dimensions)

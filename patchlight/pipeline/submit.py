@@ -12,8 +12,8 @@ from patchlight.cohort.labels import read_labels
 from patchlight.cohort.slide_files import find_slides
 from patchlight.cohort.tables import TableSource, frame_text
 from patchlight.concurrency import Progress, silent
-from patchlight.encoders.catalog import SlideEncoderName
-from patchlight.encoders.weights import find_makers_files, find_weights
+from patchlight.encoding.catalog import SlideEncoderName
+from patchlight.encoding.weights import find_slide_encoder_files, find_weights
 from patchlight.errors import InputError
 from patchlight.own_code import import_own_code
 from patchlight.pipeline.arguments import (
@@ -166,7 +166,7 @@ def _fetch_slide_encoder(name: str | None) -> None:
         return
     parsed = SlideEncoderName.parse(name)
     if parsed.record:
-        find_makers_files(parsed)
+        find_slide_encoder_files(parsed)
     else:
         import_own_code("--slide-encoder", name)
 

@@ -32,7 +32,7 @@ from patchlight.pipeline.prediction.heatmap_files import remove_stale_heatmaps
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
 from patchlight.pipeline.training import earlier_releases
-from patchlight.pipeline.training.annotations import read_marks
+from patchlight.pipeline.training.annotations import read_patch_annotations
 from patchlight.pipeline.training.request import Request, describe_model
 from patchlight.pipeline.training.stored_result import (
     feature_digests,
@@ -228,7 +228,7 @@ class TrainingJob:
         task, cohort = self._usable_cohort(features)
         splits = request.splits(cohort)
         inputs = request.inputs_digest(features, cohort)
-        annotations = read_marks(task, cohort, features, settings)
+        annotations = read_patch_annotations(task, cohort, features, settings)
         covariates = training_covariates(request.labels, cohort.rows)
         settings = settings.model_copy(update={"roi_class": request.roi_classes()})
         return Study(

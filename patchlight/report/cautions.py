@@ -194,8 +194,8 @@ def _of_older_figures(
 
 
 def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]:
-    why_not = in_terms_of(unit, info.deciding.why_not)
-    if info.deciding.is_at_limit:
+    why_not = in_terms_of(unit, info.final_calibration.why_not)
+    if info.final_calibration.is_at_limit:
         yield CautionKind.PARTLY_CALIBRATED()
     if why_not:
         consequence = in_terms_of(unit, task.display.uncalibrated)
@@ -203,7 +203,7 @@ def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]
     if not info.calibration.offset:
         yield CautionKind.EQUAL_PREVALENCE()
     aim = info.aim
-    cases = info.deciding.threshold_set_on
+    cases = info.final_calibration.threshold_set_on
     if aim and aim.measure != "threshold" and cases < fewest_for(aim.value):
         yield CautionKind.FEW_FOR_THRESHOLD(
             aim=aim,
@@ -218,8 +218,10 @@ def _of_calibration(task: Task, info: ModelInfo, unit: str) -> Iterator[Caution]
 
 def _of_folds(info: ModelInfo, unit: str) -> Iterator[Caution]:
     """The cautions of folds that lack a calibration or false-alarm rates which the model has."""
-    reasons = [fold.deciding.why_not for fold in info.folds if fold.deciding.why_not]
-    if reasons and not info.deciding.why_not:
+    reasons = [
+        fold.final_calibration.why_not for fold in info.folds if fold.final_calibration.why_not
+    ]
+    if reasons and not info.final_calibration.why_not:
         folds = f"{len(reasons)} of {count(len(info.folds), 'fold')}"
         yield CautionKind.FOLDS_NOT_CALIBRATED(folds=folds, why=in_terms_of(unit, reasons[0]))
     of_model = info.calibration.false_alarms

@@ -29,13 +29,13 @@ class Mask:
     """One picture on the sheet.
 
     Attributes:
-        doubt: The reasons to check the mask, if there are any.
+        concerns: The reasons to check the mask, if there are any.
         url: The thumbnail as a data URL.
         is_local: Whether the full-size picture is in this folder, and so can be linked.
     """
 
     slide: str
-    doubt: str
+    concerns: str
     url: str
     is_local: bool
 
@@ -69,7 +69,7 @@ def contact_sheet(
     masks = [
         Mask(
             slide=outcome.slide,
-            doubt=concerns[outcome.slide].reasons,
+            concerns=concerns[outcome.slide].reasons,
             url=_thumbnail(_picture(folder, outcome)),
             is_local=not outcome.features_from,
         )

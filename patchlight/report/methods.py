@@ -132,9 +132,11 @@ def _calibration(info: ModelInfo, fitted: str) -> str:
     sentences = []
     if fitted:
         sentences.append(f"The saved model has {fitted}, from {source}.")
-    if info.deciding.why_not:
-        sentences.append(f"It is not calibrated beyond that, because {info.deciding.why_not}.")
-    elif info.deciding.is_at_limit:
+    if info.final_calibration.why_not:
+        sentences.append(
+            f"It is not calibrated beyond that, because {info.final_calibration.why_not}."
+        )
+    elif info.final_calibration.is_at_limit:
         sentences.append("That fit stopped at its limit, so the model is only partly calibrated.")
     if info.is_edited:
         sentences.append("Its calibration was then edited by its user.")
@@ -146,7 +148,7 @@ def _operating_point(info: ModelInfo) -> str:
         return ""
     if info.aim.measure == "threshold":
         return "The threshold was given by the user."
-    cases = count(info.deciding.threshold_set_on, "held-out case")
+    cases = count(info.final_calibration.threshold_set_on, "held-out case")
     return (
         f"The threshold was set for {info.aim}, as the conformal quantile of {cases} of that class."
     )
@@ -286,7 +288,9 @@ def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str, metrics: Metr
 
 
 def _fold_calibration(info: ModelInfo) -> str:
-    skipped = [fold.deciding.why_not for fold in info.folds if fold.deciding.why_not]
+    skipped = [
+        fold.final_calibration.why_not for fold in info.folds if fold.final_calibration.why_not
+    ]
     if not skipped:
         return "Each fold's predictions were calibrated on its validation part."
     return (

@@ -223,7 +223,9 @@ class _Result:
                 values[column] = cell
         return fields | {
             "probabilities": probabilities,
-            "thresholds": display.thresholds(self.info.fitted_for(prediction.fold).deciding),
+            "thresholds": display.thresholds(
+                self.info.fitted_for(prediction.fold).final_calibration
+            ),
             "values": values,
         }
 

@@ -19,13 +19,15 @@ NO_CHANCES = "These figures rank slides, but are not true chances."
 def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Summary:
     """The prediction, facts and cautions that are shown beside a slide's heatmap."""
     summary = task.display.legend(prediction.of_slide, info, info.calibration).summary
-    if info.fitted_for(prediction.fold).deciding.why_not:
+    if info.fitted_for(prediction.fold).final_calibration.why_not:
         has_chances = "Probability" in summary.facts
         summary.facts["Not calibrated"] = NO_CHANCES if has_chances else task.display.uncalibrated
     if info.clinical:
         alone = task.display.legend(prediction.of_slide.of_image, info, info.calibration).summary
         summary.facts["Rests on"] = f"the image and on {listing(info.covariates, 20)}"
-        summary.facts["The image alone"] = f"{alone.call}. The colours show only the image's part."
+        summary.facts["The image alone"] = (
+            f"{alone.prediction}. The colours show only the image's part."
+        )
     if prediction.label is not None:
         summary.facts["Label"] = prediction.label
     if prediction.fold is not None:
@@ -54,7 +56,7 @@ class Case:
         error: How wrong the prediction is. None if it is right, or if the slide has no label.
         flags: The first sentence of each caution that is about this slide alone.
         findings: The slide's cells about findings in predictions.csv.
-        doubt: The uncertainty of the prediction.
+        uncertainty: The uncertainty of the prediction.
         need_of_annotation: A rank for annotating, which grows with a wrong or uncertain
             prediction and with the number of uncertain patches.
         was_seen: Whether the model was trained on the slide or on its patient.
@@ -71,7 +73,7 @@ class Case:
     is_undecided: bool
     has_page: bool
     findings: dict[str, object]
-    doubt: float
+    uncertainty: float
     need_of_annotation: float
     was_seen: bool
 
@@ -93,7 +95,7 @@ def _case(task: Task, info: ModelInfo, prediction: SlidePrediction, has_page: bo
     own_cautions = [caution for caution in cautions if caution.kind.scope == Scope.SLIDE]
     heading, value = task.display.listed(of_slide)
     error = task.display.error(of_slide, prediction.label) if prediction.label else None
-    uncertainty = task.display.doubt(of_slide)
+    uncertainty = task.display.uncertainty(of_slide)
     penalty_if_wrong = 0 if error is None else 1
     unsure_patches = findings.unsure_patches if findings else 0
     return Case(
@@ -108,7 +110,7 @@ def _case(task: Task, info: ModelInfo, prediction: SlidePrediction, has_page: bo
         is_undecided=any(caution.kind == CautionKind.UNDECIDED for caution in own_cautions),
         has_page=has_page,
         findings=findings.cells() if findings else {},
-        doubt=uncertainty,
+        uncertainty=uncertainty,
         need_of_annotation=penalty_if_wrong + uncertainty + math.log10(1 + unsure_patches),
         was_seen=prediction.was_seen,
     )

@@ -112,8 +112,8 @@ def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[st
                 "The figure for all is lower than their mean, since it also ranks each "
                 "fold's cases against the other folds', which another model scored."
             )
-    thresholds = [f"{fold.deciding.threshold:.3g}" for fold in info.folds]
-    final = f"{info.deciding.threshold:.3g}"
+    thresholds = [f"{fold.final_calibration.threshold:.3g}" for fold in info.folds]
+    final = f"{info.final_calibration.threshold:.3g}"
     if "sensitivity" in metrics.main.measures and any(fold != final for fold in thresholds):
         yield (
             f"Each fold set its threshold without its test slides ({listing(thresholds, 100)}), so "

@@ -11,7 +11,7 @@ import yaml
 from pydantic import ValidationError
 
 from patchlight.atomic import write_text
-from patchlight.encoders.catalog import (
+from patchlight.encoding.catalog import (
     SlideEncoderName,
     anchored,
     anchored_slide_encoder,

@@ -152,7 +152,7 @@ class Fitted(Record):
         return COMBINED if self.clinical else IMAGE
 
     @property
-    def deciding(self) -> Calibration:
+    def final_calibration(self) -> Calibration:
         """The calibration of the model whose predictions are reported."""
         return self.calibrations[self.main_model]
 

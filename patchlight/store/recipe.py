@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, Literal
 
-from patchlight.encoders.catalog import EncoderIdentity
+from patchlight.encoding.catalog import EncoderIdentity
 from patchlight.errors import InputError
 from patchlight.own_code import is_own_code
 from patchlight.store.records import Record

@@ -104,7 +104,7 @@ class Display(ABC):
         """How badly a prediction is wrong, or None if it does not count as wrong."""
         return None
 
-    def doubt(self, prediction: BagPrediction) -> float:
+    def uncertainty(self, prediction: BagPrediction) -> float:
         """How uncertain a prediction is: 0 is far from the decision boundary, and 1 is on it."""
         return 0.0
 

@@ -189,14 +189,14 @@ class ClassDisplay(Display):
             least = percent(prediction.threshold or 0)
             facts["Rule"] = f"It predicts {self.task.outputs[1]} from {least}."
         rivals = [name for name in others if name in (prediction.prediction_set or ())]
-        if not rivals and self.doubt(prediction) > NOTABLE_UNCERTAINTY:
+        if not rivals and self.uncertainty(prediction) > NOTABLE_UNCERTAINTY:
             rivals = others[:1]
         drawn = self.task.positive
         if not drawn:
             drawn = next(name for name in likeliest_first if name != self.task.background)
         return Legend(drawn, Summary(prediction.prediction, facts), rivals=tuple(rivals))
 
-    def doubt(self, prediction: BagPrediction) -> float:
+    def uncertainty(self, prediction: BagPrediction) -> float:
         """The odds of the runner-up against the prediction, at the model's own threshold."""
         logits = np.array(prediction.logits)
         threshold = prediction.threshold or 0.5
@@ -217,7 +217,7 @@ class ClassDisplay(Display):
         return self.task.outputs
 
     def methods(self, info: ModelInfo) -> Methods:
-        fitted = info.deciding
+        fitted = info.final_calibration
         parts = ["offsets for the classes' prevalence"] if fitted.offset else []
         if len(self.task.outputs) == 2:
             parts.append(f"a threshold of {fitted.threshold:.3g}")

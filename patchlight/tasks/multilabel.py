@@ -98,7 +98,7 @@ class MultilabelDisplay(Display):
         fitted = calibration.parameters.get("thresholds", [0.5] * len(self.task.outputs))
         return dict(zip(self.task.outputs, fitted, strict=True))
 
-    def doubt(self, prediction: BagPrediction) -> float:
+    def uncertainty(self, prediction: BagPrediction) -> float:
         """The uncertainty of the target that is nearest to its threshold."""
         # Predictions of format version 2 stored no thresholds.
         thresholds = np.array(prediction.values or 0.5)

@@ -45,7 +45,7 @@ class GradeDisplay(Display):
         distance = abs(prediction.logits[0] - self.task.grades.index(label))
         return None if label == prediction.prediction else distance
 
-    def doubt(self, prediction: BagPrediction) -> float:
+    def uncertainty(self, prediction: BagPrediction) -> float:
         return 1 - self._probabilities(prediction)[prediction.prediction]
 
     def group(self, label: str) -> str | None:

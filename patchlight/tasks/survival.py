@@ -185,7 +185,7 @@ class SurvivalDisplay(Display):
     def group(self, label: str) -> str | None:
         return _stratum(self.task.parse_label(label))
 
-    def doubt(self, prediction: BagPrediction) -> float:
+    def uncertainty(self, prediction: BagPrediction) -> float:
         return math.exp(-abs(prediction.logits[0]))
 
     def legend(
@@ -201,7 +201,7 @@ class SurvivalDisplay(Display):
     def methods(self, info: ModelInfo) -> Methods:
         columns = self.task.columns()
         event = columns["event"] if "event" in columns else f"that {columns['censored']} denies"
-        slope = "" if info.deciding.why_not else "a slope from a Cox regression, and "
+        slope = "" if info.final_calibration.why_not else "a slope from a Cox regression, and "
         return Methods(
             objective=f"with the event {event}, by Cox's partial likelihood",
             strata="event",

@@ -18,7 +18,12 @@ from shapely.errors import ShapelyError
 
 from patchlight.errors import InputError
 from patchlight.text import count, decode, listing, same_text
-from patchlight.tiling.drawings import DEEPEST_NESTING, Region, UnknownOriginError, drawn_objects
+from patchlight.tiling.drawings import (
+    DEEPEST_NESTING,
+    Region,
+    UnknownOriginError,
+    parse_annotations,
+)
 from patchlight.tiling.reader import Box, Canvas
 
 LARGEST_ANNOTATION_BYTES = 100_000_000
@@ -102,7 +107,7 @@ def read_annotations(path: Path, canvas: Canvas | None) -> Annotations:
                 "Hamamatsu's own slides state. If this is one, extract it again with --retile or, "
                 "for another tool's features, give --slide-folder."
             )
-        objects = list(drawn_objects(text, canvas or Canvas()))
+        objects = list(parse_annotations(text, canvas or Canvas()))
     except UnknownOriginError as error:
         raise InputError(f"{path} {error}") from error
     except _UNREADABLE + _MALFORMED as error:

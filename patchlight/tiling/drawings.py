@@ -94,7 +94,7 @@ class _XmlObject(NamedTuple):
     layer: int = 0
 
 
-def drawn_objects(text: str, canvas: Canvas) -> Iterable[Drawn]:
+def parse_annotations(text: str, canvas: Canvas) -> Iterable[Drawn]:
     """Parse the text of an annotation file, in any of the formats."""
     if not text.startswith("<"):
         return _read_qupath(text, canvas)

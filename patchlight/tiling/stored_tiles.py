@@ -98,7 +98,7 @@ def check_end(data: bytes) -> None:
         raise ValueError("a stored tile ends in zeros, as after a download that was cut short")
 
 
-def whole_jpeg(page: tifffile.TiffPage) -> Callable[[bytes], bytes]:
+def complete_jpeg(page: tifffile.TiffPage) -> Callable[[bytes], bytes]:
     """A function that turns one of the page's stored tiles into a complete JPEG file."""
     # A tile does not declare its colour space reliably, so the TIFF's tag decides. The tile's own
     # application markers are replaced by an Adobe marker, whose last byte names the colour space.
@@ -110,7 +110,7 @@ def whole_jpeg(page: tifffile.TiffPage) -> Callable[[bytes], bytes]:
 
 
 def _jpeg_decoder(page: tifffile.TiffPage, reduction: int) -> Callable[[bytes], Pixels]:
-    as_file = whole_jpeg(page)
+    as_file = complete_jpeg(page)
     width, height = page.tilewidth // reduction, page.tilelength // reduction
 
     def decode(data: bytes) -> Pixels:

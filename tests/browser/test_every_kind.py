@@ -28,7 +28,7 @@ def test_each_task_is_shown_and_reviewed(visit, tmp_path, task):
     with patchlight.view(folder) as viewer:
         page = open_case(ready(visit(viewer.url)), "s003")
         expect(page.locator("#legend")).to_contain_text(LEGENDS[task])
-        expect(page.locator("#support")).to_contain_text("of the patches speak towards")
+        expect(page.locator("#support")).to_contain_text("of the patches give evidence towards")
         assert page.locator("#class option").count() == (2 if task == "multilabel" else 1)
         page.mouse.move(750, 400)
         expect(page.locator("#values")).to_contain_text("Evidence on")

@@ -18,7 +18,7 @@ import patchlight
 from patchlight.heatmaps.close_ups import patch_pictures, strongest
 from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
 from patchlight.heatmaps.layers import layers, main_layer
-from patchlight.heatmaps.paint import paint
+from patchlight.heatmaps.paint import rasterise
 from patchlight.heatmaps.summary import Summary
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Window, blank_overview
@@ -179,7 +179,9 @@ def test_a_huge_canvas_costs_no_memory(tmp_path):
 
 
 def test_overlaps_are_averaged():
-    painted = paint(np.array([0.0, 1.0]), np.array([[0, 0], [2, 0]]), 4, Window((0, 0), 1, (7, 1)))
+    painted = rasterise(
+        np.array([0.0, 1.0]), np.array([[0, 0], [2, 0]]), 4, Window((0, 0), 1, (7, 1))
+    )
     np.testing.assert_array_equal(painted[0], [0, 0, 0.5, 0.5, 1, 1, np.nan])
 
 

@@ -48,7 +48,7 @@ from patchlight.tiling.grid import Grid
 from patchlight.tiling.openslide_reader import DIRECT_VENDORS
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.slide import Slide, header_of
-from patchlight.tiling.stored_tiles import JPEG, decodes_directly, whole_jpeg
+from patchlight.tiling.stored_tiles import JPEG, complete_jpeg, decodes_directly
 
 QUALITY = 90
 LEVEL_STEP = 4
@@ -159,7 +159,7 @@ def _as_stored(slide: Slide, original: IO[bytes]) -> JpegLevel | None:
         places = np.dstack([page.dataoffsets, page.databytecounts])
         places = places.reshape(_corners(slide, page.tilewidth).shape)
         is_rgb = page.photometric == tifffile.PHOTOMETRIC.RGB
-        level = JpegLevel(1, page.tilewidth, places, original, is_rgb, whole_jpeg(page))
+        level = JpegLevel(1, page.tilewidth, places, original, is_rgb, complete_jpeg(page))
     return level if _matches_reader(level, slide) else None
 
 

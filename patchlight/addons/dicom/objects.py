@@ -21,7 +21,7 @@ from patchlight.addons.dicom.source import GREEN, NO_UNITS, SQUARE_MM, Series, S
 from patchlight.heatmaps.exports import LEAST_PATCH_PX
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Findings, Lesion
-from patchlight.heatmaps.paint import TILE_PX, paint
+from patchlight.heatmaps.paint import TILE_PX, rasterise
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.report.records import INTENDED_USE, SlideRecord
 from patchlight.tiling.overview import Window
@@ -85,7 +85,7 @@ class _Raster:
     def rasterise(self, values: NDArray) -> NDArray[np.float32]:
         """Each patch's value on its tissue, and 0 elsewhere."""
         scores = self.scores
-        pixels = paint(values, scores.coords, scores.footprint_px, self.window, _nan_to_zero)
+        pixels = rasterise(values, scores.coords, scores.footprint_px, self.window, _nan_to_zero)
         return np.multiply(pixels, scores.tissue.within(self.window), out=pixels)
 
     def keywords(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import Progress, map_files
-from patchlight.encoders.catalog import is_general_purpose
+from patchlight.encoding.catalog import is_general_purpose
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile
 from patchlight.features.feature_set import FeatureSet, folder_features, vectors_label, with_vectors

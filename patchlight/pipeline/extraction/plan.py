@@ -166,7 +166,7 @@ def _inputs(job: Outcome, settings: Settings) -> SlideInputs:
     )
 
 
-class TurnedAway(Outcome):
+class RefusedScan(Outcome):
     """A refused file's outcome. It is reported but not stored: an earlier scan keeps the name."""
 
 
@@ -259,8 +259,8 @@ def _predicted_slides(folder: OutputFolder) -> set[str]:
     return with_files | result.predictions().keys()
 
 
-def _turned_away(new: Outcome) -> TurnedAway:
-    refused = TurnedAway(**dict(new))
+def _turned_away(new: Outcome) -> RefusedScan:
+    refused = RefusedScan(**dict(new))
     if new.status == "excluded" or not new.scan_id:
         return refused  # It has a reason of its own.
     reason = (
@@ -271,7 +271,7 @@ def _turned_away(new: Outcome) -> TurnedAway:
     return refused.model_copy(update={"status": "failed", "reason": reason})
 
 
-def check_drawn_files(
+def check_annotation_options(
     folder: OutputFolder,
     slides: Collection[str],
     settings: Settings,

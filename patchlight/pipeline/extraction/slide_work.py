@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.concurrency import prefetch
-from patchlight.encoders.encoder import Encoder
+from patchlight.encoding.encoder import Encoder
 from patchlight.errors import SlideError
 from patchlight.features.cache import (
     FeatureFile,

@@ -7,8 +7,8 @@ import numpy as np
 
 from patchlight.atomic import atomic
 from patchlight.cautions import CautionKind
-from patchlight.encoders.encoder import Stains
-from patchlight.encoders.stain import Restain, random_stain, steady_macenko
+from patchlight.encoding.encoder import Stains
+from patchlight.encoding.stain import Restain, random_stain, robust_macenko
 from patchlight.errors import InputError, PatchlightError, ScaleError, SlideError
 from patchlight.heatmaps.tissue_picture import write_tissue_picture
 from patchlight.settings import Settings
@@ -124,7 +124,7 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
     stain_density, stain_hue = sample.stain()
     normaliser = None
     if settings.stain == "macenko" and len(grid):
-        normaliser, is_refitted = steady_macenko(sample.densities_by_square(), sample.glass)
+        normaliser, is_refitted = robust_macenko(sample.densities_by_square(), sample.glass)
         if is_refitted:
             notes.append(REFITTED)
         if normaliser is None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from patchlight.concurrency import Progress
 from patchlight.devices import resolve_devices, use_cpus
-from patchlight.encoders.catalog import SlideEncoderName
-from patchlight.encoders.slide_encoder import SlideEncoder
+from patchlight.encoding.catalog import SlideEncoderName
+from patchlight.encoding.slide_encoder import SlideEncoder
 from patchlight.errors import SlideError
 from patchlight.features.cache import FeatureFile, checksum, current_vector, write_vector
 from patchlight.settings import Settings

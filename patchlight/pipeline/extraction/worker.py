@@ -14,7 +14,7 @@ import time
 from typing import Any, NoReturn
 
 from patchlight.concurrency import available_cpus
-from patchlight.encoders.load import encoding_devices, load_encoder
+from patchlight.encoding.load import encoding_devices, load_encoder
 from patchlight.errors import InputError, PatchlightError, disk_problem
 from patchlight.pipeline.extraction.slide_work import SlideWork
 from patchlight.pipeline.extraction.supervisor import Ready, Setup, SlideProgress

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from patchlight.cohort.slide_files import files_of, fingerprint
 from patchlight.concurrency import map_files
 from patchlight.pipeline.extraction.batch import SlideBatch
-from patchlight.pipeline.extraction.plan import TurnedAway
+from patchlight.pipeline.extraction.plan import RefusedScan
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, forget_slides, printable, read_outcomes
 from patchlight.text import count, listing
@@ -73,7 +73,7 @@ def extract_arrived(
             STALLED_S // 60,
         )
 
-    refused = {slide: each for slide, each in outcomes.items() if isinstance(each, TurnedAway)}
+    refused = {slide: each for slide, each in outcomes.items() if isinstance(each, RefusedScan)}
     keep_result = {slide for slide in copying if _has_result(batch.folder, earlier.get(slide))}
     keep_result.update(refused)
     to_predict = {

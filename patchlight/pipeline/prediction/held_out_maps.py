@@ -41,7 +41,7 @@ class HeldOutMap(NamedTuple):
         return rates is None or not are_candidates(rates)[0]
 
 
-def glances(
+def summarise_maps(
     models: Sequence[MILModel],
     features: FeatureSet,
     bags: BagStore,

@@ -18,7 +18,7 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.heatmaps.summary import FEWEST_SLIDES, FalseAlarms
 from patchlight.models.inference import bag_logits
-from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of, glances
+from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of, summarise_maps
 from patchlight.pipeline.prediction.novelty import USUAL_SHARE, NoveltyMeter, limit_for
 from patchlight.pipeline.prediction.outputs import raw_outputs
 from patchlight.pipeline.prediction.predictor import SavedModel, covariates_of_bags
@@ -243,7 +243,9 @@ def _maps_by_patient(
     by_patient = []
     for slides in cohort.patients(cohort.rows):
         is_background = {slide: cohort.rows[slide].label == task.background for slide in slides}
-        by_patient.append(list(glances(saved.folds, features, bags, is_background, background)))
+        by_patient.append(
+            list(summarise_maps(saved.folds, features, bags, is_background, background))
+        )
     return by_patient
 
 

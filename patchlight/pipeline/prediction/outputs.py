@@ -38,6 +38,6 @@ def at_horizons(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Sli
         for name, calibration in fitted.calibrations.items():
             if name in others:
                 others[name] = task.with_risks(others[name], calibration)
-        return task.with_risks(bag, fitted.deciding).model_copy(update={"others": others})
+        return task.with_risks(bag, fitted.final_calibration).model_copy(update={"others": others})
 
     return prediction.with_bags(with_new_risks)

@@ -54,7 +54,7 @@ class PatchAnnotations:
     counts: AnnotationCounts | None = None
 
 
-def check_marks(task: Task, slides: Collection[str], settings: Settings) -> list[str]:
+def check_annotations(task: Task, slides: Collection[str], settings: Settings) -> list[str]:
     """Refuse unusable annotations without needing features. Returns notes on how they are read."""
     if settings.annotations is None:
         return []
@@ -116,13 +116,13 @@ def outlines(slides: Collection[str], settings: Settings) -> dict[str, list[list
     }
 
 
-def read_marks(
+def read_patch_annotations(
     task: Task, cohort: Cohort, features: FeatureSet, settings: Settings
 ) -> PatchAnnotations:
     """Label the patches of the cohort's annotated slides, leaving out unusable annotations."""
     if settings.annotations is None:
         return PatchAnnotations()
-    log.info("%s", check_marks(task, cohort.rows, settings)[0])
+    log.info("%s", check_annotations(task, cohort.rows, settings)[0])
     classes = _classes(task, _annotations(cohort.rows, settings).values(), settings)
 
     by_slide = {}

@@ -43,7 +43,7 @@ from patchlight.pipeline.prediction.predictor import (
     restore,
     stored_tensors,
 )
-from patchlight.pipeline.training.study import Study, Tried
+from patchlight.pipeline.training.study import HeldOutBags, Study
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import MapCheck
 from patchlight.store.model_info import (
@@ -196,7 +196,7 @@ class CrossValidation:
             bags = [slides_of_bag[row] for row in held_out_rows]
             slides = self._slides_to_summarise(list(chain.from_iterable(bags)))
             held_out.bags.extend(bags)
-            held_out.glances.extend(study.glances(member, slides))
+            held_out.glances.extend(study.summarise_maps(member, slides))
         is_blended = find_record(trained.kind).is_blended(study.background is not None)
         temperature_sd = FOLD_TEMPERATURE_SD if is_blended else study.task.fold_temperature_sd
         fitted = self._fitted([trained.model], [held_out], split.seen, temperature_sd)
@@ -254,7 +254,7 @@ class CrossValidation:
         return _HeldOutOutputs(
             bags=self.study.cohort.bags(split.test),
             logits=bag_logits(fold.model, test_bags).tolist(),
-            glances=self.study.glances(fold.model, split.test),
+            glances=self.study.summarise_maps(fold.model, split.test),
         )
 
     def _fitted(
@@ -308,7 +308,7 @@ class CrossValidation:
         """For each fold, the bags on which the baseline is calibrated, and its outputs for them."""
         baselines = self.study.baselines
         if not self._is_cross_validated:
-            return [(each.tried.bags, each.tried.outputs) for each in baselines]
+            return [(each.held_out.bags, each.held_out.outputs) for each in baselines]
         parts = []
         for baseline, part in zip(baselines, held_out, strict=True):
             bags = [self.study.bags.bag(slides) for slides in part.bags]
@@ -356,7 +356,7 @@ class CrossValidation:
             roi_classes=study.settings.roi_class if used_roi else (),
             slides=len(slides),
             views=study.bags.views,
-            marked_slides=len(study.marks.by_slide.keys() & slides),
+            marked_slides=len(study.annotations.by_slide.keys() & slides),
             folds=tuple(
                 fold.info.recalibrated({BASELINE: own.calibration})
                 for fold, own in zip(folds, study.baselines, strict=True)
@@ -390,8 +390,8 @@ def _is_of_regions(file: StoredFeatures) -> bool:
 
 def _pooled(
     parts: Sequence[tuple[list[list[str]], NDArray]], outputs_of: Callable[[list[Bag]], NDArray]
-) -> Tried:
+) -> HeldOutBags:
     """Join the folds' held-out bags and outputs, to calibrate the average of the folds' models."""
     bags, outputs = zip(*parts, strict=True)
     folds = np.repeat(np.arange(len(parts)), [len(of_fold) for of_fold in bags])
-    return Tried(list(chain.from_iterable(bags)), np.concatenate(outputs), outputs_of, folds)
+    return HeldOutBags(list(chain.from_iterable(bags)), np.concatenate(outputs), outputs_of, folds)

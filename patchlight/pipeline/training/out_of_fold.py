@@ -152,8 +152,8 @@ def cross_validation_metrics(
         unlike_training_share=float(np.mean(flags)) if flags else None,
         ink_alone_auroc=ink_auroc(study.cohort, study.features.outcomes),
     )
-    if study.marks.counts:
-        metrics |= Metrics(marks=study.marks.counts)
+    if study.annotations.counts:
+        metrics |= Metrics(marks=study.annotations.counts)
     if site:
         metrics |= Metrics(sites=baseline_by_site(study, site, metrics.main_level, result))
     return metrics

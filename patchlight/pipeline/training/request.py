@@ -17,7 +17,11 @@ from patchlight.models.catalog import MODELS, choose_kind, describe_kind, find_r
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.evaluation.confounders import subgroups_of
 from patchlight.pipeline.training import earlier_releases
-from patchlight.pipeline.training.annotations import check_marks, outlines, refuse_unmatched_classes
+from patchlight.pipeline.training.annotations import (
+    check_annotations,
+    outlines,
+    refuse_unmatched_classes,
+)
 from patchlight.settings import ALWAYS_IN_RESULT, IN_RESULT_UNLESS_DEFAULT, NO_COLUMN, Settings
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
@@ -65,7 +69,7 @@ class Request:
         training_covariates(self.labels, self.labels.rows)
         if settings.prevalence:
             task.require_threshold("--prevalence")
-        check_marks(task, self.labels.rows, settings)
+        check_annotations(task, self.labels.rows, settings)
         refuse_unmatched_classes(self.labels, settings)
         self.check_folder()
 

@@ -18,7 +18,7 @@ from patchlight.models.catalog import ModelSpec, find_record, in_study
 from patchlight.models.fold import FoldBags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import Objective
-from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, glances
+from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, summarise_maps
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
 from patchlight.pipeline.training.annotations import PatchAnnotations
 from patchlight.release import VERSION
@@ -30,7 +30,7 @@ from patchlight.tasks.base import FOLD_TEMPERATURE_SD, HeldOut, Task
 from patchlight.tasks.clinical import fit_clinical, with_covariates
 
 
-class Tried(NamedTuple):
+class HeldOutBags(NamedTuple):
     """A model's raw outputs for held-out bags.
 
     Attributes:
@@ -49,7 +49,7 @@ class Baseline(NamedTuple):
     """A fold's mean-pooling baseline, with its held-out outputs and their calibration."""
 
     model: LinearModel
-    tried: Tried
+    held_out: HeldOutBags
     calibration: Calibration
 
 
@@ -64,7 +64,7 @@ class Study:
     bags: BagStore
     settings: Settings
     inputs_digest: str
-    marks: PatchAnnotations
+    annotations: PatchAnnotations
     covariates: dict[str, Covariates]
 
     @property
@@ -96,7 +96,9 @@ class Study:
 
     def annotated(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags with their patch annotations, and the bags' targets."""
-        bags = [self.bags.bag(group, self.marks.by_slide) for group in self.cohort.bags(slides)]
+        bags = [
+            self.bags.bag(group, self.annotations.by_slide) for group in self.cohort.bags(slides)
+        ]
         return bags, self.targets(slides)
 
     def targets(self, slides: Sequence[str]) -> NDArray:
@@ -114,17 +116,19 @@ class Study:
         """The slides of each of a fold's training bags, and then of its validation bags."""
         return self.cohort.bags(split.training) + self.cohort.bags(split.validation)
 
-    def glances(self, model: MILModel, slides: Iterable[str]) -> list[HeldOutMap]:
+    def summarise_maps(self, model: MILModel, slides: Iterable[str]) -> list[HeldOutMap]:
         """Summaries of these held-out slides' heatmaps, if the task has a background class."""
         if self.background is None:
             return []
         is_background = {s: self.cohort.rows[s].label == self.task.background for s in slides}
-        return list(glances([model], self.features, self.bags, is_background, self.background))
+        return list(
+            summarise_maps([model], self.features, self.bags, is_background, self.background)
+        )
 
     def objective(self, split: Split) -> Objective:
         return self.task.objective(self.targets(split.seen))
 
-    def fit(self, outputs: Tried, trained: Sequence[str], temperature_sd: float) -> Fitted:
+    def fit(self, outputs: HeldOutBags, trained: Sequence[str], temperature_sd: float) -> Fitted:
         """The calibration of a model that was trained on `trained`, and its clinical models."""
         held_out = self.held_out(outputs, trained, temperature_sd)
         targets = self.targets(trained)
@@ -153,7 +157,9 @@ class Study:
             covariates.append([self.covariates[slide] for slide in slides])
         return covariates
 
-    def held_out(self, outputs: Tried, trained: Sequence[str], temperature_sd: float) -> HeldOut:
+    def held_out(
+        self, outputs: HeldOutBags, trained: Sequence[str], temperature_sd: float
+    ) -> HeldOut:
         """The outputs with their targets, in the form that a task calibrates on."""
 
         @cache
@@ -171,7 +177,7 @@ class Study:
         )
 
     def calibrate(
-        self, outputs: Tried, trained: Sequence[str], temperature_sd: float
+        self, outputs: HeldOutBags, trained: Sequence[str], temperature_sd: float
     ) -> Calibration:
         """The calibration of a model that was trained on `trained`, with no covariates."""
         held_out = self.held_out(outputs, trained, temperature_sd)
@@ -188,7 +194,9 @@ class Study:
         assert fitted
         model, logits = fitted
         rows = self.rows(split)
-        outputs = Tried([rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags)
+        outputs = HeldOutBags(
+            [rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags
+        )
         return Baseline(model, outputs, self.calibrate(outputs, split.seen, FOLD_TEMPERATURE_SD))
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:

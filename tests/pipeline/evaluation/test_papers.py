@@ -131,7 +131,7 @@ def test_the_map_is_the_images_and_follows_a_corrected_covariate(prognostic, hom
         pytest.approx(after.image_risk[0], abs=1e-3),
         False,
     )
-    assert scores.summary.call == f"{after.risk_group[0]} risk"
+    assert scores.summary.prediction == f"{after.risk_group[0]} risk"
     assert f"{after.risk_3y[0]:.0%}" in scores.summary.facts.values()
 
 

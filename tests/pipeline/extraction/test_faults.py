@@ -265,7 +265,7 @@ def test_concurrent_shards_of_predict_leave_complete_tables(
 def failing_encoder(after_batches):
     return f"""
         import itertools
-        from patchlight.encoders.cpu import CpuEncoder
+        from patchlight.encoding.cpu import CpuEncoder
         original, calls = CpuEncoder.__init__, itertools.count()
         def faulty(self, *arguments):
             original(self, *arguments)

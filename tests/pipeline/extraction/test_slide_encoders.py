@@ -15,9 +15,9 @@ import torch
 
 import patchlight
 from patchlight import InputError, SlideError
-from patchlight.encoders import slide_encoder as makers_slide_encoders
-from patchlight.encoders.catalog import SLIDE_PRESETS
-from patchlight.encoders.slide_encoder import SlideEncoder
+from patchlight.encoding import slide_encoder as makers_slide_encoders
+from patchlight.encoding.catalog import SLIDE_PRESETS
+from patchlight.encoding.slide_encoder import SlideEncoder
 from patchlight.features.cache import FeatureFile, VectorFile
 from patchlight.features.feature_set import find_features
 from patchlight.store.config import resolve_settings

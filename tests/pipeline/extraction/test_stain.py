@@ -10,7 +10,7 @@ from PIL import Image
 
 import patchlight
 from patchlight import InputError
-from patchlight.encoders.stain import DYES, macenko, random_stain, steady_macenko
+from patchlight.encoding.stain import DYES, macenko, random_stain, robust_macenko
 from patchlight.features import bag_store
 from patchlight.features.feature_set import find_features
 from patchlight.models import Bag, ModelSpec, Schedule, fit, score_bags
@@ -124,7 +124,7 @@ def test_a_few_squares_of_another_colour_do_not_lead_the_fit(data, kind):
     soiled = np.concatenate([clean, odd])
     plain = [macenko(Sample(squares, GLASS).densities(), GLASS) for squares in (clean, soiled)]
     (of_clean, is_clean_led), (of_soiled, is_led) = (
-        steady_macenko(Sample(squares, GLASS).densities_by_square(), GLASS)
+        robust_macenko(Sample(squares, GLASS).densities_by_square(), GLASS)
         for squares in (clean, soiled)
     )
     assert (is_clean_led, is_led) == (False, True)

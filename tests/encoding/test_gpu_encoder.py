@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from patchlight import StoppedError
-from patchlight.encoders import gpu
-from patchlight.encoders.encoder import are_alike
-from patchlight.encoders.gpu import GpuEncoder
-from patchlight.encoders.network import build_network
-from patchlight.encoders.slide_encoder import SlideEncoder
-from patchlight.encoders.stain import random_stain
-from patchlight.encoders.weights import find_weights
+from patchlight.encoding import gpu
+from patchlight.encoding.encoder import are_alike
+from patchlight.encoding.gpu import GpuEncoder
+from patchlight.encoding.network import build_network
+from patchlight.encoding.slide_encoder import SlideEncoder
+from patchlight.encoding.stain import random_stain
+from patchlight.encoding.weights import find_weights
 from tests.pipeline.extraction.test_slide_encoders import WIDTH, write_repository
 from tests.slides import texture
 

@@ -98,7 +98,7 @@ def macenko(densities: NDArray, glass: tuple[int, int, int]) -> Restain | None:
     return Restain(unmixing[:, :2] @ (DYES * gains[:, None]), glass, STANDARD_GLASS)
 
 
-def steady_macenko(
+def robust_macenko(
     squares: list[NDArray], glass: tuple[int, int, int]
 ) -> tuple[Restain | None, bool]:
     """Macenko's fit to the stained pixels of some squares, and whether outliers were left out.

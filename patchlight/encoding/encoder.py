@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.encoders.catalog import EncoderIdentity
-from patchlight.encoders.stain import Restain
+from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.stain import Restain
 from patchlight.errors import InputError, PatchlightError, SlideError, StoppedError
 
 Patches = NDArray[np.uint8]

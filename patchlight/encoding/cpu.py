@@ -10,9 +10,9 @@ import numpy as np
 from patchlight.cautions import CautionKind
 from patchlight.concurrency import threaded_map
 from patchlight.devices import has_bfloat16, has_vnni
-from patchlight.encoders import onnx_export
-from patchlight.encoders.catalog import EncoderIdentity
-from patchlight.encoders.encoder import (
+from patchlight.encoding import onnx_export
+from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.encoder import (
     Encoder,
     Features,
     Patches,
@@ -21,11 +21,11 @@ from patchlight.encoders.encoder import (
     are_alike,
     trial_patches,
 )
-from patchlight.encoders.weights import Weights
+from patchlight.encoding.weights import Weights
 from patchlight.errors import InputError
 
 if TYPE_CHECKING:
-    from patchlight.encoders.network import EncoderNetwork
+    from patchlight.encoding.network import EncoderNetwork
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class CpuEncoder(Encoder):
         if self._built is None:
             import torch
 
-            from patchlight.encoders.network import build_network
+            from patchlight.encoding.network import build_network
 
             torch.set_num_threads(1)
             self._built = build_network(self._weights, self._size_px)
@@ -130,7 +130,7 @@ class CpuEncoder(Encoder):
         network, identity = self._build()
         size_px = self._size_px
         if is_int8:
-            from patchlight.encoders.int8 import try_quantising
+            from patchlight.encoding.int8 import try_quantising
 
             log.info("Preparing %s in int8; later runs reuse that.", identity.encoder)
             with self._stopping_on_errors():

@@ -12,13 +12,13 @@ import timm
 import torch
 
 from patchlight import InputError, SlideError
-from patchlight.encoders import catalog, onnx_export
-from patchlight.encoders.catalog import PRESETS, anchored
-from patchlight.encoders.checkpoints import read_checkpoint
-from patchlight.encoders.encoder import are_alike
-from patchlight.encoders.load import load_encoder
-from patchlight.encoders.network import build_network, timm_backbone
-from patchlight.encoders.weights import Weights, find_weights
+from patchlight.encoding import catalog, onnx_export
+from patchlight.encoding.catalog import PRESETS, anchored
+from patchlight.encoding.checkpoints import read_checkpoint
+from patchlight.encoding.encoder import are_alike
+from patchlight.encoding.load import load_encoder
+from patchlight.encoding.network import build_network, timm_backbone
+from patchlight.encoding.weights import Weights, find_weights
 from tests.slides import texture
 
 PATCHES = np.stack([texture(224, 224, seed=seed) for seed in range(2)])
@@ -154,7 +154,7 @@ def test_a_presets_folder_or_revision_gets_its_true_statistics(place, tmp_path, 
     config = {"architecture": "vit_small_patch16_224", "pretrained_cfg": wrong}
     (folder / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(
-        "patchlight.encoders.weights.hub_file",
+        "patchlight.encoding.weights.hub_file",
         lambda repository, files, revision, *_: tmp_path / f"@{revision}" / files[0],
     )
     name = f"hf-hub:{PRESETS['lunit-s16'].repository}{place}" if "@" in place else str(folder)
@@ -228,8 +228,8 @@ def test_a_cpu_takes_bfloat16_only_when_asked_and_able(
 ):
     monkeypatch.setenv("PATCHLIGHT_CACHE", str(tmp_path))
     monkeypatch.setattr(onnx_export, "TORCH_MUST_WIN_BY", 100)
-    monkeypatch.setattr("patchlight.encoders.cpu.has_bfloat16", lambda: is_native)
-    monkeypatch.setattr("patchlight.encoders.cpu.find_spec", lambda _: has_openvino)
+    monkeypatch.setattr("patchlight.encoding.cpu.has_bfloat16", lambda: is_native)
+    monkeypatch.setattr("patchlight.encoding.cpu.find_spec", lambda _: has_openvino)
     encoder = load_encoder(make_encoder(1), 32, "cpu", 2, asked)
     assert backend in encoder.backend
     assert are_alike(np.concatenate([*encoder.encode([SMALL])]), encode(make_encoder(1), SMALL)[1])

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random import RandomState
 from numpy.typing import NDArray
 
-from patchlight.encoders.encoder import Patches
+from patchlight.encoding.encoder import Patches
 
 # The share of red, green and blue light that each dye absorbs where it is densest.
 HAEMATOXYLIN = np.array([0.72, 0.86, 0.52])

@@ -23,14 +23,14 @@ from torch import Tensor, nn
 
 from patchlight.concurrency import free_memory
 from patchlight.devices import is_out_of_memory
-from patchlight.encoders.catalog import SlideEncoderName
-from patchlight.encoders.checkpoints import read_checkpoint, require_matching_tensors, state_sha256
-from patchlight.encoders.encoder import Features
-from patchlight.encoders.weights import (
+from patchlight.encoding.catalog import SlideEncoderName
+from patchlight.encoding.checkpoints import read_checkpoint, require_matching_tensors, state_sha256
+from patchlight.encoding.encoder import Features
+from patchlight.encoding.weights import (
     CONFIG_FILE,
     WEIGHTS_FILE,
     SlideEncoderFiles,
-    find_makers_files,
+    find_slide_encoder_files,
     require_trust,
     sha256_of,
 )
@@ -151,7 +151,7 @@ class SlideEncoder:
             self._network.eval()
 
     def _load_preset(self, name: SlideEncoderName) -> Callable[..., Any]:
-        files = find_makers_files(name)
+        files = find_slide_encoder_files(name)
         self.revision = files.revision
         self.code_sha256 = sha256_of(files.code)
         self.weights_sha256 = sha256_of([files.folder / WEIGHTS_FILE])

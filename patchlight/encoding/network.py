@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from patchlight.encoders.catalog import EncoderIdentity, EncoderRecord, Statistics
-from patchlight.encoders.checkpoints import (
+from patchlight.encoding.catalog import EncoderIdentity, EncoderRecord, Statistics
+from patchlight.encoding.checkpoints import (
     Tensors,
     read_checkpoint,
     require_matching_tensors,
     state_sha256,
     with_timm_names,
 )
-from patchlight.encoders.other_backbones import OTHER_BACKBONES
-from patchlight.encoders.weights import Weights
+from patchlight.encoding.other_backbones import OTHER_BACKBONES
+from patchlight.encoding.weights import Weights
 from patchlight.errors import InputError
 from patchlight.own_code import import_own_code
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from patchlight.encoders.catalog import EncoderRecord
-from patchlight.encoders.checkpoints import read_checkpoint, require_matching_tensors
+from patchlight.encoding.catalog import EncoderRecord
+from patchlight.encoding.checkpoints import read_checkpoint, require_matching_tensors
 from patchlight.errors import InputError
 
 # CONCH v1.5: its pooler's width and heads, a token's size, and the tokens on a side at 224 px.

@@ -8,11 +8,11 @@ import timm
 import torch
 from PIL import Image
 
-from patchlight.encoders import catalog
-from patchlight.encoders.catalog import PRESETS
-from patchlight.encoders.network import build_network, timm_backbone
-from patchlight.encoders.weights import Weights
-from tests.encoders.test_encoders import PATCHES, normalised, with_torch
+from patchlight.encoding import catalog
+from patchlight.encoding.catalog import PRESETS
+from patchlight.encoding.network import build_network, timm_backbone
+from patchlight.encoding.weights import Weights
+from tests.encoding.test_encoders import PATCHES, normalised, with_torch
 from tests.slides import texture
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from patchlight.cautions import CautionKind
-from patchlight.encoders.catalog import (
+from patchlight.encoding.catalog import (
     HUB_PREFIX,
     IMAGENET,
     PRESETS,
@@ -273,7 +273,7 @@ class SlideEncoderFiles:
         return [self.folder / CONFIG_FILE, *sorted(self.folder.glob("[!.]*.py"))]
 
 
-def find_makers_files(name: SlideEncoderName) -> SlideEncoderFiles:
+def find_slide_encoder_files(name: SlideEncoderName) -> SlideEncoderFiles:
     """The files of a preset, from the folder that the user gave or else from the hub."""
     record = name.record
     assert record is not None

@@ -20,17 +20,17 @@ from onnxruntime.quantization.calibrate import TensorsData
 from torch import Tensor
 from torch.nn import functional
 
-from patchlight.encoders.catalog import EncoderIdentity
-from patchlight.encoders.encoder import Patches, cosines
-from patchlight.encoders.network import EncoderNetwork
-from patchlight.encoders.onnx_export import (
+from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.encoder import Patches, cosines
+from patchlight.encoding.network import EncoderNetwork
+from patchlight.encoding.onnx_export import (
     ExportResult,
     cpu_seconds,
     export,
     is_too_large,
     onnx_forward,
 )
-from patchlight.encoders.synthetic_tissue import drawn_tissue
+from patchlight.encoding.synthetic_tissue import drawn_tissue
 from patchlight.errors import first_line
 
 CALIBRATION_PATCHES = 16

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from patchlight.devices import is_out_of_memory
-from patchlight.encoders.catalog import EncoderIdentity
-from patchlight.encoders.encoder import (
+from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.encoder import (
     Encoder,
     Features,
     Patches,

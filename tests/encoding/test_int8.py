@@ -12,12 +12,12 @@ from PIL import Image
 
 import patchlight
 from patchlight import InputError
-from patchlight.encoders import cpu, int8, onnx_export
-from patchlight.encoders.catalog import DEFAULT_ENCODER
-from patchlight.encoders.encoder import cosines
-from patchlight.encoders.load import encoding_devices, load_encoder
-from patchlight.encoders.synthetic_tissue import drawn_tissue
-from patchlight.encoders.weights import find_weights
+from patchlight.encoding import cpu, int8, onnx_export
+from patchlight.encoding.catalog import DEFAULT_ENCODER
+from patchlight.encoding.encoder import cosines
+from patchlight.encoding.load import encoding_devices, load_encoder
+from patchlight.encoding.synthetic_tissue import drawn_tissue
+from patchlight.encoding.weights import find_weights
 from patchlight.features.cache import FeatureFile
 from patchlight.pipeline.extraction.supervisor import Ready
 
@@ -53,7 +53,7 @@ def test_the_kernels_for_a_processor_without_vnni_give_the_same_bits(monkeypatch
 
 def test_the_ranges_do_not_depend_on_torchs_kernels(tmp_path):
     script = (
-        "import zlib; from tests.encoders.test_int8 import *;"
+        "import zlib; from tests.encoding.test_int8 import *;"
         "print(zlib.crc32(encoded(DEFAULT_ENCODER, DRAWN).tobytes()))"
     )
     old = {

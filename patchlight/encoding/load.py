@@ -3,10 +3,10 @@
 import logging
 
 from patchlight.devices import resolve_devices
-from patchlight.encoders.catalog import EncoderIdentity
-from patchlight.encoders.cpu import CpuEncoder
-from patchlight.encoders.encoder import Encoder, Precision
-from patchlight.encoders.weights import find_weights
+from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.cpu import CpuEncoder
+from patchlight.encoding.encoder import Encoder, Precision
+from patchlight.encoding.weights import find_weights
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +38,8 @@ def load_encoder(
 
     import torch
 
-    from patchlight.encoders.gpu import GpuEncoder
-    from patchlight.encoders.network import build_network
+    from patchlight.encoding.gpu import GpuEncoder
+    from patchlight.encoding.network import build_network
 
     # The slide readers need the CPUs.
     torch.set_num_threads(1)

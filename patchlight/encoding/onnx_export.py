@@ -21,13 +21,13 @@ from numpy.typing import NDArray
 
 from patchlight.atomic import atomic, write_text
 from patchlight.devices import has_vnni
-from patchlight.encoders.catalog import EncoderIdentity
-from patchlight.encoders.encoder import trial_patches
-from patchlight.encoders.weights import Weights
+from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.encoder import trial_patches
+from patchlight.encoding.weights import Weights
 from patchlight.errors import first_line
 
 if TYPE_CHECKING:
-    from patchlight.encoders.network import EncoderNetwork
+    from patchlight.encoding.network import EncoderNetwork
 
 log = logging.getLogger(__name__)
 

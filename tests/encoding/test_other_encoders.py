@@ -12,12 +12,12 @@ import transformers
 
 import patchlight
 from patchlight import InputError
-from patchlight.encoders import catalog
-from patchlight.encoders.catalog import PRESETS
-from patchlight.encoders.network import build_network
-from patchlight.encoders.weights import find_weights
+from patchlight.encoding import catalog
+from patchlight.encoding.catalog import PRESETS
+from patchlight.encoding.network import build_network
+from patchlight.encoding.weights import find_weights
 from patchlight.features.cache import FeatureFile
-from tests.encoders.test_encoders import PATCHES, SIZES, normalised, with_torch
+from tests.encoding.test_encoders import PATCHES, SIZES, normalised, with_torch
 
 TINY = {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
 OF_TRANSFORMERS = [name for name, preset in PRESETS.items() if preset.library == "transformers"]
