@@ -30,22 +30,24 @@ class Export:
     Attributes:
         written_to: The file or subfolder that the command points to when it ends.
         writer: "MODULE:FUNCTION" within `patchlight`. It is called for each slide.
-        prepare: Another such function, which is called once with the output folder.
+        suffix: That of its file in heatmaps/, which is removed with the scores that it came from.
+        prepare: A function, named like the writer, which is called once with the output folder.
     """
 
     name: str
     written_to: str
     needs: Needs
     writer: str
+    suffix: str | None = None
     prepare: str | None = None
 
 
 _ROWS = (
-    Export("png", "heatmaps", Needs.SCORES, "pipeline.export:write_png"),
-    Export("ome-tiff", "heatmaps", Needs.SCORES, "pipeline.export:write_ome_tiff"),
+    Export("png", "heatmaps", Needs.SCORES, "pipeline.export:write_png", ".png"),
+    Export("ome-tiff", "heatmaps", Needs.SCORES, "pipeline.export:write_ome_tiff", ".ome.tif"),
     Export("scores-tiff", "scores", Needs.SCORES, "pipeline.export:write_scores_tiff"),
-    Export("geojson", "heatmaps", Needs.SCORES, "pipeline.export:write_all_geojson"),
-    Export("table", "heatmaps", Needs.SCORES, "pipeline.export:write_patch_table"),
+    Export("geojson", "heatmaps", Needs.SCORES, "pipeline.export:write_all_geojson", ".geojson"),
+    Export("table", "heatmaps", Needs.SCORES, "pipeline.export:write_patch_table", ".csv"),
     Export("patches", "patches", Needs.SCORES, "pipeline.export:write_top_patches"),
     Export("json", "results", Needs.RECORD, "pipeline.export:write_json"),
     Export(

@@ -30,7 +30,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
     return decode(read_bytes(path, limit_bytes))
 
 
-def decode(data: bytes, _path: Path | None = None) -> str:
+def decode(data: bytes) -> str:
     """Decode by the byte order mark if there is one, or else as UTF-8, or else as Windows-1252."""
     from bs4 import UnicodeDammit  # Its import takes 50 ms, which most commands can do without.
 

@@ -21,7 +21,7 @@ from benchmarks.accuracy.figures import map_figures
 from benchmarks.accuracy.large_bags import GEOMETRY
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from benchmarks.make_large_bags import write_bags
-from patchlight.heatmaps.paint import between_centres
+from patchlight.heatmaps.raster import between_centres
 from patchlight.tiling.overview import Window
 
 BY_HOSPITAL: dict[str, Any] = {"site": "site", "folds_by_site": True}

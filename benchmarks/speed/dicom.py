@@ -11,8 +11,8 @@ from benchmarks.common import print_table
 from benchmarks.speed.measuring import in_own_process
 from benchmarks.speed.slides import huge_slide
 from patchlight.addons.dicom.export import DicomExport
+from patchlight.heatmaps.records import Summary
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import Summary
 from patchlight.report.records import SlideRecord
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome

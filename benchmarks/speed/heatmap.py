@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.common import print_table
 from benchmarks.speed.measuring import in_own_process
+from patchlight.heatmaps.records import Summary
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import Summary
 from patchlight.pipeline.prediction.heatmap_files import write_heatmaps
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome

@@ -12,7 +12,7 @@ from PIL import Image
 from patchlight.errors import SlideError
 from patchlight.heatmaps.html import data_url, jpeg_bytes
 from patchlight.heatmaps.lesions import HOT_PROBABILITY, Lesion
-from patchlight.heatmaps.paint import UNSEEN_ENLARGEMENT
+from patchlight.heatmaps.raster import UNSEEN_ENLARGEMENT
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.text import count
 from patchlight.tiling.grid import Grid

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import TILE_PX, rasterise, read_tiles, resampled, tile_windows, tint
+from patchlight.heatmaps.raster import TILE_PX, rasterise, read_tiles, resampled, tile_windows, tint
+from patchlight.heatmaps.records import in_words
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import in_words
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import FINE_ENOUGH, Pixels
 from patchlight.tiling.slide import Slide

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.paint import SAMPLES, between_centres, rasterise, tint
+from patchlight.heatmaps.raster import SAMPLES, between_centres, rasterise, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OPACITY
 from patchlight.tiling.overview import Window

@@ -15,9 +15,14 @@ from scipy.spatial.distance import pdist
 from scipy.special import logit
 from skimage.morphology import remove_small_holes
 
-from patchlight.heatmaps.paint import resampled, smooth_outline, unshared_fractions
-from patchlight.heatmaps.records import FindingsRecord, LesionRecord
-from patchlight.heatmaps.summary import FalseAlarms, are_candidates, in_words
+from patchlight.heatmaps.raster import resampled, smooth_outline, unshared_fractions
+from patchlight.heatmaps.records import (
+    FalseAlarms,
+    FindingsRecord,
+    LesionRecord,
+    are_candidates,
+    in_words,
+)
 from patchlight.text import count
 from patchlight.tiling.annotations import area_of
 from patchlight.tiling.glass import Absorbance, Mask
@@ -158,26 +163,6 @@ class Findings:
     def listed(self) -> list[Lesion]:
         """The lesions and candidates, in the order of their numbers."""
         return self.lesions + self.candidates
-
-    @property
-    def count(self) -> int:
-        return self.record.lesions
-
-    @property
-    def candidate_count(self) -> int:
-        return self.record.candidates
-
-    @property
-    def positive_share(self) -> float:
-        return self.record.positive_share
-
-    @property
-    def positive_mm2(self) -> float | None:
-        return self.record.positive_mm2
-
-    @property
-    def unsure_patches(self) -> int:
-        return self.record.unsure_patches
 
     def describe(self) -> str:
         """How many findings there are and how large they are, in words."""

@@ -1,18 +1,21 @@
-"""The PNG of a slide under its heatmap, with outlined lesions and a legend."""
+"""A slide's heatmap as a picture: the PNG overlay, and the same on matplotlib axes."""
 
 import json
 import struct
+import textwrap
 from pathlib import Path
 
 import numpy as np
 import shapely
 from isal import isal_zlib
+from matplotlib.axes import Axes
+from matplotlib.patheffects import withStroke
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from patchlight.heatmaps.footer import Footer, font
-from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import Backdrop, tint
+from patchlight.heatmaps.raster import Backdrop, tint
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.tiling.overview import Window
@@ -110,3 +113,42 @@ def _write_png(pixels: Pixels, texts: dict[str, str], path: Path) -> None:
             PngImagePlugin.putchunk(file, b"tEXt", f"{key}\0{text}".encode("latin-1"))
         PngImagePlugin.putchunk(file, b"IDAT", isal_zlib.compress(filtered.data, 1))
         PngImagePlugin.putchunk(file, b"IEND", b"")
+
+
+def draw_heatmap(axes: Axes, scores: PatchScores, backdrop: Backdrop, output: str) -> None:
+    """Draw one output's heatmap, with the same colours, outlines and cautions as the PNG."""
+    layer = main_layer(scores, output)
+    window = backdrop.window
+    colours = layer.rendered(scores.coords, scores.footprint_px, window)
+    pixels = tint(backdrop.pixels, colours, scores.tissue.within(window))
+    left, top = window.origin_px
+    right, bottom = np.add(window.origin_px, np.multiply(window.size_px, window.downsample))
+    axes.imshow(pixels, extent=(left, right, bottom, top))
+
+    notes = []
+    if scores.findings and scores.findings.lesions:
+        _draw_outlines(axes, [lesion.outline for lesion in scores.findings.lesions])
+        notes.append("Lesions are outlined.")
+    notes += [f"Caution: {text}" for text in scores.summary.short_cautions]
+
+    what = "predicted" if scores.scale else "probability of"
+    value = scores.slide_values()[output]
+    axes.set_title(f"{scores.slide}: {what} {output} {value}", fontsize="medium", parse_math=False)
+    axes.set(xticks=[], yticks=[])
+    _draw_legend(axes.inset_axes((0.1, -0.07, 0.8, 0.04)), layer, notes)
+
+
+def _draw_outlines(axes: Axes, outlines: list[shapely.Geometry]) -> None:
+    halo = [withStroke(linewidth=2.5, foreground="white")]
+    for ring in shapely.get_rings(shapely.get_parts(outlines)):
+        x, y = ring.xy
+        axes.plot(x, y, color="black", linewidth=1, path_effects=halo, scalex=False, scaley=False)
+
+
+def _draw_legend(axes: Axes, layer: Layer, notes: list[str]) -> None:
+    axes.imshow(layer.legend(), extent=(0, 1, 0, 1), aspect="auto")
+    positions = np.linspace(0, 1, len(layer.ticks))
+    axes.set_xticks(positions, layer.ticks, fontsize="small", parse_math=False)
+    axes.set_yticks([])
+    lines = [textwrap.fill(line, 50) for line in (layer.title, *notes)]
+    axes.set_xlabel("\n".join(lines), fontsize="small", parse_math=False)

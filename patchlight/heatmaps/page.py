@@ -16,10 +16,10 @@ from patchlight.heatmaps.close_ups import close_ups, patch_pictures, support, to
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.paint import Backdrop
+from patchlight.heatmaps.raster import Backdrop
+from patchlight.heatmaps.records import in_words
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OPACITY
-from patchlight.heatmaps.summary import in_words
 from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide
 

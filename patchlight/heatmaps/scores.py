@@ -12,7 +12,7 @@ from scipy.special import logsumexp, softmax
 
 from patchlight.errors import InputError
 from patchlight.heatmaps.lesions import Findings, ScoredTissue, find_lesions
-from patchlight.heatmaps.summary import FalseAlarms, Scale, Summary
+from patchlight.heatmaps.records import FalseAlarms, Scale, Summary
 from patchlight.tiling.glass import Mask
 from patchlight.tiling.overview import Overview
 

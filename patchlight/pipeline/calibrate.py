@@ -109,7 +109,10 @@ def calibrate(
     resolved = settings_of_model(info, "calibrate", settings, config, extracted)
     task = task_of(info).aiming(resolved)
     weights = info.read_weights(model_folder)
-    if task.display.tissue_classes() and task.showing(resolved.positive).positive != task.positive:
+    if (
+        task.display.tissue_classes()
+        and task.with_positive(resolved.positive).positive != task.positive
+    ):
         raise InputError(
             f"This model's positive class is '{task.positive}', and it stays so. Leave --positive "
             "out: the other class's sensitivity is this one's --specificity."

@@ -126,7 +126,7 @@ def _compared_task(first: FinishedResult, positive: str | None) -> Task:
 
     Risks at horizons are not compared, because the results may have different horizons.
     """
-    task = task_of(first.model).showing(positive)
+    task = task_of(first.model).with_positive(positive)
     metrics = first.metrics()
     time_unit = (metrics.time_unit,) if metrics.time_unit else ()
     details = task.details | {"horizons": (), "time_unit": time_unit}

@@ -85,7 +85,7 @@ def evaluate(
     stored = result.predictions()
     table = read_truth(labels, outcomes, resolved, info, predictions=stored)
     _refuse_other_covariates(changed_covariates(labels, stored, resolved, info), result.kind)
-    task = task_of(info).showing(resolved.positive).against(table, resolved)
+    task = task_of(info).with_positive(resolved.positive).against(table, resolved)
     if resolved.prevalence:
         task.require_threshold("--prevalence")
     stored = {slide: at_horizons(task, info, prediction) for slide, prediction in stored.items()}

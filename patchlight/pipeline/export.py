@@ -24,7 +24,7 @@ from patchlight.features.slide_files import located_outcomes, opened_slide, why_
 from patchlight.heatmaps.close_ups import patch_pictures, strongest
 from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
 from patchlight.heatmaps.overlay import write_overlay
-from patchlight.heatmaps.paint import slide_backdrop
+from patchlight.heatmaps.raster import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.pipeline.arguments import (
@@ -42,7 +42,7 @@ from patchlight.report.records import (
     was_scored,
     write_record,
 )
-from patchlight.store.folder import OutputFolder
+from patchlight.store.folder import DRAWN, EXPORTED, OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import write_table
 from patchlight.store.result import FinishedResult, open_result
@@ -105,6 +105,8 @@ class SlideExport:
         return PatchScores.load(self.folder.scores(self.outcome.slide))
 
     def heatmap_path(self, suffix: str) -> Path:
+        """The slide's file in heatmaps/, which is removed with its scores."""
+        assert suffix in DRAWN + EXPORTED, f"Give '{suffix}' in its row of export_table.py."
         return self.folder.heatmap(self.scores.slide, suffix)
 
 

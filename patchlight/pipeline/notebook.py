@@ -12,7 +12,7 @@ from patchlight.class_names import find_class
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.slide_files import opened_slide
-from patchlight.heatmaps.paint import resampled, slide_backdrop
+from patchlight.heatmaps.raster import resampled, slide_backdrop
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.pipeline.reading import located, slide_features, stored_scores
@@ -55,7 +55,7 @@ def plot_heatmap(
 
     `output` is the class or biomarker to show, if not the one that the slide's PNG shows.
     """
-    from patchlight.heatmaps.plot import draw_heatmap
+    from patchlight.heatmaps.overlay import draw_heatmap
 
     scores = stored_scores(folder, slide)
     shown = find_class(output, scores.classes, "output") if output else scores.drawn_class

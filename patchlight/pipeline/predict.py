@@ -54,7 +54,7 @@ from patchlight.report.cautions import metrics_of, with_cautions
 from patchlight.report.page import write_report
 from patchlight.report.sections import NewPredictions, with_prediction_metrics
 from patchlight.settings import Settings
-from patchlight.store.config import write_config, write_stage_config
+from patchlight.store.config import write_config, write_step_config
 from patchlight.store.folder import OutputFolder, is_intact, name_problem
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.model_info import ModelInfo, find_model
@@ -185,7 +185,11 @@ class PredictionJob:
 
     @cached_property
     def task(self) -> Task:
-        return task_of(self.info).showing(self.settings.positive).at(self.settings.horizon)
+        return (
+            task_of(self.info)
+            .with_positive(self.settings.positive)
+            .with_horizons(self.settings.horizon)
+        )
 
     @property
     def asked(self) -> dict[str, Any]:
@@ -226,7 +230,7 @@ class PredictionJob:
         self._new_record().save(folder.result)
         features = self._update(folder, features)
         if folder.is_staged:
-            replace_result(folder, _check_stage)
+            replace_result(folder, _check_staging)
         return features
 
     def _new_record(self) -> ResultRecord:
@@ -248,7 +252,7 @@ class PredictionJob:
             return folder.staged(digest(self.asked))
         # No shard knows whether it is the last to finish, so shards replace a result in place.
         folder.remove_summaries()
-        folder.remove_all_exports()
+        folder.remove_all_records_and_dicom()
         remove_stale_heatmaps(folder, self.info.model_id, spare=cohort)
         return folder
 
@@ -304,7 +308,9 @@ class PredictionJob:
         info = self.info
         device = resolve_devices(self.settings.local_device)[0]
         saved = SavedModel.load(self.model_folder, info, device)
-        predictor = Predictor(info, self.task, saved.folds, info, saved.meter, saved.baseline)
+        predictor = Predictor(
+            info, self.task, saved.folds, fitted=info, meter=saved.meter, baseline=saved.baseline
+        )
         damaged: dict[str, str] = {}
 
         def process(patient: str) -> int:
@@ -341,7 +347,7 @@ class PredictionJob:
             earlier = stored.get(slide)
             prediction = self._with_provenance(dated(prediction, earlier), plan, slides)
             if earlier is None or earlier.predicted_at != prediction.predicted_at:
-                folder.remove_exports(slide)
+                folder.remove_records_and_dicom(slide)
             if slide in plan.companions:  # It is scored only for its patient, and is not redrawn.
                 prediction = prediction.model_copy(update={"findings": stored[slide].findings})
             else:
@@ -357,7 +363,7 @@ class PredictionJob:
         """Add the digest of the inputs, and whether the model was trained on slide or patient."""
         slide_digest = digest(plan.features.files[prediction.slide].slide_id)
         provenance = {
-            "inputs_digest": plan.inputs(self.info, self.task, prediction.patient, slides),
+            "inputs_digest": plan.inputs_digest(self.info, self.task, prediction.patient, slides),
             "in_training": slide_digest in self.info.training_slides,
             "patient_in_training": self.info.was_trained_on(prediction.patient),
         }
@@ -369,7 +375,7 @@ def _shown_on_heatmaps(prediction: SlidePrediction) -> object:
     return prediction.patient_in_training, prediction.covariates, list(prediction.of_slide.risks)
 
 
-def _check_stage(staged: OutputFolder) -> None:
+def _check_staging(staged: OutputFolder) -> None:
     if open_result(staged).record is None or not is_intact(staged.report):
         stop_for_other_job(staged)
 
@@ -395,7 +401,7 @@ def _shard_of_features(job: PredictionJob, features: FeatureSet) -> tuple[Featur
     shard = features.only(shard_of(sizes, job.labels, job.settings))
     shard = with_geometry(shard, job.labels, job.settings, job.info.origin)
     require_regions(job.info, shard)
-    write_stage_config(job.folder, job.settings)
+    write_step_config(job.folder, job.settings)
     paths = {name: Path(o.path or o.features_from) for name, o in features.outcomes.items()}
     add_to_manifest(job.folder, paths)
     return shard, list(features.files)

@@ -35,7 +35,7 @@ from patchlight.pipeline.predict import PredictionJob, require_recipe_of, settin
 from patchlight.pipeline.prediction.plan import require_roi_option
 from patchlight.pipeline.training.request import Request
 from patchlight.settings import Settings
-from patchlight.store.config import write_stage_config
+from patchlight.store.config import write_step_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import find_model
 from patchlight.store.outcomes import add_to_manifest
@@ -118,7 +118,7 @@ def submit(
     _fetch_slide_encoder(resolved.slide_encoder)
     _check_encoder(folder, resolved, info.origin.recipe if info else None)
 
-    write_stage_config(folder, resolved)
+    write_step_config(folder, resolved)
     skipped = passed_over_slides(paths, rows, resolved)
     paths = {slide: path for slide, path in paths.items() if slide not in skipped}
     add_to_manifest(folder, paths)

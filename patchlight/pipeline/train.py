@@ -248,9 +248,9 @@ class TrainingJob:
             saved = crossval.stored_model(folder, study, devices[0])
             if saved is None:
                 log.info("%s", describe_model(study.task, request.settings))
-                folder = self._begin_stage(study, record)
+                folder = self._begin_staging(study, record)
                 validation = crossval.CrossValidation(folder, study, devices[0], self.progress)
-                saved = validation.model(devices)
+                saved = validation.train_and_save(devices)
             remove_stale_heatmaps(folder, saved.info.model_id, spare=())
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
             metrics = out_of_fold.cross_validation_metrics(
@@ -266,7 +266,7 @@ class TrainingJob:
         metrics = _with_earlier_evaluation(metrics, read_metrics(folder))
         self._write_summaries(folder, study.features, study.task, metrics)
         if folder.is_staged:
-            replace_result(folder, partial(self._check_stage, study))
+            replace_result(folder, partial(self._check_staging, study))
 
     def _new_record(self, study: "Study") -> ResultRecord:
         rows = study.cohort.rows
@@ -279,7 +279,7 @@ class TrainingJob:
             features=feature_digests(study.features, rows),
         )
 
-    def _begin_stage(self, study: "Study", record: ResultRecord) -> OutputFolder:
+    def _begin_staging(self, study: "Study", record: ResultRecord) -> OutputFolder:
         """Make the stage for a new result. An earlier result stays until the stage is complete."""
         request = self.request
         folder = request.folder
@@ -298,11 +298,11 @@ class TrainingJob:
             write_config(folder.config, request.settings)
             record.save(folder.result)
             _record_slides(folder, study.features)
-        staged = folder.staged_training(study.stage_name)
+        staged = folder.staged_training(study.staging_name)
         staged.home.mkdir(parents=True, exist_ok=True)
         return staged
 
-    def _check_stage(self, study: "Study", staged: OutputFolder) -> None:
+    def _check_staging(self, study: "Study", staged: OutputFolder) -> None:
         self.request.check_folder()
         if not is_finished(staged, study.features, study.inputs_digest):
             stop_for_other_job(staged)

@@ -236,8 +236,10 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
             "size. Those with a rate over 0.1 were not counted as lesions."
         )
     if info.lab:
+        # "calls" is how a model stores it, and is part of the model's id.
+        parts = ["predictions" if part == "calls" else part for part in info.lab.fitted]
         sentences.append(
-            f"With the weights unchanged, the model's {listing(info.lab.fitted)} were fitted "
+            f"With the weights unchanged, the model's {listing(parts)} were fitted "
             f"again on {count(info.lab.slides, 'slide')} of the lab at which it was used."
         )
     if info.views:

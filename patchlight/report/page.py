@@ -67,7 +67,7 @@ def write_report(folder: OutputFolder) -> None:
     info = result.model
     metrics = result.metrics()
     outcomes = read_outcomes(folder)
-    task = task_of(info).showing(metrics.positive)
+    task = task_of(info).with_positive(metrics.positive)
     cases = list_cases(folder, task, info)
     errors = [case for case in cases if case.error is not None]
     errors.sort(key=lambda case: -(case.error or 0))

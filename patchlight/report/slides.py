@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from patchlight.cautions import Caution, CautionKind, Scope, most_serious_first
-from patchlight.heatmaps.summary import Summary
+from patchlight.heatmaps.records import Summary
 from patchlight.report.cautions import heatmap_cautions, new_slide_cautions, slide_cautions
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo

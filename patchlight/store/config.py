@@ -102,7 +102,7 @@ def write_config(path: Path, settings: Settings) -> None:
     write_text(path, yaml.safe_dump(document, sort_keys=False, allow_unicode=True))
 
 
-def write_stage_config(folder: OutputFolder, settings: Settings) -> None:
+def write_step_config(folder: OutputFolder, settings: Settings) -> None:
     """Record the settings of tiling or extraction, and keep those of the folder's result."""
     if open_result(folder).model and folder.has_own_config():
         kept = (

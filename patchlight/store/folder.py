@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from patchlight.errors import InputError
+from patchlight.export_table import EXPORTS
 from patchlight.store.records import digest
 
 # What is in these folders and files outlives a result.
@@ -32,9 +33,9 @@ _RESULT_RECORDS = ("training-patients.json", "metrics.json", "report.html", "con
 RESULT_FILES = (*_RESULT_TABLES, *_RESULT_RECORDS, "result.json")
 # The suffixes of a slide's files in heatmaps/: written with its scores, and written by `export`.
 DRAWN = (".png", ".geojson", ".html")
-EXPORTED = (".ome.tif", ".csv")
-# A file's name may have 255 bytes, and the longest of those suffixes takes 8.
-LONGEST_NAME_BYTES = 247
+EXPORTED = tuple(row.suffix for row in EXPORTS.values() if row.suffix and row.suffix not in DRAWN)
+# A file's name may have 255 bytes, with the longest of those suffixes.
+LONGEST_NAME_BYTES = 255 - max(len(suffix) for suffix in DRAWN + EXPORTED)
 # What the last bytes of a complete file contain.
 _ENDINGS = {".png": b"IEND", ".geojson": b"\n]}", ".html": b"</html>", ".svg": b"</svg>"}
 
@@ -82,8 +83,8 @@ class OutputFolder:
         staged.slides = staged.home / "slides.csv"
         return staged
 
-    def checkpoint(self, inputs_digest: str, fold: int) -> Path:
-        return self.checkpoints / f"{inputs_digest}-{fold}.safetensors"
+    def checkpoint(self, staging_name: str, fold: int) -> Path:
+        return self.checkpoints / f"{staging_name}-{fold}.safetensors"
 
     def raw_scores(self, slide: str) -> Path:
         return self.home / "scores" / f"{slide}.ome.tif"
@@ -148,10 +149,10 @@ class OutputFolder:
 
     def remove_prediction(self, slide: str) -> None:
         if self.prediction(slide).exists():
-            self.remove_exports(slide)
+            self.remove_records_and_dicom(slide)
             self.prediction(slide).unlink(missing_ok=True)
 
-    def remove_exports(self, *slides: str) -> None:
+    def remove_records_and_dicom(self, *slides: str) -> None:
         """Remove the records and DICOM results of predictions that no longer hold."""
         for slide in slides:
             if not is_foreign(self.record(slide)):
@@ -159,8 +160,8 @@ class OutputFolder:
             if self.dicom_contents(slide).exists():
                 shutil.rmtree(self.dicom(slide) / "results", ignore_errors=True)
 
-    def remove_all_exports(self) -> None:
-        self.remove_exports(*(path.stem for path in self.prediction_files()))
+    def remove_all_records_and_dicom(self) -> None:
+        self.remove_records_and_dicom(*(path.stem for path in self.prediction_files()))
 
     def figure_files(self) -> list[Path]:
         """The figures and their data, without anything that a person has saved beside them."""

@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 
 from patchlight.atomic import atomic
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import FalseAlarms
+from patchlight.heatmaps.records import FalseAlarms
 from patchlight.models.catalog import BURDEN, MODELS
 from patchlight.own_code import is_own_code
 from patchlight.release import VERSION

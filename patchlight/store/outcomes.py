@@ -147,7 +147,7 @@ def forget_slides(folder: OutputFolder, slides: Collection[str]) -> None:
     """Remove every trace of slides that have neither features nor a prediction."""
     for slide in slides:
         folder.outcome(slide).unlink(missing_ok=True)
-        folder.remove_exports(slide)
+        folder.remove_records_and_dicom(slide)
     listed = read_manifest(folder)
     kept = {slide: path for slide, path in listed.items() if slide not in slides}
     if len(kept) < len(listed):

@@ -88,7 +88,7 @@ def _move_in(successor: Path, folder: OutputFolder) -> None:
 
 def _move_old_result_out(folder: OutputFolder, old: Path) -> None:
     old.mkdir(exist_ok=True)
-    folder.remove_all_exports()
+    folder.remove_all_records_and_dicom()
     for name in reversed(_RESULT_PARTS):
         if (folder.root / name).exists():
             (folder.root / name).replace(old / name)

@@ -237,5 +237,5 @@ def _difference(name: str, old: object, new: object) -> str:
     if old is None:
         return f"{name} is not set, and now {new or 'it is not'}"
     if new is None:
-        return f"{name} is {old}, and now it is not"
+        return f"{name} is {old}, and is now left at its default"
     return f"{name} is {old}, not {new}"

@@ -13,7 +13,7 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import LabelRow, Reading
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import Scale, Summary
+from patchlight.heatmaps.records import Scale, Summary
 from patchlight.settings import AIMS, Settings
 from patchlight.store.metrics import ColumnRead
 from patchlight.store.model_info import Calibration, ModelInfo, OperatingPoint
@@ -206,7 +206,7 @@ class Task(ABC, Generic[Label]):
             info.target, info.classes, info.positive, info.background, info.details, info.aim
         )
 
-    def showing(self, output: str | None) -> Self:
+    def with_positive(self, output: str | None) -> Self:
         """The task with the output that --positive names, if it names one."""
         if not output:
             return self
@@ -226,7 +226,7 @@ class Task(ABC, Generic[Label]):
         self.require_threshold(f"--{aims[0].measure}")
         return replace(self, aim=aims[0])
 
-    def at(self, horizons: Sequence[str]) -> Self:
+    def with_horizons(self, horizons: Sequence[str]) -> Self:
         """The task with absolute risks at the times that --horizon names, if it names any."""
         if horizons:
             raise InputError(f"--horizon is for survival, and this is a {self.name}.")
@@ -234,7 +234,7 @@ class Task(ABC, Generic[Label]):
 
     def against(self, labels: Labels, settings: Settings) -> Self:
         """The task for scoring a model's predictions against another table's column."""
-        return replace(self, target=labels.target).at(settings.horizon)
+        return replace(self, target=labels.target).with_horizons(settings.horizon)
 
     @property
     def time_unit(self) -> str | None:

@@ -13,7 +13,7 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import Column, LabelRow, Reading, spelt_alike
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import Summary
+from patchlight.heatmaps.records import Summary
 from patchlight.settings import Settings
 from patchlight.stats import classes as class_metrics
 from patchlight.stats.intervals import Share, Statistic, estimate

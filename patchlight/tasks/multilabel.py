@@ -17,7 +17,7 @@ from patchlight.cohort.columns import Column, LabelRow, Reading
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import Scale, Summary
+from patchlight.heatmaps.records import Scale, Summary
 from patchlight.settings import Settings
 from patchlight.stats.classes import NOTABLE_AUROC, mean_ranking_measures
 from patchlight.stats.intervals import Statistic, estimate
@@ -226,7 +226,9 @@ class Multilabel(Task[Markers]):
         details = {
             f"words of {r.column.name}": _usual_words(r, labels, settings.folds) for r in readings
         }
-        return cls(labels.target, targets, targets[0], details=details).showing(settings.positive)
+        return cls(labels.target, targets, targets[0], details=details).with_positive(
+            settings.positive
+        )
 
     def columns(self) -> dict[str, object]:
         return {"target": self.outputs}

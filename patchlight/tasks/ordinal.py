@@ -12,7 +12,7 @@ from patchlight.cohort.cohort import Cohort, pooled_strata
 from patchlight.cohort.columns import LabelRow, Reading
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import Summary
+from patchlight.heatmaps.records import Summary
 from patchlight.settings import Settings
 from patchlight.stats.classes import confusion
 from patchlight.stats.intervals import Share, Statistic, estimate
@@ -162,7 +162,7 @@ class Ordinal(NumericTask[str]):
                 "measurement, give --task regression."
             )
         task = cls(labels.target, ("grade",), "grade", details={"grades": grades})
-        return task.showing(settings.positive)
+        return task.with_positive(settings.positive)
 
     def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
         column = labels.column(str(labels.target), slides)

@@ -11,7 +11,7 @@ from patchlight.cohort.cohort import Cohort, pooled_strata
 from patchlight.cohort.columns import LabelRow
 from patchlight.cohort.labels import Labels
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import Scale, Summary
+from patchlight.heatmaps.records import Scale, Summary
 from patchlight.settings import Settings
 from patchlight.stats.intervals import Share, Statistic, estimate
 from patchlight.stats.regressions import Fit, linear
@@ -220,7 +220,7 @@ class Regression(NumericTask[float]):
             raise InputError(
                 f"Every slide has {values.pop()} in '{labels.target}'. Check --target."
             )
-        return task.showing(settings.positive)
+        return task.with_positive(settings.positive)
 
     def truth(self, labels: Labels, slides: Collection[str]) -> Truth:
         reading = labels.column(str(labels.target), slides).numbers("the number to predict")

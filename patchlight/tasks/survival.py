@@ -13,7 +13,7 @@ from patchlight.cohort.columns import LabelRow
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.tables import key
 from patchlight.errors import InputError
-from patchlight.heatmaps.summary import Scale, Summary
+from patchlight.heatmaps.records import Scale, Summary
 from patchlight.models.mean_pooling import partial_likelihood
 from patchlight.settings import TIME_SETTINGS, Settings
 from patchlight.stats import survival as survival_metrics
@@ -265,9 +265,9 @@ class Survival(Task[TimeToEvent]):
                 "censored. Check --event, or --censored."
             )
         task = cls(labels.target, ("risk",), "risk", details=details)
-        return task.showing(settings.positive).at(settings.horizon)
+        return task.with_positive(settings.positive).with_horizons(settings.horizon)
 
-    def at(self, horizons: Sequence[str]) -> Self:
+    def with_horizons(self, horizons: Sequence[str]) -> Self:
         if not horizons:
             return self
         if "longest_years" not in self.details:

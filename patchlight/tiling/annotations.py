@@ -100,7 +100,7 @@ def is_predicted(name: str | None) -> bool:
 def read_annotations(path: Path, canvas: Canvas | None) -> Annotations:
     """A file's regions on a slide's canvas. Without a canvas, they keep the file's coordinates."""
     try:
-        text = decode(_read_unpacked(path), path).lstrip()
+        text = decode(_read_unpacked(path)).lstrip()
         if canvas and not canvas.glass and "<ndpviewstate" in text:
             raise InputError(
                 f"{path} is NDP.view's, and counts from the middle of the glass, which only "

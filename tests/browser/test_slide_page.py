@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 import patchlight
 from patchlight.heatmaps.html import jpeg_bytes
 from patchlight.heatmaps.page import render_page
+from patchlight.heatmaps.records import FalseAlarms, Summary
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import FalseAlarms, Summary
 from patchlight.tiling import Slide
 from tests.browser.pages import (
     colour_at,
@@ -85,7 +85,7 @@ def test_every_listed_finding_of_a_10_mm_slide_opens_sharp(visit, tmp_path):
         mask = np.ones(scores.overview.pixels.shape[:2], bool)
         scores = replace(scores, background="normal", false_alarms=rates, tissue_mask=mask)
         page = lone_page(visit, tmp_path, scores, slide)
-    assert (scores.findings.count, scores.findings.candidate_count) == (10, 3)
+    assert (scores.findings.record.lesions, scores.findings.record.candidates) == (10, 3)
     assert (tmp_path / "a.html").stat().st_size < 6e6
     page.keyboard.press("h")
     page.click("#candidates summary")

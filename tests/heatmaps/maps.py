@@ -4,10 +4,10 @@ import numpy as np
 from PIL import Image
 
 from patchlight.heatmaps.overlay import write_overlay
-from patchlight.heatmaps.paint import slide_backdrop
+from patchlight.heatmaps.raster import slide_backdrop
+from patchlight.heatmaps.records import Summary
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OverlayStyle
-from patchlight.heatmaps.summary import Summary
 
 
 def scores_of(coords, side, overview, is_hot, **fields):

@@ -9,9 +9,9 @@ import shapely
 
 from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.layers import main_layer
-from patchlight.heatmaps.paint import tint
+from patchlight.heatmaps.raster import tint
+from patchlight.heatmaps.records import FalseAlarms
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import FalseAlarms
 from tests.heatmaps.test_lesions import with_hot
 
 BLOCK = [(x, y) for x in range(4, 8) for y in range(5, 8)]

@@ -18,8 +18,8 @@ import patchlight
 from patchlight.heatmaps.close_ups import patch_pictures, strongest
 from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
 from patchlight.heatmaps.layers import layers, main_layer
-from patchlight.heatmaps.paint import rasterise
-from patchlight.heatmaps.summary import Summary
+from patchlight.heatmaps.raster import rasterise
+from patchlight.heatmaps.records import Summary
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import Window, blank_overview
 from tests.cohorts import read_csv

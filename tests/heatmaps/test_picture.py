@@ -14,7 +14,7 @@ from patchlight import InputError
 from patchlight.cli.app import execute
 from patchlight.features.foreign import ForeignFile, Given
 from patchlight.heatmaps.layers import main_layer
-from patchlight.heatmaps.paint import tint
+from patchlight.heatmaps.raster import tint
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import blank_overview
 from tests.heatmaps.maps import png_of, scores_of
@@ -85,7 +85,7 @@ def test_features_with_no_slide_still_show_where_the_patches_are(tmp_path):
 
 def test_a_slide_too_large_to_read_again_is_drawn_from_its_overview(section, tmp_path, monkeypatch):
     slide, scores, _ = section
-    monkeypatch.setattr("patchlight.heatmaps.paint.MOST_READ_PIXELS", 896**2 - 1)
+    monkeypatch.setattr("patchlight.heatmaps.raster.MOST_READ_PIXELS", 896**2 - 1)
     assert np.array_equal(png_of(scores, tmp_path, slide)[0], png_of(scores, tmp_path)[0])
 
 

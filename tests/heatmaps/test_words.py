@@ -9,8 +9,8 @@ import pytest
 from patchlight.heatmaps import footer as fonts
 from patchlight.heatmaps.close_ups import support
 from patchlight.heatmaps.exports import write_geojson
+from patchlight.heatmaps.records import Summary
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.summary import Summary
 from patchlight.report.slides import slide_summary
 from patchlight.store.model_info import Calibration, find_model
 from patchlight.store.predictions import SlidePrediction

@@ -13,6 +13,7 @@ import patchlight
 from patchlight import InputError
 from patchlight.features.cache import FeatureFile, checksum
 from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import find_model
 from patchlight.store.result import open_result
 from tests.cohorts import by_slide, snapshot
 
@@ -24,7 +25,7 @@ def unpacked(name, folder):
     return folder
 
 
-@pytest.fixture(params=["v1", "v2", "v2-subtypes", "v3"])
+@pytest.fixture(params=["v1", "v2", "v2-subtypes", "v3", "v4"])
 def study(request, tmp_path):
     return unpacked(request.param, tmp_path)
 
@@ -218,3 +219,19 @@ def test_opening_a_result_migrates_only_predictions_that_are_to_be_written(study
     assert snapshot(study) == before
     assert open_result(predicted, for_writing=True).predictions() == predictions
     assert len(predicted.prediction_files()) == 2
+
+
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_a_stored_model_knows_its_training_patients(version, tmp_path):
+    study = unpacked(version, tmp_path)
+    info = find_model(study / "trained")[1]
+    assert info.was_trained_on(by_slide(study / "labels.csv")["s01"]["patient"])
+    assert not info.was_trained_on("someone else")
+
+
+def test_a_stored_key_keeps_its_pseudonyms(tmp_path):
+    trained = unpacked("v4", tmp_path) / "trained"
+    (key,) = (trained / "share-keys").iterdir()
+    before = json.loads(key.read_text())
+    patchlight.export(trained, to="share", out=tmp_path / "copy")
+    assert json.loads(key.read_text()) == before

@@ -43,7 +43,7 @@ from wsidicomizer.metadata import WsiDicomizerMetadata
 
 from patchlight.addons.dicom.names import short, uid
 from patchlight.addons.dicom.source import named_study
-from patchlight.heatmaps.paint import TILE_PX
+from patchlight.heatmaps.raster import TILE_PX
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.openslide_reader import DIRECT_VENDORS
 from patchlight.tiling.reader import Pixels

@@ -21,7 +21,7 @@ from patchlight.addons.dicom.source import GREEN, NO_UNITS, SQUARE_MM, Series, S
 from patchlight.heatmaps.exports import LEAST_PATCH_PX
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Findings, Lesion
-from patchlight.heatmaps.paint import TILE_PX, rasterise
+from patchlight.heatmaps.raster import TILE_PX, rasterise
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.report.records import INTENDED_USE, SlideRecord
 from patchlight.tiling.overview import Window

@@ -14,8 +14,8 @@ from patchlight.addons.explore.records import Driver, Drivers, Patch, TypeEviden
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.stored import StoredFeatures
+from patchlight.heatmaps.records import Scale
 from patchlight.heatmaps.scores import PatchScores, shares
-from patchlight.heatmaps.summary import Scale
 from patchlight.own_code import is_own_code
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Interval, read_metrics

@@ -19,7 +19,7 @@ from patchlight.features.feature_set import FeatureSet
 from patchlight.features.slide_files import open_slide
 from patchlight.features.stored import Layout
 from patchlight.heatmaps.html import data_url, jpeg_bytes
-from patchlight.heatmaps.paint import slide_backdrop
+from patchlight.heatmaps.raster import slide_backdrop
 from patchlight.text import count, listing
 from patchlight.tiling.overview import Overview, Window
 

@@ -52,7 +52,7 @@ class ShownResult:
     def read(cls, folder: OutputFolder) -> "ShownResult":
         result = open_result(folder).finished()
         info = result.model
-        task = task_of(info).showing(result.metrics().positive)
+        task = task_of(info).with_positive(result.metrics().positive)
         predictions = result.predictions()
         outcomes = read_outcomes(folder)
         fingerprints = {s: slide_fingerprint(outcomes.get(s)) for s in (*outcomes, *predictions)}

@@ -20,7 +20,7 @@ from patchlight.pipeline.extraction.plan import (
 )
 from patchlight.pipeline.extraction.supervisor import NodeWorkers, Setup, Step, Tally, Workers
 from patchlight.settings import Settings
-from patchlight.store.config import write_stage_config
+from patchlight.store.config import write_step_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import (
     Outcome,
@@ -150,7 +150,7 @@ class SlideBatch:
         return self.encoders(setup) if step == "encode" else NodeWorkers(setup)
 
     def _common_recipe(self, stored: Recipe | None, loaded: Recipe | None) -> Recipe | None:
-        """The loaded encoder's recipe, which must match the stored features', or else theirs."""
+        """The recipe of the loaded encoder, or with none the stored one. The two must match."""
         if loaded is None:
             return stored
         if stored is not None:
@@ -166,7 +166,7 @@ class SlideBatch:
                 outcome.save(path)
 
         withdraw_predictions(self.folder, replaced)
-        write_stage_config(self.folder, self.settings)
+        write_step_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)
         map_files(store, planned)
         done = sum(outcome.status == "done" for outcome in planned)

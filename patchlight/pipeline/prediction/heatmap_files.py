@@ -11,7 +11,7 @@ from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.page import shows_reviews, write_page
-from patchlight.heatmaps.paint import slide_backdrop
+from patchlight.heatmaps.raster import slide_backdrop
 from patchlight.heatmaps.scores import PatchScores, stored_ids
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.store.folder import DRAWN, OutputFolder, is_intact

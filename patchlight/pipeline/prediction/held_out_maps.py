@@ -9,7 +9,7 @@ import numpy as np
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.heatmaps.lesions import HOT_PROBABILITY, strongest_lesion
-from patchlight.heatmaps.summary import FalseAlarms, are_candidates
+from patchlight.heatmaps.records import FalseAlarms, are_candidates
 from patchlight.models.base import MILModel
 from patchlight.models.inference import score_bags
 from patchlight.tasks.calibration import softmax

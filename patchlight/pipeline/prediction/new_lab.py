@@ -16,7 +16,7 @@ from patchlight.cohort.cohort import Cohort
 from patchlight.errors import InputError
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
-from patchlight.heatmaps.summary import FEWEST_SLIDES, FalseAlarms
+from patchlight.heatmaps.records import FEWEST_SLIDES, FalseAlarms
 from patchlight.models.inference import bag_logits
 from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of, summarise_maps
 from patchlight.pipeline.prediction.novelty import USUAL_SHARE, NoveltyMeter, limit_for

@@ -39,7 +39,7 @@ class Plan:
     companions: frozenset[str]
     covariates: dict[str, Covariates]
 
-    def inputs(self, info: ModelInfo, task: Task, patient: str, slides: list[str]) -> str:
+    def inputs_digest(self, info: ModelInfo, task: Task, patient: str, slides: list[str]) -> str:
         """Identifies all that a patient's predictions depend on."""
         contents = self.features.content_ids(slides, info.needs_positions)
         parts: list[object] = [info.model_id, patient, contents]
@@ -91,7 +91,7 @@ def plan_patients(
     plan = Plan(patients, joined, frozenset(companion_slides), covariates)
 
     def is_current(patient: str, slides: list[str]) -> bool:
-        wanted = plan.inputs(info, task, patient, slides)
+        wanted = plan.inputs_digest(info, task, patient, slides)
         for slide in slides:
             if slide not in stored or stored[slide].inputs_digest != wanted:
                 return False

@@ -61,6 +61,11 @@ from patchlight.tasks.base import FOLD_TEMPERATURE_SD
 
 log = logging.getLogger(__name__)
 
+# On the progress bar, blending and calibrating a fold count as this many epochs.
+STEPS_AFTER_TRAINING = 2
+# The saved model is calibrated on all folds' held-out bags, so its temperature needs no prior.
+SAVED_MODEL_TEMPERATURE_SD = math.inf
+
 
 def on_each_device(
     work: Callable[[int, str], None], jobs: Iterable[int], devices: Sequence[str]
@@ -96,12 +101,12 @@ class _HeldOutOutputs(Record):
     Attributes:
         bags: The slides of each bag.
         logits: The raw outputs for each bag.
-        glances: The summaries of the slides' heatmaps.
+        map_summaries: The summaries of the slides' heatmaps.
     """
 
     bags: list[list[str]]
     logits: list[list[float]]
-    glances: list[HeldOutMap]
+    map_summaries: list[HeldOutMap]
 
 
 class _Fold(NamedTuple):
@@ -129,7 +134,7 @@ class CrossValidation:
     device: str
     progress: Progress
 
-    def model(self, devices: Sequence[str]) -> SavedModel:
+    def train_and_save(self, devices: Sequence[str]) -> SavedModel:
         """Train the folds that are not finished, and save all folds as one model."""
         # An earlier job may have saved the model in this stage, and stopped while drawing.
         saved = stored_model(self.folder, self.study, self.device)
@@ -174,29 +179,33 @@ class CrossValidation:
         study = self.study
         split = study.splits[index]
         total = len(study.splits)
-        training, validation, patients = study.parts(split)
-        steps = self._schedule.epochs + 2
+        parts = study.parts(split)
+        training_bags, training_targets = parts.training
+        steps = self._schedule.epochs + STEPS_AFTER_TRAINING
         trained = train_fold(
             study.spec,
-            *training,
+            training_bags,
+            training_targets,
             background=study.background,
             objective=study.objective(split),
-            validation=validation,
-            groups=patients,
+            validation=parts.validation,
+            groups=parts.patients,
             schedule=self._schedule,
             seed=study.settings.seed * total + index,
             device=self.device,
             on_epoch=lambda epoch: self.progress("Training folds", index + epoch / steps, total),
         )
 
-        # The fold is calibrated on bags of its training part that its members were not trained on.
-        slides_of_bag = study.rows(split)
-        held_out = _HeldOutOutputs(bags=[], logits=trained.held_out_logits.tolist(), glances=[])
+        # The fold is calibrated on each member's own held-out bags, which are in its training part.
+        slides_of_bag = study.slides_of_bags(split)
+        held_out = _HeldOutOutputs(
+            bags=[], logits=trained.held_out_logits.tolist(), map_summaries=[]
+        )
         for member, held_out_rows in trained.members:
             bags = [slides_of_bag[row] for row in held_out_rows]
             slides = self._slides_to_summarise(list(chain.from_iterable(bags)))
             held_out.bags.extend(bags)
-            held_out.glances.extend(study.summarise_maps(member, slides))
+            held_out.map_summaries.extend(study.summarise_maps(member, slides))
         is_blended = find_record(trained.kind).is_blended(study.background is not None)
         temperature_sd = FOLD_TEMPERATURE_SD if is_blended else study.task.fold_temperature_sd
         fitted = self._fitted([trained.model], [held_out], split.seen, temperature_sd)
@@ -210,7 +219,7 @@ class CrossValidation:
             mean_pooling_share=trained.mean_pooling_share,
         )
         metadata = {"fold": info.model_dump_json(), "held_out": held_out.model_dump_json()}
-        with atomic(self.folder.checkpoint(study.stage_name, index)) as private:
+        with atomic(self.folder.checkpoint(study.staging_name, index)) as private:
             private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), metadata))
         return _Fold(trained.model, info, held_out)
 
@@ -237,7 +246,7 @@ class CrossValidation:
     def _resumed(self, index: int) -> _Fold | None:
         """The fold from its checkpoint, or None if the checkpoint is missing or damaged."""
         study = self.study
-        path = self.folder.checkpoint(study.stage_name, index)
+        path = self.folder.checkpoint(study.staging_name, index)
         try:
             with safetensors.safe_open(path, "pt") as file:
                 metadata = file.metadata()
@@ -254,7 +263,7 @@ class CrossValidation:
         return _HeldOutOutputs(
             bags=self.study.cohort.bags(split.test),
             logits=bag_logits(fold.model, test_bags).tolist(),
-            glances=self.study.summarise_maps(fold.model, split.test),
+            map_summaries=self.study.summarise_maps(fold.model, split.test),
         )
 
     def _fitted(
@@ -268,8 +277,8 @@ class CrossValidation:
         outputs = self.study.spec.classes
         parts = [(part.bags, np.reshape(part.logits, (-1, outputs))) for part in held_out]
         pooled = _pooled(parts, partial(bag_logits, models))
-        fitted = self.study.fit(pooled, trained, temperature_sd)
-        false_alarms = false_alarms_of([each for part in held_out for each in part.glances])
+        fitted = self.study.calibrate_with_covariates(pooled, trained, temperature_sd)
+        false_alarms = false_alarms_of([each for part in held_out for each in part.map_summaries])
         calibration = fitted.calibration.model_copy(update={"false_alarms": false_alarms})
         return fitted.recalibrated({IMAGE: calibration})
 
@@ -290,16 +299,20 @@ class CrossValidation:
             held_out = [fold.held_out for fold in folds]
 
         if self._is_cross_validated or len(folds) > 1:
-            fitted = self._fitted([fold.model for fold in folds], held_out, trained, math.inf)
+            fitted = self._fitted(
+                [fold.model for fold in folds], held_out, trained, SAVED_MODEL_TEMPERATURE_SD
+            )
         else:  # The only fold is the saved model, and it is already calibrated.
             fitted = Fitted(**{name: getattr(folds[0].info, name) for name in Fitted.model_fields})
 
         pooled = _pooled(self._baseline_outputs(held_out), baseline.of_bags)
-        fitted = fitted.recalibrated({BASELINE: study.calibrate(pooled, trained, math.inf)})
+        fitted = fitted.recalibrated(
+            {BASELINE: study.calibrate(pooled, trained, SAVED_MODEL_TEMPERATURE_SD)}
+        )
 
         maps = []
         for fold, part in zip(folds, held_out, strict=True):
-            maps += [each.judged(fold.info.calibration.false_alarms) for each in part.glances]
+            maps += [each.judged(fold.info.calibration.false_alarms) for each in part.map_summaries]
         return fitted, check_maps(maps)
 
     def _baseline_outputs(

@@ -45,6 +45,14 @@ class HeldOutBags(NamedTuple):
     folds: NDArray | None = None
 
 
+class FoldParts(NamedTuple):
+    """A fold's training and validation bags with their targets, and the patient of every bag."""
+
+    training: tuple[list[Bag], NDArray]
+    validation: tuple[list[Bag], NDArray]
+    patients: list[str]
+
+
 class Baseline(NamedTuple):
     """A fold's mean-pooling baseline, with its held-out outputs and their calibration."""
 
@@ -72,7 +80,7 @@ class Study:
         return digest([astuple(split) for split in self.splits])
 
     @property
-    def stage_name(self) -> str:
+    def staging_name(self) -> str:
         """The name of its unfinished work. The version keeps other releases' folds out."""
         return digest(self.inputs_digest, self.splits_digest, VERSION)
 
@@ -105,14 +113,11 @@ class Study:
         """The targets of the bags that these slides form."""
         return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))
 
-    def parts(
-        self, split: Split
-    ) -> tuple[tuple[list[Bag], NDArray], tuple[list[Bag], NDArray], list[str]]:
-        """A fold's training bags, its validation bags, and the patient of each."""
-        patients = [self.cohort.rows[slides[0]].patient for slides in self.rows(split)]
-        return self.annotated(split.training), self.annotated(split.validation), patients
+    def parts(self, split: Split) -> FoldParts:
+        patients = [self.cohort.rows[slides[0]].patient for slides in self.slides_of_bags(split)]
+        return FoldParts(self.annotated(split.training), self.annotated(split.validation), patients)
 
-    def rows(self, split: Split) -> list[list[str]]:
+    def slides_of_bags(self, split: Split) -> list[list[str]]:
         """The slides of each of a fold's training bags, and then of its validation bags."""
         return self.cohort.bags(split.training) + self.cohort.bags(split.validation)
 
@@ -128,7 +133,9 @@ class Study:
     def objective(self, split: Split) -> Objective:
         return self.task.objective(self.targets(split.seen))
 
-    def fit(self, outputs: HeldOutBags, trained: Sequence[str], temperature_sd: float) -> Fitted:
+    def calibrate_with_covariates(
+        self, outputs: HeldOutBags, trained: Sequence[str], temperature_sd: float
+    ) -> Fitted:
         """The calibration of a model that was trained on `trained`, and its clinical models."""
         held_out = self.held_out(outputs, trained, temperature_sd)
         targets = self.targets(trained)
@@ -193,7 +200,7 @@ class Study:
         fitted = data.mean_pooling(self.objective(split), self.spec.classes)
         assert fitted
         model, logits = fitted
-        rows = self.rows(split)
+        rows = self.slides_of_bags(split)
         outputs = HeldOutBags(
             [rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags
         )
