@@ -19,8 +19,13 @@ def on_screen(page, x, y):
 
 
 def colour_at(page, x, y):
+    """The colour once it has settled: Leaflet fades in a tile that is under 200 ms old."""
     left, top = on_screen(page, x, y)
-    shot = page.screenshot(clip={"x": left - 8, "y": top - 8, "width": 16, "height": 16})
+    clip = {"x": left - 8, "y": top - 8, "width": 16, "height": 16}
+    earlier, shot = None, page.screenshot(clip=clip)
+    while shot != earlier:
+        page.wait_for_timeout(50)
+        earlier, shot = shot, page.screenshot(clip=clip)
     return np.asarray(Image.open(io.BytesIO(shot)).convert("RGB")).mean(axis=(0, 1))
 
 

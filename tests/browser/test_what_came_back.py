@@ -114,7 +114,7 @@ def test_reviews_of_a_replaced_slide_are_left_out_and_named(
     assert "another file" in patchlight.collect(trained_copy, edited).failed[edited]
     with patchlight.view(trained_copy) as viewer:
         page = open_served(visit, viewer, "s01")
-        expect(page.locator("#readers")).to_contain_text("left out: s01 by Reader A")
+        expect(page.locator("#readers")).to_contain_text("these reviews: s01 by Reader A")
         expect(page.locator(".leaflet-regions-pane path")).to_have_count(0)
 
 
