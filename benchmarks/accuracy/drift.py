@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchmarks.common import data_folder, print_table, remembered
-from patchlight.addons.drift.measures import FAILED, NOVELTY, QUALITY, Test, sustained_runs
+from patchlight.addons.drift.measures import TESTS, Test, sustained_runs
+from patchlight.report.cohort_summary import QUALITY
 from patchlight.tiling.quality import SAMPLE_PX, Sample
 
 GLASS, STREAMS, FIRST_CHANGED = 243, 200, 4
@@ -38,11 +39,11 @@ def reported(fields: NDArray, weeks: int, each: int, strength: int, seed: int) -
     strengths = np.where(np.arange(weeks) < FIRST_CHANGED, 0, strength)
     values = fields[rng.integers(len(fields), size=shape), strengths[:, None]]
     values[..., 0] *= rng.normal(1, BATCH_DEVIATION, (weeks, 1))
-    streams = [(values[..., i], watched.test) for i, watched in enumerate(QUALITY.values())]
+    streams = [(values[..., i], TESTS[name]) for i, name in enumerate(QUALITY)]
     streams += [
-        (rng.binomial(1, 0.02, shape), FAILED.test),
+        (rng.binomial(1, 0.02, shape), TESTS["failed"]),
         (rng.binomial(1, 0.2, shape), Test(is_rate=True)),
-        (rng.lognormal(-0.4, 0.3, shape), NOVELTY.test),
+        (rng.lognormal(-0.4, 0.3, shape), TESTS["novelty"]),
     ]
     runs = [list(sustained_runs(list(stream), test)) for stream, test in streams]
     return any(runs), any(run.sign < 0 and abs(run.first - FIRST_CHANGED) <= 1 for run in runs[0])

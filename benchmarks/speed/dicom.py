@@ -46,7 +46,8 @@ def export(folder: OutputFolder, path: Path) -> None:
     about = {"model_id": "model", "task": "classification", "target": "label"}
     about |= {"fingerprint": None, "scanner": None, "patchlight_version": "0", "prediction": "0"}
     record = SlideRecord(slide="huge", status="done", **about)
-    DicomExport(folder, record, Outcome(slide="huge", path=str(path), status="done")).write()
+    outcome = Outcome(slide="huge", path=str(path), status="done")
+    DicomExport(folder, record, outcome, has_map=True).write()
 
 
 def main() -> None:

@@ -220,10 +220,10 @@ def kaplan_meier(performance: Performance, target: str, title: str) -> dict[str,
         rows += table(curve.model_dump(exclude={"at_risk", "censored"}), risk_group=group)
     ratio = estimate(performance, "hazard_ratio")
     test = estimate(performance, "log_rank_p")
-    title = f"Hazard ratio {ratio}\nLog-rank {test}"
-    # A curve may fall through this corner, so the legend has a background.
-    backed = {"frameon": True, "framealpha": 0.85, "edgecolor": "none"}
-    axes.legend(loc="lower left", title=title, title_fontsize="small", alignment="left", **backed)
+    # Under the numbers at risk, since the curves can pass through any corner of the plot.
+    figures = f"Hazard ratio {ratio}, log-rank {test}"
+    axes.annotate(figures, (0, 0), (-8, -90), ha="left", **_UNDER_THE_AXIS)
+    axes.legend(loc="best")
     axes.set(ylim=(0, 1.02), xticks=ticks)
     return {"kaplan_meier": Plot(axes, rows), "at_risk": Plot(None, at_risk)}
 

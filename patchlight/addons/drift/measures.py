@@ -163,7 +163,7 @@ def _separation(before: NDArray, after: NDArray) -> float:
 
 
 _UP = (1,)
-_TESTS = {
+TESTS = {
     "failed": Test(is_rate=True, signs=_UP),
     "predicted": Test(),
     "novelty": Test(least_ratio=0.2, signs=_UP),
@@ -208,7 +208,7 @@ def measure_drift(
     dated = [slide for slide in slides if slide.week]
     changes = []
     for name in measures:
-        changes += _changes(dated, name, _TESTS.get(name, _TEST_OF_CLASS))
+        changes += _changes(dated, name, TESTS.get(name, _TEST_OF_CLASS))
 
     by_week = _grouped(dated, lambda slide: slide.week)
     by_scanner = _grouped(slides, lambda slide: slide.scanner)
