@@ -82,10 +82,6 @@ class FindingsRecord(BaseModel):
     def listed_lesions(self) -> tuple[LesionRecord, ...]:
         return self.largest[: self.lesions]
 
-    @property
-    def listed_candidates(self) -> tuple[LesionRecord, ...]:
-        return self.largest[self.lesions :]
-
     def totals(self) -> dict[str, object]:
         """The numbers of lesions and candidates and the amount of hot tissue, by exported name."""
         return self.model_dump(include=set(FINDINGS_COLUMNS))

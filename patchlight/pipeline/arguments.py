@@ -178,7 +178,7 @@ def labels_for(
 def stored_features(source: Path, folder: OutputFolder) -> FeatureSet:
     """The features at `source`. An output folder that has features of its own takes no others."""
     home, vectors_label = split_source(source)
-    if _borrows_features(OutputFolder(home)) and not folder.features.is_dir():
+    if not folder.features.is_dir() and _borrows_features(OutputFolder(home)):
         return features_behind(home)
     if folder.is_ours() and home.resolve() in (folder.root.resolve(), folder.features.resolve()):
         return with_vectors(folder_features(folder), folder, vectors_label)
@@ -267,7 +267,7 @@ def read_truth(
     The table need not name the patients that the stored `predictions` already have.
     """
     settings = with_trained_patient_column(settings, info)
-    with_patient = [slide for slide, one in (predictions or {}).items() if one.patient != slide]
+    with_patient = [slide for slide, one in (predictions or {}).items() if one.has_patient]
 
     def read(settings: Settings) -> Labels:
         table = read_labels(

@@ -96,7 +96,7 @@ def compare(
                 f"{folder.root} has no labels. Give a table with --labels, or run 'patchlight "
                 "evaluate' on it."
             )
-        checked = check_overlap(folder, predictions, table)
+        checked = check_overlap(source.record, predictions, table)
         results[name] = without_seen_labels(checked.predictions, folder)
         own = result_cautions(source.metrics(), info)
         if not checked.are_patients_known and any(each.listed_patient for each in predictions):

@@ -148,7 +148,7 @@ def _score(
     folder = result.folder
     labelled = task.truth(table, table.rows)
     log.info("%s", columns_text(labelled.columns))
-    checked = check_overlap(folder, relabelled(stored, labelled, table), table)
+    checked = check_overlap(result.record, relabelled(stored, labelled, table), table)
     predictions = without_seen_labels(checked.predictions, folder)
     truth = {p.slide: p.label for p in predictions if p.label is not None}
     seen = {p.slide for p in predictions if p.was_seen}

@@ -291,7 +291,7 @@ class PredictionJob:
         if not metrics.model_id:
             metrics = metrics_of(self.info, self.task, "prediction")
         if not metrics.slide:
-            has_patients = any(p.patient != p.slide for p in predictions.values())
+            has_patients = any(p.has_patient for p in predictions.values())
             metrics |= Metrics(has_patients=has_patients)
         outcomes = read_outcomes(folder).values()
         new = NewPredictions(self.info, self.model_folder, predictions, outcomes)

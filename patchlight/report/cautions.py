@@ -187,8 +187,9 @@ def _of_predictions(
 def _of_older_figures(
     metrics: Metrics, predictions: Collection[SlidePrediction]
 ) -> Iterator[Caution]:
+    current_id = predictions_id(predictions)
     for part in (metrics, *metrics.evaluations):
-        if part.predictions_id not in ("", predictions_id(predictions)):
+        if part.predictions_id not in ("", current_id):
             of_endpoint = f" for {part.endpoint}" if metrics.evaluations else ""
             yield CautionKind.FIGURES_ARE_OLDER(of_endpoint=of_endpoint)
 

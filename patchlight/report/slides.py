@@ -31,7 +31,7 @@ def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> S
     if prediction.label is not None:
         summary.facts["Label"] = prediction.label
     if prediction.fold is not None:
-        unit = "slide" if prediction.patient == prediction.slide else "patient"
+        unit = "patient" if prediction.has_patient else "slide"
         summary.facts["Fair test"] = f"The model had not seen this {unit}."
     summary.cautions.extend(map(str, page_cautions(task, info, prediction)))
     return summary

@@ -100,6 +100,11 @@ class SlidePrediction(Record):
         return self.predicted_by or FIRST_VERSION
 
     @property
+    def has_patient(self) -> bool:
+        """Whether the patient is known. If not, the slide's name stands in for the patient's."""
+        return self.patient != self.slide
+
+    @property
     def was_seen(self) -> bool:
         """Whether the model was trained on the slide or on its patient."""
         return bool(self.in_training) or self.patient_in_training

@@ -112,7 +112,7 @@ def known_patients(
     named = {slide: patient_in_name(slide, settings) for slide in slides}
     known = {slide: patient for slide, patient in named.items() if patient}
     if not settings.patient_pattern:
-        known |= {slide: p.patient for slide, p in predictions.items() if p.patient != slide}
+        known |= {slide: p.patient for slide, p in predictions.items() if p.has_patient}
     if labels and (labels.columns.patient or settings.patient_pattern):
         known |= {slide: row.patient for slide, row in labels.rows.items() if row.has_patient}
     return known

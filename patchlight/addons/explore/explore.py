@@ -174,9 +174,7 @@ def _read_table(
 ) -> Labels:
     """Read every column of the table. The `query` slide is kept even if the table excludes it."""
     # The table need not name the patients that a training or a prediction has already settled.
-    settled = [
-        slide for slide, p in predictions.items() if p.fold is not None or p.patient != slide
-    ]
+    settled = [slide for slide, p in predictions.items() if p.fold is not None or p.has_patient]
     labels = read_every_column(as_table(table), slides, settings, settled)
     labels.report()
     if query in labels.rows:

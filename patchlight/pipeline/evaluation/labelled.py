@@ -17,7 +17,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Level, MapCheck, MapsOf, Metrics, Performance
 from patchlight.store.model_info import BASELINE, CLINICAL, IMAGE, ModelInfo, find_model
 from patchlight.store.predictions import SlidePrediction, by_patient
-from patchlight.store.result import ResultRecord, open_result
+from patchlight.store.result import ResultRecord
 from patchlight.tasks.base import Task, Truth
 from patchlight.tasks.scoring import LabelledPredictions, Scoring, differences
 from patchlight.text import count, listing
@@ -269,10 +269,9 @@ class Checked(NamedTuple):
 
 
 def check_overlap(
-    folder: OutputFolder, predictions: list[SlidePrediction], table: Labels | None
+    result: ResultRecord, predictions: list[SlidePrediction], table: Labels | None
 ) -> Checked:
-    """The folder's predictions, with `patient_in_training` as the table's patients show it."""
-    result = open_result(folder).finished().record
+    """A result's predictions, with `patient_in_training` as the table's patients show it."""
     if result.kind == "train":
         seen = _split_between_folds(result, predictions, table)
         are_patients_known = True

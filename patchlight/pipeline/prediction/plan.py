@@ -172,15 +172,13 @@ def _patients(
     """Each slide's patient: from this table, or else an earlier prediction, or else its name."""
     patient_of = {slide: patient_in_name(slide, settings) or slide for slide in features.files}
     for slide, prediction in stored.items():
-        if prediction.patient != slide or slide not in patient_of:
+        if prediction.has_patient or slide not in patient_of:
             patient_of[slide] = prediction.patient
     if labels is None or not labels.has_patients:
         return patient_of
     # A patient keeps the spelling of the id under which earlier predictions are stored.
     stored_spelling = {
-        same_id(each.patient): each.patient
-        for each in stored.values()
-        if each.patient != each.slide
+        same_id(each.patient): each.patient for each in stored.values() if each.has_patient
     }
     for slide, row in labels.rows.items():
         if slide in features.files:
