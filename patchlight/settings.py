@@ -341,6 +341,11 @@ class ResultSettings(_Group):
     prevalence: Annotated[Probability | None, Usage(_TRAINING | {"calibrate", "evaluate"})] = None
     """The share of cases that are positive where the model is used. A report gives predictive
     values and tests saved at it, and 'calibrate' sets the probabilities for it."""
+    heatmaps: Annotated[Literal["all", "none"], Usage(_TRAINING | {"predict"}, inherited=False)] = (
+        "all"
+    )
+    """With none, the patch scores are stored and nothing is drawn. 'view' and 'export' can draw
+    from them later."""
     model_class: Annotated[str | None, Usage(_APPLYING_A_MODEL | {"submit"}, inherited=False)] = (
         None
     )
@@ -519,6 +524,10 @@ class Settings(
     def local_device(self) -> str:
         """The device on this machine. With Ray, `device` is the cluster's, and may be absent."""
         return "auto" if self.engine == "ray" and self.device != "cpu" else self.device
+
+    @property
+    def draws_heatmaps(self) -> bool:
+        return self.heatmaps == "all"
 
     @property
     def needs_positions(self) -> bool:

@@ -44,7 +44,10 @@ def draw(patches: int, width_px: int) -> None:
     )
     with tempfile.TemporaryDirectory() as out:
         write_heatmaps(
-            OutputFolder(Path(out)), scores, Outcome(slide="slide", path="", status="done")
+            OutputFolder(Path(out)),
+            scores,
+            Outcome(slide="slide", path="", status="done"),
+            drawn=True,
         )
 
 

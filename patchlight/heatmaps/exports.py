@@ -83,7 +83,7 @@ def _columns_of_class(columns: dict[str, NDArray], name: str) -> dict[str, NDArr
     kept = {}
     for column, values in columns.items():
         _, _, of_class = column.partition("_")
-        if of_class in ("", name):
+        if of_class in ("", name) or column == "attention_logit":
             kept[column] = values
     return kept
 

@@ -18,7 +18,7 @@ from patchlight.tiling.overview import Overview
 
 FORMAT_VERSION = 3
 # The arrays with a value for each patch, of which a model may have any.
-_PATCH_ARRAYS = ("logits", "score", "weight", "evidence")
+_PATCH_ARRAYS = ("logits", "score", "weight", "attention_logit", "evidence")
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class PatchScores:
         inputs_digest: Identifies the features and choices behind the scores.
         logits: (N, classes), whose softmax is the patch's probability.
         weight: (N,), how much the patch counts.
+        attention_logit: (N,), an attention model's weight before the softmax. Unlike the weight,
+            it does not depend on the slide's other patches, so it can be ranked across slides.
         evidence: (N, classes), which adds up to `slide_logits`.
         score: (N, classes), in place of `logits` where they would be no probability.
         background: The class that holds no lesion, if it is known.
@@ -57,6 +59,7 @@ class PatchScores:
     scale: Scale | None = None
     counted_mask: Mask | None = None
     false_alarms: FalseAlarms | None = None
+    attention_logit: NDArray[np.float32] | None = None
 
     @property
     def has_map(self) -> bool:
@@ -132,6 +135,8 @@ class PatchScores:
         columns |= by_class("score", self.score)
         if self.weight is not None:
             columns["weight"] = self.weight
+        if self.attention_logit is not None:
+            columns["attention_logit"] = self.attention_logit
         columns |= by_class("evidence", self.evidence)
         return columns
 
@@ -213,6 +218,7 @@ class PatchScores:
             overview=Overview.unpack(file["overview"][:], placement),
             logits=optional_array("logits"),
             weight=optional_array("weight"),
+            attention_logit=optional_array("attention_logit"),
             evidence=optional_array("evidence"),
             score=optional_array("score"),
             background=attrs.get("background") or None,

@@ -31,12 +31,14 @@ class Output:
         instance_logits: (B, N, classes), each instance's own prediction.
         weights: (B, N), how much each instance counts.
         evidence: (B, N, classes), which sums over the instances to `bag_logits`.
+        attention_logits: (B, N), the weights before their softmax over the bag.
     """
 
     bag_logits: Tensor
     instance_logits: Tensor | None = None
     weights: Tensor | None = None
     evidence: Tensor | None = None
+    attention_logits: Tensor | None = None
 
 
 class Standardiser(nn.Module):

@@ -34,6 +34,7 @@ class BagScores:
     instance_logits: NDArray[np.float32] | None = None
     weights: NDArray[np.float32] | None = None
     evidence: NDArray[np.float32] | None = None
+    attention_logits: NDArray[np.float32] | None = None
 
     @property
     def has_instance_scores(self) -> bool:

@@ -353,7 +353,14 @@ class PredictionJob:
             else:
                 if earlier and _shown_on_heatmaps(earlier) != _shown_on_heatmaps(prediction):
                     remove_heatmaps(folder, slide)
-                prediction = draw_slide(folder, plan.features, predictor, prediction, scores)
+                prediction = draw_slide(
+                    folder,
+                    plan.features,
+                    predictor,
+                    prediction,
+                    scores,
+                    drawn=self.settings.draws_heatmaps,
+                )
             prediction.save(folder.prediction(slide))
         return bags.damaged
 

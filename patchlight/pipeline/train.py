@@ -178,7 +178,8 @@ class TrainingJob:
         task, cohort = self._usable_cohort(features)
         features.origin()  # This refuses features of several recipes.
         _refuse_copies(cohort, features)
-        has_model = is_finished(request.folder, features, request.inputs_digest(features, cohort))
+        inputs_digest = request.inputs_digest(features, cohort)
+        has_model = is_finished(request.folder, features, inputs_digest, request.settings)
         if has_model and self._refresh(features, task):
             log.info("The model and its results are already there.")
             return features
@@ -189,7 +190,7 @@ class TrainingJob:
         except (FileNotFoundError, StoppedError):
             # Another job may have finished here first, and cleared this one's work away.
             request.check_folder()
-            if not is_finished(request.folder, study.features, study.inputs_digest):
+            if not is_finished(request.folder, study.features, study.inputs_digest, study.settings):
                 raise
         return study.features
 
@@ -304,7 +305,7 @@ class TrainingJob:
 
     def _check_staging(self, study: "Study", staged: OutputFolder) -> None:
         self.request.check_folder()
-        if not is_finished(staged, study.features, study.inputs_digest):
+        if not is_finished(staged, study.features, study.inputs_digest, study.settings):
             stop_for_other_job(staged)
 
     def _refresh(self, features: FeatureSet, task: Task) -> bool:

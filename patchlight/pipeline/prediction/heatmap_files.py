@@ -31,25 +31,41 @@ def heatmap_digest(file: StoredFeatures, positive: str | None) -> str:
     return digest(file.content_id, positive, list(geometry.values()))
 
 
-def needs_drawing(
-    folder: OutputFolder, slide: str, file: StoredFeatures, info: ModelInfo, positive: str | None
+def lacks_heatmaps(
+    folder: OutputFolder,
+    slide: str,
+    file: StoredFeatures,
+    info: ModelInfo,
+    positive: str | None,
+    *,
+    drawn: bool,
 ) -> bool:
-    """Whether the slide can have heatmaps, and this model's are not all there."""
+    """Whether this model's patch scores of the slide are missing or, with `drawn`, a picture."""
     if file.why_no_layout or not info.has_maps:
         return False
     if stored_ids(folder.scores(slide)) != (info.model_id, heatmap_digest(file, positive)):
         return True
-    return not all(is_intact(folder.heatmap(slide, suffix)) for suffix in DRAWN)
+    return drawn and not all(is_intact(folder.heatmap(slide, suffix)) for suffix in DRAWN)
 
 
 def drawing_threads(workers: int | None) -> int:
     return min(workers or available_cpus(), MOST_DRAWING_THREADS)
 
 
-def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:
-    """Write the PNG, page and GeoJSON, and last the scores file, which marks them as complete."""
+def write_heatmaps(
+    folder: OutputFolder, scores: PatchScores, outcome: Outcome, *, drawn: bool
+) -> None:
+    """Write the scores file. With `drawn`, it comes after the pictures and marks them complete."""
     if stored_ids(folder.scores(scores.slide)) != (scores.model_id, scores.inputs_digest):
         remove_heatmaps(folder, scores.slide)
+    if drawn:
+        draw_heatmaps(folder, scores, outcome)
+    with atomic(folder.scores(scores.slide)) as private:
+        scores.save(private)
+
+
+def draw_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:
+    """Write the slide's PNG, page and GeoJSON."""
     with opened_slide(outcome) as slide:
         style = OverlayStyle()
         backdrop = slide_backdrop(scores.overview, slide, style.size_px)
@@ -59,8 +75,6 @@ def write_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) 
             write_page(scores, slide, backdrop, private)
     with atomic(folder.heatmap(scores.slide, ".geojson")) as private:
         write_geojson(scores, private, whole=False)
-    with atomic(folder.scores(scores.slide)) as private:
-        scores.save(private)
 
 
 def renew_page(folder: OutputFolder, outcome: Outcome) -> None:

@@ -13,7 +13,7 @@ from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, reopened_features
 from patchlight.features.geometry import with_geometry
 from patchlight.pipeline.extraction.plan import PATIENT_CHANGED
-from patchlight.pipeline.prediction.heatmap_files import needs_drawing
+from patchlight.pipeline.prediction.heatmap_files import lacks_heatmaps
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
@@ -96,7 +96,14 @@ def plan_patients(
             if slide not in stored or stored[slide].inputs_digest != wanted:
                 return False
         return not any(
-            needs_drawing(folder, slide, features.files[slide], info, task.positive)
+            lacks_heatmaps(
+                folder,
+                slide,
+                features.files[slide],
+                info,
+                task.positive,
+                drawn=settings.draws_heatmaps,
+            )
             for slide in slides
             if slide in features.files
         )

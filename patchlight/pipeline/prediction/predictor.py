@@ -26,7 +26,7 @@ from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.pipeline.prediction.heatmap_files import (
     heatmap_digest,
-    needs_drawing,
+    lacks_heatmaps,
     write_heatmaps,
 )
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
@@ -127,6 +127,7 @@ class Predictor:
             background=self.task.background,
             false_alarms=calibration.false_alarms,
             weight=_weights(scores, info),
+            attention_logit=None if info.independent_patches else scores.attention_logits,
             evidence=calibrated_evidence(scores, calibration),
         )
 
@@ -245,18 +246,25 @@ def draw_slide(
     predictor: Predictor,
     prediction: SlidePrediction,
     scores: BagScores,
+    *,
+    drawn: bool,
 ) -> SlidePrediction:
-    """Write the slide's heatmaps unless they exist, and return the prediction with its findings."""
+    """Write the slide's heatmaps unless they exist, and return the prediction with its findings.
+
+    Without `drawn`, only the patch scores are stored.
+    """
     slide = prediction.slide
     file = features.files[slide]
     if file.why_no_layout or not predictor.info.has_maps:
         return prediction
-    if not needs_drawing(folder, slide, file, predictor.info, predictor.task.positive):
+    if not lacks_heatmaps(
+        folder, slide, file, predictor.info, predictor.task.positive, drawn=drawn
+    ):
         with suppress(InputError):  # A damaged scores file is written again below.
             return _with_findings(prediction, PatchScores.load(folder.scores(slide)).findings)
     try:
         patch_scores = predictor.patch_scores(prediction, scores, file)
-        write_heatmaps(folder, patch_scores, features.outcomes[slide])
+        write_heatmaps(folder, patch_scores, features.outcomes[slide], drawn=drawn)
     except SlideError as error:
         log.warning("%s has no heatmap: %s", slide, error)
         return prediction

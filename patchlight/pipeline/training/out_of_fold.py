@@ -108,7 +108,16 @@ def predict_and_draw(
             prediction = prediction.model_copy(
                 update={"label": rows[prediction.slide].label, "fold": fold}
             )
-            drawn.append(draw_slide(folder, study.features, predictor, prediction, scores))
+            drawn.append(
+                draw_slide(
+                    folder,
+                    study.features,
+                    predictor,
+                    prediction,
+                    scores,
+                    drawn=study.settings.draws_heatmaps,
+                )
+            )
         return drawn
 
     predictions: list[SlidePrediction] = []

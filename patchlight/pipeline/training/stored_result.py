@@ -11,8 +11,9 @@ from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.plan import plan_slides
-from patchlight.pipeline.prediction.heatmap_files import needs_drawing
+from patchlight.pipeline.prediction.heatmap_files import lacks_heatmaps
 from patchlight.release import VERSION
+from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import find_model
 from patchlight.store.outcomes import read_outcomes
@@ -23,14 +24,23 @@ from patchlight.text import count
 _CAUSES = "another --roi, --roi-class, tissue setting, --views or encoder"
 
 
-def is_finished(folder: OutputFolder, features: FeatureSet, inputs_digest: str) -> bool:
+def is_finished(
+    folder: OutputFolder, features: FeatureSet, inputs_digest: str, settings: Settings
+) -> bool:
     """Whether the folder holds the model of these inputs, with its predictions and heatmaps."""
     result = open_result(folder)
     model = result.model
     if model is None or model.inputs_digest != inputs_digest or damage(result):
         return False
     return not any(
-        needs_drawing(folder, slide, features.files[slide], model, model.positive)
+        lacks_heatmaps(
+            folder,
+            slide,
+            features.files[slide],
+            model,
+            model.positive,
+            drawn=settings.draws_heatmaps,
+        )
         for slide in result.predictions()
     )
 
