@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
 from patchlight.errors import SlideError
 from patchlight.features.stored import Layout, Rows, StoredFeatures, read_rows
+from patchlight.hdf5 import open_hdf5
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Origin, Recipe, SlideInputs
 from patchlight.store.records import Record, parse_record
@@ -175,7 +175,7 @@ def write_features(path: Path, arrays: dict[str, NDArray], info: FeatureInfo) ->
         if path.suffix == ".zarr":
             _write_zarr(private, arrays, path.stem, info)
         else:
-            with h5py.File(private, "w", locking=False) as file:
+            with open_hdf5(private, "w") as file:
                 file.update(arrays)
                 _write_attributes(file, path.stem, info)
 
@@ -247,8 +247,7 @@ def _reading(path: Path) -> Iterator[Any]:
 
             yield zarr.open_group(path, mode="r")
         else:
-            # A finished file never changes, and many cluster file systems have no locks.
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 yield file
     except (OSError, KeyError, ValueError) as error:
         raise SlideError(
@@ -278,7 +277,7 @@ class VectorFile(StoredFeatures):
     @classmethod
     def open(cls, path: Path) -> "VectorFile":
         try:
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 info = parse_record(VectorInfo, file.attrs[VECTOR_ATTRIBUTE], path)
                 vector = file["features"][:]
             if checksum(vector) != info.crc32:
@@ -328,7 +327,7 @@ def write_vector(path: Path, vector: NDArray, recipe: Recipe, source: FeatureFil
     info = VectorInfo(
         recipe=recipe, inputs=source.inputs, source=source.content_id, crc32=checksum(vector)
     )
-    with atomic(path) as private, h5py.File(private, "w", locking=False) as file:
+    with atomic(path) as private, open_hdf5(private, "w") as file:
         file["features"] = vector
         file.attrs.update(
             {"format_version": info.format_version, VECTOR_ATTRIBUTE: info.model_dump_json()}
