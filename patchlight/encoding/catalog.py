@@ -1,20 +1,14 @@
-"""The preset encoders, how an encoder's name is parsed, and how its files come from the hub.
+"""The preset encoders, and how an encoder's name is parsed.
 
 It imports no torch, so that a name can be checked before any work begins.
 """
 
-import logging
-import os
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from patchlight.errors import InputError, first_line
 from patchlight.own_code import is_own_code
-
-log = logging.getLogger(__name__)
 
 DEFAULT_ENCODER = "resnet50-stage3"
 HUB_PREFIX = "hf-hub:"
@@ -324,71 +318,3 @@ def anchored_slide_encoder(name: str, base: Path) -> str:
     """The same slide encoder, named so that it is found from any working folder."""
     preset, _, folder = name.partition("=")
     return f"{preset}={(base / Path(folder).expanduser()).absolute()}" if folder else name
-
-
-def cached_file(repository: str, names: Sequence[str], revision: str | None = None) -> Path | None:
-    """The first of these files that is in the hub's local cache. It does not use the network."""
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import try_to_load_from_cache
-
-    for name in names:
-        try:
-            path = try_to_load_from_cache(repository, name, revision=revision)
-        except (ValueError, OSError):
-            return None
-        if isinstance(path, str):
-            return Path(path)
-    return None
-
-
-def hub_file(
-    repository: str, names: Sequence[str], revision: str | None = None, gated: bool = False
-) -> Path:
-    """The first of these files that the repository has. It is downloaded unless it is cached."""
-    path = cached_file(repository, names, revision)
-    if path is not None:
-        return path
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
-
-    if not names[0].endswith(".json"):
-        log.info("Downloading the weights of %s; later runs reuse them.", repository)
-    for name in names:
-        try:
-            return Path(hf_hub_download(repository, name, revision=revision))
-        except Exception as error:
-            # The hub also reports a failed connection as a kind of EntryNotFoundError.
-            is_offline = isinstance(error, LocalEntryNotFoundError)
-            if isinstance(error, EntryNotFoundError) and not is_offline:
-                continue
-            is_gated = gated or isinstance(error, GatedRepoError)
-            raise InputError(_download_failure(repository, error, is_gated)) from error
-    raise InputError(f"{repository} has no {' or '.join(names)}. Check the encoder's name.")
-
-
-def hub_folder(repository: str, names: Sequence[str], revision: str) -> Path:
-    """The folder with these files of a gated repository, and all of its Python modules."""
-    cached = [cached_file(repository, [name], revision) for name in names]
-    found = [path for path in cached if path is not None]
-    if len(found) == len(names):
-        return found[0].parent
-    from huggingface_hub import snapshot_download
-
-    log.info("Downloading the code and weights of %s; later runs reuse them.", repository)
-    try:
-        wanted = [*names, "*.py"]
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
-    except Exception as error:
-        raise InputError(_download_failure(repository, error, is_gated=True)) from error
-
-
-def _download_failure(repository: str, error: Exception, is_gated: bool) -> str:
-    access = (
-        "The model is gated: ask for access on its page at the Hugging Face hub, then log in with "
-        "'hf auth login' or set HF_TOKEN. "
-    )
-    return (
-        f"{repository} is not on this machine and could not be downloaded ({first_line(error)}). "
-        f"{access if is_gated else ''}For a node with no internet, run 'patchlight encoders "
-        "--download NAME' on one that has it, with HF_HOME set to a writable folder that both see."
-    )

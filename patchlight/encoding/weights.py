@@ -22,14 +22,12 @@ from patchlight.encoding.catalog import (
     Pooling,
     SlideEncoderName,
     SlideEncoderRecord,
-    cached_file,
     find_preset,
-    hub_file,
-    hub_folder,
     preset_named_by,
     preset_of_folder,
     split_local,
 )
+from patchlight.encoding.hub import cached_file, hub_file, hub_folder
 from patchlight.errors import InputError
 from patchlight.own_code import is_own_code
 from patchlight.text import listing

@@ -10,7 +10,8 @@ import numpy as np
 
 from patchlight.concurrency import available_cpus
 from patchlight.devices import find_gpus, resolve_devices
-from patchlight.encoding.catalog import PRESETS, SLIDE_PRESETS, SlideEncoderName, cached_file
+from patchlight.encoding.catalog import PRESETS, SLIDE_PRESETS, SlideEncoderName
+from patchlight.encoding.hub import cached_file
 from patchlight.encoding.load import encoding_devices, load_encoder
 from patchlight.encoding.weights import find_slide_encoder_files, find_weights
 from patchlight.errors import InputError, PatchlightError
