@@ -11,13 +11,14 @@ from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.page import shows_reviews, write_page
-from patchlight.heatmaps.raster import slide_backdrop
+from patchlight.heatmaps.raster import Backdrop, slide_backdrop
 from patchlight.heatmaps.scores import PatchScores, stored_ids
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.store.folder import DRAWN, OutputFolder, is_intact
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.records import digest
+from patchlight.tiling.slide import Slide
 
 MOST_DRAWING_THREADS = 4
 
@@ -71,10 +72,16 @@ def draw_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -
         backdrop = slide_backdrop(scores.overview, slide, style.size_px)
         with atomic(folder.heatmap(scores.slide, ".png")) as private:
             write_overlay(scores, backdrop, private, style)
-        with atomic(folder.heatmap(scores.slide, ".html")) as private:
-            write_page(scores, slide, backdrop, private)
+        _write_page(folder, scores, slide, backdrop)
     with atomic(folder.heatmap(scores.slide, ".geojson")) as private:
         write_geojson(scores, private, whole=False)
+
+
+def draw_page(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:
+    """Write the slide's page alone. Without the slide's file, it has no sharp pictures."""
+    with opened_slide(outcome) as slide:
+        backdrop = slide_backdrop(scores.overview, slide, OverlayStyle.size_px)
+        _write_page(folder, scores, slide, backdrop)
 
 
 def renew_page(folder: OutputFolder, outcome: Outcome) -> None:
@@ -86,8 +93,14 @@ def renew_page(folder: OutputFolder, outcome: Outcome) -> None:
         if slide:  # Without it, the page would lose its sharp pictures.
             scores = PatchScores.load(folder.scores(outcome.slide))
             backdrop = slide_backdrop(scores.overview, slide, OverlayStyle.size_px)
-            with atomic(path) as private:
-                write_page(scores, slide, backdrop, private)
+            _write_page(folder, scores, slide, backdrop)
+
+
+def _write_page(
+    folder: OutputFolder, scores: PatchScores, slide: Slide | None, backdrop: Backdrop
+) -> None:
+    with atomic(folder.heatmap(scores.slide, ".html")) as private:
+        write_page(scores, slide, backdrop, private)
 
 
 def remove_heatmaps(folder: OutputFolder, slide: str) -> None:
