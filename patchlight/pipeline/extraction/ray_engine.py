@@ -64,7 +64,7 @@ class _SlideActor(logging.Handler):
 
     def process(self, jobs: list[Outcome], expected: Ready) -> _Answer:
         if self._started().ready.recipe != expected.recipe:
-            raise StoppedError("The nodes have different weights for the encoder. Share HF_HUB_CACHE.")
+            raise StoppedError("The nodes have different encoder weights. Share HF_HUB_CACHE.")
         if not self._setup.folder.is_dir():
             raise StoppedError(f"A node does not see {self._setup.folder}. Use a shared disk.")
         self._started().run(deque(jobs), self._answer.outcomes.append, self._answer.progress.append)
