@@ -61,6 +61,11 @@ class Titan(nn.Module):
                 f"TITAN needs about {needed / 1e9:,.0f} GB for {len(features):,} patches. Give the "
                 "job more memory, or tile less of the slide with --roi."
             )
+        if len(features) == 1:
+            # TITAN indexes a NumPy array with its tissue mask, and NumPy takes a tensor of one
+            # element for an integer. A cell of zeros beside the patch is glass, which TITAN drops.
+            features = torch.cat([features, torch.zeros_like(features)])
+            coords = torch.cat([coords, coords + footprint_px])
         on_grid = _grid_cells(coords, footprint_px) * footprint_px
         return self.vision_encoder(features[None], on_grid[None], footprint_px, no_proj=True)
 

@@ -62,6 +62,7 @@ SOURCES = {
     "configuration_titan": CONFIGURATION.format("TitanConfig", "vision_config"),
     "configuring_prism": CONFIGURATION.format("PrismConfig", "perceiver_config"),
     "vision_transformer": """
+import numpy as np
 import torch
 from .configuration_titan import Part
 
@@ -73,7 +74,13 @@ class Tower(torch.nn.Module):
     def forward(self, patch_features, patch_coords, patch_size_lv0, no_proj=False):
         cells = (patch_coords[0] - patch_coords[0].amin(0)) // patch_size_lv0
         assert no_proj and len(cells.unique(dim=0)) == len(cells)
-        return torch.cat([self.second(patch_features).mean(1), cells.amax(0)[None]], dim=1)
+        # As in TITAN, zeros mean glass, and a tensor picks the tissue out of a NumPy array.
+        has_values = patch_features[0].any(dim=1)
+        is_tissue = torch.zeros(*(cells.amax(0) + 1), dtype=torch.bool)
+        is_tissue[cells[:, 0], cells[:, 1]] = has_values
+        assert np.ones(is_tissue.shape)[is_tissue].size == has_values.sum()
+        pooled = self.second(patch_features[:, has_values]).mean(1)
+        return torch.cat([pooled, cells[has_values].amax(0)[None]], dim=1)
 
 def build_vision_tower(config: Part):
     return Tower(config)
@@ -276,11 +283,20 @@ def test_titan_gets_one_patch_in_each_cell_and_no_more_than_fit(tmp_path, monkey
     write_repository(tmp_path / "titan", "titan")
     encoder = SlideEncoder(f"titan={tmp_path / 'titan'}", is_trusted=True)
     cells = np.array([(0, 0), (1, 0), (2, 0), (7, 3), (300, 3)])
-    slide = np.zeros((5, WIDTH), np.float32), np.rint(50 + cells * 1023.7).astype(int), 1024
+    slide = np.ones((5, WIDTH), np.float32), np.rint(50 + cells * 1023.7).astype(int), 1024
     assert encoder.encode(*slide)[6:].tolist() == [300, 3]
     monkeypatch.setattr(makers_slide_encoders, "free_memory", lambda: 1000)
     with pytest.raises(SlideError, match="more memory"):
         encoder.encode(*slide)
+
+
+@pytest.mark.parametrize("name", SLIDE_PRESETS)
+def test_a_slide_of_one_patch_gets_the_vector_of_that_patch(name, tmp_path):
+    layer = write_repository(tmp_path / name, name)
+    encoder = SlideEncoder(f"{name}={tmp_path / name}", is_trusted=True)
+    features = np.random.default_rng(0).random((1, WIDTH), np.float32)
+    vector = encoder.encode(features, np.array([[2048, 1024]]), 1024)
+    np.testing.assert_allclose(vector[:6], layer(torch.from_numpy(features))[0].detach(), atol=1e-6)
 
 
 def test_weights_that_leave_a_layer_at_random_are_refused(tmp_path):
