@@ -72,6 +72,9 @@ class EncoderRecord:
     pathology: bool = True
     tried: bool = False
 
+    def resizes(self, size_px: int) -> bool:
+        return self.input_px not in (None, size_px)
+
 
 @dataclass(frozen=True)
 class EncoderIdentity:

@@ -63,6 +63,8 @@ class CpuEncoder(Encoder):
         elif result.problem:
             log.info("Encoding with torch, not ONNX Runtime: %s.", result.problem)
 
+        if weights.record.resizes(size_px):
+            _use_one_torch_thread()
         library, self._forward = self._choose_library(result.model)
         self.backend = f"{library} in {self.precision} on the CPU"
         self.faster = () if is_int8 else self._faster_precisions(result.model is not None)
@@ -82,13 +84,11 @@ class CpuEncoder(Encoder):
         return tuple(faster)
 
     def _build(self) -> tuple["EncoderNetwork", EncoderIdentity]:
-        """The torch network, built on first use. With a cached export, torch is never imported."""
+        """The torch network, built on first use. A cached export does without it."""
         if self._built is None:
-            import torch
-
             from patchlight.encoding.network import build_network
 
-            torch.set_num_threads(1)
+            _use_one_torch_thread()
             self._built = build_network(self._weights, self._size_px)
         return self._built
 
@@ -110,7 +110,9 @@ class CpuEncoder(Encoder):
         exact = onnx_export.onnx_forward(model)
         with self._stopping_on_errors():
             forward = onnx_export.bfloat16_forward(model, self._cpus)
-            patches = trial_patches(BATCH_SIZE, self._size_px)
+            patches = onnx_export.as_input(
+                trial_patches(BATCH_SIZE, self._size_px), self._weights.record
+            )
             return forward if are_alike(forward(patches), exact(patches)) else None
 
     def _torch_forward(self, precision: str) -> onnx_export.Forward:
@@ -145,7 +147,8 @@ class CpuEncoder(Encoder):
         def forward(patches: Patches) -> Features:
             copies = (stain.on_cpu(patches) if stain else patches for stain in stains)
             with self._stopping_on_errors():
-                return np.hstack([self._forward(copy) for copy in copies])
+                inputs = (onnx_export.as_input(copy, self._weights.record) for copy in copies)
+                return np.hstack([self._forward(each) for each in inputs])
 
         return threaded_map(forward, self._split(batches), self._cpus, ahead=8 * self._cpus)
 
@@ -153,6 +156,13 @@ class CpuEncoder(Encoder):
         for batch in batches:
             for start in range(0, len(batch), self.batch_size):
                 yield batch[start : start + self.batch_size]
+
+
+def _use_one_torch_thread() -> None:
+    """Each CPU has a batch of its own, so torch must not spread one over several."""
+    import torch
+
+    torch.set_num_threads(1)
 
 
 def _check_int8(result: onnx_export.ExportResult) -> None:

@@ -25,6 +25,7 @@ from patchlight.encoding.encoder import Patches, cosines
 from patchlight.encoding.network import EncoderNetwork
 from patchlight.encoding.onnx_export import (
     ExportResult,
+    as_input,
     cpu_seconds,
     export,
     is_too_large,
@@ -67,7 +68,7 @@ def try_quantising(
     model = _quantise(exact, size_px)
     if model is None:
         return ExportResult(identity, None, "it is neither a ResNet nor a transformer")
-    patches = drawn_tissue(TRIAL_PATCHES, size_px, seed=1)
+    patches = as_input(drawn_tissue(TRIAL_PATCHES, size_px, seed=1), network.record)
     forward = onnx_forward(model)
     features = np.vstack([forward(patch[None]) for patch in patches])
     cosine = cosines(features, network(torch.from_numpy(patches)).numpy()).mean()

@@ -7,7 +7,6 @@ from typing import Any
 import timm
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from patchlight.encoding.catalog import EncoderIdentity, EncoderRecord, Statistics
@@ -19,6 +18,7 @@ from patchlight.encoding.checkpoints import (
     with_timm_names,
 )
 from patchlight.encoding.other_backbones import OTHER_BACKBONES
+from patchlight.encoding.resizing import resized
 from patchlight.encoding.weights import Weights
 from patchlight.errors import InputError
 from patchlight.own_code import import_own_code
@@ -29,7 +29,10 @@ UNSCALED: Statistics = ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0))
 
 
 class EncoderNetwork(nn.Module):
-    """From (n, height, width, 3) uint8 patches to (n, dimensions). No patch is cropped."""
+    """From (n, height, width, 3) uint8 patches to (n, dimensions). No patch is cropped.
+
+    It also takes patches that `resized` has already brought to its size.
+    """
 
     backbone: Any
     mean: Tensor
@@ -39,20 +42,14 @@ class EncoderNetwork(nn.Module):
         super().__init__()
         self.backbone = backbone
         self.pooling = record.pooling if record.library == "timm" else "own"
-        self.input_px = record.input_px
-        self.resampling = record.resampling
+        self.record = record
         mean, std = statistics
         self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
         self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
         self.eval().requires_grad_(False)
 
     def forward(self, patches: Tensor) -> Tensor:
-        images = patches.permute(0, 3, 1, 2).float()
-        if self.input_px not in (None, images.shape[-1]):
-            images = functional.interpolate(
-                images, self.input_px, mode=self.resampling, antialias=True
-            )
-            images = images.clamp(0, 255)
+        images = resized(patches, self.record).permute(0, 3, 1, 2).float()
         images = (images - self.mean) / self.std
         if self.pooling in ("timm", "own"):
             return self.backbone(images).float()
@@ -80,7 +77,7 @@ def build_network(weights: Weights, size_px: int) -> tuple[EncoderNetwork, Encod
         raise
     except Exception as error:
         raise InputError(_failure(weights, size_px, error)) from error
-    if record.input_px not in (None, size_px):
+    if record.resizes(size_px):
         log.info("%s takes %d px, so patches are resized to that.", record.name, record.input_px)
     sha256 = state_sha256(backbone) if weights.path is None else weights.sha256
     return network, EncoderIdentity(record.name, sha256, record.pooling, mean, std, shape[1])

@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import numpy as np
 import platformdirs
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 
 from patchlight.atomic import atomic, write_text
 from patchlight.devices import has_vnni
-from patchlight.encoding.catalog import EncoderIdentity
+from patchlight.encoding.catalog import EncoderIdentity, EncoderRecord
 from patchlight.encoding.encoder import trial_patches
 from patchlight.encoding.weights import Weights
 from patchlight.errors import first_line
@@ -33,9 +34,10 @@ log = logging.getLogger(__name__)
 
 Forward = Callable[[NDArray[np.uint8]], NDArray[np.float32]]
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2
 LARGEST_EXPORT_BYTES = 1_500_000_000  # One ONNX file holds under 2 GB.
 RELATIVE_TOLERANCE = 1e-3
+ANTIALIAS_OPSET = 18  # The first version of ONNX whose Resize can antialias.
 # A cached export also saves importing torch, so torch is used only if it is this much faster.
 TORCH_MUST_WIN_BY = 1.1
 
@@ -55,6 +57,17 @@ class ExportResult:
     model: bytes | None
     problem: str = ""
     speedup: float = 1.0
+
+
+def as_input(patches: NDArray, record: EncoderRecord) -> NDArray:
+    """The patches as an export takes them. They are resized outside it, exactly as torch does."""
+    if not record.resizes(patches.shape[1]):
+        return patches
+    import torch
+
+    from patchlight.encoding.resizing import resized
+
+    return resized(torch.from_numpy(patches), record).contiguous().numpy()
 
 
 def onnx_forward(model: bytes) -> Forward:
@@ -92,7 +105,7 @@ def try_export(
     """Export the network, and keep the export if it gives torch's features and is no slower."""
     if is_too_large(network):
         return ExportResult(identity, None)
-    patches = trial_patches(3, size_px)
+    patches = as_input(trial_patches(3, size_px), network.record)
     try:
         model = export(network, size_px)
         forward = onnx_forward(model)
@@ -152,14 +165,17 @@ def save_result(result: ExportResult, weights: Weights, size_px: int, is_int8: b
         )
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("PATCHLIGHT_CACHE") or platformdirs.user_cache_dir("patchlight"))
+
+
 def _cache_stem(weights: Weights, size_px: int, is_int8: bool) -> Path:
     """The path of a cache entry's .json and .onnx files, without the suffix."""
-    folder = Path(os.environ.get("PATCHLIGHT_CACHE") or platformdirs.user_cache_dir("patchlight"))
     libraries = [version(name) for name in ("torch", "timm", "onnxruntime")]
     # A cluster's nodes share the cache, and what is faster on one may not be on another.
     kind = (is_int8, platform.machine(), has_vnni())
     key = repr((EXPORT_VERSION, weights.sha256, weights.record, size_px, libraries, kind))
-    return folder / hashlib.sha256(key.encode()).hexdigest()[:32]
+    return cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 def is_too_large(network: "EncoderNetwork") -> bool:
@@ -170,19 +186,42 @@ def export(network: "EncoderNetwork", size_px: int) -> bytes:
     """The network as an ONNX model that takes any batch size."""
     import torch
 
+    torch.onnx.register_custom_op_symbolic(
+        "aten::_upsample_bicubic2d_aa", _antialiased_bicubic, ANTIALIAS_OPSET
+    )
     file = io.BytesIO()
-    with warnings.catch_warnings():
+    # When an export fails, torch prints the whole graph, and it has no option against that.
+    with warnings.catch_warnings(), mock.patch.object(torch._C, "_jit_onnx_log", create=True):
         # Tracing warns about what it may have missed; the export is compared with torch later.
         warnings.simplefilter("ignore")
         torch.onnx.export(
             network,
-            (torch.from_numpy(trial_patches(2, size_px)),),
+            (torch.from_numpy(as_input(trial_patches(2, size_px), network.record)),),
             file,  # type: ignore[arg-type]
             input_names=["patches"],
             dynamic_axes={"patches": {0: "batch"}},
             dynamo=False,
         )
     return file.getvalue()
+
+
+def _antialiased_bicubic(graph: Any, images: Any, size: Any, *_: Any) -> Any:
+    """The ONNX node for a resize that torch cannot export. Hibou resizes its positions with it."""
+    import torch
+
+    unused = graph.op("Constant", value_t=torch.empty(0))
+    return graph.op(
+        "Resize",
+        images,
+        unused,
+        unused,
+        size,
+        axes_i=[2, 3],
+        mode_s="cubic",
+        antialias_i=1,
+        cubic_coeff_a_f=-0.5,
+        exclude_outside_i=1,
+    )
 
 
 def cpu_seconds(forward: Forward, patches: NDArray[np.uint8]) -> float:
