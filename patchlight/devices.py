@@ -27,7 +27,6 @@ _CAPABILITY_MAJOR = 75
 _CAPABILITY_MINOR = 76
 # The oldest driver that supports each major version of CUDA.
 _OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
-_OTHER_BUILD = "or build the image with that TORCH_INDEX"
 # cuBLAS and cuDNN allocate their own memory, and have their own messages when that fails.
 _NO_MEMORY = re.compile(
     r"out of memory|can't allocate memory|ALLOC(ATION)?_FAILED|NOT_INITIALIZED"
@@ -49,6 +48,44 @@ class Driver:
     cuda: tuple[int, int]
     gpus: Sequence[Gpu]
     error: int = 0
+
+
+@dataclass(frozen=True)
+class _Build:
+    """A published build of torch, the compute capabilities that it runs on, and how to get it."""
+
+    cuda_major: int
+    oldest_gpu: tuple[int, int]
+    newest_gpu: tuple[int, int]
+    how: str
+
+    def suits(self, gpu: Gpu) -> bool:
+        return self.oldest_gpu <= gpu.capability <= self.newest_gpu
+
+
+# The best first. The image pins a torch that has no build for CUDA 12.8.
+_BUILDS = (
+    _Build(
+        cuda_major=13,
+        oldest_gpu=(7, 5),
+        newest_gpu=(12, 9),
+        how="Install torch for CUDA 13.0 (cu130), or build the image without TORCH_INDEX",
+    ),
+    _Build(
+        cuda_major=12,
+        oldest_gpu=(5, 0),
+        newest_gpu=(9, 9),
+        how="Install torch 2.14 or older for CUDA 12.6 (cu126), or build the image with that "
+        "TORCH_INDEX",
+    ),
+    _Build(
+        cuda_major=12,
+        oldest_gpu=(10, 0),
+        newest_gpu=(12, 9),
+        how="Install torch 2.7 to 2.11 for CUDA 12.8 (cu128), since later releases have no such "
+        "build",
+    ),
+)
 
 
 def find_gpus() -> dict[str, str]:
@@ -75,7 +112,7 @@ def find_gpus() -> dict[str, str]:
 def why_unusable(gpu: Gpu, driver: Driver, build: str | None, kernels: Sequence[str]) -> str:
     """Why a torch built for CUDA `build` with these kernels cannot use the GPU, or "" if it can."""
     if build is None:
-        return f"This torch has no CUDA, so it cannot use the {gpu.name}. Install a CUDA build."
+        return f"This torch has no CUDA, so it cannot use the {gpu.name}. {_remedy(gpu, driver)}"
     needed_major = int(build.split(".")[0])
     driver_major, driver_minor = driver.cuda
     is_driver_too_old = driver_major < needed_major
@@ -88,20 +125,33 @@ def why_unusable(gpu: Gpu, driver: Driver, build: str | None, kernels: Sequence[
     if not causes:
         return ""
 
-    if gpu.capability < (7, 5):
-        remedy = f"Install torch 2.14 or older for CUDA 12.6 (cu126), {_OTHER_BUILD}"
-        if driver_major < 12:
-            remedy += f", and a driver of {_OLDEST_DRIVER[12]} or newer"
-    elif lacks_kernels:
-        remedy = f"Install a torch for a newer CUDA, {_OTHER_BUILD}"
-    else:
-        remedy = f"Install a torch for CUDA {driver_major}, {_OTHER_BUILD}"
-        if needed_major in _OLDEST_DRIVER:
-            remedy += f"; or update the driver to {_OLDEST_DRIVER[needed_major]} or newer"
+    remedy = _remedy(gpu, driver)
+    if not lacks_kernels and needed_major in _OLDEST_DRIVER:
+        remedy += f" Or keep this torch, and {_update_driver(needed_major)}."
     return (
         f"This torch, for CUDA {build}, cannot use the {gpu.name}: {', and '.join(causes)}. "
-        f"{remedy}."
+        f"{remedy}"
     )
+
+
+def _remedy(gpu: Gpu, driver: Driver) -> str:
+    """The build of torch that suits both the GPU and the driver, or else the driver that it needs.
+
+    It does not depend on the torch that is installed, so no remedy leads to another.
+    """
+    builds = [build for build in _BUILDS if build.suits(gpu)]
+    if not builds:
+        if gpu.capability < min(build.oldest_gpu for build in _BUILDS):
+            return "No torch that patchlight supports runs on it. Use another GPU."
+        return "Install the newest torch, for the newest CUDA, and the newest driver."
+    served = [build for build in builds if build.cuda_major <= driver.cuda[0]]
+    if served:
+        return f"{served[0].how}."
+    return f"{builds[-1].how}; also {_update_driver(builds[-1].cuda_major)}."
+
+
+def _update_driver(cuda_major: int) -> str:
+    return f"update the driver to {_OLDEST_DRIVER[cuda_major]} or newer"
 
 
 def _runs_on(kernel: str, capability: tuple[int, int]) -> bool:
