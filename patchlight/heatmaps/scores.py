@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.special import logsumexp, softmax
 
 from patchlight.errors import InputError
+from patchlight.hdf5 import open_hdf5
 from patchlight.heatmaps.lesions import Findings, ScoredTissue, find_lesions
 from patchlight.heatmaps.records import FalseAlarms, Scale, Summary
 from patchlight.tiling.glass import Mask
@@ -152,7 +153,7 @@ class PatchScores:
 
     def save(self, path: Path) -> None:
         jpeg, placement = self.overview.pack()
-        with h5py.File(path, "w", locking=False) as file:
+        with open_hdf5(path, "w") as file:
             file.attrs.update(
                 format_version=2 if self.logits is None else FORMAT_VERSION,
                 slide=self.slide,
@@ -182,7 +183,7 @@ class PatchScores:
     @classmethod
     def load(cls, path: Path) -> "PatchScores":
         try:
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 if file.attrs["format_version"] > FORMAT_VERSION:
                     raise InputError(f"{path} is from a newer patchlight. Upgrade patchlight.")
                 return cls._from_file(file)
@@ -238,7 +239,7 @@ def shares(weights: NDArray | None, patches: int) -> NDArray[np.float64]:
 def stored_ids(path: Path) -> tuple[str, str] | None:
     """A scores file's `model_id` and `inputs_digest`, or None if it is missing or damaged."""
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with open_hdf5(path) as file:
             return file.attrs["model_id"], file.attrs["basis"]
     except (OSError, KeyError):
         return None
@@ -246,5 +247,5 @@ def stored_ids(path: Path) -> tuple[str, str] | None:
 
 def stored_overview(path: Path) -> bytes:
     """The slide's overview in a scores file, as a JPEG."""
-    with h5py.File(path, "r", locking=False) as file:
+    with open_hdf5(path) as file:
         return file["overview"][:].tobytes()

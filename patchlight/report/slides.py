@@ -55,6 +55,7 @@ class Case:
         value: The number by which the task lists slides.
         error: How wrong the prediction is. None if it is right, or if the slide has no label.
         flags: The first sentence of each caution that is about this slide alone.
+        has_scores: Whether its patch scores are stored, from which a page can be drawn.
         findings: The slide's cells about findings in predictions.csv.
         uncertainty: The uncertainty of the prediction.
         need_of_annotation: A rank for annotating, which grows with a wrong or uncertain
@@ -71,6 +72,7 @@ class Case:
     error: float | None
     flags: str
     is_undecided: bool
+    has_scores: bool
     has_page: bool
     findings: dict[str, object]
     uncertainty: float
@@ -80,15 +82,23 @@ class Case:
 
 def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
     """A row for each predicted slide, in the natural order of their names."""
-    with_page = set(folder.scored_slides())
+    scored = set(folder.scored_slides())
     predictions = open_result(folder).predictions()
     return [
-        _case(task, info, predictions[slide], has_page=slide in with_page)
+        _case(
+            task,
+            info,
+            predictions[slide],
+            has_scores=slide in scored,
+            has_page=folder.heatmap(slide, ".html").exists(),
+        )
         for slide in sorted(predictions, key=natural_order)
     ]
 
 
-def _case(task: Task, info: ModelInfo, prediction: SlidePrediction, has_page: bool) -> Case:
+def _case(
+    task: Task, info: ModelInfo, prediction: SlidePrediction, *, has_scores: bool, has_page: bool
+) -> Case:
     of_slide = prediction.of_slide
     findings = prediction.findings
     cautions = [*page_cautions(task, info, prediction), *new_slide_cautions(info, prediction, None)]
@@ -108,6 +118,7 @@ def _case(task: Task, info: ModelInfo, prediction: SlidePrediction, has_page: bo
         error=error,
         flags=" ".join(caution.first_sentence for caution in own_cautions),
         is_undecided=any(caution.kind == CautionKind.UNDECIDED for caution in own_cautions),
+        has_scores=has_scores,
         has_page=has_page,
         findings=findings.cells() if findings else {},
         uncertainty=uncertainty,

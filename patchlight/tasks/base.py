@@ -69,9 +69,11 @@ class Display(ABC):
 
     Attributes:
         uncalibrated: What it means for the reader if no calibration could be fitted.
+        output_unit: The unit of the model's outputs, as the end of a sentence.
     """
 
     uncalibrated: ClassVar[str]
+    output_unit: ClassVar[str]
     task: "Task"
 
     def title(self) -> str:

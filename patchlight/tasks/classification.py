@@ -24,8 +24,9 @@ from patchlight.store.predictions import BagPrediction
 from patchlight.tasks.base import Display, HeldOut, Legend, Loss, Methods, Task, Truth
 from patchlight.tasks.calibration import calibrate_classes, softmax, threshold_for
 from patchlight.tasks.measures import CLASS_MEASURES
+from patchlight.tasks.percentages import decimals_to_distinguish, precise_percent
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
-from patchlight.text import count, listing, percent, same_text
+from patchlight.text import count, listing, same_text
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
@@ -138,6 +139,7 @@ class ClassScoring(Scoring["Classification"]):
 
 class ClassDisplay(Display):
     uncalibrated = "Read its probabilities as a ranking; it gives no prediction sets."
+    output_unit = "centred logits: between two classes, +0.35 doubles the odds"
 
     def title(self) -> str:
         classes = ", ".join(self.task.outputs)
@@ -183,11 +185,15 @@ class ClassDisplay(Display):
         likeliest_first = sorted(probabilities, key=lambda name: -probabilities[name])
         others = [name for name in likeliest_first if name != prediction.prediction]
         shown = [prediction.prediction, *others[:2]]
-        chances = [f"{name} {percent(probabilities[name])}" for name in shown]
+        # With more than two classes the rule is the likeliest, so the runner-up is the limit.
+        deciding, limit = prediction.prediction, probabilities[others[0]]
+        if len(self.task.outputs) == 2:
+            deciding, limit = self.task.outputs[1], prediction.threshold or 0.5
+        decimals = decimals_to_distinguish(probabilities[deciding], limit)
+        chances = [f"{name} {precise_percent(probabilities[name], decimals)}" for name in shown]
         facts = {"Probability": ", ".join(chances)}
         if prediction.threshold not in (None, 0.5):
-            least = percent(prediction.threshold or 0)
-            facts["Rule"] = f"It predicts {self.task.outputs[1]} from {least}."
+            facts["Rule"] = f"It predicts {deciding} from {precise_percent(limit, decimals)}."
         rivals = [name for name in others if name in (prediction.prediction_set or ())]
         if not rivals and self.uncertainty(prediction) > NOTABLE_UNCERTAINTY:
             rivals = others[:1]

@@ -29,8 +29,9 @@ from patchlight.tasks.base import Display, HeldOut, Legend, Loss, Methods, Task,
 from patchlight.tasks.calibration import softmax, threshold_for
 from patchlight.tasks.classification import Classification, ClassScoring
 from patchlight.tasks.measures import MULTILABEL_MEASURES
+from patchlight.tasks.percentages import decimals_to_distinguish, precise_percent
 from patchlight.tasks.scoring import LabelledPredictions, Scoring, TargetRows
-from patchlight.text import count, listing, percent
+from patchlight.text import count, listing
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
@@ -55,6 +56,7 @@ class _Tested(NamedTuple):
 
 class MultilabelDisplay(Display):
     uncalibrated = "Read those probabilities as a ranking."
+    output_unit = "logits: +0.69 doubles the odds of a positive result"
 
     task: "Multilabel"
 
@@ -109,9 +111,12 @@ class MultilabelDisplay(Display):
         self, prediction: BagPrediction, info: ModelInfo, calibration: Calibration
     ) -> Legend:
         statuses = self.task.predicted(prediction).values()
+        probabilities = _probabilities(prediction.logits)
+        # Predictions of format version 2 stored no thresholds.
+        thresholds = prediction.values or self.thresholds(calibration).values()
         texts = [
-            f"{_status_word(status)} (chance of positive: {percent(probability)})"
-            for status, probability in zip(statuses, _probabilities(prediction.logits), strict=True)
+            _status_text(*of_target)
+            for of_target in zip(statuses, probabilities, thresholds, strict=True)
         ]
         facts = {f"{name}:": text for name, text in zip(self.task.outputs, texts, strict=True)}
         scale = Scale(texts, _BINARY.outputs, calibration.offset)
@@ -368,6 +373,15 @@ class Multilabel(Task[Markers]):
         is_positive = _probabilities(logits) >= thresholds
         text = self.format_label(dict(zip(self.outputs, is_positive.tolist(), strict=True)))
         return BagPrediction(logits=tuple(logits.tolist()), prediction=text, values=thresholds)
+
+
+def _status_text(is_positive: bool | None, probability: float, threshold: float) -> str:
+    """A target's status with its probability and, unless it is a half, its threshold."""
+    decimals = decimals_to_distinguish(probability, threshold)
+    chance = f"chance of positive: {precise_percent(probability, decimals)}"
+    if threshold != 0.5:
+        chance += f"; positive from {precise_percent(threshold, decimals)}"
+    return f"{_status_word(is_positive)} ({chance})"
 
 
 def _status_word(is_positive: bool | None) -> str:

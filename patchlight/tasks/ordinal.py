@@ -32,6 +32,7 @@ _EXPECTED = "grades of one scale, such as 2, G2, Stage IIB, 3+4 or moderate"
 
 class GradeDisplay(Display):
     uncalibrated = "Its grades are its rounded scores, and their probabilities are rough."
+    output_unit = "steps of grade"
     task: "Ordinal"
 
     def cells(self, prediction: BagPrediction) -> dict[str, object]:

@@ -113,6 +113,7 @@ def spearman(first: NDArray, second: NDArray) -> float:
 
 class RegressionDisplay(Display):
     uncalibrated = "It gives no intervals."
+    output_unit = "the target's own unit"
 
     task: "Regression"
 

@@ -163,6 +163,7 @@ def _stratum(label: TimeToEvent) -> str:
 
 class SurvivalDisplay(Display):
     uncalibrated = "Its risks rank the patients, but are not on the scale of a log hazard."
+    output_unit = "log hazard: +0.69 doubles the hazard"
 
     task: "Survival"
 

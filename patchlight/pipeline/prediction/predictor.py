@@ -110,6 +110,7 @@ class Predictor:
             if legend.scale:
                 calibrated = (calibrated - legend.scale.neutral) / legend.scale.unit
             logits = calibrated.astype(np.float32)
+        weight, attention_logit = _attention(scores, info)
         return PatchScores(
             slide=prediction.slide,
             model_id=info.model_id,
@@ -126,8 +127,8 @@ class Predictor:
             score=None if info.gives_patch_probability else logits,
             background=self.task.background,
             false_alarms=calibration.false_alarms,
-            weight=_weights(scores, info),
-            attention_logit=None if info.independent_patches else scores.attention_logits,
+            weight=weight,
+            attention_logit=attention_logit,
             evidence=calibrated_evidence(scores, calibration),
         )
 
@@ -147,14 +148,19 @@ def calibrated_evidence(scores: BagScores, calibration: Calibration) -> NDArray[
     return (scores.evidence / np.array(calibration.temperature) + offsets).astype(np.float32)
 
 
-def _weights(scores: BagScores, info: ModelInfo) -> NDArray[np.float32] | None:
-    """The patches' weights. A model that gives only patch logits gets the softmax of those."""
-    if info.independent_patches or scores.weights is not None or scores.evidence is not None:
-        return scores.weights
+def _attention(scores: BagScores, info: ModelInfo) -> tuple[NDArray | None, NDArray | None]:
+    """The patches' weights and, if those are a softmax over the slide, its logits.
+
+    A model that gives only patch logits which depend on the bag gets the softmax of those.
+    """
+    if info.independent_patches:
+        return scores.weights, None
+    if scores.weights is not None or scores.evidence is not None:
+        return scores.weights, scores.attention_logits
     assert scores.instance_logits is not None
     logits = scores.instance_logits
     patch_logits = logits[:, -1] if logits.shape[1] == 2 else logits.max(axis=1)
-    return softmax(patch_logits).astype(np.float32)
+    return softmax(patch_logits).astype(np.float32), patch_logits
 
 
 @dataclass(frozen=True)
