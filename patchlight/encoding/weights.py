@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ log = logging.getLogger(__name__)
 
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
+# How the arguments begin with which timm.create_model finds weights of its own.
+_LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
 
 
 @dataclass(frozen=True)
@@ -166,7 +169,14 @@ def _record_from_config(name: str, fetch: Callable[[str], Path]) -> EncoderRecor
             scaling = json.loads(fetch("preprocessor_config.json").read_bytes())
             return _record_from_transformers(name, config, scaling)
         scaling = config.get("pretrained_cfg", config)
-        arguments = dict(config.get("model_args", {}))
+        # A config may be a stranger's, so it must not make timm fetch or read anything else.
+        if not re.fullmatch(r"[\w.-]+", config["architecture"]):
+            raise ValueError(f"{config['architecture']} is no architecture of timm's")
+        arguments = {
+            key: value
+            for key, value in config.get("model_args", {}).items()
+            if not key.startswith(_LOADING_ARGUMENTS)
+        }
         if "global_pool" in config:
             arguments.setdefault("global_pool", config["global_pool"])
         statistics = (tuple(scaling["mean"]), tuple(scaling["std"]))

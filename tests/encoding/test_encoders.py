@@ -201,6 +201,17 @@ def test_a_bare_file_is_loaded_once_its_architecture_is_named(make_encoder):
     assert with_torch(f"test_resnet={folder / 'model.safetensors'}", SMALL).shape == (2, 96)
 
 
+def test_a_config_cannot_make_timm_load_other_files(make_encoder):
+    path = Path(make_encoder(1)) / "config.json"
+    config = json.loads(path.read_text())
+    arguments = {"checkpoint_path": "/other.pth", "pretrained_cfg_overlay": {}, "drop_rate": 0.0}
+    path.write_text(json.dumps(config | {"model_args": arguments}))
+    assert find_weights(str(path.parent)).record.arguments == {"drop_rate": 0.0}
+    path.write_text(json.dumps(config | {"architecture": "local-dir:/other"}))
+    with pytest.raises(InputError, match="no architecture of timm's"):
+        find_weights(str(path.parent))
+
+
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(InputError, match="Did you mean virchow2"):
         find_weights("virchov2")
