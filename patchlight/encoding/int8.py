@@ -59,7 +59,7 @@ def try_quantising(
     network: EncoderNetwork, identity: EncoderIdentity, size_px: int
 ) -> ExportResult:
     """The network in int8, if its features stay close enough to those in float32."""
-    if is_too_large(network):
+    if is_too_large(network, size_px):
         return ExportResult(identity, None, "it is too large for one ONNX file")
     try:
         exact = export(_with_exact_norms(network), size_px)

@@ -10,6 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -103,7 +104,7 @@ def try_export(
     network: "EncoderNetwork", reference: Forward, identity: EncoderIdentity, size_px: int
 ) -> ExportResult:
     """Export the network, and keep the export if it gives torch's features and is no slower."""
-    if is_too_large(network):
+    if is_too_large(network, size_px):
         return ExportResult(identity, None)
     patches = as_input(trial_patches(3, size_px), network.record)
     try:
@@ -178,8 +179,19 @@ def _cache_stem(weights: Weights, size_px: int, is_int8: bool) -> Path:
     return cache_folder() / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def is_too_large(network: "EncoderNetwork") -> bool:
-    return sum(weight.nbytes for weight in network.parameters()) > LARGEST_EXPORT_BYTES
+def is_too_large(network: "EncoderNetwork", size_px: int) -> bool:
+    """Whether the layers that run are too large for one file. MUSK's half for text never runs."""
+    import torch
+
+    if sum(weight.nbytes for weight in network.parameters()) <= LARGEST_EXPORT_BYTES:
+        return False
+    used = set()
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            hooks.enter_context(layer.register_forward_hook(lambda ran, *_: used.add(ran)))
+        network(torch.from_numpy(trial_patches(1, size_px)))
+    weights = {weight for layer in used for weight in layer.parameters(recurse=False)}
+    return sum(weight.nbytes for weight in weights) > LARGEST_EXPORT_BYTES
 
 
 def export(network: "EncoderNetwork", size_px: int) -> bytes:

@@ -13,8 +13,10 @@ from patchlight.encoding import onnx_export
 from patchlight.encoding.catalog import PRESETS
 from patchlight.encoding.encoder import cosines
 from patchlight.encoding.load import load_encoder
+from patchlight.encoding.network import build_network
 from patchlight.encoding.other_backbones import WIDTH, _Pooler
 from patchlight.encoding.synthetic_tissue import drawn_tissue
+from patchlight.encoding.weights import find_weights
 from tests.encoding.test_encoders import with_torch
 
 PATCHES = drawn_tissue(3, 112, seed=3)
@@ -58,6 +60,28 @@ def test_an_encoder_that_resizes_is_exported_and_quantised(resized, tmp_path, mo
         np.testing.assert_allclose(np.vstack([*encoder.encode([PATCHES])]), expected, atol=1e-4)
     quantised = load_encoder(name, 112, "cpu", 1, "int8")
     assert cosines(np.vstack([*quantised.encode([PATCHES])]), expected).min() > 0.99
+
+
+class WithTextHalf(torch.nn.Module):
+    """Like MUSK, it has large layers that no image passes through."""
+
+    def __init__(self):
+        super().__init__()
+        self.image = torch.nn.Linear(32, 32)
+        self.text = torch.nn.Linear(1000, 1000)
+
+    def forward(self, images):
+        return self.image(images).mean(dim=(1, 2))
+
+
+@pytest.mark.parametrize(("limit", "library"), [(10_000, "ONNX Runtime"), (1000, "torch")])
+def test_only_the_layers_that_run_count_towards_an_exports_size(limit, library, monkeypatch):
+    monkeypatch.setattr(onnx_export, "TORCH_MUST_WIN_BY", 100)
+    monkeypatch.setattr(onnx_export, "LARGEST_EXPORT_BYTES", limit)
+    name = f"{__name__}:WithTextHalf"
+    assert library in load_encoder(name, 32, "cpu", 1, "float32").backend
+    network, _ = build_network(find_weights(name), 32)
+    assert len(onnx_export.export(network, 32)) < 10_000
 
 
 class Spectrum(torch.nn.Module):

@@ -78,7 +78,7 @@ class Tower(torch.nn.Module):
         has_values = patch_features[0].any(dim=1)
         is_tissue = torch.zeros(*(cells.amax(0) + 1), dtype=torch.bool)
         is_tissue[cells[:, 0], cells[:, 1]] = has_values
-        assert np.ones(is_tissue.shape)[is_tissue].size == has_values.sum()
+        assert np.ones(is_tissue.shape)[is_tissue.cpu()].size == has_values.sum()
         pooled = self.second(patch_features[:, has_values]).mean(1)
         return torch.cat([pooled, cells[has_values].amax(0)[None]], dim=1)
 
