@@ -11,17 +11,37 @@ from patchlight.store.outcomes import Outcome, read_outcomes
 from patchlight.tiling.slide import Slide
 
 
+class Namesake(Outcome):
+    """A slide whose `path` is another file of its name, which is all that --slide-folder has."""
+
+
 def located_outcomes(folder: OutputFolder, slide_folder: Path | None) -> dict[str, Outcome]:
     """The folder's outcomes, with the paths of slides that have moved to `slide_folder`."""
     outcomes = dict(read_outcomes(folder))
     if slide_folder:
         for slide, path in moved_slides(outcomes, slide_folder).items():
-            outcomes[slide] = outcomes[slide].model_copy(update={"path": str(path)})
+            outcomes[slide] = located(outcomes[slide], path)
     return outcomes
+
+
+def located(outcome: Outcome, path: Path) -> Outcome:
+    """The outcome, given a file of its slide's name in --slide-folder.
+
+    If that file is not the one that was scored, the slide's own is used where it still is.
+    """
+    moved = outcome.model_copy(update={"path": str(path)})
+    if is_as_scored(moved) or path.resolve() == Path(outcome.path).resolve():
+        return moved
+    return outcome if is_as_scored(outcome) else Namesake(**dict(moved))
 
 
 def why_no_pixels(outcome: Outcome) -> str:
     """The cause and the remedy, for a slide for which `open_slide` returns None."""
+    if isinstance(outcome, Namesake):
+        return (
+            "The file of this name in --slide-folder is not the one that was scored. Give the "
+            "folder that has the scored file."
+        )
     if Path(outcome.path).is_file():
         return (
             "The slide's file has changed since it was scored, or cannot be read. Restore it, or "

@@ -227,6 +227,7 @@ def find_drivers(
 
     return Drivers(
         model_id=info.model_id,
+        unit=task_of(info).display.output_unit,
         slides=len(each),
         patients=len(parts),
         outputs=tuple(driver(name, info.classes.index(name)) for name in shown),

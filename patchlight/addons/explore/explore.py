@@ -22,7 +22,9 @@ from patchlight.cohort.labels import Labels, asked_columns, read_every_column
 from patchlight.cohort.slide_files import slide_named
 from patchlight.concurrency import Progress, available_cpus, silent
 from patchlight.errors import InputError, SlideError
+from patchlight.features.feature_set import FeatureSet
 from patchlight.features.geometry import features_behind, relocated
+from patchlight.features.slide_files import located
 from patchlight.pipeline.arguments import (
     AnyPath,
     AnyTable,
@@ -43,6 +45,7 @@ from patchlight.text import listing
 log = logging.getLogger(__name__)
 # Reading is soon bound by the disk, and each thread holds a slide's overview.
 MOST_THREADS = 4
+_NEVER_EXTRACTED = "An earlier table excluded it, so it has no features. Extract it with this one."
 
 
 @stopping_on_disk_errors()
@@ -154,7 +157,7 @@ def _open_cohort(
         labels = _read_table(table, features.outcomes, settings, predictions, query)
     passed_over = passed_over_slides(features.outcomes, labels, settings) - {query}
     features = features.only([slide for slide in features.outcomes if slide not in passed_over])
-    features = relocated(features, labels, settings)
+    features = _located(features, labels, settings)
     patients = known_patients(features.files, labels, predictions, settings)
     threads = min(settings.workers or available_cpus(), MOST_THREADS)
     slides = SlideCollection(features, patients, threads, progress)
@@ -163,6 +166,22 @@ def _open_cohort(
     if result:
         columns = columns.with_predictions(result)
     return slides, columns, result
+
+
+def _located(stored: FeatureSet, labels: Labels | None, settings: Settings) -> FeatureSet:
+    """Apply the table and --slide-folder to the features, as far as that needs no extraction."""
+    features = relocated(stored, labels, settings)
+    outcomes = dict(features.outcomes)
+    for slide, outcome in features.outcomes.items():
+        before = stored.outcomes[slide]
+        if (before.status, outcome.status) == ("excluded", "pending"):
+            # This table includes the slide, but nothing is going to extract it.
+            outcomes[slide] = outcome.with_status("excluded", _NEVER_EXTRACTED)
+        elif outcome.path != before.path:
+            outcomes[slide] = located(
+                outcome.model_copy(update={"path": before.path}), Path(outcome.path)
+            )
+    return replace(features, outcomes=outcomes)
 
 
 def _read_table(

@@ -1,6 +1,7 @@
 """The pages and tables of `explore` and `similar`."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from patchlight.addons.explore.records import Driver, ExplorationFolder
 from patchlight.addons.explore.search import Search
 from patchlight.addons.explore.survey import MOST_ODD, MOST_PAIRS, Survey
 from patchlight.atomic import atomic_files, write_text
+from patchlight.cohort.cohort import without_paths
 from patchlight.heatmaps.html import templates
 from patchlight.store.records import write_rows
 from patchlight.text import count
@@ -60,6 +62,7 @@ def _write_survey(folder: ExplorationFolder, survey: Survey) -> None:
         main_type=dict(zip(names, survey.shares.argmax(axis=1).tolist(), strict=True)),
         farthest=by_oddness[:odd_count],
         pairs=found.duplicates[:MOST_PAIRS],
+        left_out=_left_out(survey),
         bar_places=_bar_places,
         signed=_signed,
         most_rows=MOST_ROWS,
@@ -102,6 +105,15 @@ def _evidence_rows(survey: Survey, types: list[str]) -> Iterator[dict[str, Any]]
             sums = {"total": float(evidence.outputs[index]), "baseline": evidence.baseline[index]}
             parts = dict(zip(types, evidence.parts[:, index], strict=True))
             yield {"slide": slide, "output": output, **sums, **parts}
+
+
+def _left_out(survey: Survey) -> dict[tuple[str, str], list[str]]:
+    """Return the slides that were not used, by their status and its reason."""
+    slides = defaultdict(list)
+    for slide, status in survey.found.left_out.items():
+        reason = without_paths(survey.slides.features.outcomes[slide].reason)
+        slides[status, reason].append(slide)
+    return slides
 
 
 def _richest(survey: Survey, shares: np.ndarray) -> list[tuple[str, float]]:

@@ -16,7 +16,7 @@ from patchlight.addons.explore.records import Patch
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile
 from patchlight.features.feature_set import FeatureSet
-from patchlight.features.slide_files import open_slide
+from patchlight.features.slide_files import Namesake, open_slide, why_no_pixels
 from patchlight.features.stored import Layout
 from patchlight.heatmaps.html import data_url, jpeg_bytes
 from patchlight.heatmaps.raster import slide_backdrop
@@ -109,7 +109,12 @@ def missing_pictures(slides: SlideCollection, lacking: Iterable[str]) -> Iterato
             f"The files of {count(len(absent), 'slide')} are not found ({listing(absent, 3)}), so "
             "their patches have a coarse picture or none. Say where they are with --slide-folder."
         )
-    unread = sorted(set(lacking) - set(absent))
+    outcomes = slides.features.outcomes
+    namesakes = [slide for slide in placed if isinstance(outcomes[slide], Namesake)]
+    if namesakes:
+        why = why_no_pixels(outcomes[namesakes[0]])
+        yield f"The patches of {listing(namesakes, 3)} have a coarse picture or none. {why}"
+    unread = sorted(set(lacking) - {*absent, *namesakes})
     if unread:
         yield (
             f"Patches of {count(len(unread), 'slide')} cannot be read ({listing(unread, 3)}). The "

@@ -109,7 +109,10 @@ class Driver(Record):
 
 
 class Drivers(Record):
+    """`unit` is that of the outputs and their evidence, in words. Earlier releases gave none."""
+
     model_id: str
+    unit: str = ""
     slides: int
     patients: int
     outputs: tuple[Driver, ...]

@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -245,15 +246,13 @@ class SharedCopy:
             self.progress("Measuring slides", done, len(wanted))
         if not estimates:
             raise InputError(next(iter(self.failed.values())))
-        without_pixels = [name for name in estimates if estimates[name].pyramid is None]
-        if without_pixels:
-            why = why_no_pixels(self.outcomes[without_pixels[0]])
-            log.warning(
-                "Only an overview is copied of %s (%s). %s",
-                count(len(without_pixels), "slide"),
-                listing(without_pixels),
-                why,
-            )
+        without_pixels = defaultdict(list)
+        for name, estimate in estimates.items():
+            if estimate.pyramid is None:
+                without_pixels[why_no_pixels(self.outcomes[name])].append(name)
+        for why, names in without_pixels.items():
+            slides = count(len(names), "slide")
+            log.warning("Only an overview is copied of %s (%s). %s", slides, listing(names), why)
         if self.is_blind:
             largest = max(estimate.page_bytes for estimate in estimates.values())
             return {

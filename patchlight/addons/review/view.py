@@ -13,11 +13,12 @@ from typing import Any, Self
 from patchlight.addons.review.log import Batch, ReadersWork
 from patchlight.addons.review.site import HTML, JSON, TEXT, Reply, Site
 from patchlight.errors import InputError, PatchlightError
-from patchlight.features.slide_files import located_outcomes
+from patchlight.features.slide_files import Namesake, located_outcomes, why_no_pixels
 from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import Outcome
 from patchlight.store.result import open_result
-from patchlight.text import count
+from patchlight.text import count, listing
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,13 @@ def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None)
     output = OutputFolder(as_path(folder))
     open_result(output).finished()
     outcomes = located_outcomes(output, as_path(slide_folder) if slide_folder else None)
-    scored = (outcomes[name] for name in output.scored_slides() if name in outcomes)
+    _warn_of_overviews([outcomes[name] for name in output.scored_slides() if name in outcomes])
+    for caution in ReadersWork.read(output).left_out():
+        log.warning("%s", caution)
+    return Viewer(Site(output, outcomes), port)
+
+
+def _warn_of_overviews(scored: list[Outcome]) -> None:
     missing = [outcome for outcome in scored if not Path(outcome.path).is_file()]
     if missing:
         log.warning(
@@ -71,9 +78,10 @@ def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None)
             "with --slide-folder.",
             count(len(missing), "slide"),
         )
-    for caution in ReadersWork.read(output).left_out():
-        log.warning("%s", caution)
-    return Viewer(Site(output, outcomes), port)
+    namesakes = [outcome for outcome in scored if isinstance(outcome, Namesake)]
+    if namesakes:
+        slides = listing(outcome.slide for outcome in namesakes)
+        log.warning("Only an overview is shown of %s. %s", slides, why_no_pixels(namesakes[0]))
 
 
 def _listen(site: Site, port: int) -> "_Server":

@@ -41,6 +41,16 @@ def type_of(kind, truth, folder):
     return int(name.removeprefix("type_"))
 
 
+def test_a_slide_that_an_earlier_table_excluded_is_not_pending(cohort, tiny, tmp_path):
+    table = pd.read_csv(cohort / "labels.csv").head(4)
+    excluding = table.assign(exclude=["yes", "", "", ""])
+    features = tmp_path / "features"
+    patchlight.extract(cohort / "slides", labels=excluding, only_listed=True, out=features, **tiny)
+    result = patchlight.explore(features, labels=table, out=tmp_path / "out", clusters=2)
+    assert (result.metrics["left_out"], result.counts["pending"]) == ({"s00": "excluded"}, 0)
+    assert "An earlier table excluded it" in (tmp_path / "out" / "explore.html").read_text()
+
+
 @pytest.mark.parametrize("step", ["drawing the page", "moving the files"])
 def test_a_stopped_run_leaves_the_earlier_runs_files(planted, tmp_path, monkeypatch, step):
     folder = planted[0]

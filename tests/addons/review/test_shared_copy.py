@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from urllib.request import urlopen
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
 from patchlight.cohort.slide_files import walk
+from patchlight.store.folder import OutputFolder
+from patchlight.store.outcomes import read_outcomes, write_outcomes
 from patchlight.tiling import Slide
 from tests import slides
 
@@ -107,6 +110,29 @@ def test_moved_slides_are_distinguished_from_other_files_of_their_name(
         shutil.copy(cohort / "slides" / source, tmp_path / "moved" / name / "s01.tiff")
     share(trained_copy, tmp_path / "copy", slides="s01", slide_folder=tmp_path / "moved")
     assert "Only an overview" not in caplog.text
+
+
+def test_another_file_of_a_slides_name_is_passed_over_or_named(
+    trained_copy, cohort, tmp_path, caplog
+):
+    (tmp_path / "other").mkdir()
+    shutil.copy(cohort / "slides" / "s00.tiff", tmp_path / "other" / "s01.tiff")
+    options = {"slides": ["s01", "s02"], "slide_folder": tmp_path / "other"}
+    share(trained_copy, tmp_path / "copy", **options)
+    assert "Only an overview" not in caplog.text, "The scored files are still in their place."
+
+    folder = OutputFolder(trained_copy)
+    gone = {"path": str(tmp_path / "gone.tiff")}
+    write_outcomes(folder, [one.model_copy(update=gone) for one in read_outcomes(folder).values()])
+    share(trained_copy, tmp_path / "copy", **options)
+    remedy = "The file of this name in --slide-folder is not the one that was scored."
+    assert f"(s01). {remedy}" in caplog.text
+    assert "(s02). The slide's file is not found." in caplog.text
+    with patchlight.view(trained_copy, slide_folder=tmp_path / "other") as viewer:
+        assert remedy in urlopen(f"{viewer.url}heatmaps/s01.html").read().decode()
+    assert f"shown of s01. {remedy}" in caplog.text
+    explored = patchlight.explore(trained_copy, out=tmp_path / "e", slide_folder=tmp_path / "other")
+    assert any(remedy in note for note in explored.notes)
 
 
 def test_a_blind_copys_sizes_and_sharp_areas_do_not_reveal_the_prediction(
