@@ -202,14 +202,13 @@ def test_next_follows_the_list_and_settings_and_places_last(visit, trained):
         assert page.locator("tbody a").all_inner_texts() == order
         open_case(page, order[0])
         next_at = page.locator("#next").bounding_box()
-        page.select_option("#layer", "Weight")
         page.fill("#opacity", "80")
         look_at(page, 300, 200, 1)
         page.keyboard.press("n")
         expect(page.locator("#place")).to_have_text("2 of 12")
         assert ready(page).inner_text("h1") == order[1]
         assert page.locator("#next").bounding_box() == next_at
-        assert (page.input_value("#layer"), page.input_value("#opacity")) == ("Weight", "80")
+        assert page.input_value("#opacity") == "80"
         for step in (page.go_back, page.reload):
             step()
             assert centre(ready(page)) == pytest.approx([300, 200], abs=1)

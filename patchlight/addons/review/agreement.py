@@ -51,7 +51,7 @@ def agreement(
             if diagnosis := _diagnosis(task, review):
                 diagnosis_pairs.append((diagnosis, prediction))
         by_reader[reader] = Agreement(
-            slides=len(own),
+            slides=sum(review.answers(model_id) for review in own),
             agrees=_share(answers),
             agrees_blind=_share(blind_answers),
             kappa=_kappa(diagnosis_pairs),
@@ -173,9 +173,18 @@ class Readings:
         if any(len(answers) > 1 for answers in by_question.values()):
             return READERS_DIFFER
         agreeing = {self.prediction, "agree", "accepted"}
-        if any(answers - agreeing for answers in by_question.values()):
+        # The model does not claim that a candidate is a lesion, nor that it is none.
+        candidates = {key for review in self.reviews for key in review.candidates}
+        if any(by_question[question] - agreeing for question in by_question.keys() - candidates):
             return DISAGREES_WITH_MODEL
         return NO_DISPUTE
+
+    @property
+    def is_reviewed(self) -> bool:
+        return any(self.is_answered_by(review) for review in self.reviews)
+
+    def is_answered_by(self, review: Review) -> bool:
+        return review.answers(self.model_id)
 
     @property
     def note(self) -> str:

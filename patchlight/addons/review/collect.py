@@ -21,13 +21,14 @@ from patchlight.addons.review.taking_back import (
 from patchlight.cautions import Caution, CautionKind
 from patchlight.cohort.slide_files import annotated_slide, walk
 from patchlight.errors import InputError
+from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.arguments import (
     AnyPath,
     as_path,
     stopping_on_disk_errors,
     writable_folder,
 )
-from patchlight.pipeline.prediction.heatmap_files import renew_page
+from patchlight.pipeline.prediction.heatmap_files import draw_page, renew_page
 from patchlight.pipeline.result import Result
 from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
@@ -79,9 +80,9 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
     if not paths and not work.names:
         raise InputError(f"There are no reviews yet. {remedy}")
     update_files(result, {entry.slide for entry in work.entries if entry.slide})
-    write_report(output)
     readers = Readers.read(output, result.task, result.info.model_id)
-    _renew_pages(output, readers)
+    _draw_pages(output, readers)
+    write_report(output)
     metrics = {
         "readers": {name: figures.document() for name, figures in readers.with_model.items()},
         "between_readers": [pair.document() for pair in readers.pairs],
@@ -250,12 +251,16 @@ def _log_changes(result: ShownResult, path: Path, joined: Joined) -> None:
         )
 
 
-def _renew_pages(folder: OutputFolder, readers: Readers) -> None:
-    """Make sure that the page of each reviewed slide can show reviews."""
+def _draw_pages(folder: OutputFolder, readers: Readers) -> None:
+    """Make sure that each reviewed slide has a page that can show reviews, for the report."""
     for slide, outcome in read_outcomes(folder).items():
-        if slide in readers.slides:
-            with suppress(InputError):  # Its scores are damaged, which `status` and `view` report.
+        if slide not in readers.slides or not folder.scores(slide).exists():
+            continue
+        with suppress(InputError):  # Its scores are damaged, which `status` and `view` report.
+            if folder.heatmap(slide, ".html").exists():
                 renew_page(folder, outcome)
+            else:
+                draw_page(folder, PatchScores.load(folder.scores(slide)), outcome)
 
 
 def _namesake_cautions(work: ReadersWork) -> list[Caution]:

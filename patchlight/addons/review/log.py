@@ -46,6 +46,7 @@ class Entry(Record):
         text: The verdict, diagnosis, comment or name, or "accepted" or "rejected". Empty
             withdraws it.
         polygons: Of a region or finding, in level-0 pixels from the corner of the slide's bounds.
+        is_candidate: Whether the finding was shown as a candidate, and not as a lesion.
         call: The prediction of the model `model_id` for the slide.
         had_seen_call: Whether that prediction had been shown to the reader.
         fingerprint: Of the slide's file that the reader saw.
@@ -63,6 +64,7 @@ class Entry(Record):
     text: Annotated[str, Field(max_length=20_000)] = ""
     of_class: Name = ""
     polygons: tuple[Annotated[tuple[Ring, ...], Field(min_length=1)], ...] = ()
+    is_candidate: bool = False
     model_id: Name = ""
     call: Name = ""
     had_seen_call: bool = True
@@ -84,7 +86,7 @@ class Batch(Record):
         study: What the copy's model predicts.
     """
 
-    format_version: int = 3
+    format_version: int = 4
     pseudonyms: Annotated[str, Field(pattern=r"^[0-9a-f]{0,32}$")] = ""
     study: str = ""
     entries: tuple[Entry, ...]
@@ -140,6 +142,7 @@ class Review:
         changed_after_call: Whether the diagnosis was given after seeing the prediction, and differs
             from the blind one or, if there is none, from the slide's label.
         findings: "accepted" or "rejected", by each judged finding's key.
+        candidates: The keys of the judged findings that were shown as candidates.
     """
 
     slide: str
@@ -155,6 +158,7 @@ class Review:
     label: str | None
     comments: list[str]
     findings: dict[str, str]
+    candidates: set[str]
     regions: list[Entry]
 
     @property
@@ -164,6 +168,10 @@ class Review:
     @property
     def rejected(self) -> int:
         return list(self.findings.values()).count("rejected")
+
+    def answers(self, model_id: str) -> bool:
+        """Whether it has a diagnosis, or a verdict on this model. Less is only a begun review."""
+        return bool(self.diagnosis or (self.verdict and self.model_id in ("", model_id)))
 
     @property
     def is_empty(self) -> bool:
@@ -303,6 +311,7 @@ def _review(history: list[Entry], current_ids: set[str], name: str) -> Review:
         label=history[0].label,
         comments=[entry.text for entry in current["comment"]],
         findings={entry.key: entry.text for entry in current["finding"]},
+        candidates={entry.key for entry in current["finding"] if entry.is_candidate},
         regions=current["region"],
     )
 

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from patchlight.addons.review.agreement import between_readers, for_page
-from patchlight.addons.review.log import Batch, ReadersWork
+from patchlight.addons.review.log import Batch, ReadersWork, read_entries
 from patchlight.addons.review.result import ShownResult
 from patchlight.addons.review.taking_back import join_entries
 from patchlight.errors import InputError, SlideError
@@ -77,6 +77,8 @@ class Site:
         pages["entries"] = lambda: self._entries(None)
         if address in pages:
             return pages[address]()
+        if address.startswith("logged/"):
+            return self._is_logged(address.removeprefix("logged/"))
         routes: dict[str, Callable[..., Reply | None]] = {
             r"heatmaps/([^/]+)\.html": self._slide_page,
             r"entries/([^/]+)": self._entries,
@@ -148,7 +150,11 @@ class Site:
     def _report(self) -> Reply:
         self.update_report()
         page = self._folder.report.read_text("utf-8")
-        return Reply(HTML, page.replace('<main class="text">', _BACK_LINK, 1).encode())
+        page = page.replace('<main class="text">', _BACK_LINK, 1)
+        # Here every slide has a page, whether or not one was drawn into the folder.
+        page = page.replace("<a data-href=", "<a href=")
+        page = page.replace('<p class="quiet undrawn">', "<p hidden>")
+        return Reply(HTML, page.encode())
 
     def _figures(self) -> Reply:
         names = [name for name in self._named_files() if name.startswith("figures/")]
@@ -188,6 +194,10 @@ class Site:
             for fields in plain:
                 fields["polygons"] = [[] for _ in fields["polygons"]]
         return Reply(JSON, json.dumps(plain).encode())
+
+    def _is_logged(self, entry_id: str) -> Reply:
+        is_logged = any(entry.id == entry_id for entry in read_entries(self._folder))
+        return Reply(JSON, json.dumps(is_logged).encode())
 
     def _reviews(self, slide: str) -> Reply:
         work = ReadersWork.read(self._folder)

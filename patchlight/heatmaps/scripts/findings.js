@@ -1,17 +1,31 @@
-// The lesions' outlines, and stepping through them.
+// The findings' outlines, and stepping through them. The lesions come first, then the candidates.
 import { byId, onKey } from "./dom.js";
 import { data, goTo, map, ringsOf } from "./slide.js";
 
 const MOST_NUMBERED = 10;
 const STYLE = { pane: "lesions", color: "#0a1e0f", weight: 1.5, interactive: false };
 // A dark line alone is lost on dense tissue.
-const HALO = { ...STYLE, color: "#fff", weight: 4 };
+const HALO = { color: "#fff", weight: 4 };
+const candidateList = byId("candidates");
 
+export const findings = [...data.lesions, ...data.candidates];
 export const findingRows = [...document.querySelectorAll("#findings tbody tr")];
 export const findingKey = (index) =>
-  `${data.modelId} ${data.lesions[index].peak.join(" ")} ${data.lesions[index].name}`;
-export const outlines = data.lesions.map(({ polygons }) => L.polyline(ringsOf(polygons), STYLE));
+  `${data.modelId} ${findings[index].peak.join(" ")} ${findings[index].name}`;
+export const isCandidate = (index) => index >= data.lesions.length;
+// Candidates are listed and outlined only while their list is open.
+export const isListed = (index) => !isCandidate(index) || candidateList.open;
+export const dashesOf = (index) => (isCandidate(index) ? "4 6" : null);
+export const outlines = findings.map(({ polygons }, index) =>
+  L.polyline(ringsOf(polygons), { ...STYLE, dashArray: dashesOf(index) }),
+);
+// The finding whose row is shaded, and the last one that the reader went to. Either may be -1.
 export let current = -1;
+export let visited = -1;
+
+export function listFinding(index) {
+  if (isCandidate(index)) candidateList.open = true;
+}
 
 export function chooseFinding(index) {
   current = index;
@@ -21,25 +35,19 @@ export function chooseFinding(index) {
 }
 
 export function goToFinding(index) {
+  visited = index;
+  listFinding(index);
   chooseFinding(index);
   findingRows[index].scrollIntoView({ block: "nearest" });
-  goTo(outlines[index], data.lesions[index].zoom);
+  goTo(outlines[index], findings[index].zoom);
 }
 
-// Candidates are outlined only while their list is open.
-function addCandidates(list) {
-  const dashed = { ...STYLE, dashArray: "4 6" };
-  const group = L.layerGroup();
-  list.querySelectorAll("button").forEach((button, index) => {
-    const rings = ringsOf(data.candidates[index].polygons);
-    const outline = L.polyline(rings, dashed);
-    group.addLayer(L.polyline(rings, { ...HALO, dashArray: "4 6" })).addLayer(outline);
-    button.onclick = () => goTo(outline, data.candidates[index].zoom);
-  });
-  list.ontoggle = () => (list.open ? group.addTo(map) : group.remove());
+function goToNext() {
+  const next = visited + 1;
+  goToFinding(next < findings.length && isListed(next) ? next : 0);
 }
 
-function addNumber(outline, number) {
+function numberMarker(outline, number) {
   const top = outline
     .getLatLngs()
     .flat()
@@ -50,16 +58,23 @@ function addNumber(outline, number) {
     iconSize: [24, 18],
     iconAnchor: [12, 20],
   });
-  L.marker(top, { pane: "lesions", icon, interactive: false, keyboard: false }).addTo(map);
+  return L.marker(top, { pane: "lesions", icon, interactive: false, keyboard: false });
 }
 
 export function addFindings() {
-  outlines.forEach((outline, index) => {
-    L.polyline(outline.getLatLngs(), HALO).addTo(map);
-    outline.addTo(map);
-    findingRows[index].querySelector("button").onclick = () => goToFinding(index);
-    if (index < MOST_NUMBERED) addNumber(outline, index + 1);
+  const ofCandidates = L.layerGroup();
+  findingRows.forEach((row, index) => {
+    const outline = outlines[index];
+    const group = isCandidate(index) ? ofCandidates : map;
+    const halo = { ...STYLE, ...HALO, dashArray: dashesOf(index) };
+    group.addLayer(L.polyline(outline.getLatLngs(), halo)).addLayer(outline);
+    if (index < MOST_NUMBERED) group.addLayer(numberMarker(outline, index + 1));
+    row.querySelector("button").onclick = () => goToFinding(index);
   });
-  if (data.candidates.length) addCandidates(byId("candidates"));
-  if (outlines.length) onKey("f", () => goToFinding((current + 1) % outlines.length));
+  if (candidateList) {
+    candidateList.ontoggle = () =>
+      candidateList.open ? ofCandidates.addTo(map) : ofCandidates.remove();
+    candidateList.ontoggle();
+  }
+  if (findings.length) onKey("f", goToNext);
 }

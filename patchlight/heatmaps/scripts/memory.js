@@ -16,6 +16,18 @@ export function remember(key, value, store = "localStorage") {
   }
 }
 
+// A choice that each tab keeps for itself. A new tab starts from the last one that any tab made.
+export function rememberInTab(key, value) {
+  remember(key, value, "sessionStorage");
+  remember(key, value);
+}
+
+export function recallInTab(key) {
+  const value = recall(key, "sessionStorage") ?? recall(key);
+  remember(key, value, "sessionStorage");
+  return value;
+}
+
 export function forget(key) {
   if (recall(key) !== null) localStorage.removeItem(`patchlight:${key}`);
 }

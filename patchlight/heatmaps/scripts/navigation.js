@@ -27,8 +27,9 @@ function addControl(position, content) {
   Object.assign(L.control({ position }), { onAdd: () => content }).addTo(map);
 }
 
-function keepPlace() {
-  const key = `place:${data.modelId}:${data.slide}`;
+// A place is kept for its `owner` alone, since it would show a blind reader where another looked.
+function keepPlace(owner) {
+  const key = `place:${owner}:${data.modelId}:${data.slide}`;
   const place = recall(key, "sessionStorage");
   showWholeSlide().setMinZoom(Math.min(map.getZoom() - 1, 0));
   if (place) map.setView(place.centre, place.zoom, STILL);
@@ -136,8 +137,8 @@ function addKeys() {
   });
 }
 
-export function addNavigation() {
-  keepPlace();
+export function addNavigation(owner = "") {
+  keepPlace(owner);
   addLocator();
   if (data.mpp) addScaleBar();
   fitWhenPrinted();

@@ -1,6 +1,6 @@
 // A read-only view of the readers' reviews of this slide.
 import { byId, element, fill } from "./dom.js";
-import { findingKey, findingRows } from "./findings.js";
+import { findingKey, findingRows, listFinding } from "./findings.js";
 import { goTo, map, regionOutline } from "./slide.js";
 
 const drawn = L.layerGroup().addTo(map);
@@ -30,7 +30,9 @@ function showJudgements(readers) {
       .filter(({ findings }) => findings[findingKey(index)])
       .map(({ name, findings }) => `${findings[findingKey(index)]} by ${name}`);
     const cell = element("td", { colSpan: 9 }, said.join("; "));
-    if (said.length) row.after(element("tr", { className: "judged" }, cell));
+    if (!said.length) return;
+    row.after(element("tr", { className: "judged" }, cell));
+    listFinding(index);
   });
 }
 

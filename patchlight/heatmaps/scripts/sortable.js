@@ -1,5 +1,5 @@
 // Tables that sort by a click on a heading, and whose order a slide's Next follows.
-import { remember } from "./memory.js";
+import { rememberInTab } from "./memory.js";
 
 const byText = new Intl.Collator(undefined, { numeric: true }).compare;
 
@@ -40,8 +40,7 @@ function rememberOrder({ target }) {
   const links = target.closest("td a")?.closest("table").querySelectorAll("tr:not([hidden]) td a");
   if (!links) return;
   const slides = [...links].map((link) => link.textContent);
-  remember("order", slides, "sessionStorage");
-  remember("order", slides); // For a link that is opened in a new tab.
+  rememberInTab("walk", { folder: new URL(".", location).href, slides });
 }
 
 for (const event of ["click", "auxclick", "contextmenu"]) addEventListener(event, rememberOrder);

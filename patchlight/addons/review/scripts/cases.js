@@ -1,27 +1,30 @@
 // The list of cases: its search, filter, order and scroll, which last through Back and a reload.
 import { byId } from "../../../heatmaps/scripts/dom.js";
-import { recall, remember } from "../../../heatmaps/scripts/memory.js";
+import { recall, recallInTab, remember, rememberInTab } from "../../../heatmaps/scripts/memory.js";
 import { sortByColumn, sortRows } from "../../../heatmaps/scripts/sortable.js";
 import { changes, currentEntries } from "./journal.js";
-import { readerId } from "./reader.js";
+import { owner, readerId } from "./reader.js";
 import { addSaving } from "./saving.js";
 import { site } from "./site.js";
 
-const KEY = `list:${site.id}`;
-const SCROLL = `scroll:${site.id}`;
+const KEY = `list:${owner}`;
+const SCROLL = `scroll:${owner}`;
 const table = document.querySelector(".sortable");
 const rows = [...table.tBodies[0].rows];
 const places = new Map(rows.map((row, place) => [row, place]));
-const chosen = { ...recall(KEY) };
+const chosen = { ...recallInTab(KEY) };
 const reviewCell = (row) => row.querySelector(".review");
-const byOthers = (row) =>
-  [...row.querySelectorAll("[data-reader]")].some(({ dataset }) => dataset.reader !== readerId);
-const hasOthers = rows.some(byOthers);
+const othersWork = (row) =>
+  [...row.querySelectorAll("[data-reader]")].filter(({ dataset }) => dataset.reader !== readerId);
+const hasOthers = rows.some((row) => othersWork(row).length);
+// A slide is reviewed once it has a diagnosis or a verdict. Anything less is only begun.
+const reviewedByReader = new Set();
+const isReviewedByOthers = (row) => othersWork(row).some(({ dataset }) => "answered" in dataset);
 const FILTERS = {
   all: () => true,
   unreviewed: (row) => !FILTERS.reviewed(row),
-  reviewed: (row) => reviewCell(row).textContent || byOthers(row),
-  left: (row) => !reviewCell(row).textContent,
+  reviewed: (row) => reviewedByReader.has(row) || isReviewedByOthers(row),
+  left: (row) => !reviewedByReader.has(row),
   disputed: (row) => row.dataset.dispute > 0,
   wrong: (row) => row.dataset.error >= 0,
   cautioned: (row) => "cautioned" in row.dataset,
@@ -35,7 +38,7 @@ const PRIORITY = {
   marks: (row) => (row.dataset.isMarked ? -1 : row.dataset.need),
 };
 
-function reviewSummary(entries) {
+function answerIn(entries) {
   const ofKind = (kind) => entries.find((entry) => entry.kind === kind);
   const verdict = ofKind("verdict");
   const diagnosis = ofKind("diagnosis");
@@ -44,8 +47,7 @@ function reviewSummary(entries) {
   if (verdict?.model_id === site.model_id) parts.push(verdict.text);
   if (diagnosis) parts.push(diagnosis.text);
   else if (choice) parts.push(`${choice.text} (before seeing the prediction)`);
-  if (parts.length) return parts.join(": ");
-  return entries.length ? "begun" : "";
+  return parts.join(": ");
 }
 
 function showReviews() {
@@ -53,7 +55,11 @@ function showReviews() {
   for (const entry of currentEntries) bySlide.get(entry.slide)?.push(entry);
   for (const row of rows) {
     const all = bySlide.get(row.dataset.slide);
-    const text = reviewSummary(all.filter((entry) => entry.reader === readerId));
+    const own = all.filter((entry) => entry.reader === readerId);
+    const answer = answerIn(own);
+    if (answer) reviewedByReader.add(row);
+    else reviewedByReader.delete(row);
+    const text = answer || (own.length ? "begun" : "");
     if (reviewCell(row).textContent !== text) reviewCell(row).textContent = text;
     row.dataset.isMarked = all.some(({ polygons }) => polygons?.length) ? "yes" : "";
   }
@@ -94,7 +100,7 @@ function arrange() {
 }
 
 function change(update) {
-  remember(KEY, Object.assign(chosen, update));
+  rememberInTab(KEY, Object.assign(chosen, update));
   arrange();
 }
 

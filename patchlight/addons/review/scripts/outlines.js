@@ -1,4 +1,4 @@
-// Whether an outline that was drawn can be a region.
+// Whether an outline reaches into a box, and whether one that was drawn can be a region.
 import { at, slideBox } from "../../../heatmaps/scripts/slide.js";
 import { site } from "./site.js";
 
@@ -23,25 +23,22 @@ function isFlat(ring, least) {
   return ring.every((point) => Math.abs(turn(a, b, point)) <= least * distance(a, b));
 }
 
-function isOffSlide(ring) {
-  const slide = L.bounds(
-    [slideBox.getWest(), -slideBox.getNorth()],
-    [slideBox.getEast(), -slideBox.getSouth()],
-  );
-  if (ring.some(([x, y]) => slideBox.contains(at(x, y)))) return false;
+// Whether any of the area inside a ring of level-0 points lies within a box of the map.
+export function reachesInto(ring, box) {
+  if (ring.some(([x, y]) => box.contains(at(x, y)))) return true;
   const inside = L.PolyUtil.clipPolygon(
     ring.map((point) => L.point(point)),
-    slide,
+    L.bounds([box.getWest(), -box.getNorth()], [box.getEast(), -box.getSouth()]),
   );
   const points = inside.map(({ x, y }) => [x, y]);
   const area = points.reduce((sum, p, place) => sum + turn(points[0], points.at(place - 1), p), 0);
-  return Math.abs(area) < 1;
+  return Math.abs(area) >= 1;
 }
 
 // Why the outline cannot be a region, or "". `screenPixel` is a screen pixel in level-0 pixels.
 export function outlineFault(ring, screenPixel) {
   if (ring.length < 3 || isFlat(ring, Math.max(screenPixel, 1))) return "it encloses no area";
-  if (isOffSlide(ring)) return "it lies off the slide";
+  if (!reachesInto(ring, slideBox)) return "it lies off the slide";
   const isTangled = crossings(ring) > 0.9 * site.most_crossings; // Rounding may add some.
   return isTangled ? "it crosses itself too often. Draw around the area, once" : "";
 }

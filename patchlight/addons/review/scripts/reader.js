@@ -1,5 +1,5 @@
 // Who is reading in this tab: an id, which never changes, and a name, which can be corrected.
-import { recall, remember } from "../../../heatmaps/scripts/memory.js";
+import { recall, recallInTab, remember, rememberInTab } from "../../../heatmaps/scripts/memory.js";
 import { add, currentEntries, history, uuid } from "./journal.js";
 import { site } from "./site.js";
 
@@ -9,11 +9,12 @@ const OF_COPIES = "reader-of-copies";
 const GENERATED_ID = /^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$/;
 
 // A tab keeps its own reader. A new one takes the reader of the tab that was last used.
-const recalled = () =>
-  recall(KEY, "sessionStorage") ?? recall(KEY) ?? (site.server ? null : recall(OF_COPIES));
+const recalled = () => recallInTab(KEY) ?? (site.server ? null : recall(OF_COPIES));
 const before = recalled() ?? { id: uuid(), name: "" };
 // In format version 1 a reader's name was their id.
 export const readerId = before.id ?? before.name;
+// Names what this reader has set up on this site, such as a filter or a place on a slide.
+export const owner = `${site.id}:${readerId}`;
 
 const naming = (id) => history.findLast(({ kind, reader }) => kind === "reader" && reader === id);
 
@@ -34,8 +35,7 @@ export const otherReaders = () =>
 
 function rememberReader(id) {
   const reader = { id, name: nameOf(id) };
-  remember(KEY, reader, "sessionStorage");
-  remember(KEY, reader);
+  rememberInTab(KEY, reader);
   if (!site.server) remember(OF_COPIES, reader);
 }
 
@@ -50,6 +50,7 @@ export function changeReader(id = uuid()) {
   removeEventListener("pointerdown", rememberThisReader);
   removeEventListener("focus", rememberThisReader);
   rememberReader(id);
+  rememberInTab("walk", null); // The last reader may have listed only the slides that they had left.
   location.reload();
 }
 

@@ -7,7 +7,7 @@ import { adopted } from "./other_copies.js";
 import { changeReader, nameOf, readerId, shownName, slidesRead } from "./reader.js";
 import { site } from "./site.js";
 
-const FORMAT_VERSION = 3;
+const FORMAT_VERSION = 4;
 export const SENT = `sent:${site.id}`;
 
 export function batch(entries) {

@@ -7,9 +7,10 @@ import { addComments } from "./comments.js";
 import { changes } from "./journal.js";
 import { addJudging } from "./judging.js";
 import { addSteps } from "./order.js";
-import { readerId } from "./reader.js";
+import { owner, readerId } from "./reader.js";
 import { addRegions } from "./regions.js";
-import { addSaving, ask } from "./saving.js";
+import { addSaving } from "./saving.js";
+import { ask } from "./server.js";
 import { addUndo, hasSeenPrediction } from "./slide_review.js";
 import { addVerdict } from "./verdict.js";
 
@@ -32,7 +33,7 @@ const asked = addSaving(data.slide, showOthers);
 const { addTiles } = await (data.copied
   ? import("./copied_tiles.js")
   : import("./served_tiles.js"));
-showTissue();
+showTissue(owner);
 addTiles();
 addSteps(data.slide);
 await asked;

@@ -3,26 +3,20 @@ import { byId } from "../../../heatmaps/scripts/dom.js";
 import { recall, remember } from "../../../heatmaps/scripts/memory.js";
 import { changes, isKept, markSaved, merge, unsaved } from "./journal.js";
 import { addNaming } from "./naming.js";
+import { noteUnsaved, portsWithUnsavedWork } from "./other_ports.js";
 import { nameOf, readerId } from "./reader.js";
 import { batch, download, load, SENT } from "./returned_file.js";
+import { ask, NO_ANSWER, PATIENCE_MS } from "./server.js";
 import { site } from "./site.js";
 
 const RETRY_MS = 3000;
 const TYPING_MS = 1000;
 const MOST_A_REQUEST = 200;
-const STOPPED =
-  "The viewer has stopped. Start 'patchlight view' again, and open the address that it prints.";
 let timer;
 let isSending = false;
 let problem = "";
+let otherPorts = [];
 let showOthers;
-
-export async function ask(address, options) {
-  const reply = await fetch(site.server + address, options).catch(() => null);
-  if (!reply || reply.status === 403) throw new Error(STOPPED);
-  if (!reply.ok) throw new Error(await reply.text());
-  return reply.json();
-}
 
 function stateOfCopy() {
   const sent = new Set(recall(SENT));
@@ -36,16 +30,39 @@ function stateOfCopy() {
     : "Kept in this browser. Your last file lacks the latest work, so save it again.";
 }
 
+const leftOnPort = (port) =>
+  `Work that was entered on port ${port} is not saved yet, but kept in this browser. To save it, ` +
+  `end any viewer on that port, start 'patchlight view' with --port ${port}, and open its address.`;
+
 function showState() {
   let text = unsaved.size ? "Saving…" : "All is saved.";
   if (!site.server) text = stateOfCopy();
+  if (otherPorts.length) text = leftOnPort(otherPorts[0]);
   if (problem)
     text = unsaved.size ? `Not saved yet, but kept in this browser. ${problem}` : problem;
   if (!isKept && unsaved.size)
     text = `This browser cannot keep your work. Save the file before you leave. ${problem}`;
   const isAtRisk = Boolean(problem) || (!isKept && unsaved.size > 0);
-  Object.assign(byId("saved"), { textContent: text, className: isAtRisk ? "caution" : "quiet" });
+  const className = isAtRisk || otherPorts.length ? "caution" : "quiet";
+  Object.assign(byId("saved"), { textContent: text, className });
   byId("download").hidden = Boolean(site.server) && !(isAtRisk && unsaved.size);
+}
+
+function showProblem(text) {
+  problem = text;
+  showState();
+}
+
+// Says so if an exchange with the server fails or takes long. A slow one may still succeed.
+async function exchange(requests) {
+  const patience = setTimeout(() => showProblem(NO_ANSWER), PATIENCE_MS);
+  try {
+    await requests();
+  } catch (error) {
+    problem = error.message;
+  }
+  clearTimeout(patience);
+  showState();
 }
 
 async function send() {
@@ -53,7 +70,7 @@ async function send() {
   isSending = true;
   const sent = [...unsaved.values()].slice(0, MOST_A_REQUEST);
   const headers = { "Content-Type": "application/json" };
-  try {
+  await exchange(async () => {
     await ask("entries", {
       method: "POST",
       headers,
@@ -62,12 +79,10 @@ async function send() {
     });
     await showOthers();
     markSaved(sent.map(({ id }) => id));
+    noteUnsaved();
     problem = "";
-  } catch (error) {
-    problem = error.message;
-  }
+  });
   isSending = false;
-  showState();
   sendSoon(problem ? RETRY_MS : 0);
 }
 
@@ -79,16 +94,14 @@ function sendSoon(least) {
 }
 
 // Other tabs and readers may have saved more since.
-async function refresh(slide) {
-  try {
+function refresh(slide) {
+  return exchange(async () => {
     const address = slide ? `entries/${encodeURIComponent(slide)}` : "entries";
     const [entries] = await Promise.all([ask(address), showOthers()]);
+    otherPorts = await portsWithUnsavedWork();
     if (!unsaved.size) problem = "";
     merge(entries);
-  } catch (error) {
-    problem = error.message;
-    showState();
-  }
+  });
 }
 
 // `others` shows the other readers' work anew, whenever it or this reader's may have changed.
@@ -107,12 +120,13 @@ export async function addSaving(slide, others = () => {}) {
   addEventListener("beforeunload", (event) => {
     if (!isKept && unsaved.size) event.preventDefault();
   });
-  showState();
   if (site.server) {
+    changes.addEventListener("change", noteUnsaved);
     changes.addEventListener("change", () => sendSoon(0));
     addEventListener("focusout", send);
     addEventListener("focus", () => refresh(slide));
     await refresh(slide);
   }
+  showState();
   addNaming();
 }

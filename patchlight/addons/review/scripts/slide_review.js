@@ -1,6 +1,7 @@
 // The reader's entries on this slide: reading them, adding to them, and undoing that.
 import { byId, once, onKey } from "../../../heatmaps/scripts/dom.js";
 import { data } from "../../../heatmaps/scripts/slide.js";
+import { drawingChanges, hasCorners, isDrawing, removeLastCorner } from "./drawing.js";
 import { add, currentEntries, history } from "./journal.js";
 import { readerId } from "./reader.js";
 import { site } from "./site.js";
@@ -34,19 +35,24 @@ export function record(words, ...entries) {
   return entries.map((fields) => enter(fields)).at(-1);
 }
 
+// While an outline is being drawn, only its corners are undone.
 function undo() {
+  if (isDrawing()) return removeLastCorner();
   for (const fields of steps.pop()?.before ?? []) enter(fields);
   showUndo();
 }
 
 function showUndo() {
-  const title = steps.length ? `Undo ${steps.at(-1).words}` : "There is nothing to undo";
-  Object.assign(byId("undo"), { title, disabled: !steps.length });
+  let words = steps.at(-1)?.words;
+  if (isDrawing()) words = hasCorners() ? "the last corner" : "";
+  const title = words ? `Undo ${words}` : "There is nothing to undo";
+  Object.assign(byId("undo"), { title, disabled: !words });
 }
 
 export function addUndo() {
   byId("undo").onclick = once(undo);
   onKey("u", undo);
   onKey("z", (event) => !event.shiftKey && undo(), { withControl: true });
+  drawingChanges.addEventListener("change", showUndo);
   showUndo();
 }
