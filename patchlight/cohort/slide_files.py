@@ -16,6 +16,7 @@ from patchlight.errors import InputError
 from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
 from patchlight.text import count, listing, read_text, word_set
 from patchlight.tiling.dicom import dicom_slides, is_dicom
+from patchlight.tiling.label_masks import USABLE_TISSUE_SUFFIX
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ FEATURE_SUFFIXES = (".h5", ".hdf5", ".zarr", ".pt", ".npy")
 PATH_COLUMNS = ("path", "slide_path", "wsi", "filename", "file", "slide")
 
 _UNFINISHED = word_set(".partial .part .crdownload .download .tmp .filepart .aria2")
-_OTHER_PICTURES = word_set(".bmp .webp .gif .jxl .avif .heic .zarr .sis .rts .tmap")
+_OTHER_PICTURES = word_set(".bmp .webp .gif .jxl .avif .heic .zarr .sis .rts .tmap .dzi .mds")
 # Tables, annotations, checksums, and the parts of slides that have an index file.
 _NOT_SLIDES = word_set(
     ".csv .tsv .txt .xls .xlsx .json .geojson .xml .annotations .ndpa .md5 .ini .dat .ets .opt "
@@ -57,13 +58,19 @@ _LARGEST_INDEX_BYTES = 1_000_000
 
 _COMPANION_NAME = re.compile(
     r"(?P<slide>.+?)[\s._-]+(?:(?:evaluation|tissue|tumou?r|label|annotation)[_-]?)?"
-    r"(?:mask|thumb(?:nail)?|preview|label|macro)",
+    r"(?:mask|tissue|thumb(?:nail)?|preview|label|macro)",
     re.IGNORECASE,
+)
+# HistoQC calls each picture after its slide's file, as in a.svs_thumb.png and a.svs_mask_use.png.
+_BY_PRODUCT_NAME = re.compile(
+    rf"(?P<file>.+(?:{'|'.join(map(re.escape, SLIDE_SUFFIXES))}))_.+", re.IGNORECASE
 )
 _ANNOTATION_NAME = re.compile(
     r"(?P<slide>.+)\.(?:xml|annotations|ndpa|(?:geo)?json(?:\.gz|\.zip)?)", re.IGNORECASE
 )
-_MASK_NAME = re.compile(r"(?P<slide>.+?)(?:[_-]mask)?(?:\.ome)?\.(?:png|tiff?)", re.IGNORECASE)
+_MASK_NAME = re.compile(
+    r"(?P<slide>.+?)(?:[_-]mask(?:_use)?)?(?:\.ome)?\.(?:png|tiff?)", re.IGNORECASE
+)
 
 _FINGERPRINT_SAMPLES = 32
 _FINGERPRINT_SAMPLE_BYTES = 32_768
@@ -145,8 +152,9 @@ def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
     """Each slide's name and file, and notes on the files in a folder that are passed over."""
     companions: set[Path] = set()
     unknown = []
+    strays = []
     if source.is_dir():
-        files = list(walk(source))
+        files, strays = _outside_data_folders(list(walk(source)), source)
         dicom = _dicom_files(files)
         paths = []
         for path in files:
@@ -161,13 +169,13 @@ def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
         paths = _without_hamamatsu_parts(_listed_paths(source))
         dicom = _dicom_files(paths)
 
-    notes = _passed_over_notes(companions, unknown)
-    if not paths:
+    series, other_objects = dicom_slides([path for path in paths if path in dicom])
+    named = [(slide_name(path.name), path) for path in paths if path not in dicom]
+    named += [(slide_name(name), path) for name, path in series]
+    notes = _passed_over_notes(companions, unknown, strays, other_objects)
+    if not named:
         suffixes = listing(_TIFFS + PICTURE_SUFFIXES + _SCANS + _RARE_SCANS, 14)
         raise InputError(f"{source} has no slides. Files must end in {suffixes}. {' '.join(notes)}")
-    named = [(slide_name(path.name), path) for path in paths if path not in dicom]
-    for name, path in dicom_slides([path for path in paths if path in dicom]):
-        named.append((slide_name(name), path))
     return named, notes
 
 
@@ -209,6 +217,39 @@ def _dicom_files(paths: Iterable[Path]) -> set[Path]:
     return {path for path, is_one in answers if is_one}
 
 
+def _outside_data_folders(files: list[Path], root: Path) -> tuple[list[Path], list[Path]]:
+    """The files that are no part of a slide's data folder, and the folders that lack their slide.
+
+    A scan that someone has put into such a folder is still a slide.
+    """
+    owners = {}
+    for folder in {parent for path in files for parent in path.parents if root in parent.parents}:
+        owner = _owner_of(folder)
+        if owner:
+            owners[folder] = owner
+    kept = []
+    for path in files:
+        is_scan = path.name.lower().endswith(_SCANS + _RARE_SCANS)
+        if is_scan or owners.keys().isdisjoint(path.parents):
+            kept.append(path)
+    present = {str(name).casefold() for path in kept for name in (path, path.with_suffix(""))}
+    strays = [folder for folder, owner in owners.items() if str(owner).casefold() not in present]
+    return kept, strays
+
+
+def _owner_of(folder: Path) -> Path | None:
+    """If a scanner keeps parts of a slide in this folder, that slide's file, or its stem."""
+    name = folder.name
+    if (folder / "Slidedat.ini").exists():
+        return folder.with_name(f"{name}.mrxs")
+    if re.fullmatch(r"_.+_", name) and any(folder.glob("stack[0-9]*")):
+        return folder.with_name(f"{name[1:-1]}.vsi")
+    if name.endswith((".dsmeta", ".files")):  # Motic's and Olympus's labels, previews and planes.
+        return folder.with_suffix("")
+    deep_zoom = folder.with_name(f"{name.removesuffix('_files')}.dzi")
+    return deep_zoom if name.endswith("_files") and deep_zoom.exists() else None
+
+
 def _without_hamamatsu_parts(paths: list[Path]) -> list[Path]:
     """The paths without the JPEG files in which Hamamatsu's VMS and VMU slides keep pixels."""
     parts: set[Path] = set()
@@ -231,24 +272,33 @@ def _companion_pictures(paths: list[Path]) -> set[Path]:
     for path, name in names.items():
         match = _COMPANION_NAME.fullmatch(name)
         extends_a_name = match is not None and match["slide"].casefold() in all_names
-        has_name_of_scan = path in pictures and name.casefold() in scan_names
+        by_product = _BY_PRODUCT_NAME.fullmatch(path.name)
+        scan = slide_name(by_product["file"]) if by_product else name
+        has_name_of_scan = path in pictures and scan.casefold() in scan_names
         if extends_a_name or has_name_of_scan:
             companions.add(path)
     return companions
 
 
-def _passed_over_notes(companions: Collection[Path], unknown: Collection[Path]) -> list[str]:
+def _passed_over_notes(
+    companions: Collection[Path],
+    unknown: Collection[Path],
+    strays: Collection[Path],
+    other_objects: Collection[Path],
+) -> list[str]:
     """Notes on skipped files that may matter. The `unknown` files have no slide's extension."""
     unfinished = [path for path in unknown if path.suffix.lower() in _UNFINISHED]
     possible_slides = [path for path in unknown if _may_be_a_slide(path)]
     notes = []
 
-    def note(paths: Collection[Path], why: str) -> None:
+    def note(paths: Collection[Path], why: str, noun: str = "file") -> None:
         if paths:
             names = listing(sorted(path.name for path in paths))
-            notes.append(f"Passed over: {count(len(paths), 'file')} ({names}), {why}.")
+            notes.append(f"Passed over: {count(len(paths), noun)} ({names}), {why}.")
 
     note(companions, "taken for masks or thumbnails. If one is a slide, list the slides in a table")
+    note(strays, "with a scanner's data, but no slide file of that name beside it", "folder")
+    note(other_objects, "in DICOM but no slide, as a CT slice or a segmentation is")
     note(unfinished, "not fully downloaded. Finish that, and run the command again")
     note(
         possible_slides,
@@ -283,7 +333,7 @@ def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
     """
     if not source.exists():
         raise InputError(f"{source} does not exist. Give a folder of annotation files.")
-    paths = _files_in(source)
+    paths = _without_by_products(_files_in(source))
     named = [(annotated_slide(path), path) for path in paths if annotated_slide(path)]
     outlined = {slide for slide, _ in named}
     masks = []
@@ -307,6 +357,17 @@ def find_annotations(source: Path, with_masks: bool = False) -> dict[str, Path]:
         )
     _refuse_clashes(named)
     return dict(named)
+
+
+def _without_by_products(paths: list[Path]) -> list[Path]:
+    """Of the many files that HistoQC writes for a slide, keep only its mask of usable tissue."""
+    masks = {path for path in paths if path.name.lower().endswith(USABLE_TISSUE_SUFFIX)}
+    folders = {path.parent for path in masks}
+    return [
+        path
+        for path in paths
+        if path in masks or not (path.parent in folders and _BY_PRODUCT_NAME.fullmatch(path.name))
+    ]
 
 
 # Searching folders

@@ -1,4 +1,4 @@
-"""Grouping DICOM files: a slide is a series, with a file for each level."""
+"""The headers of DICOM files: a slide is a series, with a file for each level."""
 
 import os
 import warnings
@@ -6,21 +6,54 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from patchlight.concurrency import map_files
+from patchlight.tiling.levels import Size, StoredLevel
 
-_TAGS = ["SeriesInstanceUID", "TotalPixelMatrixColumns", "ImageType"]
+_TAGS = [
+    "ImageType",
+    "SOPClassUID",
+    "Modality",
+    "PatientID",
+    "SeriesInstanceUID",
+    "Rows",
+    "Columns",
+    "ContainerIdentifier",
+    "TotalPixelMatrixColumns",
+    "TotalPixelMatrixRows",
+    "SharedFunctionalGroupsSequence",
+]
+_WHOLE_SLIDE_CLASS = "1.2.840.10008.5.1.4.1.1.77.1.6"
 # Compressed pixel data has an undefined length, and ends with a sequence delimiter.
 _UNDEFINED_LENGTH = b"\xff\xff\xff\xff"
 _END_OF_FRAMES = b"\xfe\xff\xdd\xe0" + bytes(4)
 
 
-class _Header(NamedTuple):
-    """`series` is None if the header cannot be read. `width` is 0 unless the file is a level."""
+class Identifiers(NamedTuple):
+    """What a header calls its series, its glass slide and its patient. Any may be empty."""
 
-    series: str | None
-    width: int
+    series: str = ""
+    container: str = ""
+    patient: str = ""
+
+
+class _Header(NamedTuple):
+    """What is used of a file's header. A header that cannot be read has the defaults.
+
+    Attributes:
+        level: None unless the file is a level of a slide, as a label or a thumbnail is not.
+        is_other_object: Whether it is known to be no slide, but a CT slice, a report or the like.
+    """
+
+    identifiers: Identifiers = Identifiers()
+    level: StoredLevel | None = None
+    spacing_mm: float | None = None
+    is_other_object: bool = False
+
+    @property
+    def series(self) -> str:
+        return self.identifiers.series
 
 
 def is_dicom(path: Path) -> bool:
@@ -30,8 +63,8 @@ def is_dicom(path: Path) -> bool:
     return False
 
 
-def dicom_slides(paths: Sequence[Path]) -> list[tuple[str, Path]]:
-    """A name and the finest level's file for each series.
+def dicom_slides(paths: Sequence[Path]) -> tuple[list[tuple[str, Path]], list[Path]]:
+    """A name and the finest level's file for each series, and the files that are of no slide.
 
     A series of several files that has a folder to itself takes the folder's name, because such
     files are often named by their UIDs. Any other series takes the name of its finest file.
@@ -40,9 +73,13 @@ def dicom_slides(paths: Sequence[Path]) -> list[tuple[str, Path]]:
     """
     headers = _read_headers(paths)
     by_series = defaultdict(list)
+    other_objects = []
     for path in paths:
-        # A file with an unreadable header is a slide of its own.
-        by_series[path.parent, headers[path].series or path].append(path)
+        if headers[path].is_other_object:
+            other_objects.append(path)
+        else:
+            # A file with an unreadable header is a slide of its own.
+            by_series[path.parent, headers[path].series or path].append(path)
     series_in_folder = Counter(folder for folder, series in by_series if isinstance(series, str))
 
     named = []
@@ -58,17 +95,29 @@ def dicom_slides(paths: Sequence[Path]) -> list[tuple[str, Path]]:
         else:
             name = "-".join((file_set.name, *named_after.relative_to(file_set).parts))
         named.append((name, finest))
-    return named
+    return named, other_objects
 
 
 def series_files(path: Path, others: Iterable[Path]) -> list[Path]:
     """A file, and the files among `others` that are of its series, the finest level first."""
-    headers = _read_headers(list({path, *others}))
-    series = headers[path].series
-    if not series:
-        return [path]
-    files = [file for file, header in headers.items() if header.series == series]
-    return _finest_first(files, headers)
+    return list(_series_headers(path, others))
+
+
+def series_levels(path: Path) -> tuple[list[StoredLevel], dict[Size, float]]:
+    """The levels of a file's series, the finest first, and their pixel spacings by their sizes."""
+    levels = []
+    spacings = {}
+    for header in _series_headers(path, filter(is_dicom, path.parent.iterdir())).values():
+        if header.level:
+            levels.append(header.level)
+            if header.spacing_mm:
+                spacings[header.level.size_px] = header.spacing_mm
+    return levels, spacings
+
+
+def read_identifiers(path: Path) -> Identifiers:
+    """A slide's identifiers, which are empty unless it is a DICOM file that can be read."""
+    return _read_header(path).identifiers if is_dicom(path) else Identifiers()
 
 
 def is_cut_short(path: Path) -> bool:
@@ -101,8 +150,19 @@ def _file_set_of(path: Path) -> Path | None:
     return None
 
 
+def _series_headers(path: Path, others: Iterable[Path]) -> dict[Path, _Header]:
+    headers = _read_headers(list({path, *others}))
+    series = headers[path].series
+    files = [file for file, header in headers.items() if header.series == series]
+    return {file: headers[file] for file in _finest_first(files if series else [path], headers)}
+
+
 def _finest_first(files: Iterable[Path], headers: dict[Path, _Header]) -> list[Path]:
-    return sorted(files, key=lambda file: (-headers[file].width, file))
+    def order(file: Path) -> tuple[int, Path]:
+        level = headers[file].level
+        return -level.size_px[0] if level else 0, file
+
+    return sorted(files, key=order)
 
 
 def _read_headers(paths: Sequence[Path]) -> dict[Path, _Header]:
@@ -114,8 +174,26 @@ def _read_header(path: Path) -> _Header:
 
     try:
         dataset = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=_TAGS)
-        width = int(dataset.TotalPixelMatrixColumns)
-        is_level = "VOLUME" in dataset.get("ImageType", ())  # Not a label or a thumbnail.
-        return _Header(str(dataset.SeriesInstanceUID), width if is_level else 0)
+        # The modality comes after the class, so a header that has it has its class in full.
+        if "Modality" in dataset and dataset.SOPClassUID != _WHOLE_SLIDE_CLASS:
+            return _Header(is_other_object=True)
+        identifiers = Identifiers(
+            series=str(dataset.SeriesInstanceUID),
+            container=str(dataset.get("ContainerIdentifier") or "").strip(),
+            patient=str(dataset.get("PatientID") or "").strip(),
+        )
+        size_px = int(dataset.TotalPixelMatrixColumns), int(dataset.TotalPixelMatrixRows)
+        if "VOLUME" not in dataset.get("ImageType", ()):
+            return _Header(identifiers)
+        level = StoredLevel(size_px, (int(dataset.Columns), int(dataset.Rows)))
+        return _Header(identifiers, level, _spacing_mm(dataset))
     except Exception:  # noqa: BLE001  The file fails later, with the slide reader's reason.
-        return _Header(None, 0)
+        return _Header()
+
+
+def _spacing_mm(dataset: Any) -> float | None:
+    try:
+        measures = dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0]
+        return float(measures.PixelSpacing[0])
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return None

@@ -57,7 +57,10 @@ _OLD_QUPATH_KINDS = {
     "PathDetectionObject": "detection",
     "PathCellObject": "cell",
     "PathTileObject": "tile",
+    "TMACoreObject": "tmacore",
 }
+# The class of a microarray's core that has none. With no class, it could be taken for a lesion.
+TMA_CORE = "TMA core"
 
 
 class UnknownOriginError(Exception):
@@ -190,11 +193,19 @@ def _is_closed(line: shapely.LineString) -> bool:
 def _read_qupath(text: str, canvas: Canvas) -> Iterator[Drawn]:
     document = json.loads(text)
     features = list(_features(document, depth=0))
-    annotations = [feature for feature in features if _object_type(feature) == "annotation"]
-    if features and not annotations:
+    annotations = []
+    unused = []
+    for feature in features:
+        kind = _object_type(feature)
+        if kind == "tmacore" and _properties(feature).get("isMissing"):
+            unused.append("core marked as missing")
+        elif kind in ("annotation", "tmacore"):
+            annotations.append(feature)
+        else:
+            unused.append("detection")
+    if set(unused) == {"detection"} and not annotations:
         raise ValueError("it holds only detections or tiles, and no annotation")
-    for _ in range(len(features) - len(annotations)):
-        yield "detection"
+    yield from unused
 
     drawn = []
     shapes = []
@@ -268,6 +279,8 @@ def _class_name(feature: dict) -> str:
     name = _properties(feature).get("classification")
     if isinstance(name, dict):
         name = name.get("name") or ": ".join(name.get("names", []))
+    if not name and _object_type(feature) == "tmacore":
+        return TMA_CORE
     return str(name or "")
 
 
@@ -294,12 +307,12 @@ def _features(document: Any, depth: int) -> Iterator[dict]:
 
 
 def _object_type(feature: dict) -> str:
-    """Whether a QuPath object is an "annotation", a "detection", a "cell" or a "tile"."""
+    """Whether a QuPath object is an "annotation", a "tmacore", a "detection" or the like."""
     properties = _properties(feature)
     # Before QuPath 0.4 the type was in `object_type`, and before that in `id`.
     for key in ("objectType", "object_type"):
         if properties.get(key):
-            return str(properties[key]).lower()
+            return str(properties[key]).lower().replace("_", "")
     return _OLD_QUPATH_KINDS.get(str(feature.get("id")), "annotation")
 
 

@@ -16,7 +16,9 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from patchlight.errors import SlideError
-from patchlight.tiling.dicom import is_cut_short, is_dicom
+from patchlight.text import listing
+from patchlight.tiling.dicom import is_cut_short, is_dicom, series_levels
+from patchlight.tiling.levels import size_ratio, true_levels
 from patchlight.tiling.openslide_reader import OpenSlideReader
 from patchlight.tiling.other_readers import CziReader, ImageReader
 from patchlight.tiling.reader import BIO_FORMATS, UNKNOWN_CAUSE, Reader, UnsupportedError
@@ -34,6 +36,8 @@ _NOT_READ = {
     ".kfb": ("KFBio", _EXPORT),
     ".sdpc": ("Sqray SDPC", _EXPORT),
 }
+# No scan of these kinds is a single PNG or JPEG, so a picture under such a name is a preview.
+_NEVER_PICTURES = (".svs", ".ndpi", ".scn", ".bif", ".czi", ".vms", ".vmu", ".svslide", ".dcm")
 
 # Windows gives a copy its full size at once, so an unfinished copy ends in zeros.
 _ZEROS = bytes(4096)
@@ -115,6 +119,13 @@ def open_reader(path: Path) -> Reader:
     if path.suffix.lower() in _NOT_READ:
         name, way = _NOT_READ[path.suffix.lower()]
         raise SlideError(f"patchlight does not read {name} slides. Convert the file {way}.")
+    if path.suffix.lower() == ".mrxs":
+        _require_mirax_data(path)
+    if path.suffix.lower() in _NEVER_PICTURES and start[:2] in _PICTURE_ENDS:
+        raise SlideError(
+            f"It is a plain picture, such as a preview, and not a {path.suffix} scan. Copy the "
+            "scan again or, if this picture is the slide, give it the extension .png or .jpg."
+        )
     signature = Signature(start, openslide.OpenSlide.detect_format(path))
     for format in READERS:
         if format.matches(signature):
@@ -123,8 +134,6 @@ def open_reader(path: Path) -> Reader:
             except Exception:
                 check_complete(path)  # If the file is truncated, that is the better message.
                 raise
-    if path.suffix.lower() == ".mrxs":
-        raise SlideError("A MIRAX slide needs its data folder, of the same name, beside it.")
     if not start:
         raise SlideError("The file is empty. Copy it again.")
     raise SlideError(f"The file starts like no slide that patchlight reads. {UNKNOWN_CAUSE}")
@@ -176,7 +185,7 @@ def is_unfinished(path: Path) -> bool:
     if not size or end == _ZEROS:
         return True
     if path.suffix.lower() == ".mrxs":
-        return _lacks_mirax_data(path.with_suffix(""))
+        return bool(_missing_mirax_files(path))
     if is_dicom(path):
         return is_cut_short(path)
     if start[:2] in _PICTURE_ENDS:
@@ -193,10 +202,40 @@ def is_unfinished(path: Path) -> bool:
     return False
 
 
-def _lacks_mirax_data(folder: Path) -> bool:
-    """Whether a MIRAX slide lacks any of the files that its index lists."""
-    index = folder / "Slidedat.ini"
-    if not index.is_file():
-        return True
-    names = re.findall(r"(?m)^(?:FILE_\d+|INDEXFILE)\s*=\s*(\S+)", index.read_text("latin-1"))
-    return not all((folder / name).is_file() for name in names)
+def was_misread(path: Path) -> bool:
+    """Whether earlier releases took the wrong pixels from this file.
+
+    They read a MIRAX slide's preview if its data was missing, and took the downsamples of padded
+    DICOM levels from their sizes. No native library is called, so this cannot crash.
+    """
+    if path.suffix.lower() == ".mrxs":
+        return bool(_missing_mirax_files(path))
+    stored, spacings = series_levels(path) if is_dicom(path) else ([], {})
+    if not stored:
+        return False
+    levels = true_levels(stored, spacings).values()
+    base_px = stored[0].size_px
+    return any(level.downsample != size_ratio(level.size_px, base_px) for level in levels)
+
+
+def _require_mirax_data(path: Path) -> None:
+    """The .mrxs file is only a preview in JPEG, which must never be taken for the slide."""
+    missing = _missing_mirax_files(path)
+    if missing:
+        raise SlideError(
+            "A MIRAX slide needs its data folder, of the same name, beside it, since the .mrxs "
+            f"file is only a preview. Missing: {listing(missing, 3)}. Copy the whole folder, or "
+            "give it the file's name."
+        )
+    if path.suffix != ".mrxs":
+        raise SlideError("OpenSlide knows MIRAX slides only as .mrxs, in lower case. Rename it.")
+
+
+def _missing_mirax_files(path: Path) -> list[str]:
+    """A MIRAX slide's index if that is missing, or else the missing files that it lists."""
+    folder = path.with_suffix("")
+    names = ["Slidedat.ini"]
+    if (folder / "Slidedat.ini").is_file():
+        index = (folder / "Slidedat.ini").read_text("latin-1")
+        names = re.findall(r"(?m)^(?:FILE_\d+|INDEXFILE)\s*=\s*(\S+)", index)
+    return [f"{folder.name}/{name}" for name in names if not (folder / name).is_file()]

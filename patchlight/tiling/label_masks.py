@@ -14,11 +14,16 @@ from PIL import Image
 
 from patchlight.errors import InputError
 from patchlight.text import listing
-from patchlight.tiling.annotations import Annotations, area_of, read_annotations
+from patchlight.tiling.annotations import IGNORED, Annotations, area_of, read_annotations
 from patchlight.tiling.drawings import Region
+from patchlight.tiling.levels import size_ratio, tiff_levels
 from patchlight.tiling.reader import Box, Canvas
 
 MASK_SUFFIXES = (".png", ".tif", ".tiff")
+# How HistoQC's mask of the usable tissue ends, after the name of the slide's file.
+USABLE_TISSUE_SUFFIX = "_mask_use.png"
+# The class of the white pixels in a mask of black and white, unless the user names one.
+TISSUE = "tissue"
 MOST_PIXELS = 170_000_000
 # A larger mask is subsampled to this size. Even on the largest slide, a patch is still many pixels.
 WORKING_PIXELS = 25_000_000
@@ -32,30 +37,43 @@ def is_mask(path: Path) -> bool:
 def read_regions(path: Path, values: Sequence[str], canvas: Canvas | None = None) -> Annotations:
     """The regions of an annotation file or a label mask. `values` are pairs such as 2=cancer.
 
-    A mask covers the canvas's bounds, at any scale. Without a canvas, regions are not moved.
+    A mask covers the slide at any scale. Without a canvas, regions are not moved.
     """
     if not is_mask(path):
         return read_annotations(path, canvas)
-    if canvas and not canvas.bounds:
-        raise InputError(
-            f"{path} is a mask, which can be placed only if the slide's size is known. Give the "
-            "slides with --slide-folder when training or predicting."
-        )
     regions, (height, width) = _mask_regions(path, path.stat().st_mtime_ns, tuple(values))
-    bounds = canvas.bounds if canvas and canvas.bounds else Box(0, 0, width, height)
+    bounds = _covered_box(path, width, height, canvas) if canvas else Box(0, 0, width, height)
     scale_x = bounds.width / width
     scale_y = bounds.height / height
-    # A coarser level's sides were rounded, each by up to a pixel.
-    if abs(scale_x / scale_y - 1) > 0.002 + 1 / width + 1 / height:
-        raise InputError(
-            f"{path} is {width:,} × {height:,} pixels, which is no level of its slide's "
-            f"{bounds.width:,} × {bounds.height:,}. Give a mask of the whole slide."
-        )
     placed = []
     for region in regions:
         shape = shapely.transform(region.shape, lambda xy: xy * (scale_x, scale_y) + bounds.corner)
         placed.append(Region(shape, region.name))
     return Annotations(placed)
+
+
+def _covered_box(path: Path, width: int, height: int, canvas: Canvas) -> Box:
+    """The scanned area or the whole canvas: whichever has the proportions of the mask."""
+    if not canvas.bounds:
+        raise InputError(
+            f"{path} is a mask, which can be placed only if the slide's size is known. Give the "
+            "slides with --slide-folder when training or predicting."
+        )
+
+    def distortion(box: Box) -> float:
+        return abs(box.width / width / (box.height / height) - 1)
+
+    boxes = [canvas.bounds]
+    if canvas.size_px:
+        boxes.append(Box(0, 0, *canvas.size_px))
+    box = min(boxes, key=distortion)
+    # A coarser level's sides were rounded, each by up to a pixel.
+    if distortion(box) > 0.002 + 1 / width + 1 / height:
+        raise InputError(
+            f"{path} is {width:,} × {height:,} pixels, which is no level of its slide's "
+            f"{box.width:,} × {box.height:,}. Give a mask of the whole slide."
+        )
+    return box
 
 
 @lru_cache(maxsize=512)
@@ -69,7 +87,21 @@ def _mask_regions(
     full_size = _read_mask(path)
     step = math.ceil(math.sqrt(full_size.size / WORKING_PIXELS))
     pixels = full_size[::step, ::step]
-    if not values:
+    classes = {}
+    for pair in values:
+        number, _, name = pair.partition("=")
+        classes[int(number)] = name.strip()
+    if path.name.lower().endswith(USABLE_TISSUE_SUFFIX):
+        # The values may be meant for the masks of --annotations, so they hide none of this one.
+        pixels = pixels > 0
+        classes = {number: name for number, name in classes.items() if number and name != IGNORED}
+        classes.setdefault(255, TISSUE)
+    if pixels.dtype == bool:
+        # Programs show a set bit as 1 or as 255, so either number names it.
+        white = 1 if 1 in classes else 255
+        pixels = np.where(pixels, np.uint8(white), np.uint8(0))
+        classes = classes or {white: TISSUE}
+    if not classes:
         raise InputError(
             f"{path} is a mask with the values {listing(np.unique(pixels))}. Say what they mean, "
             "as in --annotation-value 2=cancer --annotation-value 255=ignore."
@@ -77,9 +109,8 @@ def _mask_regions(
     if np.count_nonzero(pixels[1:] != pixels[:-1]) > MOST_EDGE_PIXELS:
         raise InputError(f"{path} has too many specks for a mask of regions. Give a smoother one.")
     numbers_by_class: dict[str, list[int]] = {}
-    for pair in values:
-        number, _, name = pair.partition("=")
-        numbers_by_class.setdefault(name.strip(), []).append(int(number))
+    for value, name in classes.items():
+        numbers_by_class.setdefault(name, []).append(value)
     regions = []
     for name, numbers in numbers_by_class.items():
         area = area_of(np.isin(pixels, numbers)).simplify(0.3)
@@ -95,12 +126,18 @@ def _read_mask(path: Path) -> NDArray:
     except (OSError, ValueError, IndexError, RuntimeError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} cannot be read as a mask: {error}. Save it again.") from error
     if pixels.ndim == 3 and pixels.shape[2] <= 4:
-        # A grey mask may have been saved with an alpha channel, or as three equal colours.
-        has_colour = pixels.shape[2] >= 3 and np.ptp(pixels[..., :3], axis=2).any()
+        # The numbers may be in three equal colours, or in red alone, and there may be an alpha.
+        colours = pixels[..., :3]
+        has_colour = (
+            pixels.shape[2] >= 3 and np.ptp(colours, axis=2).any() and colours[..., 1:].any()
+        )
         if not has_colour:
             pixels = pixels[..., 0]
     if pixels.ndim != 2:
-        raise InputError(f"{path} is in colour. A mask has one number for each pixel.")
+        raise InputError(
+            f"{path} is in colour. Save it with one number for each pixel: in grey, with a "
+            "palette, or in the red channel alone."
+        )
     return pixels
 
 
@@ -110,10 +147,23 @@ def _read_png(path: Path) -> NDArray:
 
 
 def _read_tiff(path: Path) -> NDArray:
-    """The finest level that needs no subsampling, or else the coarsest level."""
+    """The finest level that needs no subsampling, or else the coarsest, without its padding."""
     with tifffile.TiffFile(path) as file:
-        levels = file.series[0].levels
-        level = next((level for level in levels if level.size <= WORKING_PIXELS), levels[-1])
-        if level.size > MOST_PIXELS:
+        first, *others = file.series
+        # tifffile does not take a padded level for a part of the pyramid.
+        reduced = [series for series in others if series.keyframe.is_reduced]
+        stored = [level for series in (first, *reduced) for level in series.levels]
+        stored.sort(key=lambda level: -level.size)
+        levels = tiff_levels([level.keyframe for level in stored])
+        small = [index for index in levels if stored[index].size <= WORKING_PIXELS]
+        index = min(small, default=max(levels))
+        if stored[index].size > MOST_PIXELS:
             raise ValueError(f"it has no level of under {MOST_PIXELS // 10**6} million pixels")
-        return level.asarray().squeeze()
+        pixels = stored[index].asarray().squeeze()
+        if stored[index].axes.startswith("S"):  # Each colour is stored by itself.
+            pixels = np.moveaxis(pixels, 0, -1)
+    level = levels[index]
+    width, height = levels[0].size_px
+    if level.downsample == size_ratio(level.size_px, (width, height)):
+        return pixels
+    return pixels[: math.ceil(height / level.downsample), : math.ceil(width / level.downsample)]

@@ -9,6 +9,8 @@ from pathlib import Path
 import openslide
 import tifffile
 
+from patchlight.tiling.dicom import series_levels
+from patchlight.tiling.levels import StoredLevel, may_be_padded, tiff_spacings, true_levels
 from patchlight.tiling.other_readers import SCENES_IN_QUPATH
 from patchlight.tiling.reader import (
     WHITE,
@@ -31,6 +33,10 @@ SMALLEST_BLOCK_PX = 200
 LARGEST_BLOCK_PX = 4096
 # Other vendors overlap, pad or stitch their tiles, so that the stored grid is not the image.
 DIRECT_VENDORS = ("aperio", "generic-tiff")
+# In these, OpenSlide takes a level's downsample from its size, even if that includes padding.
+_MEASURED_BY_SIZE = (*DIRECT_VENDORS, "dicom")
+# How far before a block a padded level may be read, so that the read starts on a whole pixel.
+_LARGEST_MARGIN_PX = 128
 # QuPath crops a slide to the bounds that its OpenSlide gives. OpenSlide 4.0.0 gives bounds for
 # Leica and MIRAX, and cannot open Zeiss or Argos. 4.0.1 also gives bounds for a sparse TIFF.
 CROPPED_IN_QUPATH = ("leica", "mirax", "zeiss", "argos")
@@ -53,14 +59,18 @@ class OpenSlideReader(Reader):
         _refuse_deep_colour(self._slide)
         self._reopening = threading.Lock()
         self._file: SharedFile | None = None
-        self.header = _read_header(self._slide)
+        levels = _levels(self._slide, path)
+        # OpenSlide's own number for each level.
+        self._numbers = {level: number for number, level in levels.items()}
+        self._own_downsamples = self._slide.level_downsamples
+        self.header = _read_header(self._slide, tuple(levels.values()))
         if self.header.format == "hamamatsu":
             self.header = replace(self.header, notes=_focal_plane_notes(path))
 
     def tiles(self, level: int, reduction: int) -> Tiles:
         chosen = self.header.levels[level]
-        width = self._block_side(level, "width")
-        height = self._block_side(level, "height")
+        width = self._block_side(self._numbers[chosen], "width")
+        height = self._block_side(self._numbers[chosen], "height")
 
         def read(column: int, row: int) -> Pixels:
             return self._read_region(chosen, column * width, row * height, width, height)
@@ -95,8 +105,14 @@ class OpenSlideReader(Reader):
         return direct_tiles(self._file, page, level, reduction, absent=self._read_region)
 
     def _read_region(self, level: Level, x: int, y: int, width: int, height: int) -> Pixels:
-        corner = (round(x * level.downsample), round(y * level.downsample))
-        region = (corner, self.header.levels.index(level), (width, height))
+        number = self._numbers[level]
+        own = self._own_downsamples[number]
+        left, top = 0, 0
+        if own != level.downsample:
+            left, top = _margin_px(x, own), _margin_px(y, own)
+        # OpenSlide divides the corner by its own downsample, whether or not that is the true one.
+        corner = (round((x - left) * own), round((y - top) * own))
+        region = (corner, number, (left + width, top + height))
         shared = self._slide
         try:
             image = shared.read_region(*region)
@@ -108,13 +124,47 @@ class OpenSlideReader(Reader):
             # On a handle of its own, an error can only be this region's.
             with openslide.OpenSlide(self._path) as private:
                 image = private.read_region(*region)
-        return flatten(image, self.header.background)
+        return flatten(image, self.header.background)[top:, left:]
 
 
-def _read_header(slide: openslide.OpenSlide) -> Header:
+def _margin_px(start: int, downsample: float) -> int:
+    """How far before `start` a level's pixel lies most nearly on a whole pixel of level 0.
+
+    OpenSlide takes corners in whole level-0 pixels, and blurs a read that starts between pixels.
+    """
+
+    def misalignment(margin: int) -> float:
+        return round(abs(math.remainder((start - margin) * downsample, 1)), 3)
+
+    return min(range(min(start, _LARGEST_MARGIN_PX) + 1), key=misalignment)
+
+
+def _levels(slide: openslide.OpenSlide, path: Path) -> dict[int, Level]:
+    """The levels that can be used, with their true downsamples, by OpenSlide's numbers."""
+    properties = slide.properties
+    vendor = properties["openslide.vendor"]
+    levels = {}
+    stored = []
+    for number, size_px in enumerate(slide.level_dimensions):
+        levels[number] = Level(*size_px, slide.level_downsamples[number])
+        tile_width = int(properties.get(f"openslide.level[{number}].tile-width", 0))
+        tile_height = int(properties.get(f"openslide.level[{number}].tile-height", 0))
+        stored.append(StoredLevel(size_px, (tile_width, tile_height)))
+    if vendor not in _MEASURED_BY_SIZE or not may_be_padded(stored):
+        return levels
+    spacings = {}
+    if vendor == "dicom":
+        _, spacings = series_levels(path)
+    else:
+        # OpenSlide is more forgiving of broken tags.
+        with suppress(tifffile.TiffFileError, ValueError), tifffile.TiffFile(path) as tiff:
+            spacings = tiff_spacings([page.aspage() for page in tiff.pages])
+    return true_levels(stored, spacings)
+
+
+def _read_header(slide: openslide.OpenSlide, levels: tuple[Level, ...]) -> Header:
     properties = dict(slide.properties)
     vendor = properties["openslide.vendor"]
-    sizes = zip(slide.level_dimensions, slide.level_downsamples, strict=True)
     canvas = Box(0, 0, *slide.dimensions)
     bounds = Box(
         x=int(properties.get("openslide.bounds-x") or 0),
@@ -134,7 +184,7 @@ def _read_header(slide: openslide.OpenSlide) -> Header:
         notes.append(_SPARSE)
     return Header(
         format=vendor,
-        levels=tuple(Level(width, height, downsample) for (width, height), downsample in sizes),
+        levels=levels,
         bounds=bounds,
         scales=_stated_scales(properties),
         objective_power=float(properties.get("openslide.objective-power", 0)) or None,

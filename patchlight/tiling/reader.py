@@ -53,12 +53,14 @@ class Canvas(NamedTuple):
         bounds: The scanned area, if it is known.
         glass: NDP.view's origin and unit. Only Hamamatsu's slides state them.
         qupath_views: If QuPath can show the slide in several ways, each part that it may show.
+        size_px: The width and height of the whole canvas, if they are known.
     """
 
     qupath_corner: tuple[int, int] = (0, 0)
     bounds: Box | None = None
     glass: GlassCentre | None = None
     qupath_views: tuple[Box, ...] = ()
+    size_px: tuple[int, int] | None = None
 
 
 class Level(NamedTuple):

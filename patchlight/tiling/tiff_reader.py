@@ -15,6 +15,7 @@ from PIL import Image
 
 from patchlight.errors import SlideError
 from patchlight.text import count
+from patchlight.tiling.levels import tiff_levels
 from patchlight.tiling.other_readers import check_fits_in_memory, side_by_side
 from patchlight.tiling.reader import (
     WHITE,
@@ -260,11 +261,12 @@ class TiffReader(Reader):
     """One scene of a TIFF, decoded with tifffile."""
 
     def __init__(self, path: Path, image: TiffImage, format: str, left_out: LeftOut) -> None:
-        self._levels = image.levels
+        levels = tiff_levels([pages[0] for pages in image.levels])
+        self._levels = [image.levels[index] for index in levels]
         base = image.levels[0][0]
         self.header = Header(
             format=format,
-            levels=tuple(_level(pages[0], base) for pages in image.levels),
+            levels=tuple(levels.values()),
             bounds=Box(0, 0, base.imagewidth, base.imagelength),
             scales=image.scales,
             icc_profile=base.iccprofile,
@@ -315,8 +317,3 @@ class TiffReader(Reader):
 
 def _blank(level: Level, x: int, y: int, width: int, height: int) -> Pixels:
     return np.full((height, width, 3), WHITE, np.uint8)
-
-
-def _level(page: tifffile.TiffPage, base: tifffile.TiffPage) -> Level:
-    downsample = (base.imagewidth / page.imagewidth + base.imagelength / page.imagelength) / 2
-    return Level(page.imagewidth, page.imagelength, downsample)

@@ -28,6 +28,7 @@ from patchlight.store.result import open_result
 from patchlight.text import listing, same_text
 from patchlight.tiling.annotations import Annotations, mask_classes, require_classes
 from patchlight.tiling.dicom import is_dicom, series_files
+from patchlight.tiling.formats import was_misread
 from patchlight.tiling.label_masks import is_mask, read_regions
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def current_features(folder: OutputFolder, job: Outcome, settings: Settings) -> 
         file = FeatureFile.open(folder.feature_file(job.slide, settings.format))
     except SlideError:
         return None
-    if file.info.views < settings.views or _needs_retiling(file.info.detector, settings):
+    if file.info.views < settings.views or _needs_retiling(job, file.info.detector, settings):
         return None
     if job.inputs is None or not file.info.inputs.still_hold(job.inputs):
         return None
@@ -128,7 +129,7 @@ def _reuse_earlier_work(
     if folder.tissue(job.slide).is_file():
         if file := current_features(folder, job, settings):
             return finished(known, file)
-        if known.status == "no_tissue" and not _needs_retiling(known.detector, settings):
+        if known.status == "no_tissue" and not _needs_retiling(job, known.detector, settings):
             return known
     # A crash counts against the slide only if the encoder was known to work at the time.
     crashes = known.crashes if known.is_encoder_cleared else 0
@@ -137,8 +138,8 @@ def _reuse_earlier_work(
     return job.with_status("pending", crashes=crashes, is_encoder_cleared=crashes > 0)
 
 
-def _needs_retiling(detector: int, settings: Settings) -> bool:
-    return settings.retile and detector < DETECTOR_VERSION
+def _needs_retiling(job: Outcome, detector: int, settings: Settings) -> bool:
+    return detector < DETECTOR_VERSION and (settings.retile or was_misread(Path(job.path)))
 
 
 def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
