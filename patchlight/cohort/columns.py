@@ -57,6 +57,7 @@ class LabelRow:
     Attributes:
         label: Its cells in the target's columns as one text, if they hold enough to learn from.
         has_patient: Whether its patient is known. If not, `patient` is the slide's name.
+        barcode: The TCGA barcode in its slide's DICOM header, or else its slide's name.
         number: The row's number in the file.
         place: The row's index in the table, once that has a row for each slide.
         unselected_by: What excludes the row, such as --where, unless the table itself does.
@@ -72,6 +73,7 @@ class LabelRow:
     site: str | None = None
     fold: str | None = None
     has_patient: bool = True
+    barcode: str = field(default="", compare=False)
     number: int = field(default=0, compare=False)
     place: int = field(default=0, compare=False)
     unselected_by: str = ""

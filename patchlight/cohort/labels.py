@@ -7,6 +7,7 @@ should be told travels with them as `notes`.
 import difflib
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
@@ -35,13 +36,14 @@ from patchlight.cohort.selection import (
     unselected_rows,
 )
 from patchlight.cohort.slide_files import slide_named
+from patchlight.cohort.slide_names import SlideNames
 from patchlight.cohort.table_layout import Columns, chooses_samples, find_columns, read_by_slide
 from patchlight.cohort.tables import Table, TableSource, key
 from patchlight.cohort.vocabulary import is_no_column, named_column, names_a_site, names_codes
 from patchlight.errors import InputError
 from patchlight.settings import Settings
 from patchlight.store.config import flag
-from patchlight.text import count, listing, same_id, same_text
+from patchlight.text import count, listing, same_id, same_text, words
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,13 @@ MOST_PROBLEMS = 30
 MOST_SUGGESTIONS = 8
 # How many columns `read_every_column` reads besides those that were asked for.
 MOST_OTHER_COLUMNS = 200
+
+_CORES_APART = (
+    "A slide has one patient and one label, so the cores of a tissue microarray must be separate "
+    "images, each with a row of its own. In QuPath, find them with TMA > TMA dearrayer, and export "
+    "each at full resolution with File > Export images > OME TIFF, or all with the script in "
+    "docs/slides.md. If it is no microarray, correct the rows."
+)
 
 
 @dataclass(frozen=True)
@@ -179,30 +188,29 @@ def read_labels(
 
     Args:
         path: The table.
-        slides: The names of the slides that were found.
+        slides: The names of the slides that were found, if possible with their paths or outcomes.
         settings: The options that name, select and recode columns.
         need_labels: Whether the labels will be used, so that their columns must exist.
         with_known_patient: The slides whose patients an earlier table has named.
     """
-    table = read_by_slide(path, slides, settings)
+    names = SlideNames(slides, settings)
+    table = read_by_slide(path, names, settings)
     columns = find_columns(table, settings, need_labels)
-    labels = _build_labels(table, columns, slides, settings)
+    labels = _build_labels(table, columns, names, settings)
     if need_labels:
         labelled = labels.labelled(set(slides) - set(with_known_patient))
         _require_patients(table, columns, labelled.values(), settings)
     return labels
 
 
-def _build_labels(
-    table: Table, columns: Columns, slides: Collection[str], settings: Settings
-) -> Labels:
+def _build_labels(table: Table, columns: Columns, names: SlideNames, settings: Settings) -> Labels:
     """Turn these columns of a table that has a row for each slide into labels."""
-    draft = _parse_rows(table, columns, slides, settings)
+    draft = _parse_rows(table, columns, names, settings)
     draft = _prefer_selected_rows(draft)
     draft = _drop_nameless_rows(draft)
-    draft = _assign_patients(draft, settings)
-    draft = _merge_repeated_rows(draft)
-    labels = _join_to_slides(draft, slides, settings)
+    draft = _assign_patients(draft, names)
+    draft = _merge_repeated_rows(draft, table)
+    labels = _join_to_slides(draft, names, settings)
     if columns.are_needed:
         labels = _note_unlabelled_slides(labels)
         labels = _exclude_normal_tissue(labels, settings)
@@ -210,9 +218,7 @@ def _build_labels(
     return labels
 
 
-def _parse_rows(
-    table: Table, columns: Columns, slides: Collection[str], settings: Settings
-) -> _Draft:
+def _parse_rows(table: Table, columns: Columns, names: SlideNames, settings: Settings) -> _Draft:
     """Apply --recode, --classes, --missing and --where, and read each row's fields."""
     recoded, notes = find_recodings(table, columns, settings)
     unselected_by = _unselecting_options(table, columns, settings)
@@ -221,14 +227,15 @@ def _parse_rows(
         name: _column_values(name, cells, unselected_by, columns, recoded[name], settings)
         for name, cells in written.items()
     }
-    slide_cells = table.cells(columns.slide)
+    slides = [names.find(cell) for cell in table.cells(columns.slide)]
     rows = []
     problems = []
     for index, (number, _) in enumerate(table.rows):
         cells = {name: values[name][index] for name in values}
         patient = cells[columns.patient] if columns.patient else None
         row = LabelRow(
-            slide=slide_named(slide_cells[index], slides),
+            slide=slides[index],
+            barcode=names.barcode(slides[index]),
             patient=patient or "",
             number=number,
             place=index,
@@ -345,24 +352,29 @@ def _drop_nameless_rows(draft: _Draft) -> _Draft:
     return replace(draft, rows=named, nameless=nameless, notes=[*draft.notes, note])
 
 
-def _assign_patients(draft: _Draft, settings: Settings) -> _Draft:
-    rows, notes = with_patients(draft.rows, draft.columns.patient, draft.source, settings)
+def _assign_patients(draft: _Draft, names: SlideNames) -> _Draft:
+    rows, notes = with_patients(draft.rows, draft.columns.patient, draft.source, names.patient)
     return replace(draft, rows=rows, notes=[*draft.notes, *notes])
 
 
-def _merge_repeated_rows(draft: _Draft) -> _Draft:
-    """Keep the first row of each slide, and refuse any later row that disagrees with it."""
-    first_of_slide: dict[str, LabelRow] = {}
-    problems = []
+def _merge_repeated_rows(draft: _Draft, table: Table) -> _Draft:
+    """Keep the first row of each slide, and refuse the slide if a later row disagrees with it."""
+    rows_of = defaultdict(list)
     for row in draft.rows:
-        first = first_of_slide.setdefault(row.slide, row)
-        if row != first:
+        rows_of[row.slide].append(row)
+    has_cores = any({"core", "spot"}.intersection(words(name)) for name in table.columns)
+    problems = []
+    for slide, (first, *later) in rows_of.items():
+        others = [row for row in later if row != first]
+        if others:
+            may_be_microarray = has_cores or any(row.patient != first.patient for row in others)
             problems.append(
-                f"{draft.source}: rows {first.number} and {row.number} disagree about the slide "
-                f"'{row.slide}'. Keep one."
+                f"{draft.source}: rows {first.number} and {listing(r.number for r in others)} "
+                f"disagree about the slide '{slide}'. "
+                f"{_CORES_APART if may_be_microarray else 'Keep one.'}"
             )
     _refuse_problems(problems)
-    return replace(draft, rows=list(first_of_slide.values()))
+    return replace(draft, rows=[rows[0] for rows in rows_of.values()])
 
 
 def _refuse_problems(problems: list[str]) -> None:
@@ -374,12 +386,13 @@ def _refuse_problems(problems: list[str]) -> None:
     raise InputError("\n".join(lines))
 
 
-def _join_to_slides(draft: _Draft, slides: Collection[str], settings: Settings) -> Labels:
+def _join_to_slides(draft: _Draft, names: SlideNames, settings: Settings) -> Labels:
     """Match the rows to the slides that were found, with notes on what is left over."""
+    slides = names.slides
     matched = {row.slide: row for row in draft.rows if row.slide in slides}
     unmatched = [row for row in draft.rows if row.slide not in slides]
     unlisted = [slide for slide in slides if slide not in matched]
-    notes = [*draft.notes, *_mismatch_notes(draft.source, unmatched, unlisted)]
+    notes = [*draft.notes, *_mismatch_notes(draft.source, unmatched, unlisted, names)]
     if not matched:
         raise InputError("\n".join([f"No row of {draft.source} names one of the slides.", *notes]))
     if settings.patient_pattern:
@@ -399,7 +412,9 @@ def _join_to_slides(draft: _Draft, slides: Collection[str], settings: Settings) 
     )
 
 
-def _mismatch_notes(source: str, unmatched: list[LabelRow], unlisted: list[str]) -> list[str]:
+def _mismatch_notes(
+    source: str, unmatched: list[LabelRow], unlisted: list[str], names: SlideNames
+) -> list[str]:
     """Notes on the rows that have no slide, and on the slides that have no row."""
     notes = []
     missing = [row for row in unmatched if not row.exclude]
@@ -407,8 +422,7 @@ def _mismatch_notes(source: str, unmatched: list[LabelRow], unlisted: list[str])
         described = []
         for index, row in enumerate(missing):
             # The search is slow, so it is done only for the rows that the note shows.
-            near = _near_match(row.slide, unlisted) if index < MOST_SUGGESTIONS else None
-            suggestion = f"; is it {near!r}?" if near else ""
+            suggestion = _suggestion(row.slide, unlisted, names) if index < MOST_SUGGESTIONS else ""
             described.append(f"'{row.slide}' (row {row.number}{suggestion})")
         shown = listing(described, MOST_SUGGESTIONS)
         notes.append(f"{source} has {count(len(missing), 'row')} with no slide: {shown}.")
@@ -416,6 +430,14 @@ def _mismatch_notes(source: str, unmatched: list[LabelRow], unlisted: list[str])
         how_many = count(len(unlisted), "slide")
         notes.append(f"{source} has no row for {how_many}: {listing(unlisted)}.")
     return notes
+
+
+def _suggestion(name: str, unlisted: list[str], names: SlideNames) -> str:
+    several = names.matches(name)
+    if several:
+        return f"; it fits {listing(map(repr, several), 3)}, so give each a row by its full name"
+    near = _near_match(name, unlisted)
+    return f"; is it {near!r}?" if near else ""
 
 
 def _near_match(name: str, candidates: list[str]) -> str | None:
@@ -524,7 +546,8 @@ def read_every_column(
     with_known_patient: Collection[str] = (),
 ) -> Labels:
     """Labels whose `subgroups` are the columns that were asked for, and then the table's others."""
-    table = read_by_slide(path, slides, settings)
+    names = SlideNames(slides, settings)
+    table = read_by_slide(path, names, settings)
     found = find_columns(table, settings, need_labels=False)
     asked = {
         name: table.columns[table.require([name], option)]
@@ -538,19 +561,19 @@ def read_every_column(
     else:
         site = next((name for name in [*asked.values(), *others] if names_a_site(name)), None)
 
-    def columns_with(names: list[str]) -> Columns:
-        by = asked | {name: name for name in names}
+    def columns_with(added: list[str]) -> Columns:
+        by = asked | {name: name for name in added}
         return replace(found, by=by, site=site if site in by.values() else None)
 
     essential = [name for name in others if name in (*found.targets, site)]
     try:
         columns = columns_with([*essential, *others[:MOST_OTHER_COLUMNS]])
-        labels = _build_labels(table, columns, slides, settings)
+        labels = _build_labels(table, columns, names, settings)
     except InputError:
         # A slide's rows may differ in a column that nobody asked for. Any other fault recurs.
         note = "Some slides have several rows that differ, so other columns are shown only by --by."
         table = replace(table, notes=(*table.notes, note))
-        labels = _build_labels(table, columns_with(essential), slides, settings)
+        labels = _build_labels(table, columns_with(essential), names, settings)
     rows = [r for r in labels.rows.values() if not r.exclude and r.slide not in with_known_patient]
     _require_patients(table, replace(found, by=asked), rows, settings)
     # A column counts only the rows that have a label, and here no row needs one.

@@ -68,7 +68,7 @@ def normal_with_cancer_label(
     There are none in a study of tumour against normal tissue, where such slides have a label of
     their own, nor in a study of normal tissue alone.
     """
-    if not any(barcode_sample(row.slide) == "tumor" for row in rows):
+    if not any(barcode_sample(row.barcode) == "tumor" for row in rows):
         return []
     rows_of_label = defaultdict(list)
     for row in rows:
@@ -77,7 +77,7 @@ def normal_with_cancer_label(
     background = named_background(rows_of_label, target)
     slides = []
     for label, with_label in rows_of_label.items():
-        normal = [row for row in with_label if barcode_sample(row.slide) == "normal"]
+        normal = [row for row in with_label if barcode_sample(row.barcode) == "normal"]
         # A label that a single patient has, such as a score, describes that patient.
         is_shared = are_classes or len({row.patient for row in normal}) > 1
         is_mostly_normal = 2 * len(normal) > len(with_label)
@@ -130,15 +130,16 @@ def patient_in_name(slide: str, settings: Settings) -> str | None:
 
 
 def with_patients(
-    rows: list[LabelRow], column: str | None, source: str, settings: Settings
+    rows: list[LabelRow], column: str | None, source: str, patient_of: Callable[[str], str | None]
 ) -> tuple[list[LabelRow], list[str]]:
     """The rows with each patient in one spelling, and notes on the spellings that were merged.
 
-    A slide whose patient is unknown counts as a patient of its own.
+    `patient_of` gives the patient of a slide whose row has none. If it does not know either, the
+    slide counts as a patient of its own.
     """
     if column:
         _refuse_unusable_ids(rows, column, source)
-    written = [row.patient or patient_in_name(row.slide, settings) for row in rows]
+    written = [row.patient or patient_of(row.slide) for row in rows]
     usual = usual_spellings([patient for patient in written if patient], same_id)
     assigned = []
     for row, patient in zip(rows, written, strict=True):
@@ -217,7 +218,7 @@ def find_sites(
         is_anatomical = "site" in name_words(name) and _are_anatomical(sites)
         if not is_anatomical and _divides_cohort(labelled, sites):
             return name, sites
-    sites = {row.slide: barcode_site(row.slide) or barcode_site(row.patient) for row in rows}
+    sites = {row.slide: barcode_site(row.barcode) or barcode_site(row.patient) for row in rows}
     if _divides_cohort(labelled, sites):
         return TCGA_SITE, sites
     return None, {}

@@ -1,9 +1,8 @@
 """Reshaping a label table to one row for each slide, and finding the columns that are used."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from itertools import product
 
 from patchlight.cohort.patients import (
@@ -13,9 +12,8 @@ from patchlight.cohort.patients import (
     barcode_sample,
     find_patient_column,
     patient_columns,
-    patient_in_name,
 )
-from patchlight.cohort.slide_files import slide_named
+from patchlight.cohort.slide_names import SlideNames
 from patchlight.cohort.tables import (
     Row,
     Table,
@@ -31,7 +29,14 @@ from patchlight.settings import TIME_SETTINGS, Settings
 from patchlight.store.config import flag, is_given
 from patchlight.text import count, listing, same_id, words
 
-SLIDE_COLUMNS = ("slide", "slide_id", "filename", "slide_name")
+SLIDE_COLUMNS = (
+    "slide",
+    "slide_id",
+    "filename",
+    "slide_name",
+    "SeriesInstanceUID",
+    "ContainerIdentifier",
+)
 LABEL_COLUMNS = ("label",)
 
 # The columns by which a REDCap export with several rows for a record is recognised.
@@ -112,14 +117,14 @@ def _where_columns(settings: Settings) -> list[str]:
 # One row for each slide
 
 
-def read_by_slide(path: TableSource, slides: Collection[str], settings: Settings) -> Table:
+def read_by_slide(path: TableSource, names: SlideNames, settings: Settings) -> Table:
     """Read the table with a row for each slide, and with the TCGA sample type if --where asks."""
     if settings.slide_table is None:
-        table = _from_one_table(path, slides, settings)
+        table = _from_one_table(path, names, settings)
     else:
         table = _from_two_tables(path, settings.slide_table, settings)
     if chooses_samples(settings) and not table.named(SAMPLE_COLUMN):
-        table = _with_sample_column(table, slides, settings)
+        table = _with_sample_column(table, names, settings)
     return table
 
 
@@ -128,46 +133,30 @@ def chooses_samples(settings: Settings) -> bool:
     return any(key(column) == key(SAMPLE_COLUMN) for column in _where_columns(settings))
 
 
-def _with_sample_column(table: Table, slides: Collection[str], settings: Settings) -> Table:
+def _with_sample_column(table: Table, names: SlideNames, settings: Settings) -> Table:
     place = table.require(_slide_names(settings), "--slide-column")
     rows = []
     for number, cells in table.rows:
-        sample = barcode_sample(slide_named(cells[place], slides))
+        sample = barcode_sample(names.barcode(names.find(cells[place])))
         rows.append(Row(number, [*cells, sample]))
     return replace(table, columns=[*table.columns, SAMPLE_COLUMN], rows=rows)
 
 
-def _from_one_table(path: TableSource, slides: Collection[str], settings: Settings) -> Table:
-    """Read a table of slides, or a table of patients whose ids are in the slides' names."""
-    slide_names = _slide_names(settings)
-    table = read_table(path, slide_names, wanted=_target_names(settings), sheet=settings.sheet)
-    slide_place = table.find(slide_names)
-    if slide_place is None:
-        _refuse_missing_header(table, slides)
-
-    if any(barcode_patient(slide) for slide in slides):
-        barcode_place = _barcode_column(table)
-        if barcode_place is not None and slide_place in (None, barcode_place):
-            return _join_by_slide_name(table, barcode_place, slides, barcode_patient)
-
-    if slide_place is not None:
-        if settings.patient_pattern and settings.patient_column:
-            raise InputError("Give --patient-column or --patient-pattern, and not both.")
-        return _flatten_redcap(table, slide_place, settings)
-
-    patient = table.named(settings.patient_column) if settings.patient_column else None
-    if not patient:
-        patient = find_patient_column(table, taken=set())
-    if patient and settings.patient_pattern:
-        patient_of = partial(patient_in_name, settings=settings)
-        return _join_by_slide_name(table, table.columns.index(patient), slides, patient_of)
-    if patient:
-        table.require(
-            slide_names,
-            "--slide-column. If it has a row for each patient, find their slides with "
-            "--slide-table or --patient-pattern",
-        )
-    return table
+def _from_one_table(path: TableSource, names: SlideNames, settings: Settings) -> Table:
+    """Read a table of slides, or a table of patients whose slides are known by name or header."""
+    table = _with_header(path, names, settings)
+    slide_place = table.find(_slide_names(settings))
+    patient_place = _column_of_known_patients(table, slide_place, names, settings)
+    if patient_place is not None:
+        return _join_to_known_patients(table, patient_place, names, settings)
+    if settings.patient_pattern and settings.patient_column and slide_place is not None:
+        raise InputError("Give --patient-column or --patient-pattern, and not both.")
+    slide_place = table.require(
+        _slide_names(settings),
+        "--slide-column. If it has a row for each patient, find their slides with --slide-table "
+        "or --patient-pattern",
+    )
+    return _flatten_redcap(table, slide_place, settings)
 
 
 def _from_two_tables(path: TableSource, slide_table: TableSource, settings: Settings) -> Table:
@@ -180,53 +169,63 @@ def _from_two_tables(path: TableSource, slide_table: TableSource, settings: Sett
     return _join_by_patient(slides, patients, asked)
 
 
-def _refuse_missing_header(table: Table, slides: Collection[str]) -> None:
-    for cell in table.columns:
-        if slide_named(cell, slides) in slides or barcode_patient(cell):
-            raise InputError(
-                f"{table.source} has no header: its first row holds '{cell}'. Add a row above it "
-                "that names the columns, such as slide,patient,label."
-            )
+def _with_header(path: TableSource, names: SlideNames, settings: Settings) -> Table:
+    """Read the table. If its first row is a slide's or a patient's, its columns are numbered."""
+    slide_names = _slide_names(settings)
+    table = read_table(path, slide_names, wanted=_target_names(settings), sheet=settings.sheet)
+    ids = [cell for cell in table.columns if names.matches(cell) or barcode_patient(cell)]
+    if not ids or table.named(*slide_names):
+        return table
+    if not any(name.isdecimal() for name in settings.target):
+        raise InputError(
+            f"{table.source} has no header: its first row holds '{ids[0]}'. Add a row above it "
+            "that names the columns, such as slide,patient,label, or give the number of the "
+            "label's column, as in --target 2."
+        )
+    numbered = read_table(path, slide_names, sheet=settings.sheet, has_header=False)
+    columns = list(numbered.columns)
+    columns[table.columns.index(ids[0])] = slide_names[0]
+    return replace(numbered, columns=columns)
 
 
-def _barcode_column(table: Table) -> int | None:
-    """The index of the first column that mostly holds TCGA patient barcodes."""
-    for place in range(len(table.columns)):
-        cells = table.column(place)[:100]
-        barcodes = [cell for cell in cells if barcode_patient(cell) == cell.upper()]
-        if 2 * len(barcodes) > len(cells):
-            return place
-    return None
+def _column_of_known_patients(
+    table: Table, slide_place: int | None, names: SlideNames, settings: Settings
+) -> int | None:
+    """The column that holds the most of the slides' patients, if the table is one of patients."""
+    named_so = {*patient_columns(table), table.named(settings.patient_column or "patient")}
+
+    def patients_in(place: int) -> int:
+        ids = {same_id(cell) for cell in table.column(place)} & names.of_patient.keys()
+        # Elsewhere, a number that is some patient's id is more likely an age or a count.
+        holds_ids = place == slide_place or table.columns[place] in named_so
+        return len([patient for patient in ids if holds_ids or not patient.isdecimal()])
+
+    if slide_place is None:
+        place = max(range(len(table.columns)), key=patients_in)
+        return place if patients_in(place) else None
+    slides = {cell for cell in table.column(slide_place) if names.matches(cell)}
+    return slide_place if patients_in(slide_place) > len(slides) else None
 
 
-def _join_by_slide_name(
-    table: Table,
-    patient_place: int,
-    slides: Collection[str],
-    patient_of: Callable[[str], str | None],
+def _join_to_known_patients(
+    table: Table, patient_place: int, names: SlideNames, settings: Settings
 ) -> Table:
-    """Repeat each patient's row for each of their slides, which `patient_of` finds by name.
+    """Repeat each patient's row for each of their slides.
 
     A patient with no slide keeps one row, with their id in place of a slide.
     """
-    slides_of = defaultdict(list)
-    for slide in slides:
-        patient = patient_of(slide)
-        if patient:
-            slides_of[same_id(patient)].append(slide)
-    others = [i for i, name in enumerate(table.columns) if key(name) not in ("slide", "patient")]
+    added = [_slide_names(settings)[0], "patient"]
+    others = [i for i, name in enumerate(table.columns) if key(name) not in map(key, added)]
     rows = []
     for number, cells in table.rows:
         patient = cells[patient_place]
-        if same_id(patient) not in slides_of and not patient_of(patient):
-            continue
         other_cells = [cells[i] for i in others]
-        for slide in slides_of.get(same_id(patient), [patient]):
+        for slide in names.of_patient.get(same_id(patient), [patient] if patient else []):
             rows.append(Row(number, [slide, patient, *other_cells]))
-    columns = ["slide", "patient", *(table.columns[i] for i in others)]
+    columns = [*added, *(table.columns[i] for i in others)]
     note = (
-        f"Slides are joined by their names to the patients in '{table.columns[patient_place]}' of "
-        f"{table.source}."
+        f"Slides are joined by their names or headers to the patients in "
+        f"'{table.columns[patient_place]}' of {table.source}."
     )
     return Table(table.source, columns, rows, (*table.notes, note))
 

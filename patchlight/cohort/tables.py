@@ -138,20 +138,19 @@ def read_table(
     *,
     wanted: Collection[str] = (),
     sheet: str | None = None,
+    has_header: bool = True,
 ) -> Table:
     """Read CSV, TSV, a workbook or a DataFrame. The header is the row with one of `id_names`.
 
-    Of several sheets with such a header, the one that also has a `wanted` column is read.
+    Of several sheets with such a header, the one that also has a `wanted` column is read. Without a
+    header, the columns are called 1, 2 and so on.
     """
     id_keys = {key(name) for name in id_names}
-    if not isinstance(path, Path):
-        return _rectangular(_frame_table(path), id_keys)
-    data = read_bytes(path, LARGEST_TABLE_BYTES)
-    if data.startswith(_WORKBOOK_STARTS):
-        sheets = _workbook_sheets(path, data, sheet)
-    else:
-        sheets = {str(path): _text_rows(path, decode(data), id_keys)}
-    tables = [_under_header(source, rows, id_keys) for source, rows in sheets.items() if rows]
+    tables = [
+        _under_header(source, rows, id_keys) if has_header else _numbered(source, rows)
+        for source, rows in _sheets(path, id_keys, sheet).items()
+        if rows
+    ]
     if not tables:
         raise InputError(f"{path} is empty. Check that it is the right file.")
     tables = _preferring(tables, id_keys)
@@ -169,10 +168,14 @@ def frame_text(frame: DataFrame) -> str:
     return frame.to_csv(index=any(frame.index.names), lineterminator="\n")
 
 
-def _frame_table(frame: DataFrame) -> Table:
-    rows = _filled_rows(csv.reader(io.StringIO(frame_text(frame))))
-    header = rows[0].cells if rows else []
-    return Table("The DataFrame", header, rows[1:])
+def _sheets(path: TableSource, id_keys: set[str], sheet: str | None) -> dict[str, list[Row]]:
+    """The rows of each sheet, by its name in messages. Only a workbook has several."""
+    if not isinstance(path, Path):
+        return {"The DataFrame": _filled_rows(csv.reader(io.StringIO(frame_text(path))))}
+    data = read_bytes(path, LARGEST_TABLE_BYTES)
+    if data.startswith(_WORKBOOK_STARTS):
+        return _workbook_sheets(path, data, sheet)
+    return {str(path): _text_rows(path, decode(data), id_keys)}
 
 
 def _text_rows(path: Path, text: str, id_keys: set[str]) -> list[Row]:
@@ -291,6 +294,11 @@ def _under_header(source: str, rows: list[Row], id_keys: set[str]) -> Table:
     return Table(source, header.cells, rows[rows.index(header) + 1 :])
 
 
+def _numbered(source: str, rows: list[Row]) -> Table:
+    width = max(len(row.cells) for row in rows)
+    return Table(source, [str(number) for number in range(1, width + 1)], rows)
+
+
 def _has_any_column(table: Table, keys: set[str]) -> bool:
     return any(key(name) in keys for name in table.columns)
 
@@ -333,15 +341,21 @@ def allowed_values(
 ) -> dict[int, set[str]]:
     """The values that --where allows, as `same_id` keys, by the index of their column.
 
-    A value that no row has is refused, unless `may_lack` is true of its column.
+    A * stands for any text. A value that no row has is refused, unless `may_lack` is true of its
+    column.
     """
     allowed: dict[int, set[str]] = {}
     for condition in conditions:
         column, value = split_condition(condition)
         place = table.require([column.strip()], "--where COLUMN=VALUE")
-        allowed.setdefault(place, set()).add(same_id(value))
         cells = set(table.column(place))
-        if same_id(value) not in map(same_id, cells) and not may_lack(column):
+        pattern = ".*".join(map(re.escape, same_id(value).split("*")))
+        values = {same_id(cell) for cell in cells}
+        matches = {text for text in values if re.fullmatch(pattern, text)}
+        # A value that a cell has, such as QuPath's Ignore*, means only itself.
+        is_literal = same_id(value) in values or not matches
+        allowed.setdefault(place, set()).update([same_id(value)] if is_literal else matches)
+        if not matches and not may_lack(column):
             raise InputError(
                 f"No row of {table.source} has {column}={value}. Check --where; the column holds "
                 f"{listing(sorted(cells - {''}), 20)}."
