@@ -1,12 +1,11 @@
 """Finding and opening the features that a command was pointed at."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-import h5py
 
 from patchlight.cohort.slide_files import FEATURE_SUFFIXES, holds_scans, slide_name, walk
 from patchlight.concurrency import map_files
@@ -21,7 +20,9 @@ from patchlight.features.cache import (
     finished,
 )
 from patchlight.features.foreign import ForeignFile
+from patchlight.features.sidecars import feature_table, is_slide2vec_archive, store_of
 from patchlight.features.stored import StoredFeatures
+from patchlight.hdf5 import open_hdf5
 from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin, require_origin
@@ -32,24 +33,48 @@ from patchlight.text import listing
 # A slide's outcome, and its features if it has any.
 SlideFeatures = tuple[Outcome, StoredFeatures | None]
 
+# In a path, this stands for each of a folder's stores, as in stores/*.zarr/tables/uni_tiles.
+_EACH_STORE = "*.zarr"
+_TIATOOLBOX_NAME = re.compile(r".+\.(features\.\d+|position)\.npy")
+# slide2vec's other folders, each with the folder of the patch features that it goes with.
+_BESIDE = {
+    "slide_embeddings": "tile_embeddings",
+    "patient_embeddings": "tile_embeddings",
+    "slide_latents": "slide_embeddings",
+    "coordinates": "features",
+}
+_DSMIL_HEADER = b"0,1,2,3,"
+_AS_ARRAYS = "Save each slide's (N, D) features as SLIDE.npy in a new folder, and give that."
+
 
 def feature_paths(source: Path) -> list[Path]:
-    """The files at or under a path that have the suffix of a feature file."""
-    if not source.is_dir() or source.suffix == ".zarr":
-        return [source] if source.name.lower().endswith(FEATURE_SUFFIXES) else []
-    return [path for path in walk(source) if path.name.lower().endswith(FEATURE_SUFFIXES)]
+    """The feature files and stores at or under a path."""
+    if _EACH_STORE in source.parts:
+        place = source.parts.index(_EACH_STORE)
+        stores = [path for path in walk(Path(*source.parts[:place])) if path.suffix == ".zarr"]
+        paths = [store.joinpath(*source.parts[place + 1 :]) for store in stores]
+        return paths if any(path.exists() for path in paths) else []
+    if store_of(source):
+        return [source]
+    is_searched = source.is_dir() and source.suffix != ".zarr"
+    return [
+        path
+        for path in (walk(source) if is_searched else [source])
+        if path.name.lower().endswith(FEATURE_SUFFIXES) or is_slide2vec_archive(path)
+    ]
 
 
 def find_feature_files(source: Path) -> tuple[dict[str, Path], dict[str, Path]]:
     """Each slide's feature file, and each slide's CLAM patch file, which gives the patch size."""
-    if not source.exists():
+    if not source.exists() and not (_EACH_STORE in source.parts and feature_paths(source)):
         raise InputError(f"{source} does not exist. Give the output folder of 'extract'.")
     source = source.absolute()
     paths = feature_paths(source)
+    _refuse_unread_layouts(source, paths)
     by_slide = defaultdict(list)
     for path in paths:
         if not _is_auxiliary(path, source):
-            by_slide[slide_name(path.name).casefold()].append(path)
+            by_slide[_slide_of(path).casefold()].append(path)
     if not by_slide:
         raise InputError(
             f"{source} has no patch features ({listing(FEATURE_SUFFIXES)}). For slides, use "
@@ -58,8 +83,37 @@ def find_feature_files(source: Path) -> tuple[dict[str, Path], dict[str, Path]]:
     chosen = {}
     for candidates in by_slide.values():
         path = _choose_file(candidates)
-        chosen[slide_name(path.name)] = path
+        chosen[_slide_of(path)] = feature_table(path)
     return dict(sorted(chosen.items())), find_patch_files(source, paths)
+
+
+def _slide_of(path: Path) -> str:
+    name = (store_of(path) or path).name
+    return slide_name(name.removesuffix(".npz"))
+
+
+def _refuse_unread_layouts(source: Path, paths: list[Path]) -> None:
+    if any(_TIATOOLBOX_NAME.fullmatch(path.name) for path in paths):
+        raise InputError(
+            f"{source} has TIAToolbox's layout, NAME.features.0.npy with NAME.position.npy, which "
+            "is not read: its names may be mere numbers, and its positions have no stated scale. "
+            f"{_AS_ARRAYS}"
+        )
+    if not paths and _has_dsmil_tables(source):
+        raise InputError(
+            f"{source} has DSMIL's layout, a CSV file of features for each slide, which is not "
+            f"read. {_AS_ARRAYS}"
+        )
+
+
+def _has_dsmil_tables(source: Path) -> bool:
+    """Whether a folder has CSV files whose columns are numbered, as DSMIL's features are."""
+    for path in walk(source) if source.is_dir() else ():
+        if path.suffix == ".csv" and path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(_DSMIL_HEADER)) == _DSMIL_HEADER:
+                    return True
+    return False
 
 
 def find_patch_files(source: Path, inside: Iterable[Path] = ()) -> dict[str, Path]:
@@ -76,8 +130,12 @@ def find_patch_files(source: Path, inside: Iterable[Path] = ()) -> dict[str, Pat
 
 def _is_auxiliary(path: Path, source: Path) -> bool:
     """Whether a file has another tool's coordinates, slide vectors or attention maps."""
-    for folder in path.relative_to(source).parts[:-1]:
-        if folder == "patches" or folder.startswith("slide_features_"):
+    for folder in path.parents:
+        if source not in folder.parents:
+            break
+        if folder.name == "patches" or folder.name.startswith("slide_features_"):
+            return True
+        if folder.name in _BESIDE and folder.with_name(_BESIDE[folder.name]).is_dir():
             return True
     return path.name.endswith(("_patches.h5", "_blockmap.h5"))
 
@@ -89,7 +147,7 @@ def _choose_file(paths: list[Path]) -> Path:
     paths = [path for path in paths if path.parent not in pt_folders]
     if len(paths) > 1:
         raise InputError(
-            f"These files would all be the slide '{slide_name(paths[0].name)}': {listing(paths)}. "
+            f"These files would all be the slide '{_slide_of(paths[0])}': {listing(paths)}. "
             "Give the folder of one encoder's features, or rename all but one."
         )
     return paths[0]
@@ -182,7 +240,7 @@ def holds_features(source: Path) -> bool:
     folder = open_folder(source)
     if folder.is_ours() and folder.features.is_dir():
         return True
-    return not holds_scans(source) and bool(feature_paths(source))
+    return not holds_scans(source) and (bool(feature_paths(source)) or _has_dsmil_tables(source))
 
 
 def split_source(source: Path) -> tuple[Path, str | None]:
@@ -280,11 +338,15 @@ def _verify(outcome: Outcome, path: Path | None) -> SlideFeatures:
 
 
 def _root_attributes(path: Path) -> list[str]:
-    """The names of an HDF5 file's attributes, which distinguish our files from other tools'."""
+    """The names of a file's or store's attributes, which distinguish ours from other tools'."""
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        if path.is_dir():
+            import zarr
+
+            return list(zarr.open_group(path, mode="r").attrs)
+        with open_hdf5(path) as file:
             return list(file.attrs)
-    except OSError:
+    except (OSError, ValueError):
         return []
 
 
@@ -296,9 +358,11 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
         outcome = Outcome(slide=name, path="", status="done", features_from=printable(path))
         if problem := name_problem(name):
             return outcome.with_status("failed", problem), None
+        if not path.exists() and store_of(path):
+            return outcome.with_status("failed", f"Its store has no table {path.name}."), None
         try:
             attributes = _root_attributes(path)
-            if path.suffix == ".zarr" or INFO_ATTRIBUTE in attributes:
+            if INFO_ATTRIBUTE in attributes:
                 ours = FeatureFile.open(path)
                 return finished(outcome, ours), ours
             if VECTOR_ATTRIBUTE in attributes:

@@ -1,4 +1,4 @@
-"""Features that CLAM, TRIDENT, STAMP or a user's own script stored, read in place."""
+"""Features that another tool or a user's own script stored, read in place."""
 
 import math
 import pickle
@@ -17,12 +17,17 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.slide_files import fingerprint
 from patchlight.errors import SlideError
+from patchlight.features.sidecars import Sidecar, read_sidecar
 from patchlight.features.stored import Layout, RowPlaces, Rows, StoredFeatures, read_rows
+from patchlight.hdf5 import open_hdf5
 from patchlight.store.recipe import Origin
+from patchlight.store.records import digest
 from patchlight.text import listing
 from patchlight.tiling.overview import Overview, blank_overview
 
-_FEATURE_NAMES = ("features", "feats", "patch_embeddings")
+_FEATURE_NAMES = ("features", "feats", "patch_embeddings", "X")
+# How many of the files of a zarr array are sampled for its id.
+_FINGERPRINTED_FILES = 8
 
 # NumPy reads its header with `ast`, which in Python 3.11 can fail if two threads do so at once.
 _PARSING = threading.Lock()
@@ -37,7 +42,7 @@ def naming_errors(path: Path) -> Iterator[None]:
     """Turn an error in reading a file into a `SlideError` that names the file."""
     try:
         yield
-    except (OSError, KeyError, ValueError, EOFError, RuntimeError) as error:
+    except (OSError, LookupError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile) as error:
         raise SlideError(
             f"{path} cannot be read as patch features: {error}. Store them as an (N, D) array "
             "called 'features' in an .h5 file."
@@ -48,14 +53,23 @@ def naming_errors(path: Path) -> Iterator[None]:
 def arrays_in(path: Path) -> Iterator[tuple[Any, Any]]:
     """Open a file, and yield its array of features and its array of coordinates, or None."""
     with naming_errors(path):
-        if path.suffix.lower() == ".npy":
+        if path.is_dir():
+            import zarr
+
+            group = zarr.open_group(path, mode="r")
+            yield _choose_arrays(dict(group.arrays()), zarr.Array)
+        elif path.suffix.lower() == ".npz":
+            with _PARSING, np.load(path) as archive:
+                array = archive["features"]
+            yield array, None
+        elif path.suffix.lower() == ".npy":
             with _PARSING:
                 array = np.lib.format.open_memmap(path, mode="r")
             yield array, None
         elif path.suffix.lower() == ".pt":
             yield _choose_arrays(_load_torch_file(path), np.ndarray)
         else:
-            with h5py.File(path, "r", locking=False) as file:
+            with open_hdf5(path) as file:
                 yield _choose_arrays(file, h5py.Dataset)
 
 
@@ -117,6 +131,8 @@ class Stated:
     slide_size_px: tuple[int, int] | None = None
     patch_size: int | None = None
     is_slide_vector: bool = False
+    slide_mpp: float | None = None
+    why_no_coords: str | None = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +170,12 @@ class ForeignFile(StoredFeatures):
                 raise ValueError(
                     f"it holds {array.dtype} of shape {array.shape}, not (N, D) numbers"
                 )
+            # zarr reads a chunk that is missing as zeros.
+            if path.is_dir() and array.nchunks_initialized < array.nchunks:
+                raise SlideError(f"{path} lacks some of its features. Copy it again.")
+            sidecar = _sidecar(path) if coords is None and array.ndim > 1 else None
+            if sidecar:
+                return cls(path, rows, dimensions, _stated_beside(sidecar, rows))
             return cls(path, rows, dimensions, _read_stated(array, coords, patch_file))
 
     @property
@@ -169,7 +191,7 @@ class ForeignFile(StoredFeatures):
 
     @cached_property
     def _places(self) -> RowPlaces | None:
-        if self.path.suffix.lower() in (".npy", ".pt"):
+        if self.path.suffix.lower() not in (".h5", ".hdf5"):
             return None
         with arrays_in(self.path) as (array, _):
             return RowPlaces.of(array) if array.ndim > 1 else None
@@ -205,7 +227,12 @@ class ForeignFile(StoredFeatures):
 
     @cached_property
     def content_id(self) -> str:
-        return fingerprint(self.path)
+        if not self.path.is_dir():
+            return fingerprint(self.path)
+        with arrays_in(self.path) as (array, _):
+            files = sorted(file for file in (self.path / array.path).rglob("*") if file.is_file())
+        step = math.ceil(len(files) / _FINGERPRINTED_FILES)
+        return digest([fingerprint(file) for file in files[::step]])
 
     @property
     def given_geometry(self) -> list[float | None]:
@@ -217,7 +244,7 @@ class ForeignFile(StoredFeatures):
         if self.stated.is_slide_vector:
             return "each file is one vector for a whole slide. For maps, give its patch features"
         if not self.stated.has_coords:
-            return (
+            return self.stated.why_no_coords or (
                 "the files have no coordinates. Use the tool's .h5 files, or 'patchlight extract'"
             )
         if self.stated.side_um and self.given.mpp is None:
@@ -234,6 +261,11 @@ class ForeignFile(StoredFeatures):
 
     def layout(self) -> Layout:
         with arrays_in(self.path) as (_, stored):
+            sidecar = _sidecar(self.path) if stored is None else None
+            if sidecar:
+                stored = sidecar.coords
+            if stored is None:
+                raise ValueError("its coordinates are gone")
             coords = stored[...].reshape(self.rows, -1)[:, :2].astype(np.float64)
             if not (np.abs(coords) < 2**31).all():
                 raise ValueError("its coordinates are not places on a slide")
@@ -279,6 +311,29 @@ def _shape(array: Any) -> tuple[int, ...]:
     return array.shape
 
 
+def _sidecar(path: Path) -> Sidecar | None:
+    with _PARSING:
+        return read_sidecar(path)
+
+
+def _stated_beside(sidecar: Sidecar, rows: int) -> Stated:
+    if sidecar.coords is not None:
+        _require_a_place_for_each(rows, len(sidecar.coords))
+    return Stated(
+        has_coords=sidecar.coords is not None,
+        encoder=sidecar.encoder,
+        footprint_px=sidecar.footprint_px,
+        slide_size_px=sidecar.slide_size_px,
+        slide_mpp=sidecar.slide_mpp,
+        why_no_coords=sidecar.why_no_coords,
+    )
+
+
+def _require_a_place_for_each(rows: int, positions: int) -> None:
+    if positions != rows:
+        raise ValueError(f"it has {rows:,} features but {positions:,} coordinates")
+
+
 def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
     """What a file's attributes say about its encoder and its patches."""
     is_h5 = isinstance(features, h5py.Dataset)
@@ -289,10 +344,7 @@ def _read_stated(features: Any, coords: Any, patch_file: Path | None) -> Stated:
         return Stated(encoder=encoder, is_slide_vector=True)
     if getattr(coords, "ndim", 0) < 2 or coords.shape[-1] < 2:
         return Stated(encoder=encoder)
-    rows = _shape(features)[-2]
-    positions = math.prod(coords.shape[:-1])
-    if positions != rows:
-        raise ValueError(f"it has {rows:,} features but {positions:,} coordinates")
+    _require_a_place_for_each(_shape(features)[-2], math.prod(coords.shape[:-1]))
 
     side_um = _stamp_side_um(of_file)
     if side_um:
@@ -334,7 +386,7 @@ def _stamp_side_um(of_file: Mapping[str, Any]) -> float | None:
 
 def _patch_file_attributes(patch_file: Path, coords: Any) -> dict[str, Any]:
     """The attributes in CLAM's patch file, if that has the same coordinates."""
-    with h5py.File(patch_file, "r", locking=False) as file:
+    with open_hdf5(patch_file) as file:
         # A file of the same name from another tiling would give a wrong size.
         if np.array_equal(file["coords"][:], coords[:]):
             return dict(file["coords"].attrs)

@@ -73,7 +73,7 @@ def located_features(features: FeatureSet, labels: Labels | None, settings: Sett
                 reason = "Its 'mpp' or 'exclude' cell has changed."
                 return outcome.with_status("pending", reason), None
         if isinstance(file, ForeignFile):
-            given = _given_geometry(slides.get(name), row.mpp if row else None, settings)
+            given = _given_geometry(file, slides.get(name), row.mpp if row else None, settings)
             return outcome.model_copy(update={"mpp": given.mpp}), replace(file, given=given)
         return outcome, file
 
@@ -121,17 +121,20 @@ def _is_outdated_by(row: LabelRow, outcome: Outcome, file: StoredFeatures | None
     return has_other_scale or outcome.status == "excluded"
 
 
-def _given_geometry(path: Path | None, mpp: float | None, settings: Settings) -> Given:
+def _given_geometry(
+    file: ForeignFile, path: Path | None, mpp: float | None, settings: Settings
+) -> Given:
     """The slide's file if it can be opened, its scale, and the patch size from the settings."""
+    fallback_mpp = file.stated.slide_mpp or settings.slide_mpp
     if path is not None:
         from patchlight.tiling.slide import Slide
 
         try:
-            with Slide(path, mpp=mpp, fallback_mpp=settings.slide_mpp) as slide:
+            with Slide(path, mpp=mpp, fallback_mpp=fallback_mpp) as slide:
                 return Given(path, slide.mpp, settings.footprint_px)
         except SlideError as error:
             log.warning("%s is not used: %s", path, error)
-    return Given(None, mpp or settings.slide_mpp, settings.footprint_px)
+    return Given(None, mpp or fallback_mpp, settings.footprint_px)
 
 
 def _log_limits(features: FeatureSet) -> None:
