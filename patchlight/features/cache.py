@@ -113,6 +113,13 @@ class FeatureFile(StoredFeatures):
         with _reading(self.path) as group:
             return Layout(group["coords"][:], self.info.footprint_px)
 
+    def damaged_coords(self) -> NDArray[np.int64]:
+        """The corners of the patches that lie on damaged tiles, and so have no features."""
+        if not self.info.damaged_patches:
+            return np.empty((0, 2), np.int64)
+        with _reading(self.path) as group:
+            return group["damaged_coords"][:]
+
     def overview(self) -> Overview:
         with _reading(self.path) as group:
             return Overview.unpack(group["overview"][:], self.info.overview)
