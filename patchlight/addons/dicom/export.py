@@ -2,10 +2,11 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.export import SlideExport
 from patchlight.report.records import SlideRecord, require_scores
 from patchlight.store.folder import OutputFolder
-from patchlight.store.outcomes import Outcome
+from patchlight.store.outcomes import Outcome, read_manifest
 from patchlight.store.records import Record, digest, load_record
 from patchlight.tiling.dicom import is_dicom
 from patchlight.tiling.slide import Slide
@@ -99,12 +100,47 @@ class DicomExport:
             needs_conversion = self._has_made_up_patient and self._path.is_file()
             if needs_conversion and not self._is_up_to_date("slide", self._slide_identity):
                 self._write("slide", self._slide_identity, self._convert)
-            if not self._is_up_to_date("results", report_identity):
+            if self._is_up_to_date("results", report_identity):
+                return
+            if self._lacks_pixels:
+                self._write_without_pixels()
+            else:
                 self._write("results", report_identity, self._write_results)
         finally:
             with suppress(OSError):  # They are not there, or another export is using them.
                 self._staging.rmdir()
                 self._staging.parent.rmdir()
+
+    @property
+    def _lacks_pixels(self) -> bool:
+        """Whether the slide's file is gone, and there is no converted copy of it."""
+        is_gone = bool(self.outcome.path) and not self._path.exists()
+        return is_gone and not self._is_up_to_date("slide", self._slide_identity)
+
+    def _write_without_pixels(self) -> None:
+        """Write what can be written for a slide that has left the inbox, which is no failure."""
+        # Its own identity, so that the complete results replace it once the file is found.
+        alone = digest(self._report_identity, "alone")
+        if self._is_up_to_date("results", alone):
+            return
+        if not any(Path(path).exists() for path in read_manifest(self.folder).values()):
+            # All slides have moved, or their disk is not mounted.
+            raise SlideError(why_no_pixels(self.outcome))
+        from patchlight.addons.dicom.source import referred_slide
+
+        header = None
+        if self._is_intact("results"):
+            header = referred_slide(self._results / "report.dcm", self.record.slide)
+        if header is not None:
+            self._write("results", self._report_identity, partial(self._write_new_report, header))
+        elif self._has_exported_map:  # A report alone would replace it.
+            raise SlideError(why_no_pixels(self.outcome))
+        else:
+            self._write("results", alone, partial(self._write_report_alone, alone))
+
+    @property
+    def _results(self) -> Path:
+        return self.folder.dicom(self.record.slide) / "results"
 
     @cached_property
     def _staging(self) -> Path:
@@ -116,7 +152,7 @@ class DicomExport:
 
     @property
     def _has_exported_map(self) -> bool:
-        return any(self.folder.dicom(self.record.slide).glob("results/heatmap-*.dcm"))
+        return any(self._results.glob("heatmap-*.dcm"))
 
     @cached_property
     def _has_made_up_patient(self) -> bool:
@@ -181,6 +217,10 @@ class DicomExport:
     def _is_up_to_date(self, part: str, identity: str) -> bool:
         return self._parts().get(part) == self._on_disk(part, identity)
 
+    def _is_intact(self, part: str) -> bool:
+        written = self._parts().get(part)
+        return written is not None and self._is_up_to_date(part, written.identity)
+
     def _write(self, part: str, identity: str, write: Callable[[Path], None]) -> None:
         with atomic(self.folder.dicom(self.record.slide) / part, aside=self._staging) as private:
             private.mkdir()
@@ -206,29 +246,52 @@ class DicomExport:
             convert(slide, self.record.slide, self._slide_identity, folder)
 
     def _write_results(self, folder: Path) -> None:
-        from patchlight.addons.dicom.objects import report
-        from patchlight.addons.dicom.source import Series, without_image
+        if not self.outcome.path:
+            self._write_report_alone(self._report_identity, folder)
+            return
+        scores = None
+        if self._scores_ids:
+            scores = PatchScores.load(self.folder.scores(self.record.slide))
+        source = self._source(scores)
+        images = [source.header]
+        if scores:
+            for name, dataset in self._image_objects(scores, source):
+                dataset.save_as(folder / f"{name}.dcm", enforce_file_format=True)
+                dataset.pop("PixelData", None)  # The report needs only the header.
+                images.append(dataset)
+        self._save_report(folder, self._report_identity, source.header, images)
 
-        images = []
-        if self.outcome.path:
-            scores = None
-            if self._scores_ids:
-                scores = PatchScores.load(self.folder.scores(self.record.slide))
-            source = self._source(scores)
-            images.append(source.header)
-            if scores:
-                for name, dataset in self._image_objects(scores, source):
-                    dataset.save_as(folder / f"{name}.dcm", enforce_file_format=True)
-                    dataset.pop("PixelData", None)  # The report needs only the header.
-                    images.append(dataset)
-        else:
-            log.warning(
-                "%s gets a report alone, in a study of its own, as only its features are known. "
-                "Give its slide with --slide-folder.",
-                self.record.slide,
-            )
-        study = images[0] if images else without_image(self.record.slide, self._report_identity)
-        dataset = report(Series(self.record, "report", self._report_identity), study, images)
+    def _write_report_alone(self, identity: str, folder: Path) -> None:
+        from patchlight.addons.dicom.source import without_image
+
+        log.warning(
+            "%s gets a report alone, in a study of its own, as its slide's file is not found. "
+            "For its heatmap, give that file with --slide-folder.",
+            self.record.slide,
+        )
+        self._save_report(folder, identity, without_image(self.record.slide, identity), [])
+
+    def _write_new_report(self, header: "Dataset", folder: Path) -> None:
+        """Keep the earlier heatmaps and findings, and write a report in the earlier one's study.
+
+        They still hold, because a slide's DICOM results are removed when its prediction changes.
+        """
+        from pydicom import dcmread
+
+        images = [header]
+        maps = sorted(self._results.glob("heatmap-*.dcm"))
+        for path in [*maps, *self._results.glob("findings.dcm")]:
+            shutil.copy2(path, folder)
+            images.append(dcmread(path, stop_before_pixels=True))
+        self._save_report(folder, self._report_identity, header, images)
+
+    def _save_report(
+        self, folder: Path, identity: str, study: "Dataset", images: list["Dataset"]
+    ) -> None:
+        from patchlight.addons.dicom.objects import report
+        from patchlight.addons.dicom.source import Series
+
+        dataset = report(Series(self.record, "report", identity), study, images)
         dataset.save_as(folder / "report.dcm", enforce_file_format=True)
 
     def _source(self, scores: PatchScores | None) -> "Source":

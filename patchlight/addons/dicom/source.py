@@ -10,7 +10,7 @@ import highdicom
 import numpy as np
 from highdicom.spatial import ImageToReferenceTransformer
 from numpy.typing import ArrayLike, NDArray
-from pydicom import Dataset, config
+from pydicom import Dataset, config, dcmread
 from pydicom.filereader import read_partial
 from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
@@ -133,6 +133,35 @@ def without_image(slide: str, identity: str) -> Dataset:
     header = named_study(slide, identity)
     header.SOPClassUID = VLWholeSlideMicroscopyImageStorage
     header.SeriesInstanceUID = header.SOPInstanceUID = uid(identity, "absent")
+    return header
+
+
+def referred_slide(report: Path, slide: str) -> Dataset | None:
+    """What a new report needs of a slide's header, taken from an earlier report on that slide.
+
+    None if that report refers to no slide, or has the bare patient id of an earlier release.
+    """
+    with config.disable_value_validation():
+        header = dcmread(report)
+        header.decode()
+    evidence = header.get("CurrentRequestedProcedureEvidenceSequence")
+    is_made_up = header.get("IssuerOfPatientID") == ISSUER
+    if not evidence or (is_made_up and header.PatientID != short(made_up_patient(slide))):
+        return None
+    series = evidence[0].ReferencedSeriesSequence[0]  # A report lists its slide first.
+    header.SeriesInstanceUID = series.SeriesInstanceUID
+    header.SOPClassUID = series.ReferencedSOPSequence[0].ReferencedSOPClassUID
+    header.SOPInstanceUID = series.ReferencedSOPSequence[0].ReferencedSOPInstanceUID
+    # The report's own equipment is patchlight, and it lists the scanner as a contributor.
+    del header.Manufacturer, header.ManufacturerModelName
+    del header.DeviceSerialNumber, header.SoftwareVersions
+    for equipment in header.get("ContributingEquipmentSequence", ()):
+        purpose = equipment.PurposeOfReferenceCodeSequence[0]
+        if purpose.CodeValue == codes.DCM.AcquisitionEquipment.value:
+            header.update(equipment)
+    # highdicom refers only to an image, which it knows by these. It copies none of them.
+    header.Modality = "SM"
+    header.Rows = header.Columns = 1
     return header
 
 

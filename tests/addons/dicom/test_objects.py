@@ -99,7 +99,7 @@ def test_results_join_the_slides_study_and_name_the_model_and_their_purpose(expo
     assert made["findings"].SpecimenDescriptionSequence[0].SpecimenShortDescription == "Côlon"
     words = list(said(made["report"]))
     assert made["report"].ContentTemplateSequence[0].TemplateIdentifier == "1500"
-    assert ("Call", "tumor") in words
+    assert ("Prediction", "tumor") in words
     assert [text for name, text in words if name == "Caution"] == record["cautions"] != []
     assert dict(words)["Probability of tumor"] == pytest.approx(
         record["probabilities"]["tumor"], 1e-5
@@ -208,7 +208,7 @@ def test_each_task_has_a_report_and_signed_maps(task_folders, task, number, maps
     made = results(out, "s100")
     record = json.loads((out / "results" / "s100.json").read_text())
     words = dict(said(made.pop("report")))
-    assert (words["Call"], len(made)) == (record["prediction"], maps)
+    assert (words["Prediction"], len(made)) == (record["prediction"], maps)
     assert isinstance(words[number], float)
     scores = patchlight.read_scores(out, "s100")
     evidence = [values for name, values in scores.items() if name.startswith("evidence_")]
@@ -234,7 +234,7 @@ def test_an_earlier_releases_folder_gets_records_and_asks_for_its_slides(release
     path.write_text(json.dumps(json.loads(path.read_text()) | {"path": str(slide), "inputs": None}))
     assert not patchlight.export(out, to="dicom", slides="s21").failed
     prediction = by_slide(out / "predictions.csv")["s21"]["prediction"]
-    assert dict(said(results(out, "s21")["report"]))["Call"] == prediction
+    assert dict(said(results(out, "s21")["report"]))["Prediction"] == prediction
     assert planes(results(out, "s21")["heatmap-1"]).std() > 0
 
 
