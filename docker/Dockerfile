@@ -24,15 +24,18 @@ COPY patchlight /tmp/source/patchlight
 RUN pip install --no-cache-dir --no-deps /tmp/source \
     && pip check \
     && rm -rf /tmp/source \
-    && mkdir /weights /data
+    && mkdir --parents /weights/hub /data
 
 # Nothing here needs a known user id or a writable root. No cache in /tmp has a fixed name:
 # Apptainer shares /tmp among a node's users. It replaces HOME with the user's own, whose Python
-# packages must not shadow these.
+# packages must not shadow these. It also passes in each variable of the host that is not set here,
+# and a cluster's modules set PYTHONPATH, PYTHONHOME and CC.
 ENV HOME=/tmp \
-    HF_HOME=/weights \
-    PATCHLIGHT_CACHE=/weights/patchlight \
+    HF_HUB_CACHE=/weights/hub \
     PYTHONNOUSERSITE=1 \
+    PYTHONPATH="" \
+    PYTHONHOME="" \
+    CC=gcc \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000
 WORKDIR /data

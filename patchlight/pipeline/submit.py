@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from patchlight.atomic import write_text
-from patchlight.cluster.slurm import SlurmPlan, require_sbatch, submit_jobs
+from patchlight.cluster.slurm import (
+    SlurmPlan,
+    array_limit,
+    array_size,
+    require_sbatch,
+    submit_jobs,
+)
 from patchlight.cohort.labels import read_labels
 from patchlight.cohort.slide_files import find_slides
 from patchlight.cohort.tables import TableSource, frame_text
@@ -31,13 +37,13 @@ from patchlight.pipeline.arguments import (
 )
 from patchlight.pipeline.check import check_inputs
 from patchlight.pipeline.extraction.batch import stored_recipe
+from patchlight.pipeline.named_model import open_model, require_named_encoder_of
 from patchlight.pipeline.predict import PredictionJob, require_recipe_of, settings_of_model
 from patchlight.pipeline.prediction.plan import require_roi_option
 from patchlight.pipeline.training.request import Request
 from patchlight.settings import Settings
 from patchlight.store.config import write_step_config
 from patchlight.store.folder import OutputFolder
-from patchlight.store.model_info import find_model
 from patchlight.store.outcomes import add_to_manifest
 from patchlight.store.recipe import Origin, Recipe
 
@@ -79,7 +85,7 @@ def submit(
         slides: A slide, a folder of slides, or a table of their paths.
         out: The output folder.
         labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        predict: Predict with this model's folder, and train nothing.
+        predict: Predict with this model, a folder or hf-hub:OWNER/REPO, and train nothing.
         dry_run: Only write the scripts.
         config: A YAML file of settings. A flag beats it.
     """
@@ -88,12 +94,13 @@ def submit(
     model = None
     info = None
     if predict is not None:
-        model, info = find_model(as_path(predict).absolute())
-    if info is None:
-        resolved = settings_for("submit", settings, config, folder)
-    else:
+        model, info = open_model(predict)
+        model = model.absolute()
         resolved = settings_of_model(info, "submit", settings, config, folder)
-    require_named_encoder(resolved, settings, config)
+        require_named_encoder_of(model, info, resolved, settings, config)
+    else:
+        resolved = settings_for("submit", settings, config, folder)
+        require_named_encoder(resolved, settings, config)
     source = as_path(slides).absolute()
     table = None if labels is None else as_table(labels)
     if not dry_run:
@@ -104,6 +111,10 @@ def submit(
     paths = find_slides(source)
     rows = read_labels(table, paths, resolved, need_labels=False) if table is not None else None
     trains = info is None and rows is not None and bool(rows.target or resolved.target)
+    skipped = passed_over_slides(paths, rows, resolved)
+    queued = {slide: path for slide, path in paths.items() if slide not in skipped}
+    # A dry run may be on another machine than the cluster's.
+    tasks = array_size(len(queued), resolved.shards, None if dry_run else array_limit())
     _check_slides(source, table, resolved, progress, trains)
     if table is not None and trains:
         labelled = read_labels(table, paths, resolved, need_labels=True)
@@ -119,12 +130,11 @@ def submit(
     _check_encoder(folder, resolved, info.origin.recipe if info else None)
 
     write_step_config(folder, resolved)
-    skipped = passed_over_slides(paths, rows, resolved)
-    paths = {slide: path for slide, path in paths.items() if slide not in skipped}
-    add_to_manifest(folder, paths)
+    add_to_manifest(folder, queued)
     plan = SlurmPlan(
         source=source,
-        slides=paths.values(),
+        slides=queued.values(),
+        tasks=tasks,
         labels=_as_file(table, folder),
         trains=trains,
         out=folder.root.absolute(),

@@ -27,6 +27,7 @@ SlurmdPidFile={home}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+MaxArraySize=3
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
@@ -54,6 +55,17 @@ def slurm(island, monkeypatch):
             island.start(daemon, daemon, "-D")
         faults.wait_for(lambda: "idle\n" in island.run("sinfo", "--format=%T", check=False))
         yield island
+
+
+def test_too_many_shards_are_refused_by_name(slurm, cohort, tiny_flags, tmp_path):
+    def submit(*flags):
+        words = [sys.executable, "-m", "patchlight", "submit", cohort / "slides", *tiny_flags]
+        words += [f"--out={tmp_path / 'out'}", "--gpus=0", "--cpus=1", "--memory=1G", *flags]
+        return " ".join(slurm.run("sh", "-c", '"$@" 2>&1', "sh", *words, check=False).split())
+
+    assert "Give --shards 3 or fewer" in submit("--shards=4")
+    assert not (tmp_path / "out").exists()
+    assert "an array of 3" in submit("--shards=3", "--sbatch=hold")
 
 
 def test_an_array_with_tasks_requeued_in_mid_slide_and_then_training(
