@@ -63,6 +63,11 @@ def tissue_share(grid: Grid, tissue: NDArray[np.bool_], overview: Overview) -> N
     return tissue_px / area_px * on_slide.prod(axis=1)
 
 
+def on_tissue(grid: Grid, tissue: NDArray[np.bool_], overview: Overview, least: float) -> Grid:
+    """The patches of which at least the share `least` is tissue."""
+    return grid.select(tissue_share(grid, tissue, overview) >= least)
+
+
 def _starts(origin: int, length: int, side: int, stride: int) -> NDArray[np.int64]:
     """Where patches start along one axis, up to the first patch that reaches the far edge."""
     steps = max(0, math.ceil((length - side) / stride))

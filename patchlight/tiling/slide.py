@@ -10,9 +10,9 @@ from typing import Self
 
 import numpy as np
 
-from patchlight.errors import PatchlightError, SlideError
+from patchlight.errors import InputError, PatchlightError, SlideError
 from patchlight.tiling.formats import open_reader
-from patchlight.tiling.grid import Grid, lay_grid
+from patchlight.tiling.grid import Grid, lay_grid, on_tissue
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.reader import (
     FINE_ENOUGH,
@@ -26,6 +26,7 @@ from patchlight.tiling.reader import (
 )
 from patchlight.tiling.scale import resolve_mpp
 from patchlight.tiling.squares import Region, SquareReader, Squares, srgb_converter
+from patchlight.tiling.tissue import find_tissue, is_dark_field
 
 OVERVIEW_SIDE_PX = 2048
 FINEST_OVERVIEW_MPP = 1.9
@@ -98,7 +99,30 @@ class Slide:
 
     def grid(self, mpp: float = 0.5, size_px: int = 224, overlap: float = 0.0) -> Grid:
         """Patches over the whole of the bounds, tissue or not."""
+        if not (0 < mpp < math.inf and size_px > 0 and 0 <= overlap < 1):
+            raise InputError("mpp and size_px must be above 0, and overlap from 0 to under 1.")
         return lay_grid(self._header, self.mpp, mpp, size_px, overlap)
+
+    def tissue_grid(
+        self,
+        mpp: float = 0.5,
+        size_px: int = 224,
+        overlap: float = 0.0,
+        *,
+        min_tissue: float = 0.25,
+        keep_ink: bool = False,
+    ) -> Grid:
+        """The patches that show tissue: those that `extract` encodes with the same settings."""
+        if not 0 <= min_tissue <= 1:
+            raise InputError(f"min_tissue is {min_tissue}. Give a share from 0 to 1.")
+        grid = self.grid(mpp, size_px, overlap)
+        overview = self.overview()
+        if min_tissue and is_dark_field(overview):
+            raise SlideError(
+                "The slide is bright on black, like a fluorescence or dark-field scan, so its "
+                "tissue cannot be found. Use `grid` for all of its patches."
+            )
+        return on_tissue(grid, find_tissue(overview, keep_ink).tissue, overview, min_tissue)
 
     def patches(
         self, grid: Grid, damaged: list[int] | None = None
@@ -152,7 +176,9 @@ def header_of(slide: Slide) -> Header:
 
 def canvas_of(slide: Slide) -> Canvas:
     header = slide._header
-    return Canvas(slide.qupath_corner, slide.bounds, header.glass, header.qupath_views)
+    return Canvas(
+        slide.qupath_corner, slide.bounds, header.glass, header.qupath_views, slide.size_px
+    )
 
 
 def stored_pixels(slide: Slide, downsample: float) -> float:

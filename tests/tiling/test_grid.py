@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from patchlight import ScaleError
+from patchlight import InputError, ScaleError, read_features
+from patchlight.tiling import Slide
 from patchlight.tiling.grid import lay_grid
 from patchlight.tiling.reader import Box, Header, Level
 
@@ -37,3 +38,12 @@ def test_the_grid_covers_the_bounds_with_patches_of_the_asked_size(
 def test_an_absurd_number_of_patches_is_refused():
     with pytest.raises(ScaleError, match="limit"):
         lay_grid(header(Box(0, 0, 200_000, 200_000)), 1.0, 0.5, 16, 0.5)
+
+
+def test_the_tissue_grid_is_that_of_extraction(trained, cohort):
+    with Slide(cohort / "slides" / "s01.tiff") as slide:
+        grid = slide.tissue_grid(mpp=1.0, size_px=32)
+        assert np.array_equal(grid.coords, read_features(trained, "s01").coords)
+        assert len(grid) < len(slide.grid(1.0, 32)) == len(slide.tissue_grid(1.0, 32, min_tissue=0))
+        with pytest.raises(InputError, match="overlap"):
+            slide.tissue_grid(overlap=50)

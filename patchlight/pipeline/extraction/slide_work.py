@@ -26,7 +26,7 @@ from patchlight.features.cache import (
     write_features,
 )
 from patchlight.pipeline.extraction.plan import current_features
-from patchlight.pipeline.extraction.tiled import Tiled, check_damage, tile_slide
+from patchlight.pipeline.extraction.tiled import Tiled, read_patches, tile_slide
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
@@ -131,10 +131,7 @@ class SlideWork:
             yield reading
             try:
                 with tiled.slide:
-                    for batch in tiled.slide.patches(tiled.grid, damaged=reading.damaged):
-                        check_damage(len(reading.damaged), len(tiled.grid))
-                        yield batch
-                check_damage(len(reading.damaged), len(tiled.grid))
+                    yield from read_patches(tiled.slide, tiled.grid, reading.damaged)
             except SlideError as error:
                 reading.error = error
             yield None

@@ -1,5 +1,6 @@
 """Tiling one slide: choose the patches to encode, check their quality, and draw the tissue mask."""
 
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,11 +18,11 @@ from patchlight.store.outcomes import DETECTOR_VERSION, Outcome
 from patchlight.text import same_text
 from patchlight.tiling.annotations import Annotations, is_annotated, unused_notes
 from patchlight.tiling.formats import check_complete
-from patchlight.tiling.grid import Grid, tissue_share
+from patchlight.tiling.grid import Grid, on_tissue
 from patchlight.tiling.label_masks import read_regions
 from patchlight.tiling.overview import Overview
 from patchlight.tiling.quality import Sample
-from patchlight.tiling.reader import UNKNOWN_CAUSE
+from patchlight.tiling.reader import UNKNOWN_CAUSE, Pixels
 from patchlight.tiling.slide import Slide, canvas_of
 from patchlight.tiling.tissue import (
     TissueMask,
@@ -76,8 +77,10 @@ def check_slide(job: Outcome, settings: Settings) -> Outcome:
         return job.with_status("failed", str(error))
 
 
-def tile_slide(folder: OutputFolder, job: Outcome, settings: Settings, threads: int) -> Tiled:
-    """Open and tile a slide, and write its tissue picture. The caller closes the slide."""
+def tile_slide(
+    folder: OutputFolder | None, job: Outcome, settings: Settings, threads: int
+) -> Tiled:
+    """Open and tile a slide, which the caller closes. Its tissue picture goes to any `folder`."""
     slide = _open(job, settings, threads)
     try:
         check_complete(slide.path)
@@ -101,7 +104,7 @@ def _open(job: Outcome, settings: Settings, threads: int) -> Slide:
     )
 
 
-def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) -> Tiled:
+def _tile(folder: OutputFolder | None, job: Outcome, slide: Slide, settings: Settings) -> Tiled:
     assert job.inputs is not None
     grid = slide.grid(settings.mpp, settings.patch_size, settings.overlap)
     overview = slide.overview()
@@ -112,11 +115,12 @@ def _tile(folder: OutputFolder, job: Outcome, slide: Slide, settings: Settings) 
     corrections = _read_corrections(job, slide)
     if corrections:
         mask = corrected(mask, overview, corrections)
-    grid = grid.select(tissue_share(grid, mask.tissue, overview) >= settings.min_tissue)
+    grid = on_tissue(grid, mask.tissue, overview, settings.min_tissue)
     if roi:
         grid = grid.select(is_annotated(roi.regions, grid.coords, grid.footprint_px))
-    with atomic(folder.tissue(job.slide)) as private:
-        write_tissue_picture(job.slide, overview, mask, grid, private)
+    if folder:
+        with atomic(folder.tissue(job.slide)) as private:
+            write_tissue_picture(job.slide, overview, mask, grid, private)
 
     sample = Sample.of(slide, grid, mask.glass)
     cautions = _check_decoding(slide, grid, sample) + mask_cautions(mask, overview)
@@ -191,6 +195,21 @@ def _stains(normaliser: Restain | None, sample: Sample, views: int, fingerprint:
     return stains
 
 
+def normaliser_of(slide: Slide, grid: Grid, keep_ink: bool) -> Restain | None:
+    """The stain normalisation that tiling fits to these patches, for a grid that was stored."""
+    sample = Sample.of(slide, grid, find_tissue(slide.overview(), keep_ink).glass)
+    normaliser, _ = robust_macenko(sample.densities_by_square(), sample.glass)
+    return normaliser
+
+
+def read_patches(slide: Slide, grid: Grid, damaged: list[int]) -> Generator[Pixels, None, None]:
+    """`Slide.patches`, which refuses the slide as soon as too many patches are `damaged`."""
+    for batch in slide.patches(grid, damaged):
+        check_damage(len(damaged), len(grid))
+        yield batch
+    check_damage(len(damaged), len(grid))
+
+
 def check_damage(damaged: int, total: int) -> None:
     """Refuse a slide if too many of its patches lie on tiles that cannot be decoded."""
     always_tolerated = min(ALWAYS_TOLERATED_PATCHES, total // 2)
@@ -219,9 +238,8 @@ def _check_decoding(slide: Slide, grid: Grid, sample: Sample) -> list[CautionKin
     except SlideError:
         # On a small slide one tile can spoil much of the sample, so all patches are read to decide.
         damaged.clear()
-        for _ in slide.patches(grid, damaged):
-            check_damage(len(damaged), len(grid))
-        check_damage(len(damaged), len(grid))
+        for _ in read_patches(slide, grid, damaged):
+            pass
     return [CautionKind.DAMAGED_TILES] if damaged or sample.lost else []
 
 
