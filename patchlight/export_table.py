@@ -1,6 +1,7 @@
 """The table of what `export --to` can write.
 
 To add an export, write a function that takes a `pipeline.export.SlideExport`, and give it a row.
+An export that needs no model takes a `pipeline.export.PatchExport`, and then the path of each file.
 Writers are named here and imported when they are used, so that `--help` stays quick and the core
 imports no add-on.
 """
@@ -9,10 +10,17 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal
 
+# The resolution that journals ask of photographs.
+FIGURE_DPI = 300
+
 
 class Needs(Enum):
     """What an export is made from, which decides the slides that it is written for."""
 
+    PATCHES = auto()
+    """A slide that has been tiled."""
+    FEATURES = auto()
+    """A slide's features."""
     RECORD = auto()
     """A slide's record. Every slide has one, even if it has no prediction."""
     PREDICTION = auto()
@@ -21,6 +29,12 @@ class Needs(Enum):
     """A slide's patch scores."""
     RESULT = auto()
     """The whole result. The writer takes an `ExportRequest`, and returns the command's `Result`."""
+
+    @property
+    def lacking(self) -> str:
+        """How the command's summary describes the slides that do not have this."""
+        wording = {Needs.PATCHES: "not tiled yet", Needs.FEATURES: "with no features"}
+        return wording.get(self, "with no prediction")
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Export:
         writer: "MODULE:FUNCTION" within `patchlight`. It is called for each slide.
         suffix: That of its file in heatmaps/, which is removed with the scores that it came from.
         prepare: A function, named like the writer, which is called once with the output folder.
+        files: For an export that needs no model, its files in `written_to`. {} is the slide.
     """
 
     name: str
@@ -40,16 +55,21 @@ class Export:
     writer: str
     suffix: str | None = None
     prepare: str | None = None
+    files: tuple[str, ...] = ()
 
 
+_RESULTS = "pipeline.exporting.results"
 _ROWS = (
-    Export("png", "heatmaps", Needs.SCORES, "pipeline.export:write_png", ".png"),
-    Export("ome-tiff", "heatmaps", Needs.SCORES, "pipeline.export:write_ome_tiff", ".ome.tif"),
-    Export("scores-tiff", "scores", Needs.SCORES, "pipeline.export:write_scores_tiff"),
-    Export("geojson", "heatmaps", Needs.SCORES, "pipeline.export:write_all_geojson", ".geojson"),
-    Export("table", "heatmaps", Needs.SCORES, "pipeline.export:write_patch_table", ".csv"),
-    Export("patches", "patches", Needs.SCORES, "pipeline.export:write_top_patches"),
-    Export("json", "results", Needs.RECORD, "pipeline.export:write_json"),
+    Export("png", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_png", ".png"),
+    Export("ome-tiff", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_ome_tiff", ".ome.tif"),
+    Export("scores-tiff", "scores", Needs.SCORES, f"{_RESULTS}:write_scores_tiff"),
+    Export("geojson", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_all_geojson", ".geojson"),
+    Export("table", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_patch_table", ".csv"),
+    Export("patches", "patches", Needs.SCORES, f"{_RESULTS}:write_top_patches"),
+    Export("page", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_page", ".html"),
+    Export("pdf", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_pdf", ".pdf"),
+    Export("svg", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_svg", ".svg"),
+    Export("json", "results", Needs.RECORD, f"{_RESULTS}:write_json"),
     Export(
         "dicom",
         "dicom",
@@ -58,6 +78,19 @@ _ROWS = (
         prepare="addons.dicom.export:prepare_folder",
     ),
     Export("share", "index.html", Needs.RESULT, "addons.review.shared_copy:export_copy"),
+    Export(
+        "tiles", "tiles", Needs.PATCHES, "pipeline.exporting.tiles:write_tiles", files=("{}.tar",)
+    ),
+    Export(
+        "pt", "pt_files", Needs.FEATURES, "pipeline.exporting.features:write_pt", files=("{}.pt",)
+    ),
+    Export(
+        "trident",
+        "trident",
+        Needs.FEATURES,
+        "pipeline.exporting.features:write_trident",
+        files=("features_patchlight/{}.h5", "patches/{}_patches.h5"),
+    ),
 )
 EXPORTS = {export.name: export for export in _ROWS}
 

@@ -1,30 +1,22 @@
-"""`export`: stored predictions and patch scores in other forms, and the core's writers of those.
+"""`export`: stored predictions, patch scores, patches and features in other forms.
 
-The forms are listed in `patchlight.export_table`.
+The forms are listed in `patchlight.export_table`, and the core's writers are in `exporting/`.
 """
 
-import logging
-import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tifffile
-
-from patchlight.atomic import atomic
 from patchlight.cohort.slide_files import slide_name
-from patchlight.concurrency import Progress, available_cpus, silent
+from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError, PatchlightError, SlideError, StoppedError
-from patchlight.export_table import EXPORTS, Export, ExportForm, Needs
-from patchlight.features.slide_files import located_outcomes, opened_slide, why_no_pixels
-from patchlight.heatmaps.close_ups import patch_pictures, strongest
-from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
-from patchlight.heatmaps.overlay import write_overlay
-from patchlight.heatmaps.raster import slide_backdrop
+from patchlight.export_table import EXPORTS, FIGURE_DPI, Export, ExportForm, Needs
+from patchlight.features.feature_set import reopened_features
+from patchlight.features.slide_files import located_outcomes
+from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.pipeline.arguments import (
@@ -40,19 +32,14 @@ from patchlight.report.records import (
     require_scores,
     slide_records,
     was_scored,
-    write_record,
 )
 from patchlight.store.folder import DRAWN, EXPORTED, OutputFolder
 from patchlight.store.outcomes import Outcome
-from patchlight.store.records import write_table
-from patchlight.store.result import FinishedResult, open_result
+from patchlight.store.result import FinishedResult, StoredResult, open_result
 from patchlight.text import listing
-from patchlight.tiling.slide import Slide
 
-log = logging.getLogger(__name__)
-
-# The names of the pictures that `write_top_patches` saves.
-_PATCH_PICTURES = "*-x*-y*[0-9].png"
+if TYPE_CHECKING:
+    from patchlight.pipeline.exporting.figures import Figures
 
 
 @dataclass(frozen=True)
@@ -77,6 +64,7 @@ class ExportOptions:
     mpp: float
     top: int
     style: OverlayStyle
+    figures: "Figures | None" = None
 
 
 @dataclass(frozen=True)
@@ -110,6 +98,15 @@ class SlideExport:
         return self.folder.heatmap(self.scores.slide, suffix)
 
 
+@dataclass(frozen=True)
+class PatchExport:
+    """What a writer that needs no model is given for one slide. It may raise SlideError."""
+
+    folder: OutputFolder
+    outcome: Outcome
+    features: StoredFeatures | None
+
+
 @stopping_on_disk_errors()
 def export(
     folder: AnyPath,
@@ -121,6 +118,11 @@ def export(
     size: int = OverlayStyle.size_px,
     opacity: float = OverlayStyle.opacity,
     side_by_side: bool = False,
+    region: str | None = None,
+    cmap: str | None = None,
+    dpi: int = FIGURE_DPI,
+    annotations: AnyPath | None = None,
+    annotation_value: Sequence[str] = (),
     slide_folder: AnyPath | None = None,
     out: AnyPath | None = None,
     blind: bool = False,
@@ -129,9 +131,9 @@ def export(
     dry_run: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Write stored results as pictures, tables, records or DICOM, or as a copy to share.
+    """Write results as figures, tables, DICOM or a copy to share, or write patches or features.
 
-    Nothing is encoded. A slide that has no prediction is counted as pending.
+    Nothing is encoded. A slide that has nothing to export yet is counted as pending.
 
     Args:
         folder: An output folder.
@@ -142,6 +144,11 @@ def export(
         size: The slide's longer side in the PNG, in pixels.
         opacity: The opacity of the colours, from 0 to 1.
         side_by_side: Put the bare slide beside the PNG's heatmap.
+        region: X,Y,W,H: the part of the slide in a PDF or SVG, in level-0 pixels.
+        cmap: A matplotlib colour map for a PDF or SVG.
+        dpi: The resolution of the tissue in a PDF or SVG.
+        annotations: Outlines or masks, by slide, to draw in a PDF or SVG.
+        annotation_value: NUMBER=CLASS says what a value of those masks means.
         slide_folder: Where the slides are, if they have moved.
         out: The shared copy's folder; or else share/.
         blind: Let the reader decide before the model is shown.
@@ -149,17 +156,24 @@ def export(
         max_mb: The copy's largest size. Findings get full resolution first.
         dry_run: Only say the copy's size.
     """
-    result = open_result(OutputFolder(as_path(folder))).finished()
+    stored = open_result(OutputFolder(as_path(folder)))
     forms = [to] if isinstance(to, str) else list(to)
     chosen = [slides] if isinstance(slides, str) else slides
     moved = as_path(slide_folder) if slide_folder else None
     exports = [row for row in EXPORTS.values() if row.name in forms]
 
+    has_figures = "pdf" in forms or "svg" in forms
+    if not has_figures and (region or cmap or annotations or annotation_value or dpi != FIGURE_DPI):
+        raise InputError(
+            "--region, --cmap, --dpi, --annotations and --annotation-value are for figures. Add "
+            "'--to pdf' or '--to svg'."
+        )
+
     of_result = [row for row in exports if row.needs is Needs.RESULT]
     if of_result and len(forms) == 1:
         place = as_path(out) if out else None
         request = ExportRequest(
-            result, chosen, moved, place, blind, with_names, max_mb, dry_run, progress
+            stored.finished(), chosen, moved, place, blind, with_names, max_mb, dry_run, progress
         )
         return _function(of_result[0].writer)(request)
     if of_result or out or blind or with_names or max_mb is not None or dry_run:
@@ -168,17 +182,21 @@ def export(
             "form."
         )
 
-    writable_folder(folder)
-    if any(form not in EXPORTS for form in forms):
+    if not forms or any(form not in EXPORTS for form in forms):
         raise InputError(f"--to takes {listing(EXPORTS, len(EXPORTS))}.")
     if not 0 < mpp < 1e4 or top <= 0:
         raise InputError("--mpp and --top must be above 0.")
     if "png" not in forms and (side_by_side or size != OverlayStyle.size_px):
         raise InputError("--size and --side-by-side are for the PNG. Add '--to png'.")
-    options = ExportOptions(mpp, top, OverlayStyle(size, opacity, side_by_side))
-    # A record is written first, so that a slide whose pixels are gone still has one.
-    exports.sort(key=lambda row: row.needs is not Needs.RECORD)
-    return _export_slides(result, exports, chosen, moved, options, progress)
+    figures = None
+    if has_figures:
+        from patchlight.pipeline.exporting.figures import Figures, FigureStyle, TrueOutlines
+
+        style = FigureStyle.of(region, cmap, dpi, opacity)
+        outlines = TrueOutlines.find(annotations, annotation_value, stored.folder)
+        figures = Figures(style, outlines)
+    options = ExportOptions(mpp, top, OverlayStyle(size, opacity, side_by_side), figures)
+    return _export_slides(stored, exports, chosen, moved, options, progress)
 
 
 def chosen_slides(
@@ -200,16 +218,97 @@ def _function(name: str) -> Callable[..., Any]:
 
 
 def _export_slides(
-    result: FinishedResult,
+    stored: StoredResult,
     exports: list[Export],
     chosen: Sequence[str],
     slide_folder: Path | None,
     options: ExportOptions,
     progress: Progress,
 ) -> Result:
+    """Write the forms that have files for each slide."""
+    folder = stored.folder
+    of_patches = [row for row in exports if row.needs in (Needs.PATCHES, Needs.FEATURES)]
+    of_model = [row for row in exports if row not in of_patches]
+    result = stored.finished() if of_model else None
+    if not result and not folder.is_ours():
+        raise InputError(
+            f"{folder.root} is no output folder. Give that of 'patchlight tile', 'extract', 'run', "
+            "'train' or 'predict'."
+        )
+    writable_folder(folder.root)
+    outcomes = located_outcomes(folder, slide_folder)
+
+    exported = []
+    if result:
+        exported += _export_results(result, of_model, chosen, outcomes, options, progress)
+    for row in of_patches:
+        exported += _export_patches(folder, row, chosen, outcomes, progress)
+    # A slide counts once, and as done only if all of its forms were written.
+    exported.sort(key=lambda outcome: (outcome.status != "done", outcome.status == "failed"))
+    by_slide = {outcome.slide: outcome for outcome in exported}
+    return summarise(folder.root, by_slide.values())
+
+
+def _export_patches(
+    folder: OutputFolder,
+    row: Export,
+    chosen: Sequence[str],
+    outcomes: Mapping[str, Outcome],
+    progress: Progress,
+) -> list[Outcome]:
+    """Write a form that needs no model. A slide with nothing to write keeps its own status."""
+    names = chosen_slides(folder, chosen, list(outcomes), "slide by the name")
+    encoded = [outcomes[name] for name in names if outcomes[name].status == "done"]
+    if row.needs is Needs.FEATURES and all(one.status != "done" for one in outcomes.values()):
+        raise InputError(f"{folder.root} holds no features. Run 'patchlight extract' first.")
+    files = reopened_features(folder, encoded).files
+
+    exported: list[Outcome] = []
+    for name in names:
+        job = PatchExport(folder, outcomes[name], files.get(name))
+        try:
+            exported.append(_export_patches_of_slide(job, row))
+        except PatchlightError as error:
+            exported.append(job.outcome.with_status("failed", str(error)))
+        progress(f"Exporting {row.name}", len(exported), len(names))
+    return exported
+
+
+def _export_patches_of_slide(job: PatchExport, row: Export) -> Outcome:
+    outcome = job.outcome
+    paths = [job.folder.root / row.written_to / name.format(outcome.slide) for name in row.files]
+    if outcome.status in ("excluded", "no_tissue"):
+        # Other programs read every file in the folder, so an earlier export's must not stay.
+        for path in paths:
+            path.unlink(missing_ok=True)
+        return outcome
+    # A slide's own folder has the settings to tile it again, so its tiles need no features.
+    was_tiled_here = outcome.patches and outcome.inputs and not outcome.features_from
+    can_be_tiled = was_tiled_here and outcome.status != "failed"
+    if job.features or (row.needs is Needs.PATCHES and can_be_tiled):
+        _function(row.writer)(job, *paths)
+        return outcome.with_status("done")
+    if outcome.status == "done":
+        raise SlideError(
+            f"Its features in {outcome.features_from or job.folder.features} are missing, damaged "
+            "or stale. Put them back, or run the command that made them again."
+        )
+    return outcome
+
+
+def _export_results(
+    result: FinishedResult,
+    exports: list[Export],
+    chosen: Sequence[str],
+    outcomes: Mapping[str, Outcome],
+    options: ExportOptions,
+    progress: Progress,
+) -> list[Outcome]:
+    """Write the forms that are made from a model's predictions and patch scores."""
     folder = result.folder
     model_id = result.model.model_id
-    outcomes = located_outcomes(folder, slide_folder)
+    # A record is written first, so that a slide whose pixels are gone still has one.
+    exports = sorted(exports, key=lambda row: row.needs is not Needs.RECORD)
     for row in exports:
         if row.prepare:
             _function(row.prepare)(folder)
@@ -221,6 +320,8 @@ def _export_slides(
     slides_of = {row: _slides_with(row.needs, folder, records, scored) for row in exports}
     known = sorted(set(lost).union(*slides_of.values()))
     names = chosen_slides(folder, chosen, known, "scores")
+    if options.figures:
+        options.figures.check_region(folder, names)
 
     exported: list[Outcome] = []
     for name in names:
@@ -237,7 +338,7 @@ def _export_slides(
             exported.append(outcome.with_status("failed", str(error)))
         progress("Exporting", len(exported), len(names))
         _require_same_result(folder, model_id)
-    return summarise(folder.root, exported)
+    return exported
 
 
 def _slides_with(
@@ -264,75 +365,3 @@ def _require_same_result(folder: OutputFolder, model_id: str) -> None:
             f"{folder.root} was moved, or its result replaced, during the export. Run the command "
             "again on the folder as it is now."
         )
-
-
-def write_json(job: SlideExport) -> None:
-    write_record(job.folder, job.record)
-
-
-def write_png(job: SlideExport) -> None:
-    style = job.options.style
-    with _slide_if_found(job) as slide, atomic(job.heatmap_path(".png")) as private:
-        backdrop = slide_backdrop(job.scores.overview, slide, style.size_px)
-        write_overlay(job.scores, backdrop, private, style)
-
-
-def write_ome_tiff(job: SlideExport) -> None:
-    path = job.heatmap_path(".ome.tif")
-    with _slide_if_found(job) as slide, atomic(path) as private:
-        write_blended(job.scores, slide, job.options.mpp, job.options.style.opacity, private)
-        if slide is None and _tiff_pixels(path) > _tiff_pixels(private):
-            raise SlideError(
-                f"{why_no_pixels(job.outcome)} Without it, {path.name} would be replaced by a "
-                "coarser picture."
-            )
-
-
-def write_scores_tiff(job: SlideExport) -> None:
-    with atomic(job.folder.raw_scores(job.scores.slide)) as private:
-        write_raw(job.scores, private)
-
-
-def write_all_geojson(job: SlideExport) -> None:
-    with atomic(job.heatmap_path(".geojson")) as private:
-        write_geojson(job.scores, private)
-
-
-def write_patch_table(job: SlideExport) -> None:
-    columns = {name: values.tolist() for name, values in job.scores.table().items()}
-    cells_by_patch = zip(*columns.values(), strict=True)
-    rows = (dict(zip(columns, cells, strict=True)) for cells in cells_by_patch)
-    write_table(job.heatmap_path(".csv"), list(columns), rows)
-
-
-def write_top_patches(job: SlideExport) -> None:
-    scores = job.scores
-    home = job.folder.top_patches(scores.slide)
-    with opened_slide(job.outcome) as slide, atomic(home) as private:
-        if slide is None:
-            raise SlideError(why_no_pixels(job.outcome))
-        if home.is_dir():  # What people have saved beside the pictures stays.
-            shutil.copytree(home, private, ignore=shutil.ignore_patterns(_PATCH_PICTURES))
-        private.mkdir(exist_ok=True)
-        for side, patches in strongest(scores, scores.drawn_class, job.options.top).items():
-            for patch, picture in patch_pictures(scores, slide, patches):
-                rank = patches.index(patch) + 1
-                x, y = scores.coords[patch]
-                picture.save(private / f"{side}-{rank:02d}-x{x}-y{y}.png")
-
-
-@contextmanager
-def _slide_if_found(job: SlideExport) -> Iterator[Slide | None]:
-    """Open the slide, or warn that its picture must do without it."""
-    with opened_slide(job.outcome, available_cpus()) as slide:
-        if slide is None:
-            why = why_no_pixels(job.outcome)
-            log.warning("%s: %s The picture shows its overview.", job.scores.slide, why)
-        yield slide
-
-
-def _tiff_pixels(path: Path) -> int:
-    """The size of a TIFF's finest level, or 0 if the file is missing or damaged."""
-    with suppress(OSError, ValueError, IndexError), tifffile.TiffFile(path) as file:
-        return file.pages.first.size
-    return 0

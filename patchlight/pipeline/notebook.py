@@ -10,24 +10,25 @@ from numpy.typing import NDArray
 
 from patchlight.class_names import find_class
 from patchlight.errors import InputError
+from patchlight.export_table import FIGURE_DPI
 from patchlight.features.feature_set import FeatureSet
-from patchlight.features.slide_files import opened_slide
-from patchlight.heatmaps.raster import resampled, slide_backdrop
+from patchlight.heatmaps.raster import resampled
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.style import OPACITY
 from patchlight.pipeline.arguments import AnyPath, as_path
-from patchlight.pipeline.reading import located, slide_features, stored_scores
+from patchlight.pipeline.reading import Prediction, located, scored_slide, slide_features
 from patchlight.store.folder import OutputFolder
-from patchlight.store.outcomes import read_outcomes
 from patchlight.tiling.overview import Overview, Window
 
 if TYPE_CHECKING:
     from anndata import AnnData
     from matplotlib.axes import Axes
+    from matplotlib.colors import Colormap
 
 log = logging.getLogger(__name__)
 
-# The longer side of the slide's picture, in a plot and in an AnnData object.
-PLOTTED_PX = 1600
+NEW_FIGURE_INCHES = (6.4, 6.0)
+# The longer side of the slide's picture in an AnnData object.
 SPATIAL_IMAGE_PX = 2000
 
 
@@ -49,24 +50,45 @@ class _SlidePart:
 
 
 def plot_heatmap(
-    folder: AnyPath, slide: str, ax: "Axes | None" = None, *, output: str | None = None
+    folder: AnyPath | Prediction,
+    slide: str | None = None,
+    ax: "Axes | None" = None,
+    *,
+    output: str | None = None,
+    region: Sequence[float] | str | None = None,
+    cmap: "str | Colormap | None" = None,
+    annotations: AnyPath | None = None,
+    annotation_value: Sequence[str] = (),
+    opacity: float = OPACITY,
+    dpi: float = FIGURE_DPI,
 ) -> "Axes":
     """Draw a slide's heatmap on `ax`, or in a new figure. The axes count level-0 pixels.
 
-    `output` is the class or biomarker to show, if not the one that the slide's PNG shows.
+    Args:
+        folder: An output folder, or what `Model.predict` gave for a slide.
+        slide: The name of a slide in that folder.
+        output: The class or biomarker to show, if not the one that the slide's PNG shows.
+        region: The x, y, width and height of the part to show, in level-0 pixels.
+        cmap: A matplotlib colour map, or its name.
+        annotations: Outlines or masks, by slide, to draw over the map.
+        annotation_value: What the values of masks mean, as in ["2=cancer"].
+        opacity: The opacity of the colours, from 0 to 1.
+        dpi: The tissue is read finely enough to print the axes at this resolution.
     """
-    from patchlight.heatmaps.overlay import draw_heatmap
+    from patchlight.heatmaps.figure import FigureStyle, name_figure
+    from patchlight.pipeline.exporting.figures import Figures, TrueOutlines
 
-    scores = stored_scores(folder, slide)
+    style = FigureStyle.of(region, cmap, dpi, opacity)
+    scores, outcome = scored_slide(folder, slide)
     shown = find_class(output, scores.classes, "output") if output else scores.drawn_class
-    outcome = read_outcomes(OutputFolder(as_path(folder)))[slide]
-    with opened_slide(outcome) as pixels:
-        backdrop = slide_backdrop(scores.overview, pixels, PLOTTED_PX)
+    stored = None if isinstance(folder, Prediction) else OutputFolder(as_path(folder))
+    figures = Figures(style, TrueOutlines.find(annotations, annotation_value, stored))
     if ax is None:
         from matplotlib import pyplot
 
-        _, ax = pyplot.subplots(layout="compressed")
-    draw_heatmap(ax, scores, backdrop, shown)
+        _, ax = pyplot.subplots(figsize=NEW_FIGURE_INCHES, layout="compressed")
+    figures.plot(ax, scores, outcome, shown)
+    name_figure(ax, scores, shown)
     return ax
 
 

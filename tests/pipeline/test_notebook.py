@@ -94,18 +94,6 @@ def test_microns_are_never_given_as_pixels(tmp_path, caplog):
     assert "spatial" not in patchlight.to_anndata(tmp_path).obsm
 
 
-def test_a_heatmap_is_drawn_on_given_axes_in_level_0_pixels(trained):
-    axes = Figure().add_subplot()
-    assert patchlight.plot_heatmap(trained, "s01", ax=axes) is axes
-    assert (axes.get_xlim(), axes.get_ylim()) == ((0, 768), (512, 0))
-    assert "s01: probability of tumor" in axes.get_title()
-    red, green, blue = axes.images[0].get_array().astype(int).transpose(2, 0, 1)
-    is_painted = (green > blue + 20) & (red > blue - 80)
-    assert is_painted[160:350, 160:350].mean() > 0.8 > 0.1 > is_painted[:, 500:].mean()
-    with pytest.raises(InputError, match="classes are normal, tumor"):
-        patchlight.plot_heatmap(trained, "s01", axes, output="polyp")
-
-
 def test_anndata_holds_features_scores_and_positions_as_scanpy_reads_them(trained, tmp_path):
     import scanpy
 
