@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from patchlight.errors import StoppedError
+from patchlight.store.card_file import set_aside_edited_card
 from patchlight.store.folder import RESULT_FILES, RESULT_FOLDERS, REVIEW_FILES, OutputFolder
 from patchlight.store.outcomes import forget_slides, read_outcomes, write_slides_table
 
@@ -112,6 +113,7 @@ def _move_outcomes_in(ready: OutputFolder, folder: OutputFolder) -> None:
 
 
 def _restore_users_files(old: Path, folder: OutputFolder) -> None:
+    set_aside_edited_card(OutputFolder(old).model)
     for path in _users_files(old):
         target = folder.root / path.relative_to(old)
         target.parent.mkdir(parents=True, exist_ok=True)
