@@ -28,27 +28,33 @@ from patchlight.pipeline.arguments import (
     AnyTable,
     as_path,
     read_truth,
-    require_named_encoder,
     slide_batch,
     stopping_on_disk_errors,
     takes_settings,
     writable_folder,
 )
 from patchlight.pipeline.evaluation.labelled import check_maps, relabelled
-from patchlight.pipeline.predict import require_recipe_of, settings_of_model
+from patchlight.pipeline.named_model import open_model, require_usable_encoder
+from patchlight.pipeline.predict import require_origin_of, require_recipe_of, settings_of_model
+from patchlight.pipeline.prediction.calibrated_folder import (
+    CalibrationRequest,
+    check_out,
+    save_calibrated,
+)
 from patchlight.pipeline.prediction.outputs import raw_outputs
 from patchlight.pipeline.prediction.plan import require_regions, require_roi_option
 from patchlight.pipeline.result import Result, summarise
 from patchlight.release import VERSION
 from patchlight.report.cautions import result_cautions
+from patchlight.report.model_card import write_card
 from patchlight.settings import AIMS, Settings
-from patchlight.store.folder import OutputFolder, check_writable
+from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics
-from patchlight.store.model_info import BASELINE, ModelInfo, find_model, save_model
+from patchlight.store.model_info import BASELINE, ModelInfo
 from patchlight.store.predictions import BagPrediction, SlidePrediction, by_patient
-from patchlight.store.recipe import Origin, require_origin
+from patchlight.store.recipe import Origin
 from patchlight.store.records import digest
-from patchlight.store.result import open_result
+from patchlight.store.result import open_folder, open_result
 from patchlight.tasks.base import HeldOut, Task
 from patchlight.tasks.calibration import (
     FEWEST_PATIENTS,
@@ -97,14 +103,14 @@ def calibrate(
     predictions set the threshold.
 
     Args:
-        model: The output folder of train, run or calibrate, or its model/.
+        model: The output folder of train, run or calibrate, its model/, or hf-hub:OWNER/REPO.
         slides: Another lab's slides or features.
         labels: A table: slide and, as needed, patient, label, mpp and exclude.
         out: The output folder.
         config: A YAML file of settings. A flag beats it.
     """
-    model_folder, info = find_model(as_path(model))
-    folder = OutputFolder(as_path(out))
+    model_folder, info = open_model(model, with_card=True)
+    folder = open_folder(as_path(out))
     extracted = OutputFolder(folder.root / "calibration")
     resolved = settings_of_model(info, "calibrate", settings, config, extracted)
     task = task_of(info).aiming(resolved)
@@ -119,9 +125,12 @@ def calibrate(
         )
     if resolved.prevalence:
         _require_positives(task)
-    _check_out(folder, model_folder)
+    check_out(folder, model_folder)
 
     result = summarise(folder.root, ())
+    request = CalibrationRequest(
+        parent_id=info.model_id, aim=task.aim, prevalence=resolved.prevalence
+    )
     held_out = _out_of_fold(OutputFolder(model_folder.parent), info)
     given = _with_training_prevalence(info, task, held_out)
     fitted = _at_prevalence(given, task, resolved.prevalence, held_out)
@@ -133,19 +142,16 @@ def calibrate(
         info.require_named(resolved.model_class)
         source = as_path(slides)
         if not holds_features(source):
-            require_named_encoder(resolved, settings, config)
+            require_usable_encoder(resolved, settings, config)
         features, table = _read_lab(source, labels, info, extracted, resolved, progress)
         fitted, features = _for_lab(model_folder, fitted, task, features, table, resolved, progress)
         result = summarise(folder.root, features.outcomes.values())
+        request = request.with_slides(features, table, task)
 
     is_unchanged = fitted == given
     fitted = _as_new_model(info if is_unchanged else fitted, task)
-    if not resolved.overwrite and _model_in(folder) not in (None, fitted):
-        raise InputError(
-            f"{folder.root} holds another calibration. Choose another folder with --out, or "
-            "replace it with --overwrite."
-        )
-    save_model(folder.model, fitted, weights)
+    save_calibrated(folder, fitted, weights, request, resolved.overwrite)
+    write_card(folder.model, fitted, model_folder, info)
     _log_changes(fitted, is_unchanged, resolved.prevalence)
 
     metrics = Metrics(model_id=fitted.model_id)
@@ -156,25 +162,6 @@ def calibrate(
     ):
         cautions.append(CautionKind.NO_PREDICTION_SETS(needed=FEWEST_PATIENTS))
     return replace(result, metrics=metrics.cautioned(cautions).document())
-
-
-def _check_out(folder: OutputFolder, model_folder: Path) -> None:
-    """Refuse an output folder in which a result or a trained model would be replaced."""
-    is_source = model_folder.resolve() in (folder.model.resolve(), folder.root.resolve())
-    existing = _model_in(folder)
-    is_trained = existing is not None and not existing.parent_id
-    if folder.is_ours() or is_source or is_trained:
-        raise InputError(
-            f"{folder.root} holds a result or a trained model. Choose another folder with --out."
-        )
-    check_writable(folder.root)
-
-
-def _model_in(folder: OutputFolder) -> ModelInfo | None:
-    if not folder.model.exists():
-        return None
-    _, info = find_model(folder.model)
-    return info
 
 
 def _as_new_model(info: ModelInfo, task: Task) -> ModelInfo:
@@ -397,7 +384,9 @@ def _extracted(
         progress,
         trained_classes=info.roi_classes,
     )
-    outcomes = batch.extract(lambda loaded: _check_origin(info, Origin.of(loaded)), recipe)
+    outcomes = batch.extract(
+        lambda loaded: require_origin_of(info, Origin.of(loaded), "The model"), recipe
+    )
     return batch.features(outcomes)
 
 
@@ -406,14 +395,9 @@ def _usable(features: FeatureSet, table: Labels, info: ModelInfo) -> FeatureSet:
     labelled = features.only(list(table.labelled(features.outcomes)))
     if not labelled.files:
         raise InputError(f"No labelled slide can be used.\n{labelled.why_unusable()}")
-    _check_origin(info, labelled.origin())
+    require_origin_of(info, labelled.origin(), "The model")
     require_regions(info, labelled)
     return labelled
-
-
-def _check_origin(info: ModelInfo, origin: Origin) -> None:
-    remedy = "Give features, or an --encoder, of the model's recipe."
-    require_origin(info.origin, origin, "The model", remedy)
 
 
 def _for_lab(

@@ -24,7 +24,6 @@ from patchlight.pipeline.arguments import (
     as_path,
     labels_for,
     passed_over_slides,
-    require_named_encoder,
     require_table,
     settings_for,
     slide_batch,
@@ -36,6 +35,7 @@ from patchlight.pipeline.arguments import (
 )
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.plan import guard_predictions, withdraw_predictions
+from patchlight.pipeline.named_model import open_model, require_usable_encoder
 from patchlight.pipeline.prediction.arrivals import extract_arrived
 from patchlight.pipeline.prediction.heatmap_files import (
     drawing_threads,
@@ -47,6 +47,7 @@ from patchlight.pipeline.prediction.plan import (
     plan_patients,
     require_regions,
     require_roi_option,
+    with_training_flags,
 )
 from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
@@ -57,7 +58,7 @@ from patchlight.settings import Settings
 from patchlight.store.config import write_config, write_step_config
 from patchlight.store.folder import OutputFolder, is_intact, name_problem
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
-from patchlight.store.model_info import ModelInfo, find_model
+from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import (
     Outcome,
     add_to_manifest,
@@ -98,13 +99,13 @@ def predict(
     The encoder, overlap and tissue settings are the model's own, whatever default is shown below.
 
     Args:
-        model: The output folder of train, run or calibrate, or its model/.
+        model: The output folder of train, run or calibrate, its model/, or hf-hub:OWNER/REPO.
         slides: Slides as for run, or features as for train.
         out: The output folder.
         labels: A table: slide and, as needed, patient, label, mpp and exclude.
         config: A YAML file of settings. A flag beats it.
     """
-    model_folder, info = find_model(as_path(model))
+    model_folder, info = open_model(model)
     folder = writable_folder(out)
     source = as_path(slides)
     require_table(labels, settings)
@@ -116,12 +117,12 @@ def predict(
         if labels is not None:
             table = labels_for(labels, features.outcomes, resolved, need_labels=False)
         job = PredictionJob(folder, model_folder, info, table, resolved, progress)
-        _refuse_unused_regions(features, settings)
+        refuse_unused_regions(features, settings)
         features, cohort = _shard_of_features(job, features)
         features, held_back = _admit_features(job, features)
     else:
         require_recipe_of(info)
-        require_named_encoder(resolved, settings, config)
+        require_usable_encoder(resolved, settings, config)
         require_roi_option(info, resolved)
         batch = slide_batch(
             source, labels, folder, resolved, progress, trained_classes=info.roi_classes
@@ -141,8 +142,8 @@ def settings_of_model(
     info: ModelInfo,
     command: str,
     given: Mapping[str, Any],
-    config: AnyPath | None,
-    folder: OutputFolder,
+    config: AnyPath | None = None,
+    folder: OutputFolder | None = None,
 ) -> Settings:
     """The settings for predicting. Their defaults are those that the model was trained with."""
     as_trained: dict[str, Any] = dict(info.tissue or {})
@@ -151,7 +152,7 @@ def settings_of_model(
     if info.roi_classes:
         as_trained["roi_class"] = info.roi_classes
     # What `tile` or `extract` left in the folder must not beat the model's own settings.
-    stored_model = open_result(folder).model
+    stored_model = open_result(folder).model if folder else None
     is_continued = stored_model is not None and stored_model.model_id == info.model_id
     not_inherited = () if is_continued else tuple(as_trained)
     settings = settings_for(command, given, config, folder, as_trained, not_inherited)
@@ -172,6 +173,16 @@ def require_recipe_of(info: ModelInfo) -> Recipe:
     return info.origin.recipe
 
 
+def require_origin_of(info: ModelInfo, origin: Origin, subject: str) -> None:
+    """Refuse features that were not made as the model's were. `subject` names the model."""
+    remedy = "Give features, or an --encoder, of the model's recipe."
+    require_origin(info.origin, origin, subject, remedy)
+
+
+def task_for_predicting(info: ModelInfo, settings: Settings) -> Task:
+    return task_of(info).with_positive(settings.positive).with_horizons(settings.horizon)
+
+
 @dataclass(frozen=True)
 class PredictionJob:
     """The work of `predict` in one output folder, which other shards may be writing too."""
@@ -185,11 +196,7 @@ class PredictionJob:
 
     @cached_property
     def task(self) -> Task:
-        return (
-            task_of(self.info)
-            .with_positive(self.settings.positive)
-            .with_horizons(self.settings.horizon)
-        )
+        return task_for_predicting(self.info, self.settings)
 
     @property
     def asked(self) -> dict[str, Any]:
@@ -212,9 +219,7 @@ class PredictionJob:
         new_covariates(self.labels, self.labels.rows if self.labels else (), self.info)
 
     def check_origin(self, origin: Origin) -> None:
-        """Refuse features that were not made as the model's training features were."""
-        remedy = "Give features, or an --encoder, of the model's recipe."
-        require_origin(self.info.origin, origin, f"The model in {self.model_folder}", remedy)
+        require_origin_of(self.info, origin, f"The model in {self.model_folder}")
 
     def run(self, features: FeatureSet, cohort: Collection[str]) -> FeatureSet:
         """Predict `features`, which are this job's shard of `cohort`.
@@ -368,13 +373,9 @@ class PredictionJob:
         self, prediction: SlidePrediction, plan: Plan, slides: list[str]
     ) -> SlidePrediction:
         """Add the digest of the inputs, and whether the model was trained on slide or patient."""
-        slide_digest = digest(plan.features.files[prediction.slide].slide_id)
-        provenance = {
-            "inputs_digest": plan.inputs_digest(self.info, self.task, prediction.patient, slides),
-            "in_training": slide_digest in self.info.training_slides,
-            "patient_in_training": self.info.was_trained_on(prediction.patient),
-        }
-        return prediction.model_copy(update=provenance)
+        inputs_digest = plan.inputs_digest(self.info, self.task, prediction.patient, slides)
+        prediction = prediction.model_copy(update={"inputs_digest": inputs_digest})
+        return with_training_flags(prediction, self.info, plan.features.files[prediction.slide])
 
 
 def _shown_on_heatmaps(prediction: SlidePrediction) -> object:
@@ -414,7 +415,7 @@ def _shard_of_features(job: PredictionJob, features: FeatureSet) -> tuple[Featur
     return shard, list(features.files)
 
 
-def _refuse_unused_regions(features: FeatureSet, given: Mapping[str, Any]) -> None:
+def refuse_unused_regions(features: FeatureSet, given: Mapping[str, Any]) -> None:
     """Refuse a --roi or --masks that stored features were not made with."""
     inputs = [file.inputs for file in features.files.values() if file.inputs]
     unused = []

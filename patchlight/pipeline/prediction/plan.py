@@ -12,6 +12,7 @@ from patchlight.cohort.patients import patient_in_name
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, reopened_features
 from patchlight.features.geometry import with_geometry
+from patchlight.features.stored import StoredFeatures
 from patchlight.pipeline.extraction.plan import PATIENT_CHANGED
 from patchlight.pipeline.prediction.heatmap_files import lacks_heatmaps
 from patchlight.settings import Settings
@@ -60,7 +61,7 @@ def plan_patients(
     settings: Settings,
 ) -> Plan:
     """Find the patients whose predictions or heatmaps are missing or stale."""
-    patient_of = _patients(features, stored, labels, settings)
+    patient_of = patients_of(features, stored, labels, settings)
     earlier_slides = _earlier_slides_of_patients(features, stored, patient_of)
     companions = _companions(folder, earlier_slides, settings)
 
@@ -170,7 +171,7 @@ def _refuse_lost(folder: OutputFolder, lost: list[str]) -> None:
         )
 
 
-def _patients(
+def patients_of(
     features: FeatureSet,
     stored: Mapping[str, SlidePrediction],
     labels: Labels | None,
@@ -191,6 +192,17 @@ def _patients(
         if slide in features.files:
             patient_of[row.slide] = stored_spelling.get(same_id(row.patient), row.patient)
     return patient_of
+
+
+def with_training_flags(
+    prediction: SlidePrediction, info: ModelInfo, file: StoredFeatures
+) -> SlidePrediction:
+    """Add whether the model was trained on the slide, and whether on its patient."""
+    flags = {
+        "in_training": digest(file.slide_id) in info.training_slides,
+        "patient_in_training": info.was_trained_on(prediction.patient),
+    }
+    return prediction.model_copy(update=flags)
 
 
 def require_roi_option(info: ModelInfo, settings: Settings) -> None:
