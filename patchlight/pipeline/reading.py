@@ -1,9 +1,10 @@
-"""Reading what patchlight has stored, for researchers who go on in Python."""
+"""Reading what patchlight has stored, and using a model, for researchers who go on in Python."""
 
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from os import PathLike
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,17 +16,18 @@ from patchlight.features.foreign import ForeignFile
 from patchlight.features.geometry import features_behind, relocated
 from patchlight.features.stored import StoredFeatures
 from patchlight.heatmaps.scores import PatchScores, shares
-from patchlight.pipeline.arguments import AnyPath, as_path
+from patchlight.pipeline.arguments import AnyPath, AnyTable, as_path, stopping_on_disk_errors
+from patchlight.pipeline.named_model import open_model
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
-from patchlight.store.model_info import find_model
+from patchlight.store.outcomes import Outcome, read_outcomes
 from patchlight.store.result import open_result
-from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
 
 if TYPE_CHECKING:
     from patchlight.models.base import MILModel
     from patchlight.models.inference import BagScores
+    from patchlight.pipeline.prediction.one_slide import ScoredSlide, SlideScorer
     from patchlight.pipeline.prediction.predictor import SavedModel
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,28 @@ class SlideFeatures:
     footprint_px: int | None
 
 
+class Prediction(dict[str, object]):
+    """A slide's row of predictions.csv as a dict, with what else is known of the slide.
+
+    Attributes:
+        cautions: What to distrust about this prediction, the most serious first.
+        features: The slide's features, as `read_features` gives them.
+    """
+
+    def __init__(self, scored: "ScoredSlide") -> None:
+        super().__init__(scored.row)
+        self.cautions: list[str] = [caution.text for caution in scored.cautions]
+        self.features: SlideFeatures = _read(scored.file)
+        self._patch_scores = scored.scores
+        self._outcome = scored.outcome
+
+    @property
+    def scores(self) -> dict[str, NDArray]:
+        """The patch scores by column, as `read_scores` gives them."""
+        patch_scores, _ = scored_slide(self, None)
+        return patch_scores.table()
+
+
 class Model:
     """A saved model.
 
@@ -52,19 +76,62 @@ class Model:
         folds: Each fold's torch module. Their outputs are averaged, and then calibrated.
     """
 
-    def __init__(self, saved: "SavedModel") -> None:
+    def __init__(self, saved: "SavedModel", scorer: "SlideScorer") -> None:
         self._info = saved.info
-        self._task = task_of(saved.info)
+        self._scorer = scorer
+        self._task = scorer.task
         self.task: str = saved.info.task
         self.outputs: tuple[str, ...] = saved.info.classes
         self.folds: list[MILModel] = saved.folds
 
-    def predict(self, slide: SlideFeatures | NDArray) -> dict[str, object]:
-        """The cells that predictions.csv would have for these features.
+    @overload
+    def predict(
+        self,
+        slide: AnyPath,
+        *,
+        labels: AnyTable | None = None,
+        slide_mpp: float | None = None,
+        roi: AnyPath | None = None,
+        masks: AnyPath | None = None,
+    ) -> Prediction: ...
 
-        The features' encoder is not checked. A model with covariates gives only its `image_`
-        columns.
+    @overload
+    def predict(self, slide: SlideFeatures | NDArray) -> dict[str, object]: ...
+
+    def predict(
+        self,
+        slide: AnyPath | SlideFeatures | NDArray,
+        *,
+        labels: AnyTable | None = None,
+        slide_mpp: float | None = None,
+        roi: AnyPath | None = None,
+        masks: AnyPath | None = None,
+    ) -> dict[str, object]:
+        """Predict one slide, from the path of the slide or its feature file, or from features.
+
+        A path gives a `Prediction` with the numbers of `patchlight.predict`, whose keywords these
+        are. The encoder is loaded for the first slide, and stays loaded. A slide that cannot be
+        used raises `SlideError`.
+
+        Features in memory give the task's cells of predictions.csv. Their encoder is not checked,
+        and a model with covariates gives only its `image_` columns.
         """
+        keywords = {"slide_mpp": slide_mpp, "roi": roi, "masks": masks}
+        of_slide = {name: value for name, value in keywords.items() if value is not None}
+        if isinstance(slide, str | PathLike):
+            return self._predict_file(slide, labels, of_slide)
+        if of_slide or labels is not None:
+            raise InputError("Keywords go with a path, and these are features. Leave them out.")
+        return self._predict_features(slide)
+
+    @stopping_on_disk_errors()
+    def _predict_file(
+        self, path: AnyPath, labels: AnyTable | None, of_slide: dict[str, Any]
+    ) -> Prediction:
+        with self._scorer.scoring(as_path(path), labels, of_slide) as scored:
+            return Prediction(scored)
+
+    def _predict_features(self, slide: SlideFeatures | NDArray) -> dict[str, object]:
         prediction = self._task.predict(self._scores(slide).bag_logits, self._info.calibration)
         cells = self._task.display.cells(prediction)
         prefix = "image_" if self._info.clinical else ""
@@ -79,6 +146,8 @@ class Model:
     def _scores(self, slide: SlideFeatures | NDArray) -> "BagScores":
         from patchlight.models import Bag, score_bags
 
+        if isinstance(slide, str | PathLike):
+            raise InputError("Give features, such as those of model.predict(path).features.")
         if not isinstance(slide, SlideFeatures):
             slide = SlideFeatures(np.asarray(slide), None, None)
         if slide.features.shape[1:] != (self._info.origin.dimensions,):
@@ -92,13 +161,21 @@ class Model:
         return score_bags(self.folds, [Bag(slide.features, positions)])[0]
 
 
-def load_model(folder: AnyPath, *, model_class: str | None = None, device: str = "cpu") -> Model:
-    """Load the model of `train` or `run`. For a class of your own, give its MODULE:CLASS again."""
+def load_model(
+    folder: AnyPath, *, model_class: str | None = None, device: str = "cpu", **settings: Any
+) -> Model:
+    """Load a model from its folder, or from hf-hub:OWNER/REPO[@REVISION].
+
+    For a class of your own, give its MODULE:CLASS again. The other settings are those of
+    `patchlight.predict`, such as `encoder` and `workers`.
+    """
+    from patchlight.pipeline.prediction.one_slide import SlideScorer
     from patchlight.pipeline.prediction.predictor import SavedModel
 
-    path, info = find_model(as_path(folder))
+    path, info = open_model(folder)
     info.require_named(model_class)
-    return Model(SavedModel.load(path, info, resolve_devices(device)[0]))
+    saved = SavedModel.load(path, info, resolve_devices(device)[0])
+    return Model(saved, SlideScorer(saved, settings | {"device": device}))
 
 
 def read_features(
@@ -160,6 +237,22 @@ def stored_scores(folder: AnyPath, slide: str) -> PatchScores:
             f"{output.root} has no scores of '{slide}'. It has {listing(scored) or none}."
         )
     return PatchScores.load(output.scores(slide))
+
+
+def scored_slide(source: AnyPath | Prediction, slide: str | None) -> tuple[PatchScores, Outcome]:
+    """The patch scores and the outcome of a folder's slide, or of a prediction in memory."""
+    if isinstance(source, Prediction):
+        if source._patch_scores is None:
+            raise InputError(
+                f"'{source._outcome.slide}' has no patch scores, as its features have no positions "
+                "or its model scores no single patch."
+            )
+        return source._patch_scores, source._outcome
+    if isinstance(source, dict):
+        raise InputError("A prediction from features has no heatmap. Predict the slide's path.")
+    if slide is None:
+        raise InputError(f"Give the name of a slide in {source}.")
+    return stored_scores(source, slide), read_outcomes(OutputFolder(as_path(source)))[slide]
 
 
 def _read(file: StoredFeatures) -> SlideFeatures:

@@ -17,24 +17,24 @@ from tests.cohorts import bag, by_slide, read_csv, stored_features, train, write
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
 EXAMPLE = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[-1]
-NAME = "baselines:TransMIL"
+NAME = "my_models:SpreadAttention"
 
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
-    """A working folder with bags, and the manual's example as baselines.py."""
+    """A working folder with bags, and the manual's example as my_models.py."""
     write_bags(tmp_path)
-    (tmp_path / "baselines.py").write_text(EXAMPLE)
+    (tmp_path / "my_models.py").write_text(EXAMPLE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield tmp_path
-    sys.modules.pop("baselines", None)
+    sys.modules.pop("my_models", None)
 
 
 def test_it_goes_through_the_pipeline_and_is_imported_only_when_named(here, capsys):
     result = train(here, model=NAME, width=16, epochs=6, folds=2, learning_rate=0.005)
     assert result.metrics["patient"]["auroc"] > 0.8
-    del sys.modules["baselines"]
+    del sys.modules["my_models"]
     predict = ["predict", "out", "bags", "--out", "new"]
     for words in (predict, ["train", "bags", "--labels", "labels.csv", "--out", "out"]):
         assert execute(words) == 2
@@ -42,7 +42,7 @@ def test_it_goes_through_the_pipeline_and_is_imported_only_when_named(here, caps
     with pytest.raises(InputError, match=NAME):
         patchlight.load_model("out")
     patchlight.evaluate("out", labels="labels.csv")
-    assert "baselines" not in sys.modules
+    assert "my_models" not in sys.modules
     assert execute([*predict, "--model", NAME]) == 0
     assert len(read_csv(here / "new" / "predictions.csv")) == 24
 
@@ -50,7 +50,7 @@ def test_it_goes_through_the_pipeline_and_is_imported_only_when_named(here, caps
 def test_fit_trains_a_copy_of_it():
     names = {}
     exec(EXAMPLE, names)
-    model, labels = names["TransMIL"]((12,), 2, width=16), np.arange(16) % 2
+    model, labels = names["SpreadAttention"]((12,), 2, width=16), np.arange(16) % 2
     bags = [Bag(bag(label, seed, size=20 + seed)) for seed, label in enumerate(labels)]
     before = score_bags(model, bags)[0].bag_logits
     trained = fit(model, bags, labels, schedule=Schedule(epochs=6, learning_rate=0.005)).model
@@ -60,7 +60,7 @@ def test_fit_trains_a_copy_of_it():
 
 @pytest.mark.parametrize(
     ("name", "problem"),
-    [("nowhere:Net", "Put nowhere.py in"), ("baselines:Net", "Net"), ("json:loads", "no subclass")],
+    [("nowhere:Net", "Put nowhere.py in"), ("my_models:Net", "Net"), ("json:loads", "no subclass")],
 )
 def test_a_name_that_gives_no_model_is_refused(here, name, problem):
     with pytest.raises(InputError, match=problem):

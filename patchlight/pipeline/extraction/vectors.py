@@ -19,11 +19,15 @@ log = logging.getLogger(__name__)
 
 
 class VectorJob:
-    """Loads the slide encoder at once, so that a bad one is refused before hours of encoding."""
+    """Loads the slide encoder at once, so that a bad one is refused before hours of encoding.
 
-    def __init__(self, settings: Settings) -> None:
+    `is_temporary` means that the vectors' folder is about to be removed, and so is not announced.
+    """
+
+    def __init__(self, settings: Settings, is_temporary: bool = False) -> None:
         assert settings.slide_encoder is not None
         self._settings = settings
+        self._is_temporary = is_temporary
         self._encoder = SlideEncoder(settings.slide_encoder, settings.trust_remote_code)
         self._label = SlideEncoderName.parse(settings.slide_encoder).label
 
@@ -62,7 +66,7 @@ class VectorJob:
                     failed[outcome.slide] = outcome.with_status("failed", str(error))
                     failed[outcome.slide].save(failure_path)
                 progress("Encoding slide vectors", number, len(done))
-        if len(done) > len(failed):
+        if len(done) > len(failed) and not self._is_temporary:
             log.info(
                 "Vectors of %s, %d of them new, are in %s. Give that folder to train or explore.",
                 count(len(done) - len(failed), "slide"),
