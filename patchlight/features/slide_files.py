@@ -25,14 +25,10 @@ def located_outcomes(folder: OutputFolder, slide_folder: Path | None) -> dict[st
 
 
 def located(outcome: Outcome, path: Path) -> Outcome:
-    """The outcome, given a file of its slide's name in --slide-folder.
-
-    If that file is not the one that was scored, the slide's own is used where it still is.
-    """
+    """The outcome, given a file of its slide's name in --slide-folder."""
     moved = outcome.model_copy(update={"path": str(path)})
-    if is_as_scored(moved) or path.resolve() == Path(outcome.path).resolve():
-        return moved
-    return outcome if is_as_scored(outcome) else Namesake(**dict(moved))
+    is_in_place = path.resolve() == Path(outcome.path).resolve()
+    return moved if is_in_place or is_as_scored(moved) else Namesake(**dict(moved))
 
 
 def why_no_pixels(outcome: Outcome) -> str:
@@ -40,7 +36,7 @@ def why_no_pixels(outcome: Outcome) -> str:
     if isinstance(outcome, Namesake):
         return (
             "The file of this name in --slide-folder is not the one that was scored. Give the "
-            "folder that has the scored file."
+            "folder that has the scored file, or leave the option out if that has not moved."
         )
     if Path(outcome.path).is_file():
         return (

@@ -26,11 +26,11 @@ def test_keys_work_wherever_the_focus_is_and_choose_from_no_list(visit, viewer, 
         for key in ("ArrowRight", "h", "t", "w"):
             page.keyboard.press(key)
         assert (centre(page)[0], page.is_checked("#shown")) == (pytest.approx(x + 40), not shown)
-    assert (page.input_value("#layer"), page.input_value("#opacity")) == ("Probability", "50")
+    assert (page.input_value("#layer"), page.input_value("#opacity")) == ("Probability", "40")
     page.keyboard.press("-")
     page.wait_for_function("() => map.getZoom() === 0")
     page.focus("#shown")
-    page.press("#opacity", "Tab")
+    page.press("#class", "Tab")
     page.keyboard.press("ArrowRight")
     expect(page.locator("#threshold")).to_have_value("1")
     page.press("#diagnosis", "n")

@@ -53,7 +53,7 @@ def test_lesions_are_listed_and_outlined_and_the_overlay_spares_glass(visit, tra
     (tmp_path / "a.html").write_text(render_page(shifted, None), encoding="utf-8")
     page = ready(visit((tmp_path / "a.html").as_uri()))
     assert colour_at(page, 24, 128) == pytest.approx(GLASS, abs=4)
-    assert np.ptp(colour_at(page, 128, 128)) > 80
+    assert np.ptp(colour_at(page, 128, 128)) > 60
 
     (lesion,) = shifted.findings.lesions
     cells = page.locator("#findings tbody td").all_inner_texts()

@@ -112,19 +112,13 @@ def test_moved_slides_are_distinguished_from_other_files_of_their_name(
     assert "Only an overview" not in caplog.text
 
 
-def test_another_file_of_a_slides_name_is_passed_over_or_named(
-    trained_copy, cohort, tmp_path, caplog
-):
+def test_another_file_of_a_slides_name_gets_its_own_remedy(trained_copy, cohort, tmp_path, caplog):
     (tmp_path / "other").mkdir()
     shutil.copy(cohort / "slides" / "s00.tiff", tmp_path / "other" / "s01.tiff")
-    options = {"slides": ["s01", "s02"], "slide_folder": tmp_path / "other"}
-    share(trained_copy, tmp_path / "copy", **options)
-    assert "Only an overview" not in caplog.text, "The scored files are still in their place."
-
     folder = OutputFolder(trained_copy)
     gone = {"path": str(tmp_path / "gone.tiff")}
     write_outcomes(folder, [one.model_copy(update=gone) for one in read_outcomes(folder).values()])
-    share(trained_copy, tmp_path / "copy", **options)
+    share(trained_copy, tmp_path / "copy", slides=["s01", "s02"], slide_folder=tmp_path / "other")
     remedy = "The file of this name in --slide-folder is not the one that was scored."
     assert f"(s01). {remedy}" in caplog.text
     assert "(s02). The slide's file is not found." in caplog.text
