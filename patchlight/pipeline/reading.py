@@ -27,7 +27,7 @@ from patchlight.text import listing
 if TYPE_CHECKING:
     from patchlight.models.base import MILModel
     from patchlight.models.inference import BagScores
-    from patchlight.pipeline.prediction.one_slide import ScoredSlide, SlideScorer
+    from patchlight.pipeline.prediction.one_slide import ScoredSlide
     from patchlight.pipeline.prediction.predictor import SavedModel
 
 log = logging.getLogger(__name__)
@@ -76,10 +76,12 @@ class Model:
         folds: Each fold's torch module. Their outputs are averaged, and then calibrated.
     """
 
-    def __init__(self, saved: "SavedModel", scorer: "SlideScorer") -> None:
+    def __init__(self, saved: "SavedModel", **settings: Any) -> None:
+        from patchlight.pipeline.prediction.one_slide import SlideScorer
+
         self._info = saved.info
-        self._scorer = scorer
-        self._task = scorer.task
+        self._scorer = SlideScorer(saved, settings)
+        self._task = self._scorer.task
         self.task: str = saved.info.task
         self.outputs: tuple[str, ...] = saved.info.classes
         self.folds: list[MILModel] = saved.folds
@@ -169,13 +171,12 @@ def load_model(
     For a class of your own, give its MODULE:CLASS again. The other settings are those of
     `patchlight.predict`, such as `encoder` and `workers`.
     """
-    from patchlight.pipeline.prediction.one_slide import SlideScorer
     from patchlight.pipeline.prediction.predictor import SavedModel
 
     path, info = open_model(folder)
     info.require_named(model_class)
     saved = SavedModel.load(path, info, resolve_devices(device)[0])
-    return Model(saved, SlideScorer(saved, settings | {"device": device}))
+    return Model(saved, device=device, **settings)
 
 
 def read_features(
