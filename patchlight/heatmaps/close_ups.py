@@ -11,19 +11,22 @@ from PIL import Image
 
 from patchlight.errors import SlideError
 from patchlight.heatmaps.html import data_url, jpeg_bytes
-from patchlight.heatmaps.lesions import HOT_PROBABILITY, Lesion
+from patchlight.heatmaps.lesions import Findings, Lesion
 from patchlight.heatmaps.raster import UNSEEN_ENLARGEMENT
+from patchlight.heatmaps.records import HOT_PROBABILITY
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.text import count
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.slide import Slide, stored_pixels
 
 # In a close-up: the largest side of the picture, and of one patch in it.
-LARGEST_SIDE_PX = 1100
+LARGEST_SIDE_PX = 2400
 PATCH_SIDE_PX = 300
 QUALITY = 70
-# A lesion's close-up gets this many times the pixels of a candidate's.
-LESION_SHARE = 4
+# This share of the pixels is divided equally among the findings, and the rest by their strength.
+EQUAL_SHARE = 0.25
+# In that, a lesion's strength counts this many times as much as a candidate's.
+LESION_WEIGHT = 4
 # A large lesion in a slide with no pyramid would take long to read.
 MOST_READ_PIXELS = 40_000_000
 # The largest side of the picture of a single patch.
@@ -67,8 +70,8 @@ def close_ups(
 ) -> CloseUps:
     """A picture of each listed finding for which the backdrop is too coarse.
 
-    The findings share a budget of `pixels`. A finding that is too large to be shown in full detail
-    also gets a picture of its likeliest patch.
+    The findings share a budget of `pixels` by their strength. A finding that is too large to be
+    shown in full detail also gets a picture of its likeliest patch.
     """
     findings = scores.findings
     if findings is None:
@@ -79,33 +82,52 @@ def close_ups(
     if not slide or not pixels or is_backdrop_sharp:
         return CloseUps([], [None] * len(findings.listed))
 
-    shares = [LESION_SHARE] * len(findings.lesions) + [1] * len(findings.candidates)
+    whole_sides = [_square_around(one, patch_px, 3 * patch_px)[1] for one in findings.listed]
+    wanted = np.minimum(np.divide(whole_sides, finest), LARGEST_SIDE_PX) ** 2
     of_findings = []
     of_peaks = []
     zooms = []
-    for finding, share in zip(findings.listed, shares, strict=True):
-        most_px = min(LARGEST_SIDE_PX, math.sqrt(pixels * share / sum(shares)))
-        centre, side = _square_around(finding, least_px=min(3 * patch_px, most_px * finest))
+    for finding, own_pixels in zip(findings.listed, _shared(pixels, findings, wanted), strict=True):
+        most_px = math.sqrt(own_pixels)
+        centre, side = _square_around(finding, patch_px, min(3 * patch_px, most_px * finest))
         downsample = max(finest, side / most_px)
         zoom = None
         if downsample > finest * UNSEEN_ENLARGEMENT:
-            zoom = _sharp_zoom(min(downsample, backdrop_downsample))
+            zoom = _sharp_zoom(downsample)
             of_peaks.append(_read_square(slide, finding.peak_px, patch_px, finest, None))
+        picture = None
         if downsample < backdrop_downsample:
-            of_findings.append(_read_square(slide, centre, side, downsample, zoom))
-        zooms.append(zoom)
+            picture = _read_square(slide, centre, side, downsample, zoom)
+        of_findings.append(picture)
+        zooms.append(zoom if picture else _sharp_zoom(backdrop_downsample))
     pictures = [picture for picture in of_findings if picture]
     pictures.sort(key=lambda picture: -picture.side)
     pictures += [picture for picture in of_peaks if picture]
     return CloseUps(pictures, zooms)
 
 
-def _square_around(finding: Lesion, least_px: float) -> tuple[tuple[float, float], int]:
+def _shared(pixels: int, findings: Findings, wanted: NDArray) -> NDArray:
+    """Each listed finding's pixels. What one does not need goes to the others."""
+    weights = np.array([finding.strength for finding in findings.listed])
+    weights[: len(findings.lesions)] *= LESION_WEIGHT
+    given = np.minimum(wanted, EQUAL_SHARE * pixels / max(len(wanted), 1))
+    # Those that need least for their weight are served first, so that their surplus is known.
+    waiting = np.argsort((wanted - given) / weights)
+    for place, index in enumerate(waiting):
+        offered = (pixels - given.sum()) * weights[index] / weights[waiting[place:]].sum()
+        given[index] = min(wanted[index], given[index] + offered)
+    return given
+
+
+def _square_around(
+    finding: Lesion, patch_px: int, least_px: float
+) -> tuple[tuple[float, float], int]:
     """The centre and side of a square that holds the finding with a margin."""
     left, top, right, bottom = finding.outline.bounds
     centre = ((left + right) / 2, (top + bottom) / 2)
-    side = max(1.4 * (right - left), 1.4 * (bottom - top), least_px)
-    return centre, round(side)
+    extent_px = max(right - left, bottom - top)
+    margins_px = min(0.4 * extent_px, 2 * patch_px)
+    return centre, round(max(extent_px + margins_px, least_px))
 
 
 def _sharp_zoom(downsample: float) -> float:
@@ -284,6 +306,4 @@ def _is_predicted(scores: PatchScores, name: str) -> bool:
     if scores.scale:
         index = scores.classes.index(name)
         return bool(scores.slide_logits[index] > scores.scale.neutral[index])
-    if scores.summary.prediction:
-        return name == scores.summary.prediction
-    return name == scores.classes[scores.slide_logits.argmax()]
+    return name == scores.predicted_class

@@ -14,8 +14,15 @@ from numpy.typing import NDArray
 
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.raster import TILE_PX, rasterise, read_tiles, resampled, tile_windows, tint
-from patchlight.heatmaps.records import in_words
+from patchlight.heatmaps.raster import (
+    TILE_PX,
+    hatched,
+    rasterise,
+    read_tiles,
+    resampled,
+    tile_windows,
+    tint,
+)
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.reader import FINE_ENOUGH, Pixels
@@ -74,6 +81,7 @@ def _geojson_header(scores: PatchScores) -> dict[str, object]:
         record = scores.findings.record
         header.update(record.totals())
         header["positive_share"] = round(record.positive_share, 8)
+        header["findings_text"] = record.describe_all()
         header["cautions"] = scores.summary.cautions
     return header
 
@@ -115,33 +123,35 @@ def _finding_features(scores: PatchScores) -> Iterator[str]:
     for number, finding in enumerate(findings.listed, 1):
         outline = shapely.transform(finding.outline, lambda points: (points - origin).round(2))
         is_candidate = number > len(findings.lesions)
+        description = findings.record.describe_one(finding)
         feature = {
             "type": "Feature",
             "geometry": shapely.geometry.mapping(outline),
-            "properties": _finding_properties(finding, number, is_candidate),
+            "properties": _finding_properties(finding, number, is_candidate, description),
         }
         yield json.dumps(feature)
 
 
-def _finding_properties(finding: Lesion, number: int, is_candidate: bool) -> dict[str, object]:
+def _finding_properties(
+    finding: Lesion, number: int, is_candidate: bool, description: str
+) -> dict[str, object]:
     # The class starts with "Predicted", so that a finding cannot pass for a reader's annotation.
     class_name = f"Predicted {finding.of_class}"
     measurements = finding.measurements()
     if is_candidate:
         name = f"Candidate {number}"
-        classification = {"name": f"{class_name}, faint", "color": _CANDIDATE_COLOUR}
-        measurements = {key: measurements[key] for key in _CANDIDATE_MEASUREMENTS}
+        classification = {"name": f"{class_name}, candidate", "color": _CANDIDATE_COLOUR}
+        measurements = {
+            key: value for key, value in measurements.items() if key in _CANDIDATE_MEASUREMENTS
+        }
     else:
         name = f"Lesion {number}"
         classification = {"name": class_name, "color": _LESION_COLOUR}
-    description = ""
-    if finding.false_alarm_rate:
-        how_many = in_words(finding.false_alarm_rate)
-        description = f"Of normal slides, {how_many} would show one as strong."
     return {
         "objectType": "annotation",
         "name": name,
-        "description": description,
+        # QuPath keeps an annotation's description under this key of its metadata.
+        "metadata": {"ANNOTATION_DESCRIPTION": description},
         "isLocked": True,
         "classification": classification,
         "measurements": measurements,
@@ -164,7 +174,8 @@ def write_blended(
         nearby = _patches_near(scores, windows)
         for window, pixels, patches in zip(windows, tissue_tiles, nearby, strict=True):
             colours = layer.rendered(scores.coords, scores.footprint_px, window, patches)
-            yield tint(pixels, colours, scores.tissue.within(window), opacity)
+            tinted = tint(pixels, colours, scores.tissue.within(window), opacity)
+            yield hatched(tinted, scores.unscored_within(window), window)
 
     _write_pyramid(
         path,

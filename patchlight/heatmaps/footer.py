@@ -1,6 +1,7 @@
 """The strip under a picture of a slide: a caption, a key and a scale bar."""
 
 import math
+import textwrap
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -16,12 +17,11 @@ USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 NARROWEST_PX = 700
 _TEXT = (25, 25, 25)
 _CAUTION = (170, 30, 0)
-# The layout of the footer, in lines from its top.
-_TITLE_ROW = 1.6
-_BAR_ROW = 3
-_TICK_ROW = 4.2
-_REMARK_ROW = 5.8
-_REMARK_SPACING = 1.5
+# The layout of the footer, in lines. The key and the scale bar lie in a band under the caption.
+_SPACING = 1.4
+_BAR_ROW = 1.4
+_TICK_ROW = 2.6
+_BAND_ROWS = 4.2
 
 
 @cache
@@ -60,7 +60,10 @@ def _letters(path: str) -> frozenset[str]:
 
 
 class Footer:
-    """A picture, unscaled at the top left of a canvas, with room to write below it."""
+    """A picture, unscaled at the top left of a canvas, with room to write below it.
+
+    The canvas grows with the text, which is wrapped and never cut.
+    """
 
     def __init__(
         self,
@@ -72,38 +75,52 @@ class Footer:
     ) -> None:
         width = max(picture.width, NARROWEST_PX)
         self._line = width // 60 + 3
-        self._top = picture.height + self._line // 2
-        remarks = [(text, _TEXT) for text in notes if text]
-        remarks += [(text, _CAUTION) for text in cautions]
-        height = self._y(5.9 + _REMARK_SPACING * len(remarks))
+        self._room_px = width - 2 * self._line
+        captions = self._wrapped(caption)
+        remarks = [(line, _TEXT) for text in notes for line in self._wrapped(text)]
+        remarks += [(line, _CAUTION) for text in cautions for line in self._wrapped(text)]
+        # Rows count from the top of the band.
+        self._top = picture.height + round((0.5 + _SPACING * len(captions)) * self._line)
+        height = self._y(_BAND_ROWS + _SPACING * len(remarks) + 0.2)
         self.canvas = Image.new("RGB", (width, height), "white")
         self.canvas.paste(picture)
         self._draw = ImageDraw.Draw(self.canvas)
-        room_px = width - 2 * self._line
-        self._text(self._line, 0, self._shortened(caption, room_px))
-        for index, (text, colour) in enumerate(remarks):
-            row = _REMARK_ROW + _REMARK_SPACING * index
-            self._text(self._line, row, self._shortened(text, room_px), fill=colour)
+        for index, line in enumerate(captions, -len(captions)):
+            self._text(self._line, _SPACING * index, line)
+        for index, (line, colour) in enumerate(remarks):
+            self._text(self._line, _BAND_ROWS + _SPACING * index, line, fill=colour)
         if not math.isnan(mpp):
             self._scale_bar(mpp)
 
     def colour_bar(self, title: str, strip: Image.Image, ticks: tuple[str, ...]) -> None:
-        length = self.canvas.width * 2 // 5
-        self._text(self._line, _TITLE_ROW, self._shortened(title, length * 3 // 2))
+        length = self._bar_px
+        self._text(self._line, 0, title, most_px=self._room_px)
         self.canvas.paste(strip.resize((length, self._line)), (self._line, self._y(_BAR_ROW)))
         first, *middle, last = ticks
-        self._text(self._line, _TICK_ROW, first, anchor="la")
+        most_px = 0.46 * length
+        self._text(self._line, _TICK_ROW, first, anchor="la", most_px=most_px)
         for index, tick in enumerate(middle, 1):
             x = self._line + length * index // (len(ticks) - 1)
             self._text(x, _TICK_ROW, tick, anchor="ma")
-        self._text(self._line + length, _TICK_ROW, last, anchor="ra")
+        self._text(self._line + length, _TICK_ROW, last, anchor="ra", most_px=most_px)
+
+    def swatch(self, name: str, pattern: Image.Image) -> None:
+        """Explain a pattern, beside the colour bar. The pattern is cropped, and not scaled."""
+        left = 4 * self._line + self._bar_px
+        width = 5 * self._line
+        self.canvas.paste(pattern.crop((0, 0, width, self._line)), (left, self._y(_BAR_ROW)))
+        self._text(left + width // 2, _TICK_ROW, name, anchor="ma")
 
     def key(self, entries: dict[str, Colour]) -> None:
         for index, (name, colour) in enumerate(entries.items()):
-            row = _TITLE_ROW + 1.3 * index
+            row = 1.3 * index
             box = (self._line, self._y(row + 0.1), 2 * self._line, self._y(row + 1.1))
             self._draw.rectangle(box, outline=colour, width=max(2, self._line // 6))
             self._text(round(2.6 * self._line), row, name)
+
+    @property
+    def _bar_px(self) -> int:
+        return self.canvas.width * 2 // 5
 
     def _scale_bar(self, mpp: float) -> None:
         longest_um = self.canvas.width / 4 * mpp
@@ -111,25 +128,41 @@ class Footer:
         length_um = max(step * power for step in (1, 2, 5) if step * power <= longest_um)
         right = self.canvas.width - self._line
         length = round(length_um / mpp)
-        self._draw.rectangle((right - length, self._y(3.5), right - 1, self._y(3.9)), fill=_TEXT)
+        box = (right - length, self._y(_BAR_ROW + 0.5), right - 1, self._y(_BAR_ROW + 0.9))
+        self._draw.rectangle(box, fill=_TEXT)
         label = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
         self._text(right - length // 2, _TICK_ROW, label, anchor="ma")
 
-    def _shortened(self, text: str, room_px: int) -> str:
-        """The text with its middle cut out until it fits. Names often differ at their ends."""
-        text = " ".join(text.split())
-        shown = text
-        for keep in range(len(text) // 2, 0, -1):
-            spelt, font = legible(shown, self._line)
-            if font.getlength(spelt) <= room_px:
-                break
-            shown = f"{text[:keep]}…{text[-keep:]}"
-        return shown
+    def _wrapped(self, text: str) -> list[str]:
+        """The text in lines that fit. A name that is longer than a line is broken."""
+        if not text.strip():
+            return []
+        likely_letters = math.floor(len(text) * self._room_px / max(self._length_px(text), 1))
+        for letters in range(likely_letters, 1, -1):
+            lines = textwrap.wrap(text, letters)
+            if all(self._length_px(line) <= self._room_px for line in lines):
+                return lines
+        return textwrap.wrap(text, 1)
+
+    def _length_px(self, text: str) -> float:
+        spelt, font = legible(text, self._line)
+        return font.getlength(spelt)
 
     def _text(
-        self, x: int, row: float, text: str, anchor: str = "la", fill: Colour = _TEXT
+        self,
+        x: int,
+        row: float,
+        text: str,
+        anchor: str = "la",
+        fill: Colour = _TEXT,
+        most_px: float = math.inf,
     ) -> None:
-        spelt, font = legible(text, self._line)
+        """Write one line, in smaller letters if it would be longer than `most_px`."""
+        text = " ".join(text.split())
+        size_px = self._line
+        if self._length_px(text) > most_px:
+            size_px = max(1, math.floor(size_px * most_px / self._length_px(text)))
+        spelt, font = legible(text, size_px)
         self._draw.text((x, self._y(row)), spelt, fill, font, anchor)
 
     def _y(self, row: float) -> int:

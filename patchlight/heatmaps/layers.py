@@ -26,8 +26,11 @@ _GREEN = (0, 135, 70)
 _LIME = (90, 190, 30)
 _YELLOW = (255, 240, 0)
 _AZURE = (0, 140, 255)
+_TEAL = (0, 110, 160)
+_CYAN = (0, 255, 255)
 _PALE_STAIN = (228, 190, 215)
 _LEVELS = 256
+_TIMES_WEIGHT = "times its weight (average weight: 1)"
 
 
 class _Stop(NamedTuple):
@@ -50,11 +53,17 @@ _PROBABILITY = _palette(
     _Stop(0.75, _LIME, 1),
     _Stop(1, _YELLOW, 1),
 )
-_WEIGHT = _palette(
+_ATTENTION = _palette(
     _Stop(0.5, _GREEN, 0),
     _Stop(0.65, _GREEN, 1),
     _Stop(0.8, _LIME, 1),
     _Stop(1, _YELLOW, 1),
+)
+# Every slide has patches of high weight, so beside another layer they must not take its colours.
+_WEIGHT = _palette(
+    _Stop(0.5, _TEAL, 0),
+    _Stop(0.65, _TEAL, 1),
+    _Stop(1, _CYAN, 1),
 )
 _SIGNED = _palette(
     _Stop(0.15, _AZURE, 1),
@@ -75,6 +84,8 @@ class Layer:
         ticks: The legend's labels, evenly spaced.
         cutoffs: The raw value at each of the `STEPS` from the weakest colour to the strongest.
             The weakest colour of a signed layer is in the middle of its palette.
+        unit: The unit of the ticks in a few words, if they need one.
+        cuts: The number of the map's cells along a patch's side.
     """
 
     kind: str
@@ -84,6 +95,8 @@ class Layer:
     ticks: tuple[str, ...]
     cutoffs: NDArray[np.float64]
     palette: Pixels
+    unit: str = ""
+    cuts: int = 1
 
     @property
     def is_signed(self) -> bool:
@@ -96,14 +109,30 @@ class Layer:
         words = self.palette.view(np.uint32).ravel().take(levels) * ~np.isnan(values)
         return words[..., None].view(np.uint8)
 
+    def field(
+        self, coords: NDArray, footprint_px: int, window: Window, rows: NDArray | slice = np.s_[:]
+    ) -> NDArray:
+        """The window's values, from the patches in `rows`, and NaN off the patches.
+
+        Overlapping patches are averaged, and probabilities are interpolated.
+        """
+        values = self.values[rows]
+        if self._is_smooth(footprint_px, window):
+            return between_centres(values, coords[rows], footprint_px, window, self.cuts)
+        return rasterise(values, coords[rows], footprint_px, window)
+
     def rendered(
         self, coords: NDArray, footprint_px: int, window: Window, rows: NDArray | slice = np.s_[:]
     ) -> Pixels:
-        """The window's RGBA colours, from the patches in `rows`. Probabilities are interpolated."""
-        values = self.values[rows]
-        if self.kind == "probability" and footprint_px >= SAMPLES * window.downsample:
-            return self.colours(between_centres(values, coords[rows], footprint_px, window))
-        return rasterise(values, coords[rows], footprint_px, window, self.colours)
+        """The RGBA colours of the `field`."""
+        if self._is_smooth(footprint_px, window):
+            return self.colours(self.field(coords, footprint_px, window, rows))
+        # This looks up a colour for each patch, and not for each pixel.
+        return rasterise(self.values[rows], coords[rows], footprint_px, window, self.colours)
+
+    def _is_smooth(self, footprint_px: int, window: Window) -> bool:
+        cell_px = footprint_px / self.cuts
+        return self.kind == "probability" and cell_px >= SAMPLES * window.downsample
 
     def legend(self, opacity: float = OPACITY) -> Pixels:
         """One row of pixels with the palette as it looks on a pale stain."""
@@ -129,17 +158,21 @@ def _layers_of_class(scores: PatchScores, name: str) -> list[Layer]:
     shown = []
     probabilities = scores.probabilities()
     if probabilities is not None:
-        shown.append(_probability_layer(f"Patch probability of {name}", probabilities[:, index]))
+        layer = _probability_layer(f"Patch probability of {name}", probabilities[:, index])
+        shown.append(replace(layer, cuts=scores.cells.cuts))
     if scores.score is not None:
         title = f"Patch score for {name} (not a probability)"
-        shown.append(_signed_layer("score", title, scores.score[:, index], SCORE_DOUBLINGS))
+        layer = _signed_layer("score", title, scores.score[:, index], SCORE_DOUBLINGS)
+        shown.append(replace(layer, unit="logits"))
     has_only_attention = not shown
     if scores.weight is not None:
-        shown.append(_weight_layer(scores.weight))
+        shown.append(_weight_layer(scores.weight, _WEIGHT if shown else _ATTENTION))
     if scores.evidence is not None:
         title = f"Evidence on {name}: what a patch shows, times how much it counts"
         relative = scores.signed_evidence(index) * np.float64(len(scores.coords))
-        shown.append(_signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS))
+        layer = _signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS)
+        unit = "the patch's score" if probabilities is None else "the patch's log-odds"
+        shown.append(replace(layer, unit=f"{unit} {_TIMES_WEIGHT}"))
     if has_only_attention:
         source = "" if shown[0].kind == "weight" else f" by class activation for {name}"
         shown[0] = replace(shown[0], title=f"Attention{source} (not a probability)")
@@ -153,12 +186,13 @@ def _layers_of_number(scores: PatchScores, name: str, ends: Sequence[str]) -> li
     if scores.evidence is not None:
         title = f"Each patch's part of the predicted {name}"
         relative = scores.signed_evidence(index) * len(scores.coords)
-        shown.append(_signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS, ends))
+        layer = _signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS, ends)
+        shown.append(replace(layer, unit=f"the patch's score {_TIMES_WEIGHT}"))
     if scores.score is not None:
         title = f"Each patch's own score for {name}"
         shown.append(_signed_layer("score", title, scores.score[:, index], SCORE_DOUBLINGS, ends))
     if scores.weight is not None:
-        layer = _weight_layer(scores.weight)
+        layer = _weight_layer(scores.weight, _WEIGHT if shown else _ATTENTION)
         if not shown:
             layer = replace(layer, title="Attention (for or against)")
         shown.append(layer)
@@ -177,7 +211,7 @@ def _probability_layer(title: str, probabilities: NDArray[np.float64]) -> Layer:
     )
 
 
-def _weight_layer(weights: NDArray) -> Layer:
+def _weight_layer(weights: NDArray, palette: Pixels) -> Layer:
     relative = weights * np.float64(len(weights))
     doublings = np.log2(np.maximum(relative, 1e-9))
     return Layer(
@@ -187,7 +221,7 @@ def _weight_layer(weights: NDArray) -> Layer:
         values=(0.5 + doublings / (2 * WEIGHT_DOUBLINGS)).clip(0, 1),
         ticks=("little", "average", "much"),
         cutoffs=2 ** ((2 * STEPS - 1) * WEIGHT_DOUBLINGS),
-        palette=_WEIGHT,
+        palette=palette,
     )
 
 
@@ -203,7 +237,7 @@ def _signed_layer(
         title=title,
         raw=raw,
         values=0.5 + np.sign(raw) * strength / 2,
-        ticks=(f"-{limit} {low_end}", "0", f"+{limit} {high_end}"),
+        ticks=(f"≤ -{limit} {low_end}", "0", f"≥ +{limit} {high_end}"),
         cutoffs=2 ** (STEPS * doublings) - 1,
         palette=_SIGNED,
     )

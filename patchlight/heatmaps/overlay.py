@@ -1,23 +1,20 @@
-"""A slide's heatmap as a picture: the PNG overlay, and the same on matplotlib axes."""
+"""A slide's heatmap as a PNG, with its findings, legend and scale bar."""
 
 import json
 import struct
-import textwrap
 from pathlib import Path
 
 import numpy as np
 import shapely
 from isal import isal_zlib
-from matplotlib.axes import Axes
-from matplotlib.patheffects import withStroke
 from PIL import Image, ImageDraw, PngImagePlugin
 
 from patchlight.heatmaps.footer import Footer, font
-from patchlight.heatmaps.layers import Layer, main_layer
+from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.lesions import Lesion
-from patchlight.heatmaps.raster import Backdrop, tint
+from patchlight.heatmaps.raster import Backdrop, hatched, tint
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.style import OverlayStyle
+from patchlight.heatmaps.style import UNSCORED, OverlayStyle
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 
@@ -34,7 +31,9 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
     layer = main_layer(scores)
     bare, window = backdrop
     colours = layer.rendered(scores.coords, scores.footprint_px, window)
-    picture = Image.fromarray(tint(bare, colours, scores.tissue.within(window), style.opacity))
+    pixels = tint(bare, colours, scores.tissue.within(window), style.opacity)
+    unscored = scores.unscored_within(window)
+    picture = Image.fromarray(hatched(pixels, unscored, window))
     notes = []
     if scores.findings:
         _outline_lesions(picture, scores.findings.lesions, window)
@@ -43,16 +42,17 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         gap = np.full((len(bare), max(4, picture.width // 100), 3), 255, np.uint8)
         picture = Image.fromarray(np.hstack([bare, gap, np.asarray(picture)]))
 
-    name = scores.drawn_class
-    what = "predicted" if scores.scale else "slide probability of"
     footer = Footer(
         picture,
         mpp=scores.overview.mpp * window.downsample / scores.overview.downsample,
-        caption=f"{scores.slide}: {what} {name} {scores.slide_values()[name]}",
+        caption=_caption(scores),
         notes=notes,
         cautions=scores.summary.short_cautions,
     )
-    footer.colour_bar(layer.title, Image.fromarray(layer.legend(style.opacity)), layer.ticks)
+    title = f"{layer.title}, in {layer.unit}" if layer.unit else layer.title
+    footer.colour_bar(title, Image.fromarray(layer.legend(style.opacity)), layer.ticks)
+    if unscored.any():
+        footer.swatch(UNSCORED, _hatching(footer.canvas.width // 4, window))
 
     texts = {
         "model_id": scores.model_id,
@@ -60,6 +60,24 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         "downsample": json.dumps(window.downsample),
     }
     _write_png(np.asarray(footer.canvas), texts, path)
+
+
+def _caption(scores: PatchScores) -> str:
+    """The slide's name and prediction, with the same figures as on its page."""
+    name = scores.drawn_class
+    value = scores.slide_values()[name]
+    if scores.scale:
+        return f"{scores.slide}: predicted {name} {value}"
+    facts = scores.summary.facts
+    chances = facts.get("Probability", f"{name} {value}")
+    rule = facts.get("Rule", "")
+    return f"{scores.slide}: predicted {scores.predicted_class}. Probability: {chances}. {rule}"
+
+
+def _hatching(side_px: int, window: Window) -> Image.Image:
+    """A square that looks like tissue which was not scored."""
+    tissue = np.full((side_px, side_px, 3), 180, np.uint8)
+    return Image.fromarray(hatched(tissue, np.ones((side_px, side_px), bool), window))
 
 
 def _outline_lesions(picture: Image.Image, lesions: list[Lesion], window: Window) -> None:
@@ -113,42 +131,3 @@ def _write_png(pixels: Pixels, texts: dict[str, str], path: Path) -> None:
             PngImagePlugin.putchunk(file, b"tEXt", f"{key}\0{text}".encode("latin-1"))
         PngImagePlugin.putchunk(file, b"IDAT", isal_zlib.compress(filtered.data, 1))
         PngImagePlugin.putchunk(file, b"IEND", b"")
-
-
-def draw_heatmap(axes: Axes, scores: PatchScores, backdrop: Backdrop, output: str) -> None:
-    """Draw one output's heatmap, with the same colours, outlines and cautions as the PNG."""
-    layer = main_layer(scores, output)
-    window = backdrop.window
-    colours = layer.rendered(scores.coords, scores.footprint_px, window)
-    pixels = tint(backdrop.pixels, colours, scores.tissue.within(window))
-    left, top = window.origin_px
-    right, bottom = np.add(window.origin_px, np.multiply(window.size_px, window.downsample))
-    axes.imshow(pixels, extent=(left, right, bottom, top))
-
-    notes = []
-    if scores.findings and scores.findings.lesions:
-        _draw_outlines(axes, [lesion.outline for lesion in scores.findings.lesions])
-        notes.append("Lesions are outlined.")
-    notes += [f"Caution: {text}" for text in scores.summary.short_cautions]
-
-    what = "predicted" if scores.scale else "probability of"
-    value = scores.slide_values()[output]
-    axes.set_title(f"{scores.slide}: {what} {output} {value}", fontsize="medium", parse_math=False)
-    axes.set(xticks=[], yticks=[])
-    _draw_legend(axes.inset_axes((0.1, -0.07, 0.8, 0.04)), layer, notes)
-
-
-def _draw_outlines(axes: Axes, outlines: list[shapely.Geometry]) -> None:
-    halo = [withStroke(linewidth=2.5, foreground="white")]
-    for ring in shapely.get_rings(shapely.get_parts(outlines)):
-        x, y = ring.xy
-        axes.plot(x, y, color="black", linewidth=1, path_effects=halo, scalex=False, scaley=False)
-
-
-def _draw_legend(axes: Axes, layer: Layer, notes: list[str]) -> None:
-    axes.imshow(layer.legend(), extent=(0, 1, 0, 1), aspect="auto")
-    positions = np.linspace(0, 1, len(layer.ticks))
-    axes.set_xticks(positions, layer.ticks, fontsize="small", parse_math=False)
-    axes.set_yticks([])
-    lines = [textwrap.fill(line, 50) for line in (layer.title, *notes)]
-    axes.set_xlabel("\n".join(lines), fontsize="small", parse_math=False)

@@ -19,7 +19,7 @@ from patchlight.heatmaps.lesions import Lesion
 from patchlight.heatmaps.raster import Backdrop
 from patchlight.heatmaps.records import in_words
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.style import OPACITY
+from patchlight.heatmaps.style import OPACITY, UNSCORED
 from patchlight.tiling.overview import Window
 from patchlight.tiling.slide import Slide
 
@@ -97,6 +97,7 @@ def page_values(
     listed = scores.findings.listed if scores.findings else []
     findings = [_finding_data(one, zoom) for one, zoom in zip(listed, sharp.zooms, strict=True)]
     lesion_count = len(scores.findings.lesions) if scores.findings else 0
+    has_unscored = scores.has_map and scores.unscored.any()
 
     data = {
         "slide": scores.slide,
@@ -108,10 +109,12 @@ def page_values(
         "y": arrays.add(scores.coords[:, 1].astype("<i4")),
         "arrays": arrays.packed,
         "footprint": scores.footprint_px,
+        "cell": scores.cells.side_px,
         "corner": overview.qupath_corner,
         "mpp": overview.slide_mpp,
         "overview": _placement(backdrop.window),
         "tissue": _placement(Window.of(overview)) | {"url": mask_url(scores.tissue.mask)},
+        "unscored": mask_url(scores.unscored) if has_unscored else None,
         "lesions": findings[:lesion_count],
         "candidates": findings[lesion_count:],
         "closeUps": [asdict(picture) for picture in sharp.pictures],
@@ -124,6 +127,7 @@ def page_values(
         "in_words": in_words,
         "overview_url": overview_url,
         "opacity": OPACITY,
+        "unscored_name": UNSCORED,
         "data": data | more_data,
     }
 
@@ -172,6 +176,7 @@ class _Arrays:
             "kind": layer.kind,
             "title": layer.title,
             "isSigned": layer.is_signed,
+            "unit": layer.unit,
             "ticks": layer.ticks,
             "cutoffs": [float(f"{value:.2g}") for value in layer.cutoffs],
             "values": self.add(np.rint(layer.values * 255).astype(np.uint8)),

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-import shapely
 from numpy.typing import NDArray
 
 from patchlight.errors import SlideError
 from patchlight.heatmaps.style import OPACITY
-from patchlight.tiling.annotations import contours
 from patchlight.tiling.glass import Mask
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.overview import Overview, Window
@@ -32,6 +30,13 @@ UNSEEN_ENLARGEMENT = 1.25
 MOST_READ_PIXELS = 150_000_000
 # Dense tissue is nearly black in grey, and would hide the colours.
 _LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.65).astype(np.uint8)
+_NUCLEUS_SURROUNDINGS_PX = 25
+# For a pixel that is so many grey levels darker than its surroundings, how much it is spared.
+_SPARED = np.interp(np.arange(256), (0, 12), (0, 215)).astype(np.uint8)
+# Tissue that was not scored is grey, with a dark diagonal line every so many pixels.
+_HATCH_SPACING_PX = 12
+_HATCH_WIDTH_PX = 3
+_HATCH_GREY = 70
 _WARP_FLAGS = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
@@ -44,7 +49,7 @@ class Backdrop(NamedTuple):
 
 def rasterise(
     values: NDArray,
-    coords: NDArray[np.int64],
+    coords: NDArray,
     footprint_px: float,
     window: Window,
     convert: Callable[[NDArray], NDArray] = np.asarray,
@@ -71,7 +76,7 @@ def rasterise(
     return convert(means).repeat(np.diff(x_edges), axis=1).repeat(np.diff(y_edges), axis=0)
 
 
-def unshared_fractions(coords: NDArray[np.int64], footprint_px: int) -> NDArray[np.float64]:
+def unshared_fractions(coords: NDArray, footprint_px: float) -> NDArray[np.float64]:
     """The fraction of its square that each patch keeps, if overlaps are divided equally."""
     extent_px = np.ptp(coords, axis=0)
     step = max(footprint_px / OVERLAP_SAMPLES, extent_px.max() / LARGEST_OVERLAP_RASTER_PX)
@@ -97,12 +102,17 @@ def _sum_over_boxes(values: NDArray, boxes: NDArray[np.int64], shape: tuple[int,
     return cv2.integral(steps)[1:-1, 1:-1]
 
 
-def between_centres(values: NDArray, coords: NDArray, footprint_px: int, window: Window) -> NDArray:
-    """Rasterise as `rasterise` does, but interpolate from each patch's centre to the next."""
+def between_centres(
+    values: NDArray, coords: NDArray, footprint_px: int, window: Window, cuts: int = 1
+) -> NDArray:
+    """Rasterise as `rasterise` does, but interpolate from each patch's centre to the next.
+
+    Overlapping patches have `cuts` cells along their side, and the cells' centres count instead.
+    """
     top_left = np.array(window.origin_px)
     bottom_right = top_left + np.multiply(window.size_px, window.downsample)
-    coarse = _sampling_window(top_left, bottom_right, coords, footprint_px)
-    field = _blurred(rasterise(values, coords, footprint_px, coarse))
+    coarse = sampling_window(top_left, bottom_right, coords, footprint_px / cuts, SAMPLES)
+    field = box_blurred(rasterise(values, coords, footprint_px, coarse), SAMPLES)
     matrix = _warp_matrix(coarse, window)
     fine = cv2.warpAffine(field, matrix, window.size_px, flags=_WARP_FLAGS)
     is_unscored = rasterise(values, coords, footprint_px, window, np.isnan)
@@ -110,41 +120,20 @@ def between_centres(values: NDArray, coords: NDArray, footprint_px: int, window:
     return fine
 
 
-def smooth_outline(
-    probabilities: NDArray, patches: NDArray, coords: NDArray, footprint_px: int
-) -> shapely.Geometry:
-    """A smooth contour around the hot `patches` that encloses the same area as they do."""
-    hot = coords[patches]
-    window = _sampling_window(hot.min(axis=0), hot.max(axis=0) + footprint_px, hot, footprint_px)
-    near = np.flatnonzero(window.touches(coords, footprint_px))
-    # All of the lesion's patches get one height, or the outline would leave out the weaker ones.
-    heights = np.where(np.isin(near, patches), 1, probabilities[near].clip(max=0.5))
-    field = rasterise(heights, coords[near], footprint_px, window)
-    covered = ~np.isnan(rasterise(np.ones(len(hot)), hot, footprint_px, window))
-    in_reach = cv2.dilate(covered.astype(np.uint8), np.ones((SAMPLES, SAMPLES), np.uint8)) > 0
-    blurred = _blurred(field) * (in_reach & ~np.isnan(field))
-    area = covered.sum()
-    level = np.partition(blurred.ravel(), -area)[-area] - 1e-4
-    # Where the scored patches end, the outline must run along their edge.
-    rings = contours(np.where(blurred > 0, blurred, 2 * level - 1), level)
-    placed = shapely.transform(rings, lambda xy: (xy + 0.5) * window.downsample + window.origin_px)
-    return placed.simplify(window.downsample / 20)
-
-
-def _sampling_window(
-    top_left: NDArray, bottom_right: NDArray, coords: NDArray, footprint_px: int
+def sampling_window(
+    top_left: NDArray, bottom_right: NDArray, coords: NDArray, side_px: float, samples: int
 ) -> Window:
-    """A window around a box, with a margin of one patch and pixels aligned to the first patch."""
-    step = footprint_px / SAMPLES
+    """A window around a box, with a margin of one square and pixels aligned to the first square."""
+    step = side_px / samples
     anchor = coords[0] if len(coords) else top_left
-    start = anchor + np.floor((top_left - footprint_px - anchor) / step) * step
-    width, height = np.ceil((bottom_right + footprint_px - start) / step).astype(int).tolist()
+    start = anchor + np.floor((top_left - side_px - anchor) / step) * step
+    width, height = np.ceil((bottom_right + side_px - start) / step).astype(int).tolist()
     return Window(tuple(start), step, (width, height))
 
 
-def _blurred(field: NDArray) -> NDArray[np.float32]:
-    """A box blur that is one patch wide and ignores NaN."""
-    kernel = (SAMPLES, SAMPLES)
+def box_blurred(field: NDArray, width: int) -> NDArray[np.float32]:
+    """A box blur that ignores NaN."""
+    kernel = (width, width)
     is_known = ~np.isnan(field)
     total = cv2.blur(np.nan_to_num(field).astype(np.float32), kernel)
     known_share = cv2.blur(is_known.astype(np.float32), kernel)
@@ -172,13 +161,30 @@ def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY
     shaded = cv2.multiply(rgb, brightness, scale=1 / 255)
     coloured = cv2.addWeighted(faded, 1 - opacity, shaded, opacity, 0)
 
-    share = cv2.cvtColor(alpha[region], cv2.COLOR_GRAY2RGB)
+    # What is darker than its surroundings keeps most of its stain, so the tissue stays H&E.
+    surroundings = cv2.blur(lightened, (_NUCLEUS_SURROUNDINGS_PX, _NUCLEUS_SURROUNDINGS_PX))
+    spared = cv2.LUT(cv2.subtract(surroundings, lightened), _SPARED)
+    taken = 255 - cv2.convertScaleAbs(spared, alpha=1 - solid)
+    share = cv2.cvtColor(cv2.multiply(alpha[region], taken, scale=1 / 255), cv2.COLOR_GRAY2RGB)
     tinted = pixels.copy()
     tinted[region] = cv2.add(
         cv2.multiply(coloured, share, scale=1 / 255),
         cv2.multiply(original, 255 - share, scale=1 / 255),
     )
     return tinted
+
+
+def hatched(pixels: Pixels, mask: Mask, window: Window) -> Pixels:
+    """Make the masked pixels pale grey, and hatch them. The lines continue from tile to tile."""
+    rows, columns = np.nonzero(mask)
+    if not len(rows):
+        return pixels
+    grey = 128 + cv2.cvtColor(pixels[None, rows, columns], cv2.COLOR_RGB2GRAY)[0] * 0.4
+    diagonals = rows + columns + round(sum(window.origin_px) / window.downsample)
+    grey[diagonals % _HATCH_SPACING_PX < _HATCH_WIDTH_PX] = _HATCH_GREY
+    marked = pixels.copy()
+    marked[rows, columns] = grey[:, None]
+    return marked
 
 
 def slide_backdrop(overview: Overview, slide: Slide | None, size_px: int) -> Backdrop:
@@ -240,6 +246,12 @@ def resampled(pixels: Pixels, overview: Overview, window: Window) -> Pixels:
         borderMode=cv2.BORDER_REPLICATE,
     )
     return np.asarray(warped, np.uint8)
+
+
+def mask_within(mask: Mask, overview: Overview, window: Window) -> Mask:
+    """Resample a mask of the overview's shape and position to another window."""
+    # The mask's bytes are 0 or 1, so interpolation rounds to the nearer side of its edge.
+    return resampled(np.ascontiguousarray(mask).view(np.uint8), overview, window) > 0
 
 
 def _warp_matrix(source: Overview | Window, target: Window) -> NDArray:

@@ -12,12 +12,15 @@ from scipy.special import logsumexp, softmax
 
 from patchlight.errors import InputError
 from patchlight.hdf5 import open_hdf5
-from patchlight.heatmaps.lesions import Findings, ScoredTissue, find_lesions
+from patchlight.heatmaps.averaged import Cells
+from patchlight.heatmaps.lesions import Findings, LesionRule, find_lesions
+from patchlight.heatmaps.raster import mask_within
 from patchlight.heatmaps.records import FalseAlarms, Scale, Summary
+from patchlight.heatmaps.scored_tissue import ScoredTissue
 from patchlight.tiling.glass import Mask
-from patchlight.tiling.overview import Overview
+from patchlight.tiling.overview import Overview, Window
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The arrays with a value for each patch, of which a model may have any.
 _PATCH_ARRAYS = ("logits", "score", "weight", "attention_logit", "evidence")
 
@@ -39,6 +42,9 @@ class PatchScores:
         tissue_mask: The tissue as it was found before, so that every export measures alike.
         counted_mask: The part of `tissue_mask` that counts towards areas, unless all of it does.
         false_alarms: What the model finds in background slides, if that was measured.
+        ink_mask: The ink as it was found before.
+        is_of_format_3: Whether the scores were stored in format 3 or before, and so keep the
+            findings that they had.
     """
 
     slide: str
@@ -61,6 +67,8 @@ class PatchScores:
     counted_mask: Mask | None = None
     false_alarms: FalseAlarms | None = None
     attention_logit: NDArray[np.float32] | None = None
+    ink_mask: Mask | None = None
+    is_of_format_3: bool = False
 
     @property
     def has_map(self) -> bool:
@@ -70,7 +78,22 @@ class PatchScores:
     def tissue(self) -> ScoredTissue:
         if self.tissue_mask is None:
             return ScoredTissue.find(self.overview, self.coords, self.footprint_px)
-        return ScoredTissue(self.tissue_mask, self.overview, self.counted_mask)
+        return ScoredTissue(self.tissue_mask, self.overview, self.counted_mask, self.ink_mask)
+
+    @cached_property
+    def unscored(self) -> Mask:
+        """The tissue that no patch covers, and the ink, as a mask of the overview's shape."""
+        return self.tissue.unscored(self.coords, self.footprint_px)
+
+    def unscored_within(self, window: Window) -> Mask:
+        return mask_within(self.unscored, self.overview, window)
+
+    @cached_property
+    def cells(self) -> Cells:
+        """The cells of the map, over which overlapping patches are averaged."""
+        if self.is_of_format_3:
+            return Cells(self.coords, self.footprint_px)
+        return Cells.of(self.coords, self.footprint_px)
 
     @cached_property
     def findings(self) -> Findings | None:
@@ -83,8 +106,24 @@ class PatchScores:
         else:
             names = [self.drawn_class]
         by_class = {name: probabilities[:, self.classes.index(name)] for name in names}
-        return find_lesions(
-            by_class, self.coords, self.footprint_px, self.tissue, self.false_alarms
+        return find_lesions(by_class, self.cells, self.tissue, self._lesion_rule(names))
+
+    @property
+    def predicted_class(self) -> str:
+        return self.summary.prediction or self.classes[self.slide_logits.argmax()]
+
+    def _lesion_rule(self, lesion_classes: list[str]) -> LesionRule:
+        if self.is_of_format_3:  # Their folder's tables and reviews know the findings by this rule.
+            return LesionRule(self.false_alarms, has_prediction=False, extrapolates=True)
+        name = self.summary.prediction
+        if name not in lesion_classes:
+            return LesionRule(self.false_alarms, has_prediction=bool(name))
+        weights = shares(self.weight, len(self.coords))
+        return LesionRule(
+            self.false_alarms,
+            predicted=name,
+            evidence=weights * self.log_odds(self.classes.index(name)),
+            is_map_trusted=not self.summary.has_bad_map,
         )
 
     def probabilities(self) -> NDArray[np.float64] | None:
@@ -151,11 +190,18 @@ class PatchScores:
             **self.measurements(),
         }
 
+    @property
+    def _format_version(self) -> int:
+        """The earliest format whose readers show these scores as they are meant."""
+        if self.logits is None:
+            return 2
+        return 3 if self.is_of_format_3 else FORMAT_VERSION
+
     def save(self, path: Path) -> None:
         jpeg, placement = self.overview.pack()
         with open_hdf5(path, "w") as file:
             file.attrs.update(
-                format_version=2 if self.logits is None else FORMAT_VERSION,
+                format_version=self._format_version,
                 slide=self.slide,
                 model_id=self.model_id,
                 basis=self.inputs_digest,
@@ -172,6 +218,8 @@ class PatchScores:
                 file.attrs["false_alarms"] = json.dumps(asdict(self.false_alarms))
             if self.tissue.counted is not None:
                 file.create_dataset("counted", data=self.tissue.counted, compression=1)
+            if self.tissue.ink is not None:
+                file.create_dataset("ink", data=self.tissue.ink, compression=1)
             file["coords"] = self.coords
             file["overview"] = jpeg
             file["overview"].attrs["placement"] = json.dumps(placement)
@@ -227,6 +275,8 @@ class PatchScores:
             scale=scale,
             counted_mask=optional_array("counted"),
             false_alarms=false_alarms,
+            ink_mask=optional_array("ink"),
+            is_of_format_3="logits" in file and bool(attrs["format_version"] <= 3),
         )
 
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from patchlight.errors import InputError
 
-OPACITY = 0.5
+OPACITY = 0.4
+# The legend's name for tissue that no patch covers, and for ink.
+UNSCORED = "not scored"
 SMALLEST_PX = 100
 LARGEST_PX = 8000
 

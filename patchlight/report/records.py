@@ -91,9 +91,11 @@ class SlideRecord(_Published):
     novelty: float | None = None
     """Over 1, the slide is unlike those that the model was trained on."""
     lesions: tuple[Finding, ...] | None = None
-    """The largest lesions. Empty if none was found, and null if none was looked for."""
+    """Those that carry the prediction come first. Null if no lesion was looked for."""
     candidates: tuple[Finding, ...] | None = None
-    """Weak findings, of a strength that is common in normal slides."""
+    """Findings that neither carry the prediction nor are known to be rare in normal slides."""
+    findings_text: str | None = None
+    """The findings in a few sentences, as on the slide's page."""
     lesion_count: int | None = None
     """The number of lesions. It can exceed the number listed if a slide has over 100 findings."""
     positive_share: float | None = None
@@ -109,7 +111,10 @@ def record_schema() -> dict[str, Any]:
     """The JSON Schema of a slide's record, as published in docs/result.schema.json."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     schema = SlideRecord.model_json_schema(mode="serialization")
-    schema["required"].remove("caution_codes")  # Records from before 0.4.0 must stay valid.
+    # Records from before 0.4.0 must stay valid.
+    schema["required"].remove("caution_codes")
+    schema["required"].remove("findings_text")
+    schema["$defs"]["Finding"]["required"].remove("carries_prediction")
     return dialect | schema
 
 
@@ -254,6 +259,7 @@ def _findings_fields(findings: FindingsRecord) -> dict[str, Any]:
     return {
         "lesions": listed[: findings.lesions],
         "candidates": listed[findings.lesions :],
+        "findings_text": findings.describe_all(),
         "lesion_count": findings.lesions,
         "positive_share": findings.positive_share,
         "positive_mm2": findings.positive_mm2,

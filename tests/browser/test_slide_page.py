@@ -1,6 +1,7 @@
 """What a slide's page shows and says, and the lists that lead to it."""
 
 import io
+import re
 import shutil
 from dataclasses import replace
 
@@ -98,6 +99,61 @@ def test_every_listed_finding_of_a_10_mm_slide_opens_sharp(visit, tmp_path):
     assert detail(page) < 2
 
 
+def test_the_tumour_of_a_slide_twenty_times_the_training_size_is_its_first_and_sharpest_lesion(
+    visit, tmp_path
+):
+    with Slide(write_long_slide(tmp_path / "long.tiff")) as slide:
+        coords = slide.grid().coords
+        coords = coords[coords[:, 0] < 80 * 224]
+        column, row = (coords // 224).T
+        is_tumour = (abs(column - 14) < 11) & (abs(row - 13) < 11)
+        is_speck = (column > 30) & (column % 5 == 0) & (row % 9 == 2)
+        size = len(coords) / 20
+        scores = scores_of(
+            coords,
+            224,
+            slide.overview(),
+            is_tumour | is_speck,
+            summary=Summary("tumor"),
+            background="normal",
+            false_alarms=FalseAlarms((0,) * 45 + (9,) * 8 + (4000,), size, size),
+            tissue_mask=np.ones(slide.overview().pixels.shape[:2], bool),
+        )
+        page = lone_page(visit, tmp_path, scores, slide)
+    findings = page.locator("#findings")
+    for said in ("1 lesion and 27 candidates", "rests on lesion 1", "unknown", "20 times"):
+        expect(findings).to_contain_text(said)
+    expect(findings).not_to_contain_text(re.compile(r"\d in \d"))
+    first_row = findings.locator("tbody tr").first
+    expect(first_row).to_be_in_viewport()
+    assert first_row.locator("td").all_inner_texts()[:3] == ["1", "5.532", "3.33"]
+    expect(page.locator(".lesion-number")).to_have_text("1")
+    close_up = page.evaluate(
+        "Math.max(...[...document.querySelectorAll('.leaflet-overlay-pane img')]"
+        ".map((image) => image.naturalWidth))"
+    )
+    assert close_up > 2000, "The specks have not taken its pixels."
+
+    expect(page.locator("#unscored")).to_have_text("Tissue not scored")
+    left_out, cold = colour_at(page, 19000, 3000), colour_at(page, 6200, 5700)
+    assert np.ptp(left_out) < 0.6 * np.ptp(cold)
+    page.keyboard.press("f")
+    page.keyboard.press("h")
+    expect(page.locator("#notice")).to_be_hidden()
+
+
+def test_the_layer_and_opacity_are_a_few_tabs_away(visit, trained):
+    page = ready(visit((trained / "heatmaps" / "s01.html").as_uri()))
+    reached = []
+    for _ in range(9):
+        page.keyboard.press("Tab")
+        reached.append(page.evaluate("document.activeElement.id"))
+    assert {"layer", "opacity"} <= set(reached)
+    page.select_option("#layer", "Signed evidence")
+    for said in ("≥ +31 for", "log-odds times its weight"):
+        expect(page.locator("#legend")).to_contain_text(said)
+
+
 @pytest.mark.parametrize("is_undecided", [False, True])
 def test_a_normal_prediction_has_one_account(visit, trained, tmp_path, is_undecided):
     scores = PatchScores.load(trained / "scores" / "s00.h5")
@@ -147,7 +203,7 @@ def test_the_legend_and_its_switch_are_on_the_map_and_no_setting_blanks_the_next
             expect(page.locator(part)).to_be_in_viewport(ratio=1)
         page.keyboard.press("n")
         expect(page.locator("h1")).to_have_text("s02")
-        assert [ready(page).input_value(one) for one in ("#opacity", "#threshold")] == ["50", "0"]
+        assert [ready(page).input_value(one) for one in ("#opacity", "#threshold")] == ["40", "0"]
 
 
 def test_next_from_the_reports_worst_errors_stays_among_them(visit, trained, cohort, tmp_path):

@@ -14,7 +14,7 @@ def scores_of(coords, side, overview, is_hot, **fields):
     logits = np.where(np.array(is_hot)[:, None], [-4, 4], [4, -4]).astype(np.float32)
     weight = np.full(len(coords), 1 / len(coords), np.float32)
     evidence = weight[:, None] * logits
-    fields = {"logits": logits, "weight": weight, "evidence": evidence} | fields
+    usual = {"logits": logits, "weight": weight, "evidence": evidence, "summary": Summary()}
     return PatchScores(
         slide="s",
         model_id="model",
@@ -22,11 +22,10 @@ def scores_of(coords, side, overview, is_hot, **fields):
         classes=("normal", "tumor"),
         drawn_class="tumor",
         slide_logits=evidence.sum(0),
-        summary=Summary(),
         coords=np.array(coords),
         footprint_px=side,
         overview=overview,
-        **fields,
+        **usual | fields,
     )
 
 

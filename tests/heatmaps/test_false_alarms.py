@@ -34,7 +34,7 @@ def test_one_normal_slide_in_ten_at_most_has_a_lesion_though_it_be_larger(times)
     assert seen.rates(np.array([100.0]), 100 * times) <= 0.1
 
 
-def test_eight_slides_give_no_rate_and_every_finding_is_then_listed():
+def test_eight_slides_give_no_rate():
     few = FalseAlarms((0,) * 8, 100)
     findings = replace(with_hot((0, 0)), false_alarms=few).findings
     assert [lesion.false_alarm_rate for lesion in findings.lesions] == [None]

@@ -17,12 +17,21 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from patchlight.addons.dicom.names import short, uid
-from patchlight.addons.dicom.source import GREEN, NO_UNITS, SQUARE_MM, Series, Source, own_code
+from patchlight.addons.dicom.source import (
+    GREEN,
+    NO_UNITS,
+    SCHEME,
+    SQUARE_MM,
+    Series,
+    Source,
+    own_code,
+)
 from patchlight.heatmaps.exports import LEAST_PATCH_PX
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Findings, Lesion
 from patchlight.heatmaps.raster import TILE_PX, rasterise
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.heatmaps.style import UNSCORED
 from patchlight.report.records import INTENDED_USE, SlideRecord
 from patchlight.tiling.overview import Window
 
@@ -40,6 +49,9 @@ _MEASURES = {
     "number": (own_code("Finding number"), NO_UNITS),
 }
 _GREY = highdicom.color.CIELabColor.from_rgb(150, 150, 150)
+_PREDICTION = "Prediction"
+_ALSO_RESTS_ON = "The prediction, but not the heatmap, also rests on"
+_FIRST_NAMES = {_PREDICTION: "Call", _ALSO_RESTS_ON: "The call, but not the heatmap, also rests on"}
 _QUALITATIVE_EVALUATIONS = Code("C0034375", "UMLS", "Qualitative Evaluations")
 
 
@@ -129,7 +141,13 @@ def _segmentation(probabilities: dict[str, NDArray], raster: _Raster, series: Se
         )
         for number, name in enumerate(probabilities, 1)
     ]
-    pixels = np.stack([raster.rasterise(values) for values in probabilities.values()], axis=-1)
+    planes = [raster.rasterise(values) for values in probabilities.values()]
+    # A probability of 0 would otherwise stand for normal tissue and for unscored tissue alike.
+    unscored = raster.scores.unscored_within(raster.window)
+    if unscored.any():
+        segments.append(_unscored_segment(len(segments) + 1, series))
+        planes.append(unscored.astype(np.float32))
+    pixels = np.stack(planes, axis=-1)
     dataset = highdicom.seg.Segmentation(
         pixel_array=pixels.clip(0, 1, out=pixels)[None],
         segmentation_type="FRACTIONAL",
@@ -139,6 +157,21 @@ def _segmentation(probabilities: dict[str, NDArray], raster: _Raster, series: Se
         **raster.keywords() | series.keywords(),
     )
     return _with_comments(series.make_reproducible(dataset), raster.scores)
+
+
+def _unscored_segment(number: int, series: Series) -> highdicom.seg.SegmentDescription:
+    name = f"Tissue {UNSCORED}"
+    return highdicom.seg.SegmentDescription(
+        segment_number=number,
+        segment_label=name,
+        segmented_property_category=codes.SCT.Tissue,
+        segmented_property_type=own_code(name),
+        algorithm_type="AUTOMATIC",
+        algorithm_identification=series.algorithm,
+        tracking_id=name,
+        tracking_uid=series.uid("segment", number),
+        display_color=_GREY,
+    )
 
 
 def _parametric_map(layer: Layer, raster: _Raster, series: Series) -> Dataset:
@@ -189,7 +222,7 @@ def annotations(findings: Findings, source: Source, series: Series) -> Dataset:
 
     def group(number: int, name: str, is_candidate: bool) -> highdicom.ann.AnnotationGroup:
         lesions = groups[name, is_candidate]
-        label = f"Predicted {name}, faint" if is_candidate else f"Predicted {name}"
+        label = f"Predicted {name}, candidate" if is_candidate else f"Predicted {name}"
         return highdicom.ann.AnnotationGroup(
             number=number,
             uid=series.uid("group", number),
@@ -258,7 +291,7 @@ def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset
             sr.Measurement(own_code(name), n, unit) for name, n, unit in _numbers(record)
         ],
         qualitative_evaluations=[
-            sr.QualitativeEvaluation(own_code("Call"), own_code(str(record.prediction)))
+            sr.QualitativeEvaluation(_code(_PREDICTION), own_code(str(record.prediction)))
         ],
         source_images=[
             sr.SourceImageForMeasurementGroup.from_source_image(image) for image in images[:1]
@@ -271,7 +304,7 @@ def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset
     )
     words = sr.ContainerContentItem(_QUALITATIVE_EVALUATIONS, relationship_type="CONTAINS")
     words.ContentSequence = sr.ContentSequence(
-        [sr.TextContentItem(own_code(name), text, "CONTAINS") for name, text in _sentences(record)]
+        [sr.TextContentItem(_code(name), text, "CONTAINS") for name, text in _sentences(record)]
     )
     root.ContentSequence.append(words)
     dataset = sr.Comprehensive3DSR(
@@ -284,6 +317,11 @@ def report(series: Series, study: Dataset, images: Sequence[Dataset]) -> Dataset
     if not images:
         dataset.pop("CurrentRequestedProcedureEvidenceSequence", None)
     return series.make_reproducible(dataset)
+
+
+def _code(name: str) -> Code:
+    """A text item's code. Archives search by its value, which stays when the name is reworded."""
+    return Code(own_code(_FIRST_NAMES.get(name, name)).value, SCHEME, short(name))
 
 
 def _numbers(record: SlideRecord) -> Iterator[tuple[str, float, Code]]:
@@ -303,13 +341,15 @@ def _numbers(record: SlideRecord) -> Iterator[tuple[str, float, Code]]:
 
 
 def _sentences(record: SlideRecord) -> Iterator[tuple[str, str]]:
-    """Yield the report's text items. Their names are DICOM codes, so they must not be reworded."""
+    """Yield the report's text items. Their codes come from their names: see `_code`."""
     yield "Intended use", INTENDED_USE
     yield "Target", f"{record.target} ({record.task})"
-    yield "Call", str(record.prediction)
+    yield _PREDICTION, str(record.prediction)
+    if record.findings_text:
+        yield "Findings", record.findings_text
     for name, value in record.covariates.items():
         text = "unknown" if value is None else value
-        yield "The call, but not the heatmap, also rests on", f"{name}: {text}"
+        yield _ALSO_RESTS_ON, f"{name}: {text}"
     for name in record.prediction_set or ():
         if name != record.prediction:
             yield "Not ruled out", name

@@ -1,7 +1,7 @@
 // The overlay's controls and legend. Their settings are kept for the next slide.
 import { byId, element, onKey } from "./dom.js";
 import { recall, remember } from "./memory.js";
-import { overlay } from "./overlay.js";
+import { hatching, overlay } from "./overlay.js";
 import { arrays, data, map } from "./slide.js";
 import { showTopPatches } from "./top_patches.js";
 
@@ -13,11 +13,12 @@ const chosenClass = () => data.classes[byId("class").selectedIndex];
 
 function showLayer() {
   const layer = chosenClass().layers[byId("layer").selectedIndex];
-  const [caption, canvas, ticks] = byId("legend").children;
+  const [caption, canvas, ticks, unit] = byId("legend").children;
   const strip = new ImageData(256, 1);
   strip.data.set(arrays[layer.colours]);
   canvas.getContext("2d").putImageData(strip, 0, 0);
   caption.textContent = layer.title;
+  unit.textContent = layer.unit ? `In ${layer.unit}.` : "";
   ticks.replaceChildren(...layer.ticks.map((text) => element("span", {}, text)));
   overlay.show(layer, Number(byId("threshold").value));
   showOverlay();
@@ -42,26 +43,25 @@ function showOverlay() {
   // Up to half opacity a probability leaves the tissue its lightness, so that nuclei can be read.
   const isTint = overlay.layer.kind === "probability" && byId("opacity").value <= 50;
   map.getPane("heat").style.mixBlendMode = isTint ? "color" : "";
-  map.getPane("lesions").hidden = !byId("shown").checked;
+  for (const pane of ["lesions", "unscored"]) map.getPane(pane).hidden = !byId("shown").checked;
 }
 
-// The class stays with its slide, since each slide opens on its own likeliest one.
+// The class and the layer stay with their slide. Each slide opens on its own likeliest class, and on
+// the first layer, since even a normal slide has patches of high weight.
 function keepSettings() {
   const form = byId("controls");
   const slideKey = `${KEY}:${data.slide}`;
-  const kept = { ...recall(KEY), ...recall(slideKey, "sessionStorage") };
-  if (kept.opacity < LEAST_KEPT_OPACITY) delete kept.opacity;
-  if (kept.threshold > MOST_KEPT_THRESHOLD) delete kept.threshold;
+  const { opacity, threshold } = recall(KEY) ?? {};
+  const kept = { ...recall(slideKey, "sessionStorage") };
+  if (opacity >= LEAST_KEPT_OPACITY) kept.opacity = opacity;
+  if (threshold <= MOST_KEPT_THRESHOLD) kept.threshold = threshold;
   for (const [id, value] of Object.entries(kept)) byId(id).value = value;
   for (const list of form.querySelectorAll("select"))
     list.selectedIndex = Math.max(list.selectedIndex, 0);
   form.addEventListener("input", () => {
-    remember(KEY, {
-      layer: byId("layer").value,
-      opacity: byId("opacity").value,
-      threshold: byId("threshold").value,
-    });
-    remember(slideKey, { class: byId("class").value }, "sessionStorage");
+    remember(KEY, { opacity: byId("opacity").value, threshold: byId("threshold").value });
+    const shown = { class: byId("class").value, layer: byId("layer").value };
+    remember(slideKey, shown, "sessionStorage");
   });
 }
 
@@ -76,10 +76,7 @@ export function addControls() {
   const names = { probability: "Probability", score: "Score", evidence: "Signed evidence", weight };
   byId("class").append(...data.classes.map(({ name }) => element("option", {}, name)));
   byId("layer").append(...kinds.map((kind) => element("option", {}, names[kind])));
-  for (const list of [byId("class"), byId("layer")]) {
-    list.hidden = list.length < 2;
-    list.labels[0].hidden = list.hidden;
-  }
+  for (const list of [byId("class"), byId("layer")]) list.labels[0].hidden = list.length < 2;
   keepSettings();
   byId("class").onchange = showClass;
   byId("layer").onchange = showLayer;
@@ -89,4 +86,5 @@ export function addControls() {
   onKey("h", () => byId("shown").click());
   showClass();
   overlay.addTo(map);
+  hatching?.addTo(map);
 }

@@ -3,19 +3,42 @@ import { element } from "./dom.js";
 import { arrays, data, slideBox, xs, ys } from "./slide.js";
 
 const TILE_PX = 256;
-// Patches that are smaller than this on the screen are not interpolated.
+// Cells that are smaller than this on the screen are not interpolated.
 const SMOOTH_FROM_PX = 7;
-const mask = element("img", { src: data.tissue.url });
-const tissue = await mask.decode().then(() => createImageBitmap(mask));
+// The spacing divides a tile's side, so that the lines continue from tile to tile.
+const HATCH_SPACING_PX = 16;
+
+async function loadMask(src) {
+  const picture = element("img", { src });
+  await picture.decode();
+  return createImageBitmap(picture);
+}
+
+const tissue = await loadMask(data.tissue.url);
+const unscored = data.unscored && (await loadMask(data.unscored));
+
+// A tile that holds what `draw` paints, where a mask of the whole slide is set.
+function maskedTile(tile, mask, draw) {
+  const canvas = element("canvas", { width: TILE_PX, height: TILE_PX });
+  const context = canvas.getContext("2d");
+  const scale = 2 ** tile.z;
+  draw(context);
+  context.setTransform(scale, 0, 0, scale, -tile.x * TILE_PX, -tile.y * TILE_PX);
+  context.globalCompositeOperation = "destination-in";
+  context.drawImage(mask, ...data.tissue.origin, ...data.tissue.size);
+  return canvas;
+}
 
 // The weighted sum of the patches at each pixel of a tile, so that overlaps are averaged. To
-// interpolate, a patch's weight falls from its centre to its neighbours' centres.
+// interpolate, a patch's weight falls across its edge over one cell. Without overlap a cell is a
+// patch, so the weight falls from its centre to its neighbours' centres.
 function accumulate(tile, values, isSmooth) {
   const sums = new Float32Array(TILE_PX ** 2);
   const weights = new Float32Array(TILE_PX ** 2);
   const scale = 2 ** tile.z;
   const side = data.footprint * scale;
-  const reach = isSmooth && side >= SMOOTH_FROM_PX ? side / 2 : 0;
+  const cell = data.cell * scale;
+  const reach = isSmooth && cell >= SMOOTH_FROM_PX ? cell / 2 : 0;
   const originX = tile.x * TILE_PX;
   const originY = tile.y * TILE_PX;
   const far = side + reach;
@@ -23,8 +46,11 @@ function accumulate(tile, values, isSmooth) {
   const first = (start, margin) => Math.max(Math.round(start - margin), 0);
   const end = (start, margin) =>
     Math.min(Math.max(Math.round(start + side + margin), Math.round(start - margin) + 1), TILE_PX);
-  const weight = (start, place) =>
-    reach ? Math.max(1 - Math.abs(place + 0.5 - start - reach) / side, 0) : 1;
+  const weight = (start, place) => {
+    if (!reach) return 1;
+    const insideEdge = side / 2 - Math.abs(place + 0.5 - start - side / 2);
+    return Math.min(Math.max(0.5 + insideEdge / cell, 0), 1);
+  };
   const squares = [];
   for (let patch = 0; patch < values.length; patch++) {
     const x = xs[patch] * scale - originX;
@@ -78,15 +104,26 @@ const Overlay = L.GridLayer.extend({
   createTile(tile) {
     const image = renderTile(tile, this.layer, this.least);
     if (!image) return element("div");
-    const canvas = element("canvas", { width: TILE_PX, height: TILE_PX });
-    const context = canvas.getContext("2d");
-    const scale = 2 ** tile.z;
-    context.putImageData(image, 0, 0);
-    context.setTransform(scale, 0, 0, scale, -tile.x * TILE_PX, -tile.y * TILE_PX);
-    context.globalCompositeOperation = "destination-in";
-    context.drawImage(tissue, ...data.tissue.origin, ...data.tissue.size);
-    return canvas;
+    return maskedTile(tile, tissue, (context) => context.putImageData(image, 0, 0));
   },
 });
 
-export const overlay = new Overlay({ pane: "heat", minZoom: -16, bounds: slideBox });
+function drawHatching(context) {
+  context.fillStyle = "#c8c8c8a0";
+  context.fillRect(0, 0, TILE_PX, TILE_PX);
+  for (let x = 0; x <= 2 * TILE_PX; x += HATCH_SPACING_PX) {
+    context.moveTo(x + 2, -2);
+    context.lineTo(-2, x + 2);
+  }
+  Object.assign(context, { strokeStyle: "#464646", lineWidth: 2 });
+  context.stroke();
+}
+
+const Hatching = L.GridLayer.extend({
+  createTile: (tile) => maskedTile(tile, unscored, drawHatching),
+});
+
+const EXTENT = { minZoom: -16, bounds: slideBox };
+export const overlay = new Overlay({ pane: "heat", ...EXTENT });
+// Marks the tissue that was not scored, if there is any.
+export const hatching = unscored && new Hatching({ pane: "unscored", ...EXTENT });

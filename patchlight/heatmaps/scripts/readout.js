@@ -48,6 +48,9 @@ export function showValues(patch) {
   if (patch < 0) return;
   const chosen = data.classes[byId("class").selectedIndex];
   const rows = chosen.layers.map(({ kind, raw }) => ROWS[kind](chosen.name, arrays[raw][patch]));
+  const shown = chosen.layers[byId("layer").selectedIndex];
+  if (shown.isSigned && Math.abs(arrays[shown.raw][patch]) > shown.cutoffs.at(-1))
+    rows.push(["Colour", "at the end of the scale"]);
   for (const other of data.classes) {
     const layer = other.layers.find(({ kind }) => kind === "probability");
     if (other !== chosen && layer)

@@ -47,6 +47,7 @@ export const map = L.map("map", {
 });
 for (const [pane, zIndex] of Object.entries({
   overview: 100,
+  unscored: 440,
   heat: 450,
   lesions: 460,
   regions: 470,

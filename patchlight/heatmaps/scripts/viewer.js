@@ -6,9 +6,9 @@ import { addOverview } from "./pixels.js";
 import { addReadout } from "./readout.js";
 import { data } from "./slide.js";
 
-export function showTissue() {
+export function showTissue(owner = "") {
   addOverview();
-  addNavigation();
+  addNavigation(owner);
 }
 
 export function showModel() {

@@ -8,10 +8,12 @@ import numpy as np
 
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
-from patchlight.heatmaps.lesions import HOT_PROBABILITY, strongest_lesion
-from patchlight.heatmaps.records import FalseAlarms, are_candidates
+from patchlight.heatmaps.averaged import Cells
+from patchlight.heatmaps.lesions import strongest_lesion
+from patchlight.heatmaps.records import HOT_PROBABILITY, FalseAlarms, are_rare
 from patchlight.models.base import MILModel
 from patchlight.models.inference import score_bags
+from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.tasks.calibration import softmax
 
 
@@ -20,25 +22,26 @@ class HeldOutMap(NamedTuple):
 
     Attributes:
         is_background: Whether the slide's label is the background class.
+        patches: Its size, in patches that would not overlap.
         hot_share: The share of its patches that are hot.
         strongest: The strength of its strongest finding, or 0 if it has none.
     """
 
     is_background: bool
-    patches: int
+    patches: float
     hot_share: float
     strongest: float
 
     def judged(self, false_alarms: FalseAlarms | None) -> tuple[bool, float, bool]:
-        """Whether the slide is background, its hot share, and whether it has a lesion."""
-        return self.is_background, self.hot_share, self._has_lesion(false_alarms)
+        """Whether the slide is background, its hot share, and whether its map marks it."""
+        return self.is_background, self.hot_share, self._raises_alarm(false_alarms)
 
-    def _has_lesion(self, false_alarms: FalseAlarms | None) -> bool:
+    def _raises_alarm(self, false_alarms: FalseAlarms | None) -> bool:
         has_finding = self.strongest > 0
         if not has_finding or false_alarms is None:
             return has_finding
         rates = false_alarms.rates(np.array([self.strongest]), self.patches)
-        return rates is None or not are_candidates(rates)[0]
+        return rates is None or bool(are_rare(rates)[0])
 
 
 def summarise_maps(
@@ -64,11 +67,12 @@ def summarise_maps(
         # (classes other than the background, patches)
         probabilities = np.delete(softmax(logits), background, axis=1).T
         layout = file.layout()
+        cells = Cells.of(layout.coords, layout.footprint_px)
         yield HeldOutMap(
             is_background=is_background[slide],
-            patches=len(logits),
+            patches=cells.size,
             hot_share=float(np.mean(probabilities.max(axis=0) > HOT_PROBABILITY)),
-            strongest=strongest_lesion(probabilities, layout.coords, layout.footprint_px),
+            strongest=strongest_lesion(probabilities, cells),
         )
 
 
@@ -78,5 +82,18 @@ def false_alarms_of(maps: Sequence[HeldOutMap]) -> FalseAlarms | None:
         return None
     normal = [each for each in maps if each.is_background]
     strengths = tuple(sorted(round(each.strongest, 4) for each in normal))
-    mean_patches = fmean(each.patches for each in normal) if normal else 1.0
-    return FalseAlarms(strengths, mean_patches)
+    sizes = [each.patches for each in normal] or [1.0]
+    return FalseAlarms(strengths, fmean(sizes), float(max(sizes)))
+
+
+def false_alarms_by_area(info: ModelInfo, calibration: Calibration) -> FalseAlarms | None:
+    """A calibration's false alarms, with strengths and sizes in patches that would not overlap.
+
+    Models of format 3 or before counted each overlapping patch in full.
+    """
+    stored = calibration.false_alarms
+    if stored is None or stored.most_patches or info.tissue is None:
+        return stored
+    own_share = (1 - info.tissue.overlap) ** 2
+    strengths = tuple(strength * own_share for strength in stored.strengths)
+    return FalseAlarms(strengths, stored.patches * own_share)

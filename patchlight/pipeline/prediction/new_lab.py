@@ -18,7 +18,12 @@ from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
 from patchlight.heatmaps.records import FEWEST_SLIDES, FalseAlarms
 from patchlight.models.inference import bag_logits
-from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of, summarise_maps
+from patchlight.pipeline.prediction.held_out_maps import (
+    HeldOutMap,
+    false_alarms_by_area,
+    false_alarms_of,
+    summarise_maps,
+)
 from patchlight.pipeline.prediction.novelty import USUAL_SHARE, NoveltyMeter, limit_for
 from patchlight.pipeline.prediction.outputs import raw_outputs
 from patchlight.pipeline.prediction.predictor import SavedModel, covariates_of_bags
@@ -87,7 +92,7 @@ def for_lab(
             len(false_alarms.strengths),
         )
     elif false_alarms:
-        earlier = info.calibration.false_alarms
+        earlier = false_alarms_by_area(info, info.calibration)
         has_shifted[FALSE_ALARMS] = _alarms_have_shifted(earlier, maps_by_patient)
         if has_shifted[FALSE_ALARMS]:
             calibration = info.calibration.model_copy(update={"false_alarms": false_alarms})
@@ -258,6 +263,8 @@ def _alarms_have_shifted(earlier: FalseAlarms | None, by_patient: list[list[Held
     strengths = []
     for maps in by_patient:
         normal = [each for each in maps if each.is_background]
+        if any(earlier.why_too_large(each.patches) for each in normal):
+            return True  # The model's own rates would be unknown on such slides.
         if normal:  # A patient's slides are not independent, so only one of them is tested.
             strengths.append(normal[0].strongest)
     return bool(mannwhitneyu(strengths, earlier.strengths).pvalue < SIGNIFICANCE)

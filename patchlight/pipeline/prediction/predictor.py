@@ -29,6 +29,7 @@ from patchlight.pipeline.prediction.heatmap_files import (
     lacks_heatmaps,
     write_heatmaps,
 )
+from patchlight.pipeline.prediction.held_out_maps import false_alarms_by_area
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.pipeline.prediction.outputs import bag_prediction, raw_outputs
 from patchlight.report.slides import slide_summary
@@ -126,7 +127,7 @@ class Predictor:
             logits=logits if info.gives_patch_probability else None,
             score=None if info.gives_patch_probability else logits,
             background=self.task.background,
-            false_alarms=calibration.false_alarms,
+            false_alarms=false_alarms_by_area(info, calibration),
             weight=weight,
             attention_logit=attention_logit,
             evidence=calibrated_evidence(scores, calibration),
@@ -223,7 +224,7 @@ def _as_tensors(prefix: str, arrays: Mapping[str, NDArray]) -> dict[str, Tensor]
 def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tensor]) -> MILModel:
     """Build a fold's model, of the kind that `fold` states, and load its weights."""
     features = spec.instance_shape[0]
-    network = replace(spec, name=fold.kind)
+    network = replace(spec, name=fold.kind, options=spec.options | fold.options)
     model: MILModel = Burden(features)
     if fold.kind != BURDEN:
         model = Ensemble.of([network.build(task.objective(None)) for _ in range(fold.members)])

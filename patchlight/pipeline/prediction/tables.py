@@ -142,6 +142,7 @@ class _LesionRow(NamedTuple):
     slide: str
     number: int
     lesion: LesionRecord
+    is_lesion: bool
 
 
 # The columns of lesions.csv in their order, each with the function that computes its cell.
@@ -156,6 +157,8 @@ LESION_COLUMNS: dict[str, Callable[[_LesionRow], object]] = {
     "x": lambda row: row.lesion.x,
     "y": lambda row: row.lesion.y,
     "false_alarm_rate": lambda row: row.lesion.false_alarm_rate,
+    "kind": lambda row: "lesion" if row.is_lesion else "candidate",
+    "carries_prediction": lambda row: row.lesion.carries_prediction,
 }
 
 
@@ -176,6 +179,12 @@ def write_prediction_tables(
     _write(folder.table("patients"), _columns(examples, of_patients=True), patient_rows)
 
 
+def slide_row(task: Task, prediction: SlidePrediction) -> Cells:
+    """A slide's row, as it is in a predictions.csv of that slide alone."""
+    row = _Row(task.display, [prediction], prediction.of_slide)
+    return {column.name: column.cell(row) for column in _columns([row], of_patients=False)}
+
+
 def _blank_row(task: Task) -> _Row:
     """A row of no slide, from which an empty table takes the names of its task's columns."""
     return _Row(task.display, [], task.predict(np.zeros(len(task.outputs)), Calibration()))
@@ -191,8 +200,9 @@ def _write(path: Path, columns: list[_Column], rows: list[_Row]) -> None:
 def _write_lesions(path: Path, slides: Iterable[SlidePrediction]) -> None:
     cells = []
     for slide in slides:
-        lesions = slide.findings.largest if slide.findings else ()
-        for number, lesion in enumerate(lesions, 1):
-            row = _LesionRow(slide.slide, number, lesion)
+        if slide.findings is None:
+            continue
+        for number, lesion in enumerate(slide.findings.largest, 1):
+            row = _LesionRow(slide.slide, number, lesion, number <= slide.findings.lesions)
             cells.append({name: cell(row) for name, cell in LESION_COLUMNS.items()})
     write_table(path, list(LESION_COLUMNS), cells)

@@ -15,16 +15,16 @@ from tests.cohorts import GEOMETRY, by_slide, read_csv, train, write_csv
 QUICK = GEOMETRY | {"workers": 1, "device": "cpu"}
 
 
-def write_lab(folder, indices, lesion=3.0, shift=0.0):
-    """Bags of 6 x 6 patches. The odd ones have a lesion, and `shift` makes all look like it."""
+def write_lab(folder, indices, lesion=3.0, shift=0.0, side=6):
+    """Square bags. The odd ones have a lesion, and `shift` makes all look like it."""
     (folder / "bags").mkdir(parents=True)
     for index in indices:
-        features = np.random.default_rng(index).normal(size=(36, 12)).astype(np.float32)
+        features = np.random.default_rng(index).normal(size=(side**2, 12)).astype(np.float32)
         features[:8, :3] += lesion * (index % 2)
         features += shift
         with h5py.File(folder / "bags" / f"s{index:03d}.h5", "w") as file:
             file["features"] = features
-            file["coords"] = 32 * np.indices((6, 6)).reshape(2, -1).T
+            file["coords"] = 32 * np.indices((side, side)).reshape(2, -1).T
     labels = ("normal", "tumor")
     rows = [{"slide": f"s{i:03d}", "patient": f"p{i}", "label": labels[i % 2]} for i in indices]
     write_csv(folder / "labels.csv", rows)
@@ -115,6 +115,29 @@ def test_background_slides_alone_leave_the_predictions_and_say_so(home, tmp_path
 def predictions(model, lab, out):
     patchlight.predict(model, lab / "bags", out=out, **QUICK)
     return read_csv(out / "predictions.csv")
+
+
+def test_far_larger_slides_have_lesions_in_every_table_and_rates_once_calibrated(home, tmp_path):
+    given = write_lab(tmp_path / "given", range(100, 120, 2), side=14)
+    later = write_lab(tmp_path / "later", [201], side=14)
+    (row,) = predictions(home / "out", later, tmp_path / "before")
+    first, *_ = listed = read_csv(tmp_path / "before" / "lesions.csv")
+    assert (row["prediction"], first["kind"], first["carries_prediction"]) == (
+        "tumor",
+        "lesion",
+        "True",
+    )
+    assert int(row["lesions"]) == [finding["kind"] for finding in listed].count("lesion")
+    assert {finding["false_alarm_rate"] for finding in listed} == {""}
+    patchlight.export(tmp_path / "before", to="json")
+    record = json.loads((tmp_path / "before" / "results" / "s201.json").read_text())
+    assert record["lesions"][0]["carries_prediction"]
+    assert record["findings_text"] in (tmp_path / "before" / "heatmaps" / "s201.html").read_text()
+
+    options = {"labels": given / "labels.csv", "out": tmp_path / "model"}
+    patchlight.calibrate(home / "out", given / "bags", **options, **QUICK)
+    predictions(tmp_path / "model", later, tmp_path / "after")
+    assert float(read_csv(tmp_path / "after" / "lesions.csv")[0]["false_alarm_rate"]) <= 0.1
 
 
 def test_slides_of_the_same_population_leave_the_model_as_it_is(home, tmp_path, caplog):
