@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import Progress, map_files
@@ -32,6 +33,9 @@ from patchlight.store.outcomes import (
 from patchlight.store.recipe import Recipe, require_recipe
 from patchlight.text import count
 
+if TYPE_CHECKING:
+    from patchlight.pipeline.extraction.vectors import VectorJob
+
 log = logging.getLogger(__name__)
 
 _GENERAL_ENCODER = "%s learned from ImageNet-like photos; a pathology encoder does better."
@@ -46,6 +50,7 @@ class SlideBatch:
     Attributes:
         share: The slides of this job's shard. None means all of them.
         encoders: Starts the workers that encode: on this machine, or on a Ray cluster.
+        vector_job: A slide encoder that is already loaded. Otherwise `extract` loads one.
     """
 
     folder: OutputFolder
@@ -55,6 +60,7 @@ class SlideBatch:
     progress: Progress
     share: Collection[str] | None = None
     encoders: Callable[[Setup], Workers] = NodeWorkers
+    vector_job: "VectorJob | None" = None
 
     def tile(self) -> dict[str, Outcome]:
         """Find each slide's tissue and draw it, and encode nothing."""
@@ -77,7 +83,7 @@ class SlideBatch:
             return self._process("encode", check, like)
         from patchlight.pipeline.extraction.vectors import VectorJob
 
-        vectors = VectorJob(self.settings)
+        vectors = self.vector_job or VectorJob(self.settings)
         vector_recipe = None
 
         def check_vector_recipe(patch_recipe: Recipe) -> None:
