@@ -57,6 +57,8 @@ def test_no_column_of_a_report_is_cut_off_on_a_desktop_or_on_paper(visit, wide, 
     page = visit((wide / result / "report.html").as_uri())
     page.evaluate(OPEN_ALL)
     assert page.evaluate(TOO_WIDE) == []
+    # Only the headings in a table's head are repeated on each sheet.
+    expect(page.locator("tbody > tr:first-child:not(:has(td))")).to_have_count(0)
     page.emulate_media(media="print")
     page.set_viewport_size({"width": A4_PX, "height": 1000})
     assert page.evaluate(TOO_WIDE) == []
