@@ -88,8 +88,12 @@ class FindingsRecord(BaseModel):
     """The area of the hot tissue, if the slide's scale is known."""
     predicted_class: str | None = None
     """The slide's prediction, if it is a class that has lesions."""
-    why_no_rates: str = ""
-    """Why the findings have no false-alarm rates, if the model has background slides."""
+    why_no_rates: str | None = None
+    """Why the findings have no false-alarm rates, or empty. None in records before 0.4.0."""
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        return self.why_no_rates is None
 
     @property
     def listed_lesions(self) -> tuple[LesionRecord, ...]:

@@ -219,6 +219,8 @@ class PatchScores:
             if self.tissue.counted is not None:
                 file.create_dataset("counted", data=self.tissue.counted, compression=1)
             if self.tissue.ink is not None:
+                file.attrs["has_ink"] = self.tissue.ink.any()
+            if file.attrs.get("has_ink"):
                 file.create_dataset("ink", data=self.tissue.ink, compression=1)
             file["coords"] = self.coords
             file["overview"] = jpeg
@@ -253,6 +255,9 @@ class PatchScores:
         false_alarms = None
         if "false_alarms" in attrs:
             false_alarms = FalseAlarms(**json.loads(attrs["false_alarms"]))
+        ink = optional_array("ink")
+        if ink is None and "has_ink" in attrs:
+            ink = np.zeros(file["tissue"].shape, bool)
         placement = json.loads(file["overview"].attrs["placement"])
         return cls(
             slide=attrs["slide"],
@@ -275,7 +280,7 @@ class PatchScores:
             scale=scale,
             counted_mask=optional_array("counted"),
             false_alarms=false_alarms,
-            ink_mask=optional_array("ink"),
+            ink_mask=ink,
             is_of_format_3="logits" in file and bool(attrs["format_version"] <= 3),
         )
 

@@ -93,22 +93,22 @@ def alone(scores):
 
 def test_in_the_geojson_as_qupath_counts(marked, tmp_path):
     _, scores, centres = marked
+    assert not scores.findings.listed, "Three cold patches lie over each point of a hot one."
     write_geojson(scores, tmp_path / "a.geojson")
+    write_geojson(alone(scores), tmp_path / "b.geojson")
     features = json.loads((tmp_path / "a.geojson").read_text())["features"]
     tiles = [feature for feature in features if feature["properties"]["objectType"] == "tile"]
     hot = [feature for feature in tiles if feature["properties"]["measurements"]["p_tumor"] > 0.5]
-    regions = features[len(tiles) :]
+    regions = json.loads((tmp_path / "b.geojson").read_text())["features"][len(hot) :]
     assert len(tiles) == len(scores.coords)
-    # A smooth outline leans a little towards a side that has no cold patch.
-    for chosen, within_px in ((hot, 1), (regions, scores.footprint_px / 20)):
+    for chosen in (hot, regions):
         found = [
             shapely.geometry.shape(feature["geometry"]).centroid.coords[0] for feature in chosen
         ]
         assert len(found) == len(centres)
-        assert all(np.abs(found - centre).max(axis=1).min() <= within_px for centre in centres)
+        assert all(np.abs(found - centre).max(axis=1).min() <= 1 for centre in centres)
     properties = regions[0]["properties"]
-    # Four patches lie over each point, and only one of them is hot.
-    assert properties["measurements"]["area_mm2"] == pytest.approx(0.112**2 / 4, rel=0.01)
+    assert properties["measurements"]["area_mm2"] == pytest.approx(0.112**2, rel=0.01)
     assert set(properties["classification"]) == {"name", "color"}
 
 

@@ -157,6 +157,9 @@ LESION_COLUMNS: dict[str, Callable[[_LesionRow], object]] = {
     "x": lambda row: row.lesion.x,
     "y": lambda row: row.lesion.y,
     "false_alarm_rate": lambda row: row.lesion.false_alarm_rate,
+}
+# A table that an earlier release's findings fill alone stays as it was, without these.
+GROUNDS_COLUMNS: dict[str, Callable[[_LesionRow], object]] = {
     "kind": lambda row: "lesion" if row.is_lesion else "candidate",
     "carries_prediction": lambda row: row.lesion.carries_prediction,
 }
@@ -197,12 +200,15 @@ def _write(path: Path, columns: list[_Column], rows: list[_Row]) -> None:
     write_table(path, [column.name for column in columns], cells)
 
 
-def _write_lesions(path: Path, slides: Iterable[SlidePrediction]) -> None:
+def _write_lesions(path: Path, slides: Sequence[SlidePrediction]) -> None:
+    columns = dict(LESION_COLUMNS)
+    if any(slide.findings and not slide.findings.is_of_earlier_release for slide in slides):
+        columns |= GROUNDS_COLUMNS
     cells = []
     for slide in slides:
         if slide.findings is None:
             continue
         for number, lesion in enumerate(slide.findings.largest, 1):
             row = _LesionRow(slide.slide, number, lesion, number <= slide.findings.lesions)
-            cells.append({name: cell(row) for name, cell in LESION_COLUMNS.items()})
-    write_table(path, list(LESION_COLUMNS), cells)
+            cells.append({name: cell(row) for name, cell in columns.items()})
+    write_table(path, list(columns), cells)
