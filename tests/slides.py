@@ -194,3 +194,49 @@ def whole(slide, mpp=None):
 
 def mean_error(found, expected):
     return np.abs(found.astype(int) - expected).mean()
+
+
+def padded(pixels, side):
+    """The picture with white added at its right and bottom, up to whole tiles."""
+    margins = [(0, -length % side) for length in pixels.shape[:2]]
+    return np.pad(pixels, [*margins, (0, 0)], constant_values=255)
+
+
+def write_dicom(folder, pixels, series="2.25.1", steps=(1,), is_padded=False, stated=None, **tags):
+    """A series of uncompressed levels at 0.5 µm. `stated` are the steps that its headers give."""
+    import pydicom
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for (step, level), stated_step in zip(_levels(pixels, steps), stated or steps, strict=True):
+        if is_padded:
+            level = padded(level, 128)
+        frames = list(_tiles(level, 128))
+        file, measures, shared = pydicom.Dataset(), pydicom.Dataset(), pydicom.Dataset()
+        measures.PixelSpacing = [f"{stated_step / 2000:.6f}"] * 2
+        shared.PixelMeasuresSequence = [measures]
+        usual = {
+            "SOPClassUID": pydicom.uid.VLWholeSlideMicroscopyImageStorage,
+            "SOPInstanceUID": f"{series}.{step}",
+            "SeriesInstanceUID": series,
+            "Modality": "SM",
+            "ImageType": ["ORIGINAL", "PRIMARY", "VOLUME", "NONE"],
+            "DimensionOrganizationType": "TILED_FULL",
+            "TotalPixelMatrixRows": level.shape[0],
+            "TotalPixelMatrixColumns": level.shape[1],
+            "SharedFunctionalGroupsSequence": [shared],
+        }
+        file.set_pixel_data(np.stack(frames), "RGB", 8)
+        file.update(usual | {"NumberOfFrames": len(frames)} | tags)
+        file.save_as(folder / f"{series}.{step}.dcm", enforce_file_format=True)
+    return folder / f"{series}.1.dcm"
+
+
+def write_red_mask(path, values):
+    """A pyramid with the class in its red channel, as PANDA's masks are."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.dstack([values, 0 * values, 0 * values]).astype(np.uint8)
+    options = {"tile": (128, 128), "photometric": "rgb", "compression": "lzw", "metadata": None}
+    with tifffile.TiffWriter(path) as tiff:
+        for step in (1, 4):
+            tiff.write(pixels[::step, ::step], subfiletype=int(step > 1), **options)
+    return path

@@ -369,9 +369,8 @@ def _merge_repeated_rows(draft: _Draft, table: Table) -> _Draft:
         if others:
             may_be_microarray = has_cores or any(row.patient != first.patient for row in others)
             problems.append(
-                f"{draft.source}: rows {first.number} and {listing(r.number for r in others)} "
-                f"disagree about the slide '{slide}'. "
-                f"{_CORES_APART if may_be_microarray else 'Keep one.'}"
+                f"{draft.source}: rows {first.number} and {others[0].number} disagree about the "
+                f"slide '{slide}'. {_CORES_APART if may_be_microarray else 'Keep one.'}"
             )
     _refuse_problems(problems)
     return replace(draft, rows=[rows[0] for rows in rows_of.values()])
@@ -394,6 +393,10 @@ def _join_to_slides(draft: _Draft, names: SlideNames, settings: Settings) -> Lab
     unlisted = [slide for slide in slides if slide not in matched]
     notes = [*draft.notes, *_mismatch_notes(draft.source, unmatched, unlisted, names)]
     if not matched:
+        if any(re.search(r"\d(\.\d+){2}", slide) for slide in slides) and not names.has_headers:
+            notes.append(
+                "DICOM slides are joined by their headers if --slide-folder has the files."
+            )
         raise InputError("\n".join([f"No row of {draft.source} names one of the slides.", *notes]))
     if settings.patient_pattern:
         refuse_unmatched_pattern(list(matched.values()), settings.patient_pattern)
@@ -441,13 +444,10 @@ def _suggestion(name: str, unlisted: list[str], names: SlideNames) -> str:
 
 
 def _near_match(name: str, candidates: list[str]) -> str | None:
-    """A slide to suggest, never to apply: spreadsheets drop zeros, and people drop suffixes."""
+    """A slide to suggest, never to apply: spreadsheets drop zeros, and people mistype."""
     without_zeros = same_id(name).lstrip("0")
     for slide in candidates:
         if same_id(slide).lstrip("0") == without_zeros:
-            return slide
-    for slide in candidates:
-        if slide.startswith(name):
             return slide
     close = difflib.get_close_matches(name, candidates[:5000], n=1)
     return close[0] if close else None

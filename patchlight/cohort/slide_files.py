@@ -16,6 +16,7 @@ from patchlight.errors import InputError
 from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
 from patchlight.text import count, listing, read_text, word_set
 from patchlight.tiling.dicom import dicom_slides, is_dicom
+from patchlight.tiling.formats import NOT_READ
 from patchlight.tiling.label_masks import USABLE_TISSUE_SUFFIX
 
 log = logging.getLogger(__name__)
@@ -106,7 +107,8 @@ def name_clashes(named: Iterable[tuple[str, Path]]) -> list[str]:
     for name, path in named:
         by_name[name.casefold()].append(path)
     return [
-        f"These files would all be the slide '{name}': {listing(same)}. Rename or move all but one."
+        f"These files would all be the slide '{name}': {listing(same)}. Rename or move all but "
+        "one, each with its data folder if it has one."
         for name, same in by_name.items()
         if len(same) > 1
     ]
@@ -152,7 +154,7 @@ def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
     """Each slide's name and file, and notes on the files in a folder that are passed over."""
     companions: set[Path] = set()
     unknown = []
-    strays = []
+    strays: list[Path] = []
     if source.is_dir():
         files, strays = _outside_data_folders(list(walk(source)), source)
         dicom = _dicom_files(files)
@@ -162,7 +164,7 @@ def named_slides(source: Path) -> tuple[list[tuple[str, Path]], list[str]]:
                 paths.append(path.absolute())
             else:
                 unknown.append(path)
-        paths = _without_hamamatsu_parts(paths)
+        paths = _without_converted(_without_hamamatsu_parts(paths))
         companions = _companion_pictures(paths)
         paths = [path for path in paths if path not in companions]
     else:
@@ -222,16 +224,18 @@ def _outside_data_folders(files: list[Path], root: Path) -> tuple[list[Path], li
 
     A scan that someone has put into such a folder is still a slide.
     """
+    parents = {path.parent for path in files}
     owners = {}
-    for folder in {parent for path in files for parent in path.parents if root in parent.parents}:
+    for folder in parents.union(*(parent.parents for parent in parents)) - {root, *root.parents}:
         owner = _owner_of(folder)
         if owner:
             owners[folder] = owner
-    kept = []
-    for path in files:
-        is_scan = path.name.lower().endswith(_SCANS + _RARE_SCANS)
-        if is_scan or owners.keys().isdisjoint(path.parents):
-            kept.append(path)
+    inside = {parent for parent in parents if owners.keys() & {parent, *parent.parents}}
+    kept = [
+        path
+        for path in files
+        if path.parent not in inside or path.name.lower().endswith(_SCANS + _RARE_SCANS)
+    ]
     present = {str(name).casefold() for path in kept for name in (path, path.with_suffix(""))}
     strays = [folder for folder, owner in owners.items() if str(owner).casefold() not in present]
     return kept, strays
@@ -242,9 +246,10 @@ def _owner_of(folder: Path) -> Path | None:
     name = folder.name
     if (folder / "Slidedat.ini").exists():
         return folder.with_name(f"{name}.mrxs")
-    if re.fullmatch(r"_.+_", name) and any(folder.glob("stack[0-9]*")):
-        return folder.with_name(f"{name[1:-1]}.vsi")
-    if name.endswith((".dsmeta", ".files")):  # Motic's and Olympus's labels, previews and planes.
+    if re.fullmatch(r"_.+_", name):
+        olympus = folder.with_name(f"{name[1:-1]}.vsi")
+        return olympus if olympus.exists() or any(folder.glob("stack[0-9]*")) else None
+    if name.endswith(".dsmeta"):  # Motic's label and preview.
         return folder.with_suffix("")
     deep_zoom = folder.with_name(f"{name.removesuffix('_files')}.dzi")
     return deep_zoom if name.endswith("_files") and deep_zoom.exists() else None
@@ -260,6 +265,18 @@ def _without_hamamatsu_parts(paths: list[Path]) -> list[Path]:
                 names = re.findall(r"=\s*(.+\.jpg)", index, re.IGNORECASE)
                 parts.update(path.with_name(Path(name).name) for name in names)
     return [path for path in paths if path not in parts]
+
+
+def _without_converted(paths: list[Path]) -> list[Path]:
+    """The paths without the files that cannot be read and have a TIFF or SVS of the same name."""
+    converted = {
+        slide_name(path.name) for path in paths if path.suffix.lower() in (*_TIFFS, ".svs")
+    }
+    return [
+        path
+        for path in paths
+        if path.suffix.lower() not in NOT_READ or slide_name(path.name) not in converted
+    ]
 
 
 def _companion_pictures(paths: list[Path]) -> set[Path]:

@@ -49,6 +49,10 @@ class SlideNames:
         without_uuid = self._by_other_name.get(_UUID_AT_END.sub("", name.casefold()), [])
         return [slide for slide in without_uuid if not _UUID_AT_END.search(slide.casefold())]
 
+    @property
+    def has_headers(self) -> bool:
+        return bool(self._identifiers)
+
     def barcode(self, slide: str) -> str:
         """The TCGA barcode in the slide's header if there is one, or else the slide's name."""
         container = self._identifiers.get(slide, Identifiers()).container

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,19 +101,32 @@ def dicom_slides(paths: Sequence[Path]) -> tuple[list[tuple[str, Path]], list[Pa
 
 def series_files(path: Path, others: Iterable[Path]) -> list[Path]:
     """A file, and the files among `others` that are of its series, the finest level first."""
-    return list(_series_headers(path, others))
+    headers = _read_headers(list({path, *others}))
+    series = headers[path].series
+    if not series:
+        return [path]
+    files = [file for file, header in headers.items() if header.series == series]
+    return _finest_first(files, headers)
 
 
 def series_levels(path: Path) -> tuple[list[StoredLevel], dict[Size, float]]:
     """The levels of a file's series, the finest first, and their pixel spacings by their sizes."""
+    series = _read_header(path).series
+    headers = _folder_headers(path.parent, path.parent.stat().st_mtime_ns)
     levels = []
     spacings = {}
-    for header in _series_headers(path, filter(is_dicom, path.parent.iterdir())).values():
-        if header.level:
+    for header in headers:
+        if header.level and header.series == series:
             levels.append(header.level)
             if header.spacing_mm:
                 spacings[header.level.size_px] = header.spacing_mm
-    return levels, spacings
+    return sorted(levels, reverse=True), spacings
+
+
+@lru_cache(maxsize=4)
+def _folder_headers(folder: Path, modified_ns: int) -> list[_Header]:
+    """One folder may hold a thousand series. `modified_ns` is only a part of the cache's key."""
+    return map_files(_read_header, [path for path in folder.iterdir() if is_dicom(path)])
 
 
 def read_identifiers(path: Path) -> Identifiers:
@@ -148,13 +162,6 @@ def _file_set_of(path: Path) -> Path | None:
         if (folder / "DICOMDIR").is_file():
             return folder
     return None
-
-
-def _series_headers(path: Path, others: Iterable[Path]) -> dict[Path, _Header]:
-    headers = _read_headers(list({path, *others}))
-    series = headers[path].series
-    files = [file for file, header in headers.items() if header.series == series]
-    return {file: headers[file] for file in _finest_first(files if series else [path], headers)}
 
 
 def _finest_first(files: Iterable[Path], headers: dict[Path, _Header]) -> list[Path]:

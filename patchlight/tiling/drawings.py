@@ -321,9 +321,9 @@ def _read_asap(root: Any) -> Iterator[_XmlObject]:
     annotations = root.findall("Annotations/Annotation")
     groups = {annotation.get("PartOfGroup", "None").casefold() for annotation in annotations}
     cut_out_groups = {"exclusion", "exclusions", "exclude", "excluded"}
-    if groups <= {"_0", "_1", "_2", "none"}:  # CAMELYON16 cuts _2 out of _0 and _1.
+    if groups <= {"_0", "_1", "_2", "none"}:  # Of numbered groups, _2 is what is taken back.
         cut_out_groups.add("_2")
-    if groups == {"metastases", "normal"}:  # CAMELYON17 cuts normal out of metastases.
+    if groups == {"metastases", "normal"}:  # Normal tissue inside the metastases.
         cut_out_groups.add("normal")
     parent_of = {group.get("Name"): group.get("PartOfGroup") for group in root.iterfind("*/Group")}
     for annotation in annotations:

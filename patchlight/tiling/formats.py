@@ -26,7 +26,7 @@ from patchlight.tiling.tiff_reader import is_plain, open_tiff
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _EXPORT = "to SVS or tiled TIFF with the scanner's own software"
-_NOT_READ = {
+NOT_READ = {
     ".vsi": ("Olympus VSI", BIO_FORMATS),
     ".nd2": ("Nikon ND2", BIO_FORMATS),
     ".lif": ("Leica LIF", BIO_FORMATS),
@@ -116,8 +116,8 @@ def open_reader(path: Path) -> Reader:
     """Open a slide with the reader for its format, or say why no reader fits."""
     with path.open("rb") as file:
         start = file.read(4)
-    if path.suffix.lower() in _NOT_READ:
-        name, way = _NOT_READ[path.suffix.lower()]
+    if path.suffix.lower() in NOT_READ:
+        name, way = NOT_READ[path.suffix.lower()]
         raise SlideError(f"patchlight does not read {name} slides. Convert the file {way}.")
     if path.suffix.lower() == ".mrxs":
         _require_mirax_data(path)

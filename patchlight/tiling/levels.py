@@ -97,6 +97,9 @@ def _downsample(level: StoredLevel, base: StoredLevel, stated: float | None) -> 
         return ratio if is_proportional else None
     if _is_exact(level, base, possible[0]):
         return ratio
+    # A third of 2,304 px is also a quarter of it that is padded to tiles of 256.
+    if _is_exact(level, base, round(ratio)):
+        return ratio if stated and round(stated) == round(ratio) else None
     return float(possible[0]) if len(possible) == 1 else None
 
 

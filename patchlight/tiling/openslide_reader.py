@@ -10,7 +10,7 @@ import openslide
 import tifffile
 
 from patchlight.tiling.dicom import series_levels
-from patchlight.tiling.levels import StoredLevel, may_be_padded, tiff_spacings, true_levels
+from patchlight.tiling.levels import Size, StoredLevel, may_be_padded, tiff_spacings, true_levels
 from patchlight.tiling.other_readers import SCENES_IN_QUPATH
 from patchlight.tiling.reader import (
     WHITE,
@@ -152,7 +152,7 @@ def _levels(slide: openslide.OpenSlide, path: Path) -> dict[int, Level]:
         stored.append(StoredLevel(size_px, (tile_width, tile_height)))
     if vendor not in _MEASURED_BY_SIZE or not may_be_padded(stored):
         return levels
-    spacings = {}
+    spacings: dict[Size, float] = {}
     if vendor == "dicom":
         _, spacings = series_levels(path)
     else:
