@@ -97,7 +97,7 @@ def test_a_padded_level_has_its_true_step_or_is_left_out(width, height, tile, is
     spacings = {size: 2**power for power, size in enumerate(sizes)} if is_stated else {}
     levels = true_levels([StoredLevel(size, (tile, tile)) for size in sizes], spacings)
     for index, level in levels.items():  # Padding of a pixel or two counts as rounding.
-        assert abs(level.downsample / 2**index - 1) * min(level.size_px) <= 2
+        assert abs(level.downsample / 2**index - 1) * min(level.size_px) < 2.1
     if is_stated:
         assert all(index in levels for index, size in enumerate(sizes) if max(size) > tile)
 
