@@ -54,7 +54,10 @@ def true_levels(stored: Sequence[StoredLevel], spacings: Mapping[Size, float]) -
             continue
         spacing = spacings.get(level.size_px)
         stated = spacing / base_spacing if spacing and base_spacing else None
-        downsample = _downsample(level, base, stated)
+        is_padded = any(
+            finer.downsample != size_ratio(finer.size_px, base.size_px) for finer in levels.values()
+        )
+        downsample = _downsample(level, base, stated, is_padded)
         if downsample:
             levels[index] = Level(*level.size_px, downsample)
     return levels
@@ -80,7 +83,10 @@ def _page_size(page: tifffile.TiffPage) -> Size:
     return page.imagewidth, page.imagelength
 
 
-def _downsample(level: StoredLevel, base: StoredLevel, stated: float | None) -> float | None:
+def _downsample(
+    level: StoredLevel, base: StoredLevel, stated: float | None, is_padded: bool
+) -> float | None:
+    """None if it is uncertain. `is_padded` says whether a finer level has proved to be padded."""
     ratio = size_ratio(level.size_px, base.size_px)
     is_proportional = _is_proportional(level, base)
     if is_proportional and not _is_whole_tiles(level):
@@ -95,6 +101,8 @@ def _downsample(level: StoredLevel, base: StoredLevel, stated: float | None) -> 
     possible = [step for step in _POWERS_OF_TWO if _fits(level, base, step, _BLOCK_PX)]
     if not possible:
         return ratio if is_proportional else None
+    if is_padded and len(possible) > 1:
+        return None
     if _is_exact(level, base, possible[0]):
         return ratio
     # A third of 2,304 px is also a quarter of it that is padded to tiles of 256.
