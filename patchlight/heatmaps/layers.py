@@ -30,7 +30,7 @@ _TEAL = (0, 110, 160)
 _CYAN = (0, 255, 255)
 _PALE_STAIN = (228, 190, 215)
 _LEVELS = 256
-_TIMES_WEIGHT = "times its weight (average weight: 1)"
+_TIMES_WEIGHT = "times weight, where an average weight is 1"
 
 
 class _Stop(NamedTuple):
@@ -171,7 +171,7 @@ def _layers_of_class(scores: PatchScores, name: str) -> list[Layer]:
         title = f"Evidence on {name}: what a patch shows, times how much it counts"
         relative = scores.signed_evidence(index) * np.float64(len(scores.coords))
         layer = _signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS)
-        unit = "the patch's score" if probabilities is None else "the patch's log-odds"
+        unit = "score" if probabilities is None else "log-odds"
         shown.append(replace(layer, unit=f"{unit} {_TIMES_WEIGHT}"))
     if has_only_attention:
         source = "" if shown[0].kind == "weight" else f" by class activation for {name}"
@@ -187,7 +187,7 @@ def _layers_of_number(scores: PatchScores, name: str, ends: Sequence[str]) -> li
         title = f"Each patch's part of the predicted {name}"
         relative = scores.signed_evidence(index) * len(scores.coords)
         layer = _signed_layer("evidence", title, relative, EVIDENCE_DOUBLINGS, ends)
-        shown.append(replace(layer, unit=f"the patch's score {_TIMES_WEIGHT}"))
+        shown.append(replace(layer, unit=f"score {_TIMES_WEIGHT}"))
     if scores.score is not None:
         title = f"Each patch's own score for {name}"
         shown.append(_signed_layer("score", title, scores.score[:, index], SCORE_DOUBLINGS, ends))

@@ -49,7 +49,7 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         notes=notes,
         cautions=scores.summary.short_cautions,
     )
-    title = f"{layer.title}, in {layer.unit}" if layer.unit else layer.title
+    title = f"{layer.title} ({layer.unit})" if layer.unit else layer.title
     footer.colour_bar(title, Image.fromarray(layer.legend(style.opacity)), layer.ticks)
     if unscored.any():
         footer.swatch(UNSCORED, _hatching(footer.canvas.width // 4, window))
@@ -92,7 +92,7 @@ def _outline_lesions(picture: Image.Image, lesions: list[Lesion], window: Window
     lines = [np.rint(ring.coords).ravel().tolist() for ring in rings]
     # A dark line alone is lost on dense tissue, and a light one on pale tissue.
     for line in lines:
-        draw.line(line, "white", 2 + 2 * unit, joint="curve")
+        draw.line(line, "white", 4 * unit, joint="curve")
     for line in lines:
         draw.line(line, _OUTLINE, 2 * unit, joint="curve")
 

@@ -29,7 +29,7 @@ UNSEEN_ENLARGEMENT = 1.25
 # A large slide with no pyramid would take minutes and gigabytes to read again.
 MOST_READ_PIXELS = 150_000_000
 # Dense tissue is nearly black in grey, and would hide the colours.
-_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.65).astype(np.uint8)
+_LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.55).astype(np.uint8)
 _NUCLEUS_SURROUNDINGS_PX = 25
 # For a pixel that is so many grey levels darker than its surroundings, how much it is spared.
 _SPARED = np.interp(np.arange(256), (0, 12), (0, 215)).astype(np.uint8)

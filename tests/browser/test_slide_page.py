@@ -150,7 +150,7 @@ def test_the_layer_and_opacity_are_a_few_tabs_away(visit, trained):
         reached.append(page.evaluate("document.activeElement.id"))
     assert {"layer", "opacity"} <= set(reached)
     page.select_option("#layer", "Signed evidence")
-    for said in ("≥ +31 for", "log-odds times its weight"):
+    for said in ("≥ +31 for", "log-odds times weight"):
         expect(page.locator("#legend")).to_contain_text(said)
 
 

@@ -139,3 +139,11 @@ def test_a_probability_is_shown_on_its_side_of_the_threshold():
         "Probability": "normal 30.2%, tumor 69.8%",
         "Rule": "It predicts tumor from 70.0%.",
     }
+
+
+@pytest.mark.parametrize("absent", [("weight",), ("weight", "evidence"), ("logits", "evidence")])
+def test_every_output_is_written_for_a_model_that_lacks_some_values(tmp_path, absent):
+    scores = replace(slide(TUMOUR | SPECKS), **dict.fromkeys(absent))
+    png_of(scores, tmp_path, size_px=100)
+    write_geojson(scores, tmp_path / "a.geojson")
+    assert ("rests on lesion 1." in render_page(scores, None)) == ("logits" not in absent)

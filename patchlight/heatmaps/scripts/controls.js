@@ -18,7 +18,7 @@ function showLayer() {
   strip.data.set(arrays[layer.colours]);
   canvas.getContext("2d").putImageData(strip, 0, 0);
   caption.textContent = layer.title;
-  unit.textContent = layer.unit ? `In ${layer.unit}.` : "";
+  unit.textContent = layer.unit ? `Unit: ${layer.unit}.` : "";
   ticks.replaceChildren(...layer.ticks.map((text) => element("span", {}, text)));
   overlay.show(layer, Number(byId("threshold").value));
   showOverlay();
