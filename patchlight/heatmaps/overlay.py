@@ -92,9 +92,9 @@ def _outline_lesions(picture: Image.Image, lesions: list[Lesion], window: Window
     lines = [np.rint(ring.coords).ravel().tolist() for ring in rings]
     # A dark line alone is lost on dense tissue, and a light one on pale tissue.
     for line in lines:
-        draw.line(line, "white", 4 * unit, joint="curve")
+        draw.line(line, "white", 2 + 2 * unit, joint="curve")
     for line in lines:
-        draw.line(line, _OUTLINE, 2 * unit, joint="curve")
+        draw.line(line, _OUTLINE, 1 + unit, joint="curve")
 
     size = 8 + 10 * unit
     for number, outline in enumerate(outlines[:MOST_NUMBERED], 1):
