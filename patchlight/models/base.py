@@ -123,6 +123,12 @@ def one_of(option: str, value: str, choices: Collection[str]) -> str:
     return value
 
 
+def feature_count(instance_shape: tuple[int, ...]) -> int:
+    if len(instance_shape) != 1:
+        raise InputError(f"This model takes feature vectors, and not a shape of {instance_shape}.")
+    return instance_shape[0]
+
+
 def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: Tensor) -> Tensor:
     """Apply a function of (n, ...) to the real instances of a batch. Padding becomes zero."""
     flat = instances.flatten(0, 1)
@@ -141,6 +147,11 @@ def per_instance(function: Callable[[Tensor], Tensor], instances: Tensor, mask: 
 def even_weights(mask: Tensor) -> Tensor:
     """(B, N) weights that are equal over each bag's real instances, and sum to 1."""
     return mask / mask.sum(dim=1, keepdim=True)
+
+
+def masked_softmax(logits: Tensor, mask: Tensor) -> Tensor:
+    """The softmax over each bag's real instances, which are along the last axis."""
+    return logits.masked_fill(~mask, -torch.inf).softmax(dim=-1)
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

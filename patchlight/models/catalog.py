@@ -1,13 +1,13 @@
-"""The table of multiple-instance models, and their training schedule. It imports no torch."""
+"""The table of multiple-instance models, each with its training recipe. It imports no torch."""
 
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
 from patchlight.errors import InputError
+from patchlight.models.schedule import Schedule
 from patchlight.own_code import import_own_code, is_own_code
 
 if TYPE_CHECKING:
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "conjunctive"
 DETECTOR = "lesion-detector"
+MEAN_POOLING = "mean-pooling"
 BURDEN = "burden"
 # With these values of the option `position`, a patch's logits depend on where it is.
 POSITION_IN_LOGITS = ("predictor", "both")
@@ -39,6 +40,22 @@ def from_a_single_lesion(classes: int, background: int) -> dict[str, Any]:
     return {}
 
 
+def without_subtyping(classes: int, background: int) -> dict[str, Any]:
+    return {"subtyping": False}
+
+
+# The baselines' papers train on one whole bag at a time, and keep the epoch with the lowest
+# validation loss. Only a bag that would not fit in memory is sampled.
+_AS_PUBLISHED = Schedule(
+    optimiser="Adam",
+    bags_per_step=1,
+    instances_per_bag=65_536,
+    warm_up_bags=1000,
+    tolerance=0,
+    averaging=0,
+)
+
+
 @dataclass(frozen=True)
 class ModelRecord:
     """A kind of model: what it outputs, and how a fold of it is trained.
@@ -49,7 +66,7 @@ class ModelRecord:
         scores_patches_alone: Whether a patch's logits depend on that patch alone. Only then can a
             patch have a probability, and be trained on annotations.
         has_evidence: Whether the patches' evidence adds up to the slide's output.
-        has_weights: Whether it learns patch weights, which may use position and neighbours.
+        takes_position: Whether its patch weights can use position and neighbours.
         pools_by_max: Whether the strongest patch decides.
         needs_background: Whether it trains every patch of a background slide as background.
         with_background: The kind that replaces it in a study with a background class.
@@ -57,19 +74,27 @@ class ModelRecord:
         members: How many networks a fold has. A single network stops early on the validation
             part. In an ensemble, each holds out a different part of the bags and runs all epochs.
         blended: When it is averaged with mean pooling.
+        schedule: How it is trained, unless the user says otherwise.
+        has_epochs: False if it is fitted directly, and so has no schedule and no options.
+        needs_classes: Whether it can only be a classifier.
+        paper: The name and source of a published baseline.
     """
 
     network: str
     options: dict[str, Any] = field(default_factory=dict)
     scores_patches_alone: bool = True
     has_evidence: bool = False
-    has_weights: bool = False
+    takes_position: bool = False
     pools_by_max: bool = False
     needs_background: bool = False
     with_background: str | None = None
     initialisation: Initialisation = at_random
     members: int = 1
     blended: Literal["never", "always", "with no background"] = "never"
+    schedule: Schedule = field(default_factory=Schedule)
+    has_epochs: bool = True
+    needs_classes: bool = False
+    paper: str = ""
 
     def is_blended(self, has_background: bool) -> bool:
         if self.blended == "with no background":
@@ -90,7 +115,7 @@ MODELS = {
     DEFAULT_MODEL: ModelRecord(
         ".poolings:Conjunctive",
         has_evidence=True,
-        has_weights=True,
+        takes_position=True,
         with_background=DETECTOR,
         blended="always",
     ),
@@ -99,14 +124,17 @@ MODELS = {
     DETECTOR: ModelRecord(
         ".detector:LesionDetector",
         has_evidence=True,
-        has_weights=True,
+        takes_position=True,
         needs_background=True,
         initialisation=from_each_lesion,
         members=3,
         blended="always",
+        # A member may see patients of only some hospitals, and a strong weight decay keeps it from
+        # learning their stain.
+        schedule=Schedule(weight_decay=5.0),
     ),
     "conjunctive-sigmoid": ModelRecord(
-        ".poolings:Conjunctive", {"gate": "sigmoid"}, has_evidence=True, has_weights=True
+        ".poolings:Conjunctive", {"gate": "sigmoid"}, has_evidence=True, takes_position=True
     ),
     # Max pooling suits a lesion, but misses a weak signal that is spread over the slide.
     "mivae": ModelRecord(
@@ -119,9 +147,11 @@ MODELS = {
     "mivae-joint": ModelRecord(
         ".mivae:MIVAE", {"classifier": "joint"}, scores_patches_alone=False, pools_by_max=True
     ),
-    "attention": ModelRecord(".poolings:Attention", scores_patches_alone=False, has_weights=True),
+    "attention": ModelRecord(
+        ".poolings:Attention", scores_patches_alone=False, takes_position=True
+    ),
     "additive": ModelRecord(
-        ".poolings:Additive", scores_patches_alone=False, has_evidence=True, has_weights=True
+        ".poolings:Additive", scores_patches_alone=False, has_evidence=True, takes_position=True
     ),
     "instance-mean": ModelRecord(".poolings:InstanceMean", has_evidence=True),
     "instance-max": ModelRecord(".poolings:InstanceMax", pools_by_max=True),
@@ -129,6 +159,52 @@ MODELS = {
         ".poolings:EmbeddingMean", scores_patches_alone=False, has_evidence=True
     ),
     "embedding-max": ModelRecord(".poolings:EmbeddingMax", scores_patches_alone=False),
+    MEAN_POOLING: ModelRecord(".ensemble:MeanPooling", has_evidence=True, has_epochs=False),
+    "abmil": ModelRecord(
+        ".baselines:ABMIL",
+        scores_patches_alone=False,
+        schedule=replace(
+            _AS_PUBLISHED, epochs=100, patience=20, learning_rate=1e-4, weight_decay=5e-4
+        ),
+        paper="ABMIL with gated attention (Ilse et al. 2018)",
+    ),
+    "clam": ModelRecord(
+        ".baselines:CLAM",
+        scores_patches_alone=False,
+        initialisation=without_subtyping,
+        schedule=replace(
+            _AS_PUBLISHED,
+            epochs=200,
+            patience=20,
+            least_epochs=50,
+            learning_rate=2e-4,
+            weight_decay=1e-5,
+        ),
+        needs_classes=True,
+        paper="single-branch CLAM (Lu et al. 2021)",
+    ),
+    "dsmil": ModelRecord(
+        ".baselines:DSMIL",
+        initialisation=from_each_lesion,
+        pools_by_max=True,
+        schedule=replace(
+            _AS_PUBLISHED, epochs=50, patience=10, learning_rate=1e-4, weight_decay=1e-3
+        ),
+        paper="DSMIL (Li et al. 2021)",
+    ),
+    "transmil": ModelRecord(
+        ".transmil:TransMIL",
+        scores_patches_alone=False,
+        schedule=replace(
+            _AS_PUBLISHED,
+            optimiser="RAdam with Lookahead",
+            epochs=200,
+            patience=10,
+            learning_rate=2e-4,
+            weight_decay=1e-5,
+        ),
+        paper="TransMIL (Shao et al. 2021)",
+    ),
 }
 
 
@@ -161,7 +237,8 @@ def describe_kind(name: str, options: dict[str, Any], has_background: bool) -> s
     kind = choose_kind(name, options, has_background)
     record = find_record(kind)
     blend = ", blended with mean pooling" if record.is_blended(has_background) else ""
-    sentences = [f"The model is '{kind}'{blend}."]
+    paper = f": {record.paper}" if record.paper else ""
+    sentences = [f"The model is '{kind}'{blend}{paper}."]
     if record.has_evidence:
         sentences.append("Its patches' evidence adds up to the slide's output.")
     if not record.scores_patches_alone or options.get("position") in POSITION_IN_LOGITS:
@@ -242,52 +319,3 @@ def in_study(spec: ModelSpec, background: int | None) -> ModelSpec:
     if background is not None:
         options = find_record(kind).initialisation(spec.classes, background)
     return replace(spec, name=kind, options=options | spec.options)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """How to train.
-
-    Attributes:
-        epochs: The most passes over the bags.
-        patience: Stop after this many epochs in a row with a clearly worse validation loss.
-        learning_rate: Of AdamW.
-        weight_decay: Of AdamW.
-        anneal: Whether the learning rate falls to zero over the epochs, along a cosine.
-        bags_per_step: Bags whose gradients make one step. By default a sixteenth of them, from 2
-            to 32, so that an epoch is about as many steps in any cohort.
-        instances_per_bag: A step sees a fresh sample of at most this many instances of a bag.
-        instance_dropout: The share of each bag that a step leaves out, whatever its size. By
-            default, what suits the model.
-        averaging: How much of the running average of the weights a step keeps. 0 turns it off.
-    """
-
-    epochs: int = 25
-    patience: int = 5
-    learning_rate: float = 1e-3
-    weight_decay: float = 1.0
-    anneal: bool = False
-    bags_per_step: int | None = None
-    instances_per_bag: int = 4096
-    instance_dropout: float | None = None
-    averaging: float = 0.98
-
-    def __post_init__(self) -> None:
-        if min(self.epochs, self.patience, self.instances_per_bag, self.step_size(1)) < 1:
-            raise InputError("A schedule's counts must be at least 1.")
-        is_dropout_valid = self.instance_dropout is None or 0 <= self.instance_dropout < 1
-        if not (is_dropout_valid and 0 <= self.averaging < 1):
-            raise InputError("instance_dropout and averaging must be at least 0 and below 1.")
-
-    def step_size(self, bags: int, least: int = 2) -> int:
-        """How many bags make one step, in a cohort of this many bags."""
-        if self.bags_per_step is not None:
-            return self.bags_per_step
-        return min(max(bags // 16, least), 32)
-
-    def rate_at(self, epoch: int) -> float:
-        """The learning rate in an epoch, counting from 1."""
-        if not self.anneal:
-            return self.learning_rate
-        factor = (1 + math.cos(math.pi * (epoch - 1) / self.epochs)) / 2
-        return self.learning_rate * factor

@@ -147,7 +147,8 @@ class LesionDetector(MILModel):
         weights = weights * mask
         if self.gate is not None:
             context = self._context(hidden, mask, require_positions(positions))
-            weights = weights * self.gate(context, weights > 0)
+            gates, _ = self.gate(context, weights > 0)
+            weights = weights * gates
         return weighted_sum(logits, weights / weights.sum(dim=1, keepdim=True))
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""The models that a fold stores: an ensemble, its blend with mean pooling, and the burden model."""
+"""The models that a fold stores: an ensemble, mean pooling, their blend, and the burden model."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from patchlight.models.bags import Bag
-from patchlight.models.base import MILModel, Output, even_weights, masked_mean
+from patchlight.models.base import MILModel, Output, even_weights, feature_count, masked_mean
 from patchlight.models.mean_pooling import LinearModel, view_means
 from patchlight.models.objective import Objective
 from patchlight.models.poolings import weighted_sum
@@ -56,11 +56,39 @@ def mean_output(outputs: Sequence[Output]) -> Output:
     return Output(**means)
 
 
+class MeanPooling(MILModel):
+    """A linear model on the mean feature, which equals the mean of that model on each instance."""
+
+    independent_instances = True
+
+    def __init__(self, instance_shape: tuple[int, ...], classes: int) -> None:
+        super().__init__(instance_shape)
+        self.linear = nn.Linear(feature_count(instance_shape), classes)
+
+    @classmethod
+    def of(cls, pooling: LinearModel, objective: Objective) -> "MeanPooling":
+        outputs, features = pooling.weight.shape
+        model = cls((features,), outputs)
+        model.objective = objective
+        _load_linear(model.linear, pooling)
+        return model.eval()
+
+    def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
+        return self.objective.centre(self.linear(self.standardise(instances)))
+
+    def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
+        return weighted_sum(embedded, even_weights(mask))
+
+
+def _load_linear(layer: nn.Linear, pooling: LinearModel) -> None:
+    state = {"weight": torch.tensor(pooling.weight), "bias": torch.tensor(pooling.bias)}
+    layer.load_state_dict(state)
+
+
 class Blend(MILModel):
     """The weighted average of a network and mean pooling. Mean pooling has the weight `share`.
 
-    A linear model on the mean feature equals the mean of that model on each instance. So mean
-    pooling is a conjunctive pooling with equal weights, and the evidence still adds up.
+    Mean pooling is a conjunctive pooling with equal weights, so the evidence still adds up.
     """
 
     def __init__(self, network: MILModel, features: int, classes: int) -> None:
@@ -76,8 +104,7 @@ class Blend(MILModel):
     def of(cls, network: MILModel, pooling: LinearModel, share: float) -> "Blend":
         outputs, features = pooling.weight.shape
         blend = cls(network, features, outputs)
-        state = {"weight": torch.tensor(pooling.weight), "bias": torch.tensor(pooling.bias)}
-        blend.linear.load_state_dict(state)
+        _load_linear(blend.linear, pooling)
         blend.share.fill_(share)
         return blend.to(network.device).eval()
 
@@ -97,7 +124,13 @@ class Blend(MILModel):
         if output.evidence is None or output.weights is None:
             return Output(output.bag_logits.lerp(masked_mean(linear, mask), self.share), logits)
         evidence = output.evidence.lerp(even[..., None] * linear, self.share)
-        return Output(evidence.sum(dim=1), logits, output.weights.lerp(even, self.share), evidence)
+        return replace(
+            output,
+            bag_logits=evidence.sum(dim=1),
+            instance_logits=logits,
+            weights=output.weights.lerp(even, self.share),
+            evidence=evidence,
+        )
 
 
 def fit_mean_pooling(

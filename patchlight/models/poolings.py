@@ -1,6 +1,7 @@
 """Models that embed each instance with a backbone and differ in how they pool, and their layers."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from itertools import product
 from typing import Any, Literal
 
@@ -9,7 +10,15 @@ from torch import Tensor, nn
 
 from patchlight.errors import InputError
 from patchlight.models.bags import Batch
-from patchlight.models.base import MILModel, Output, even_weights, masked_mean, one_of, per_instance
+from patchlight.models.base import (
+    MILModel,
+    Output,
+    even_weights,
+    masked_mean,
+    masked_softmax,
+    one_of,
+    per_instance,
+)
 from patchlight.models.catalog import POSITION_IN_LOGITS
 from patchlight.models.series import SERIES_BACKBONES, per_series
 
@@ -164,10 +173,11 @@ class SoftmaxGate(nn.Module):
         self.hidden = nn.Linear(width, width)
         self.score = nn.Linear(width // 2, 1, bias=False)
 
-    def forward(self, embedded: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, embedded: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The (B, N) weights, and their logits."""
         value, gate = self.hidden(embedded).chunk(2, dim=-1)
-        scores = self.score(value.tanh() * gate.sigmoid()).squeeze(-1)
-        return scores.masked_fill(~mask, -torch.inf).softmax(dim=1)
+        logits = self.score(value.tanh() * gate.sigmoid()).squeeze(-1)
+        return masked_softmax(logits, mask), logits
 
 
 class SigmoidGate(nn.Module):
@@ -175,10 +185,12 @@ class SigmoidGate(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gate = nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 1), nn.Sigmoid())
+        self.gate = nn.Sequential(nn.Linear(width, 8), nn.Tanh(), nn.Linear(8, 1))
 
-    def forward(self, embedded: Tensor, mask: Tensor) -> Tensor:
-        return self.gate(embedded).squeeze(-1) * even_weights(mask)
+    def forward(self, embedded: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """The (B, N) weights, and their logits."""
+        logits = self.gate(embedded).squeeze(-1)
+        return logits.sigmoid() * even_weights(mask), logits
 
 
 GATES = {"softmax": SoftmaxGate, "sigmoid": SigmoidGate}
@@ -271,7 +283,9 @@ class WeightedModel(PooledModel):
         if self.context is not None:
             around = neighbourhood_mean(embedded, mask, require_positions(positions))
             for_weights = for_weights + self.context(around)
-        return self.combine(for_predictor, self.gate(for_weights, mask), mask)
+        weights, attention_logits = self.gate(for_weights, mask)
+        output = self.combine(for_predictor, weights, mask)
+        return replace(output, attention_logits=attention_logits)
 
     @abstractmethod
     def combine(self, embedded: Tensor, weights: Tensor, mask: Tensor) -> Output:

@@ -5,14 +5,12 @@ import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.optim.adamw import adamw
 
 from patchlight.concurrency import threaded_map
 from patchlight.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
@@ -28,9 +26,11 @@ from patchlight.models.bags import (
     to_device,
 )
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import ModelSpec, Schedule
+from patchlight.models.catalog import ModelSpec, find_record
 from patchlight.models.inference import bag_logits, instances_per_pass
 from patchlight.models.objective import CrossEntropy, Objective
+from patchlight.models.optimisers import OPTIMISERS
+from patchlight.models.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -53,11 +53,20 @@ ANNOTATION_LOSS = 2.0
 
 @dataclass(frozen=True)
 class Fit:
-    """A trained model, the epoch it is from (counting from 1), and each epoch's validation loss."""
+    """A trained model, the epoch that it is from (counting from 1), and each epoch's losses.
+
+    A training loss is the mean of the model's own `loss` during the epoch. A validation loss is
+    the objective's loss on the bags' outputs after the epoch.
+    """
 
     model: MILModel
     epoch: int
     validation_losses: list[float]
+    train_losses: list[float]
+
+
+# Is called with an epoch, its training loss, and its validation loss if there is one.
+OnLosses = Callable[[int, float, float | None], None]
 
 
 @stopping_without_memory()
@@ -73,17 +82,21 @@ def fit(
     seed: int = 0,
     device: str = "cpu",
     on_epoch: Callable[[int], None] = lambda epoch: None,
+    on_losses: OnLosses = lambda epoch, training, validation: None,
 ) -> Fit:
     """Train a model on labelled bags. Without an `objective`, labels are class numbers.
 
     A model that is given as an instance is copied, and the original stays unchanged.
 
-    The result is from the last epoch whose loss on `validation` is not clearly above the lowest.
+    The schedule, by default the model's own, says how the loss on `validation` chooses the epoch.
     The standardisation is fitted on `bags` alone. `augment` may change the (B, N, ...) instances of
     each training batch.
     """
-    schedule = schedule or Schedule()
     objective = objective or CrossEntropy()
+    if schedule is None:
+        schedule = find_record(spec.name).schedule if isinstance(spec, ModelSpec) else Schedule()
+    if objective.needs_whole_step and schedule.bags_per_step == 1:
+        schedule = replace(schedule, bags_per_step=None)  # One bag has no others to be ranked with.
     shape, outputs = _shape_and_outputs(spec, bags)
     targets = checked_targets(shape, outputs, objective, bags, labels)
     held_out = None
@@ -96,7 +109,7 @@ def fit(
 
     def train(bags: Sequence[Bag]) -> Fit:
         rng = np.random.default_rng(seed)
-        stopping = _EarlyStopping(*held_out) if held_out else None
+        validator = _Validator(*held_out) if held_out else None
         with torch.random.fork_rng([] if device == "cpu" else [device]):
             torch.manual_seed(seed)
             model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
@@ -109,17 +122,23 @@ def fit(
 
             kept_model = learner.averaged
             kept_epoch = 0
+            train_losses = []
             for epoch in range(1, schedule.epochs + 1):
-                learner.run_epoch(epoch, [bag.drawn(rng) for bag in bags], targets, rng)
-                if stopping is None:
+                drawn = [bag.drawn(rng) for bag in bags]
+                train_losses.append(learner.run_epoch(epoch, drawn, targets, rng))
+                validation_loss = validator.measure(learner.averaged) if validator else None
+                is_warming_up = epoch * len(bags) < schedule.warm_up_bags
+                if validator is None or schedule.patience is None or is_warming_up:
                     kept_epoch = epoch
-                elif stopping.is_no_worse(learner.averaged):
+                elif validator.is_near_lowest(schedule.tolerance):
                     kept_model = copy.deepcopy(learner.averaged)
                     kept_epoch = epoch
                 on_epoch(epoch)
-                if epoch - kept_epoch >= schedule.patience:
+                on_losses(epoch, train_losses[-1], validation_loss)
+                if schedule.stops_after(epoch, kept_epoch):
                     break
-        return Fit(kept_model.eval(), kept_epoch, stopping.losses if stopping else [])
+        validation_losses = validator.losses if validator else []
+        return Fit(kept_model.eval(), kept_epoch, validation_losses, train_losses)
 
     if device == "cpu":
         return train(bags)
@@ -322,13 +341,13 @@ class _Learner:
         self.averaged = copy.deepcopy(model) if schedule.averaging else model
         self._latest_state = _float_state(model)
         self._averaged_state = _float_state(self.averaged)
-        self._optimiser = _AdamW(model, schedule.weight_decay)
+        self._optimiser = OPTIMISERS[schedule.optimiser](model.parameters(), schedule.weight_decay)
 
     def run_epoch(
         self, epoch: int, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
-    ) -> None:
+    ) -> float:
+        """Train on every bag once. Returns the mean loss of a bag."""
         self._model.train()
-        self._optimiser.rate = self._schedule.rate_at(epoch)
         objective = self._model.objective
         step_size = self._schedule.step_size(len(bags), objective.least_step)
         weights = objective.weights(labels) / step_size
@@ -345,12 +364,13 @@ class _Learner:
             loss.backward()
             total += loss.detach()
             if part.ends_step:
-                self._step()
+                self._step(self._schedule.rate_at(epoch))
         if not total.isfinite():
             raise StoppedError(
                 "The training loss is not finite. Check the features for NaN or infinite values, "
                 "or lower the learning rate (--learning-rate)."
             )
+        return float(total) * step_size / len(bags)
 
     def _read(self, bags: Sequence[Bag], plan: Iterable[Pass]) -> Iterable[tuple[Pass, Batch]]:
         def read(part: Pass) -> tuple[Pass, Batch]:
@@ -361,8 +381,8 @@ class _Learner:
         return threaded_map(read, plan, READING_THREADS, ahead=READING_THREADS)
 
     @torch.no_grad()
-    def _step(self) -> None:
-        self._optimiser.step()
+    def _step(self, rate: float) -> None:
+        self._optimiser.step(rate)
         self._steps += 1
         if self.averaged is not self._model:
             # Early on the average forgets faster, or it would hold on to the initial weights.
@@ -374,62 +394,30 @@ def _float_state(model: MILModel) -> list[Tensor]:
     return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
 
 
-class _EarlyStopping:
-    """Early stopping that allows for noise. On a few bags, the lowest loss comes far too early."""
+class _Validator:
+    """Measures the loss on held-out bags after each epoch."""
 
     def __init__(self, bags: Sequence[Bag], labels: Tensor) -> None:
         self._bags = bags
         self._labels = labels
-        self._best = torch.zeros(len(bags))
+        self._latest = torch.zeros(len(bags))
+        self._lowest: Tensor | None = None
         self.losses: list[float] = []
 
-    def is_no_worse(self, model: MILModel) -> bool:
-        """Whether the loss is within one standard error, bag for bag, of the lowest so far."""
+    def measure(self, model: MILModel) -> float:
         logits = torch.from_numpy(bag_logits(model, self._bags))
         weights = model.objective.weights(self._labels)
-        bag_losses = model.objective.losses(logits, self._labels) * weights
-        self.losses.append(float(bag_losses.mean()))
-        if self.losses[-1] <= min(self.losses):
-            self._best = bag_losses
-        rise = bag_losses - self._best
-        return bool(rise.mean() <= rise.std(correction=0) / len(rise) ** 0.5)
+        self._latest = model.objective.losses(logits, self._labels) * weights
+        self.losses.append(float(self._latest.mean()))
+        return self.losses[-1]
 
+    def is_near_lowest(self, standard_errors: float) -> bool:
+        """Whether the latest loss is within so many standard errors of the lowest, bag for bag.
 
-class _AdamW:
-    """torch's fused AdamW step, without the class torch.optim.AdamW.
-
-    That class imports torch's compiler, which costs every process that trains 0.9 s of CPU time
-    (torch 2.14). A step of the detector on 1,024 features takes 55 microseconds here, 75 with the
-    class and `fused=True`, which gives the same weights, and 180 with `foreach=True`.
-    """
-
-    def __init__(self, model: MILModel, weight_decay: float) -> None:
-        self.rate = 0.0
-        self._weight_decay = weight_decay
-        self._weights = list(model.parameters())
-        self._means = [torch.zeros_like(weight) for weight in self._weights]
-        self._squares = [torch.zeros_like(weight) for weight in self._weights]
-        self._steps = [weight.new_zeros(()) for weight in self._weights]
-
-    def step(self) -> None:
-        """Update the weights that have a gradient, and clear their gradients."""
-        trained = [i for i, weight in enumerate(self._weights) if weight.grad is not None]
-        weights: list[Tensor] = [self._weights[i] for i in trained]
-        adamw(
-            params=weights,
-            grads=[cast(Tensor, weight.grad) for weight in weights],
-            exp_avgs=[self._means[i] for i in trained],
-            exp_avg_sqs=[self._squares[i] for i in trained],
-            max_exp_avg_sqs=[],
-            state_steps=[self._steps[i] for i in trained],
-            fused=True,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=self.rate,
-            weight_decay=self._weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
-        for weight in weights:
-            weight.grad = None
+        This allows for noise. On a few bags, the lowest loss comes far too early. The lowest is
+        that of the epochs for which this was asked.
+        """
+        if self._lowest is None or self._latest.mean() <= self._lowest.mean():
+            self._lowest = self._latest
+        rise = self._latest - self._lowest
+        return bool(rise.mean() <= standard_errors * rise.std(correction=0) / len(rise) ** 0.5)

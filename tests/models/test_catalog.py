@@ -25,7 +25,7 @@ def test_a_record_says_what_its_model_gives(name):
     (scores,) = score_bags(model, [Bag(bag(1, 0))])
     assert record.scores_patches_alone == model.independent_instances
     assert record.has_evidence == (scores.evidence is not None)
-    assert record.has_weights == hasattr(model, "gate")
+    assert record.takes_position == hasattr(model, "gate")
 
 
 class StartsFromTheMeans(InstanceMax):

@@ -84,7 +84,7 @@ def test_stored_options_rebuild_the_model_whatever_the_defaults(name, options):
     assert_same(*(score_bags(build(name, one), bags([9]))[0] for one in (options, resolved)))
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].has_weights])
+@pytest.mark.parametrize("name", [name for name in MODELS if MODELS[name].takes_position])
 def test_softmax_weights_sum_to_one_and_sigmoid_gates_need_not(name):
     (scores,) = score_bags(build(name, {}), bags([25]))
     assert (scores.weights.sum() == pytest.approx(1)) == (name != "conjunctive-sigmoid")
