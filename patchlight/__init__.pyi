@@ -8,6 +8,7 @@ from .errors import (
     SlideError as SlideError,
     StoppedError as StoppedError,
 )
+from .pipeline.benchmark import benchmark as benchmark
 from .pipeline.calibrate import calibrate as calibrate
 from .pipeline.check import CheckReport as CheckReport, check as check
 from .pipeline.compare import compare as compare
@@ -25,6 +26,7 @@ from .pipeline.notebook import plot_heatmap as plot_heatmap, to_anndata as to_an
 from .pipeline.predict import predict as predict
 from .pipeline.reading import (
     Model as Model,
+    Prediction as Prediction,
     SlideFeatures as SlideFeatures,
     load_model as load_model,
     read_features as read_features,

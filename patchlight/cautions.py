@@ -190,8 +190,8 @@ class CautionKind(Enum):
         "This model can make normal tissue look hot. Check coloured tissue under the overlay."
     )
     NO_FALSE_ALARM_RATES = MODEL, MEDIUM, (
-        "Lesions have no false-alarm rate{where}, because {why}. Every hot spot is then listed as "
-        "a lesion, so distrust their number."
+        "Findings have no false-alarm rate{where}, because {why}. Only those that carry a "
+        "prediction are then lesions, and normal slides may show the like."
     )
     MAP_EXPLAINS_LITTLE = MODEL, LOW, (
         "The prediction rests mostly on the slide's average appearance, which the heatmap does "

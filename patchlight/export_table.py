@@ -46,6 +46,7 @@ class Export:
         writer: "MODULE:FUNCTION" within `patchlight`. It is called for each slide.
         suffix: That of its file in heatmaps/, which is removed with the scores that it came from.
         prepare: A function, named like the writer, which is called once with the output folder.
+        finish: Likewise, a function that is called after the last slide.
         files: For an export that needs no model, its files in `written_to`. {} is the slide.
     """
 
@@ -55,6 +56,7 @@ class Export:
     writer: str
     suffix: str | None = None
     prepare: str | None = None
+    finish: str | None = None
     files: tuple[str, ...] = ()
 
 
@@ -66,7 +68,14 @@ _ROWS = (
     Export("geojson", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_all_geojson", ".geojson"),
     Export("table", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_patch_table", ".csv"),
     Export("patches", "patches", Needs.SCORES, f"{_RESULTS}:write_top_patches"),
-    Export("page", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_page", ".html"),
+    Export(
+        "page",
+        "heatmaps",
+        Needs.SCORES,
+        f"{_RESULTS}:write_page",
+        ".html",
+        finish=f"{_RESULTS}:link_pages",
+    ),
     Export("pdf", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_pdf", ".pdf"),
     Export("svg", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_svg", ".svg"),
     Export("json", "results", Needs.RECORD, f"{_RESULTS}:write_json"),

@@ -9,8 +9,9 @@ To add a setting, add a field, use it, and run `python docs/make_options.py`.
 """
 
 import inspect
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -21,12 +22,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     field_serializer,
     field_validator,
 )
 
 from patchlight.encoding.catalog import DEFAULT_ENCODER, SlideEncoderName
-from patchlight.models.catalog import DEFAULT_MODEL, MODELS, Schedule
+from patchlight.models import tuning
+from patchlight.models.catalog import DEFAULT_MODEL, MODELS, find_record
+from patchlight.models.schedule import Schedule
 from patchlight.own_code import is_own_code
 
 # As the value of --patient-column or --site, this says that the table has no such column.
@@ -37,13 +41,14 @@ AIMS: Final = ("sensitivity", "specificity", "threshold")
 
 # Commands by the work that they do. `check` and `submit` take all that `run` takes.
 _RUN = frozenset({"run", "check", "submit"})
-_TRAINING = _RUN | {"train"}
+_FROM_FEATURES = frozenset({"train", "benchmark"})
+_TRAINING = _RUN | _FROM_FEATURES
 _EXTRACTING = _RUN | {"extract"}
 _APPLYING_A_MODEL = frozenset({"predict", "calibrate"})
 _EXPLORING = frozenset({"explore", "similar"})
 _ENCODING = _EXTRACTING | _APPLYING_A_MODEL
 _TILING = _ENCODING | {"tile"}
-_READING_LABELS = _TILING | {"train", "evaluate", "compare"}
+_READING_LABELS = _TILING | _FROM_FEATURES | {"evaluate", "compare"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,17 @@ def _as_list(given: object) -> object:
     if isinstance(given, list | tuple):
         return [value for value in given if value != ""]
     return given
+
+
+def _as_values(given: object) -> Iterable[object]:
+    return given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _as_grid(given: object) -> object:
+    """In Python, --tune may also be a dict of lists."""
+    if isinstance(given, Mapping):
+        return [f"{name}={value}" for name, values in given.items() for value in _as_values(values)]
+    return _as_list(given)
 
 
 # An option that can be repeated.
@@ -127,7 +143,8 @@ class TableSettings(_Group):
     slide_table: Path | None = None
     """A table of slides and their patients, if --labels has a row for each patient."""
     where: Annotated[Several, Usage(in_result="unless default")] = ()
-    """COLUMN=VALUE keeps only such rows. Repeat it for other values, or further columns."""
+    """COLUMN=VALUE keeps only such rows, and * stands for any text. Repeat it for other values, or
+    further columns."""
     classes: Annotated[Several, Usage(in_result="unless default")] = ()
     """OLD=NEW renames or merges a label, and OLD= leaves its slides out. It can be repeated."""
     recode: Several = ()
@@ -177,7 +194,9 @@ class TilingSettings(_Group):
     """Microns per pixel of the patches: 0.5 is 20x."""
     patch_size: Annotated[int, Field(ge=16, le=2048), Usage(_EXTRACTING | {"tile"})] = 224
     """The side of a patch in pixels."""
-    slide_mpp: Annotated[float | None, Field(gt=0), Usage(_TILING | _EXPLORING | {"train"})] = None
+    slide_mpp: Annotated[
+        float | None, Field(gt=0), Usage(_TILING | _EXPLORING | _FROM_FEATURES)
+    ] = None
     """Microns per pixel of slides that state no believable scale."""
     overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.0
     """The share of a patch's side that it has in common with its neighbour."""
@@ -189,7 +208,7 @@ class TilingSettings(_Group):
     """A folder of annotations or label masks, named like the slides. Only they are tiled."""
     roi_class: Several = ()
     """Tile only the annotations of this class. It can be repeated."""
-    annotation_value: Annotated[Several, Usage(_TILING | {"train", "evaluate"})] = ()
+    annotation_value: Annotated[Several, Usage(_TILING | _FROM_FEATURES | {"evaluate"})] = ()
     """NUMBER=CLASS says what a value means, if --annotations or --roi are PNG or TIFF masks. The
     class 'ignore' counts for nothing. It can be repeated."""
     masks: Path | None = None
@@ -250,7 +269,7 @@ class EncodingSettings(_Group):
 class ImportSettings(_Group):
     """Stored features"""
 
-    default_usage = Usage(_APPLYING_A_MODEL | _EXPLORING | {"train"}, in_result="never")
+    default_usage = Usage(_APPLYING_A_MODEL | _EXPLORING | _FROM_FEATURES, in_result="never")
 
     slide_folder: Annotated[Path | None, Usage(inherited=False)] = None
     """Where the slides are, if they have moved or another tool made the features."""
@@ -265,8 +284,9 @@ class TrainingSettings(_Group):
 
     task: TaskName = "classification"
     """What is predicted: a class, a number, a grade, the risk of an event, or biomarkers."""
-    model: Annotated[str, Usage(in_result="always")] = Field(
-        DEFAULT_MODEL, description=f"One of {', '.join(MODELS)}; or your own, as MODULE:CLASS."
+    model: Annotated[str, Usage(_RUN | {"train"}, in_result="always")] = Field(
+        default=DEFAULT_MODEL,
+        description=f"One of {', '.join(MODELS)}; or your own, as MODULE:CLASS.",
     )
     covariate: Several = ()
     """A clinical column, such as age, to combine with the image. It can be repeated."""
@@ -279,7 +299,7 @@ class TrainingSettings(_Group):
     background: Annotated[str | None, Usage(in_result="always")] = None
     """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
     default it is inferred from the classes' names."""
-    annotations: Path | None = None
+    annotations: Annotated[Path | None, Usage(_RUN | {"train"})] = None
     """A folder of annotated regions, such as reviews/, to learn from beside the slides' labels."""
     position: Annotated[
         Literal["none", "weights", "predictor", "both"], Usage(in_result="always")
@@ -303,22 +323,68 @@ class TrainingSettings(_Group):
     seed: Annotated[
         int, Field(ge=0, lt=2**31), Usage(_TRAINING | {"explore"}, in_result="always")
     ] = 0
-    """Seeds the folds and the training, or the sample that is explored."""
-    epochs: Annotated[int, Field(ge=1), Usage(in_result="always")] = Schedule.epochs
-    """The most epochs per fold. All but the lesion detector may stop sooner."""
-    learning_rate: Annotated[float, Field(gt=0, le=1)] = Schedule.learning_rate
-    """The learning rate of the AdamW optimiser."""
+    """Seeds the training and, without --fold-seed, the folds; or the sample that is explored."""
+    fold_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Seeds the assignment of patients to folds. By default it is --seed."""
+    seeds: Annotated[
+        int, Field(ge=1, le=100), Usage({"benchmark"}, in_result="never", stored=False)
+    ] = 3
+    """How often each model is trained, with the seeds from --seed upwards. The folds stay."""
+    epochs: Annotated[int, Field(ge=1)] | None = None
+    """The most epochs per fold. By default 25, or as in a baseline's paper."""
+    learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The optimiser's learning rate. By default 0.001, or as in a baseline's paper."""
+    weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
+    """The optimiser's weight decay. By default 1, or 5 in the lesion detector, or as in a
+    baseline's paper."""
+    dropout: Annotated[float, Field(ge=0, le=0.9)] | None = None
+    """The share of the hidden layer that is dropped in training. By default the model's own."""
     width: Annotated[int, Field(ge=4, le=8192, multiple_of=4)] | None = None
-    """The size of the model's hidden layers. By default 128, or 64 in the lesion detector."""
+    """The size of the model's hidden layers. By default the model's own, from 64 to 512."""
+    tune: Annotated[tuple[str, ...], BeforeValidator(_as_grid)] = ()
+    """NAME=V1,V2 tries these values of dropout, weight-decay, learning-rate, width or epochs, and
+    chooses inside each fold's training part. Repeat it to try every combination."""
+    tensorboard: Annotated[bool, Usage(in_result="never", inherited=False)] = False
+    """Write each epoch's losses to tensorboard/ while training."""
     coverage: Annotated[float, Field(ge=0.5, le=0.999), Usage(in_result="always")] = 0.9
     """How often a prediction set, or a value's interval, should hold the truth."""
 
-    @field_validator("model")
+    @field_validator("model", mode="before")
     @classmethod
-    def _is_a_model(cls, model: str) -> str:
-        if model not in MODELS and not is_own_code(model):
+    def _are_models(cls, given: object) -> str:
+        """Several models, which only `benchmark` takes, are kept as one text with commas."""
+        text = ",".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+        names = [name.strip() for name in text.split(",")]
+        names = [name if is_own_code(name) else name.lower() for name in names]
+        if not all(name in MODELS or is_own_code(name) for name in names):
             raise ValueError(f"choose from {', '.join(MODELS)}, or give MODULE:CLASS")
-        return model
+        return ",".join(dict.fromkeys(names))
+
+    @field_validator("tune")
+    @classmethod
+    def _is_a_grid(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        grid = _typed_grid(given)
+        for name, values in grid.items():
+            if len(values) < 2:
+                raise ValueError(f"give two or more values of {name}, with commas between them")
+        if math.prod(len(values) for values in grid.values()) > tuning.MOST_CANDIDATES:
+            raise ValueError(f"that is over {tuning.MOST_CANDIDATES} combinations")
+        return tuple(f"{name}={','.join(map(str, grid[name]))}" for name in sorted(grid))
+
+
+def _typed_grid(tune: tuple[str, ...]) -> dict[str, list[int | float]]:
+    """The values of --tune, each read and checked as its own setting would be."""
+    grid = {}
+    for name, texts in tuning.parse_grid(tune).items():
+        values = []
+        for text in texts:
+            try:
+                values.append(getattr(TrainingSettings.model_validate({name: text}), name))
+            except ValidationError as error:
+                reason = error.errors()[0]["msg"].replace("Input", f"{name} is {text}, and")
+                raise ValueError(reason) from None
+        grid[name] = list(dict.fromkeys(values))
+    return grid
 
 
 class ResultSettings(_Group):
@@ -341,9 +407,9 @@ class ResultSettings(_Group):
     prevalence: Annotated[Probability | None, Usage(_TRAINING | {"calibrate", "evaluate"})] = None
     """The share of cases that are positive where the model is used. A report gives predictive
     values and tests saved at it, and 'calibrate' sets the probabilities for it."""
-    heatmaps: Annotated[Literal["all", "none"], Usage(_TRAINING | {"predict"}, inherited=False)] = (
-        "all"
-    )
+    heatmaps: Annotated[
+        Literal["all", "none"], Usage(_RUN | {"train", "predict"}, inherited=False)
+    ] = "all"
     """With none, the patch scores are stored and nothing is drawn. 'view' and 'export' can draw
     from them later."""
     model_class: Annotated[str | None, Usage(_APPLYING_A_MODEL | {"submit"}, inherited=False)] = (
@@ -412,12 +478,12 @@ class MachineSettings(_Group):
 
     default_usage = Usage(_ENCODING | {"doctor"}, in_result="never")
 
-    device: Annotated[str, Usage(_ENCODING | {"train", "doctor"}, inherited=False)] = "auto"
+    device: Annotated[str, Usage(_ENCODING | _FROM_FEATURES | {"doctor"}, inherited=False)] = "auto"
     """auto, cpu, cuda (every GPU) or cuda:N."""
     workers: Annotated[
         int | None,
         Field(ge=1, le=1024),
-        Usage(_TILING | _EXPLORING | {"train", "doctor"}, inherited=False),
+        Usage(_TILING | _EXPLORING | _FROM_FEATURES | {"doctor"}, inherited=False),
     ] = None
     """How many CPUs to use. By default, all that this job was given."""
     engine: Annotated[Literal["local", "ray"], Usage(inherited=False)] = "local"
@@ -518,7 +584,24 @@ class Settings(
 
     def model_options(self) -> dict[str, Any]:
         """The settings that are passed to the MIL model's class, unless at their defaults."""
-        return self.model_dump(include={"position", "neighbours", "width"}, exclude_defaults=True)
+        if not find_record(self.model).has_epochs:
+            return {}
+        names = {"position", "neighbours", *tuning.NETWORK_SETTINGS}
+        return self.model_dump(include=names, exclude_defaults=True)
+
+    def schedule(self, kind: str) -> Schedule:
+        """How a kind of model is trained: by its own recipe, but for the given settings."""
+        given = self.model_dump(include={*tuning.SCHEDULE_SETTINGS}, exclude_none=True)
+        return replace(find_record(kind).schedule, **given)
+
+    def candidates(self) -> list[tuning.Candidate]:
+        """Each combination of the values of --tune."""
+        grid = _typed_grid(self.tune) if find_record(self.model).has_epochs else {}
+        return tuning.candidates(grid)
+
+    @property
+    def seed_of_folds(self) -> int:
+        return self.seed if self.fold_seed is None else self.fold_seed
 
     @property
     def local_device(self) -> str:

@@ -1,21 +1,13 @@
-"""GlaS: real fields of colorectal tissue through `patchlight run`, from pixels to the report."""
+"""GlaS: real fields of colorectal tissue, as features."""
+
+from pathlib import Path
 
 import patchlight
-from benchmarks.accuracy.figures import HEADINGS, map_figures
-from benchmarks.common import WORK, column, data_folder, print_table, remembered
+from benchmarks.common import WORK, data_folder
 
 
-def measure() -> dict[str, float]:
-    glas, out = data_folder() / "glas", WORK / "runs" / "glas"
-    patchlight.run(glas / "images", labels=glas / "labels.csv", out=out, workers=1)
-    result = patchlight.evaluate(out, labels=glas / "labels.csv", annotations=glas / "truth")
-    return map_figures(result.metrics)
-
-
-def main() -> None:
-    figures = remembered("glas", measure)
-    print_table(list(HEADINGS.values()), [[column([figures], name) for name in HEADINGS]])
-
-
-if __name__ == "__main__":
-    main()
+def extracted() -> Path:
+    glas, out = data_folder() / "glas", WORK / "features" / "glas"
+    if not (out / "slides.csv").exists():
+        patchlight.extract(glas / "images", labels=glas / "labels.csv", out=out)
+    return out

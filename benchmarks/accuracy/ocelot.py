@@ -130,17 +130,26 @@ def hospitals_apart(seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     return table[~apart], table[apart]
 
 
-def large(seed: int) -> Figures:
-    """Bags of 4,096 of these patches with small lesions, which these features cannot find."""
-    folder = WORK / "runs" / f"ocelot large {seed}"
+def large_cohorts(seed: int) -> tuple[Path, Path]:
+    """Bags of 4,096 of these patches with small lesions: 100 bags, and 60 from other hospitals."""
+    folder = WORK / "large" / f"ocelot-{seed}"
     for name, table, slides in zip(("a", "b"), hospitals_apart(seed), (100, 60), strict=True):
+        if (folder / name / "labels.csv").exists():
+            continue
         bags = [(features(s).features.astype("f4"), cancer_shares(s)) for s in table.slide]
         normal = [patches[shares == 0] for patches, shares in bags if np.any(shares == 0)]
         tumour = [patches[shares >= 0.6] for patches, shares in bags if np.sum(shares >= 0.6) >= 3]
         write_bags(normal, tumour, folder / name, slides, 64, 256, seed)
-    model, other = folder / "model", folder / "b"
+    return folder / "a", folder / "b"
+
+
+def large(seed: int) -> Figures:
+    """The large bags, whose lesions these features cannot find."""
+    folder = WORK / "runs" / f"ocelot large {seed}"
+    model = folder / "model"
+    own, other = large_cohorts(seed)
     check = patchlight.train(
-        folder / "a" / "features", labels=folder / "a" / "labels.csv", out=model, **GEOMETRY
+        own / "features", labels=own / "labels.csv", out=model, **GEOMETRY
     ).metrics["map_check"]
     patchlight.predict(model, other / "features", out=folder / "predicted", **GEOMETRY)
     truth = {"labels": other / "labels.csv", "annotations": other / "truth"}

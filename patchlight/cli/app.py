@@ -57,6 +57,7 @@ COMMANDS = (
     Command("calibrate", "pipeline.calibrate", _result("model")),
     Command("evaluate", "pipeline.evaluate", summaries.print_evaluation),
     Command("compare", "pipeline.compare", summaries.print_comparison),
+    Command("benchmark", "pipeline.benchmark", summaries.print_benchmark),
     Command("explore", "addons.explore.explore", summaries.print_exploration),
     Command("similar", "addons.explore.explore", summaries.print_hits),
     Command("view", "addons.review.view", summaries.serve_until_stopped),

@@ -11,6 +11,7 @@ from patchlight.addons.explore.records import Exploration
 from patchlight.cautions import is_serious
 from patchlight.cli.terminal import reporting, say
 from patchlight.export_table import EXPORTS
+from patchlight.models.tuning import describe
 from patchlight.report.verdict import left_out_of, within_groups
 from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.metrics import (
@@ -72,8 +73,10 @@ def print_evaluation(result: "Result") -> int:
 
 
 def print_export(result: "Result", to: Sequence[str], dry_run: bool) -> int:
-    written = sorted({EXPORTS[form].written_to for form in to})
-    return print_result(result, written, pending="not copied" if dry_run else "with no prediction")
+    rows = [EXPORTS[form] for form in to]
+    written = sorted({row.written_to for row in rows})
+    pending = " or ".join(sorted({row.needs.lacking for row in rows}))
+    return print_result(result, written, pending="not copied" if dry_run else pending)
 
 
 def print_submission(submission: "Submission", dry_run: bool) -> int:
@@ -113,12 +116,22 @@ def print_comparison(result: "Result") -> int:
     return DONE
 
 
+def print_benchmark(result: "Result") -> int:
+    say("\n".join(aligned(result.metrics["table"])))
+    say(result.metrics["caption"])
+    for run, reason in result.failed.items():
+        say(f"Failed: {run}: {reason}", style="red")
+    _print_cautions(result.metrics["cautions"], result.metrics["caution_codes"])
+    say(f"See {result.folder / 'benchmark.html'}, and the .md, .tex and .csv beside it.")
+    return SOME_FAILED if result.failed else DONE
+
+
 def print_readers(result: "Result") -> int:
     _print_failures(result.failed, most=len(result.failed))
     for name, values in result.metrics["readers"].items():
         reader = Agreement.model_validate(values)
         line = (
-            f"{name}: {count(reader.slides, 'slide')}, {count(reader.regions, 'region')}, "
+            f"{name}: {count(reader.slides, 'slide')} reviewed, {count(reader.regions, 'region')}, "
             f"{count(reader.accepted, 'finding')} accepted and {reader.rejected:,} rejected."
         )
         if reader.agrees:
@@ -202,6 +215,8 @@ def print_exploration(result: "Result") -> int:
         if lowest.evidence < 0:
             parts.append(f"type {lowest.type} ({lowest.evidence:+.3g}, {low_end})")
         say(f"Most evidence on {driver.output}: {' and '.join(parts) or 'none'}.")
+    if found.drivers and drivers:
+        say(f"Evidence is in {found.drivers.unit}.")
     return _print_without_metrics(result, ("explore.html", "clusters.csv"))
 
 
@@ -239,6 +254,12 @@ def _print_metrics(metrics: Metrics) -> None:
             heading += f", for {metrics.target}"
         _print_headline(heading, metrics, scoring)
         _print_secondary_measures(metrics, scoring)
+    if metrics.validation is not None:
+        say(
+            f"On the validation part: {scoring.measures[metrics.measure]} {metrics.validation:.3f}."
+        )
+    for fold, values in metrics.tuned.items():
+        say(f"Fold {fold} chose {describe(values)}.")
     for evaluation in metrics.evaluations:
         has_more = evaluation.subgroups or evaluation.sites or evaluation.at_prevalence
         if evaluation.slide == metrics.slide and not has_more:
@@ -306,6 +327,9 @@ def _print_heatmap_measures(metrics: Metrics) -> None:
     patch = metrics.patch
     if patch.average_precision is not None:
         say(f"By patch: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
+    if patch.average_precision_within_slides is not None:
+        within = patch.average_precision_within_slides
+        say(f"Within positive slides: patch average precision {within:.3f}.")
     if patch.dice is not None:
         line = f"Over a probability of 0.5: Dice {patch.dice:.3f}"
         if patch.froc is not None:
@@ -321,8 +345,9 @@ def _print_heatmap_measures(metrics: Metrics) -> None:
     check = metrics.map_check
     if check:
         say(
-            f"The maps show a lesion on {check.background.with_findings:.0%} of background slides, "
-            f"and {check.others.with_findings:.0%} of the others."
+            f"A finding with a false-alarm rate of 0.1 or under is on "
+            f"{check.background.with_findings:.0%} of background slides, and on "
+            f"{check.others.with_findings:.0%} of the others."
         )
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.columns import LabelRow
-from patchlight.cohort.slide_files import slide_named
+from patchlight.cohort.slide_names import SlideNames
 from patchlight.cohort.tables import key, read_table
 from patchlight.errors import InputError
 from patchlight.folds import assign_folds
@@ -76,7 +76,7 @@ def make_splits(
     elif settings.fold_column:
         splits = _from_column(cohort, settings.fold_column)
     elif settings.folds_by_site:
-        splits = splits_by_site(cohort, settings.folds, settings.seed)
+        splits = splits_by_site(cohort, settings.folds, settings.seed_of_folds)
         as_before = _sites_as_before(cohort, earlier, len(splits))
         if as_before:
             splits = as_before
@@ -85,7 +85,7 @@ def make_splits(
         splits = _by_patient(cohort, settings, earlier, quiet)
     if not any(split.test for split in splits):
         raise InputError("No labelled slide is in a test part. Check the folds that were given.")
-    return [with_validation(cohort, split, settings.seed, annotated) for split in splits]
+    return [with_validation(cohort, split, settings.seed_of_folds, annotated) for split in splits]
 
 
 def _cross_validation(fold_of_slide: dict[str, str]) -> list[Split]:
@@ -138,7 +138,7 @@ def _by_patient(
         stratum_of_patient[patient] = min(strata, key=lambda name: (sizes[name], name))
     known = {same_id(patient): int(fold) for patient, fold in earlier.items()}
     kept = {p: known[same_id(p)] for p in stratum_of_patient if same_id(p) in known}
-    fold_of = stable_folds(stratum_of_patient, settings.folds, settings.seed, kept)
+    fold_of = stable_folds(stratum_of_patient, settings.folds, settings.seed_of_folds, kept)
     splits = _cross_validation({s: str(fold_of[row.patient]) for s, row in cohort.rows.items()})
     if kept and not _are_usable(cohort, splits, settings.folds):
         if not quiet:
@@ -306,7 +306,8 @@ def _read_parts(path: Path, slides: Collection[str]) -> list[list[str]]:
         raise InputError(f"{path} needs the columns train and test, as in CLAM's splits_0.csv.")
     if set(cells_of["train"]) <= {"True", "False"}:
         raise InputError(f"{path} lists no slides under 'train'. Give splits_0.csv and the like.")
-    return [[slide_named(cell, slides) for cell in cells_of.get(part, [])] for part in PARTS]
+    names = SlideNames(slides, Settings())
+    return [[names.find(cell) for cell in cells_of.get(part, [])] for part in PARTS]
 
 
 def _check_split(cohort: Cohort, split: Split) -> None:

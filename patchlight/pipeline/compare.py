@@ -34,10 +34,12 @@ from patchlight.release import VERSION
 from patchlight.report.cautions import result_cautions
 from patchlight.report.methods import describe_model
 from patchlight.report.page import write_comparison
+from patchlight.settings import Settings
 from patchlight.stats.intervals import p_text
 from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.metrics import Comparison, Level, Pair, Performance
 from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import read_outcomes
 from patchlight.store.predictions import BagPrediction, SlidePrediction
 from patchlight.store.result import FinishedResult, open_result
 from patchlight.tasks.base import Task
@@ -74,10 +76,22 @@ def compare(
         raise InputError("Give two or more different output folders to compare.")
     check_writable(as_path(out))
     sources = {}
-    for name, root in zip(_names(roots), roots, strict=True):
+    for name, root in zip(distinct_names(roots), roots, strict=True):
         sources[name] = open_result(OutputFolder(root)).finished()
-    task = _compared_task(next(iter(sources.values())), resolved.positive)
+    task, comparison = comparison_of(sources, labels, resolved, progress)
+    write_comparison(as_path(out), task, comparison)
+    progress("Reading results", len(sources), len(sources))
+    return Result(as_path(out), {"done": comparison.slides}, {}, comparison.document())
 
+
+def comparison_of(
+    sources: Mapping[str, FinishedResult],
+    labels: AnyTable | None,
+    settings: Settings,
+    progress: Progress,
+) -> tuple[Task, Comparison]:
+    """The named results' task, and their comparison. This writes nothing."""
+    task = _compared_task(next(iter(sources.values())), settings.positive)
     results = {}
     cautions = []
     for done, (name, source) in enumerate(sources.items()):
@@ -88,8 +102,8 @@ def compare(
         predictions = list(stored.values())
         table = None
         if labels is not None:
-            table = read_truth(labels, stored, resolved, info, predictions=stored)
-            task = task.against(table, resolved.model_copy(update={"horizon": ()}))
+            table = read_truth(labels, read_outcomes(folder), settings, info, predictions=stored)
+            task = task.against(table, settings.model_copy(update={"horizon": ()}))
             predictions = relabelled(stored, task.truth(table, table.rows), table)
         elif not any(prediction.label for prediction in predictions):
             raise InputError(
@@ -99,7 +113,8 @@ def compare(
         checked = check_overlap(source.record, predictions, table)
         results[name] = without_seen_labels(checked.predictions, folder)
         own = result_cautions(source.metrics(), info)
-        if not checked.are_patients_known and any(each.listed_patient for each in predictions):
+        has_patients = any(each.listed_patient for each in predictions)
+        if source.kind == "predict" and not checked.could_find_patients(info, has_patients):
             own.append(CautionKind.PATIENTS_NOT_CHECKED())
         cautions += [caution.about(name) for caution in own]
 
@@ -107,12 +122,10 @@ def compare(
         descriptions={name: describe_model(source.model) for name, source in sources.items()},
         covariates={name: source.model.covariates for name, source in sources.items()},
     )
-    write_comparison(as_path(out), task, comparison)
-    progress("Reading results", len(sources), len(sources))
-    return Result(as_path(out), {"done": comparison.slides}, {}, comparison.document())
+    return task, comparison
 
 
-def _names(roots: list[Path]) -> list[str]:
+def distinct_names(roots: list[Path]) -> list[str]:
     """Each folder's name, with as few of its parents' names as make all the names distinct."""
     parts = [root.resolve().parts for root in roots]
     depth = 1

@@ -24,7 +24,6 @@ from patchlight.pipeline.arguments import (
     writable_folder,
 )
 from patchlight.pipeline.evaluation.labelled import (
-    Checked,
     check_overlap,
     check_predicted,
     metrics_by_level,
@@ -80,7 +79,7 @@ def evaluate(
     outcomes = read_outcomes(output)
     earlier = result.metrics()
     if annotations is None:
-        _refuse_annotation_options(resolved)
+        refuse_annotation_options(resolved)
 
     stored = result.predictions()
     table = read_truth(labels, outcomes, resolved, info, predictions=stored)
@@ -156,7 +155,7 @@ def _score(
 
     figures = metrics_by_level(task, predictions)
     figures |= Metrics(flow=flow(accounts), columns=labelled.columns)
-    could_check = _could_check_patients(result.model, checked, figures.has_patients)
+    could_check = checked.could_find_patients(result.model, figures.has_patients)
     if result.kind == "predict" and not could_check:
         figures |= Metrics(are_patients_checked=False)
     figures = with_table(figures, task, predictions, table, settings)
@@ -193,14 +192,7 @@ def _store_labels(folder: OutputFolder, task: Task, scored: _Scored) -> None:
     write_accounts(folder, scored.accounts)
 
 
-def _could_check_patients(info: ModelInfo, checked: Checked, has_patients: bool) -> bool:
-    """Whether a slide of a training patient would have been recognised, if either side has any."""
-    if has_patients or info.patient_pattern:
-        return checked.are_patients_known
-    return not info.has_patients
-
-
-def _refuse_annotation_options(settings: Settings) -> None:
+def refuse_annotation_options(settings: Settings) -> None:
     for name in ("annotation_class", "annotation_value"):
         if is_given(settings, name) and getattr(settings, name):
             raise InputError(f"{flag(name)} needs --annotations. Give that too, or leave it out.")

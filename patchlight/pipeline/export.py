@@ -309,9 +309,7 @@ def _export_results(
     model_id = result.model.model_id
     # A record is written first, so that a slide whose pixels are gone still has one.
     exports = sorted(exports, key=lambda row: row.needs is not Needs.RECORD)
-    for row in exports:
-        if row.prepare:
-            _function(row.prepare)(folder)
+    _call_each([row.prepare for row in exports], folder)
     needs_records = any(row.needs in (Needs.RECORD, Needs.PREDICTION) for row in exports)
     records = slide_records(folder) if needs_records else {}
     predictions = result.predictions()
@@ -338,7 +336,13 @@ def _export_results(
             exported.append(outcome.with_status("failed", str(error)))
         progress("Exporting", len(exported), len(names))
         _require_same_result(folder, model_id)
+    _call_each([row.finish for row in exports], folder)
     return exported
+
+
+def _call_each(names: list[str | None], folder: OutputFolder) -> None:
+    for name in filter(None, names):
+        _function(name)(folder)
 
 
 def _slides_with(

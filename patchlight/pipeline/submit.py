@@ -37,7 +37,7 @@ from patchlight.pipeline.arguments import (
 )
 from patchlight.pipeline.check import check_inputs
 from patchlight.pipeline.extraction.batch import stored_recipe
-from patchlight.pipeline.named_model import open_model, require_named_encoder_of
+from patchlight.pipeline.named_model import open_model, require_usable_encoder
 from patchlight.pipeline.predict import PredictionJob, require_recipe_of, settings_of_model
 from patchlight.pipeline.prediction.plan import require_roi_option
 from patchlight.pipeline.training.request import Request
@@ -97,7 +97,7 @@ def submit(
         model, info = open_model(predict)
         model = model.absolute()
         resolved = settings_of_model(info, "submit", settings, config, folder)
-        require_named_encoder_of(model, info, resolved, settings, config)
+        require_usable_encoder(resolved, settings, config)
     else:
         resolved = settings_for("submit", settings, config, folder)
         require_named_encoder(resolved, settings, config)

@@ -2,8 +2,10 @@
 
 import logging
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from patchlight.cohort.cohort import Cohort, account, flow, training_covariates, write_accounts
@@ -33,6 +35,7 @@ from patchlight.pipeline.prediction.tables import write_prediction_tables
 from patchlight.pipeline.result import Result, summarise
 from patchlight.pipeline.training import earlier_releases
 from patchlight.pipeline.training.annotations import read_patch_annotations
+from patchlight.pipeline.training.history import write_history, write_missing_events
 from patchlight.pipeline.training.request import Request, describe_model
 from patchlight.pipeline.training.stored_result import (
     feature_digests,
@@ -42,6 +45,7 @@ from patchlight.pipeline.training.stored_result import (
 )
 from patchlight.report.cautions import with_cautions
 from patchlight.report.cohort_summary import with_training_cohort
+from patchlight.report.model_card import write_training_card
 from patchlight.report.page import write_report
 from patchlight.report.sections import with_label_metrics
 from patchlight.settings import NO_COLUMN, Settings
@@ -86,13 +90,26 @@ def train(
         out: The output folder.
         config: A YAML file of settings. A flag beats it.
     """
-    folder = writable_folder(out)
-    stored = stored_features(as_path(features), folder)
+    request, stored = read_request(
+        as_path(features), labels, writable_folder(out), settings, config
+    )
+    return _train(request, stored, progress)
+
+
+def read_request(
+    features: Path,
+    labels: AnyTable,
+    folder: OutputFolder,
+    given: Mapping[str, Any],
+    config: AnyPath | None,
+) -> tuple[Request, FeatureSet]:
+    """What `train` is asked for, and the features to train on. This writes nothing."""
+    stored = stored_features(features, folder)
     recipe = stored.recipe_settings()
-    source, vectors_label = split_source(as_path(features))
+    source, vectors_label = split_source(features)
     source_folder = OutputFolder(source)
     defaults = recipe | _geometry_of(source_folder)
-    resolved = settings_for("train", settings, config, folder, defaults)
+    resolved = settings_for("train", given, config, folder, defaults)
     # A folder may hold patch features and vectors, and only `features` says which are meant.
     resolved = resolved.model_copy(update={"slide_encoder": recipe.get("slide_encoder")})
     table = labels_for(labels, stored.outcomes, resolved, need_labels=True)
@@ -100,8 +117,7 @@ def train(
         log.info(
             "Training on patch features. For the slide vectors, give %s.", source_folder.vectors
         )
-    request = Request(folder, table, resolved, source_folder)
-    return _train(request, with_geometry(stored, table, resolved), progress)
+    return Request(folder, table, resolved, source_folder), with_geometry(stored, table, resolved)
 
 
 @stopping_on_disk_errors()
@@ -172,15 +188,28 @@ class TrainingJob:
 
     def run(self, features: FeatureSet) -> FeatureSet:
         """Train what is missing. Returns the features without any that proved damaged."""
-        request = self.request
-        request.check()
-        _refuse_pending(request.labels, features)
+        features = self._bring_up_to_date(features)
+        folder = self.request.folder
+        if self.request.settings.tensorboard:
+            write_missing_events(folder, open_result(folder).finished().model)
+        return features
+
+    def check(self, features: FeatureSet) -> tuple[Task, Cohort]:
+        """Refuse what cannot be trained, before any work. Returns the task and the cohort."""
+        self.request.check()
+        _refuse_pending(self.request.labels, features)
         task, cohort = self._usable_cohort(features)
         features.origin()  # This refuses features of several recipes.
         _refuse_copies(cohort, features)
+        return task, cohort
+
+    def _bring_up_to_date(self, features: FeatureSet) -> FeatureSet:
+        request = self.request
+        task, cohort = self.check(features)
         inputs_digest = request.inputs_digest(features, cohort)
         has_model = is_finished(request.folder, features, inputs_digest, request.settings)
         if has_model and self._refresh(features, task):
+            write_training_card(request.folder)
             log.info("The model and its results are already there.")
             return features
         devices = resolve_devices(request.settings.local_device)
@@ -252,6 +281,10 @@ class TrainingJob:
                 folder = self._begin_staging(study, record)
                 validation = crossval.CrossValidation(folder, study, devices[0], self.progress)
                 saved = validation.train_and_save(devices)
+                seconds = validation.seconds()
+            else:
+                earlier = open_result(folder).record
+                seconds = earlier.training_seconds if earlier else None
             remove_stale_heatmaps(folder, saved.info.model_id, spare=())
             predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
             metrics = out_of_fold.cross_validation_metrics(
@@ -263,9 +296,11 @@ class TrainingJob:
         write_predictions(folder, dated_together(predictions, stored.values()))
         write_config(folder.config, request.settings)
         info = _complete_model(folder, saved.info, study, predictions)
-        record.model_copy(update={"model": info, "is_complete": True}).save(folder.result)
+        complete = {"model": info, "is_complete": True, "training_seconds": seconds}
+        record.model_copy(update=complete).save(folder.result)
         metrics = _with_earlier_evaluation(metrics, read_metrics(folder))
         self._write_summaries(folder, study.features, study.task, metrics)
+        write_training_card(folder)
         if folder.is_staged:
             replace_result(folder, partial(self._check_staging, study))
 
@@ -345,6 +380,7 @@ class TrainingJob:
         write_accounts(folder, accounts)
         write_prediction_tables(folder, task, predictions)
         _, info = find_model(folder.model)
+        write_history(folder, info)
         metrics = with_cautions(metrics, info, predictions, features.outcomes.values(), folder)
         has_changed = write_metrics(folder, metrics)
         if has_changed or not _has_intact_report(folder):

@@ -1,11 +1,11 @@
 """A methods paragraph, written from what really ran."""
 
 import re
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection
 
 from patchlight.cohort.cohort import STATUS_WORDS
-from patchlight.models.catalog import BURDEN, DETECTOR
+from patchlight.models.catalog import BURDEN, DETECTOR, MEAN_POOLING, MODELS
+from patchlight.models.tuning import describe
 from patchlight.release import VERSION
 from patchlight.report.slides import Case
 from patchlight.stats import intervals
@@ -17,6 +17,9 @@ from patchlight.store.result import ResultRecord
 from patchlight.tasks import clinical, scoring
 from patchlight.tasks.base import Methods, Task
 from patchlight.text import count, in_terms_of, listing
+
+_PAPERS = {name: record.paper for name, record in MODELS.items() if record.paper}
+_STATED_SETTINGS = ("learning_rate", "weight_decay", "width", "dropout")
 
 
 def methods_paragraph(
@@ -33,12 +36,15 @@ def methods_paragraph(
     words = Methods(*(in_terms_of(unit, phrase) for phrase in task.display.methods(info)))
     sentences = [
         _features(info),
-        _training(info, words.objective),
+        in_terms_of(unit, describe_training(info, task)),
+        _epochs_kept(info),
+        _tuning(info, task, unit),
         *(in_terms_of(unit, part) for part in _parts_of_training(info, words.mean_pooling)),
     ]
     if result.kind == "train":
         sentences += [
-            _folds(result.asked, info, words.strata, metrics),
+            describe_folds(result, task, metrics),
+            f"Scaling, the stopping epoch and calibration were fitted without the tested {unit}s.",
             in_terms_of(unit, _fold_calibration(info)),
         ]
     if info.clinical:
@@ -197,18 +203,47 @@ def _slide_encoder(encoder: SlideRecipe) -> str:
     )
 
 
-def _training(info: ModelInfo, objective: str) -> str:
-    schedule = info.schedule
+def describe_training(info: ModelInfo, task: Task) -> str:
+    """Sentences on the model and its recipe."""
+    words = task.display.methods(info)
+    trained = f"on {count(info.slides, 'slide')} to predict {info.target}"
+    if info.kinds == [MEAN_POOLING]:
+        return f"A {words.mean_pooling} on each bag's mean feature was fitted {trained}."
     options = info.options
+    names = [_PAPERS.get(kind, kind) for kind in info.kinds]
     context = ", with neighbours in the weights" if options.get("neighbours") else ""
     if options.get("position", "none") != "none":
         context += f", with position ({options['position']})"
+    values = info.schedule | options
+    tuned = info.folds[0].tuned
+    fixed = {name: values[name] for name in _STATED_SETTINGS if name in values.keys() - tuned}
+    most_epochs = "" if "epochs" in tuned else f" for at most {values['epochs']} epochs"
     return (
-        f"A multiple-instance model ({listing(info.kinds)}{context}) was trained on "
-        f"{count(info.slides, 'slide')} to predict {info.target} "
-        f"{objective}, by AdamW at a learning "
-        f"rate of {schedule['learning_rate']:g} for at most {schedule['epochs']} epochs; the "
-        f"epochs kept were {listing((fold.epoch for fold in info.folds), 10)}."
+        f"A multiple-instance model, {listing(names)}{context}, was trained {trained} "
+        f"{words.objective}, by {values.get('optimiser', 'AdamW')}{most_epochs}"
+        f"{f', with {describe(fixed)}' if fixed else ''}."
+    )
+
+
+def _epochs_kept(info: ModelInfo) -> str:
+    epochs = [fold.epoch for fold in info.folds]
+    return f"The epochs kept were {listing(epochs, 10)}." if any(epochs) else ""
+
+
+def _tuning(info: ModelInfo, task: Task, unit: str) -> str:
+    """Sentences on what --tune tried and chose."""
+    trials = info.folds[0].trials
+    if not trials:
+        return ""
+    grid = []
+    for name in trials[0].values:
+        values = dict.fromkeys(trial.values[name] for trial in trials)
+        grid.append(describe({name: f"({listing(values, 20)})"}))
+    chosen = "; ".join(f"in fold {fold.name}, {describe(fold.tuned)}" for fold in info.folds)
+    return (
+        f"Inside each fold's training part, {len(trials)} combinations of {listing(grid)} were "
+        f"trained, and the one with the best {task.scoring.declared[0].name} on held-out {unit}s "
+        f"was kept: {chosen}."
     )
 
 
@@ -219,7 +254,7 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
         sentences.append(
             f"Slides of {info.background} were taken to hold no positive patch: their patches were "
             "trained as negative, and the clearest patches of the other slides as their slide's "
-            "class. Patches were weighted by rank, and a lesion is a set of touching patches with "
+            "class. Patches were weighted by rank, and a finding is a connected region with "
             "a probability over 0.5."
         )
     members = info.folds[0].members
@@ -231,9 +266,10 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
     false_alarms = info.calibration.false_alarms
     if false_alarms and not false_alarms.why_no_rates:
         sentences.append(
-            "A lesion's false-alarm rate is the conformal rank of its summed log-odds among the "
-            f"strongest lesions of held-out {info.background} slides, allowing for the slide's "
-            "size. Those with a rate over 0.1 were not counted as lesions."
+            "A finding's false-alarm rate is the conformal rank of its summed log-odds among the "
+            f"strongest findings of held-out {info.background} slides, allowing for the slide's "
+            "size. Findings that carried a slide's prediction, or had a rate of 0.1 or under, were "
+            "reported as lesions."
         )
     if info.lab:
         # "calls" is how a model stores it, and is part of the model's id.
@@ -269,24 +305,26 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
     return sentences
 
 
-def _folds(asked: Mapping[str, Any], info: ModelInfo, strata: str, metrics: Metrics) -> str:
-    """Sentences on how the cohort was split for testing."""
+def describe_folds(result: ResultRecord, task: Task, metrics: Metrics) -> str:
+    """Sentences on how a training's cohort was split for testing."""
+    asked = result.asked
+    info = result.model
+    assert info is not None
+    seed = asked.get("fold_seed", asked["seed"])
+    strata = in_terms_of(metrics.unit, task.display.methods(info).strata)
     grouped = ", with patients kept whole" if metrics.has_patients else ""
-    how = f"stratified by {strata}{grouped} (seed {asked['seed']})"
+    how = f"stratified by {strata}{grouped} (seed {seed})"
     if asked["splits"] or asked["fold_column"]:
         how = f"given by the user{grouped}"
     elif asked["folds_by_site"]:
         site = metrics.sites.column if metrics.sites else "site"
-        how = f"with each {site} kept whole (seed {asked['seed']})"
+        how = f"with each {site} kept whole (seed {seed})"
     source = f"Testing was out of fold, in {count(len(info.folds), 'fold')} {how}."
     if len(info.folds) == 1:
         source = f"Testing was on one held-out part, {how}."
     if not metrics.has_patients:
         source += " The slides were taken to be independent of each other."
-    return (
-        f"{source} Scaling, the stopping epoch and calibration were fitted without the tested "
-        f"{metrics.unit}s."
-    )
+    return source
 
 
 def _fold_calibration(info: ModelInfo) -> str:

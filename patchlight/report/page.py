@@ -18,11 +18,13 @@ from patchlight.report.verdict import (
     of_errors,
     of_folds,
     prefixed,
+    tuning_table,
     verdict,
 )
 from patchlight.stats.intervals import estimate, p_text, paired_estimate
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Comparison, Metrics
+from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import read_outcomes
 from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
@@ -58,6 +60,7 @@ _TEMPLATE_FUNCTIONS = (
     left_out_of,
     in_terms_of,
     is_serious,
+    tuning_table,
 )
 
 
@@ -74,7 +77,7 @@ def write_report(folder: OutputFolder) -> None:
     masks, mask_count = contact_sheet(folder, outcomes.values())
     figures = {}
     if metrics.slide:
-        figures = _write_figures(folder, task, metrics, errors, info.covariates)
+        figures = _write_figures(folder, task, metrics, errors, info)
     offered = [section.page_part(result, task, metrics) for section in sections()]
     parts = [part for part in offered if part is not None]
     page = _render(
@@ -151,11 +154,12 @@ def _write_figures(
     task: Task,
     metrics: Metrics,
     errors: list[Case],
-    covariates: tuple[str, ...],
+    info: ModelInfo,
 ) -> dict[str, dict[str, str]]:
     """Write figures/. Returns the URLs by the prefix of their part of the metrics, and by name."""
     from patchlight.report.figures import report_plots
     from patchlight.report.plotting import Plot, write_plots
+    from patchlight.report.training_figures import training_plots
 
     # What an earlier --by or `evaluate` drew must not pass for this report's.
     for pattern in _OPTIONAL_FIGURES:
@@ -168,7 +172,9 @@ def _write_figures(
     ]
 
     def plots() -> dict[str, Plot]:
-        return report_plots(task, metrics, covariates) | {"errors": Plot(None, error_rows)}
+        of_training = training_plots(info.folds) if metrics.kind == "cross-validation" else {}
+        of_errors = {"errors": Plot(None, error_rows)}
+        return report_plots(task, metrics, info.covariates) | of_training | of_errors
 
     urls: dict[str, dict[str, str]] = {prefix: {} for prefix in prefixed(metrics)}
     for name, url in write_plots(folder.figures, plots).items():

@@ -101,6 +101,19 @@ def _compared(paired: Difference, other: str) -> str:
     return f"{relation} {other}: the difference is {difference}"
 
 
+def tuning_table(info: ModelInfo) -> list[dict[str, str]]:
+    """A row for each combination that --tune tried, with its held-out measure in each fold."""
+    rows = []
+    for number, first in enumerate(info.folds[0].trials):
+        row = {name.replace("_", " ").capitalize(): str(v) for name, v in first.values.items()}
+        for fold in info.folds:
+            trial = fold.trials[number]
+            measure = "not defined" if trial.measure is None else f"{trial.measure:.3f}"
+            row[f"Fold {fold.name}"] = f"{measure} ✓" if trial.values == fold.tuned else measure
+        rows.append(row)
+    return rows
+
+
 def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[str]:
     """Why a fold's figures and predictions need not agree with the pooled ones."""
     if len(info.folds) > 1 and metrics.by_fold:

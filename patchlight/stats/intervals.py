@@ -245,7 +245,7 @@ def estimate(measured: Performance | Adjusted, key: str, lead: str = "") -> Esti
         return Estimate("not defined")
     if key.endswith("_p"):
         return Estimate(p_text(value))
-    text = _tiny_number_text if 0 < abs(value) < 0.002 else _number_text
+    text = _tiny_number_text if 0 < abs(value) < 0.002 else number_text
     if not measured.intervals.get(key):
         return Estimate(text(value))
     low, high = measured.intervals[key]
@@ -256,15 +256,15 @@ def paired_estimate(paired: Difference) -> Estimate:
     """A difference as text, with its sign."""
     sign = "+" if paired.difference >= 0 else ""
     low, high = paired.interval
-    interval = f"{_number_text(low)} to {_number_text(high)}"
-    return Estimate(sign + _number_text(paired.difference), interval)
+    interval = f"{number_text(low)} to {number_text(high)}"
+    return Estimate(sign + number_text(paired.difference), interval)
 
 
 def p_text(p_value: float) -> str:
     return "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
 
 
-def _number_text(value: float) -> str:
+def number_text(value: float) -> str:
     """Three decimals, or fewer for a large value."""
     if abs(value) >= 1000:
         return f"{value:,.0f}"

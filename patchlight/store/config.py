@@ -32,6 +32,7 @@ from patchlight.settings import (
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
 from patchlight.store.result import open_result
+from patchlight.store.upgrades import upgraded_config
 from patchlight.text import read_text
 
 FORMAT_VERSION = 4
@@ -88,10 +89,12 @@ def as_inherited(settings: Settings, *names: str) -> Settings:
 def read_config(path: Path) -> dict[str, Any]:
     """A YAML file's settings. A value of None unsets an inherited value."""
     values = _absolute_paths(_read_mapping(path), path.parent)
-    check_version(path, values.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    format_version = values.pop("format_version", FORMAT_VERSION)
+    check_version(path, format_version, FORMAT_VERSION)
     # Only a file that patchlight wrote has versions. It may have come with anyone's folder.
     if values.pop("versions", None) is not None:
         values.pop("trust_remote_code", None)
+        values = upgraded_config(values, int(format_version))
     return values | _validated(_without_unset(values), path).model_dump(exclude_unset=True)
 
 

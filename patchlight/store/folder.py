@@ -21,6 +21,7 @@ _WORK_FOLDERS = (
     "checkpoints",
     "reviews",
     "review-log",
+    "tensorboard",
 )
 # These compare reviews with the result's predictions, so a new result replaces them.
 REVIEW_FILES = ("reviews.csv", "reviews.js")
@@ -28,7 +29,7 @@ _WORK_FILES = ("manifest.json", "slides.csv", *REVIEW_FILES, "tissue.html")
 # What is in these belongs to one result, and is replaced with it.
 RESULT_FOLDERS = ("model", "scores", "heatmaps", "figures", "patches")
 OWN_SUBFOLDERS = _WORK_FOLDERS + RESULT_FOLDERS
-_RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv")
+_RESULT_TABLES = ("cohort.csv", "predictions.csv", "patients.csv", "lesions.csv", "history.csv")
 _RESULT_RECORDS = ("training-patients.json", "metrics.json", "report.html", "config.yaml")
 RESULT_FILES = (*_RESULT_TABLES, *_RESULT_RECORDS, "result.json")
 # The suffixes of a slide's files in heatmaps/: written with its scores, and written by `export`.
@@ -58,6 +59,7 @@ class OutputFolder:
         self.checkpoints = root / "checkpoints"
         self.reviews = root / "reviews"
         self.review_log = root / "review-log"
+        self.tensorboard = root / "tensorboard"
         self.home = stage or root
         self.config = self.home / "config.yaml"
         self.result = self.home / "result.json"

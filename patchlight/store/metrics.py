@@ -232,6 +232,7 @@ class PatchMetrics(Section):
     of_class: str = Field(default="", validation_alias="class", serialization_alias="class")
     ranked_by: str = ""
     average_precision: float | None = None
+    average_precision_within_slides: float | None = None
     auroc: float | None = None
     dice: float | None = None
     false_patches: FalsePatches | None = None
@@ -241,7 +242,7 @@ class PatchMetrics(Section):
 
 
 class MapsOf(Section):
-    """Some slides' maps: their mean share of hot patches, and the share that have a lesion."""
+    """Some slides' maps: their mean share of hot patches, and the share that raise an alarm."""
 
     slides: int
     hot_share: float
@@ -321,7 +322,11 @@ class _OfTask(Section):
 class Metrics(_OfMainMeasure, _OfTask):
     """metrics.json. Predictions that have no labels have no `slide`, and so no figures."""
 
-    KEYS: ClassVar[dict[str, str]] = {"by_fold": "fold_{}", "pooled": "pooled_{}"}
+    KEYS: ClassVar[dict[str, str]] = {
+        "by_fold": "fold_{}",
+        "pooled": "pooled_{}",
+        "validation": "validation_{}",
+    }
     model_id: str = ""
     predictions_id: str = ""
     target: str = ""
@@ -336,6 +341,8 @@ class Metrics(_OfMainMeasure, _OfTask):
     patch: PatchMetrics = PatchMetrics()
     by_fold: dict[str, float | None] = {}
     pooled: float | None = None
+    validation: float | None = None
+    tuned: dict[str, dict[str, int | float]] = {}
     mean_pooling_baseline: dict[Level, Performance] = {}
     against_baseline: dict[str, Difference] = {}
     image_model: Performance | None = None

@@ -14,6 +14,7 @@ from patchlight.atomic import atomic
 from patchlight.errors import InputError
 from patchlight.heatmaps.records import FalseAlarms
 from patchlight.models.catalog import BURDEN, MODELS
+from patchlight.models.tuning import NETWORK_SETTINGS, Candidate
 from patchlight.own_code import is_own_code
 from patchlight.release import VERSION
 from patchlight.store.drift import TrainingCohort
@@ -177,6 +178,14 @@ class Fitted(Record):
         return self.model_copy(update={"calibration": of_image, "other_calibrations": others})
 
 
+class Trial(Record):
+    """Values that --tune has tried in a fold, with their results on its held-out training bags."""
+
+    values: Candidate
+    measure: float | None
+    loss: float | None
+
+
 class FoldInfo(Fitted):
     """One fold's model. Its calibration was fitted inside the fold's training part.
 
@@ -184,6 +193,9 @@ class FoldInfo(Fitted):
         kind: The name of the networks' architecture.
         mean_pooling_share: The weight of mean pooling in the average with the networks.
         members: The number of networks in the fold's ensemble.
+        history: For each member, every epoch's training loss and validation loss.
+        validation: The task's main measure on the validation part, if that is reported.
+        tuned: The values that --tune chose for this fold, out of `trials`.
     """
 
     name: str
@@ -191,6 +203,24 @@ class FoldInfo(Fitted):
     epoch: int
     mean_pooling_share: float = 0.0
     members: int = 1
+    history: list[list[tuple[float, float | None]]] = Field(default_factory=list)
+    validation: float | None = None
+    tuned: Candidate = Field(default_factory=dict)
+    trials: tuple[Trial, ...] = ()
+
+    @property
+    def options(self) -> Candidate:
+        """The options of its networks that differ from the model's."""
+        return {name: value for name, value in self.tuned.items() if name in NETWORK_SETTINGS}
+
+    def history_rows(self) -> list[dict[str, object]]:
+        """The fold's rows of history.csv."""
+        rows: list[dict[str, object]] = []
+        for member, epochs in enumerate(self.history):
+            for epoch, (training, validation) in enumerate(epochs, 1):
+                place = {"fold": self.name, "member": member, "epoch": epoch}
+                rows.append(place | {"train_loss": training, "validation_loss": validation})
+        return rows
 
 
 class Lab(Record):

@@ -25,8 +25,9 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 
 # Slides that an earlier tissue detector has tiled keep their patches, unless --retile is given.
 # Version 2 found tissue in another way, and version 3 reads more of --roi. Version 4 refuses two
-# scales, and records the ways in which QuPath may show a slide.
-DETECTOR_VERSION = 4
+# scales, and records the ways in which QuPath may show a slide. Version 5 takes a padded level's
+# downsample from its spacing.
+DETECTOR_VERSION = 5
 
 # A slide gets a caution above these shares of blurred and of inked tissue, and if its pixels are
 # enlarged by more than this factor.

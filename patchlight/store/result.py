@@ -57,6 +57,7 @@ class ResultRecord(Record):
         slides: The slides that a training used.
         folds: The fold that tests each patient of a training.
         features: For each slide of a training, a digest of its features and how they were made.
+        training_seconds: How long the folds took to train, added up.
         model_folder: Where the model that predicted was, if its patients were known there.
     """
 
@@ -70,6 +71,7 @@ class ResultRecord(Record):
     slides: tuple[str, ...] = ()
     folds: dict[str, str] = Field(default_factory=dict)
     features: dict[str, str] = Field(default_factory=dict)
+    training_seconds: float | None = None
     model_folder: str = ""
 
     _upgraded = model_validator(mode="before")(upgraded_result)

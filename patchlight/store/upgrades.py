@@ -143,3 +143,14 @@ def _bag_prediction(row: dict[str, str], classes: Sequence[str]) -> dict[str, An
             prediction_set.append(name)
             remaining = remaining.removeprefix(f"{name} | ")
     return {**row, "logits": logits, "prediction_set": prediction_set or None}
+
+
+def upgraded_config(values: dict[str, Any], format_version: int) -> dict[str, Any]:
+    """A written config.yaml. Before version 4 it spelt out the one schedule that all models had.
+
+    Those values are not the user's choice, and must not replace a baseline's own recipe.
+    """
+    if format_version >= 4:
+        return values
+    old_defaults = {"epochs": "25", "learning_rate": "0.001"}
+    return values | {name: None for name, old in old_defaults.items() if values.get(name) == old}

@@ -25,6 +25,7 @@ class Measure:
         range: Its lowest and highest possible values. A jackknife interval stays within them.
         by_group: Whether the tables of sites and subgroups show it for a binary classifier.
         by_target: Whether the table of a multilabel model's targets shows it.
+        in_benchmark: Whether the table of `benchmark` shows it beside the main measure.
     """
 
     key: str
@@ -33,6 +34,7 @@ class Measure:
     range: Interval = UNIT
     by_group: bool = False
     by_target: bool = False
+    in_benchmark: bool = False
 
 
 # The first measure of a task is its main measure.
@@ -45,7 +47,7 @@ CLASS_MEASURES = (
         by_target=True,
     ),
     Measure("average_precision", "Average precision", by_target=True),
-    Measure("balanced_accuracy", "Balanced accuracy"),
+    Measure("balanced_accuracy", "Balanced accuracy", in_benchmark=True),
     Measure("accuracy", "Accuracy"),
     Measure("sensitivity", "Sensitivity", by_group=True, by_target=True),
     Measure("specificity", "Specificity", by_group=True, by_target=True),
@@ -97,6 +99,7 @@ REGRESSION_MEASURES = (
         "Mean absolute error",
         "Errors and widths are in the target's own units.",
         range=NOT_NEGATIVE,
+        in_benchmark=True,
     ),
     Measure(
         "r2",
@@ -121,7 +124,7 @@ ORDINAL_MEASURES = (
         "The correlation is of the model's score, before that is cut into grades.",
         range=SIGNED,
     ),
-    Measure("accuracy", "Exactly right"),
+    Measure("accuracy", "Exactly right", in_benchmark=True),
     Measure("within_one", "Within one grade"),
 )
 

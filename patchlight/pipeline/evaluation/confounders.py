@@ -159,11 +159,11 @@ def site_alone(task: Task, rows: LabelledPredictions, sites: NDArray, earlier: S
     return found.having(targets=targets) if targets else found
 
 
-def preparations(slides: Iterable[str]) -> dict[str, str | None]:
-    """Whether each slide is frozen or diagnostic by its name, if the names show both kinds."""
+def preparations(barcodes: Mapping[str, str]) -> dict[str, str | None]:
+    """Whether each slide is frozen or diagnostic by its barcode, if the barcodes show both."""
     kinds: dict[str, str | None] = {}
-    for slide in slides:
-        matching = (kind for kind, pattern in _PREPARATIONS.items() if pattern.search(slide))
+    for slide, barcode in barcodes.items():
+        matching = (kind for kind, pattern in _PREPARATIONS.items() if pattern.search(barcode))
         kinds[slide] = next(matching, None)
     return kinds if set(kinds.values()) >= set(_PREPARATIONS) else {}
 

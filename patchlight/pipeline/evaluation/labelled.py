@@ -220,7 +220,7 @@ def check_maps(slides: Collection[tuple[bool, float, bool]]) -> MapCheck | None:
     """Whether heatmaps distinguish background slides from the others, if there are both.
 
     Each slide is given by whether it is background, its share of hot patches, and whether it has
-    a lesion.
+    a finding that is rare in normal slides.
     """
     background = _maps_of(slides, of_background=True)
     others = _maps_of(slides, of_background=False)
@@ -251,7 +251,7 @@ def check_predicted(
     """`check_maps` for labelled predictions."""
     return check_maps(
         [
-            (p.label == background, p.findings.positive_share, p.findings.lesions > 0)
+            (p.label == background, p.findings.positive_share, p.findings.raises_alarm)
             for p in predictions
             if p.label and p.findings
         ]
@@ -266,6 +266,15 @@ class Checked(NamedTuple):
 
     predictions: list[SlidePrediction]
     are_patients_known: bool
+
+    def could_find_patients(self, info: ModelInfo, has_patients: bool) -> bool:
+        """Whether a slide of a training patient would have been recognised, if there were any.
+
+        `has_patients` says whether the predictions name their patients.
+        """
+        if has_patients or info.patient_pattern:
+            return self.are_patients_known
+        return not info.has_patients
 
 
 def check_overlap(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 from patchlight.class_names import names_a_lesion
 from patchlight.cohort.slide_files import find_annotations
 from patchlight.concurrency import Progress
 from patchlight.errors import InputError
 from patchlight.heatmaps.layers import main_layer
-from patchlight.heatmaps.lesions import HOT_PROBABILITY, hot_groups
+from patchlight.heatmaps.lesions import hot_groups
+from patchlight.heatmaps.records import HOT_PROBABILITY
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.settings import Settings
 from patchlight.stats.classes import average_precision, binary_auroc
@@ -45,6 +46,13 @@ log = logging.getLogger(__name__)
 # As in CAMELYON16, whose score is the mean sensitivity at these rates.
 FALSE_LESIONS_PER_SLIDE = (0.25, 0.5, 1, 2, 4, 8)
 MOST_REASONS = 3
+# Patches are ranked by this if a model's scores have nothing that compares across slides.
+WEIGHT = "weight"
+_NOT_POOLED = (
+    "These patches have only a share of their own slide's weight, which cannot be ranked across "
+    "slides, so only the figure within slides is given. If an earlier release stored the scores of "
+    "an attention model, predict them again into a new folder, or train with --overwrite."
+)
 
 
 @dataclass(frozen=True)
@@ -213,6 +221,12 @@ def patch_metrics(
         notes=notes,
         of_class=positive,
         ranked_by=next(iter(used.values())).ranked_by,
+        average_precision_within_slides=_within_slides(used.values(), positive_key),
+    )
+    if figures.ranked_by == WEIGHT:
+        log.warning("%s", _NOT_POOLED)
+        return figures.having(notes=[*notes, _NOT_POOLED], average_precision=None, auroc=None)
+    figures |= PatchMetrics(
         average_precision=json_number(average_precision(truth, values)),
         auroc=json_number(binary_auroc(truth, values)),
     )
@@ -222,6 +236,16 @@ def patch_metrics(
     negative_classes.discard(positive)
     normal = [name for name in others if labels[name] in negative_classes]
     return figures | _thresholded_metrics(used, truth, normal, positive_key)
+
+
+def _within_slides(slides: Iterable[_Slide], positive_key: str) -> float | None:
+    """The mean of each slide's own average precision, over those with patches of both kinds."""
+    precisions = []
+    for slide in slides:
+        truth = slide.is_positive(positive_key)
+        if truth.any() and not truth.all():
+            precisions.append(average_precision(truth, slide.values))
+    return fmean(precisions) if precisions else None
 
 
 def _load(
@@ -290,21 +314,26 @@ def _false_patches(by_slide: dict[str, int]) -> FalsePatches | None:
     return FalsePatches(median=median, mean=mean, most=max(counts), by_slide=by_slide)
 
 
+def _ranking(scores: PatchScores, positive: str) -> tuple[NDArray[np.float64], str]:
+    """The values by which a slide's patches are ranked, and their name."""
+    if scores.logits is not None:
+        # Log-odds rank as the probability does, and never round to a tie at 1.
+        return scores.log_odds(scores.classes.index(positive)), "probability"
+    layer = main_layer(scores, positive)
+    if layer.kind != "weight":
+        return layer.raw, "attention" if scores.score is None else "score"
+    if scores.attention_logit is not None:
+        return scores.attention_logit.astype(np.float64), "attention"
+    return layer.raw, WEIGHT
+
+
 def _scored_slide(scores: PatchScores, regions: list[Region], positive: str) -> _Slide:
     """A slide's scores and annotations, without the patches that are entirely to be ignored."""
     annotated: dict[str, list[Region]] = {}
     for region in regions:
         if region.name != IGNORED:
             annotated.setdefault(same_text(region.name or ""), []).append(region)
-    if scores.logits is None:
-        values = main_layer(scores, positive).raw
-        ranked_by = "attention" if scores.score is None else "score"
-    else:
-        # Log-odds rank as the probability does, and never round to a tie at 1.
-        logits = scores.logits.astype(np.float64)
-        index = scores.classes.index(positive)
-        values = logits[:, index] - logsumexp(np.delete(logits, index, 1), axis=1)
-        ranked_by = "probability"
+    values, ranked_by = _ranking(scores, positive)
     known = known_shares(regions, scores.coords, scores.footprint_px)
     areas = scores.tissue.areas(scores.coords, scores.footprint_px)
     kept = known > 0

@@ -69,7 +69,8 @@ def with_table(
         cells = [_without_column(row, labels.site) for row in cells]
     else:
         metrics = metrics.without("sites")
-    preparation = preparations(levels["slide"].names)
+    barcodes = {slide: row.barcode for slide, row in labels.rows.items()}
+    preparation = preparations({name: barcodes.get(name) or name for name in levels["slide"].names})
     if preparation:
         about = Sites(column=PREPARATION, measure=measure)
         kinds = groups_of(levels, preparation)

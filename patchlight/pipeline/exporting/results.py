@@ -14,12 +14,14 @@ from patchlight.errors import SlideError
 from patchlight.features.slide_files import is_as_scored, opened_slide, why_no_pixels
 from patchlight.heatmaps.close_ups import patch_pictures, strongest
 from patchlight.heatmaps.exports import write_blended, write_geojson, write_raw
+from patchlight.heatmaps.html import page_address
 from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.raster import slide_backdrop
 from patchlight.pipeline.export import SlideExport
 from patchlight.pipeline.prediction.heatmap_files import draw_page
+from patchlight.report.page import write_report
 from patchlight.report.records import write_record
-from patchlight.store.folder import is_intact
+from patchlight.store.folder import OutputFolder, is_intact
 from patchlight.store.records import write_table
 from patchlight.tiling.slide import Slide
 
@@ -48,6 +50,14 @@ def write_page(job: SlideExport) -> None:
             raise SlideError(f"{why} Without it, {path.name} would lose its sharp pictures.")
         log.warning("%s: %s The page shows its overview.", job.scores.slide, why)
     draw_page(job.folder, job.scores, job.outcome)
+
+
+def link_pages(folder: OutputFolder) -> None:
+    """Write the report again if it was written before some slide had a page to link to."""
+    report = folder.report.read_text("utf-8") if is_intact(folder.report) else ""
+    drawn = [slide for slide in folder.scored_slides() if folder.heatmap(slide, ".html").exists()]
+    if any(page_address(slide) not in report for slide in drawn):
+        write_report(folder)
 
 
 def write_pdf(job: SlideExport) -> None:

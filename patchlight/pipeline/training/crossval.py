@@ -1,25 +1,24 @@
 """Cross-validation: training and calibrating each fold, and saving the folds as one model.
 
-`CrossValidation.model` is the entry point. Each finished fold is stored as a checkpoint, from
-which an interrupted training resumes.
+`CrossValidation.train_and_save` is the entry point. Each finished fold is stored as a checkpoint,
+from which an interrupted training resumes.
 """
 
 import hashlib
 import logging
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import suppress
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, product, zip_longest
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
-from joblib.externals import loky
 from numpy.typing import NDArray
 
 from patchlight.atomic import atomic
@@ -27,14 +26,16 @@ from patchlight.cohort.splits import Split
 from patchlight.cohort.vocabulary import named_column
 from patchlight.concurrency import Progress, silent
 from patchlight.devices import stopping_without_memory
-from patchlight.errors import InputError, StoppedError
+from patchlight.errors import InputError
 from patchlight.features.stored import StoredFeatures
 from patchlight.models.bags import Bag
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import Schedule, find_record
-from patchlight.models.fold import train_fold
+from patchlight.models.catalog import find_record
+from patchlight.models.fold import OnMemberLosses, TrainedFold, train_fold
 from patchlight.models.inference import bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
+from patchlight.models.trainer import Fit
+from patchlight.models.tuning import Candidate, describe
 from patchlight.pipeline.evaluation.labelled import check_maps
 from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, false_alarms_of
 from patchlight.pipeline.prediction.predictor import (
@@ -43,20 +44,26 @@ from patchlight.pipeline.prediction.predictor import (
     restore,
     stored_tensors,
 )
+from patchlight.pipeline.training.history import event_writer, events_folder
+from patchlight.pipeline.training.parallel import on_each_device
 from patchlight.pipeline.training.study import HeldOutBags, Study
+from patchlight.stats.intervals import json_number
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import MapCheck
 from patchlight.store.model_info import (
     BASELINE,
     IMAGE,
+    Calibration,
     Fitted,
     FoldInfo,
     ModelInfo,
+    Trial,
     find_model,
     patient_digest,
     save_model,
 )
 from patchlight.store.records import Record, digest
+from patchlight.store.replacement import stop_for_other_job
 from patchlight.tasks.base import FOLD_TEMPERATURE_SD
 
 log = logging.getLogger(__name__)
@@ -65,34 +72,6 @@ log = logging.getLogger(__name__)
 STEPS_AFTER_TRAINING = 2
 # The saved model is calibrated on all folds' held-out bags, so its temperature needs no prior.
 SAVED_MODEL_TEMPERATURE_SD = math.inf
-
-
-def on_each_device(
-    work: Callable[[int, str], None], jobs: Iterable[int], devices: Sequence[str]
-) -> Iterator[None]:
-    """Call `work(job, device)` on whichever device is free, and yield as each job ends."""
-    threads = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // len(devices)))}
-    # loky, unlike multiprocessing, does not run the user's script again in each process.
-    pools = [loky.ProcessPoolExecutor(1, env=threads) for _ in devices]
-    waiting = deque(jobs)
-    idle = list(range(len(devices)))
-    running: dict[Future[None], int] = {}
-    try:
-        while waiting or running:
-            while waiting and idle:
-                free = idle.pop()
-                running[pools[free].submit(work, waiting.popleft(), devices[free])] = free
-            for ended in wait(running, return_when=FIRST_COMPLETED).done:
-                idle.append(running.pop(ended))
-                yield ended.result()
-    except loky.BrokenProcessPool as error:
-        raise StoppedError(
-            "A process that trained a fold has died, perhaps for lack of memory. Run the command "
-            "again, with more memory or with --device cuda:0."
-        ) from error
-    finally:
-        for pool in pools:
-            pool.shutdown(kill_workers=True)
 
 
 class _HeldOutOutputs(Record):
@@ -107,6 +86,24 @@ class _HeldOutOutputs(Record):
     bags: list[list[str]]
     logits: list[list[float]]
     map_summaries: list[HeldOutMap]
+
+
+class _Job(NamedTuple):
+    """One training of a fold. With --tune, a fold has a job for each combination of `values`."""
+
+    number: int
+    fold: int
+    split: Split
+    values: Candidate
+
+
+class _Finished(Record):
+    """What a job's checkpoint holds beside the weights."""
+
+    info: FoldInfo
+    held_out: _HeldOutOutputs
+    trial: Trial
+    seconds: float
 
 
 class _Fold(NamedTuple):
@@ -141,60 +138,56 @@ class CrossValidation:
         if saved is not None:
             return saved
 
-        total = len(self.study.splits)
-        folds: dict[int, _Fold] = {}
-        for index in range(total):
-            fold = self._resumed(index)
-            if fold is not None:
-                log.info("Fold %s is already trained.", fold.info.name)
-                folds[index] = fold
-        missing = [index for index in range(total) if index not in folds]
+        jobs = self._jobs
+        missing = []
+        for job in jobs:
+            if self._finished(job) is None:
+                missing.append(job)
+            else:
+                values = f" with {describe(job.values)}" if job.values else ""
+                log.info("Fold %s%s is already trained.", job.split.name, values)
         if len(devices) > 1 and len(missing) > 1:
             self._train_in_parallel(missing, devices[: len(missing)])
-        for index in missing:
-            fold = self._resumed(index)  # Another process may have trained it by now.
-            folds[index] = self._train_fold(index) if fold is None else fold
-        self.progress("Training folds", total, total)
-        return self._save([folds[index] for index in range(total)])
+        for job in missing:
+            if self._finished(job) is None:  # Another process may have trained it by now.
+                self._train(job)
+        self.progress("Training folds", len(jobs), len(jobs))
+        return self._save([self._best_of(split) for split in self.study.splits])
 
-    def _train_in_parallel(self, missing: list[int], devices: Sequence[str]) -> None:
-        total = len(self.study.splits)
+    def seconds(self) -> float | None:
+        """How long all jobs took to train, also in earlier commands, if that is still known."""
+        finished = [self._finished(job) for job in self._jobs]
+        times = [each.seconds for each in finished if each is not None]
+        return round(sum(times), 2) if len(times) == len(finished) else None
+
+    @cached_property
+    def _jobs(self) -> list[_Job]:
+        pairs = product(enumerate(self.study.splits), self.study.settings.candidates())
+        return [
+            _Job(number, fold, split, values)
+            for number, ((fold, split), values) in enumerate(pairs)
+        ]
+
+    def _train_in_parallel(self, missing: list[_Job], devices: Sequence[str]) -> None:
+        total = len(self._jobs)
         done = total - len(missing)
         work = replace(self, progress=silent)._train_on
-        for _ in on_each_device(work, missing, devices):
+        threads = max(1, torch.get_num_threads() // len(devices))
+        for _ in on_each_device(work, missing, devices, threads):
             done += 1
             self.progress("Training folds", done, total)
 
-    def _train_on(self, index: int, device: str) -> None:
+    def _train_on(self, job: _Job, device: str) -> None:
         """Train a fold in a worker process. The parent reads it from its checkpoint."""
-        replace(self, device=device)._train_fold(index)
+        replace(self, device=device)._train(job)
 
-    @property
-    def _schedule(self) -> Schedule:
-        settings = self.study.settings
-        return Schedule(epochs=settings.epochs, learning_rate=settings.learning_rate)
-
-    def _train_fold(self, index: int) -> _Fold:
+    def _train(self, job: _Job) -> None:
         """Train and calibrate a fold, and keep it in its checkpoint."""
         study = self.study
-        split = study.splits[index]
-        total = len(study.splits)
-        parts = study.parts(split)
-        training_bags, training_targets = parts.training
-        steps = self._schedule.epochs + STEPS_AFTER_TRAINING
-        trained = train_fold(
-            study.spec,
-            training_bags,
-            training_targets,
-            background=study.background,
-            objective=study.objective(split),
-            validation=parts.validation,
-            groups=parts.patients,
-            schedule=self._schedule,
-            seed=study.settings.seed * total + index,
-            device=self.device,
-            on_epoch=lambda epoch: self.progress("Training folds", index + epoch / steps, total),
-        )
+        split = job.split
+        start = time.perf_counter()
+        trained = self._train_networks(job)
+        seconds = time.perf_counter() - start
 
         # The fold is calibrated on each member's own held-out bags, which are in its training part.
         slides_of_bag = study.slides_of_bags(split)
@@ -210,6 +203,7 @@ class CrossValidation:
         temperature_sd = FOLD_TEMPERATURE_SD if is_blended else study.task.fold_temperature_sd
         fitted = self._fitted([trained.model], [held_out], split.seen, temperature_sd)
 
+        trial = self._trial(job, held_out, fitted.calibration)
         info = FoldInfo(
             name=split.name,
             kind=trained.kind,
@@ -217,18 +211,72 @@ class CrossValidation:
             epoch=trained.epoch,
             **dict(fitted),
             mean_pooling_share=trained.mean_pooling_share,
+            history=[_losses_by_epoch(each) for each in trained.fits],
+            validation=self._validation_measure(split, held_out, fitted.calibration),
+            tuned=job.values,
         )
-        metadata = {"fold": info.model_dump_json(), "held_out": held_out.model_dump_json()}
-        with atomic(self.folder.checkpoint(study.staging_name, index)) as private:
+        finished = _Finished(info=info, held_out=held_out, trial=trial, seconds=seconds)
+        metadata = {"finished": finished.model_dump_json()}
+        with atomic(self._checkpoint(job)) as private:
             private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), metadata))
-        return _Fold(trained.model, info, held_out)
 
-    @property
-    def _is_cross_validated(self) -> bool:
-        """Whether some fold trains on each test slide, so that no test set is kept apart."""
-        tested = {slide for split in self.study.splits for slide in split.test}
-        seen = {slide for split in self.study.splits for slide in split.seen}
-        return tested <= seen
+    def _train_networks(self, job: _Job) -> TrainedFold:
+        study = self.study
+        settings = study.settings.model_copy(update=job.values)
+        schedule = settings.schedule(study.spec.name)
+        parts = study.parts(job.split)
+        training_bags, training_targets = parts.training
+
+        def on_epoch(epoch: int) -> None:
+            done = job.number + epoch / (schedule.epochs + STEPS_AFTER_TRAINING)
+            self.progress("Training folds", done, len(self._jobs))
+
+        events: AbstractContextManager[OnMemberLosses] = nullcontext(lambda *losses: None)
+        if settings.tensorboard:
+            path = events_folder(self.folder, study.inputs_digest, job.split.name, job.values)
+            events = event_writer(path)
+        with events as on_losses:
+            return train_fold(
+                study.spec_with(settings),
+                training_bags,
+                training_targets,
+                background=study.background,
+                objective=study.objective(job.split),
+                validation=parts.validation,
+                groups=parts.patients,
+                validation_apart=study.reports_validation,
+                schedule=schedule,
+                seed=settings.seed * len(study.splits) + job.fold,
+                device=self.device,
+                on_epoch=on_epoch,
+                on_losses=on_losses,
+            )
+
+    def _trial(self, job: _Job, held_out: _HeldOutOutputs, calibration: Calibration) -> Trial:
+        """The results by which --tune chooses. They are of bags in the fold's training part."""
+        study = self.study
+        if not job.values or not held_out.bags:
+            return Trial(values=job.values, measure=None, loss=None)
+        logits = np.array(held_out.logits)
+        objective = study.objective(job.split)
+        labels = study.task.targets(study.cohort.labels(held_out.bags))
+        targets = objective.encode(labels, study.spec.classes)
+        losses = objective.losses(torch.tensor(logits).float(), targets)
+        return Trial(
+            values=job.values,
+            measure=study.main_measure(held_out.bags, logits, calibration),
+            loss=json_number(float((losses * objective.weights(targets)).mean())),
+        )
+
+    def _validation_measure(
+        self, split: Split, held_out: _HeldOutOutputs, calibration: Calibration
+    ) -> float | None:
+        """The main measure of the last member, which has held out just the validation part."""
+        if not (self.study.reports_validation and split.validation):
+            return None
+        rows = slice(-len(self.study.cohort.bags(split.validation)), None)
+        logits = np.array(held_out.logits[rows])
+        return self.study.main_measure(held_out.bags[rows], logits, calibration)
 
     def _slides_to_summarise(self, held_out: list[str]) -> list[str]:
         """The held-out slides whose heatmaps are summarised inside a fold.
@@ -238,24 +286,36 @@ class CrossValidation:
         """
         rows = self.study.cohort.rows
         normal = [slide for slide in held_out if rows[slide].label == self.study.task.background]
-        if normal and self._is_cross_validated:
+        if normal and self.study.is_cross_validated:
             return normal
         return held_out
 
-    @stopping_without_memory()
-    def _resumed(self, index: int) -> _Fold | None:
-        """The fold from its checkpoint, or None if the checkpoint is missing or damaged."""
-        study = self.study
-        path = self.folder.checkpoint(study.staging_name, index)
+    def _checkpoint(self, job: _Job) -> Path:
+        return self.folder.checkpoint(self.study.staging_name, job.number)
+
+    def _finished(self, job: _Job) -> _Finished | None:
+        """What a job's checkpoint says, or None if the checkpoint is missing or damaged."""
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                metadata = file.metadata()
-            tensors = safetensors.torch.load_file(path)
-        except (OSError, safetensors.SafetensorError):
+            with safetensors.safe_open(self._checkpoint(job), "pt") as file:
+                return _Finished.model_validate_json(file.metadata()["finished"])
+        except (OSError, KeyError, safetensors.SafetensorError):
             return None
-        info = FoldInfo.model_validate_json(metadata["fold"])
+
+    @stopping_without_memory()
+    def _best_of(self, split: Split) -> _Fold:
+        """A fold's model from its checkpoint. Of several tuned ones, it is the best."""
+        study = self.study
+        trained = []
+        for job in self._jobs:
+            if job.split is split:
+                finished = self._finished(job) or stop_for_other_job(self.folder)
+                trained.append((job, finished))
+        job, best = max(trained, key=lambda pair: _rank(pair[1].trial))
+        trials = tuple(finished.trial for _, finished in trained) if job.values else ()
+        info = best.info.model_copy(update={"trials": trials})
+        tensors = safetensors.torch.load_file(self._checkpoint(job))
         model = restore(study.spec, study.task, info, tensors).to(self.device)
-        return _Fold(model, info, _HeldOutOutputs.model_validate_json(metadata["held_out"]))
+        return _Fold(model, info, best.held_out)
 
     def _tested(self, fold: _Fold, split: Split) -> _HeldOutOutputs:
         """A fold's results on its test part."""
@@ -291,14 +351,14 @@ class CrossValidation:
         so the bags that were held out inside each fold are used instead.
         """
         study = self.study
-        if self._is_cross_validated:
+        if self.study.is_cross_validated:
             held_out = [
                 self._tested(fold, split) for fold, split in zip(folds, study.splits, strict=True)
             ]
         else:
             held_out = [fold.held_out for fold in folds]
 
-        if self._is_cross_validated or len(folds) > 1:
+        if self.study.is_cross_validated or len(folds) > 1:
             fitted = self._fitted(
                 [fold.model for fold in folds], held_out, trained, SAVED_MODEL_TEMPERATURE_SD
             )
@@ -320,7 +380,7 @@ class CrossValidation:
     ) -> list[tuple[list[list[str]], NDArray]]:
         """For each fold, the bags on which the baseline is calibrated, and its outputs for them."""
         baselines = self.study.baselines
-        if not self._is_cross_validated:
+        if not self.study.is_cross_validated:
             return [(each.held_out.bags, each.held_out.outputs) for each in baselines]
         parts = []
         for baseline, part in zip(baselines, held_out, strict=True):
@@ -352,7 +412,7 @@ class CrossValidation:
             inputs_digest=study.inputs_digest,
             model=study.settings.model,
             options=study.spec.resolved_options(),
-            schedule=asdict(self._schedule),
+            schedule=asdict(study.settings.schedule(study.spec.name)),
             independent_patches=is_independent,
             gives_patch_probability=has_probability,
             runs_hot=has_probability and record.runs_hot(len(task.outputs), study.background),
@@ -377,7 +437,7 @@ class CrossValidation:
             aim=task.aim,
             splits_digest=study.splits_digest,
             **dict(fitted),
-            calibrated_on="test" if self._is_cross_validated else "validation",
+            calibrated_on="test" if self.study.is_cross_validated else "validation",
             map_check=map_check,
             coverage=study.settings.coverage,
             weights_sha256=hashlib.sha256(weights).hexdigest(),
@@ -389,6 +449,21 @@ class CrossValidation:
         ).identified()
         save_model(self.folder.model, info, weights)
         return SavedModel(info, models, meter, baseline)
+
+
+def _rank(trial: Trial) -> tuple[float, float]:
+    """The higher main measure is better. On a few bags it often ties, and then the loss decides."""
+    measure = -math.inf if trial.measure is None else trial.measure
+    loss = math.inf if trial.loss is None else trial.loss
+    return measure, -loss
+
+
+def _losses_by_epoch(fit: Fit) -> list[tuple[float, float | None]]:
+    def rounded(loss: float) -> float:
+        return float(f"{loss:.5g}")
+
+    losses = zip_longest(fit.train_losses, fit.validation_losses, fillvalue=math.nan)
+    return [(rounded(train), json_number(rounded(validation))) for train, validation in losses]
 
 
 def patient_digests(study: Study) -> tuple[str, ...]:

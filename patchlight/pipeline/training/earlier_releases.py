@@ -70,7 +70,9 @@ def unrecorded_folds(
         return None
     if result.model.splits_digest or result.record.asked != asked:
         return None
-    splits = splits_by_group(cohort, lambda row: row.patient, settings.folds, settings.seed)
+    splits = splits_by_group(
+        cohort, lambda row: row.patient, settings.folds, settings.seed_of_folds
+    )
     if settings.folds_by_site:
         return {}
     return {cohort.rows[slide].patient: split.name for split in splits for slide in split.test}

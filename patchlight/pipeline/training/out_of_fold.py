@@ -67,7 +67,7 @@ def _in_other_folds(study: Study, level: Level, keep_sites_apart: bool) -> Label
     """The baseline's out-of-fold predictions in newly assigned folds."""
     cohort = study.cohort
     folds = study.settings.folds
-    seed = study.settings.seed
+    seed = study.settings.seed_of_folds
     if keep_sites_apart:
         splits = splits_by_site(cohort, folds, seed)
     else:
@@ -161,6 +161,11 @@ def cross_validation_metrics(
         unlike_training_share=float(np.mean(flags)) if flags else None,
         ink_alone_auroc=ink_auroc(study.cohort, study.features.outcomes),
     )
+    validated = [fold.validation for fold in info.folds if fold.validation is not None]
+    if validated:
+        metrics |= Metrics(validation=float(np.mean(validated)))
+    if any(fold.tuned for fold in info.folds):
+        metrics |= Metrics(tuned={fold.name: fold.tuned for fold in info.folds})
     if study.annotations.counts:
         metrics |= Metrics(marks=study.annotations.counts)
     if site:

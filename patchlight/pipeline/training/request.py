@@ -1,5 +1,6 @@
 """What a user asks of `train`, checked against the result that the folder already holds."""
 
+import inspect
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from patchlight.cohort.splits import Split, make_splits, read_split_files
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.models.catalog import MODELS, choose_kind, describe_kind, find_record, network_class
+from patchlight.models.tuning import NETWORK_SETTINGS, SCHEDULE_SETTINGS, TUNABLE
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.evaluation.confounders import subgroups_of
 from patchlight.pipeline.training import earlier_releases
@@ -22,8 +24,9 @@ from patchlight.pipeline.training.annotations import (
     outlines,
     refuse_unmatched_classes,
 )
+from patchlight.pipeline.training.history import require_tensorboard
 from patchlight.settings import ALWAYS_IN_RESULT, IN_RESULT_UNLESS_DEFAULT, NO_COLUMN, Settings
-from patchlight.store.config import resolve_settings
+from patchlight.store.config import flag, is_given, resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import find_model
 from patchlight.store.predictions import SlidePrediction, read_predictions
@@ -39,21 +42,29 @@ _DECIDE_FOLDS = (
     "task",
     "event",
     "folds",
-    "seed",
     "folds_by_site",
     "fold_column",
     "splits",
 )
+# A result's record has these settings as they came out, since their defaults depend on others.
+_RESOLVED = {"fold_seed", *SCHEDULE_SETTINGS}
 
 
 @dataclass(frozen=True)
 class Request:
-    """A label table and settings for an output folder. `source` is where the features are from."""
+    """A label table and settings for an output folder.
+
+    Attributes:
+        source: Where the features are from.
+        keeps_earlier_folds: Whether patients stay in the folds that they had in an earlier
+            training. Otherwise the folds follow from the cohort and the settings alone.
+    """
 
     folder: OutputFolder
     labels: Labels
     settings: Settings
     source: OutputFolder | None = None
+    keeps_earlier_folds: bool = True
 
     def check(self) -> None:
         """Refuse what can be refused before any features exist."""
@@ -64,7 +75,7 @@ class Request:
         task, cohort = self.read(self.labels.rows)
         # The next four are called only because they refuse what they cannot work with.
         self.splits(cohort, quiet=True)
-        choose_kind(settings.model, settings.model_options(), bool(task.background))
+        _refuse_other_task(task, settings)
         subgroups_of(self.labels)
         training_covariates(self.labels, self.labels.rows)
         if settings.prevalence:
@@ -89,8 +100,9 @@ class Request:
             "positive": task.positive,
             **settings.model_dump(include=ALWAYS_IN_RESULT),
             **settings.model_dump(
-                mode="json", include=IN_RESULT_UNLESS_DEFAULT, exclude_defaults=True
+                mode="json", include=IN_RESULT_UNLESS_DEFAULT - _RESOLVED, exclude_defaults=True
             ),
+            **_resolved(task, settings),
             "site": self._named_site,
             "splits": digest(read_split_files(settings.splits)) if settings.splits else None,
             "background": task.background or NO_BACKGROUND,
@@ -125,7 +137,7 @@ class Request:
         result = open_result(self.folder)
         earlier = earlier_releases.unrecorded_folds(self.asked, result, cohort, self.settings)
         if earlier is None:
-            earlier = self._earlier_folds
+            earlier = self._earlier_folds if self.keeps_earlier_folds else {}
         return make_splits(cohort, self.settings, earlier, quiet, self._outlines)
 
     def roi_classes(self) -> tuple[str, ...]:
@@ -223,6 +235,11 @@ class Request:
         if record is not None:
             if any(record.asked.get(name) != self.asked.get(name) for name in _DECIDE_FOLDS):
                 return {}
+            if (
+                record.asked.get("fold_seed", record.asked.get("seed"))
+                != self.settings.seed_of_folds
+            ):
+                return {}
             if record.folds:
                 return record.folds
         return {p.patient: p.fold for p in _readable_predictions(result).values() if p.fold}
@@ -234,11 +251,62 @@ def describe_model(task: Task, settings: Settings) -> str:
 
 def check_model(settings: Settings) -> None:
     """Refuse a model that cannot be imported, or that cannot take the other options."""
-    if settings.needs_positions and not find_record(settings.model).has_weights:
-        weighted = listing(name for name, record in MODELS.items() if record.has_weights)
+    if "," in settings.model:
+        raise InputError("Give one --model. To train several, use 'patchlight benchmark'.")
+    record = find_record(settings.model)
+    if settings.needs_positions and not record.takes_position:
+        weighted = listing(name for name, each in MODELS.items() if each.takes_position)
         raise InputError(f"--position and --neighbours need a --model of {weighted}.")
+    tuned = settings.candidates()[0]
+    for name in (*TUNABLE, "tune"):
+        if not is_given(settings, name) or getattr(settings, name) == ():
+            continue
+        if name in tuned:
+            raise InputError(f"{flag(name)} is both given and in --tune. Leave one of them out.")
+        if not record.has_epochs:
+            raise InputError(f"{settings.model} is a linear model, so leave {flag(name)} out.")
+    if settings.tensorboard:
+        require_tensorboard()
     if is_own_code(settings.model):
-        network_class(settings.model)
+        _refuse_unknown_options(settings.model, [*settings.model_options(), *tuned])
+
+
+def _refuse_unknown_options(model: str, names: list[str]) -> None:
+    """Refuse a setting that the user's own class does not take, before anything is extracted."""
+    signature = inspect.signature(network_class(model))
+    for name in set(names) & set(NETWORK_SETTINGS):
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            raise InputError(
+                f"{model} takes no keyword '{name}'. Add it there, or leave {flag(name)} out."
+            ) from None
+
+
+def suits_task(model: str, task: Task) -> bool:
+    return task.name == "classification" or not find_record(model).needs_classes
+
+
+def _refuse_other_task(task: Task, settings: Settings) -> None:
+    if not suits_task(settings.model, task):
+        raise InputError(
+            f"{settings.model} trains patches as their slide's class, so it is for classification "
+            f"alone. For {task.name}, --model abmil is the same network without that loss."
+        )
+
+
+def _resolved(task: Task, settings: Settings) -> dict[str, Any]:
+    """The epochs, and those of the other `_RESOLVED` settings that differ from their defaults."""
+    kind = choose_kind(settings.model, settings.model_options(), bool(task.background))
+    schedule = settings.schedule(kind)
+    recipe = find_record(kind).schedule
+    values: dict[str, Any] = {"epochs": schedule.epochs}
+    for name in SCHEDULE_SETTINGS:
+        if getattr(schedule, name) != getattr(recipe, name):
+            values[name] = getattr(schedule, name)
+    if settings.seed_of_folds != settings.seed:
+        values["fold_seed"] = settings.fold_seed
+    return values
 
 
 def _has_same_outputs(first: Task, second: Task) -> bool:

@@ -1,7 +1,7 @@
 """A study: the task, cohort, features and folds that a cross-validation works from."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from patchlight.models.catalog import ModelSpec, find_record, in_study
 from patchlight.models.fold import FoldBags
 from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import Objective
+from patchlight.pipeline.evaluation.confounders import cohort_rows
 from patchlight.pipeline.prediction.held_out_maps import HeldOutMap, summarise_maps
 from patchlight.pipeline.prediction.novelty import NoveltyMeter, fit_novelty
 from patchlight.pipeline.training.annotations import PatchAnnotations
@@ -92,10 +93,34 @@ class Study:
     @cached_property
     def spec(self) -> ModelSpec:
         """The network that --model means here, with the options that build it."""
+        return self.spec_with(self.settings)
+
+    def spec_with(self, settings: Settings) -> ModelSpec:
         shape = (self.features.origin().dimensions,)
-        options = self.settings.model_options()
-        named = ModelSpec(self.settings.model, shape, len(self.task.outputs), options)
+        named = ModelSpec(settings.model, shape, len(self.task.outputs), settings.model_options())
         return in_study(named, self.background)
+
+    @cached_property
+    def is_cross_validated(self) -> bool:
+        """Whether some fold trains on each test slide, so that no test set is kept apart."""
+        tested = {slide for split in self.splits for slide in split.test}
+        seen = {slide for split in self.splits for slide in split.seen}
+        return tested <= seen
+
+    @property
+    def reports_validation(self) -> bool:
+        """Whether the user has chosen training, validation and test parts."""
+        return bool(self.settings.splits) or not self.is_cross_validated
+
+    def main_measure(
+        self, bags: list[list[str]], outputs: NDArray, calibration: Calibration
+    ) -> float | None:
+        """The task's main measure of raw outputs for these bags, or None if it is not defined."""
+        if not bags:
+            return None
+        rows = cohort_rows(self.task, self.cohort, [("", slides) for slides in bags])
+        predictions = np.fromiter((self.task.predict(row, calibration) for row in outputs), object)
+        return self.task.scoring.main(replace(rows, predictions=predictions, within=None))
 
     def labelled(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags, and the bags' targets."""
@@ -196,7 +221,8 @@ class Study:
 
     def baseline(self, split: Split) -> Baseline:
         """Mean pooling, fitted and calibrated as in the fold's own model."""
-        data = FoldBags.of(find_record(self.spec.name).members, *self.parts(split))
+        members = find_record(self.spec.name).members
+        data = FoldBags.of(members, *self.parts(split), self.reports_validation)
         fitted = data.mean_pooling(self.objective(split), self.spec.classes)
         assert fitted
         model, logits = fitted

@@ -1,0 +1,357 @@
+"""`benchmark`: several models, encoders and seeds on the same folds, in one table.
+
+It plans the runs, and leaves all training and statistics to `train`, `evaluate` and `compare`.
+"""
+
+import logging
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from patchlight.cohort.slide_files import find_annotations
+from patchlight.concurrency import Progress, available_cpus, free_memory, silent
+from patchlight.devices import resolve_devices
+from patchlight.errors import InputError, StoppedError
+from patchlight.features.feature_set import FeatureSet, split_source
+from patchlight.models.catalog import DEFAULT_MODEL, MODELS, find_record
+from patchlight.models.tuning import TUNABLE
+from patchlight.pipeline.arguments import (
+    AnyPath,
+    AnyTable,
+    as_path,
+    settings_for,
+    stopping_on_disk_errors,
+    takes_settings,
+)
+from patchlight.pipeline.compare import comparison_of, distinct_names
+from patchlight.pipeline.evaluate import evaluate, refuse_annotation_options
+from patchlight.pipeline.result import Result
+from patchlight.pipeline.train import TrainingJob, read_request
+from patchlight.pipeline.training.parallel import on_each_device
+from patchlight.pipeline.training.request import Request, suits_task
+from patchlight.report.benchmark import Benchmark, Run, RunResult, write_benchmark
+from patchlight.settings import Settings
+from patchlight.store.config import as_inherited, is_given, resolve_settings
+from patchlight.store.folder import OutputFolder, check_writable
+from patchlight.store.metrics import Difference, PatchMetrics, read_metrics
+from patchlight.store.records import Record, digest, load_record
+from patchlight.store.result import FinishedResult, open_result
+from patchlight.tasks.base import Task
+from patchlight.tasks.catalog import read_task
+from patchlight.text import count, listing
+
+log = logging.getLogger(__name__)
+
+# A process that trains needs about this much memory beside its copy of the features.
+PROCESS_BYTES = 2**30
+# Runs are trained side by side only while they fit in this share of the free memory.
+MEMORY_SHARE = 0.5
+# These settings are the benchmark's own, or are for scoring. No run is trained with them.
+_NOT_FOR_TRAINING = ("seeds", "annotation_class", "annotation_value")
+
+
+@stopping_on_disk_errors()
+@takes_settings
+def benchmark(
+    *features: AnyPath,
+    labels: AnyTable,
+    out: AnyPath,
+    model: Sequence[str] = (),
+    annotations: AnyPath | None = None,
+    config: AnyPath | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> Result:
+    """Train several models, encoders and seeds on the same folds, and write a table for a paper.
+
+    Args:
+        features: One or more output folders, or folders of feature files: one for each encoder.
+        labels: A CSV, TSV or Excel table: slide, patient, label.
+        out: The output folder.
+        model: A model as for train. Repeat it; the first is the one that the others are compared
+            with. By default conjunctive, abmil, clam, dsmil and transmil.
+        annotations: Outlines or masks by slide, against which the heatmaps are scored. No model
+            is trained on them.
+        config: A YAML file of settings. A flag beats it.
+    """
+    root = as_path(out)
+    resolved = settings_for("benchmark", settings, config)
+    _check_folder(root)
+    given = {name: value for name, value in settings.items() if name not in _NOT_FOR_TRAINING}
+    studies = {}
+    for name, path in _named_sources(features).items():
+        home = OutputFolder(root / "runs" / _file_name(name))
+        studies[name] = read_request(path, labels, home, given, config)
+    studies = _on_shared_slides(studies)
+    request, stored = next(iter(studies.values()))
+    task = read_task(request.labels, stored.files, request.settings)
+    truth = _truth(annotations, labels, resolved, task, stored)
+    models = _models(model, resolved, task)
+
+    seeds = range(resolved.seed, resolved.seed + resolved.seeds)
+    jobs = [
+        _job(Run(name, model_name, seed), *studies[name], truth)
+        for seed in seeds
+        for name in studies
+        for model_name in models
+    ]
+    with _quiet():
+        for job in jobs:
+            TrainingJob(job.request, silent).check(job.features)
+    log.info(
+        "%s: %s on %s, with %s.",
+        count(len(jobs), "run"),
+        listing(models, 20),
+        listing(studies, 20),
+        count(len(seeds), "seed"),
+    )
+    results = _with_differences(jobs, _run_all(jobs, resolved, progress), resolved)
+    table = write_benchmark(root, Benchmark(task, results))
+    failed = {str(result.run): result.failure for result in results if result.failure}
+    return Result(root, {"done": len(results) - len(failed), "failed": len(failed)}, failed, table)
+
+
+@dataclass(frozen=True)
+class _Truth:
+    """The annotations that heatmaps are scored against. `files_digest` changes with any of them."""
+
+    labels: AnyTable
+    annotations: Path
+    options: dict[str, Any]
+    files_digest: str
+
+
+@dataclass(frozen=True)
+class _Job:
+    run: Run
+    request: Request
+    features: FeatureSet
+    truth: _Truth | None
+
+
+class _Localisation(Record):
+    """A run's localisation.json, which saves scoring the same heatmaps again."""
+
+    format_version: int = 4
+    inputs_digest: str
+    patch: PatchMetrics
+
+
+def _check_folder(root: Path) -> None:
+    check_writable(root)
+    taken = sorted(root.glob("benchmark.*"))
+    if taken and not (root / "runs").is_dir():
+        raise InputError(
+            f"{root} holds {taken[0].name}, which is of no benchmark here and would be replaced. "
+            "Choose another folder with --out."
+        )
+
+
+def _named_sources(features: Sequence[AnyPath]) -> dict[str, Path]:
+    """Each folder of features, by its name in the table."""
+    paths = [as_path(path) for path in features]
+    places = []
+    for path in paths:
+        home, slide_encoder = split_source(path)
+        places.append(path.resolve() if slide_encoder else home.resolve())
+    if not paths or len(set(places)) < len(places):
+        raise InputError("Give one or more different folders of features.")
+    return dict(zip(distinct_names(places), paths, strict=True))
+
+
+def _file_name(name: str) -> str:
+    """A name for a folder. One that had to be changed gets a digest, and so stays distinct."""
+    plain = re.sub(r"[^\w.+-]", "-", name).lstrip(".")[:60]
+    return plain if plain == name else f"{plain}-{digest(name)[:6]}"
+
+
+def _on_shared_slides(
+    studies: Mapping[str, tuple[Request, FeatureSet]],
+) -> dict[str, tuple[Request, FeatureSet]]:
+    """The studies without any labelled slide that one of them lacks, so that their folds agree."""
+    usable = {
+        name: set(request.labels.labelled(stored.files))
+        for name, (request, stored) in studies.items()
+    }
+    anywhere = set().union(*usable.values())
+    reasons: dict[str, str] = {}
+    for name, slides in usable.items():
+        lacking = sorted(anywhere - slides)
+        if lacking:
+            log.warning(
+                "%s has no features of %s, which every run therefore leaves out: %s.",
+                name,
+                count(len(lacking), "slide"),
+                listing(lacking),
+            )
+        reasons |= dict.fromkeys(lacking, f"The benchmark has no features of it in {name}.")
+    if anywhere and len(reasons) == len(anywhere):
+        raise InputError(
+            f"No labelled slide has features in all of {listing(studies)}. Give features of the "
+            "same slides, under the same names."
+        )
+    shared = {}
+    for name, (request, stored) in studies.items():
+        own = {slide: reason for slide, reason in reasons.items() if slide in stored.files}
+        shared[name] = (request, stored.with_failures(own))
+    return shared
+
+
+def _truth(
+    annotations: AnyPath | None,
+    labels: AnyTable,
+    settings: Settings,
+    task: Task,
+    stored: FeatureSet,
+) -> _Truth | None:
+    """The annotations, if there are any. What cannot be scored is refused before any training."""
+    folder = as_path(annotations) if annotations else settings.annotations
+    if folder is None:
+        refuse_annotation_options(settings)
+        return None
+    if task.positive is None:
+        raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
+    files = find_annotations(folder, bool(settings.annotation_value))
+    if files.keys().isdisjoint(stored.files):
+        raise InputError(
+            f"No file in {folder} is named after a slide. Call each SLIDE.geojson, SLIDE.xml or "
+            "SLIDE.png."
+        )
+    options = settings.model_dump(include={"annotation_class", "annotation_value"})
+    stamps = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in files.items()]
+    return _Truth(labels, folder, options, digest(sorted(stamps), options))
+
+
+def _models(given: Sequence[str], settings: Settings, task: Task) -> list[str]:
+    if given:
+        return resolve_settings({"model": given}).model.split(",")
+    if is_given(settings, "model"):
+        return settings.model.split(",")
+    baselines = [name for name, record in MODELS.items() if record.paper and suits_task(name, task)]
+    return [DEFAULT_MODEL, *baselines]
+
+
+def _job(run: Run, study: Request, features: FeatureSet, truth: _Truth | None) -> _Job:
+    """A run's training. It inherits nothing from its folder, so all runs are asked the same."""
+    settings = study.settings.model_copy(
+        update={
+            "model": run.model,
+            "seed": run.seed,
+            "fold_seed": study.settings.seed_of_folds,
+            "heatmaps": "none",
+            "annotations": None,
+        }
+    )
+    if not find_record(run.model).has_epochs:  # These are meant for the networks beside it.
+        settings = as_inherited(settings, *TUNABLE, "tune")
+    folder = OutputFolder(study.folder.root / _file_name(run.model) / f"seed-{run.seed}")
+    request = replace(study, folder=folder, settings=settings, keeps_earlier_folds=False)
+    return _Job(run, request, features, truth)
+
+
+def _run_all(jobs: list[_Job], settings: Settings, progress: Progress) -> dict[Run, RunResult]:
+    """Do what is missing of each run, with a run on each GPU or on each CPU."""
+    cpus = settings.workers or available_cpus()
+    devices = resolve_devices(settings.device)
+    if devices == ["cpu"]:
+        devices = ["cpu" for _ in range(min(cpus, _runs_in_memory(jobs)))]
+    devices = devices[: len(jobs)]
+    threads = max(1, cpus // len(devices))
+    jobs = [_with_setting(job, workers=threads) for job in jobs]
+    ended: Iterator[RunResult] = (_run(job, devices[0]) for job in jobs)
+    if len(devices) > 1:
+        ended = on_each_device(_run, jobs, devices, threads)
+
+    results: dict[Run, RunResult] = {}
+    progress("Runs", 0, len(jobs))
+    for result in ended:
+        results[result.run] = result
+        progress("Runs", len(results), len(jobs))
+    return results
+
+
+def _runs_in_memory(jobs: list[_Job]) -> int:
+    """How many runs can each hold their features in memory at once. It is at least 1."""
+    values = max(sum(math.prod(file.shape) for file in job.features.files.values()) for job in jobs)
+    return max(1, int(MEMORY_SHARE * free_memory() // (4 * values + PROCESS_BYTES)))
+
+
+def _with_setting(job: _Job, **values: object) -> _Job:
+    settings = job.request.settings.model_copy(update=values)
+    return replace(job, request=replace(job.request, settings=settings))
+
+
+def _run(job: _Job, device: str) -> RunResult:
+    """Train and score one run. A training that stops, as for lack of memory, fails only its run."""
+    job = _with_setting(job, device=device)
+    folder = job.request.folder
+    folder.check_usable()
+    with _quiet():
+        try:
+            TrainingJob(job.request, silent).run(job.features)
+        except StoppedError as error:
+            return RunResult(job.run, folder.root, failure=str(error))
+        result = open_result(folder).finished()
+        patch = _localisation(result, job.truth) if job.truth else PatchMetrics()
+    return RunResult(job.run, folder.root, result.record, read_metrics(folder).having(patch=patch))
+
+
+def _localisation(result: FinishedResult, truth: _Truth) -> PatchMetrics:
+    """A run's patch scores against the annotations. A run with no patch scores has no figures."""
+    folder = result.folder
+    if not folder.scored_slides():
+        return PatchMetrics()
+    path = folder.root / "localisation.json"
+    inputs_digest = digest(result.model.model_id, truth.files_digest)
+    stored = load_record(_Localisation, path)
+    if stored is not None and stored.inputs_digest == inputs_digest:
+        return stored.patch
+    evaluate(folder.root, labels=truth.labels, annotations=truth.annotations, **truth.options)
+    patch = read_metrics(folder).patch
+    _Localisation(inputs_digest=inputs_digest, patch=patch).save(path)
+    return patch
+
+
+def _with_differences(
+    jobs: list[_Job], results: Mapping[Run, RunResult], settings: Settings
+) -> list[RunResult]:
+    """The results in the order of the table, each compared with the first run of its seed."""
+    first = jobs[0].run
+    rows = list(dict.fromkeys(job.run.row for job in jobs))
+    compared = []
+    for run in sorted(results, key=lambda run: (rows.index(run.row), run.seed)):
+        result = results[run]
+        reference = results[replace(first, seed=run.seed)]
+        if result is not reference and not (result.failure or reference.failure):
+            result = replace(result, difference=_difference(result, reference, settings))
+        compared.append(result)
+    return compared
+
+
+def _difference(result: RunResult, reference: RunResult, settings: Settings) -> Difference | None:
+    """One run minus another in the task's main measure, as `compare` gives it."""
+    both = {str(each.run): OutputFolder(each.folder) for each in (result, reference)}
+    sources = {name: open_result(folder).finished() for name, folder in both.items()}
+    if len({source.model.splits_digest for source in sources.values()}) > 1:
+        raise StoppedError(
+            f"{listing(both)} have different folds, as some features could not be read in one of "
+            "them. Their slides.csv says which. Extract those again, or exclude them in the table."
+        )
+    task, comparison = comparison_of(sources, None, settings, silent)
+    return comparison.differences[0].measures.get(task.scoring.main_measure())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hold back the notes that every run would repeat. The table gives each caution once."""
+    logger = logging.getLogger("patchlight")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
