@@ -42,10 +42,6 @@ def require_usable_encoder(
         )
 
 
-def require_named_encoder_of(_folder: Any, _info: Any, *rest: Any) -> None:
-    require_usable_encoder(*rest)
-
-
 def _download(name: str, with_card: bool) -> Path:
     """The folder of one commit in the hub's cache. If the hub is not reached, the cache answers."""
     address = HUB_ADDRESS.fullmatch(name)
