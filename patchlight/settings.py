@@ -333,9 +333,10 @@ class TrainingSettings(_Group):
     epochs: Annotated[int, Field(ge=1)] | None = None
     """The most epochs per fold. By default 25, or as in a baseline's paper."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The optimiser's learning rate. By default 0.001, or as in a baseline's paper."""
+    """The optimiser's learning rate. By default 0.001, or 0.002 in the lesion detector, or as in a
+    baseline's paper."""
     weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
-    """The optimiser's weight decay. By default 1, or 5 in the lesion detector, or as in a
+    """The optimiser's weight decay. By default 1, or 2.5 in the lesion detector, or as in a
     baseline's paper."""
     dropout: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """The share of the hidden layer that is dropped in training. By default the model's own."""

@@ -10,6 +10,8 @@ import patchlight
 from tests.public_surface import surface
 
 ROOT = Path(__file__).parents[1]
+# Defaults that have changed on purpose. CHANGELOG.md has the upgrade step of each.
+CHANGED = {"patchlight.export()": {"opacity=0.5"}}
 
 
 def documented_words():
@@ -33,7 +35,7 @@ def test_every_released_flag_and_documented_name_is_there_and_nothing_new_is_req
             continue
         # A bare identifier is a class's member. Any other word is a flag, a parameter or a base.
         pinned = {word for word in words if word in documented or not word.isidentifier()}
-        assert pinned <= set(today[name]), name
+        assert pinned - CHANGED.get(name, set()) <= set(today[name]), name
         assert {word for word in today[name] if "(required)" in word} <= set(words), name
 
 

@@ -13,8 +13,8 @@ VARIANTS = {
     "The defaults": {},
     "A random start": {"witness_start": False},
     "No loss on normal slides' patches": {"background_loss": 0.0},
-    "No loss on the clearest patches": {"lesion_loss": 0.0},
-    "No loss on the mean": {"mean_loss": 0.0},
+    "No loss on hot patches": {"lesion_loss": 0.0},
+    "No contrast within slides": {"contrast_loss": 0.0},
 }
 METHODS = {
     **{

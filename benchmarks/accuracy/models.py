@@ -16,8 +16,11 @@ from benchmarks.common import WORK, data_folder
 from patchlight.atomic import atomic
 
 MODELS = ("conjunctive", "abmil", "clam", "dsmil", "transmil", "mivae", "mean-pooling")
-# The larger studies would take a day on a CPU with the papers' 50 to 200 epochs.
+# With the papers' 50 to 200 epochs and widths of 512, all studies would take a day on a CPU. So all
+# but OCELOT are shorter, and the larger ones are narrower.
 SHORTER = {"epochs": 25}
+NARROWER = {"width": 128}
+WIDE_MODELS = ("abmil", "clam", "transmil")
 Study = dict[str, Any]
 
 
@@ -33,12 +36,17 @@ def of_ocelot() -> Study:
 def of_glas() -> Study:
     folder = data_folder() / "glas"
     labels = folder / "labels.csv"
-    return {"features": glas.extracted(), "labels": labels, "annotations": folder / "truth"}
+    return {
+        "features": glas.extracted(),
+        "labels": labels,
+        "annotations": folder / "truth",
+        **SHORTER,
+    }
 
 
 def of_tcga(organ: str) -> Study:
     labels = data_folder() / "tcga" / f"{organ}.csv"
-    return {"features": tcga.bag_files(organ), "labels": labels, "folds": 3, **SHORTER}
+    return {"features": tcga.bag_files(organ), "labels": labels, "folds": 3, **SHORTER, **NARROWER}
 
 
 def of_large_bags(kind: str, **settings: Any) -> Study:
@@ -55,7 +63,7 @@ def of_large_bags(kind: str, **settings: Any) -> Study:
         "labels": folder / "labels.csv",
         "annotations": folder / "truth",
         "fold_column": "part",
-        "model": [name for name in MODELS if name != "transmil"],
+        "model": [name for name in MODELS if name not in WIDE_MODELS],
         **GEOMETRY,
         **SHORTER,
         **settings,
@@ -73,8 +81,8 @@ def _join(cohorts: dict[str, Path], folder: Path) -> None:
         pd.concat(tables).to_csv(private / "labels.csv", index=False)
 
 
-# At its own width, TransMIL takes a second of a CPU for each of these bags, in every epoch.
-NARROW_TRANSMIL = {"model": ["transmil"], "width": 128}
+# --width would change the lesion detector too, so on large bags the wide models are run apart.
+NARROWED = {"model": WIDE_MODELS, **NARROWER}
 STUDIES: dict[str, Callable[[], Study]] = {
     "ocelot": of_ocelot,
     "glas": of_glas,
@@ -82,8 +90,8 @@ STUDIES: dict[str, Callable[[], Study]] = {
     "kidney": partial(of_tcga, "kidney"),
     "large-mosaic": partial(of_large_bags, "mosaic"),
     "large-ocelot": partial(of_large_bags, "ocelot"),
-    "large-mosaic-transmil": partial(of_large_bags, "mosaic", **NARROW_TRANSMIL),
-    "large-ocelot-transmil": partial(of_large_bags, "ocelot", **NARROW_TRANSMIL),
+    "large-mosaic-narrowed": partial(of_large_bags, "mosaic", **NARROWED),
+    "large-ocelot-narrowed": partial(of_large_bags, "ocelot", **NARROWED),
 }
 
 

@@ -131,7 +131,7 @@ MODELS = {
         blended="always",
         # A member may see patients of only some hospitals, and a strong weight decay keeps it from
         # learning their stain.
-        schedule=Schedule(weight_decay=5.0),
+        schedule=Schedule(learning_rate=2e-3, weight_decay=2.5),
     ),
     "conjunctive-sigmoid": ModelRecord(
         ".poolings:Conjunctive", {"gate": "sigmoid"}, has_evidence=True, takes_position=True

@@ -36,6 +36,12 @@ RANK_DECAY = 0.6
 WEIGHTED_INSTANCES = 64
 # Gradients are most of a step's cost, so only the weighted instances and this many others get one.
 SAMPLED_INSTANCES = 128
+# In a bag with a lesion, an instance is cold from these log-odds of being background.
+COLD_LOG_ODDS = 1.0
+# Dropout on the features leaves about this many of them, within these limits of its share. Many
+# features are redundant, so they bear, and need, more of it than few do.
+KEPT_FEATURES = 400
+INPUT_DROPOUT_LIMITS = (0.3, 0.6)
 
 # The search for lesions reads at most this many bags of a class, and instances of a bag.
 SEARCH_BAGS = 48
@@ -58,21 +64,24 @@ class LesionDetector(MILModel):
 
     A loss on the bag trains only the few instances that have weight. The other instances are
     trained on what the bag's label implies, so that their probabilities mean something: every
-    instance of a background bag is background, and the clearest instances of any other bag have
-    that bag's label.
+    instance of a background bag is background, and the hot instances of any other bag have that
+    bag's label.
+
+    Those two losses can be met by whatever sets whole slides apart, such as a hospital's stain or
+    the stroma of tumours. So a third widens the gap between the hot and the cold instances of one
+    bag, which only differences within a slide can do.
 
     Args:
         background: The class whose bags hold no instance of another class.
         width: The hidden layer's size, a multiple of 4. A linear path runs beside that layer.
         dropout: On the hidden layer.
-        input_dropout: On the features.
+        input_dropout: On the features. By default it grows with their number.
         position: With "weights", the weights also depend on a sinusoid of the position.
         neighbours: Whether an instance's weight also depends on the mean embedding around it.
         background_loss: The weight of the loss on the instances of background bags. The loss on
             the bag has weight 1.
-        lesion_loss: The weight of the loss on the clear instances of the other bags.
-        mean_loss: The weight of a loss on the bag's mean logit, which learns a weak signal that is
-            spread over the bag.
+        lesion_loss: The weight of the loss on the hot instances of the other bags.
+        contrast_loss: The weight of the loss on the gap between their hot and cold instances.
         witness_start: Whether the weights are initialised by a search for the lesion.
     """
 
@@ -86,12 +95,12 @@ class LesionDetector(MILModel):
         background: int = 0,
         width: int = 64,
         dropout: float = 0.0,
-        input_dropout: float = 0.3,
+        input_dropout: float | None = None,
         position: Literal["none", "weights"] = "none",
         neighbours: bool = False,
-        background_loss: float = 3.0,
-        lesion_loss: float = 3.0,
-        mean_loss: float = 0.1,
+        background_loss: float = 2.0,
+        lesion_loss: float = 2.0,
+        contrast_loss: float = 4.0,
         witness_start: bool = True,
     ) -> None:
         super().__init__(instance_shape)
@@ -105,15 +114,17 @@ class LesionDetector(MILModel):
         self.reads_neighbours = neighbours
         self.background_loss = background_loss
         self.lesion_loss = lesion_loss
-        self.mean_loss = mean_loss
+        self.contrast_loss = contrast_loss
         self.witness_start = witness_start
+        if input_dropout is None:
+            share = 1 - KEPT_FEATURES / instance_shape[0]
+            input_dropout = float(np.clip(share, *INPUT_DROPOUT_LIMITS))
         self.input_dropout = Dropout(input_dropout)
         self.dropout = Dropout(dropout)
         self.backbone = instance_network(instance_shape, width)
         self.classifier = nn.Linear(width, classes, bias=False)
         self.linear = nn.Linear(instance_shape[0], classes, bias=False)
         self.bias = nn.Parameter(torch.zeros(classes))
-        self.mean_bias = nn.Parameter(torch.zeros(classes))
         self.gate = SoftmaxGate(width) if neighbours or self.has_position else None
         self.context = nn.Linear(width, width, bias=False) if neighbours else None
 
@@ -163,21 +174,25 @@ class LesionDetector(MILModel):
         sampled = batch.instances.flatten(0, 1).index_select(0, flat_rows).unflatten(0, rows.shape)
         output = self(Batch(sampled, is_real, positions))
 
+        # Instances are judged without dropout, and trained with it.
+        odds = _log_odds(all_logits[bags, rows])
+        is_hot = _of_label(odds, labels) > 0
+        is_cold = odds[..., self.background] > COLD_LOG_ODDS
         is_background = labels == self.background
-        has_label = is_background[:, None] | _is_clear(all_logits[bags, rows], is_real, labels)
+        has_label = is_background[:, None] | is_hot
         instance_losses = functional.cross_entropy(
             output.instance_logits.transpose(1, 2),
             labels[:, None].expand_as(rows),
             reduction="none",
         )
         instance_weight = torch.where(is_background, self.background_loss, self.lesion_loss)
-        mean_logits = _weighted_mean(output.instance_logits, counts[..., None])
+        lesion_odds = _of_label(output.instance_logits, labels)
+        lesion_odds = lesion_odds - output.instance_logits[..., self.background]
 
         bag_term = self.objective.losses(output.bag_logits, labels)
         instance_term = instance_weight * _weighted_mean(instance_losses, counts * has_label)
-        # The mean logit has its own bias, because it is low even in a bag with an obvious lesion.
-        mean_term = self.objective.losses(mean_logits + BIAS_GAIN * self.mean_bias, labels)
-        return bag_term + instance_term + self.mean_loss * mean_term
+        contrast_term = ~is_background * _contrast(lesion_odds, counts * is_hot, counts * is_cold)
+        return bag_term + instance_term + self.contrast_loss * contrast_term
 
     @torch.no_grad()
     def _logits_without_dropout(self, instances: Tensor) -> Tensor:
@@ -232,14 +247,23 @@ def _log_odds(logits: Tensor) -> Tensor:
     return logits - torch.where(logits == first, second, first)
 
 
-def _is_clear(logits: Tensor, mask: Tensor, labels: Tensor) -> Tensor:
-    """Which instances have over a third of their bag's highest log-odds for the bag's label.
+def _of_label(values: Tensor, labels: Tensor) -> Tensor:
+    """From (B, N, classes) to (B, N), for each bag's own class."""
+    return values.take_along_dim(labels[:, None, None], dim=2)[..., 0]
 
-    With a threshold of 0, a lesion would grow into the tissue around it, an epoch at a time.
+
+def _contrast(odds: Tensor, hot_counts: Tensor, cold_counts: Tensor) -> Tensor:
+    """Each bag's loss on telling its hot instances from its cold ones, by a threshold of its own.
+
+    The threshold lies midway between the two groups, so raising the whole bag gains nothing. A bag
+    that lacks either group has no loss.
     """
-    odds = _log_odds(logits).take_along_dim(labels[:, None, None], dim=2)[..., 0]
-    odds = odds.masked_fill(~mask, -torch.inf)
-    return odds > odds.amax(dim=1, keepdim=True).clamp(min=0) / 3
+    midway = (_weighted_mean(odds, hot_counts) + _weighted_mean(odds, cold_counts)) / 2
+    above = odds - midway[:, None]
+    of_hot = _weighted_mean(functional.softplus(-above), hot_counts)
+    of_cold = _weighted_mean(functional.softplus(above), cold_counts)
+    has_both = hot_counts.any(dim=1) & cold_counts.any(dim=1)
+    return has_both * (of_hot + of_cold)
 
 
 def _weighted_mean(values: Tensor, counts: Tensor) -> Tensor:

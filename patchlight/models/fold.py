@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -55,7 +55,7 @@ class TrainedFold:
     mean_pooling_share: float
     members: list[tuple[MILModel, NDArray[np.int64]]]
     held_out_logits: NDArray
-    fits: list[Fit]
+    fits: list[Fit] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -244,7 +244,7 @@ def _mean_pooling_alone(
     pooling, held_out_logits = fitted
     model = MeanPooling.of(pooling, objective).to(device)
     members: list[tuple[MILModel, NDArray[np.int64]]] = [(model, data.parts[0])]
-    return TrainedFold(model, model, MEAN_POOLING, 0, 0.0, members, held_out_logits, fits=[])
+    return TrainedFold(model, model, MEAN_POOLING, 0, 0.0, members, held_out_logits)
 
 
 def _blended(fold: TrainedFold, data: FoldBags, objective: Objective, outputs: int) -> TrainedFold:

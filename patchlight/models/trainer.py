@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -62,7 +62,7 @@ class Fit:
     model: MILModel
     epoch: int
     validation_losses: list[float]
-    train_losses: list[float]
+    train_losses: list[float] = field(default_factory=list)
 
 
 # Is called with an epoch, its training loss, and its validation loss if there is one.

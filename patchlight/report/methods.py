@@ -257,6 +257,11 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
             "class. Patches were weighted by rank, and a finding is a connected region with "
             "a probability over 0.5."
         )
+    if info.options.get("contrast_loss"):
+        sentences.append(
+            "A further loss widened the gap between the positive and the negative patches within "
+            "each positive slide."
+        )
     members = info.folds[0].members
     if members > 1:
         sentences.append(

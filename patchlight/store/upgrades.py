@@ -18,6 +18,7 @@ RECORD_VERSION = 4
 FIRST_VERSION = "0.1.0"
 # Formats 1 and 2 did not record the release that wrote them.
 _FIRST_RELEASE = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
+_RETIRED_OPTIONS = ("stain_shift", "mean_loss")
 _POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
 # Up to version 3, a slide's cautions were among its notes, as sentences that began like these.
 _CODES_OF_NOTES = {
@@ -57,7 +58,7 @@ def upgraded_result(result: dict[str, Any]) -> dict[str, Any]:
 
 def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
     """The contents of model.json in the current format. The model keeps its id."""
-    model = _without_stain_shift(model)
+    model = _without_retired_options(model)
     version = model.get("format_version")
     if version in (1, 2):
         return model | _FIRST_RELEASE | _fields_new_in_format_3(model)
@@ -66,13 +67,24 @@ def upgraded_model(model: dict[str, Any]) -> dict[str, Any]:
     return model
 
 
-def _without_stain_shift(model: dict[str, Any]) -> dict[str, Any]:
-    """Drop an option that the lesion detector once had. No model accepts it now."""
+def _without_retired_options(model: dict[str, Any]) -> dict[str, Any]:
+    """Drop the options that the lesion detector once had. They bore only on its training."""
     options = model.get("options")
-    if not isinstance(options, dict):
+    if not isinstance(options, dict) or not _is_detector(options):
         return model
-    kept = {name: value for name, value in options.items() if name != "stain_shift"}
+    kept = {name: value for name, value in options.items() if name not in _RETIRED_OPTIONS}
     return model | {"options": kept}
+
+
+def upgraded_weights(weights: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """A fold's weights, without a bias that the lesion detector once had for training alone."""
+    if not _is_detector(options):
+        return weights
+    return {name: value for name, value in weights.items() if not name.endswith("mean_bias")}
+
+
+def _is_detector(options: dict[str, Any]) -> bool:
+    return "background_loss" in options
 
 
 def _fields_new_in_format_3(model: dict[str, Any]) -> dict[str, Any]:

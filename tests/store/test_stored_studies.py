@@ -66,9 +66,11 @@ def test_the_folders_open_and_export(study):
 
 
 def test_a_finished_training_is_left_alone_and_a_lost_heatmap_comes_from_the_same_model(study):
-    before = snapshot(study / "trained")
+    stored = snapshot(study / "trained")
     train(study)
-    assert snapshot(study / "trained") == before
+    before = snapshot(study / "trained")
+    assert "model/README.md" in before
+    assert before == {"model/README.md": before["model/README.md"]} | stored
     then = by_slide(study / "trained" / "predictions.csv")
     (study / "trained" / "heatmaps" / "s01.png").unlink()
     train(study)

@@ -36,6 +36,7 @@ from patchlight.report.slides import slide_summary
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, Fitted, FoldInfo, ModelInfo
 from patchlight.store.predictions import Covariates, SlidePrediction
+from patchlight.store.upgrades import upgraded_weights
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.catalog import task_of
@@ -230,7 +231,7 @@ def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tens
         model = Ensemble.of([network.build(task.objective(None)) for _ in range(fold.members)])
     if fold.mean_pooling_share:
         model = Blend(model, features, spec.classes)
-    model.load_state_dict(tensors)
+    model.load_state_dict(upgraded_weights(tensors, spec.options))
     return model.eval()
 
 

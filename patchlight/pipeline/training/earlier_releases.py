@@ -21,6 +21,9 @@ from patchlight.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
+# Every model had this default, which was not recorded.
+EARLIER_LEARNING_RATE = 0.001
+
 
 def wrote(result: StoredResult) -> bool:
     """Whether an earlier release wrote the result."""
@@ -43,10 +46,14 @@ def warn_of_replacement(result: StoredResult) -> None:
 def comparable_request(
     asked: dict[str, Any], result: StoredResult, settings: Settings
 ) -> dict[str, Any]:
-    """`asked` as format 1 would have recorded it, if the user goes on with such a folder."""
-    if result.record is None or result.kind != "train" or knows_background(result):
+    """`asked` as an earlier release would have recorded it, if the user goes on in its folder."""
+    if result.record is None or result.kind != "train" or settings.overwrite:
         return asked
-    if settings.overwrite or settings.background is not None or settings.annotations:
+    if wrote(result):
+        asked = {name: value for name, value in asked.items() if name != "learning_rate"}
+        if settings.learning_rate not in (None, EARLIER_LEARNING_RATE):
+            asked["learning_rate"] = settings.learning_rate
+    if knows_background(result) or settings.background is not None or settings.annotations:
         return asked
     if result.model and result.model.patchlight_version != VERSION:
         log.warning(
