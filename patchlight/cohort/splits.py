@@ -39,12 +39,13 @@ _PART_OF_NAME = {
 
 @dataclass(frozen=True)
 class Split:
-    """One fold's slides."""
+    """One fold's slides. A validation part that the user has not given is chosen at random."""
 
     name: str
     training: tuple[str, ...]
     validation: tuple[str, ...]
     test: tuple[str, ...]
+    has_given_validation: bool = False
 
     @property
     def seen(self) -> tuple[str, ...]:
@@ -339,7 +340,7 @@ def with_validation(
     """The split with a validation part, which is chosen without a look at the test part."""
     _check_split(cohort, split)
     if split.validation:
-        return split
+        return replace(split, has_given_validation=True)
     bags = cohort.bags(split.training)
     patients = [cohort.rows[bag[0]].patient for bag in bags]
     is_chosen = validation_mask(patients, cohort.stratum_numbers(bags), seed)

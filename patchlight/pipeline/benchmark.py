@@ -5,7 +5,6 @@ It plans the runs, and leaves all training and statistics to `train`, `evaluate`
 
 import logging
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,7 +14,7 @@ from typing import Any
 from patchlight.cohort.slide_files import find_annotations
 from patchlight.concurrency import Progress, available_cpus, free_memory, silent
 from patchlight.devices import resolve_devices
-from patchlight.errors import InputError, StoppedError
+from patchlight.errors import InputError, PatchlightError, StoppedError
 from patchlight.features.feature_set import FeatureSet, split_source
 from patchlight.models.catalog import DEFAULT_MODEL, MODELS, find_record
 from patchlight.models.tuning import TUNABLE
@@ -36,13 +35,14 @@ from patchlight.pipeline.training.request import Request, suits_task
 from patchlight.report.benchmark import Benchmark, Run, RunResult, write_benchmark
 from patchlight.settings import Settings
 from patchlight.store.config import as_inherited, is_given, resolve_settings
-from patchlight.store.folder import OutputFolder, check_writable
+from patchlight.store.folder import OutputFolder, check_writable, file_name
 from patchlight.store.metrics import Difference, PatchMetrics, read_metrics
 from patchlight.store.records import Record, digest, load_record
 from patchlight.store.result import FinishedResult, open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task
 from patchlight.text import count, listing
+from patchlight.tiling.label_masks import read_regions
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +50,8 @@ log = logging.getLogger(__name__)
 PROCESS_BYTES = 2**30
 # Runs are trained side by side only while they fit in this share of the free memory.
 MEMORY_SHARE = 0.5
+# If none of this many slides' annotations can be read, the others are taken to fail too.
+TRIED_ANNOTATIONS = 5
 # These settings are the benchmark's own, or are for scoring. No run is trained with them.
 _NOT_FOR_TRAINING = ("seeds", "annotation_class", "annotation_value")
 
@@ -84,12 +86,15 @@ def benchmark(
     given = {name: value for name, value in settings.items() if name not in _NOT_FOR_TRAINING}
     studies = {}
     for name, path in _named_sources(features).items():
-        home = OutputFolder(root / "runs" / _file_name(name))
+        home = OutputFolder(root / "runs" / file_name(name))
         studies[name] = read_request(path, labels, home, given, config)
     studies = _on_shared_slides(studies)
     request, stored = next(iter(studies.values()))
     task = read_task(request.labels, stored.files, request.settings)
-    truth = _truth(annotations, labels, resolved, task, stored)
+    truth = _truth(annotations, labels, resolved, task)
+    if truth:
+        for name, (_, stored) in studies.items():
+            _check_truth(truth, name, stored)
     models = _models(model, resolved, task)
 
     seeds = range(resolved.seed, resolved.seed + resolved.seeds)
@@ -109,6 +114,7 @@ def benchmark(
         listing(studies, 20),
         count(len(seeds), "seed"),
     )
+    _note_other_runs(root, jobs)
     results = _with_differences(jobs, _run_all(jobs, resolved, progress), resolved)
     table = write_benchmark(root, Benchmark(task, results))
     failed = {str(result.run): result.failure for result in results if result.failure}
@@ -121,6 +127,7 @@ class _Truth:
 
     labels: AnyTable
     annotations: Path
+    files: Mapping[str, Path]
     options: dict[str, Any]
     files_digest: str
 
@@ -143,6 +150,8 @@ class _Localisation(Record):
 
 def _check_folder(root: Path) -> None:
     check_writable(root)
+    if OutputFolder(root).is_ours():
+        raise InputError(f"{root} is another command's output folder. Choose another with --out.")
     taken = sorted(root.glob("benchmark.*"))
     if taken and not (root / "runs").is_dir():
         raise InputError(
@@ -161,12 +170,6 @@ def _named_sources(features: Sequence[AnyPath]) -> dict[str, Path]:
     if not paths or len(set(places)) < len(places):
         raise InputError("Give one or more different folders of features.")
     return dict(zip(distinct_names(places), paths, strict=True))
-
-
-def _file_name(name: str) -> str:
-    """A name for a folder. One that had to be changed gets a digest, and so stays distinct."""
-    plain = re.sub(r"[^\w.+-]", "-", name).lstrip(".")[:60]
-    return plain if plain == name else f"{plain}-{digest(name)[:6]}"
 
 
 def _on_shared_slides(
@@ -206,9 +209,8 @@ def _truth(
     labels: AnyTable,
     settings: Settings,
     task: Task,
-    stored: FeatureSet,
 ) -> _Truth | None:
-    """The annotations, if there are any. What cannot be scored is refused before any training."""
+    """The annotations, if there are any."""
     folder = as_path(annotations) if annotations else settings.annotations
     if folder is None:
         refuse_annotation_options(settings)
@@ -216,14 +218,35 @@ def _truth(
     if task.positive is None:
         raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
     files = find_annotations(folder, bool(settings.annotation_value))
-    if files.keys().isdisjoint(stored.files):
-        raise InputError(
-            f"No file in {folder} is named after a slide. Call each SLIDE.geojson, SLIDE.xml or "
-            "SLIDE.png."
-        )
     options = settings.model_dump(include={"annotation_class", "annotation_value"})
     stamps = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in files.items()]
-    return _Truth(labels, folder, options, digest(sorted(stamps), options))
+    return _Truth(labels, folder, files, options, digest(sorted(stamps), options))
+
+
+def _check_truth(truth: _Truth, name: str, stored: FeatureSet) -> None:
+    """Refuse annotations that cannot be laid over these features' patches, before any training."""
+    slides = [slide for slide in stored.files if slide in truth.files]
+    if not slides:
+        raise InputError(
+            f"No file in {truth.annotations} is named after a slide. Call each SLIDE.geojson, "
+            "SLIDE.xml or SLIDE.png."
+        )
+    if stored.origin().vectors != "for each patch":
+        return  # A slide encoder's row has no heatmaps, and may still stand beside the others.
+    problems = []
+    for slide in slides[:TRIED_ANNOTATIONS]:
+        file = stored.files[slide]
+        try:
+            if file.why_no_layout:
+                raise InputError(f"It has no heatmaps, as {file.why_no_layout}.")
+            read_regions(
+                truth.files[slide], truth.options["annotation_value"], file.overview().canvas
+            )
+        except PatchlightError as error:
+            problems.append(error)
+        else:
+            return
+    raise InputError(f"{name} cannot be scored against --annotations. {problems[0]}")
 
 
 def _models(given: Sequence[str], settings: Settings, task: Task) -> list[str]:
@@ -248,9 +271,20 @@ def _job(run: Run, study: Request, features: FeatureSet, truth: _Truth | None) -
     )
     if not find_record(run.model).has_epochs:  # These are meant for the networks beside it.
         settings = as_inherited(settings, *TUNABLE, "tune")
-    folder = OutputFolder(study.folder.root / _file_name(run.model) / f"seed-{run.seed}")
+    folder = OutputFolder(study.folder.root / file_name(run.model) / f"seed-{run.seed}")
     request = replace(study, folder=folder, settings=settings, keeps_earlier_folds=False)
     return _Job(run, request, features, truth)
+
+
+def _note_other_runs(root: Path, jobs: list[_Job]) -> None:
+    asked = {job.request.folder.root.parent for job in jobs}
+    others = sorted(path for path in root.glob("runs/*/*/") if path not in asked)
+    if others:
+        log.warning(
+            "The table will have only what this command names. To keep the rows of %s, whose runs "
+            "stay in the folder, name those too.",
+            listing(path.relative_to(root / "runs") for path in others),
+        )
 
 
 def _run_all(jobs: list[_Job], settings: Settings, progress: Progress) -> dict[Run, RunResult]:

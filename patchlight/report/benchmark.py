@@ -13,6 +13,7 @@ from urllib.parse import quote
 from patchlight.atomic import write_text
 from patchlight.cautions import Caution, CautionKind, most_serious_first
 from patchlight.heatmaps.html import templates
+from patchlight.models.catalog import find_record
 from patchlight.report.cautions import result_cautions
 from patchlight.report.methods import describe_folds, describe_training
 from patchlight.stats.intervals import number_text, paired_estimate
@@ -139,10 +140,11 @@ class Benchmark:
     @cached_property
     def caption(self) -> str:
         """What was measured, on whom, and how to read the cells."""
-        finished = [(each.record, each.metrics) for each in self.results if not each.failure]
+        finished = [each for each in self.results if not each.failure]
         if not finished:
             return "No run has finished."
-        record, metrics = finished[0]
+        record = finished[0].record
+        metrics = finished[0].metrics
         assert record is not None
         assert metrics is not None
         who = count(metrics.main.n, metrics.main_level)
@@ -151,41 +153,46 @@ class Benchmark:
         seeds = len({result.run.seed for result in self.results})
         values = f"the mean ± standard deviation of {seeds} seeds" if seeds > 1 else "of one seed"
         sentences = [
-            f"Predicting {metrics.target} in {who}.",
+            f"Predicting {metrics.target}, by {metrics.main_level}, in {who}.",
             describe_folds(record, self.task, metrics),
-            f"Every model had the same folds, and figures are {values}.",
+            f"Every model was tested alike, and figures are {values}.",
+            *dict.fromkeys(filter(None, map(_composition, finished))),
         ]
-        headings = self.cells[0]
-        if "Difference" in headings:
-            sentences.append(
-                f"The difference in {self.task.scoring.declared[0].name} is from the first row, "
-                f"paired by {metrics.unit}, with its 95% interval averaged over the seeds and not "
-                "adjusted for the number of comparisons."
-            )
-        if "AP in slides" in headings:
-            sentences.append(
-                "Patch AP is the average precision of all annotated slides' patches together, and "
-                "AP in slides is its mean within positive slides. Attention is ranked by its logit "
-                "before the softmax."
-            )
-        sentences.append("Seconds are those of training all folds once.")
+        measure = self.task.scoring.declared[0].name
+        averaged = ", averaged over the seeds" if seeds > 1 else ""
+        patches = [each.metrics.patch for each in finished if each.metrics]
+        patch = max(patches, key=lambda each: each.n)
+        by_heading = {
+            "Difference": f"The difference in {measure} is from the first row, paired by "
+            f"{metrics.unit}, with its 95% interval{averaged}. It is not adjusted for the number "
+            "of comparisons.",
+            "On validation": f"On validation is the {measure} of the validation part.",
+            "Patch AP": "Patch AP is the average precision of all slides' patches together, for "
+            f"which chance is {patch.positives / max(patch.n, 1):.3f}. Attention is ranked by its "
+            "logit before the softmax.",
+            "AP in slides": "AP in slides is the mean average precision within a positive slide.",
+            "Dice": "Dice is of the patches with a probability over 0.5, if a model gives any.",
+            "Seconds": "Seconds are one seed's time for training.",
+        }
+        sentences += [by_heading[heading] for heading in self.cells[0] if heading in by_heading]
         return " ".join(sentences)
 
     @cached_property
     def cautions(self) -> list[Caution]:
-        """Each kind of caution once, as the first run has it, with the rows that have it."""
-        first: dict[CautionKind, Caution] = {}
-        rows_with = defaultdict(list)
+        """Each kind of caution once, in the words of the first run that has it."""
+        of_kind: dict[CautionKind, list[tuple[str, Caution]]] = defaultdict(list)
         for name, runs in self.rows.items():
             for result in runs:
                 for caution in _cautions_of(result):
-                    first.setdefault(caution.kind, caution)
-                    rows_with[caution.kind].append(name)
+                    of_kind[caution.kind].append((name, caution))
         cautions = []
-        for kind, caution in first.items():
-            first_row, *other_rows = dict.fromkeys(rows_with[kind])
-            others = f" (and likewise {listing(other_rows, 20)})" if other_rows else ""
-            cautions.append(caution.about(first_row + others))
+        for found in of_kind.values():
+            first_row, first = found[0]
+            rows = list(dict.fromkeys(name for name, _ in found))
+            subject = "Every row" if len(rows) == len(self.rows) > 1 else listing(rows, 20)
+            if any(caution != first for _, caution in found):
+                subject += f" (each run has its own figures; these are of the first of {first_row})"
+            cautions.append(first.about(subject))
         return most_serious_first(cautions)
 
     @property
@@ -226,6 +233,19 @@ def _csv_row(root: Path, result: RunResult) -> dict[str, object]:
         "reason": result.failure,
         "folder": result.folder.relative_to(root).as_posix(),
     }
+
+
+def _composition(result: RunResult) -> str:
+    """A sentence on a model that is more than one network, which a reader must know to judge it."""
+    assert result.record is not None
+    assert result.record.model is not None
+    info = result.record.model
+    parts = []
+    if info.folds[0].members > 1:
+        parts.append(f"an ensemble of {info.folds[0].members} networks")
+    if find_record(info.folds[0].kind).is_blended(info.background is not None):
+        parts.append("averaged with mean pooling")
+    return f"The model {result.run.model} is {', '.join(parts)}." if parts else ""
 
 
 def _cautions_of(result: RunResult) -> list[Caution]:

@@ -1,4 +1,4 @@
-"""The report's figure of the losses in each epoch."""
+"""The report's figure of the losses in each epoch, and its table of what was tuned."""
 
 from collections.abc import Sequence
 
@@ -31,4 +31,15 @@ def training_plots(folds: Sequence[FoldInfo]) -> dict[str, Plot]:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if len(folds) <= len(COLOURS):
         training.legend(loc="upper right")
-    return {"history": Plot(training, rows)}
+    return {"history": Plot(training, rows)} | _trials(folds)
+
+
+def _trials(folds: Sequence[FoldInfo]) -> dict[str, Plot]:
+    """The table of what --tune tried, if it tried anything."""
+    rows = []
+    for fold in folds:
+        for trial in fold.trials:
+            result = {"measure": trial.measure, "loss": trial.loss}
+            chosen = {"chosen": trial.values == fold.tuned}
+            rows.append({"fold": fold.name, **trial.values, **result, **chosen})
+    return {"tuning": Plot(None, rows)} if rows else {}

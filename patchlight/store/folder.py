@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from contextlib import suppress
@@ -219,6 +220,12 @@ def _recorded_versions(config: Path) -> dict[str, str]:
             versions = document.get("versions") if isinstance(document, dict) else None
             return versions if isinstance(versions, dict) else {}
     return {}
+
+
+def file_name(name: str) -> str:
+    """A user's text as a folder's name. If it must change, a digest keeps it distinct."""
+    plain = re.sub(r"[^\w.+-]", "-", name).lstrip(".")[:60]
+    return plain if plain == name else f"{plain}-{digest(name)[:6]}"
 
 
 def name_problem(slide: str) -> str | None:

@@ -83,6 +83,7 @@ def test_the_table_has_each_models_mean_and_spread(of_slides):
     assert cell in (out / "benchmark.html").read_text()
     assert cell.replace(" ± ", r"\,$\pm$\,") in (out / "benchmark.tex").read_text()
     assert "3 folds" in caption
+    assert "conjunctive is an ensemble of 3 networks, averaged with mean pooling" in caption
 
 
 def test_a_second_run_trains_and_scores_nothing(of_slides, trained, monkeypatch):
@@ -155,7 +156,10 @@ def test_slips_are_refused_before_any_training(tmp_path):
     bags = tmp_path / "bags"
     (tmp_path / "empty").mkdir()
     (tmp_path / "empty" / "other.geojson").write_text("{}")
+    (tmp_path / "truth").mkdir()
+    (tmp_path / "truth" / f"{next(bags.iterdir()).stem}.geojson").write_text("{}")
     slips = [
+        ("bags cannot be scored .* no coordinates", [bags], {"annotations": tmp_path / "truth"}),
         ("different folders", [bags, bags], {}),
         ("choose from conjunctive", [bags], {"model": ["abmil", "abmli"]}),
         ("--neighbours need", [bags], {"model": ["conjunctive", "abmil"], "neighbours": True}),

@@ -44,7 +44,7 @@ from patchlight.pipeline.prediction.predictor import (
     restore,
     stored_tensors,
 )
-from patchlight.pipeline.training.history import event_writer, events_folder
+from patchlight.pipeline.training.history import event_writer, events_of, fold_name
 from patchlight.pipeline.training.parallel import on_each_device
 from patchlight.pipeline.training.study import HeldOutBags, Study
 from patchlight.stats.intervals import json_number
@@ -233,7 +233,8 @@ class CrossValidation:
 
         events: AbstractContextManager[OnMemberLosses] = nullcontext(lambda *losses: None)
         if settings.tensorboard:
-            path = events_folder(self.folder, study.inputs_digest, job.split.name, job.values)
+            training = events_of(self.folder, settings.model, study.inputs_digest)
+            path = training / fold_name(job.split.name, job.values)
             events = event_writer(path)
         with events as on_losses:
             return train_fold(
@@ -244,7 +245,7 @@ class CrossValidation:
                 objective=study.objective(job.split),
                 validation=parts.validation,
                 groups=parts.patients,
-                validation_apart=study.reports_validation,
+                validation_apart=job.split.has_given_validation,
                 schedule=schedule,
                 seed=settings.seed * len(study.splits) + job.fold,
                 device=self.device,
@@ -272,7 +273,7 @@ class CrossValidation:
         self, split: Split, held_out: _HeldOutOutputs, calibration: Calibration
     ) -> float | None:
         """The main measure of the last member, which has held out just the validation part."""
-        if not (self.study.reports_validation and split.validation):
+        if not split.has_given_validation:
             return None
         rows = slice(-len(self.study.cohort.bags(split.validation)), None)
         logits = np.array(held_out.logits[rows])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from patchlight.errors import InputError
 from patchlight.models.tuning import Candidate
-from patchlight.store.folder import OutputFolder
+from patchlight.store.folder import OutputFolder, file_name
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.records import write_rows
 
@@ -35,12 +35,15 @@ def require_tensorboard() -> None:
         )
 
 
-def events_folder(folder: OutputFolder, inputs_digest: str, fold: str, tuned: Candidate) -> Path:
-    """Where a fold's events go. Each training has its own folder, so earlier ones stay apart."""
-    # A fold's name may come from the user's table.
-    name = "".join(letter if letter.isalnum() else "_" for letter in fold)
+def events_of(folder: OutputFolder, model: str, inputs_digest: str) -> Path:
+    """Where a training's events go. Each has its own folder, so earlier ones stay apart."""
+    return folder.tensorboard / f"{file_name(model)}-{inputs_digest[:8]}"
+
+
+def fold_name(fold: str, tuned: Candidate) -> str:
+    """The name of a fold's folder of events."""
     values = "".join(f",{setting}={value}" for setting, value in tuned.items())
-    return folder.tensorboard / inputs_digest[:8] / f"fold-{name[:40]}{values}"
+    return f"fold-{file_name(fold)}{values}"
 
 
 @contextmanager
@@ -69,7 +72,7 @@ def event_writer(path: Path) -> Iterator["OnMemberLosses"]:
 def write_missing_events(folder: OutputFolder, info: ModelInfo) -> None:
     """Write the events of folds that were trained without --tensorboard."""
     for fold in info.folds:
-        path = events_folder(folder, info.inputs_digest, fold.name, fold.tuned)
+        path = events_of(folder, info.model, info.inputs_digest) / fold_name(fold.name, fold.tuned)
         if path.exists():
             continue
         with event_writer(path) as write:

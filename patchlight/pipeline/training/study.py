@@ -1,7 +1,7 @@
 """A study: the task, cohort, features and folds that a cross-validation works from."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -78,7 +78,7 @@ class Study:
 
     @property
     def splits_digest(self) -> str:
-        return digest([astuple(split) for split in self.splits])
+        return digest([(s.name, s.training, s.validation, s.test) for s in self.splits])
 
     @property
     def staging_name(self) -> str:
@@ -106,11 +106,6 @@ class Study:
         tested = {slide for split in self.splits for slide in split.test}
         seen = {slide for split in self.splits for slide in split.seen}
         return tested <= seen
-
-    @property
-    def reports_validation(self) -> bool:
-        """Whether the user has chosen training, validation and test parts."""
-        return bool(self.settings.splits) or not self.is_cross_validated
 
     def main_measure(
         self, bags: list[list[str]], outputs: NDArray, calibration: Calibration
@@ -222,7 +217,7 @@ class Study:
     def baseline(self, split: Split) -> Baseline:
         """Mean pooling, fitted and calibrated as in the fold's own model."""
         members = find_record(self.spec.name).members
-        data = FoldBags.of(members, *self.parts(split), self.reports_validation)
+        data = FoldBags.of(members, *self.parts(split), split.has_given_validation)
         fitted = data.mean_pooling(self.objective(split), self.spec.classes)
         assert fitted
         model, logits = fitted

@@ -214,6 +214,8 @@ def test_the_validation_figure_is_of_a_network_that_saw_no_validation_slide(tmp_
         row["label"] = {"normal": "tumor", "tumor": "normal"}[row["label"]]
     write_csv(tmp_path / "labels.csv", rows)
     assert train(tmp_path, fold_column="part").metrics["validation_auroc"] < 0.2
+    write_csv(tmp_path / "labels.csv", [row for row in rows if row["part"] != "val"])
+    assert "validation_auroc" not in train(tmp_path, "no-val", fold_column="part").metrics
 
 
 def test_a_search_goes_on_after_its_last_finished_combination(tmp_path, monkeypatch):
