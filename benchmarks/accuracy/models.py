@@ -17,8 +17,8 @@ from patchlight.atomic import atomic
 
 MODELS = ("conjunctive", "abmil", "clam", "dsmil", "transmil", "mivae", "mean-pooling")
 # With the papers' 50 to 200 epochs and widths of 512, all studies would take a day on a CPU. So all
-# but OCELOT are shorter, and the larger ones are narrower.
-SHORTER = {"epochs": 25}
+# have the default model's 25 epochs at most, and the larger studies are narrower.
+EPOCHS = 25
 NARROWER = {"width": 128}
 WIDE_MODELS = ("abmil", "clam", "transmil")
 Study = dict[str, Any]
@@ -40,13 +40,12 @@ def of_glas() -> Study:
         "features": glas.extracted(),
         "labels": labels,
         "annotations": folder / "truth",
-        **SHORTER,
     }
 
 
 def of_tcga(organ: str) -> Study:
     labels = data_folder() / "tcga" / f"{organ}.csv"
-    return {"features": tcga.bag_files(organ), "labels": labels, "folds": 3, **SHORTER, **NARROWER}
+    return {"features": tcga.bag_files(organ), "labels": labels, "folds": 3, **NARROWER}
 
 
 def of_large_bags(kind: str, **settings: Any) -> Study:
@@ -65,7 +64,6 @@ def of_large_bags(kind: str, **settings: Any) -> Study:
         "fold_column": "part",
         "model": [name for name in MODELS if name not in WIDE_MODELS],
         **GEOMETRY,
-        **SHORTER,
         **settings,
     }
 
@@ -96,7 +94,7 @@ STUDIES: dict[str, Callable[[], Study]] = {
 
 
 def run(name: str, **settings: Any) -> Path:
-    study = {"model": MODELS, "workers": 1} | STUDIES[name]() | settings
+    study = {"model": MODELS, "epochs": EPOCHS, "workers": 1} | STUDIES[name]() | settings
     out = WORK / "runs" / f"models-{name}"
     return patchlight.benchmark(study.pop("features"), out=out, **study).folder
 

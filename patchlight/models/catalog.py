@@ -96,6 +96,11 @@ class ModelRecord:
     needs_classes: bool = False
     paper: str = ""
 
+    @property
+    def trains_on_slides(self) -> bool:
+        """Whether it never joins a patient's slides in training. No baseline's paper does."""
+        return bool(self.paper)
+
     def is_blended(self, has_background: bool) -> bool:
         if self.blended == "with no background":
             return not has_background

@@ -46,7 +46,7 @@ from patchlight.pipeline.prediction.predictor import (
 )
 from patchlight.pipeline.training.history import event_writer, events_of, fold_name
 from patchlight.pipeline.training.parallel import on_each_device
-from patchlight.pipeline.training.study import HeldOutBags, Study
+from patchlight.pipeline.training.study import FoldParts, HeldOutBags, Study
 from patchlight.stats.intervals import json_number
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import MapCheck
@@ -186,16 +186,16 @@ class CrossValidation:
         study = self.study
         split = job.split
         start = time.perf_counter()
-        trained = self._train_networks(job)
+        parts = study.parts(split, find_record(study.spec.name).trains_on_slides)
+        trained = self._train_networks(job, parts)
         seconds = time.perf_counter() - start
 
         # The fold is calibrated on each member's own held-out bags, which are in its training part.
-        slides_of_bag = study.slides_of_bags(split)
         held_out = _HeldOutOutputs(
             bags=[], logits=trained.held_out_logits.tolist(), map_summaries=[]
         )
         for member, held_out_rows in trained.members:
-            bags = [slides_of_bag[row] for row in held_out_rows]
+            bags = [parts.slides[row] for row in held_out_rows]
             slides = self._slides_to_summarise(list(chain.from_iterable(bags)))
             held_out.bags.extend(bags)
             held_out.map_summaries.extend(study.summarise_maps(member, slides))
@@ -220,11 +220,10 @@ class CrossValidation:
         with atomic(self._checkpoint(job)) as private:
             private.write_bytes(safetensors.torch.save(stored_tensors(trained.model), metadata))
 
-    def _train_networks(self, job: _Job) -> TrainedFold:
+    def _train_networks(self, job: _Job, parts: FoldParts) -> TrainedFold:
         study = self.study
         settings = study.settings.model_copy(update=job.values)
         schedule = settings.schedule(study.spec.name)
-        parts = study.parts(job.split)
         training_bags, training_targets = parts.training
 
         def on_epoch(epoch: int) -> None:
@@ -275,7 +274,7 @@ class CrossValidation:
         """The main measure of the last member, which has held out just the validation part."""
         if not split.has_given_validation:
             return None
-        rows = slice(-len(self.study.cohort.bags(split.validation)), None)
+        rows = slice(-len(self.study.grouped(split.validation)), None)
         logits = np.array(held_out.logits[rows])
         return self.study.main_measure(held_out.bags[rows], logits, calibration)
 
@@ -322,7 +321,7 @@ class CrossValidation:
         """A fold's results on its test part."""
         test_bags, _ = self.study.labelled(split.test)
         return _HeldOutOutputs(
-            bags=self.study.cohort.bags(split.test),
+            bags=self.study.grouped(split.test),
             logits=bag_logits(fold.model, test_bags).tolist(),
             map_summaries=self.study.summarise_maps(fold.model, split.test),
         )

@@ -30,6 +30,10 @@ from patchlight.store.records import digest
 from patchlight.tasks.base import FOLD_TEMPERATURE_SD, HeldOut, Task
 from patchlight.tasks.clinical import fit_clinical, with_covariates
 
+# Labels are taken to be the slides' own if they differ in more than this share of the patients who
+# have several slides. A few such patients may only be mistakes in a table of patients' labels.
+DIFFERING_SHARE = 0.1
+
 
 class HeldOutBags(NamedTuple):
     """A model's raw outputs for held-out bags.
@@ -47,10 +51,14 @@ class HeldOutBags(NamedTuple):
 
 
 class FoldParts(NamedTuple):
-    """A fold's training and validation bags with their targets, and the patient of every bag."""
+    """A fold's training and validation bags with their targets.
+
+    `slides` and `patients` are of each training bag, and then of each validation bag.
+    """
 
     training: tuple[list[Bag], NDArray]
     validation: tuple[list[Bag], NDArray]
+    slides: list[list[str]]
     patients: list[str]
 
 
@@ -117,29 +125,43 @@ class Study:
         predictions = np.fromiter((self.task.predict(row, calibration) for row in outputs), object)
         return self.task.scoring.main(replace(rows, predictions=predictions, within=None))
 
+    @cached_property
+    def has_slide_labels(self) -> bool:
+        """Whether each slide was labelled for itself, as shown by patients whose labels differ."""
+        seen = {slide for split in self.splits for slide in split.seen}
+        several = [slides for slides in self.cohort.patients(seen) if len(slides) > 1]
+        differing = [slides for slides in several if len(self.cohort.bags(slides)) > 1]
+        return len(differing) > DIFFERING_SHARE * len(several)
+
+    def grouped(self, slides: Iterable[str]) -> list[list[str]]:
+        """The slides of each bag.
+
+        A patient's label may be earned by any one of their slides, so those are one bag. A slide's
+        own label says more, so such a slide is a bag by itself.
+        """
+        return _each_alone(slides) if self.has_slide_labels else self.cohort.bags(slides)
+
     def labelled(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
         """The slides as bags, and the bags' targets."""
-        bags = [self.bags.bag(group) for group in self.cohort.bags(slides)]
-        return bags, self.targets(slides)
-
-    def annotated(self, slides: Sequence[str]) -> tuple[list[Bag], NDArray]:
-        """The slides as bags with their patch annotations, and the bags' targets."""
-        bags = [
-            self.bags.bag(group, self.annotations.by_slide) for group in self.cohort.bags(slides)
-        ]
+        bags = [self.bags.bag(group) for group in self.grouped(slides)]
         return bags, self.targets(slides)
 
     def targets(self, slides: Sequence[str]) -> NDArray:
         """The targets of the bags that these slides form."""
-        return self.task.targets(self.cohort.labels(self.cohort.bags(slides)))
+        return self.task.targets(self.cohort.labels(self.grouped(slides)))
 
-    def parts(self, split: Split) -> FoldParts:
-        patients = [self.cohort.rows[slides[0]].patient for slides in self.slides_of_bags(split)]
-        return FoldParts(self.annotated(split.training), self.annotated(split.validation), patients)
+    def parts(self, split: Split, trains_on_slides: bool = False) -> FoldParts:
+        """A fold's bags. With `trains_on_slides`, each training slide is a bag of its own."""
+        training = _each_alone(split.training) if trains_on_slides else self.grouped(split.training)
+        validation = self.grouped(split.validation)
+        slides = training + validation
+        patients = [self.cohort.rows[of_bag[0]].patient for of_bag in slides]
+        return FoldParts(self._annotated(training), self._annotated(validation), slides, patients)
 
-    def slides_of_bags(self, split: Split) -> list[list[str]]:
-        """The slides of each of a fold's training bags, and then of its validation bags."""
-        return self.cohort.bags(split.training) + self.cohort.bags(split.validation)
+    def _annotated(self, groups: list[list[str]]) -> tuple[list[Bag], NDArray]:
+        """The bags of these groups of slides, with their patch annotations, and their targets."""
+        bags = [self.bags.bag(slides, self.annotations.by_slide) for slides in groups]
+        return bags, self.task.targets(self.cohort.labels(groups))
 
     def summarise_maps(self, model: MILModel, slides: Iterable[str]) -> list[HeldOutMap]:
         """Summaries of these held-out slides' heatmaps, if the task has a background class."""
@@ -162,7 +184,7 @@ class Study:
         calibrate = partial(self.task.calibrate, trained=targets, coverage=self.settings.coverage)
         if not self.settings.covariate:
             return Fitted(calibration=calibrate(held_out))
-        of_trained = self._covariates_of(self.cohort.bags(trained))
+        of_trained = self._covariates_of(self.grouped(trained))
         of_held_out = self._covariates_of(outputs.bags)
         clinical, combined = fit_clinical(self.task, (of_trained, targets), of_held_out, held_out)
         assert held_out.of_trained
@@ -217,16 +239,22 @@ class Study:
     def baseline(self, split: Split) -> Baseline:
         """Mean pooling, fitted and calibrated as in the fold's own model."""
         members = find_record(self.spec.name).members
-        data = FoldBags.of(members, *self.parts(split), split.has_given_validation)
+        parts = self.parts(split)
+        data = FoldBags.of(
+            members, parts.training, parts.validation, parts.patients, split.has_given_validation
+        )
         fitted = data.mean_pooling(self.objective(split), self.spec.classes)
         assert fitted
         model, logits = fitted
-        rows = self.slides_of_bags(split)
         outputs = HeldOutBags(
-            [rows[row] for row in np.concatenate(data.parts)], logits, model.of_bags
+            [parts.slides[row] for row in np.concatenate(data.parts)], logits, model.of_bags
         )
         return Baseline(model, outputs, self.calibrate(outputs, split.seen, FOLD_TEMPERATURE_SD))
 
     def novelty_meter(self, slides: Sequence[str]) -> NoveltyMeter | None:
         means = self.bags.means([slide] for slide in slides)
         return fit_novelty(means, [self.cohort.rows[s].patient for s in slides], self.settings.seed)
+
+
+def _each_alone(slides: Iterable[str]) -> list[list[str]]:
+    return [[slide] for slide in sorted(slides)]

@@ -285,3 +285,28 @@ def test_without_drawing_the_scores_are_stored_and_a_later_run_only_draws(
 def test_no_baseline_is_blended_or_an_ensemble():
     baselines = [record for record in MODELS.values() if record.paper]
     assert {(record.blended, record.members) for record in baselines} == {("never", 1)}
+
+
+@pytest.mark.parametrize(
+    ("model", "slides_differ", "largest_bag"),
+    [("conjunctive", False, 48), ("conjunctive", True, 24), ("abmil", False, 24)],
+)
+def test_a_patients_slides_are_joined_only_for_a_patients_label(
+    tmp_path, monkeypatch, model, slides_differ, largest_bag
+):
+    def patient(index):
+        """Odd slides are tumour. The first eight make four patients with a slide of each kind."""
+        if slides_differ and index < 8:
+            return f"mixed-{index // 2}"
+        return f"p-{index // 4}-{index % 2}"
+
+    write_bags(tmp_path, 32, patient=patient)
+    sizes, original = [], crossval.train_fold
+
+    def recorded(spec, bags, *arguments, **keywords):
+        sizes.extend(map(len, bags))
+        return original(spec, bags, *arguments, **keywords)
+
+    monkeypatch.setattr(crossval, "train_fold", recorded)
+    train(tmp_path, model=model, **QUICK)
+    assert max(sizes) == largest_bag
