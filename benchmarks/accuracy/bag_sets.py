@@ -70,7 +70,7 @@ class Method:
 
     model: str = "conjunctive"
     options: dict[str, Any] = field(default_factory=dict)
-    schedule: Schedule = field(default_factory=Schedule)
+    schedule: Schedule | None = None
     validate: bool = True
     augment: Callable[[Tensor], Tensor] | None = None
     members: int = 1
@@ -136,11 +136,19 @@ def measure(
     if data.truth is not None:
         values = np.concatenate([instance_scores(bag) for bag in scores])
         truth = np.concatenate(data.truth)
-        figures["instance_ap"] = float(average_precision_score(truth, values))
+        ranks = np.concatenate([ranking_scores(bag) for bag in scores])
+        figures["instance_ap"] = float(average_precision_score(truth, ranks))
         in_negative = np.repeat(data.labels == 0, [len(bag) for bag in data.bags])
         figures["warm_in_negative"] = float(np.mean(values[in_negative] > 0))
         figures["dice"] = float(f1_score(truth, values > 0))
     return figures
+
+
+def ranking_scores(scores: BagScores) -> NDArray:
+    """What instances are ranked by across bags. Attention is taken before its softmax."""
+    if scores.instance_logits is None and scores.attention_logits is not None:
+        return scores.attention_logits
+    return instance_scores(scores)
 
 
 def instance_scores(scores: BagScores) -> NDArray:

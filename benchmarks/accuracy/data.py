@@ -26,14 +26,11 @@ from patchlight.tiling.annotations import ANNOTATED_SHARE, is_annotated, read_an
 RESNET18 = "resnet18.a1_in1k"
 DEVELOPMENT_FOLDS = 3
 NUCLEUS_PX, ENLARGED_PX = 27, 64
-# The patients of the training tiles. For tuning, each has a mosaic and is left out in turn.
-PATIENTS = ("p01", "p03", "p05", "p08")
-# Folder of tiles, patients, slides, seed.
+# Folder of tiles, slides, seed.
 MOSAICS = {
-    "train": ("train", ("",), 60, 0),
-    "external": ("external", ("",), 40, 1),
-    "other-lab": ("external", ("",), 40, 1),
-    **{name: ("train", (name,), 20, 20 + index) for index, name in enumerate(PATIENTS)},
+    "train": ("train", 60, 0),
+    "external": ("external", 40, 1),
+    "other-lab": ("external", 40, 1),
 }
 
 
@@ -41,12 +38,8 @@ def mosaic_cohort(name: str) -> Path:
     """A folder with slides/, truth/ and labels.csv."""
     folder = WORK / "mosaic" / name
     if not folder.exists():
-        source, patients, slides, seed = MOSAICS[name]
-        tiles = WORK / "tiles" / name
-        for tile in (data_folder() / "tiles" / source).glob("*/*"):
-            if tile.name.startswith(patients):
-                (tiles / tile.parent.name).mkdir(parents=True, exist_ok=True)
-                (tiles / tile.parent.name / tile.name).write_bytes(tile.read_bytes())
+        source, slides, seed = MOSAICS[name]
+        tiles = data_folder() / "tiles" / source
         _generate(
             "make_cohort", [tiles], folder, slides=slides, seed=seed, other_lab=name == "other-lab"
         )
@@ -71,7 +64,7 @@ def large_bags(name: str, slides: int, side: int, width: int | None, stain: str 
     )
     if not folder.exists():
         sources = [mosaic_features(name, DEFAULT_ENCODER, stain), mosaic_cohort(name) / "truth"]
-        options = {"slides": slides, "side": side, "seed": MOSAICS[name][3]}
+        options = {"slides": slides, "side": side, "seed": MOSAICS[name][2]}
         _generate("make_large_bags", sources, folder, **options, width=width or 0)
     return folder
 
@@ -102,12 +95,6 @@ def mosaic_bags(name: str, views: int = 0) -> BagSet:
         bags.append(Bag(file[:], views=np.split(file.views[:], views) if views else ()))
         truth.append(is_annotated(regions, file.layout().coords, file.info.footprint_px))
     return BagSet(bags, (table.label == "tumor").to_numpy(np.int64), truth)
-
-
-@cache
-def development_bags(patient: str) -> BagSet:
-    """Sixteen large bags of one training patient, of 256 features."""
-    return read_large_bags(large_bags(patient, slides=16, side=48, width=256))
 
 
 def read_large_bags(folder: Path) -> BagSet:

@@ -6,7 +6,7 @@ from functools import cache, partial
 import numpy as np
 from sklearn.metrics import f1_score, roc_auc_score
 
-from benchmarks.accuracy.bag_sets import BagSet, Method, instance_scores
+from benchmarks.accuracy.bag_sets import BagSet, Method, instance_scores, ranking_scores
 from benchmarks.common import data_folder, print_table, remembered, spread
 from patchlight.models import Bag, Schedule, score_bags
 
@@ -56,7 +56,8 @@ def figures(method: Method, places: int, seed: int) -> list[float]:
         (test.labels, np.array([bag.bag_logits[1] for bag in scores])),
         (np.concatenate(test.truth or []), np.concatenate([*map(instance_scores, scores)])),
     ]
-    aurocs = [roc_auc_score(truth, values) for truth, values in levels]
+    ranks = np.concatenate([*map(ranking_scores, scores)])
+    aurocs = [roc_auc_score(*levels[0]), roc_auc_score(levels[1][0], ranks)]
     f1s = [f1_score(truth, values > 0, average="macro") for truth, values in levels]
     return [*aurocs, *f1s, f1s[1] - f1s[0]]
 

@@ -1,6 +1,5 @@
 """Train on the mosaic training cohort, then predict and evaluate the external one."""
 
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,6 @@ from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.figures import HEADINGS, map_figures
 from benchmarks.common import WORK, column, print_table, remembered
 from patchlight.encoding.catalog import DEFAULT_ENCODER
-from patchlight.models.catalog import MODELS
 
 # Encoder, settings, seeds.
 Runs = list[tuple[str, dict[str, Any], int]]
@@ -18,17 +16,7 @@ MAPS: Runs = [
     (DEFAULT_ENCODER, {"model": "conjunctive"}, 3),
     (RESNET18, {"model": "conjunctive"}, 1),
 ]
-POOLINGS: Runs = [
-    (RESNET18, {"model": "conjunctive"}, 1),
-    (RESNET18, {"model": "conjunctive", "neighbours": True}, 1),
-    (DEFAULT_ENCODER, {"model": "mivae"}, 3),
-    *((RESNET18, {"model": m}, 1) for m in MODELS if not m.startswith(("mivae", "conj", "lesion"))),
-    (RESNET18, {"model": "conjunctive-sigmoid"}, 1),
-]
-TABLES = {
-    "maps": (MAPS, ("auroc", "patch_ap", "dice", "froc", "false_patches")),
-    "poolings": (POOLINGS, ("auroc", "balanced_accuracy", "patch_ap", "aopcr")),
-}
+FIGURES = ("auroc", "patch_ap", "dice", "froc", "false_patches")
 
 
 def trained(encoder: str, settings: dict[str, Any], seed: int) -> Path:
@@ -44,10 +32,7 @@ def external_figures(encoder: str, settings: dict[str, Any], seed: int) -> dict[
     out = model.with_name(f"{model.name}-external")
     patchlight.predict(model, mosaic_features("external", encoder), out=out, workers=1)
     result = patchlight.evaluate(out, labels=cohort / "labels.csv", annotations=cohort / "truth")
-    return map_figures(result.metrics) | {
-        "balanced_accuracy": result.metrics["slide"]["balanced_accuracy"],
-        "aopcr": patchlight.status(model).metrics["patch"]["aopcr"],
-    }
+    return map_figures(result.metrics)
 
 
 def _name(encoder: str, settings: dict[str, Any], seed: int) -> str:
@@ -66,13 +51,11 @@ def print_runs(chosen: Runs, figures: tuple[str, ...]) -> None:
         ]
         model = " ".join(f"--{k}" if v is True else v for k, v in settings.items())
         rows.append([encoder, model, seeds, *(column(runs, figure) for figure in figures)])
-    headings = HEADINGS | {"balanced_accuracy": "Balanced accuracy", "aopcr": "AOPCR"}
-    print_table(["Encoder", "Model", "Seeds", *(headings[name] for name in figures)], rows)
+    print_table(["Encoder", "Model", "Seeds", *(HEADINGS[name] for name in figures)], rows)
 
 
 def main() -> None:
-    for name in sys.argv[1:] or TABLES:
-        print_runs(*TABLES[name])
+    print_runs(MAPS, FIGURES)
 
 
 if __name__ == "__main__":

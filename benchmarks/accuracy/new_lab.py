@@ -44,12 +44,14 @@ def measure(name: str, given: str, draw: int) -> dict[str, float]:
     patchlight.predict(model, features, labels=tested, only_listed=True, out=predicted, **settings)
     rows = pd.read_csv(predicted / "predictions.csv").set_index("slide").loc[tested.slide]
     is_normal = (tested.label == "normal").to_numpy()
+    findings = pd.read_csv(predicted / "lesions.csv")
+    has_alarm = rows.index.isin(findings.slide[findings.false_alarm_rate <= 0.1])
     return {
         "Normal slides": float(is_normal.sum()),
         "Called tumour": (rows.prediction[is_normal] != "normal").mean(),
-        "With a lesion": (rows.lesions[is_normal] > 0).mean(),
+        "With an alarm": has_alarm[is_normal].mean(),
         "Tumours missed": (rows.prediction[~is_normal] == "normal").mean(),
-        "With no lesion": (rows.lesions[~is_normal] == 0).mean(),
+        "With no alarm": (~has_alarm[~is_normal]).mean(),
         "Novelty over 1": (rows.novelty > 1).mean(),
     }
 

@@ -89,15 +89,15 @@ def against_masks(maps: dict[str, NDArray]) -> Figures:
 def trained(name: str, seed: int, **settings: Any) -> Figures:
     out = WORK / "runs" / f"ocelot {name} {seed}"
     metrics = patchlight.train(
-        extracted(), labels=fields(), out=out, seed=seed, workers=1, **settings
+        extracted(), labels=fields(), out=out, seed=seed, workers=1, heatmaps="none", **settings
     ).metrics
     maps = {s: np.array(patchlight.read_scores(out, s)["p_cancer"]) for s in fields().slide}
     return {
         **against_masks(maps),
         "Slide AUROC": metrics["slide"]["auroc"],
         "Mean pooling": metrics["mean_pooling_baseline"]["slide"]["auroc"],
-        "Lesion in cancer-free fields": metrics["map_check"]["background"]["with_findings"],
-        "Lesion in the others": metrics["map_check"]["others"]["with_findings"],
+        "Alarm in cancer-free fields": metrics["map_check"]["background"]["with_findings"],
+        "Alarm in the others": metrics["map_check"]["others"]["with_findings"],
     }
 
 
@@ -157,8 +157,8 @@ def large(seed: int) -> Figures:
     return {
         "Slide AUROC": figures["auroc"],
         "Dice": figures["dice"],
-        "Lesion in cancer-free fields": check["background"]["with_findings"],
-        "Lesion in the others": check["others"]["with_findings"],
+        "Alarm in cancer-free fields": check["background"]["with_findings"],
+        "Alarm in the others": check["others"]["with_findings"],
         "Cautioned": float(not check["tells_apart"]),
     }
 

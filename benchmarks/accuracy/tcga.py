@@ -16,8 +16,6 @@ BREAST_TARGETS = ("ER", "TP53", "CDH1")
 RUNS: dict[str, dict[str, Any]] = {
     "conjunctive": {},
     "conjunctive, sites apart": {"folds_by_site": True},
-    "mivae": {"model": "mivae"},
-    "attention": {"model": "attention"},
 }
 
 
