@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
+from cyclopts.exceptions import CoercionError, RepeatArgumentError, UnusedCliTokensError
 
 from patchlight.cli import summaries
 from patchlight.cli.flags import FunctionSource
@@ -17,6 +18,7 @@ from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
 from patchlight.cli.terminal import reporting, say
 from patchlight.errors import PatchlightError, StoppedError
 from patchlight.release import VERSION
+from patchlight.store.config import percentage_hint
 
 
 @dataclass(frozen=True)
@@ -123,12 +125,31 @@ def execute(words: Sequence[str]) -> int:
     except StoppedError as error:
         say(f"Stopped: {error}", error=True, style="red")
         return STOPPED
-    except (CycloptsError, PatchlightError) as error:
+    except CycloptsError as error:
+        say(f"Error: {error} {_remedy(error)}".rstrip(), error=True, style="red")
+        return REFUSED
+    except PatchlightError as error:
         say(f"Error: {error}", error=True, style="red")
         return REFUSED
     except KeyboardInterrupt:
         say("Stopped. Finished work is kept; run the command again to go on.", error=True)
         return STOPPED
+
+
+def _remedy(error: CycloptsError) -> str:
+    """What to type instead, where the parser's own message does not say it."""
+    if isinstance(error, RepeatArgumentError):
+        if error.token.keyword == "--config":
+            return "It takes one file. Copy all settings into one, or give the others as flags."
+        return "It takes one value, so keep one."
+    if isinstance(error, UnusedCliTokensError):
+        return (
+            "A flag takes one word. For several values, repeat the flag or, with --tune, put "
+            "commas between them. Put quotation marks around a value that has a space."
+        )
+    if isinstance(error, CoercionError) and error.token:
+        return percentage_hint(error.token.value)
+    return ""
 
 
 def main() -> NoReturn:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from patchlight.addons.explore.records import Exploration
 from patchlight.cautions import is_serious
 from patchlight.cli.terminal import reporting, say
+from patchlight.cohort.tables import column_in_words
 from patchlight.export_table import EXPORTS
 from patchlight.models.tuning import describe
 from patchlight.report.verdict import left_out_of, within_groups
@@ -153,7 +154,10 @@ def print_check(report: "CheckReport") -> int:
     _print_failures(report.failed, most=len(report.failed))
     for refusal in report.refusals:
         say(f"Problem: {refusal}", style="red")
-    passed = f"{report.slides - len(report.failed):,} of {count(report.slides, 'slide')} passed."
+    checked = report.slides - len(report.excluded)
+    passed = f"{len(report.passed):,} of {count(checked, 'slide')} passed."
+    if report.excluded:
+        passed += f" Not read, as excluded: {len(report.excluded):,} more."
     if report.refusals:
         say(f"{passed} {count(len(report.refusals), 'problem')} would stop 'run'.")
         return REFUSED
@@ -248,11 +252,7 @@ def _print_failures(failed: Mapping[str, str], most: int) -> None:
 def _print_metrics(metrics: Metrics) -> None:
     scoring = TASKS[metrics.task].scoring_type
     if metrics.slide:
-        by = "Out of fold, by" if metrics.kind == "cross-validation" else "By"
-        heading = f"{by} {metrics.main_level}"
-        if metrics.other_endpoints:
-            heading += f", for {metrics.target}"
-        _print_headline(heading, metrics, scoring)
+        _print_headline(_main_heading(metrics), metrics, scoring)
         _print_secondary_measures(metrics, scoring)
     if metrics.validation is not None:
         say(
@@ -265,13 +265,34 @@ def _print_metrics(metrics: Metrics) -> None:
         if evaluation.slide == metrics.slide and not has_more:
             continue
         heading = f"Against {evaluation.endpoint or 'the labels'}, as given to 'evaluate'"
-        _print_headline(heading, evaluation, scoring)
+        _print_headline(heading + _chosen_slides(evaluation), evaluation, scoring)
         if evaluation is metrics.evaluation:
             _print_secondary_measures(evaluation, scoring)
-    _print_heatmap_measures(metrics)
+    _print_patch_measures(metrics)
+    _print_map_check(metrics)
     if metrics.doubted_labels:
         say(f"Suspected label errors: {listing(metrics.doubted_labels)}.")
     _print_cautions(metrics.cautions, metrics.caution_codes)
+
+
+def _main_heading(metrics: Metrics) -> str:
+    is_training = metrics.kind == "cross-validation"
+    if not is_training:
+        heading = f"By {metrics.main_level}"
+    elif len(metrics.by_fold) == 1:
+        heading = f"On the test part, by {metrics.main_level}"
+    else:
+        heading = f"Out of fold, by {metrics.main_level}"
+    if metrics.other_endpoints:
+        heading += f", for {column_in_words(metrics.target)}"
+    return heading if is_training else heading + _chosen_slides(metrics)
+
+
+def _chosen_slides(metrics: Metrics) -> str:
+    """The end of a heading, which names the rows that --where chose."""
+    if not metrics.where or metrics.slide is None:
+        return ""
+    return f", in the {count(metrics.slide.n, 'slide')} with {listing(metrics.where)}"
 
 
 def _print_headline(heading: str, metrics: Metrics, scoring: type[Scoring]) -> None:
@@ -323,10 +344,13 @@ def _print_hazard_ratios(metrics: Metrics) -> None:
             say(f"{heading}{scope}: hazard ratio {ratio} per standard deviation, {p_value}.")
 
 
-def _print_heatmap_measures(metrics: Metrics) -> None:
+def _print_patch_measures(metrics: Metrics) -> None:
     patch = metrics.patch
     if patch.average_precision is not None:
-        say(f"By patch: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
+        heading = "By patch"
+        if patch.where:
+            heading += f", in {count(patch.slides, 'slide')} with {listing(patch.where)}"
+        say(f"{heading}: average precision {patch.average_precision:.3f}, AUROC {patch.auroc:.3f}.")
     if patch.average_precision_within_slides is not None:
         within = patch.average_precision_within_slides
         say(f"Within positive slides: patch average precision {within:.3f}.")
@@ -342,13 +366,20 @@ def _print_heatmap_measures(metrics: Metrics) -> None:
         if patch.area.mean_error_mm2 is not None:
             line += f", or {patch.area.mean_error_mm2:.3g} mm²"
         say(f"{line}.")
+
+
+def _print_map_check(metrics: Metrics) -> None:
     check = metrics.map_check
-    if check:
-        say(
-            f"A finding with a false-alarm rate of 0.1 or under is on "
-            f"{check.background.with_findings:.0%} of background slides, and on "
-            f"{check.others.with_findings:.0%} of the others."
-        )
+    if check is None:
+        return
+    if metrics.has_false_alarm_rates:
+        alarm = "A finding with a false-alarm rate of 0.1 or under is"
+    else:
+        alarm = "Judged without false-alarm rates, the heatmaps raise an alarm"
+    say(
+        f"{alarm} on {check.background.with_findings:.0%} of background slides, and on "
+        f"{check.others.with_findings:.0%} of the others."
+    )
 
 
 def _print_difference(

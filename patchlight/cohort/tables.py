@@ -127,6 +127,11 @@ class Table:
         return listing([name for name in self.columns if name], 20)
 
 
+def column_in_words(name: str) -> str:
+    """A column's name for a sentence. A table with no header has only numbers for names."""
+    return f"column {name}" if name.isdecimal() else name
+
+
 def key(name: str) -> str:
     """A column's name without its letter case and word breaks."""
     return re.sub(r"[\s_-]+", "", name).casefold()

@@ -56,12 +56,16 @@ class CheckReport:
         refusals: Problems that would stop `run`.
         failed: For each slide that would fail, the reason.
         notes: What would go through, but should be known.
+        passed: The slides whose headers were read, and can be used.
+        excluded: The slides that the table or its options leave out, which were not read.
     """
 
     slides: int
     refusals: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    passed: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
 
 
 @takes_settings
@@ -127,10 +131,14 @@ def check_inputs(
         _attempt(report, lambda: check_annotation_options(folder, slides, settings))
         batch = SlideBatch(folder, paths, table, settings, progress)
         outcomes = _attempt(report, batch.read_headers) or {}
+        report.excluded.extend(sorted(left_out))
         for slide, outcome in outcomes.items():
             if outcome.status == "failed":
                 report.failed[slide] = outcome.reason
+            elif outcome.status == "excluded":
+                report.excluded.append(slide)
         passed = {slide: header for slide, header in outcomes.items() if header.status == "pending"}
+        report.passed.extend(passed)
         _note_slides(report, passed, table.rows if table else {})
         if table and table.target and outcomes:
             _attempt(
@@ -207,7 +215,8 @@ def _check_cohort(report: CheckReport, request: Request, headers: Mapping[str, O
         report.notes.extend(map(str, cautions))
     except InputError as error:
         consequence = f" {error}" if headers else ""
+        checked = report.slides - len(report.excluded)
         raise InputError(
-            f"Only {len(headers):,} of {count(report.slides, 'slide')} can be used, which is too "
+            f"Only {len(headers):,} of {count(checked, 'slide')} can be used, which is too "
             f"few to train on. Repair the slides that failed.{consequence}"
         ) from error

@@ -23,7 +23,13 @@ def open_model(model: AnyPath, *, with_card: bool = False) -> tuple[Path, ModelI
     """A model's folder and description. A published model is downloaded into the hub's cache."""
     name = Path(model).as_posix()  # The command line has made a path of an address too.
     path = _download(name, with_card) if name.startswith(HUB_PREFIX) else as_path(model)
-    folder, info = find_model(path)
+    try:
+        folder, info = find_model(path)
+    except InputError as error:
+        if path.exists():
+            raise
+        address = HUB_PREFIX + (name if HUB_ADDRESS.fullmatch(HUB_PREFIX + name) else "OWNER/REPO")
+        raise InputError(f"{error} For a model on the hub, write {address}.") from error
     if _is_downloaded(folder):
         info = with_published_names(info)
     return folder, info

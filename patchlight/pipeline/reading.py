@@ -1,6 +1,7 @@
 """Reading what patchlight has stored, and using a model, for researchers who go on in Python."""
 
 import logging
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
@@ -122,6 +123,11 @@ class Model:
         of_slide = {name: value for name, value in keywords.items() if value is not None}
         if isinstance(slide, str | PathLike):
             return self._predict_file(slide, labels, of_slide)
+        if _is_list_of_slides(slide):
+            raise InputError(
+                "Model.predict takes one slide, and not a list. Call it for each slide, or call "
+                "patchlight.predict for a cohort."
+            )
         if of_slide or labels is not None:
             raise InputError("Keywords go with a path, and these are features. Leave them out.")
         return self._predict_features(slide)
@@ -161,6 +167,13 @@ class Model:
         if slide.coords is not None and slide.footprint_px:
             positions = (slide.coords - slide.coords.min(axis=0)) / slide.footprint_px
         return score_bags(self.folds, [Bag(slide.features, positions)])[0]
+
+
+def _is_list_of_slides(given: object) -> bool:
+    """Whether this lists slides, as a list of a slide's feature rows does not."""
+    if not isinstance(given, Collection):
+        return False
+    return isinstance(next(iter(given), None), str | PathLike | SlideFeatures)
 
 
 def load_model(

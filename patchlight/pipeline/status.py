@@ -33,6 +33,8 @@ def status(folder: AnyPath) -> Result:
         folder: An output folder.
     """
     output = open_folder(as_path(folder))
+    if not output.root.exists():
+        raise InputError(f"{output.root} does not exist. Give what was given to a command's --out.")
     # Several commands may have written into one folder. Each finder knows one command's files.
     findings = [
         _benchmark_status(output),
@@ -86,7 +88,18 @@ def _outcomes_and_notes(folder: OutputFolder) -> tuple[list[Outcome], list[str]]
     features = folder_features(folder)
     result = open_result(folder)
     notes = [f"{problem}. Run its command again." for problem in _problems(result)]
-    return _outcomes(result, features), notes + _missing_vectors(folder, features)
+    notes += _waiting_for_encoder(features) + _missing_vectors(folder, features)
+    return _outcomes(result, features), notes
+
+
+def _waiting_for_encoder(features: FeatureSet) -> list[str]:
+    """A note that counts the slides which `tile` has left pending."""
+    pending = [outcome for outcome in features.outcomes.values() if outcome.status == "pending"]
+    tiled = [outcome for outcome in pending if outcome.patches and not outcome.reason]
+    if not tiled:
+        return []
+    slides = count(len(tiled), "pending slide")
+    return [f"Tiled and waiting to be encoded: {slides}. 'extract' or 'run' encodes such slides."]
 
 
 def _calibration_status(folder: OutputFolder) -> Result | None:

@@ -39,7 +39,7 @@ def methods_paragraph(
         in_terms_of(unit, describe_training(info, task)),
         _epochs_kept(info),
         _tuning(info, task, unit),
-        *(in_terms_of(unit, part) for part in _parts_of_training(info, words.mean_pooling)),
+        *(in_terms_of(unit, part) for part in parts_of_training(info, task)),
     ]
     if result.kind == "train":
         sentences += [
@@ -137,11 +137,11 @@ def _calibration(info: ModelInfo, fitted: str) -> str:
         source = "the validation part"
     sentences = []
     if fitted:
-        sentences.append(f"The saved model has {fitted}, from {source}.")
-    if info.final_calibration.why_not:
-        sentences.append(
-            f"It is not calibrated beyond that, because {info.final_calibration.why_not}."
-        )
+        sentences.append(f"For the saved model, the following were set from {source}: {fitted}.")
+    why_not = info.final_calibration.why_not
+    if why_not:
+        further = " beyond that" if fitted else ""
+        sentences.append(f"The saved model is not calibrated{further}, because {why_not}.")
     elif info.final_calibration.is_at_limit:
         sentences.append("That fit stopped at its limit, so the model is only partly calibrated.")
     if info.is_edited:
@@ -219,8 +219,8 @@ def describe_training(info: ModelInfo, task: Task) -> str:
     fixed = {name: values[name] for name in _STATED_SETTINGS if name in values.keys() - tuned}
     most_epochs = "" if "epochs" in tuned else f" for at most {values['epochs']} epochs"
     return (
-        f"A multiple-instance model, {listing(names)}{context}, was trained {trained} "
-        f"{words.objective}, by {values.get('optimiser', 'AdamW')}{most_epochs}"
+        f"A multiple-instance model, {listing(names)}{context}, was trained and validated "
+        f"{trained} {words.objective}, by {values.get('optimiser', 'AdamW')}{most_epochs}"
         f"{f', with {describe(fixed)}' if fixed else ''}."
     )
 
@@ -247,8 +247,9 @@ def _tuning(info: ModelInfo, task: Task, unit: str) -> str:
     )
 
 
-def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
+def parts_of_training(info: ModelInfo, task: Task) -> list[str]:
     """A sentence for each optional part of training that this model had."""
+    mean_pooling = task.display.methods(info).mean_pooling
     sentences = []
     if DETECTOR in info.kinds:
         sentences.append(
@@ -265,8 +266,9 @@ def _parts_of_training(info: ModelInfo, mean_pooling: str) -> list[str]:
     members = info.folds[0].members
     if members > 1:
         sentences.append(
-            f"Each fold's network was the mean of {members}, each trained without another part "
-            "of the fold's patients, who then served as its validation part."
+            f"Each fold's network was the mean of {members} members. Each member was validated on "
+            f"another part of the fold's patients, and trained on the rest for 1/{members - 1} of "
+            "the most epochs, rounded up."
         )
     false_alarms = info.calibration.false_alarms
     if false_alarms and not false_alarms.why_no_rates:

@@ -5,6 +5,7 @@ The card is made to be published. It holds counts and figures, and no patient, s
 
 import html
 import re
+from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from patchlight.cautions import Caution, CautionKind
+from patchlight.cautions import Caution, CautionKind, Severity, most_serious_first
 from patchlight.encoding.catalog import (
     HUB_PREFIX,
     SLIDE_PRESETS,
@@ -23,21 +24,29 @@ from patchlight.encoding.catalog import (
 from patchlight.own_code import is_own_code
 from patchlight.report.cautions import result_cautions
 from patchlight.report.methods import methods_paragraph
-from patchlight.report.verdict import Table, further_tables, verdict
+from patchlight.report.verdict import Table, further_tables, renamed_labels, verdict
 from patchlight.stats.intervals import Estimate, estimate
 from patchlight.store.card_file import read_card, save_card
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Metrics
 from patchlight.store.model_info import ModelInfo, find_model
+from patchlight.store.outcomes import Outcome, read_outcomes, tissue_cautions
 from patchlight.store.published_names import UNPUBLISHED, published_name, with_published_names
 from patchlight.store.recipe import Recipe
 from patchlight.store.result import ResultRecord, open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import PREVALENCE
 from patchlight.tasks.catalog import task_of
-from patchlight.text import count, listing
+from patchlight.text import count, in_terms_of, listing
 
 MOST_LISTED = 100
+# A fault of this share of the training slides is a limit of the model, and not only of a slide.
+NOTABLE_SHARE = 0.2
+_SEVERITIES = {
+    Severity.HIGH: "High severity means that what it names should not be used.",
+    Severity.MEDIUM: "Medium severity means that a result is less sure than it looks.",
+    Severity.LOW: "Low severity means that it is worth a look.",
+}
 
 # The part on the training lies between these lines, from where `calibrate` carries it over.
 _TRAINING_START = "<!-- training -->"
@@ -52,6 +61,7 @@ class _Training(NamedTuple):
 
     record: ResultRecord
     metrics: Metrics
+    outcomes: list[Outcome]
 
 
 class _Use(NamedTuple):
@@ -88,11 +98,12 @@ def write_card(folder: Path, info: ModelInfo, source_folder: Path, source: Model
         task=task,
         use=_use(info),
         task_facts=_task_facts(info, task),
+        classes=task.display.tissue_classes(),
         recipe_facts=_recipe_facts(_without_paths(info)),
         # "calls" is how a model stores it.
         lab_parts=listing("predictions" if part == "calls" else part for part in lab_parts),
         training=part,
-        cautions=result_cautions(Metrics(), info),
+        cautions=_cautions_of_model(info),
         count=count,
     )
     save_card(folder, text)
@@ -111,6 +122,7 @@ def _templates() -> Environment:
         keep_trailing_newline=True,
     )
     environment.filters["verbatim"] = Markup
+    environment.filters["meaning"] = _SEVERITIES.get
     return environment
 
 
@@ -130,7 +142,10 @@ def _training_beside(model_folder: Path, info: ModelInfo) -> _Training | None:
     if result.model.weights_sha256 != info.weights_sha256 or not metrics.slide:
         return None
     # What `evaluate` has added may be of other labels, and is no part of the training.
-    return _Training(result.record, metrics.without("evaluation", "other_endpoints"))
+    metrics = metrics.without("evaluation", "other_endpoints")
+    outcomes = read_outcomes(result.folder)
+    used = [outcomes[slide] for slide in result.record.slides if slide in outcomes]
+    return _Training(result.record, metrics, used)
 
 
 def _carried_over(card: str, info: ModelInfo) -> str:
@@ -148,24 +163,48 @@ def _training_part(info: ModelInfo, training: _Training) -> str:
     metrics = training.metrics
     record = training.record.model_copy(update={"model": info})
     macros: Any = _templates().get_template("model_card_parts.md").module
+    tables = [_results(task, metrics), *further_tables(task.scoring, metrics).values()]
     text = macros.training(
-        cohort_facts=_cohort_facts(info, metrics),
+        cohort_facts=_cohort_facts(info, training),
+        testing=_testing(info, metrics),
         verdict=verdict(task.scoring, info, metrics, cases=()),
-        tables=[_results(task, metrics), *further_tables(task.scoring, metrics).values()],
-        cautions=_cautions_of_results(info, metrics),
+        tables=[each._replace(note=in_terms_of(metrics.unit, each.note)) for each in tables],
+        cautions=most_serious_first(
+            _cautions_of_results(info, metrics) + _cautions_of_slides(training.outcomes)
+        ),
         methods=methods_paragraph(record, task, metrics, outcomes=(), cases=()),
     )
     return f"{_TRAINING_START}\n\n{text}\n{_TRAINING_END}"
 
 
-def _cohort_facts(info: ModelInfo, metrics: Metrics) -> dict[str, str]:
+def _testing(info: ModelInfo, metrics: Metrics) -> str:
+    """Sentences on how the tested slides relate to those that were trained on."""
+    if info.calibrated_on == "validation":
+        return "The results are of a test part that was kept apart from the training."
+    how = (
+        "Each patient was predicted by the one fold that was not trained on that patient. The "
+        "saved model averages all folds, so it has seen these patients and was not itself tested."
+    )
+    folds = count(len(info.folds), "fold")
+    return f"The results are from cross-validation in {folds}. {in_terms_of(metrics.unit, how)}"
+
+
+def _cohort_facts(info: ModelInfo, training: _Training) -> dict[str, str]:
+    metrics = training.metrics
     main = metrics.main
+    tested = "tested in cross-validation" if info.calibrated_on == "test" else "tested on"
     facts = {
         "Slides trained on": f"{info.slides:,}",
-        "Slides tested on": f"{metrics.levels['slide'].n:,}",
+        f"Slides {tested}": f"{metrics.levels['slide'].n:,}",
     }
     if metrics.has_patients:
-        facts["Patients tested on"] = f"{metrics.patients:,}"
+        facts[f"Patients {tested}"] = f"{metrics.patients:,}"
+    scales = sorted({f"{each.mpp:.3g}" for each in training.outcomes if each.mpp}, key=float)
+    if scales:
+        span = f"{scales[0]} to {scales[-1]}" if len(scales) > 1 else scales[0]
+        facts["Scanned at"] = f"{span} µm per pixel"
+    if metrics.renamed_labels:
+        facts["Labels renamed"] = renamed_labels(metrics)
     if metrics.sites:
         facts["Sites"] = f"{len(metrics.sites.per_site):,}"
     if main.events is not None:
@@ -177,17 +216,33 @@ def _cohort_facts(info: ModelInfo, metrics: Metrics) -> dict[str, str]:
 
 def _results(task: Task, metrics: Metrics) -> Table:
     """Each measure of the model, and of the models that it was compared with."""
+    measures = [each for each in task.scoring.declared if each.key in metrics.main.measures]
     rows = []
-    for key, measure in task.scoring.measures.items():
-        if key in metrics.main.measures:
-            by_model = {name: estimate(each, key) for name, each in metrics.models.items()}
-            rows.append({"Measure": Estimate(measure)} | by_model)
-    return Table(f"Held-out results by {metrics.main_level}", rows)
+    for measure in measures:
+        by_model = {name: estimate(each, measure.key) for name, each in metrics.models.items()}
+        rows.append({"Measure": Estimate(measure.name)} | by_model)
+    note = " ".join(measure.explanation for measure in measures if measure.explanation)
+    return Table(f"Held-out results by {metrics.main_level}", rows, note)
+
+
+def _cautions_of_model(info: ModelInfo) -> list[Caution]:
+    return result_cautions(Metrics(has_patients=info.has_patients), info)
+
+
+def _cautions_of_slides(outcomes: list[Outcome]) -> list[Caution]:
+    """The faults that many of the cohort's slides have, with counts in place of their names."""
+    found = [caution for own in tissue_cautions(outcomes).values() for caution in own]
+    of_kind = Counter(caution.kind for caution in found)
+    return [
+        caution.about(f"{slides:,} of the cohort's {count(len(outcomes), 'slide')}")
+        for caution, slides in Counter(found).most_common()
+        if of_kind[caution.kind] >= NOTABLE_SHARE * len(outcomes)
+    ]
 
 
 def _cautions_of_results(info: ModelInfo, metrics: Metrics) -> list[Caution]:
     """The cautions that follow from the figures, without any that would name slides."""
-    of_model = result_cautions(Metrics(), info)
+    of_model = _cautions_of_model(info)
     cautions = []
     if metrics.labels_changed_after_call:
         slides = count(len(metrics.labels_changed_after_call), "slide")

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import shapely
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
@@ -22,6 +23,8 @@ _UNDER_THE_AXIS: dict[str, Any] = {
     "annotation_clip": False,
 }
 MOST_FOREST_LINES = 60
+# A stored ROC curve is thinned, so a point of the full curve may lie this far from it.
+_NEAR_THE_CURVE = 0.015
 
 
 class _CurveKind(NamedTuple):
@@ -48,14 +51,28 @@ def curves(results: Mapping[str, Performance]) -> dict[str, Plot]:
     sensitivity = first.measures.get("sensitivity")
     specificity = first.measures.get("specificity")
     if sensitivity is not None and specificity is not None:
-        roc.plot(1 - specificity, sensitivity, "o", color="C0", mec="black", zorder=10)
-        roc.set_title("ROC, with a dot at the threshold")
+        _draw_operating_point(roc, first, 1 - specificity, sensitivity)
     precision = new_axes("Precision and recall", "Recall", "Precision")
     return {
         "roc": _overlaid(roc, results, _ROC),
         "roc_band": Plot(None, _bands(roc, first, next(iter(results)))),
         "precision_recall": _overlaid(precision, results, _PRECISION_RECALL),
     }
+
+
+def _draw_operating_point(roc: Axes, performance: Performance, x: float, y: float) -> None:
+    """Mark the predictions that were made, and explain a dot that is not on the curve.
+
+    The curve applies one threshold to all cases. Out-of-fold predictions use one for each fold.
+    """
+    roc.plot(x, y, "o", color="C0", mec="black", zorder=10)
+    lines = [shapely.LineString(np.transpose(curve)) for curve in performance.curves.roc.values()]
+    if shapely.dwithin(lines, shapely.Point(x, y), _NEAR_THE_CURVE).any():
+        roc.set_title("ROC, with a dot at the threshold")
+    else:
+        roc.set_title("ROC, with a dot for the predictions")
+        why = "The dot is off the curve: each fold has its own threshold."
+        roc.annotate(why, (0.5, 0), (0, -46), "axes fraction", "offset points", ha="center", size=9)
 
 
 def _overlaid(axes: Axes, results: Mapping[str, Performance], kind: _CurveKind) -> Plot:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from patchlight.cohort.tables import column_in_words
 from patchlight.report.slides import Case
 from patchlight.stats.intervals import Estimate, estimate, p_text, paired_estimate
 from patchlight.stats.survival import FEWEST_FOLLOWED
@@ -21,13 +22,29 @@ def verdict(scoring: Scoring, info: ModelInfo, metrics: Metrics, cases: Sequence
     key = scoring.main_measure()
     inputs = f" from the image and {listing(info.covariates)}" if info.clinical else ""
     result = f"{scoring.measures[key]} {estimate(metrics.main, key, '95% interval ')}"
-    target = metrics.target or info.target
-    sentences = [f"In {_who(metrics, cases)}, the model predicted '{target}'{inputs}: {result}."]
+    target = _what(info, metrics)
+    sentences = [f"In {_who(metrics, cases)}, the model predicted {target}{inputs}: {result}."]
     sentences += within_groups(scoring, metrics)
     context = _context(scoring, info, metrics)
     if context:
         sentences.append(context)
+    if metrics.renamed_labels:
+        sentences.append(f"The table's values were renamed: {renamed_labels(metrics)}.")
     return " ".join(sentences)
+
+
+def _what(info: ModelInfo, metrics: Metrics) -> str:
+    """The target. Renamed classes are named, since the column's name may promise more."""
+    column = metrics.target or str(info.target)
+    target = column_in_words(column) if column.isdecimal() else f"'{column}'"
+    if metrics.renamed_labels and metrics.main.confusion:
+        return f"{target} as {' or '.join(metrics.main.confusion)}"
+    return target
+
+
+def renamed_labels(metrics: Metrics) -> str:
+    """What --classes and --recode did to the labels, such as "0 to benign; 1, 2 to cancer"."""
+    return "; ".join(f"{listing(old, 12)} to {new}" for new, old in metrics.renamed_labels.items())
 
 
 def _who(metrics: Metrics, cases: Sequence[Case]) -> str:
@@ -102,13 +119,15 @@ def _compared(paired: Difference, other: str) -> str:
 
 
 def tuning_table(info: ModelInfo) -> list[dict[str, str]]:
-    """A row for each combination that --tune tried, with its held-out measure in each fold."""
+    """A row for each combination that --tune tried, with each fold's measure and loss."""
     rows = []
     for number, first in enumerate(info.folds[0].trials):
         row = {name.replace("_", " ").capitalize(): str(v) for name, v in first.values.items()}
         for fold in info.folds:
             trial = fold.trials[number]
             measure = "not defined" if trial.measure is None else f"{trial.measure:.3f}"
+            if trial.loss is not None:
+                measure += f" ({trial.loss:.3f})"
             row[f"Fold {fold.name}"] = f"{measure} ✓" if trial.values == fold.tuned else measure
         rows.append(row)
     return rows

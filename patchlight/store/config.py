@@ -1,6 +1,7 @@
 """Settings files, and which source of a setting wins."""
 
 import difflib
+import re
 from collections.abc import Collection, Mapping
 from importlib.metadata import version
 from os import PathLike
@@ -33,7 +34,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.records import check_version
 from patchlight.store.result import open_result
 from patchlight.store.upgrades import upgraded_config
-from patchlight.text import read_text
+from patchlight.text import listing, read_text
 
 FORMAT_VERSION = 4
 LARGEST_CONFIG_BYTES = 100_000
@@ -233,5 +234,14 @@ def _describe(error: ValidationError, source: Path | None) -> str:
             problems.append(f"{name} is not a setting. {hint}")
         else:
             reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
-            problems.append(f"{name} cannot be {problem['input']!r}: {reason}.")
+            given = problem["input"]
+            values = given if isinstance(given, list | tuple) and given else [given]
+            text = f"{name} cannot be {listing(map(repr, values))}: {reason}."
+            problems.append(f"{text} {percentage_hint(str(given))}".strip())
     return "\n".join(problems)
+
+
+def percentage_hint(text: str) -> str:
+    """How to write a share, if this text is a percentage."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*%\s*", text)
+    return f"Write a share as a fraction: {float(match[1]) / 100:g}." if match else ""

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_serializer, model_validator
 
 from patchlight.atomic import write_text
-from patchlight.cautions import Caution, most_serious_first
+from patchlight.cautions import Caution, CautionKind, most_serious_first
 from patchlight.store.drift import Drift
 from patchlight.store.folder import OutputFolder
 from patchlight.store.records import Record, load_record
@@ -225,6 +225,7 @@ class PatchMetrics(Section):
     n: int = 0
     positives: int = 0
     slides: int = 0
+    where: tuple[str, ...] = ()
     unannotated_positive_slides: list[str] = []
     unreadable_annotations: list[str] = []
     annotated_background_slides: list[str] = []
@@ -331,6 +332,8 @@ class Metrics(_OfMainMeasure, _OfTask):
     predictions_id: str = ""
     target: str = ""
     endpoint: str = ""
+    where: tuple[str, ...] = ()
+    renamed_labels: dict[str, list[str]] = {}
     time_unit: str | None = None
     network_share: float = 1.0
     main_level: Level = "slide"
@@ -374,6 +377,11 @@ class Metrics(_OfMainMeasure, _OfTask):
         """The metrics that `evaluate` has added to these, with the latest first."""
         latest = [self.evaluation] if self.evaluation else []
         return [*latest, *self.other_endpoints.values()]
+
+    @property
+    def has_false_alarm_rates(self) -> bool:
+        """Whether `map_check` could count findings by their rates. If not, weak ones count too."""
+        return CautionKind.NO_FALSE_ALARM_RATES.code not in self.caution_codes
 
     @property
     def confounders(self) -> dict[str, Sites]:

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -206,7 +207,10 @@ def covered(regions: list[Region], coords: NDArray[np.int64], footprint_px: floa
 def require_classes(
     option: str, wanted: Collection[str], files: Iterable[Annotations], source: Path
 ) -> None:
-    """Each wanted class must be in at least one file. Files are read only until all are found."""
+    """Refuse a wanted class that is in no file. Files are read only until all are found.
+
+    Of numbered classes, such as _0 and _1 or Gleason 3 to 5, a part of a cohort may lack some.
+    """
     missing = {same_text(name): name for name in wanted}
     present: set[str] = set()
     has_files = False
@@ -217,12 +221,26 @@ def require_classes(
             missing.pop(same_text(name), None)
         if not missing:
             return
-    if has_files:
+    unknown = [name for name in missing.values() if not _is_absent_number(name, wanted, present)]
+    if has_files and unknown:
         raise InputError(
-            f"{option} names {listing(map(repr, missing.values()))}, which no region in {source} "
+            f"{option} names {listing(map(repr, unknown))}, which no region in {source} "
             f"has. Its classes are: {listing(map(repr, sorted(present)), 30) or 'none'}. Correct "
             f"the option. To undo one that a folder or model remembers, give {option} ''."
         )
+
+
+def _is_absent_number(name: str, wanted: Collection[str], present: Collection[str]) -> bool:
+    """Whether the files have this class under other numbers, and all of those are wanted too.
+
+    The name is then no misspelling of a class that would be lost.
+    """
+
+    def series(text: str) -> str:
+        return re.sub(r"\d+", "0", same_text(text))
+
+    siblings = {same_text(other) for other in present if series(other) == series(name)}
+    return bool(siblings) and siblings <= {same_text(other) for other in wanted}
 
 
 def mask_classes(values: Iterable[str]) -> list[str]:

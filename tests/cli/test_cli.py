@@ -78,6 +78,14 @@ def test_help_check_status_and_the_parent_of_extraction_import_no_torch(
         (["predict", ".", ".", "--out", "o"], "holds no model"),
         (["evaluate", ".", "--labels", "l.csv"], "holds no predictions"),
         (["status", "."], "not an output folder"),
+        (["status", "nope"], "nope does not exist"),
+        (["predict", "me/repo", ".", "--out", "o"], "write hf-hub:me/repo"),
+        (["submit", ".", "--out", "o", "--time", "4h"], "such as 4:00:00"),
+        (["submit", ".", "--out", "o", "--memory", "16 GB"], "such as 16G"),
+        (["submit", ".", "--out", "o", "--config", "a", "--config", "b"], "takes one file"),
+        (["evaluate", ".", "--labels", "l.csv", "--prevalence", "5%"], "fraction: 0.05."),
+        (["check", ".", "--tune", "dropout=0.1"], "cannot be 'dropout=0.1':"),
+        (["check", ".", "--tune", "dropout=0.1", "0.2"], "commas between them"),
         (["view", "."], "holds no predictions"),
         (["frobnicate"], "frobnicate"),
     ],
@@ -97,6 +105,25 @@ def test_a_failed_slide_gives_status_1_and_its_name_stays_text(capsys, tmp_path)
     assert status == 1
     assert "[red]?[2J: The slide states no scale" in said
     assert run(capsys, "status", tmp_path / "out")[0] == run(capsys, "check", tmp_path)[0] == 1
+
+
+def test_check_counts_only_the_slides_that_it_read(capsys, cohort):
+    labels = f"--labels={cohort / 'labels.csv'}"
+    _, said = run(capsys, "check", cohort / "slides", labels, "--where=slide=s0*", "--workers=1")
+    assert "10 of 10 slides passed. Not read, as excluded: 2 more." in said
+
+
+def test_status_says_what_tiled_slides_wait_for(capsys, cohort, trained, tmp_path):
+    patchlight.tile(cohort / "slides" / "s00.tiff", out=tmp_path, patch_size=32, workers=1)
+    assert "Tiled and waiting to be encoded: 1 pending slide." in run(capsys, "status", tmp_path)[1]
+    assert "waiting" not in run(capsys, "status", trained)[1]
+
+
+def test_a_model_without_false_alarm_rates_is_given_none(capsys, trained):
+    _, said = run(capsys, "status", trained)
+    assert "Findings have no false-alarm rate" in said
+    assert "the heatmaps raise an alarm on" in said
+    assert "rate of 0.1" not in said
 
 
 def test_a_run_left_with_too_few_slides_stops_with_status_3(capsys, cohort, tiny_flags, tmp_path):

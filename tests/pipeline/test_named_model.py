@@ -101,6 +101,15 @@ def test_submit_gives_its_jobs_the_commit_that_it_found(hub, trained, tiny, new_
     assert f"snapshots/{commit}" in job.read_text()
 
 
+def test_a_list_of_slides_is_refused_and_a_list_of_feature_rows_is_not(trained):
+    model = patchlight.load_model(trained)
+    bag = patchlight.read_features(trained, "s01")
+    for slides in (["s01.tiff"], (trained, trained), [bag]):
+        with pytest.raises(InputError, match="takes one slide"):
+            model.predict(slides)
+    assert model.predict(bag.features) == model.predict(list(bag.features))
+
+
 def test_a_branch_is_followed_and_a_commit_or_tag_stays(hub, trained, tmp_path):
     first = publish(hub, trained, tmp_path, slides=1)
     hub.publish("lab/model", tmp_path / "upload", revision="refs/pr/1")

@@ -14,6 +14,7 @@ from patchlight.report.model_card import write_training_card
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import PatchMetrics, read_metrics
 from patchlight.store.model_info import find_model
+from patchlight.store.outcomes import read_outcomes
 from tests.cohorts import (
     GEOMETRY,
     TASK_SETTINGS,
@@ -59,7 +60,7 @@ def test_it_has_the_task_the_recipe_the_cohort_the_results_and_its_use(trained, 
     assert f"{main.intervals['accuracy'][0]:.3f} to" in rows["Accuracy"][0]
     assert card.data.library_name == "patchlight"
     assert {one.metric_type for one in card.data.eval_results} >= {"accuracy", "sensitivity"}
-    assert len(page_of(trained).pre.text.splitlines()) == 3
+    assert len([line for line in page_of(trained).pre.text.splitlines() if line]) == 3
     assert Path(tiny["encoder"]).name not in card.content
     assert_names_nobody(trained)
 
@@ -110,6 +111,34 @@ def test_every_task_has_a_card_whose_lines_of_use_run(task, measure, tmp_path, m
     Path("covariates.csv").write_text("slide,age\nslide,60\n")
     exec(page_of(folder).pre.text.replace("hf-hub:OWNER/REPO", "out/model"), {})
     assert "'slide': 'slide'" in capsys.readouterr().out
+
+
+def test_renamed_labels_the_folds_and_every_term_are_explained(tmp_path):
+    write_bags(tmp_path, 18, grade=lambda index: (0, 1, 0, 2)[index % 4])
+    classes = ["0=benign", "1=cancer", "2=cancer"]
+    settings = {"target": "grade", "classes": classes, "patient_column": "none"}
+    folder = train(tmp_path, **settings, **QUICK).folder
+    text = page_of(folder).text
+    assert rows_of(folder)["Labels renamed"] == ["0 to benign; 1, 2 to cancer"]
+    assert "predicts 'grade' as benign or cancer from" in text
+    assert "predicted 'grade' as benign or cancer: AUROC" in text
+    assert "1, 2 to cancer" in (folder / "report.html").read_text()
+    assert text.index("cross-validation in 3 folds") < text.index("had not seen")
+    assert "Tests saved is the share" in text
+    assert "Medium severity means" in text
+    assert "patient" not in text.lower()
+
+
+def test_a_fault_of_many_training_slides_is_a_limit(trained_copy):
+    folder = OutputFolder(trained_copy)
+    outcomes = list(read_outcomes(folder).values())
+    for coarse, is_listed in ((1, False), (12, True)):
+        for outcome in outcomes[:coarse]:
+            outcome.model_copy(update={"mpp": 1.6}).save(folder.outcome(outcome.slide))
+        write_training_card(folder)
+        assert ("enlarged 1.6 times" in page_of(trained_copy).text) == is_listed
+    assert "12 of the cohort's 12 slides: The scan is coarser" in page_of(trained_copy).text
+    assert_names_nobody(trained_copy)
 
 
 def test_class_names_stay_text(tmp_path):

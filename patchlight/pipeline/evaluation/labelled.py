@@ -130,14 +130,14 @@ def metrics_by_level(task: Task, predictions: Collection[SlidePrediction]) -> Me
         metrics |= Metrics(time_unit=task.time_unit)
     if metrics.main_level == "slide" and metrics.has_patients:
         metrics |= Metrics(why_by_slide=_why_by_slide([p for p in predictions if p.label]))
-    if task.display.tissue_classes():
-        metrics |= Metrics(doubted_labels=_suspected_label_errors(task, predictions))
     if "patient" in levels:
         patients = levels["patient"]
         is_one_slide_each = len(patients.names) == by_slide.n == len(predictions)
         metrics |= Metrics(
             patient=by_slide if is_one_slide_each else task.scoring.performance(patients)
         )
+    if task.display.tissue_classes():
+        metrics |= Metrics(doubted_labels=_suspected_label_errors(task, predictions, metrics.main))
     return metrics | _other_models(task.scoring, levels[metrics.main_level], metrics)
 
 
@@ -170,8 +170,16 @@ def _other_models(scoring: Scoring, labelled: LabelledPredictions, metrics: Metr
     return found
 
 
-def _suspected_label_errors(task: Task, predictions: Iterable[SlidePrediction]) -> list[str]:
-    """The wrongly predicted slides whose labels the model finds least likely."""
+def _suspected_label_errors(
+    task: Task, predictions: Iterable[SlidePrediction], performance: Performance
+) -> list[str]:
+    """The wrongly predicted slides whose labels the model finds least likely.
+
+    The errors of a model that is not clearly better than chance say nothing about the labels.
+    """
+    interval = performance.intervals.get(task.scoring.main_measure())
+    if interval is None or interval[0] <= task.scoring.chance:
+        return []
     errors = {}
     for prediction in predictions:
         if not prediction.label:

@@ -27,7 +27,7 @@ from patchlight.stats.intervals import json_number
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import AreaError, FalsePatches, LesionCounts, PatchMetrics
 from patchlight.tasks.base import Task
-from patchlight.text import listing, same_text
+from patchlight.text import count, listing, same_text
 from patchlight.tiling.annotations import (
     IGNORED,
     Annotations,
@@ -39,7 +39,7 @@ from patchlight.tiling.annotations import (
     require_classes,
     unused_notes,
 )
-from patchlight.tiling.label_masks import read_regions
+from patchlight.tiling.label_masks import is_mask, read_regions
 
 log = logging.getLogger(__name__)
 
@@ -198,16 +198,24 @@ def patch_metrics(
     positive_key = _positive_annotation_class(slides, chosen, positive, task.outputs)
     require_classes("--annotation-class", settings.annotation_class, drawn, annotations)
 
-    notes = unused_notes(drawn)
-    for name, reason in list(unreadable.items())[:MOST_REASONS]:
-        notes.append(reason.replace(str(files[name]), files[name].name))
-    for note in notes:
-        log.warning("%s", note)
-
     annotated = [name for name, slide in slides.items() if positive_key in slide.annotated]
     others = [name for name, slide in slides.items() if positive_key not in slide.annotated]
     # In a positive slide with no annotation, no patch is known to be negative.
     unannotated = [name for name in others if labels[name] == positive]
+
+    notes = unused_notes(drawn)
+    for name, reason in list(unreadable.items())[:MOST_REASONS]:
+        notes.append(reason.replace(str(files[name]), files[name].name))
+    with_mask = [name for name in unannotated if name in files and is_mask(files[name])]
+    if with_mask:
+        notes.append(
+            f"The masks of {count(len(with_mask), 'slide')} labelled '{positive}' hold no value "
+            "that --annotation-value gives to that class. If they use other numbers than the "
+            "other masks, score each kind by itself, and choose its rows with --where."
+        )
+    for note in notes:
+        log.warning("%s", note)
+
     used = {name: slide for name, slide in slides.items() if name not in unannotated}
     values = np.concatenate([slide.values for slide in used.values()])
     truth = np.concatenate([slide.is_positive(positive_key) for slide in used.values()])
@@ -215,6 +223,7 @@ def patch_metrics(
         n=len(truth),
         positives=int(truth.sum()),
         slides=len(used),
+        where=settings.where,
         unannotated_positive_slides=unannotated,
         unreadable_annotations=list(unreadable),
         annotated_background_slides=[name for name in annotated if labels[name] == task.background],

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from patchlight.cohort.labels import Labels
-from patchlight.cohort.tables import key
+from patchlight.cohort.tables import column_in_words, key
 from patchlight.cohort.vocabulary import number
 from patchlight.pipeline.evaluation.confounders import (
     PREPARATION,
@@ -28,7 +28,7 @@ from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import at_prevalence
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
-from patchlight.text import count, listing
+from patchlight.text import count, listing, natural_order
 
 FEWEST_IN_A_GROUP = 5
 IMAGE_TERM = "The image's score, per standard deviation"
@@ -48,10 +48,16 @@ def with_table(
     by_slide = {prediction.slide: prediction for prediction in predictions}
     cells = _cells(labels, [by_slide[slide] for slide in slides])
     outcomes = [task.display.group(str(by_slide[slide].label)) for slide in slides]
-    metrics = metrics.without("subgroups", "adjusted", "at_prevalence").having(
-        endpoint=", ".join(labels.columns.of_label),
+    metrics = metrics.without("subgroups", "adjusted", "at_prevalence", "where", "renamed_labels")
+    metrics = metrics.having(
+        endpoint=", ".join(map(column_in_words, labels.columns.of_label)),
         characteristics=characteristics(metrics.main_level, cells, outcomes),
     )
+    if settings.where:
+        metrics = metrics.having(where=settings.where)
+    renamed = _renamed_labels(labels)
+    if renamed:
+        metrics = metrics.having(renamed_labels=renamed)
 
     subgroups = {
         column: by_subgroup(task, levels, grouping)
@@ -85,6 +91,18 @@ def with_table(
             at_prevalence=_at_prevalence(task, metrics.main, settings.prevalence)
         )
     return metrics
+
+
+def _renamed_labels(labels: Labels) -> dict[str, list[str]]:
+    """The table's values that --classes or --recode made into each label, if it has one target."""
+    if len(labels.columns.targets) != 1:
+        return {}
+    new_of = labels.recoded.get(labels.columns.targets[0], {})
+    renamed: dict[str, list[str]] = {}
+    for old in sorted(new_of, key=natural_order):
+        if new_of[old] not in ("", old):
+            renamed.setdefault(new_of[old], []).append(old or "empty cell")
+    return renamed
 
 
 def _without_column(row: Covariates, name: str) -> Covariates:

@@ -3,13 +3,16 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
 import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
+from patchlight.report.task_figures import curves
+from patchlight.store.metrics import Curves, Performance
 from tests.cohorts import read_csv, train, write_bags, write_csv
-from tests.slides import square, write_annotations
+from tests.slides import square, write_annotations, write_red_mask
 
 
 @pytest.fixture
@@ -47,6 +50,59 @@ def test_one_file_of_tiles_costs_only_its_slide(out, new_cohort, tmp_path):
     assert (patch["slides"], patch["unreadable_annotations"]) == (3, ["s23"])
     report = (out / "report.html").read_text()
     assert ("only detections or tiles" in report, str(tmp_path) in report) == (True, False)
+
+
+def test_numbered_classes_need_not_all_occur_unless_one_is_left_over(out, new_cohort, tmp_path):
+    write_annotations(tmp_path / "marks" / "s21.geojson", square(128, 128, 256, "_1"))
+    patch = patch_metrics(out, new_cohort, tmp_path / "marks", annotation_class=["_0", "_1"])
+    assert patch["positives"] == 16
+    write_annotations(tmp_path / "marks" / "s23.geojson", square(128, 128, 256, "_0"))
+    with pytest.raises(InputError, match="names '_11'"):
+        patch_metrics(out, new_cohort, tmp_path / "marks", annotation_class=["_0", "_11"])
+
+
+def test_masks_with_other_values_and_chosen_rows_are_named(out, new_cohort, tmp_path, capsys):
+    for slide, value in (("s21", 3), ("s23", 2)):
+        mask = np.zeros((512, 768), np.uint8)
+        mask[128:384, 128:384] = value
+        write_red_mask(tmp_path / "masks" / f"{slide}_mask.tiff", mask)
+    masks = [f"--annotations={tmp_path / 'masks'}", "--annotation-value=3=tumor"]
+    command = ["evaluate", str(out), f"--labels={new_cohort / 'labels.csv'}", *masks]
+    assert execute([*command, "--where=slide=s20", "--where=slide=s21"]) == 0
+    printed = capsys.readouterr()
+    assert "By patient, in the 2 slides with slide=s20, slide=s21: AUROC" in printed.out
+    assert "By patch, in 2 slides with slide=s20, slide=s21:" in printed.out
+    assert "hold no value" not in printed.err
+    assert execute(command) == 0
+    printed = capsys.readouterr()
+    assert "masks of 1 slide labelled 'tumor' hold no value" in printed.err
+    assert "slide=s20" not in printed.out
+
+
+def test_a_column_of_a_table_with_no_header_is_called_a_column(out, new_cohort, tmp_path, capsys):
+    patchlight.evaluate(out, labels=new_cohort / "labels.csv")
+    rows = read_csv(new_cohort / "labels.csv")
+    (tmp_path / "bare.csv").write_text("".join(f"{r['slide']},{r['label']}\n" for r in rows))
+    assert execute(["evaluate", str(out), f"--labels={tmp_path / 'bare.csv'}", "--target=2"]) == 0
+    assert ", for column 2: AUROC" in capsys.readouterr().out
+    assert "predicted column 2: AUROC" in (out / "report.html").read_text()
+
+
+def test_a_model_at_chance_suspects_no_label(tmp_path):
+    write_bags(tmp_path, 24, coin=lambda index: ("normal", "tumor")[index // 2 % 2])
+    metrics = train(tmp_path, target="coin", epochs=1, heatmaps="none").metrics
+    assert metrics["slide"]["intervals"]["auroc"][0] < 0.5
+    assert metrics["slide"]["accuracy"] < 1
+    assert metrics["doubted_labels"] == []
+
+
+@pytest.mark.parametrize(("sensitivity", "is_off"), [(0.5, False), (0.2, True)])
+def test_a_dot_that_is_off_the_roc_curve_is_explained(sensitivity, is_off):
+    roc = Curves(roc={"tumor": [[0, 0, 0.5, 0.5, 1], [0, 0.5, 0.5, 1, 1]]})
+    measures = {"auroc": 0.75, "sensitivity": sensitivity, "specificity": 0.75}
+    axes = curves({"Model": Performance(n=8, measures=measures, curves=roc)})["roc"].axes
+    assert ("at the threshold" in axes.get_title()) != is_off
+    assert any("its own threshold" in text.get_text() for text in axes.texts) == is_off
 
 
 def test_the_report_accounts_for_every_slide_and_describes_the_cohort(out, new_cohort, tmp_path):
