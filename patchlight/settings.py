@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Final, Literal, get_args, get_type_hints
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -514,6 +515,20 @@ class MachineSettings(_Group):
         return shard
 
 
+_TIME_EXAMPLES = "4:00:00 for four hours, or 2-00:00:00 for two days"
+
+
+def _written(pattern: str, examples: str) -> AfterValidator:
+    """Require a value in Slurm's own notation, which can stand in a script as it is."""
+
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"write it as Slurm does, with no spaces, such as {examples}")
+        return text
+
+    return AfterValidator(check)
+
+
 class SlurmSettings(_Group):
     """Slurm"""
 
@@ -521,15 +536,15 @@ class SlurmSettings(_Group):
 
     shards: Annotated[int, Field(ge=1, le=10_000)] | None = None
     """Tasks in the job array. By default one for every 50 slides, and at most 500."""
-    partition: Annotated[str, Field(pattern=r"^[\w.,-]+$")] | None = None
+    partition: Annotated[str, _written(r"[\w.,-]+", "gpu or gpu,long")] | None = None
     """The Slurm partition."""
-    account: Annotated[str, Field(pattern=r"^[\w.@-]+$")] | None = None
+    account: Annotated[str, _written(r"[\w.@-]+", "my-lab")] | None = None
     """The Slurm account."""
-    qos: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    qos: Annotated[str, _written(r"[\w.-]+", "normal")] | None = None
     """The Slurm quality of service."""
-    constraint: Annotated[str, Field(pattern=r"^[\w.,:&|*()\[\]-]+$")] | None = None
+    constraint: Annotated[str, _written(r"[\w.,:&|*()\[\]-]+", "a100|h100")] | None = None
     """Features that the nodes must have, such as a100|h100."""
-    gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    gpu_type: Annotated[str, _written(r"[\w.-]+", "a100")] | None = None
     """The kind of GPU, as the cluster names it."""
     throttle: Annotated[int, Field(ge=1)] | None = None
     """The most tasks of the array that run at once."""
@@ -539,9 +554,9 @@ class SlurmSettings(_Group):
     """GPUs for each task."""
     cpus: Annotated[int, Field(ge=1, le=1024)] = 8
     """CPUs for each task."""
-    memory: Annotated[str, Field(pattern=r"^\d+[KMGT]?$")] = "16G"
+    memory: Annotated[str, _written(r"\d+[KMGT]?", "16G or 500M")] = "16G"
     """Memory for each task."""
-    time: Annotated[str, Field(pattern=r"^(\d+-)?\d+(:\d\d){0,2}$")] = "4:00:00"
+    time: Annotated[str, _written(r"(\d+-)?\d+(:\d\d){0,2}", _TIME_EXAMPLES)] = "4:00:00"
     """Time limit of each task. One that reaches it is queued again and goes on."""
     image: Path | None = None
     """An Apptainer image to run in."""
