@@ -73,8 +73,8 @@ class CautionKind(Enum):
         "table, since the prediction is extrapolated."
     )
     OTHER_TILING = SLIDE, MEDIUM, (
-        "The training slides were tiled with other settings: their {differences}. The "
-        "probability and the false-alarm rates were not calibrated for this slide's."
+        "This slide was tiled unlike the training slides, so its prediction is not calibrated and "
+        "no false-alarm rate holds for it. Their {differences}. Predict it with their settings."
     )
 
     # A slide's tissue

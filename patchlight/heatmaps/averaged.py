@@ -72,6 +72,22 @@ class Cells:
         inner_points = self.coords[cells] + 0.4 * self.side_px
         return np.unique(self._centres.query(inner_points)[1])
 
+    def within(self, window: Window) -> NDArray[np.int64]:
+        """The indices of the cells that touch the window. Only the window's rows are searched."""
+        order, tops = self._from_the_top
+        _, top = window.origin_px
+        _, height = window.size_px
+        bottom = top + height * window.downsample
+        first, last = tops.searchsorted([top - self.side_px, bottom + self.side_px])
+        in_rows = order[first:last]
+        return in_rows[window.touches(self.coords[in_rows], self.side_px)]
+
+    @cached_property
+    def _from_the_top(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The cells' indices in the order of their y, and that y."""
+        order = np.argsort(self.coords[:, 1], kind="stable")
+        return order, self.coords[order, 1].astype(np.float64)
+
     @cached_property
     def _centres(self) -> KDTree:
         return KDTree(self.patch_coords + self.footprint_px / 2)

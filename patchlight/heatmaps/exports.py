@@ -33,6 +33,8 @@ MOST_TILES = 20_000
 MOST_VALUES = 100_000
 # In the OME-TIFF of raw values, a patch is at least this wide.
 LEAST_PATCH_PX = 8
+# The end of a candidate's class in QuPath.
+CANDIDATE_SUFFIX = ", candidate"
 
 _TILE_FEATURE = (
     '{"type":"Feature","geometry":{"type":"Polygon","coordinates":'
@@ -82,7 +84,7 @@ def _geojson_header(scores: PatchScores) -> dict[str, object]:
         header.update(record.totals())
         header["positive_share"] = round(record.positive_share, 8)
         header["findings_text"] = record.describe_all()
-        header["cautions"] = scores.summary.cautions
+    header["cautions"] = scores.summary.cautions
     return header
 
 
@@ -140,7 +142,7 @@ def _finding_properties(
     measurements = finding.measurements()
     if is_candidate:
         name = f"Candidate {number}"
-        classification = {"name": f"{class_name}, candidate", "color": _CANDIDATE_COLOUR}
+        classification = {"name": class_name + CANDIDATE_SUFFIX, "color": _CANDIDATE_COLOUR}
         measurements = {
             key: value for key, value in measurements.items() if key in _CANDIDATE_MEASUREMENTS
         }

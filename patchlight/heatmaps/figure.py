@@ -32,12 +32,16 @@ from mpl_toolkits.axes_grid1.anchored_artists import (  # type: ignore[import-un
     AnchoredSizeBar,
 )
 
+from patchlight.class_names import named_background
 from patchlight.errors import InputError
 from patchlight.heatmaps.footer import USUAL_FONT, legible
 from patchlight.heatmaps.layers import Layer, main_layer
+from patchlight.heatmaps.lesions import Findings
+from patchlight.heatmaps.outlines import number_place
 from patchlight.heatmaps.raster import Backdrop, tint
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.style import UNSCORED
+from patchlight.heatmaps.style import BACKGROUND_COLOUR, MOST_NUMBERED, UNSCORED, class_colours
+from patchlight.text import same_text
 from patchlight.tiling.annotations import area_of
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Box
@@ -53,11 +57,19 @@ OUTLINE_DETAIL_PX = 2000
 _BAR_LENGTH = 2.2
 _BAR_HEIGHT = 0.1
 _GAP = 0.1
+_SCALE_BAR_ROW = 0.22
 _KEY_IN_ONE_ROW = 4.2
 _LETTERS_IN_AN_INCH = 16
 _LINE_SPACING = 1.25
 
-_ANNOTATION_COLOURS = ("#0033cc", "#d40000", "#00b3c6", "#ff8c00", "#7a4a00")
+# The widths of outlines, in points. Journals print no line that is thinner than the least.
+_LINE_WIDTH = 0.8
+_LEAST_LINE_WIDTH = 0.25
+# Annotations' lines get thinner until they cover no more than this share of what they enclose.
+_MOST_COVERED = 0.1
+
+# These are for annotated classes that the model does not have.
+_ANNOTATION_COLOURS = ("#d50000", "#7a00cc", "#ff7700", "#8a4b00")
 _ANNOTATION_DASHES = ("solid", "dashed", "dotted")
 _FILE_STYLE: dict[Any, Any] = {
     "font.size": 10.8,  # The key's text is "small", which makes it 9 points.
@@ -75,7 +87,7 @@ class FigureStyle:
     """What a figure shows, and how.
 
     Attributes:
-        region: The part of the slide, or None for all of it.
+        region: The part of the slide, or None for all of its tissue.
         cmap: None for the colours of the slide's page.
     """
 
@@ -161,17 +173,9 @@ def draw_figure(
     _draw_map(axes, scores, layer, tissue, style.opacity)
 
     keyed = _draw_unscored(axes, scores, window)
-    lesions = scores.findings.lesions if scores.findings else []
-    outlines = [lesion.outline for lesion in lesions if lesion.of_class == output]
-    label = f"predicted {output}"
-    keyed += _draw_outlines(axes, outlines, window, "lesions", label, color="black", zorder=1.5)
-    # Colours go by the class's place among all classes, so a region has the whole slide's colours.
-    pens = cycle(product(_ANNOTATION_DASHES, _ANNOTATION_COLOURS))
-    for number, (name, shape) in enumerate(annotations.items(), 1):
-        dashes, colour = next(pens)
-        label = f"annotated {name}".strip()
-        gid = f"annotations-{number}"
-        keyed += _draw_outlines(axes, [shape], window, gid, label, color=colour, linestyle=dashes)
+    if scores.findings:
+        keyed += _draw_findings(axes, scores.findings, output, window)
+    keyed += _draw_annotations(axes, annotations, _pens(list(annotations), scores), window)
 
     axes.set(xlim=(box.x, box.x + box.width), ylim=(box.y + box.height, box.y), aspect="equal")
     axes.set(xticks=[], yticks=[])
@@ -179,10 +183,11 @@ def draw_figure(
     axes.spines[:].set(linewidth=0.5, color="0.5")
     _draw_scale_bar(axes, box, scores.overview.slide_mpp)
     room, height = _inches(axes)
-    taken = _draw_colour_bar(axes, layer, style.opacity, min(_BAR_LENGTH, 0.9 * room))
+    taken = _draw_colour_bar(axes, layer, min(_BAR_LENGTH, 0.9 * room))
     if keyed:
         is_beside = min(room, height * box.width / box.height) >= _KEY_IN_ONE_ROW
-        _draw_legend(axes, keyed, (_BAR_LENGTH + 3 * _GAP, -_GAP) if is_beside else (0, -taken))
+        beside = (_BAR_LENGTH + 3 * _GAP, -_SCALE_BAR_ROW - _GAP)
+        _draw_legend(axes, keyed, beside if is_beside else (0, -taken))
 
 
 def name_figure(axes: Axes, scores: PatchScores, output: str) -> None:
@@ -243,6 +248,95 @@ def _draw_unscored(axes: Axes, scores: PatchScores, window: Window) -> list[Arti
     return [axes.add_artist(patch)]
 
 
+def _draw_findings(axes: Axes, findings: Findings, output: str, window: Window) -> list[Artist]:
+    """Outline an output's lesions and candidates, and number the lesions as lesions.csv does."""
+    lesions = [one.outline for one in findings.lesions if one.of_class == output]
+    candidates = [one.outline for one in findings.candidates if one.of_class == output]
+    pen = {"color": "black", "zorder": 1.5, "path_effects": _halo(_LINE_WIDTH)}
+    label = f"predicted {output} lesion"
+    keyed = _draw_outlines(axes, lesions, window, "lesions", label, linewidth=_LINE_WIDTH, **pen)
+    pen |= {"linewidth": 0.5, "linestyle": (0, (3, 3)), "path_effects": _halo(0.5)}
+    keyed += _draw_outlines(axes, candidates, window, "candidates", "candidate", **pen)
+
+    shown = _area(window)
+    _, top, _, bottom = shown.bounds
+    for number, lesion in enumerate(findings.lesions[:MOST_NUMBERED], 1):
+        in_sight = lesion.outline.intersection(shown)
+        if lesion.of_class != output or not in_sight.area:
+            continue
+        x, y = number_place(in_sight)
+        has_room_above = y - top > (bottom - top) / 20
+        axes.annotate(
+            str(number),
+            (x, y),
+            (0, 1 if has_room_above else -3),
+            textcoords="offset points",
+            horizontalalignment="center",
+            verticalalignment="bottom" if has_room_above else "top",
+            fontsize="small",
+            bbox={"boxstyle": "round,pad=0.12", "facecolor": "white", "linewidth": 0},
+            annotation_clip=False,
+            gid=f"lesion-{number}",
+        )
+    return keyed
+
+
+def _pens(names: Sequence[str], scores: PatchScores) -> dict[str, dict[str, Any]]:
+    """A line for each annotated class. The model's classes have the viewer's colours."""
+    of_model = class_colours(() if scores.scale else scores.classes, scores.background)
+    known = {same_text(name): colour for name, colour in of_model.items()}
+    background = named_background([*names], "diagnosis")
+    if background:
+        known.setdefault(same_text(background), BACKGROUND_COLOUR)
+    taken = {known.get(same_text(name)) for name in names}
+    every_pen = product(_ANNOTATION_DASHES, _ANNOTATION_COLOURS)
+    spare = cycle(pen for pen in every_pen if pen[0] != "solid" or pen[1] not in taken)
+    pens = {}
+    for name in names:
+        if same_text(name) in known:
+            dashes, colour = "solid", known[same_text(name)]
+        else:
+            dashes, colour = next(spare)
+        pens[name] = {"color": colour, "linestyle": dashes}
+    return pens
+
+
+def _draw_annotations(
+    axes: Axes,
+    annotations: Mapping[str, shapely.Geometry],
+    pens: Mapping[str, dict[str, Any]],
+    window: Window,
+) -> list[Artist]:
+    """Outline each class on its own side of the border, so that none hides its neighbour's line."""
+    shown = _area(window)
+    in_sight = {name: shape.intersection(shown).buffer(0) for name, shape in annotations.items()}
+    left, top, right, bottom = shown.bounds
+    width, height = _inches(axes)
+    points_per_px = 72 * min(width / (right - left), height / (bottom - top))
+
+    keyed: list[Artist] = []
+    for number, (name, shape) in enumerate(annotations.items(), 1):
+        area = in_sight[name]
+        if area.is_empty:
+            continue
+        fitting = _MOST_COVERED * points_per_px * area.area / area.length
+        visible = min(max(fitting, _LEAST_LINE_WIDTH), _LINE_WIDTH)
+        # The outer half of the line is clipped away.
+        pen = pens[name] | {"linewidth": 2 * visible}
+        if visible == _LINE_WIDTH:
+            pen["path_effects"] = _halo(2 * visible)
+        label = f"annotated {name}".strip()
+        for artist in _draw_outlines(axes, [shape], window, f"annotations-{number}", label, **pen):
+            artist.set_clip_path(_path([area.simplify(window.downsample / 4)]), axes.transData)
+            keyed.append(artist)
+    return keyed
+
+
+def _halo(line_width: float) -> list[withStroke]:
+    """A white rim, since a dark line alone is lost on dense tissue."""
+    return [withStroke(linewidth=line_width + 0.6, foreground="white")]
+
+
 def _draw_outlines(
     axes: Axes,
     shapes: Sequence[shapely.Geometry],
@@ -255,17 +349,14 @@ def _draw_outlines(
     left, right, bottom, top = _extent(window)
     # The margin keeps the cut edges out of sight.
     margin = max(right - left, bottom - top) / 20
-    shown = shapely.box(left, top, right, bottom)
+    shown = _area(window)
     near = shapely.intersection(np.array(shapes, object), shown.buffer(margin))
     if not shapely.intersects(shapely.get_rings(shapely.get_parts(near)), shown).any():
         return []
     patch = PathPatch(
         _path(shapely.simplify(near, window.downsample / 4)),
         fill=False,
-        linewidth=0.8,
         joinstyle="round",
-        # A dark line alone is lost on dense tissue.
-        path_effects=[withStroke(linewidth=1.4, foreground="white")],
         label=label,
         gid=gid,
         **pen,
@@ -280,7 +371,7 @@ def _path(areas: Sequence[shapely.Geometry]) -> Path:
 
 
 def _draw_scale_bar(axes: Axes, box: Box, slide_mpp: float | None) -> None:
-    """Draw a bar of a round length in microns or, for a slide of unknown scale, in pixels."""
+    """Draw a bar below the picture: a round length in microns or, with no scale, in pixels."""
     per_px = slide_mpp or 1
     longest = min(max(box.width, box.height) / 4, box.width * 0.7) * per_px
     power = 10 ** math.floor(math.log10(longest))
@@ -295,25 +386,27 @@ def _draw_scale_bar(axes: Axes, box: Box, slide_mpp: float | None) -> None:
         axes.transData,
         length / per_px,
         label,
-        "lower right",
-        pad=0.3,
-        borderpad=0.4,
+        "upper right",
+        pad=0,
+        borderpad=0,
         sep=3,
-        label_top=True,
+        frameon=False,
+        bbox_to_anchor=(1, 0),
+        bbox_transform=axes.transAxes
+        + ScaledTranslation(0, -_GAP / 2, axes.figure.dpi_scale_trans),
         fontproperties=FontProperties(size="small"),
     )
     (line,) = bar.size_bar.get_children()
     line.set(linewidth=2)
-    bar.patch.set(linewidth=0, facecolor="white", alpha=0.85)
     bar.set_gid("scale-bar")
-    axes.add_artist(bar)
+    axes.add_artist(bar).set_clip_on(False)
 
 
-def _draw_colour_bar(axes: Axes, layer: Layer, opacity: float, inches: float) -> float:
-    """Draw the colours as they look on a pale stain. Returns the inches taken below the picture."""
-    place = (0, -_GAP - _BAR_HEIGHT, inches, _BAR_HEIGHT)
+def _draw_colour_bar(axes: Axes, layer: Layer, inches: float) -> float:
+    """Draw the colours below the scale bar. Returns the inches taken below the picture."""
+    place = (0, -_SCALE_BAR_ROW - _GAP - _BAR_HEIGHT, inches, _BAR_HEIGHT)
     strip = axes.inset_axes(place, transform=_in_inches(axes), gid="colour-bar")
-    strip.imshow(layer.legend(opacity), extent=(0, 1, 0, 1), aspect="auto")
+    strip.imshow(layer.legend(), extent=(0, 1, 0, 1), aspect="auto")
     strip.spines[:].set(linewidth=0.5, color="0.5")
     strip.grid(visible=False)
     strip.set_yticks([])
@@ -332,7 +425,8 @@ def _draw_colour_bar(axes: Axes, layer: Layer, opacity: float, inches: float) ->
     lines = textwrap.wrap(label, max(16, round(inches * _LETTERS_IN_AN_INCH)))
     strip.set_xlabel("\n".join(lines), fontproperties=font, labelpad=2, parse_math=False)
     rows = len(lines) + max(tick.count("\n") + 1 for tick in ticks)
-    return 2 * _GAP + _BAR_HEIGHT + rows * _LINE_SPACING * font.get_size_in_points() / 72
+    text_inches = rows * _LINE_SPACING * font.get_size_in_points() / 72
+    return _SCALE_BAR_ROW + 2 * _GAP + _BAR_HEIGHT + text_inches
 
 
 def _draw_legend(axes: Axes, artists: list[Artist], corner: tuple[float, float]) -> None:
@@ -355,6 +449,9 @@ def _draw_legend(axes: Axes, artists: list[Artist], corner: tuple[float, float])
         label, font = _spelt(str(artist.get_label()))
         text.set(text=textwrap.fill(label, 40), fontproperties=font, parse_math=False)
     legend.set_gid("legend")
+    for handle in legend.get_patches():
+        if not handle.get_fill():  # A thin line would not show its colour.
+            handle.set_linewidth(_LINE_WIDTH)
     # As an artist, and not as the axes' one legend, it stays when a user adds their own.
     axes.add_artist(legend).set_clip_on(False)
 
@@ -372,6 +469,11 @@ def _extent(window: Window) -> tuple[float, float, float, float]:
     left, top = window.origin_px
     width, height = window.size_px
     return left, left + width * window.downsample, top + height * window.downsample, top
+
+
+def _area(window: Window) -> shapely.Polygon:
+    left, right, bottom, top = _extent(window)
+    return shapely.box(left, top, right, bottom)
 
 
 def _inches(axes: Axes) -> tuple[float, float]:

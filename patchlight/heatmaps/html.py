@@ -14,6 +14,7 @@ from markupsafe import Markup
 from PIL import Image
 from xstatic.pkg import leaflet
 
+from patchlight.text import count, percent
 from patchlight.tiling.glass import Mask
 
 # The path in a script's import, with the module's name as its group.
@@ -33,6 +34,7 @@ def templates(package: str, *others: str) -> Environment:
     )
     environment.filters["url_part"] = lambda name: quote(name, safe="")
     environment.globals |= {"modules": partial(_modules, package), "leaflet": _leaflet}
+    environment.globals |= {"count": count, "percent": percent}
     return environment
 
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.heatmaps.raster import SAMPLES, between_centres, rasterise, tint
+from patchlight.heatmaps.raster import SAMPLES, between_centres, rasterise
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.style import OPACITY
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 
@@ -28,7 +27,6 @@ _YELLOW = (255, 240, 0)
 _AZURE = (0, 140, 255)
 _TEAL = (0, 110, 160)
 _CYAN = (0, 255, 255)
-_PALE_STAIN = (228, 190, 215)
 _LEVELS = 256
 _TIMES_WEIGHT = "times weight, where an average weight is 1"
 
@@ -134,11 +132,10 @@ class Layer:
         cell_px = footprint_px / self.cuts
         return self.kind == "probability" and cell_px >= SAMPLES * window.downsample
 
-    def legend(self, opacity: float = OPACITY) -> Pixels:
-        """One row of pixels with the palette as it looks on a pale stain."""
-        stain = np.full((1, _LEVELS, 3), _PALE_STAIN, np.uint8)
-        colours = self.colours(np.linspace(0, 1, _LEVELS)[None])
-        return tint(stain, colours, np.ones((1, _LEVELS), bool), opacity)
+    def legend(self) -> Pixels:
+        """One row of pixels with the palette over white, as the page's legend shows it."""
+        rgb, alpha = np.split(self.palette[None].astype(np.float64), [3], axis=2)
+        return np.rint(255 + (rgb - 255) * alpha / 255).astype(np.uint8)
 
 
 def main_layer(scores: PatchScores, of_class: str | None = None) -> Layer:

@@ -97,6 +97,8 @@ class LesionRule:
         has_prediction: Whether there is a prediction to judge by. With neither that nor rates,
             every finding is a lesion.
         extrapolates: Whether a slide of any size gets rates.
+        is_tiled_otherwise: Whether the slide was tiled unlike the background slides, whose rates
+            then do not hold for it.
     """
 
     false_alarms: FalseAlarms | None = None
@@ -105,6 +107,7 @@ class LesionRule:
     is_map_trusted: bool = True
     has_prediction: bool = True
     extrapolates: bool = False
+    is_tiled_otherwise: bool = False
 
 
 class _HotRegion(NamedTuple):
@@ -213,6 +216,8 @@ def _judge(regions: list[_HotRegion], cells: Cells, rule: LesionRule) -> _Verdic
     why_no_rates = ""
     if rule.false_alarms:
         why_no_rates = rule.false_alarms.why_no_rates
+        if not why_no_rates and rule.is_tiled_otherwise:
+            why_no_rates = "that was measured on slides which were tiled with other settings"
         if not why_no_rates and not rule.extrapolates:
             why_no_rates = rule.false_alarms.why_too_large(cells.size)
         if not why_no_rates:

@@ -29,7 +29,7 @@ def smooth_outline(
     samples = SAMPLES if cells.cuts == 1 else SAMPLES_OF_CUT_PATCH
     hot = cells.coords[region]
     window = sampling_window(hot.min(axis=0), hot.max(axis=0) + side_px, hot, side_px, samples)
-    near = np.flatnonzero(window.touches(cells.coords, side_px))
+    near = cells.within(window)
     # All of the region's cells get one height, or the outline would leave out the weaker ones.
     heights = np.where(np.isin(near, region), 1, probabilities[near].clip(max=HOT_PROBABILITY))
     field = rasterise(heights, cells.coords[near], side_px, window)
@@ -37,6 +37,7 @@ def smooth_outline(
     in_reach = cv2.dilate(covered.astype(np.uint8), np.ones((samples, samples), np.uint8)) > 0
     blurred = box_blurred(field, samples) + _SLOPE * box_blurred(covered, samples)
     blurred *= in_reach & ~np.isnan(field)
+    blurred = np.maximum(blurred, _bridges(covered, samples))
 
     def outline_at(level: float) -> shapely.Geometry:
         # Where the scored patches end, the outline must run along their edge.
@@ -62,3 +63,26 @@ def smooth_outline(
             too_high = level
         level = (too_low + too_high) / 2
     return min(outlines, key=lambda outline: abs(outline.area - area_px))
+
+
+def _bridges(covered: NDArray[np.bool_], samples: int) -> NDArray[np.uint8]:
+    """Lines between the centres of cells that touch only at a corner, which blurring would part."""
+    top_left, top_right = covered[:-1, :-1], covered[:-1, 1:]
+    bottom_left, bottom_right = covered[1:, :-1], covered[1:, 1:]
+    is_corner = (top_left == bottom_right) & (top_right == bottom_left) & (top_left != top_right)
+    bridges = np.zeros(covered.shape, np.uint8)
+    reach = samples // 2
+    for y, x in np.argwhere(is_corner).tolist():
+        left, right = x - reach, x + 1 + reach
+        upper_x, lower_x = (left, right) if top_left[y, x] else (right, left)
+        upper, lower = (upper_x, y - reach), (lower_x, y + 1 + reach)
+        cv2.line(bridges, upper, lower, 1, samples // 3, cv2.LINE_4)
+    return bridges
+
+
+def number_place(outline: shapely.Geometry) -> tuple[float, float]:
+    """Where a finding's number stands: at the top of its largest piece, and never at a speck."""
+    largest = max(shapely.get_parts(outline), key=lambda piece: piece.area)
+    points = shapely.get_coordinates(largest)
+    x, y = points[points[:, 1].argmin()].tolist()
+    return x, y

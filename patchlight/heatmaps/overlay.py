@@ -12,13 +12,13 @@ from PIL import Image, ImageDraw, PngImagePlugin
 from patchlight.heatmaps.footer import Footer, font
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.lesions import Lesion
+from patchlight.heatmaps.outlines import number_place
 from patchlight.heatmaps.raster import Backdrop, hatched, tint
 from patchlight.heatmaps.scores import PatchScores
-from patchlight.heatmaps.style import UNSCORED, OverlayStyle
+from patchlight.heatmaps.style import MOST_NUMBERED, UNSCORED, OverlayStyle
 from patchlight.tiling.overview import Window
 from patchlight.tiling.reader import Pixels
 
-MOST_NUMBERED = 10
 _OUTLINE = (10, 30, 15)
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # The end of the header: 8 bits, RGB, deflate, the standard filters, and no interlacing.
@@ -50,7 +50,7 @@ def write_overlay(scores: PatchScores, backdrop: Backdrop, path: Path, style: Ov
         cautions=scores.summary.short_cautions,
     )
     title = f"{layer.title} ({layer.unit})" if layer.unit else layer.title
-    footer.colour_bar(title, Image.fromarray(layer.legend(style.opacity)), layer.ticks)
+    footer.colour_bar(title, Image.fromarray(layer.legend()), layer.ticks)
     if unscored.any():
         footer.swatch(UNSCORED, _hatching(footer.canvas.width // 4, window))
 
@@ -98,9 +98,8 @@ def _outline_lesions(picture: Image.Image, lesions: list[Lesion], window: Window
 
     size = 8 + 10 * unit
     for number, outline in enumerate(outlines[:MOST_NUMBERED], 1):
-        points = shapely.get_coordinates(outline)
-        topmost = points[points[:, 1].argmin()]
-        position = np.minimum(topmost - (0, 0.8 * size), np.subtract(picture.size, size))
+        above = np.subtract(number_place(outline), (0, 0.8 * size))
+        position = np.minimum(above, np.subtract(picture.size, size))
         x, y = np.maximum(position, 0.7 * size).tolist()
         draw.text(
             (x, y),

@@ -16,6 +16,7 @@ from patchlight.heatmaps.close_ups import close_ups, patch_pictures, support, to
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
 from patchlight.heatmaps.layers import Layer, layers
 from patchlight.heatmaps.lesions import Lesion
+from patchlight.heatmaps.outlines import number_place
 from patchlight.heatmaps.raster import Backdrop
 from patchlight.heatmaps.records import in_words
 from patchlight.heatmaps.scores import PatchScores
@@ -137,6 +138,7 @@ def _finding_data(finding: Lesion, zoom: float | None) -> dict[str, Any]:
         "name": finding.of_class,
         "peak": finding.peak_px,
         "polygons": polygons_of(finding.outline),
+        "numberPlace": [round(value) for value in number_place(finding.outline)],
         "zoom": zoom,
     }
 

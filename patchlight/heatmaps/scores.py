@@ -1,7 +1,7 @@
 """One slide's patch scores, and the file that every heatmap is made from."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -43,6 +43,7 @@ class PatchScores:
         counted_mask: The part of `tissue_mask` that counts towards areas, unless all of it does.
         false_alarms: What the model finds in background slides, if that was measured.
         ink_mask: The ink as it was found before.
+        is_tiled_otherwise: Whether the slide was tiled unlike those background slides.
         is_of_format_3: Whether the scores were stored in format 3 or before, and so keep the
             findings that they had.
     """
@@ -68,6 +69,7 @@ class PatchScores:
     false_alarms: FalseAlarms | None = None
     attention_logit: NDArray[np.float32] | None = None
     ink_mask: Mask | None = None
+    is_tiled_otherwise: bool = False
     is_of_format_3: bool = False
 
     @property
@@ -116,11 +118,14 @@ class PatchScores:
         if self.is_of_format_3:  # Their folder's tables and reviews know the findings by this rule.
             return LesionRule(self.false_alarms, has_prediction=False, extrapolates=True)
         name = self.summary.prediction
+        rule = LesionRule(
+            self.false_alarms, has_prediction=bool(name), is_tiled_otherwise=self.is_tiled_otherwise
+        )
         if name not in lesion_classes:
-            return LesionRule(self.false_alarms, has_prediction=bool(name))
+            return rule
         weights = shares(self.weight, len(self.coords))
-        return LesionRule(
-            self.false_alarms,
+        return replace(
+            rule,
             predicted=name,
             evidence=weights * self.log_odds(self.classes.index(name)),
             is_map_trusted=not self.summary.has_bad_map,
@@ -211,6 +216,7 @@ class PatchScores:
                 background=self.background or "",
                 slide_logits=self.slide_logits,
                 footprint_px=self.footprint_px,
+                is_tiled_otherwise=self.is_tiled_otherwise,
             )
             if self.scale:
                 file.attrs["scale"] = json.dumps(asdict(self.scale))
@@ -281,6 +287,7 @@ class PatchScores:
             counted_mask=optional_array("counted"),
             false_alarms=false_alarms,
             ink_mask=ink,
+            is_tiled_otherwise=bool(attrs.get("is_tiled_otherwise")),
             is_of_format_3="logits" in file and bool(attrs["format_version"] <= 3),
         )
 

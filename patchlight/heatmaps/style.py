@@ -1,6 +1,8 @@
 """How overlays look. This imports little, because `export --help` shows its defaults."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 from patchlight.errors import InputError
 
@@ -9,6 +11,20 @@ OPACITY = 0.4
 UNSCORED = "not scored"
 SMALLEST_PX = 100
 LARGEST_PX = 8000
+# So many lesions have their number beside them in a picture.
+MOST_NUMBERED = 10
+# The colours of annotations. The heatmap uses none of them.
+BACKGROUND_COLOUR = "#0033cc"
+_LESION_COLOURS = ("#d50000", "#ff7700", "#7a00cc", "#00707a", "#8a4b00", "#d1008f")
+
+
+def class_colours(classes: Sequence[str], background: str | None) -> dict[str, str]:
+    """The colour in which each class is annotated, in the viewer, in QuPath and in figures."""
+    lesions = [name for name in classes if name != background]
+    colours = dict(zip(lesions, cycle(_LESION_COLOURS), strict=False))
+    if background:
+        colours[background] = BACKGROUND_COLOUR
+    return colours
 
 
 @dataclass(frozen=True)

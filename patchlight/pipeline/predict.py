@@ -96,7 +96,8 @@ def predict(
 ) -> Result:
     """Give labels and heatmaps for new slides.
 
-    The encoder, overlap and tissue settings are the model's own, whatever default is shown below.
+    The encoder and the tiling default to the model's own, whatever is shown below. With another
+    overlap or tissue setting, the prediction is not calibrated and has no false-alarm rates.
 
     Args:
         model: The output folder of train, run or calibrate, its model/, or hf-hub:OWNER/REPO.

@@ -73,8 +73,10 @@ def with_cautions(
     return metrics
 
 
-def slide_cautions(info: ModelInfo, prediction: SlidePrediction) -> Iterator[Caution]:
-    """The cautions of one prediction: about the model's training data, and about covariates."""
+def slide_cautions(
+    info: ModelInfo, prediction: SlidePrediction, outcome: Outcome | None
+) -> Iterator[Caution]:
+    """The cautions of one prediction: about the model's training data, tiling and covariates."""
     if prediction.in_training:
         yield CautionKind.TRAINED_ON_SLIDE()
     elif prediction.patient_in_training:
@@ -86,18 +88,24 @@ def slide_cautions(info: ModelInfo, prediction: SlidePrediction) -> Iterator[Cau
     far = info.far_covariates(prediction.covariates)
     if far:
         yield CautionKind.FAR_COVARIATE(columns=listing(far))
+    changed = tiling_differences(info, prediction, outcome)
+    if changed:
+        yield CautionKind.OTHER_TILING(differences="; ".join(changed))
 
 
-def new_slide_cautions(
+def tiling_differences(
     info: ModelInfo, prediction: SlidePrediction, outcome: Outcome | None
-) -> Iterator[Caution]:
-    """The cautions of a new slide that is an outlier, or was tiled unlike the training slides."""
+) -> list[str]:
+    """A phrase for each setting in which a new slide was tiled unlike the training slides."""
+    if prediction.fold is None and info.tissue and outcome and outcome.inputs:
+        return differences(dict(info.tissue), dict(outcome.inputs.tissue))
+    return []
+
+
+def outlier_cautions(prediction: SlidePrediction) -> Iterator[Caution]:
+    """The caution of a new slide that stands out from a shifted cohort."""
     if prediction.is_in_shifted_cohort and prediction.is_outlier:
         yield CautionKind.OUTLIER_IN_COHORT()
-    if info.tissue and outcome and outcome.inputs:
-        changed = differences(dict(info.tissue), dict(outcome.inputs.tissue))
-        if changed:
-            yield CautionKind.OTHER_TILING(differences="; ".join(changed))
 
 
 def heatmap_cautions(info: ModelInfo, fold: str | None = None) -> Iterator[Caution]:
@@ -170,13 +178,17 @@ def _of_predictions(
 ) -> list[Caution]:
     outcome_of = {outcome.slide: outcome for outcome in outcomes}
     has_shifted = any(prediction.is_in_shifted_cohort for prediction in predictions)
+    display = task_of(info).display
     by_slide = {}
     for prediction in predictions:
-        own = list(slide_cautions(info, prediction))
+        own = list(slide_cautions(info, prediction, outcome_of.get(prediction.slide)))
         if is_training or has_shifted:  # One sentence of the report then covers all such slides.
             own = [caution for caution in own if caution.kind != CautionKind.UNLIKE_TRAINING]
         if not is_training:
-            own += new_slide_cautions(info, prediction, outcome_of.get(prediction.slide))
+            own += outlier_cautions(prediction)
+            # The rivals go unnamed, so that one sentence covers all undecided slides.
+            if display.rivals(prediction.of_slide):
+                own.append(CautionKind.UNDECIDED(rivals="another class"))
         by_slide[prediction.slide] = own
     cautions = grouped_by_caution(by_slide)
     if has_shifted:

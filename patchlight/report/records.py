@@ -13,7 +13,7 @@ from patchlight.errors import SlideError
 from patchlight.heatmaps.records import FindingsRecord, LesionRecord
 from patchlight.heatmaps.scores import stored_ids
 from patchlight.release import VERSION
-from patchlight.report.cautions import metrics_of, new_slide_cautions, result_cautions
+from patchlight.report.cautions import metrics_of, outlier_cautions, result_cautions
 from patchlight.report.slides import page_cautions
 from patchlight.store.drift import scanner_name
 from patchlight.store.folder import DRAWN, OutputFolder, is_foreign, name_problem
@@ -236,10 +236,10 @@ class _Result:
 
     def _cautions(self, outcome: Outcome, prediction: SlidePrediction) -> Iterator[Caution]:
         """A slide's cautions. They hold no counts, which would change as the folder grows."""
-        yield from page_cautions(self.task, self.info, prediction)
+        yield from page_cautions(self.task, self.info, prediction, outcome)
         yield from self.tissue_cautions.get(outcome.slide, ())
         if not self.is_training:
-            yield from new_slide_cautions(self.info, prediction, outcome)
+            yield from outlier_cautions(prediction)
         if prediction.is_in_shifted_cohort:
             yield CautionKind.COHORT_SHIFT()
         drift = self.metrics.drift

@@ -3,11 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from patchlight.cautions import Caution, CautionKind, Scope, most_serious_first
+from patchlight.cautions import Caution, CautionKind, Scope, Severity, most_serious_first
 from patchlight.heatmaps.records import Summary
-from patchlight.report.cautions import heatmap_cautions, new_slide_cautions, slide_cautions
+from patchlight.report.cautions import (
+    heatmap_cautions,
+    outlier_cautions,
+    slide_cautions,
+    tiling_differences,
+)
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import ModelInfo
+from patchlight.store.outcomes import Outcome, read_outcomes, tissue_cautions
 from patchlight.store.predictions import BagPrediction, SlidePrediction
 from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
@@ -16,10 +22,13 @@ from patchlight.text import listing, natural_order
 NO_CHANCES = "These figures rank slides, but are not true chances."
 
 
-def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> Summary:
+def slide_summary(
+    task: Task, info: ModelInfo, prediction: SlidePrediction, outcome: Outcome | None
+) -> Summary:
     """The prediction, facts and cautions that are shown beside a slide's heatmap."""
     summary = task.display.legend(prediction.of_slide, info, info.calibration).summary
-    if info.fitted_for(prediction.fold).final_calibration.why_not:
+    was_not_fitted = info.fitted_for(prediction.fold).final_calibration.why_not
+    if was_not_fitted or tiling_differences(info, prediction, outcome):
         has_chances = "Probability" in summary.facts
         summary.facts["Not calibrated"] = NO_CHANCES if has_chances else task.display.uncalibrated
     if info.clinical:
@@ -33,14 +42,21 @@ def slide_summary(task: Task, info: ModelInfo, prediction: SlidePrediction) -> S
     if prediction.fold is not None:
         unit = "patient" if prediction.has_patient else "slide"
         summary.facts["Fair test"] = f"The model had not seen this {unit}."
-    summary.cautions.extend(map(str, page_cautions(task, info, prediction)))
+    summary.cautions.extend(map(str, page_cautions(task, info, prediction, outcome)))
     return summary
 
 
-def page_cautions(task: Task, info: ModelInfo, prediction: SlidePrediction) -> list[Caution]:
-    """The cautions on a slide's page, with the most serious first."""
-    cautions = [*heatmap_cautions(info, prediction.fold), *slide_cautions(info, prediction)]
-    rivals = task.display.legend(prediction.of_slide, info, info.calibration).rivals
+def page_cautions(
+    task: Task, info: ModelInfo, prediction: SlidePrediction, outcome: Outcome | None
+) -> list[Caution]:
+    """The cautions on a slide's page, with the most serious first. None rests on other slides."""
+    cautions = [
+        *heatmap_cautions(info, prediction.fold),
+        *slide_cautions(info, prediction, outcome),
+    ]
+    if outcome:
+        cautions += tissue_cautions([outcome]).get(outcome.slide, [])
+    rivals = task.display.rivals(prediction.of_slide)
     if rivals:
         cautions.append(CautionKind.UNDECIDED(rivals=listing(rivals)))
     return most_serious_first(cautions)
@@ -53,8 +69,9 @@ class Case:
     Attributes:
         heading: The heading of the column that holds `value`.
         value: The number by which the task lists slides.
+        threshold: The `value` at which the prediction changes, if there is one.
         error: How wrong the prediction is. None if it is right, or if the slide has no label.
-        flags: The first sentence of each caution that is about this slide alone.
+        flags: The first sentence of each caution about this slide alone, but for minor ones.
         has_scores: Whether its patch scores are stored, from which a page can be drawn.
         findings: The slide's cells about findings in predictions.csv.
         uncertainty: The uncertainty of the prediction.
@@ -68,6 +85,7 @@ class Case:
     prediction: BagPrediction
     heading: str
     value: float
+    threshold: float | None
     label: str | None
     error: float | None
     flags: str
@@ -84,11 +102,13 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
     """A row for each predicted slide, in the natural order of their names."""
     scored = set(folder.scored_slides())
     predictions = open_result(folder).predictions()
+    outcomes = read_outcomes(folder)
     return [
         _case(
             task,
             info,
             predictions[slide],
+            outcomes.get(slide),
             has_scores=slide in scored,
             has_page=folder.heatmap(slide, ".html").exists(),
         )
@@ -97,12 +117,23 @@ def list_cases(folder: OutputFolder, task: Task, info: ModelInfo) -> list[Case]:
 
 
 def _case(
-    task: Task, info: ModelInfo, prediction: SlidePrediction, *, has_scores: bool, has_page: bool
+    task: Task,
+    info: ModelInfo,
+    prediction: SlidePrediction,
+    outcome: Outcome | None,
+    *,
+    has_scores: bool,
+    has_page: bool,
 ) -> Case:
     of_slide = prediction.of_slide
     findings = prediction.findings
-    cautions = [*page_cautions(task, info, prediction), *new_slide_cautions(info, prediction, None)]
-    own_cautions = [caution for caution in cautions if caution.kind.scope == Scope.SLIDE]
+    cautions = [*page_cautions(task, info, prediction, outcome), *outlier_cautions(prediction)]
+    # A minor caution, such as a coarse scan's, tends to be on every row and would hide the others.
+    own_cautions = [
+        caution
+        for caution in cautions
+        if caution.kind.scope == Scope.SLIDE and caution.kind.severity != Severity.LOW
+    ]
     heading, value = task.display.listed(of_slide)
     error = task.display.error(of_slide, prediction.label) if prediction.label else None
     uncertainty = task.display.uncertainty(of_slide)
@@ -114,6 +145,7 @@ def _case(
         prediction=of_slide,
         heading=heading,
         value=value,
+        threshold=task.display.listed_threshold(of_slide),
         label=prediction.label,
         error=error,
         flags=" ".join(caution.first_sentence for caution in own_cautions),

@@ -42,13 +42,11 @@ class Legend(NamedTuple):
         drawn: The output that the heatmap shows.
         summary: The prediction in words.
         scale: How to read the heatmap's values, if they are not the logits of classes.
-        rivals: The classes that an uncertain prediction cannot rule out.
     """
 
     drawn: str
     summary: Summary
     scale: Scale | None = None
-    rivals: tuple[str, ...] = ()
 
 
 class Methods(NamedTuple):
@@ -112,6 +110,14 @@ class Display(ABC):
 
     def group(self, label: str) -> str | None:
         """A label's column in the table of the patients' characteristics."""
+        return None
+
+    def rivals(self, prediction: BagPrediction) -> list[str]:
+        """The classes that an undecided prediction cannot rule out, with the likeliest first."""
+        return []
+
+    def listed_threshold(self, prediction: BagPrediction) -> float | None:
+        """The value of `listed` at which the prediction changes, if there is one."""
         return None
 
     def diagnoses(self) -> tuple[str, ...]:

@@ -24,14 +24,14 @@ from patchlight.store.predictions import BagPrediction
 from patchlight.tasks.base import Display, HeldOut, Legend, Loss, Methods, Task, Truth
 from patchlight.tasks.calibration import calibrate_classes, softmax, threshold_for
 from patchlight.tasks.measures import CLASS_MEASURES
-from patchlight.tasks.percentages import decimals_to_distinguish, precise_percent
+from patchlight.tasks.percentages import decimals_to_distinguish, precise_percent, threshold_percent
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
 from patchlight.text import count, listing, same_text
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
 MOST_CLASSES = 100
-# From this uncertainty on, a slide's page names the runner-up too.
+# Without prediction sets, a prediction is undecided from this uncertainty on.
 NOTABLE_UNCERTAINTY = 0.5
 
 
@@ -173,6 +173,13 @@ class ClassDisplay(Display):
         probability = self._probabilities(prediction)[self.task.positive or prediction.prediction]
         return f"Probability of {self.task.positive or 'the prediction'}", probability
 
+    def listed_threshold(self, prediction: BagPrediction) -> float | None:
+        if prediction.threshold is None:
+            return None
+        # A stored threshold always applies to the probability of the last class.
+        is_last = (self.task.positive or prediction.prediction) == self.task.outputs[-1]
+        return prediction.threshold if is_last else 1 - prediction.threshold
+
     def error(self, prediction: BagPrediction, label: str) -> float | None:
         if label == prediction.prediction:
             return None
@@ -193,14 +200,20 @@ class ClassDisplay(Display):
         chances = [f"{name} {precise_percent(probabilities[name], decimals)}" for name in shown]
         facts = {"Probability": ", ".join(chances)}
         if prediction.threshold not in (None, 0.5):
-            facts["Rule"] = f"It predicts {deciding} from {precise_percent(limit, decimals)}."
-        rivals = [name for name in others if name in (prediction.prediction_set or ())]
-        if not rivals and self.uncertainty(prediction) > NOTABLE_UNCERTAINTY:
-            rivals = others[:1]
+            least = threshold_percent(limit, decimals)
+            facts["Rule"] = f"A prediction of {deciding} needs a probability of at least {least}."
         drawn = self.task.positive
         if not drawn:
             drawn = next(name for name in likeliest_first if name != self.task.background)
-        return Legend(drawn, Summary(prediction.prediction, facts), rivals=tuple(rivals))
+        return Legend(drawn, Summary(prediction.prediction, facts))
+
+    def rivals(self, prediction: BagPrediction) -> list[str]:
+        probabilities = self._probabilities(prediction)
+        likeliest_first = sorted(probabilities, key=lambda name: -probabilities[name])
+        others = [name for name in likeliest_first if name != prediction.prediction]
+        if prediction.prediction_set:
+            return [name for name in others if name in prediction.prediction_set]
+        return others[:1] if self.uncertainty(prediction) > NOTABLE_UNCERTAINTY else []
 
     def uncertainty(self, prediction: BagPrediction) -> float:
         """The odds of the runner-up against the prediction, at the model's own threshold."""

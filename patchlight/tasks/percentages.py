@@ -15,5 +15,12 @@ def decimals_to_distinguish(probability: float, threshold: float) -> int:
     return MOST_DECIMALS
 
 
+def threshold_percent(threshold: float, decimals: int) -> str:
+    """A threshold as a number, also where a probability would read "under 1%" or "over 99%"."""
+    if not decimals and not 0.01 <= threshold <= 0.99:
+        return f"{100 * threshold:.4g}%"
+    return precise_percent(threshold, decimals)
+
+
 def precise_percent(share: float, decimals: int) -> str:
     return f"{share:.{decimals}%}" if decimals else percent(share)

@@ -66,6 +66,9 @@ def test_the_keys_go_to_the_first_lesion_and_judge_only_what_is_in_sight(visit, 
         for middle in (FIRST, SECOND, FIRST):
             page.keyboard.press("f")
             assert centre(page) == pytest.approx(middle, abs=10)
+            lit = page.locator("#map path[stroke='#00e5ff']").bounding_box()
+            lit_middle = (lit["x"] + lit["width"] / 2, lit["y"] + lit["height"] / 2)
+            assert lit_middle == pytest.approx(tuple(on_screen(page, *middle)), abs=20)
         page.click("#findings [value=accepted] >> nth=0")
         expect(page.locator("#findings .current button").first).to_have_text("1")
 

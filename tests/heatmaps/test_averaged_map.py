@@ -10,6 +10,7 @@ from scipy.ndimage import gaussian_filter
 
 from patchlight.heatmaps.averaged import Cells
 from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.outlines import number_place
 from patchlight.heatmaps.raster import tint
 from patchlight.heatmaps.records import FalseAlarms
 from patchlight.heatmaps.scores import PatchScores
@@ -59,6 +60,31 @@ def test_outlines_lie_around_the_colour(overlap):
     outlines = shapely.union_all([finding.outline for finding in scores.findings.listed])
     is_inside = shapely.contains_xy(outlines, columns, rows)
     assert (is_hot & is_inside).sum() / (is_hot | is_inside).sum() > 0.9
+
+
+@pytest.mark.parametrize("is_glass_beside", [False, True])
+def test_patches_that_touch_at_corners_have_one_outline(is_glass_beside):
+    grid = np.indices((8, 8)).reshape(2, -1).T
+    column, row = grid.T
+    is_hot = (column == row) | (column + row == 10) | ((column < 3) & (row < 3))
+    kept = is_hot | (not is_glass_beside)
+    scores = scores_of(200 * grid[kept], 200, blank_overview(1600, 1600, 0.5), is_hot[kept])
+    (lesion,) = scores.findings.listed
+    assert len(shapely.get_parts(lesion.outline)) == 1
+    assert lesion.outline.area * 0.0005**2 == pytest.approx(lesion.area_mm2, rel=0.05)
+
+
+def test_a_number_stands_at_the_largest_piece():
+    pieces = shapely.MultiPolygon([shapely.box(0, 0, 2, 2), shapely.box(50, 10, 90, 90)])
+    assert number_place(pieces)[1] == 10
+
+
+@pytest.mark.parametrize("overlap", [0, 0.25])
+def test_the_cells_within_a_window_are_those_that_touch_it(overlap):
+    cells = noisy_field(overlap).cells
+    window = Window((333, 600), 7, (50, 60))
+    touching = np.flatnonzero(window.touches(cells.coords, cells.side_px))
+    assert sorted(cells.within(window)) == list(touching)
 
 
 def test_overlap_makes_a_slide_no_larger_and_a_finding_no_stronger():

@@ -137,8 +137,24 @@ def test_a_probability_is_shown_on_its_side_of_the_threshold():
     assert summary.prediction == "normal"
     assert summary.facts == {
         "Probability": "normal 30.2%, tumor 69.8%",
-        "Rule": "It predicts tumor from 70.0%.",
+        "Rule": "A prediction of tumor needs a probability of at least 70.0%.",
     }
+    low = Calibration(threshold=0.003)
+    summary = task.display.legend(task.predict(np.zeros(2), low), None, low).summary
+    assert summary.facts["Rule"].endswith("at least 0.3%.")
+    assert task.display.listed_threshold(prediction) == 0.7
+    assert task.with_positive("normal").display.listed_threshold(prediction) == pytest.approx(0.3)
+
+
+def test_a_lesion_is_never_certain():
+    assert "<td>&gt;99%</td>" in render_page(slide(TUMOUR), None)
+
+
+def test_a_slide_that_was_tiled_otherwise_has_no_rate(tmp_path):
+    replace(slide(TUMOUR, "tumor", OFTEN), is_tiled_otherwise=True).save(tmp_path / "a.h5")
+    findings = PatchScores.load(tmp_path / "a.h5").findings
+    assert [lesion.false_alarm_rate for lesion in findings.lesions] == [None]
+    assert "tiled with other settings" in findings.describe_risk()
 
 
 @pytest.mark.parametrize("absent", [("weight",), ("weight", "evidence"), ("logits", "evidence")])

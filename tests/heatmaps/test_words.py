@@ -66,12 +66,13 @@ def test_an_undecided_prediction_has_a_caution(trained):
         slide = SlidePrediction(
             slide="s", patient="p", model_id="", of_slide=prediction, of_patient=prediction
         )
-        summary = slide_summary(task, info, slide)
+        summary = slide_summary(task, info, slide, None)
         return " ".join(summary.cautions) if summary.is_undecided else ""
 
     assert "cannot rule out normal" in caution(0.2)
     assert "cannot rule out normal" in caution(2, least_probability=0.05)
     assert not caution(2)
+    assert not caution(0.6, least_probability=0.4), "Its prediction set has one class."
     assert not caution(0.2, threshold=0.1)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling import Slide
 from tests import slides
 from tests.cohorts import GEOMETRY, TASK_SETTINGS, train, write_outcome_bags
+from tests.heatmaps.maps import scores_of
 
 
 def plotted(folder, slide, inches=5, **options):
@@ -56,13 +58,58 @@ def test_the_tissue_the_map_and_the_outlines_are_separate_and_in_level_0_pixels(
     assert outline.symmetric_difference(lesion.outline).area < 0.01 * outline.area
     assert parts["annotations-1"].get_path().get_extents().bounds == (128, 128, 256, 256)
     legend = [text.get_text() for text in parts["legend"].get_texts()]
-    assert legend == ["predicted tumor", "annotated tumor"]
+    assert legend == ["predicted tumor lesion", "annotated tumor"]
 
     (bar,) = parts["scale-bar"].size_bar.get_children()
     assert (bar.get_width(), parts["scale-bar"].txt_label.get_text()) == (100, "50 µm")
     assert "lesions" not in plotted(trained, "s01", output="normal")[1]
     with pytest.raises(InputError, match="classes are normal, tumor"):
         plotted(trained, "s01", output="polyp")
+
+
+def test_the_key_lies_below_the_picture_and_lesions_have_their_numbers(trained):
+    axes, parts = plotted(trained, "s01", region=(100, 200, 400, 300))
+    rendered(axes)
+    assert parts["scale-bar"].get_window_extent().y1 < axes.bbox.y0
+    assert parts["scale-bar"].get_window_extent().y0 > parts["colour-bar"].bbox.y1
+    assert parts["lesion-1"].get_text() == "1"
+    assert axes.bbox.contains(*parts["lesion-1"].get_window_extent().max)
+    (strip,) = parts["colour-bar"].get_images()
+    assert strip.get_array()[0, [0, -1]].tolist() == [[255, 255, 255], [255, 240, 0]]
+
+
+def test_a_figure_leaves_out_wide_glass_and_outlines_candidates(trained_copy):
+    path = trained_copy / "scores" / "s01.h5"
+    grid = 64 * np.indices((4, 3)).reshape(2, -1).T + 128
+    stored = PatchScores.load(path)
+    tissue = np.zeros_like(stored.tissue.mask)
+    left, top, right, bottom = stored.overview.boxes([128, 128], 192)[0]
+    tissue[top:bottom, left:right] = True
+    is_hot = [True] * 6 + [False] * 5 + [True]
+    named = {"summary": stored.summary, "background": "normal", "tissue_mask": tissue}
+    planted = scores_of(grid, 64, stored.overview, is_hot, **named)
+    replace(planted, slide="s01", model_id=stored.model_id).save(path)
+    axes, parts = plotted(trained_copy, "s01")
+    assert (axes.get_xlim(), axes.get_ylim()) == ((118, 394), (330, 118))
+    assert parts["candidates"].get_path().get_extents().x0 > 256
+
+
+def test_a_shared_border_shows_both_classes_in_the_viewers_colours(trained, tmp_path):
+    mask = np.ones((512, 768), np.uint8)
+    mask[:, :384] = 2
+    mask[100:400:8, 500:700:8] = 3
+    Image.fromarray(mask).save(tmp_path / "s01.png")
+    values = ["2=tumor", "1=normal", "3=gland"]
+    axes, parts = plotted(
+        trained, "s01", 20, annotations=tmp_path / "s01.png", annotation_value=values
+    )
+    across = rendered(axes)[1600, 996:1004]
+    redness = across[:, 0] - across[:, 2]
+    assert redness[:4].max() > 150
+    assert redness[4:].min() < -150
+    widths = {one.get_label(): one.get_linewidth() for one in axes.patches}
+    assert widths["annotated gland"] < widths["annotated tumor"] / 3
+    assert parts["annotations-3"].get_edgecolor() != parts["annotations-1"].get_edgecolor()
 
 
 def test_the_default_colours_leave_cold_tissue_bare_and_a_colour_map_does_not(trained):
@@ -201,6 +248,10 @@ def test_what_was_not_drawn_can_be_exported_later(trained, new_cohort, tmp_path)
     patchlight.predict(trained, slide, heatmaps="none", **options)
     assert not list(tmp_path.glob("heatmaps/*"))
     patchlight.export(tmp_path, to=["png", "geojson", "page"])
+    report = (tmp_path / "report.html").read_text()
+    assert '<a href="heatmaps/s21.html"' in report
+    assert "export --to page" not in report
+    assert ">1 prediction<" in report
     exported = {path.name: path.read_bytes() for path in tmp_path.glob("heatmaps/*")}
     shutil.rmtree(tmp_path / "heatmaps")
     patchlight.predict(trained, slide, **options)

@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,12 @@ import pytest
 import patchlight
 from patchlight.cautions import CautionKind
 from patchlight.cli.app import execute
+from patchlight.heatmaps.html import templates
+from patchlight.report.slides import list_cases
+from patchlight.store.folder import OutputFolder
+from patchlight.store.model_info import find_model
 from patchlight.store.outcomes import Outcome
+from patchlight.tasks.catalog import task_of
 from tests.cohorts import (
     GEOMETRY,
     TASK_SETTINGS,
@@ -40,6 +46,16 @@ def test_the_most_serious_come_first_each_with_its_code(trained, cohort, tmp_pat
     assert (record["caution_codes"][0], record["cautions"][0]) == ("trained_on_slide", wording)
     for page in ("report.html", "heatmaps/s01.html"):
         assert wording in html.unescape((tmp_path / page).read_text())
+
+
+def test_a_list_of_cases_gives_the_threshold_and_the_candidates(trained):
+    info = find_model(trained)[1]
+    case = list_cases(OutputFolder(trained), task_of(info), info)[0]
+    case = replace(case, threshold=0.7, findings={"lesions": 0, "candidates": 2})
+    macros = templates("patchlight.heatmaps").get_template("case_table.html").module
+    table = macros.case_table([case], {})
+    assert "threshold:&nbsp;0.700" in table
+    assert "and 2 candidates" in table
 
 
 def test_an_earlier_releases_notes_become_cautions():

@@ -10,6 +10,7 @@ from typing import Any
 from patchlight.addons.review.log import ReadersWork, Review, read_reviews, write_reviews_table
 from patchlight.atomic import write_text
 from patchlight.heatmaps.html import page_address
+from patchlight.heatmaps.style import class_colours
 from patchlight.stats.intervals import exact_interval
 from patchlight.store.folder import OutputFolder
 from patchlight.store.metrics import Agreement, ReaderPair, Share
@@ -18,13 +19,10 @@ from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.text import count, natural_order, same_text
 
-NO_DISPUTE, DISAGREES_WITH_MODEL, READERS_DIFFER = 0, 1, 2
-# The note that pages show for each of these three levels.
-DISPUTES = ("", "disagreement with the model", "readers differ")
+NO_DISPUTE, REJECTS_LESION, DISAGREES_WITH_MODEL, READERS_DIFFER = range(4)
+# The note that pages show for each of these levels.
+DISPUTES = ("", "a lesion is rejected", "disagreement with the model", "readers differ")
 ARTEFACT = "artefact"
-# The heatmap uses none of these colours.
-_LESION_COLOURS = ("#d50000", "#ff7700", "#7a00cc", "#00707a", "#8a4b00", "#d1008f")
-_BACKGROUND_COLOUR = "#0033cc"
 _ARTEFACT_COLOUR = "#000000"
 OTHER_COLOUR = "#555555"
 
@@ -172,11 +170,13 @@ class Readings:
                 by_question[question].add(answer)
         if any(len(answers) > 1 for answers in by_question.values()):
             return READERS_DIFFER
-        agreeing = {self.prediction, "agree", "accepted"}
+        if "disagree" in by_question["verdict"]:
+            return DISAGREES_WITH_MODEL
         # The model does not claim that a candidate is a lesion, nor that it is none.
         candidates = {key for review in self.reviews for key in review.candidates}
-        if any(by_question[question] - agreeing for question in by_question.keys() - candidates):
-            return DISAGREES_WITH_MODEL
+        lesions = by_question.keys() - candidates - {"verdict", "diagnosis"}
+        if any("rejected" in by_question[lesion] for lesion in lesions):
+            return REJECTS_LESION
         return NO_DISPUTE
 
     @property
@@ -273,10 +273,7 @@ def for_page(work: ReadersWork, slide: str, shown: Readings | None) -> dict[str,
 def region_colours(task: Task) -> dict[str, str]:
     """The classes that a region can be given, each with its colour in the viewer and in QuPath."""
     classes = task.display.tissue_classes() or ("of interest",)
-    lesions = (name for name in classes if name != task.background)
-    colours = {name: _LESION_COLOURS[k % len(_LESION_COLOURS)] for k, name in enumerate(lesions)}
-    if task.background:
-        colours[task.background] = _BACKGROUND_COLOUR
+    colours = class_colours(classes, task.background)
     colours.setdefault(ARTEFACT, _ARTEFACT_COLOUR)
     return colours
 

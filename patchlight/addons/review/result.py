@@ -14,12 +14,13 @@ from patchlight.addons.review.agreement import OTHER_COLOUR, Readings, readings,
 from patchlight.addons.review.log import Review
 from patchlight.atomic import atomic
 from patchlight.errors import InputError
+from patchlight.heatmaps.records import Summary
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.report.records import was_scored
 from patchlight.report.slides import Case, list_cases, slide_summary
 from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.model_info import ModelInfo
-from patchlight.store.outcomes import read_outcomes, slide_fingerprint
+from patchlight.store.outcomes import Outcome, read_outcomes, slide_fingerprint
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.records import Record, load_record
 from patchlight.store.result import open_result
@@ -47,6 +48,7 @@ class ShownResult:
     predictions: dict[str, SlidePrediction]
     cases: list[Case]
     fingerprints: dict[str, str]
+    outcomes: dict[str, Outcome]
 
     @classmethod
     def read(cls, folder: OutputFolder) -> "ShownResult":
@@ -56,7 +58,8 @@ class ShownResult:
         predictions = result.predictions()
         outcomes = read_outcomes(folder)
         fingerprints = {s: slide_fingerprint(outcomes.get(s)) for s in (*outcomes, *predictions)}
-        return cls(folder, info, task, predictions, list_cases(folder, task, info), fingerprints)
+        cases = list_cases(folder, task, info)
+        return cls(folder, info, task, predictions, cases, fingerprints, outcomes)
 
     @cached_property
     def calls(self) -> dict[str, str]:
@@ -80,7 +83,8 @@ class ShownResult:
             scores = PatchScores.load(self.folder.scores(name))
         else:
             scores = self._without_map(name, slide)
-        return replace(scores, summary=slide_summary(self.task, self.info, prediction))
+        summary = slide_summary(self.task, self.info, prediction, self.outcomes.get(name))
+        return replace(scores, summary=summary)
 
     def canvas(self, name: str) -> Canvas:
         """Return the slide's bounds from its stored scores, or an empty canvas if it has none."""
@@ -121,7 +125,7 @@ class ShownResult:
             classes=self.task.outputs,
             drawn_class=self.task.outputs[-1],
             slide_logits=np.array(self.predictions[name].of_slide.logits, np.float32),
-            summary=slide_summary(self.task, self.info, self.predictions[name]),
+            summary=Summary(),
             coords=np.zeros((0, 2), np.int64),
             footprint_px=slide.grid().footprint_px if slide else 1,
             overview=overview,

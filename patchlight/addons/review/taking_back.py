@@ -27,6 +27,7 @@ from patchlight.addons.review.log import (
 from patchlight.addons.review.result import ShownResult
 from patchlight.atomic import until_settled, write_text
 from patchlight.errors import InputError
+from patchlight.heatmaps.exports import CANDIDATE_SUFFIX
 from patchlight.heatmaps.page import polygons_of
 from patchlight.store.outcomes import is_other_file
 from patchlight.store.records import digest
@@ -107,13 +108,16 @@ def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> lis
         )
     for note in unused_notes([annotations]):
         log.warning("%s: %s", path.name, note)
-    untouched = sum(is_predicted(region.name) for region in regions)
+    untouched = Counter(
+        "candidate" if str(region.name).endswith(CANDIDATE_SUFFIX) else "lesion"
+        for region in regions
+        if is_predicted(region.name)
+    )
     if untouched:
         log.warning(
-            "%s: not taken are %s with the model's class. To accept one, give it a class of your "
-            "own.",
+            "%s: not taken: %s with the model's class. To accept one, give it a class of your own.",
             path.name,
-            count(untouched, "lesion"),
+            " and ".join(count(number, kind) for kind, number in untouched.items()),
         )
     earlier = [entry for entry in ReadersWork.read(result.folder).entries if entry.slide == slide]
     now = max([time.time_ns() // 10**6, *(entry.time + 1 for entry in earlier)])

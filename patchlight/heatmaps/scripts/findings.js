@@ -1,11 +1,12 @@
 // The findings' outlines, and stepping through them. The lesions come first, then the candidates.
 import { byId, onKey } from "./dom.js";
-import { data, goTo, map, ringsOf } from "./slide.js";
+import { at, data, goTo, map, ringsOf } from "./slide.js";
 
 const MOST_NUMBERED = 10;
 const STYLE = { pane: "lesions", color: "#0a1e0f", weight: 1.5, interactive: false };
 // A dark line alone is lost on dense tissue.
 const HALO = { color: "#fff", weight: 4 };
+const CURRENT_HALO = { color: "#00e5ff", weight: 6 };
 const candidateList = byId("candidates");
 
 export const findings = [...data.lesions, ...data.candidates];
@@ -19,7 +20,11 @@ export const dashesOf = (index) => (isCandidate(index) ? "4 6" : null);
 export const outlines = findings.map(({ polygons }, index) =>
   L.polyline(ringsOf(polygons), { ...STYLE, dashArray: dashesOf(index) }),
 );
-// The finding whose row is shaded, and the last one that the reader went to. Either may be -1.
+const halos = outlines.map((outline, index) =>
+  L.polyline(outline.getLatLngs(), { ...STYLE, ...HALO, dashArray: dashesOf(index) }),
+);
+// The finding whose row and outline are highlighted, and the last one that the reader went to.
+// Either may be -1.
 export let current = -1;
 export let visited = -1;
 
@@ -31,6 +36,7 @@ export function chooseFinding(index) {
   current = index;
   findingRows.forEach((row, place) => {
     row.classList.toggle("current", place === index);
+    halos[place].setStyle(place === index ? CURRENT_HALO : HALO);
   });
 }
 
@@ -47,14 +53,11 @@ function goToNext() {
   goToFinding(next < findings.length && isListed(next) ? next : 0);
 }
 
-function numberMarker(outline, number) {
-  const top = outline
-    .getLatLngs()
-    .flat()
-    .reduce((best, point) => (point.lat > best.lat ? point : best));
+function numberMarker(index) {
+  const top = at(...findings[index].numberPlace);
   const icon = L.divIcon({
     className: "lesion-number",
-    html: String(number),
+    html: String(index + 1),
     iconSize: [24, 18],
     iconAnchor: [12, 20],
   });
@@ -64,11 +67,9 @@ function numberMarker(outline, number) {
 export function addFindings() {
   const ofCandidates = L.layerGroup();
   findingRows.forEach((row, index) => {
-    const outline = outlines[index];
     const group = isCandidate(index) ? ofCandidates : map;
-    const halo = { ...STYLE, ...HALO, dashArray: dashesOf(index) };
-    group.addLayer(L.polyline(outline.getLatLngs(), halo)).addLayer(outline);
-    if (index < MOST_NUMBERED) group.addLayer(numberMarker(outline, index + 1));
+    group.addLayer(halos[index]).addLayer(outlines[index]);
+    if (index < MOST_NUMBERED) group.addLayer(numberMarker(index));
     row.querySelector("button").onclick = () => goToFinding(index);
   });
   if (candidateList) {

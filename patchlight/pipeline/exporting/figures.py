@@ -43,6 +43,10 @@ log = logging.getLogger(__name__)
 
 # The stored overview can stand in for a slide's file if it is enlarged by no more than this.
 MOST_ENLARGEMENT = 2.0
+# The glass that a figure keeps around the tissue, as a share of the tissue's longer side.
+MARGIN = 0.04
+# A slide is shown whole if its tissue, with that margin, spans over this share of its area.
+NEARLY_WHOLE = 0.7
 
 
 @dataclass(frozen=True)
@@ -129,25 +133,39 @@ class Figures:
     def plot(self, axes: Axes, scores: PatchScores, outcome: Outcome, output: str) -> None:
         """Read what the figure needs, and draw it on the axes."""
         style = self.style
-        box = _shown_box(scores, style.region)
+        annotations = self.outlines.of(scores)
+        box = _shown_box(scores, style.region or _around_tissue(scores, annotations))
         if style.region not in (None, box):
             shown = ",".join(map(str, box))
             log.warning("--region reaches beyond %s, so it is cut to %s.", scores.slide, shown)
-        annotations = self.outlines.of(scores)
         # A picture that is finer than the scan would show no more.
         size_px = min(picture_px(axes, box, style.dpi), max(box.width, box.height), LARGEST_PX)
-        tissue = _tissue(scores, outcome, box, window_over(box, size_px))
+        tissue = _tissue(
+            scores, outcome, box, window_over(box, size_px), is_region=bool(style.region)
+        )
         draw_figure(axes, scores, output, box, tissue, annotations, style)
         # A figure has no sentences, so its author is told what its caption may need to say.
         for caution in scores.summary.short_cautions:
             log.warning("For the caption of %s: %s", scores.slide, caution)
 
 
-def _shown_box(scores: PatchScores, region: Box | None) -> Box:
+def _around_tissue(scores: PatchScores, annotations: Mapping[str, shapely.Geometry]) -> Box:
+    """A box around the patches, the tissue that was not scored, and the annotations."""
+    overview = scores.overview
+    unscored = np.argwhere(scores.unscored)[:, ::-1] * overview.downsample + overview.origin_px
+    annotated = shapely.get_coordinates(list(annotations.values()))
+    points = np.vstack([scores.coords, scores.coords + scores.footprint_px, unscored, annotated])
+    margin = MARGIN * np.ptp(points, axis=0).max()
+    corner = points.min(axis=0) - margin
+    size = np.ptp(points, axis=0) + 2 * margin
+    box = _shown_box(scores, Box(*np.rint([*corner, *size]).astype(int).tolist()))
+    whole = overview.bounds
+    return whole if box.width * box.height > NEARLY_WHOLE * whole.width * whole.height else box
+
+
+def _shown_box(scores: PatchScores, region: Box) -> Box:
     """The part of the region that is on the slide. Raises InputError if there is none."""
     bounds = scores.overview.bounds
-    if region is None:
-        return bounds
     right = bounds.x + bounds.width
     bottom = bounds.y + bounds.height
     x = max(region.x, bounds.x)
@@ -162,7 +180,9 @@ def _shown_box(scores: PatchScores, region: Box | None) -> Box:
     return Box(x, y, width, height)
 
 
-def _tissue(scores: PatchScores, outcome: Outcome, box: Box, window: Window) -> Backdrop:
+def _tissue(
+    scores: PatchScores, outcome: Outcome, box: Box, window: Window, *, is_region: bool
+) -> Backdrop:
     """The box from the slide's file or, where that will do, from the stored overview."""
     overview = scores.overview
     try:
@@ -170,7 +190,7 @@ def _tissue(scores: PatchScores, outcome: Outcome, box: Box, window: Window) -> 
     except SlideError as error:
         is_blurred = overview.downsample > MOST_ENLARGEMENT * window.downsample
         # Another tool's features may never have had a slide. Their overview is blank.
-        if is_blurred and box != overview.bounds and not overview.is_blank:
+        if is_blurred and is_region and box != overview.bounds and not overview.is_blank:
             raise SlideError(f"{error} Without it, this region would be blurred.") from error
         log.warning("%s: %s The figure shows its overview.", scores.slide, error)
         return _from_overview(overview, window)

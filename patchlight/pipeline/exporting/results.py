@@ -56,7 +56,8 @@ def link_pages(folder: OutputFolder) -> None:
     """Write the report again if it was written before some slide had a page to link to."""
     report = folder.report.read_text("utf-8") if is_intact(folder.report) else ""
     drawn = [slide for slide in folder.scored_slides() if folder.heatmap(slide, ".html").exists()]
-    if any(page_address(slide) not in report for slide in drawn):
+    # A slide with no page has its address in the report too, but as a data-href.
+    if any(f'<a href="{page_address(slide)}' not in report for slide in drawn):
         write_report(folder)
 
 

@@ -37,7 +37,7 @@ from patchlight.pipeline.prediction.plan import (
     with_training_flags,
 )
 from patchlight.pipeline.prediction.predictor import Predictor, SavedModel
-from patchlight.report.cautions import new_slide_cautions, result_cautions
+from patchlight.report.cautions import result_cautions
 from patchlight.report.slides import page_cautions
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
@@ -161,7 +161,7 @@ class SlideScorer:
 
         scores = None
         if info.has_maps and not file.why_no_layout:
-            scores = self._predictor.patch_scores(prediction, bag_scores, file)
+            scores = self._predictor.patch_scores(prediction, bag_scores, file, outcome)
             if scores.findings:
                 prediction = prediction.model_copy(update={"findings": scores.findings.record})
         row = tables.slide_row(self.task, prediction)
@@ -171,15 +171,15 @@ class SlideScorer:
         """The cautions of the slide's record, which are also logged."""
         info = self._info
         of_result = result_cautions(Metrics(), info)
-        cautions = [
-            *page_cautions(self.task, info, prediction),
-            *new_slide_cautions(info, prediction, outcome),
-            *(caution for caution in of_result if caution.kind.scope == Scope.MODEL),
-        ]
-        for caution in most_serious_first(cautions):
-            logging.getLogger(CAUTIONS_LOGGER).warning("%s", caution.about(outcome.slide))
+        of_model = [caution for caution in of_result if caution.kind.scope == Scope.MODEL]
+        cautions = most_serious_first(
+            page_cautions(self.task, info, prediction, outcome) + of_model
+        )
         of_tissue = tissue_cautions([outcome]).get(outcome.slide, [])  # Extraction logs these.
-        return most_serious_first(cautions + of_tissue)
+        for caution in cautions:
+            if caution not in of_tissue:
+                logging.getLogger(CAUTIONS_LOGGER).warning("%s", caution.about(outcome.slide))
+        return cautions
 
 
 def _require_one_slide(source: Path, slides: Collection[str]) -> None:

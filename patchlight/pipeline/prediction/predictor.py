@@ -32,9 +32,11 @@ from patchlight.pipeline.prediction.heatmap_files import (
 from patchlight.pipeline.prediction.held_out_maps import false_alarms_by_area
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.pipeline.prediction.outputs import bag_prediction, raw_outputs
+from patchlight.report.cautions import tiling_differences
 from patchlight.report.slides import slide_summary
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, Fitted, FoldInfo, ModelInfo
+from patchlight.store.outcomes import Outcome
 from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.store.upgrades import upgraded_weights
 from patchlight.tasks.base import Task
@@ -98,7 +100,7 @@ class Predictor:
         return results
 
     def patch_scores(
-        self, prediction: SlidePrediction, scores: BagScores, file: StoredFeatures
+        self, prediction: SlidePrediction, scores: BagScores, file: StoredFeatures, outcome: Outcome
     ) -> PatchScores:
         """A slide's patch scores with their positions, and all else that its heatmaps show."""
         info = self.info
@@ -121,7 +123,7 @@ class Predictor:
             drawn_class=legend.drawn,
             scale=legend.scale,
             slide_logits=np.array(prediction.of_slide.of_image.logits, np.float32),
-            summary=slide_summary(self.task, info, prediction),
+            summary=slide_summary(self.task, info, prediction, outcome),
             coords=layout.coords,
             footprint_px=layout.footprint_px,
             overview=file.overview(),
@@ -129,6 +131,7 @@ class Predictor:
             score=None if info.gives_patch_probability else logits,
             background=self.task.background,
             false_alarms=false_alarms_by_area(info, calibration),
+            is_tiled_otherwise=bool(tiling_differences(info, prediction, outcome)),
             weight=weight,
             attention_logit=attention_logit,
             evidence=calibrated_evidence(scores, calibration),
@@ -270,9 +273,10 @@ def draw_slide(
     ):
         with suppress(InputError):  # A damaged scores file is written again below.
             return _with_findings(prediction, PatchScores.load(folder.scores(slide)).findings)
+    outcome = features.outcomes[slide]
     try:
-        patch_scores = predictor.patch_scores(prediction, scores, file)
-        write_heatmaps(folder, patch_scores, features.outcomes[slide], drawn=drawn)
+        patch_scores = predictor.patch_scores(prediction, scores, file, outcome)
+        write_heatmaps(folder, patch_scores, outcome, drawn=drawn)
     except SlideError as error:
         log.warning("%s has no heatmap: %s", slide, error)
         return prediction

@@ -111,12 +111,25 @@ def test_qupath_edits_spare_newer_annotations(trained_copy, tmp_path, in_place):
 
 def test_predicted_lesions_become_annotations_only_with_a_class(trained_copy, tmp_path, caplog):
     features = json.loads((trained_copy / "heatmaps" / "s01.geojson").read_text())["features"]
-    patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", *features))
-    assert "1 lesion with the model's class" in caplog.text
+    candidates = [square(x, 400, 50, "Predicted tumor, candidate") for x in (100, 200)]
+    path = write_annotations(tmp_path / "s01.geojson", *features, *candidates)
+    patchlight.collect(trained_copy, path)
+    assert "1 lesion and 2 candidates with the model's class" in caplog.text
     assert not (trained_copy / "reviews").exists()
     features[-1]["properties"]["classification"]["name"] = "Tumor"
     patchlight.collect(trained_copy, write_annotations(tmp_path / "s01.geojson", *features))
     assert [name for _, name in annotations(trained_copy)] == ["Tumor"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "note"),
+    [("agree", "a lesion is rejected"), ("disagree", "disagreement with the model")],
+)
+def test_rejecting_a_lesion_is_not_disagreeing_with_the_prediction(trained_copy, verdict, note):
+    model_id = patchlight.status(trained_copy).metrics["model_id"]
+    rejected = entry("finding", key=f"{model_id} 1 1 tumor", text="rejected", model_id=model_id)
+    returned(trained_copy, entry("verdict", text=verdict, model_id=model_id), rejected)
+    assert f'<span class="dispute">{note}</span>' in (trained_copy / "report.html").read_text()
 
 
 def test_a_bad_file_is_named_and_the_rest_are_taken(trained_copy, tmp_path):

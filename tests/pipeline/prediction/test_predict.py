@@ -9,10 +9,12 @@ from sklearn.metrics import average_precision_score
 import patchlight
 from patchlight import InputError
 from patchlight.features.cache import FeatureFile
+from patchlight.heatmaps.scores import PatchScores
 from patchlight.models import Bag, score_bags
 from patchlight.pipeline.prediction.predictor import SavedModel
 from patchlight.store.model_info import find_model
 from tests.cohorts import by_slide, read_csv, snapshot, write_csv
+from tests.slides import scene, write_tiff
 
 
 @pytest.fixture
@@ -50,6 +52,7 @@ def test_evidence_adds_up_to_the_logit_under_a_temperature(trained_copy, predict
     assert evidence == pytest.approx(float(row["logit_tumor"]), rel=1e-4)
     assert evidence == pytest.approx((float(plain["logit_tumor"]) - offset) / 2.5 - 0.5, rel=1e-4)
     assert row["prediction_set"] == "normal | tumor"
+    assert "undecided" in patchlight.status(tmp_path / "out").metrics["caution_codes"]
 
 
 def test_a_second_run_changes_nothing_and_new_slides_join_the_table(
@@ -66,6 +69,17 @@ def test_a_second_run_changes_nothing_and_new_slides_join_the_table(
         text in caplog.text
         for text in ("): The model was trained on this slide", "overlap is 0.0, not 0.5")
     )
+
+
+def test_other_tiling_and_a_coarse_scan_are_cautions_in_every_output(trained, tmp_path):
+    slide = write_tiff(tmp_path / "s21.tiff", scene(tumour=True), mpp=2)
+    out = tmp_path / "out"
+    patchlight.predict(trained, slide, out=out, overlap=0.5, workers=1)
+    assert PatchScores.load(out / "scores" / "s21.h5").is_tiled_otherwise
+    for name in ("report.html", "heatmaps/s21.html", "heatmaps/s21.geojson"):
+        text = (out / name).read_text()
+        assert "its prediction is not calibrated" in text
+        assert "enlarged 2.0 times" in text
 
 
 def test_a_patients_slides_are_scored_as_one_bag(trained, new_cohort, out, tmp_path):
