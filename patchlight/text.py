@@ -84,6 +84,13 @@ def listing(items: Iterable[object], most: int = 8) -> str:
     return shown
 
 
+def in_a_sentence(parts: Sequence[str]) -> str:
+    """All the parts, such as "a, b and c"."""
+    if len(parts) < 2:
+        return "".join(parts)
+    return f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
 def count(number: int, noun: str) -> str:
     """A number with its noun, such as "1 slide" or "2,000 patches"."""
     if number == 1:

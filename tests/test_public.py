@@ -11,7 +11,7 @@ from tests.public_surface import surface
 
 ROOT = Path(__file__).parents[1]
 # Defaults that have changed on purpose. CHANGELOG.md has the upgrade step of each.
-CHANGED = {"patchlight.export()": {"opacity=0.5"}}
+CHANGED = {"patchlight.export": {"opacity=0.5"}}
 
 
 def documented_words():

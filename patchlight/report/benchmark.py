@@ -15,7 +15,7 @@ from patchlight.cautions import Caution, CautionKind, most_serious_first
 from patchlight.heatmaps.html import templates
 from patchlight.models.catalog import find_record
 from patchlight.report.cautions import result_cautions
-from patchlight.report.methods import describe_folds, describe_training
+from patchlight.report.methods import describe_folds, describe_training, parts_of_training
 from patchlight.stats.intervals import number_text, paired_estimate
 from patchlight.store.metrics import Difference, Metrics
 from patchlight.store.records import write_rows
@@ -211,6 +211,7 @@ def write_benchmark(root: Path, benchmark: Benchmark) -> dict[str, Any]:
         benchmark=benchmark,
         title=benchmark.task.display.title(),
         describe_training=describe_training,
+        parts_of_training=parts_of_training,
         link=lambda result: quote(f"{result.folder.relative_to(root).as_posix()}/report.html"),
     )
     write_text(root / "benchmark.html", html)

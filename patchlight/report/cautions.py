@@ -123,7 +123,9 @@ def heatmap_cautions(info: ModelInfo, fold: str | None = None) -> Iterator[Cauti
 def result_cautions(metrics: Metrics, info: ModelInfo) -> list[Caution]:
     """The cautions of the model, and of each set of figures in the metrics."""
     task = task_of(info)
-    cautions = [*heatmap_cautions(info), *_of_calibration(task, info, metrics.unit)]
+    # The calibration's cases are the training's, whatever the figures are of.
+    unit = metrics.unit if metrics.kind == "cross-validation" else info.unit
+    cautions = [*heatmap_cautions(info), *_of_calibration(task, info, unit)]
     if metrics.map_check and not metrics.map_check.tells_apart:
         cautions.append(CautionKind.BAD_MAP())
     if metrics.kind == "cross-validation":
@@ -314,7 +316,7 @@ def _of_annotations(patch: PatchMetrics, counts: AnnotationCounts | None) -> Ite
     if patch.unannotated_positive_slides:
         yield CautionKind.PATCH_FIGURES_LACK_SLIDES(
             slides=named(patch.unannotated_positive_slides),
-            why=f"which are labelled '{patch.of_class}' and have nothing annotated",
+            why=f"which are labelled '{patch.of_class}' and have no annotation of that class",
         )
     if patch.unreadable_annotations:
         yield CautionKind.PATCH_FIGURES_LACK_SLIDES(

@@ -23,7 +23,12 @@ from patchlight.store.metrics import MapCheck
 from patchlight.store.recipe import Origin, TissueChoice
 from patchlight.store.records import Record, digest, load_record
 from patchlight.store.replacement import finish_replacement
-from patchlight.store.upgrades import FIRST_VERSION, RECORD_VERSION, upgraded_model
+from patchlight.store.upgrades import (
+    FIRST_VERSION,
+    RECORD_VERSION,
+    upgraded_model,
+    upgraded_weights,
+)
 from patchlight.text import same_id
 
 INFO_FILE = "model.json"
@@ -355,6 +360,12 @@ class ModelInfo(Fitted):
         return round(1 - sum(shares) / len(shares), 3)
 
     @property
+    def unit(self) -> str:
+        """What its training counted. Earlier releases did not say, and spoke of patients."""
+        is_stated = self.patchlight_version == VERSION
+        return "slide" if is_stated and not self.has_patients else "patient"
+
+    @property
     def needs_positions(self) -> bool:
         """Whether the model takes the patches' positions as well as their features."""
         if self.options.get("neighbours"):
@@ -395,6 +406,10 @@ class ModelInfo(Fitted):
             if match and match[1]:
                 ids.append(match[1])
         return any(patient_digest(self.inputs_digest, id) in self.training_patients for id in ids)
+
+    def current_tensors(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The tensors of its weights file, as today's networks take them."""
+        return upgraded_weights(stored, self.options)
 
     def read_weights(self, folder: Path) -> bytes:
         """The weights file's bytes. A file that is not this model's is refused."""

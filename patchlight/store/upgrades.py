@@ -77,7 +77,7 @@ def _without_retired_options(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_weights(weights: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
-    """A fold's weights, without a bias that the lesion detector once had for training alone."""
+    """A model's weights, without a bias that the lesion detector once had for training alone."""
     if not _is_detector(options):
         return weights
     return {name: value for name, value in weights.items() if not name.endswith("mean_bias")}

@@ -26,7 +26,7 @@ from patchlight.tasks.calibration import calibrate_classes, softmax, threshold_f
 from patchlight.tasks.measures import CLASS_MEASURES
 from patchlight.tasks.percentages import decimals_to_distinguish, precise_percent, threshold_percent
 from patchlight.tasks.scoring import LabelledPredictions, Scoring
-from patchlight.text import count, listing, same_text
+from patchlight.text import count, in_a_sentence, listing, same_text
 
 if TYPE_CHECKING:
     from patchlight.models.objective import Objective
@@ -247,7 +247,7 @@ class ClassDisplay(Display):
             objective=f"({listing(self.task.outputs, 20)}), with classes weighted equally",
             strata="class",
             mean_pooling="logistic regression",
-            calibration=", ".join(parts),
+            calibration=in_a_sentence(parts),
         )
 
     def _probabilities(self, prediction: BagPrediction) -> dict[str, float]:

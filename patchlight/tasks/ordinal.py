@@ -226,4 +226,4 @@ class Ordinal(NumericTask[str]):
         """What a grade is taken for. Its number is padded, so that these texts sort in order."""
         total = str(len(self.grades))
         number = str(self.grades.index(grade) + 1).rjust(len(total))
-        return f"grade {number} of {total}"
+        return f"place {number} of {total} in the grades' order"

@@ -179,7 +179,11 @@ def is_annotated(
     known: NDArray | float = 1,
 ) -> NDArray[np.bool_]:
     """Whether at least half of each patch, or of its `known` share, lies in the regions."""
-    shares = covered(regions, coords, footprint_px)
+    return is_mostly_covered(covered(regions, coords, footprint_px), known)
+
+
+def is_mostly_covered(shares: NDArray, known: NDArray | float) -> NDArray[np.bool_]:
+    """`is_annotated`, from the shares that `covered` gives."""
     return (np.asarray(known) > 0) & (shares >= ANNOTATED_SHARE * known - 1e-9)
 
 
@@ -189,10 +193,17 @@ def known_shares(regions: list[Region], coords: NDArray[np.int64], footprint_px:
     return (1 - covered(ignored, coords, footprint_px)).round(2)
 
 
+def joined(regions: list[Region]) -> shapely.Geometry:
+    """The area of all the regions. A mask's one region is slow to join, and needs no joining."""
+    if len(regions) == 1:
+        return regions[0].shape
+    return shapely.union_all([region.shape for region in regions])
+
+
 def covered(regions: list[Region], coords: NDArray[np.int64], footprint_px: float) -> NDArray:
     """The share of each patch that lies in the regions."""
     patches = shapely.box(*coords.T, *(coords + footprint_px).T)
-    areas = shapely.get_parts(shapely.union_all([region.shape for region in regions]))
+    areas = shapely.get_parts(joined(regions))
     shapely.prepare(areas)
     # One entry for each pair of an area and a patch that it touches.
     area_index, patch_index = shapely.STRtree(patches).query(areas, predicate="intersects")

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
 from patchlight.class_names import names_a_lesion
@@ -33,8 +36,9 @@ from patchlight.tiling.annotations import (
     Annotations,
     Region,
     covered,
-    is_annotated,
+    is_mostly_covered,
     is_predicted,
+    joined,
     known_shares,
     require_classes,
     unused_notes,
@@ -73,17 +77,18 @@ def match_lesions(
     could separate them.
     """
     areas = shapely.get_parts(truth)
-    grown = shapely.get_parts(shapely.union_all(shapely.buffer(areas, footprint_px / 2 - 0.5)))
-    area, lesion = shapely.STRtree(grown).query(shapely.point_on_surface(areas), "intersects")
-    lesion_of = lesion[np.argsort(area)]
+    tree = shapely.STRtree(areas)
+    near = tree.query(areas, "dwithin", distance=footprint_px - 1)
+    links = coo_array((np.ones(near.shape[1]), tuple(near)), shape=(len(areas), len(areas)))
+    lesions, lesion_of = connected_components(links, directed=False)
 
     peaks = np.array([group[0] for group in hot_groups(probabilities, coords, footprint_px)], int)
     # Half a pixel smaller, so that a patch which only borders an annotation does not hit it.
     left, top = (coords[peaks] + 0.5).T
     right, bottom = (coords[peaks] + footprint_px - 0.5).T
     boxes = shapely.box(left, top, right, bottom)
-    hit, area = shapely.STRtree(areas).query(boxes, "intersects")
-    true_peaks = np.zeros(len(grown))
+    hit, area = tree.query(boxes, "intersects")
+    true_peaks = np.zeros(lesions)
     np.maximum.at(true_peaks, lesion_of[area], probabilities[peaks[hit]])
     return Detections(true_peaks, probabilities[np.delete(peaks, hit)])
 
@@ -117,6 +122,7 @@ class _Slide:
         annotated: The annotated regions of each class, by the class's `same_text` key.
         known: The share of each patch that is not to be ignored.
         areas_px: The area of each patch's tissue.
+        positive_key: The key of the class that outlines positive tissue, once that is known.
     """
 
     values: NDArray[np.float64]
@@ -127,6 +133,7 @@ class _Slide:
     known: NDArray[np.float64]
     areas_px: NDArray[np.float64]
     mpp: float | None
+    positive_key: str = ""
 
     def merged(self, classes: Sequence[str]) -> "_Slide":
         """The slide with the annotations of all these classes under the first."""
@@ -139,28 +146,27 @@ class _Slide:
             annotated[keys[0]] = regions
         return replace(self, annotated=annotated)
 
-    def is_positive(self, positive_key: str) -> NDArray[np.bool_]:
-        return is_annotated(
-            self.annotated.get(positive_key, []), self.coords, self.footprint_px, self.known
-        )
+    @cached_property
+    def positive_shares(self) -> NDArray[np.float64]:
+        """The share of each patch that is annotated as positive."""
+        return covered(self.annotated.get(self.positive_key, []), self.coords, self.footprint_px)
+
+    def is_positive(self) -> NDArray[np.bool_]:
+        return is_mostly_covered(self.positive_shares, self.known)
 
     def is_hot(self) -> NDArray[np.bool_]:
         return expit(self.values) > HOT_PROBABILITY
 
-    def area_errors(self, positive_key: str) -> tuple[float, float]:
+    def area_errors(self) -> tuple[float, float]:
         """How far the hot tissue is from the annotated, as a share of the tissue and in mm²."""
-        annotated = covered(self.annotated.get(positive_key, []), self.coords, self.footprint_px)
         known_px = self.areas_px * self.known
         # Outlines take in lumina and tears, which no more count here than they do as lesion.
-        true_px = self.areas_px @ annotated
+        true_px = self.areas_px @ self.positive_shares
         error_px = abs(known_px[self.is_hot()].sum() - true_px)
         return error_px / max(known_px.sum(), 1), error_px * (self.mpp or math.nan) ** 2 / 1e6
 
-    def detections(self, positive_key: str) -> Detections:
-        truth = shapely.MultiPolygon()
-        regions = self.annotated.get(positive_key)
-        if regions:
-            truth = shapely.union_all([region.shape for region in regions])
+    def detections(self) -> Detections:
+        truth = joined(self.annotated.get(self.positive_key, []))
         return match_lesions(expit(self.values), self.coords, self.footprint_px, truth)
 
 
@@ -216,9 +222,13 @@ def patch_metrics(
     for note in notes:
         log.warning("%s", note)
 
-    used = {name: slide for name, slide in slides.items() if name not in unannotated}
+    used = {
+        name: replace(slide, positive_key=positive_key)
+        for name, slide in slides.items()
+        if name not in unannotated
+    }
     values = np.concatenate([slide.values for slide in used.values()])
-    truth = np.concatenate([slide.is_positive(positive_key) for slide in used.values()])
+    truth = np.concatenate([slide.is_positive() for slide in used.values()])
     figures = PatchMetrics(
         n=len(truth),
         positives=int(truth.sum()),
@@ -230,7 +240,7 @@ def patch_metrics(
         notes=notes,
         of_class=positive,
         ranked_by=next(iter(used.values())).ranked_by,
-        average_precision_within_slides=_within_slides(used.values(), positive_key),
+        average_precision_within_slides=_within_slides(used.values()),
     )
     if figures.ranked_by == WEIGHT:
         log.warning("%s", _NOT_POOLED)
@@ -244,14 +254,14 @@ def patch_metrics(
     negative_classes = {task.background} if task.background else set(task.outputs)
     negative_classes.discard(positive)
     normal = [name for name in others if labels[name] in negative_classes]
-    return figures | _thresholded_metrics(used, truth, normal, positive_key)
+    return figures | _thresholded_metrics(used, truth, normal)
 
 
-def _within_slides(slides: Iterable[_Slide], positive_key: str) -> float | None:
+def _within_slides(slides: Iterable[_Slide]) -> float | None:
     """The mean of each slide's own average precision, over those with patches of both kinds."""
     precisions = []
     for slide in slides:
-        truth = slide.is_positive(positive_key)
+        truth = slide.is_positive()
         if truth.any() and not truth.all():
             precisions.append(average_precision(truth, slide.values))
     return fmean(precisions) if precisions else None
@@ -291,11 +301,11 @@ def _load(
 
 
 def _thresholded_metrics(
-    slides: Mapping[str, _Slide], truth: NDArray[np.bool_], normal: Sequence[str], positive_key: str
+    slides: Mapping[str, _Slide], truth: NDArray[np.bool_], normal: Sequence[str]
 ) -> PatchMetrics:
     """The metrics that need each patch to be hot or not. `normal` slides should have none hot."""
     is_hot = {name: slide.is_hot() for name, slide in slides.items()}
-    area_errors = [slide.area_errors(positive_key) for slide in slides.values()]
+    area_errors = [slide.area_errors() for slide in slides.values()]
     error_of_share, error_mm2 = np.mean(area_errors, axis=0)
     figures = PatchMetrics(
         dice=_dice(truth, np.concatenate(list(is_hot.values()))),
@@ -306,7 +316,7 @@ def _thresholded_metrics(
             mean_error_mm2=json_number(error_mm2),
         ),
     )
-    return figures | froc([slide.detections(positive_key) for slide in slides.values()])
+    return figures | froc([slide.detections() for slide in slides.values()])
 
 
 def _dice(truth: NDArray[np.bool_], is_hot: NDArray[np.bool_]) -> float | None:

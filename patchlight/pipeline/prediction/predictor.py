@@ -38,7 +38,6 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import Calibration, Fitted, FoldInfo, ModelInfo
 from patchlight.store.outcomes import Outcome
 from patchlight.store.predictions import Covariates, SlidePrediction
-from patchlight.store.upgrades import upgraded_weights
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.catalog import task_of
@@ -181,7 +180,7 @@ class SavedModel:
     @stopping_without_memory()
     def load(cls, folder: Path, info: ModelInfo, device: str) -> "SavedModel":
         """The model with its weights. For a user's own class, `require_named` must come first."""
-        tensors = safetensors.torch.load(info.read_weights(folder))
+        tensors = info.current_tensors(safetensors.torch.load(info.read_weights(folder)))
         spec = ModelSpec(info.model, (info.origin.dimensions,), len(info.classes), info.options)
         folds = [
             restore(spec, task_of(info), fold, _under(f"fold{index}.", tensors)).to(device)
@@ -234,7 +233,13 @@ def restore(spec: ModelSpec, task: Task, fold: FoldInfo, tensors: dict[str, Tens
         model = Ensemble.of([network.build(task.objective(None)) for _ in range(fold.members)])
     if fold.mean_pooling_share:
         model = Blend(model, features, spec.classes)
-    model.load_state_dict(upgraded_weights(tensors, spec.options))
+    try:
+        model.load_state_dict(tensors)
+    except RuntimeError as error:
+        raise InputError(
+            "model.json does not describe the network in weights.safetensors. It may have been "
+            "edited, or be of another model. Copy the model again."
+        ) from error
     return model.eval()
 
 
