@@ -20,7 +20,6 @@ WEIGHTED = "Attention times probability"
 METHODS = {
     "The defaults": DETECTOR,
     "No contrast within slides": replace(DETECTOR, options={"contrast_loss": 0.0}),
-    "No loss on normal slides' patches": replace(DETECTOR, options={"background_loss": 0.0}),
     "No loss on hot patches": replace(DETECTOR, options={"lesion_loss": 0.0}),
     "A random initialisation": replace(DETECTOR, options={"witness_start": False}),
     WEIGHTED: Method("conjunctive-sigmoid", alone=True),

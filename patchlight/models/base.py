@@ -78,7 +78,7 @@ class MILModel(nn.Module, ABC):
         reads_series: Whether `embed` reads a bag in order and as a whole.
         reads_neighbours: Whether `pool` needs instances to have their neighbours with them.
         instance_dropout: The share of a bag to leave out of a step, unless the schedule says.
-        background: The class, if any, whose bags train all of their instances as that class.
+        background: The class, if any, in whose bags it is trained to find no other class.
         objective: What its outputs are trained towards.
     """
 

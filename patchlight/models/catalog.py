@@ -68,7 +68,7 @@ class ModelRecord:
         has_evidence: Whether the patches' evidence adds up to the slide's output.
         takes_position: Whether its patch weights can use position and neighbours.
         pools_by_max: Whether the strongest patch decides.
-        needs_background: Whether it trains every patch of a background slide as background.
+        needs_background: Whether it trains towards no hot patch in any background slide.
         with_background: The kind that replaces it in a study with a background class.
         initialisation: How it is initialised in a study with a background class.
         members: How many networks a fold has. A single network stops early on the validation

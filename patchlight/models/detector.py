@@ -62,10 +62,9 @@ ReadBag = Callable[[], Tensor]
 class LesionDetector(MILModel):
     """Classifies each instance alone, and weighs the instances by their rank in the bag.
 
-    A loss on the bag trains only the few instances that have weight. The other instances are
-    trained on what the bag's label implies, so that their probabilities mean something: every
-    instance of a background bag is background, and the hot instances of any other bag have that
-    bag's label.
+    The loss on the bag trains only the few instances that have weight. In a background bag that is
+    enough, since all the others are colder. In any other bag, all hot instances are trained as
+    that bag's class, or a large lesion would be hot only where it is clearest.
 
     Those two losses can be met by whatever sets whole slides apart, such as a hospital's stain or
     the stroma of tumours. So a third widens the gap between the hot and the cold instances of one
@@ -78,9 +77,8 @@ class LesionDetector(MILModel):
         input_dropout: On the features. By default it grows with their number.
         position: With "weights", the weights also depend on a sinusoid of the position.
         neighbours: Whether an instance's weight also depends on the mean embedding around it.
-        background_loss: The weight of the loss on the instances of background bags. The loss on
+        lesion_loss: The weight of the loss on the hot instances of bags with a lesion. The loss on
             the bag has weight 1.
-        lesion_loss: The weight of the loss on the hot instances of the other bags.
         contrast_loss: The weight of the loss on the gap between their hot and cold instances.
         witness_start: Whether the weights are initialised by a search for the lesion.
     """
@@ -98,7 +96,6 @@ class LesionDetector(MILModel):
         input_dropout: float | None = None,
         position: Literal["none", "weights"] = "none",
         neighbours: bool = False,
-        background_loss: float = 2.0,
         lesion_loss: float = 2.0,
         contrast_loss: float = 4.0,
         witness_start: bool = True,
@@ -112,7 +109,6 @@ class LesionDetector(MILModel):
         self.background = background
         self.has_position = one_of("position", position, ["none", "weights"]) == "weights"
         self.reads_neighbours = neighbours
-        self.background_loss = background_loss
         self.lesion_loss = lesion_loss
         self.contrast_loss = contrast_loss
         self.witness_start = witness_start
@@ -178,21 +174,21 @@ class LesionDetector(MILModel):
         odds = _log_odds(all_logits[bags, rows])
         is_hot = _of_label(odds, labels) > 0
         is_cold = odds[..., self.background] > COLD_LOG_ODDS
-        is_background = labels == self.background
-        has_label = is_background[:, None] | is_hot
         instance_losses = functional.cross_entropy(
             output.instance_logits.transpose(1, 2),
             labels[:, None].expand_as(rows),
             reduction="none",
         )
-        instance_weight = torch.where(is_background, self.background_loss, self.lesion_loss)
         lesion_odds = _of_label(output.instance_logits, labels)
         lesion_odds = lesion_odds - output.instance_logits[..., self.background]
 
         bag_term = self.objective.losses(output.bag_logits, labels)
-        instance_term = instance_weight * _weighted_mean(instance_losses, counts * has_label)
-        contrast_term = ~is_background * _contrast(lesion_odds, counts * is_hot, counts * is_cold)
-        return bag_term + instance_term + self.contrast_loss * contrast_term
+        hot_term = _weighted_mean(instance_losses, counts * is_hot)
+        contrast_term = _contrast(lesion_odds, counts * is_hot, counts * is_cold)
+        has_lesion = labels != self.background
+        return bag_term + has_lesion * (
+            self.lesion_loss * hot_term + self.contrast_loss * contrast_term
+        )
 
     @torch.no_grad()
     def _logits_without_dropout(self, instances: Tensor) -> Tensor:

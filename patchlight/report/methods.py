@@ -253,10 +253,9 @@ def parts_of_training(info: ModelInfo, task: Task) -> list[str]:
     sentences = []
     if DETECTOR in info.kinds:
         sentences.append(
-            f"Slides of {info.background} were taken to hold no positive patch: their patches were "
-            "trained as negative, and the clearest patches of the other slides as their slide's "
-            "class. Patches were weighted by rank, and a finding is a connected region with "
-            "a probability over 0.5."
+            f"Slides of {info.background} were taken to hold no positive patch, and the clearest "
+            "patches of the other slides were trained as their slide's class. Patches were "
+            "weighted by rank, and a finding is a connected region with a probability over 0.5."
         )
     if info.options.get("contrast_loss"):
         sentences.append(

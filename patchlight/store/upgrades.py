@@ -18,7 +18,7 @@ RECORD_VERSION = 4
 FIRST_VERSION = "0.1.0"
 # Formats 1 and 2 did not record the release that wrote them.
 _FIRST_RELEASE = {"format_version": RECORD_VERSION, "patchlight_version": FIRST_VERSION}
-_RETIRED_OPTIONS = ("stain_shift", "mean_loss")
+_RETIRED_OPTIONS = ("stain_shift", "mean_loss", "background_loss")
 _POOLED_BY_MAX = ("mivae", "mivae-instance", "instance-max")
 # Up to version 3, a slide's cautions were among its notes, as sentences that began like these.
 _CODES_OF_NOTES = {
@@ -84,7 +84,7 @@ def upgraded_weights(weights: dict[str, Any], options: dict[str, Any]) -> dict[s
 
 
 def _is_detector(options: dict[str, Any]) -> bool:
-    return "background_loss" in options
+    return "lesion_loss" in options
 
 
 def _fields_new_in_format_3(model: dict[str, Any]) -> dict[str, Any]:

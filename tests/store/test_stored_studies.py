@@ -184,9 +184,10 @@ def test_reviews_open_and_a_file_from_an_earlier_blind_copy_joins_them(tmp_path)
     assert (after["s01"]["regions"], after["s03"]["blind_diagnosis"]) == ("1", "normal")
 
 
-def test_a_file_sent_back_in_version_3_opens(tmp_path):
+@pytest.mark.parametrize("version", ["v3", "v4"])
+def test_a_file_that_was_sent_back_opens(tmp_path, version):
     trained = unpacked("v2", tmp_path) / "trained"
-    assert not patchlight.collect(trained, STORED / "v3-review.json").failed
+    assert not patchlight.collect(trained, STORED / f"{version}-review.json").failed
     row = by_slide(trained / "reviews.csv")["s01"]
     said = [row[key] for key in ("reader", "verdict", "comment", "regions", "findings_accepted")]
     assert said == ["Reader A", "agree", "A comment.", "1", "1"]
