@@ -80,7 +80,7 @@ def _join(cohorts: dict[str, Path], folder: Path) -> None:
 
 
 # --width would change the lesion detector too, so on large bags the wide models are run apart.
-NARROWED = {"model": WIDE_MODELS, **NARROWER}
+NARROWED = {"model": WIDE_MODELS, "seeds": 1, **NARROWER}
 STUDIES: dict[str, Callable[[], Study]] = {
     "ocelot": of_ocelot,
     "glas": of_glas,

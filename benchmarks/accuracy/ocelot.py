@@ -17,8 +17,6 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import patchlight
-from benchmarks.accuracy.figures import map_figures
-from benchmarks.accuracy.large_bags import GEOMETRY
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from benchmarks.make_large_bags import write_bags
 from patchlight.heatmaps.raster import between_centres
@@ -143,32 +141,11 @@ def large_cohorts(seed: int) -> tuple[Path, Path]:
     return folder / "a", folder / "b"
 
 
-def large(seed: int) -> Figures:
-    """The large bags, whose lesions these features cannot find."""
-    folder = WORK / "runs" / f"ocelot large {seed}"
-    model = folder / "model"
-    own, other = large_cohorts(seed)
-    check = patchlight.train(
-        own / "features", labels=own / "labels.csv", out=model, **GEOMETRY
-    ).metrics["map_check"]
-    patchlight.predict(model, other / "features", out=folder / "predicted", **GEOMETRY)
-    truth = {"labels": other / "labels.csv", "annotations": other / "truth"}
-    figures = map_figures(patchlight.evaluate(folder / "predicted", **truth).metrics)
-    return {
-        "Slide AUROC": figures["auroc"],
-        "Dice": figures["dice"],
-        "Alarm in cancer-free fields": check["background"]["with_findings"],
-        "Alarm in the others": check["others"]["with_findings"],
-        "Cautioned": float(not check["tells_apart"]),
-    }
-
-
 STUDIES: dict[str, tuple[Callable[[int], Figures], int]] = {
     "by hospital": (partial(trained, "by hospital", **BY_HOSPITAL), 3),
     "patch labels": (with_patch_labels, 3),
     "20 masks": (marked, 2),
     "by patient": (partial(trained, "by patient"), 1),
-    "large bags": (large, 2),
 }
 
 

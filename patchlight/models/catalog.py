@@ -280,6 +280,11 @@ class ModelSpec:
     classes: int
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def schedule(self) -> Schedule:
+        """The recipe with which the model of this name is trained by default."""
+        return find_record(self.name).schedule
+
     def build(self, objective: "Objective | None" = None) -> "MILModel":
         """An untrained model, by default a classifier."""
         network, options = self._class_and_options()

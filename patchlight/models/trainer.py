@@ -26,7 +26,7 @@ from patchlight.models.bags import (
     to_device,
 )
 from patchlight.models.base import MILModel
-from patchlight.models.catalog import ModelSpec, find_record
+from patchlight.models.catalog import ModelSpec
 from patchlight.models.inference import bag_logits, instances_per_pass
 from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.optimisers import OPTIMISERS
@@ -94,7 +94,7 @@ def fit(
     """
     objective = objective or CrossEntropy()
     if schedule is None:
-        schedule = find_record(spec.name).schedule if isinstance(spec, ModelSpec) else Schedule()
+        schedule = spec.schedule if isinstance(spec, ModelSpec) else Schedule()
     if objective.needs_whole_step and schedule.bags_per_step == 1:
         schedule = replace(schedule, bags_per_step=None)  # One bag has no others to be ranked with.
     shape, outputs = _shape_and_outputs(spec, bags)

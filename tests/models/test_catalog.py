@@ -1,6 +1,7 @@
 """A model is one record, and `train`, Python and a saved model all go by it."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,14 +81,15 @@ def test_python_gets_the_very_model_that_train_gives(tmp_path, model, background
         background=background,
         validation=(bags[10:20], labels),
         groups=[row["patient"] for row in rows[:20]],
-        schedule=Schedule(epochs=3),
+        validation_apart=True,
+        schedule=replace(ModelSpec(kind, (12,), 2).schedule, epochs=3),
     )
     (stated,) = model_json(out)["folds"]
     assert stated["kind"] == fold.kind == kind
     assert stated["mean_pooling_share"] == fold.mean_pooling_share
     assert (fold.mean_pooling_share > 0) == ((model, background) != ("mivae", 0))
     assert f"The model is '{kind}'" in caplog.text
-    assert f"({kind})" in (out / "report.html").read_text()
+    assert f"model, {kind}, was" in (out / "report.html").read_text()
     saved = score_bags(patchlight.load_model(out).folds, bags[20:])
     for ours, theirs in zip(score_bags(fold.model, bags[20:]), saved, strict=True):
         np.testing.assert_allclose(ours.bag_logits, theirs.bag_logits, atol=1e-5)

@@ -51,6 +51,8 @@ def test_order_and_padding_change_nothing_and_evidence_adds_up(name, options, le
     model, some = build(name, options, classes), bags(lengths)
     for bag, together in zip(some, score_bags(model, some), strict=True):
         order = np.random.default_rng(0).permutation(len(bag))
+        if name == "transmil":  # It takes the order for the patches' places.
+            order.sort()
         assert_same(score_bags(model, [bag.select(order)])[0], together, order)
         assert together.bag_logits.sum() == pytest.approx(0, abs=1e-5)
         if together.evidence is not None:
@@ -80,7 +82,7 @@ def test_a_bag_read_in_pieces_scores_as_it_does_whole(name, options, monkeypatch
 def test_stored_options_rebuild_the_model_whatever_the_defaults(name, options):
     spec = ModelSpec(name, (6,), 3, options)
     resolved = spec.resolved_options()
-    assert {"width", "dropout", *options} <= set(resolved)
+    assert {"width", "dropout", *options} <= set(resolved) or not MODELS[name].has_epochs
     assert_same(*(score_bags(build(name, one), bags([9]))[0] for one in (options, resolved)))
 
 

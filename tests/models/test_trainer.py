@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +24,12 @@ def logits(model, bags):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_three_unbalanced_classes(name, device):
     spec = ModelSpec(name, (12,), 3)
-    model = fit(spec, *labelled([0] * 20 + [1] * 8 + [2] * 6), schedule=QUICK, device=device).model
+    schedule = QUICK
+    if MODELS[name].paper:
+        spec = replace(spec, options={"width": 32})
+        schedule = replace(spec.schedule, epochs=12, learning_rate=3e-3)
+    training = labelled([0] * 20 + [1] * 8 + [2] * 6)
+    model = fit(spec, *training, schedule=schedule, device=device).model
     bags, labels = labelled([0, 1, 2] * 10, seed=1)
     assert np.mean(logits(model, bags).argmax(axis=1) == labels) >= 0.8
 

@@ -38,7 +38,6 @@ def test_no_new_setting_is_always_part_of_a_result():
     assert sorted(settings.ALWAYS_IN_RESULT) == [
         "background",
         "coverage",
-        "epochs",
         "fold_column",
         "folds",
         "folds_by_site",

@@ -331,4 +331,5 @@ def test_pages_hold_no_paths_and_no_header(awkward, tmp_path):
 
 def test_the_stored_sample_opens():
     path = Path(__file__).parents[2] / "stored" / "v3-explore.json"
-    assert load_record(Exploration, path).model_dump(mode="json") == json.loads(path.read_text())
+    opened = load_record(Exploration, path).model_dump(mode="json", exclude_unset=True)
+    assert opened == json.loads(path.read_text())

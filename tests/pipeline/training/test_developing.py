@@ -274,9 +274,10 @@ def test_without_drawing_the_scores_are_stored_and_a_later_run_only_draws(
     assert not list(tmp_path.glob("heatmaps/*"))
     assert (tmp_path / "lesions.csv").read_text() == (trained / "lesions.csv").read_text()
     slide = undrawn.predictions.slide[0]
-    assert f"heatmaps/{slide}.html" not in (tmp_path / "report.html").read_text()
+    link = f'<a href="heatmaps/{slide}.html'
+    assert link not in (tmp_path / "report.html").read_text()
     patchlight.export(tmp_path, to="page", slides=[slide])
-    assert f"heatmaps/{slide}.html" in (tmp_path / "report.html").read_text()
+    assert link in (tmp_path / "report.html").read_text()
     drawn = patchlight.train(trained, **given)
     assert drawn.metrics["model_id"] == undrawn.metrics["model_id"]
     assert len(list(tmp_path.glob("heatmaps/*.png"))) == 12

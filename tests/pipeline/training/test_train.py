@@ -17,7 +17,7 @@ def test_run_writes_the_documented_folder_and_learns(trained):
         *("config.yaml", "manifest.json", "result.json", "metrics.json", "report.html"),
         *("slides.csv", "cohort.csv", "predictions.csv", "patients.csv", "lesions.csv"),
         *("outcomes", "tissue", "features", "model", "scores", "heatmaps", "figures"),
-        "training-patients.json",
+        *("training-patients.json", "history.csv"),
     }
     rows = read_csv(trained / "predictions.csv")
     assert list(rows[0])[:9] == [
