@@ -10,8 +10,10 @@ import patchlight
 from tests.public_surface import surface
 
 ROOT = Path(__file__).parents[1]
-# Defaults that have changed on purpose. CHANGELOG.md has the upgrade step of each.
-CHANGED = {"patchlight.export": {"opacity=0.5"}}
+CHANGED = {
+    "patchlight.export": {"opacity=0.5"},  # CHANGELOG.md has the upgrade step.
+    "patchlight.plot_heatmap": {"1: slide (required)"},  # It has become optional.
+}
 
 
 def documented_words():

@@ -339,6 +339,7 @@ def _latex(benchmark: Benchmark) -> str:
         r"\begin{table*}",
         r"\centering",
         rf"\caption{{{escaped(benchmark.caption)}}}",
+        r"\medskip",
         size,
         r"\setlength{\tabcolsep}{3pt}",
         r"\renewcommand{\arraystretch}{1.3}",
