@@ -8,7 +8,12 @@ from tests.requirements import require
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 # A tile has left the screen, or a test has closed its viewer while tiles were on their way.
 # A handler that crashes gives ERR_EMPTY_RESPONSE.
-NO_FAULTS = ("ERR_ABORTED", "ERR_CONNECTION_REFUSED", "ERR_CONNECTION_RESET")
+NO_FAULTS = (
+    "ERR_ABORTED",
+    "ERR_CONNECTION_REFUSED",
+    "ERR_CONNECTION_RESET",
+    "ERR_SOCKET_NOT_CONNECTED",
+)
 
 
 @pytest.fixture(scope="session")

@@ -57,7 +57,7 @@ def test_lesions_are_listed_and_outlined_and_the_overlay_spares_glass(visit, tra
 
     (lesion,) = shifted.findings.lesions
     cells = page.locator("#findings tbody td").all_inner_texts()
-    assert cells == ["1", f"{lesion.area_mm2:.3f}", f"{lesion.diameter_mm:.2f}", "100%"]
+    assert cells == ["1", f"{lesion.area_mm2:.3f}", f"{lesion.diameter_mm:.2f}", ">99%"]
     page.click("#findings button")
     assert centre(page) == pytest.approx(lesion.outline.envelope.centroid.coords[0], abs=2)
     expect(page.locator(".lesion-number")).to_be_visible()

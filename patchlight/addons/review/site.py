@@ -206,7 +206,7 @@ class Site:
 
     def _named_files(self) -> dict[str, Path]:
         folder = self._folder
-        tables = ("predictions", "patients", "lesions", "cohort", "slides", "reviews")
+        tables = ("predictions", "patients", "lesions", "cohort", "slides", "reviews", "history")
         paths = [*map(folder.table, tables), folder.metrics, *folder.figures.glob("[!.]*")]
         return {p.relative_to(folder.root).as_posix(): p for p in paths if p.suffix in _MEDIA_TYPES}
 
