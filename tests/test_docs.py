@@ -16,10 +16,11 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert target.exists(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
-                assert anchor in [one.lower().replace(" ", "-") for one in headings], (
-                    page.name,
-                    anchor,
-                )
+                # As on GitHub, a heading's anchor has none of its punctuation.
+                anchors = [
+                    re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings
+                ]
+                assert anchor in anchors, (page.name, anchor)
 
 
 def test_the_python_examples_run(cohort, trained, tmp_path, monkeypatch, capsys):
