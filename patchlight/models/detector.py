@@ -36,10 +36,10 @@ RANK_DECAY = 0.6
 WEIGHTED_INSTANCES = 64
 # Gradients are most of a step's cost, so only the weighted instances and this many others get one.
 SAMPLED_INSTANCES = 128
-# In a bag with a lesion, an instance is cold from these log-odds of being background.
+# In a bag with a lesion, an instance is cold if its log-odds of being background are above this.
 COLD_LOG_ODDS = 1.0
-# Dropout on the features leaves about this many of them, within these limits of its share. Many
-# features are redundant, so they bear, and need, more of it than few do.
+# The input dropout is set to keep about this many features, but its rate stays within the limits.
+# A long feature vector is more redundant than a short one, and so needs more dropout.
 KEPT_FEATURES = 400
 INPUT_DROPOUT_LIMITS = (0.3, 0.6)
 
@@ -185,10 +185,8 @@ class LesionDetector(MILModel):
         bag_term = self.objective.losses(output.bag_logits, labels)
         hot_term = _weighted_mean(instance_losses, counts * is_hot)
         contrast_term = _contrast(lesion_odds, counts * is_hot, counts * is_cold)
-        has_lesion = labels != self.background
-        return bag_term + has_lesion * (
-            self.lesion_loss * hot_term + self.contrast_loss * contrast_term
-        )
+        instance_terms = self.lesion_loss * hot_term + self.contrast_loss * contrast_term
+        return bag_term + instance_terms.masked_fill(labels == self.background, 0)
 
     @torch.no_grad()
     def _logits_without_dropout(self, instances: Tensor) -> Tensor:

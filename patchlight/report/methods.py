@@ -316,7 +316,7 @@ def describe_folds(result: ResultRecord, task: Task, metrics: Metrics) -> str:
     asked = result.asked
     info = result.model
     assert info is not None
-    seed = asked.get("fold_seed", asked["seed"])
+    seed = result.fold_seed
     strata = in_terms_of(metrics.unit, task.display.methods(info).strata)
     grouped = ", with patients kept whole" if metrics.has_patients else ""
     how = f"stratified by {strata}{grouped} (seed {seed})"

@@ -76,6 +76,11 @@ class ResultRecord(Record):
 
     _upgraded = model_validator(mode="before")(upgraded_result)
 
+    @property
+    def fold_seed(self) -> int | None:
+        """The seed of a training's folds. It is recorded only if it differs from --seed."""
+        return self.asked.get("fold_seed", self.asked.get("seed"))
+
 
 @dataclass(frozen=True)
 class StoredResult:

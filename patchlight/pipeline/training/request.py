@@ -36,7 +36,7 @@ from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task, task_of
 from patchlight.text import count, listing
 
-# Patients keep their folds for as long as these parts of the request stay the same.
+# Patients keep their folds for as long as the fold seed and these settings stay the same.
 _DECIDE_FOLDS = (
     "target",
     "task",
@@ -46,7 +46,7 @@ _DECIDE_FOLDS = (
     "fold_column",
     "splits",
 )
-# A result's record has these settings as they came out, since their defaults depend on others.
+# The defaults of these settings depend on the model or on --seed, so `_resolved` records them.
 _RESOLVED = {"fold_seed", *SCHEDULE_SETTINGS}
 
 
@@ -235,10 +235,7 @@ class Request:
         if record is not None:
             if any(record.asked.get(name) != self.asked.get(name) for name in _DECIDE_FOLDS):
                 return {}
-            if (
-                record.asked.get("fold_seed", record.asked.get("seed"))
-                != self.settings.seed_of_folds
-            ):
+            if record.fold_seed != self.settings.seed_of_folds:
                 return {}
             if record.folds:
                 return record.folds
