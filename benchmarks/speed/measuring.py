@@ -1,12 +1,60 @@
-"""Measuring a function's memory in a process of its own."""
+"""Measuring time and memory in a process of its own: of a command, or of a function."""
 
 import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+
+from benchmarks.common import WORK
+
+PROJECT = Path(__file__).parents[2]
+RELEASE = "21cf2fe"
+
+
+class Cost(NamedTuple):
+    cpu_s: float
+    clock_s: float
+    peak_mb: float
+
+
+def released_source() -> Path:
+    """A folder with the package as it was in the last release."""
+    folder = WORK / RELEASE
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE, "patchlight"], cwd=PROJECT)
+        folder.mkdir(parents=True)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
+def timed(words: Iterable[object], source: Path = PROJECT) -> Cost:
+    """The cost of one patchlight command, from starting Python, with the package in `source`."""
+    return timed_python(["-m", "patchlight", *words], source)
+
+
+def timed_python(words: Iterable[object], source: Path = PROJECT) -> Cost:
+    """The cost of running Python with these arguments, including the processes that it starts."""
+    command = [sys.executable, "-P", *map(str, words)]
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        clock_s = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode:
+            output.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
+    return Cost(usage.ru_utime + usage.ru_stime, clock_s, usage.ru_maxrss / 1024)
 
 
 def private_mb(process: psutil.Process) -> float:
