@@ -1,0 +1,179 @@
+"""Remembering what was read from files, so that a command opens only those that have changed.
+
+As in git's index, a fact is kept with its file's size, inode and times, and holds for as long as
+those stay the same. Each use checks them. So the index decides nothing: without it, or with a
+damaged one, a command reads its files and comes to the same result.
+"""
+
+import hashlib
+import json
+import os
+import stat
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter
+
+from patchlight.atomic import atomic
+from patchlight.release import VERSION
+
+INDEX_FILE = ".file-index"
+# Some disks count time in steps of two seconds. A younger file could change and keep its times.
+SETTLED_S = 2.0
+# Reading this many files again costs about as much as writing a large index.
+FEWEST_TO_SAVE = 200
+
+Arguments = ParamSpec("Arguments")
+Fact = TypeVar("Fact")
+# By a function's name and then by a file's path: the file's stamp, and the fact as JSON.
+_Saved = dict[str, dict[str, tuple[str, str]]]
+
+
+@dataclass
+class _Index:
+    """What one command knows of files.
+
+    Attributes:
+        saved: The facts from earlier commands.
+        learned: The facts to add to those.
+        values: The stamp and the parsed fact, by function and arguments.
+    """
+
+    saved: _Saved
+    learned: _Saved = field(default_factory=dict)
+    values: dict[object, tuple[str, Any]] = field(default_factory=dict)
+
+
+_current: ContextVar[_Index | None] = ContextVar("file index", default=None)
+
+
+@contextmanager
+def file_index(folder: Path, *, save: bool = True) -> Iterator[None]:
+    """Use an output folder's index during a command, and add to it if the command succeeds."""
+    path = folder / INDEX_FILE
+    index = _Index(_load(path))
+    token = _current.set(index)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+    if save and sum(map(len, index.learned.values())) >= FEWEST_TO_SAVE:
+        with suppress(OSError):  # The command's work is done, even if the disk is now full.
+            _save(path, index.learned)
+
+
+def indexed(
+    files: Callable[..., Iterable[Path | None]] = lambda *paths: paths,
+) -> Callable[[Callable[Arguments, Fact]], Callable[Arguments, Fact]]:
+    """Keep a function's result in the index. An error is not kept.
+
+    The function takes paths by position, and its result must depend on nothing but their contents.
+    If it reads further files, `files` takes the same paths and lists all that it reads.
+    """
+
+    def decorate(read: Callable[..., Fact]) -> Callable[..., Fact]:
+        name = read.__name__
+
+        @cache
+        def adapter() -> TypeAdapter[Fact]:
+            return TypeAdapter(get_type_hints(read)["return"])
+
+        @wraps(read)
+        def recall(*paths: Any) -> Fact:
+            index = _current.get()
+            stamp = _settled_stamp(files(*paths)) if index else None
+            if index is None or stamp is None:
+                return read(*paths)
+            place = os.path.abspath(paths[0])  # noqa: PTH100
+
+            def load() -> Fact:
+                saved_stamp, text = index.saved.get(name, {}).get(place, ("", ""))
+                if saved_stamp == stamp:
+                    return adapter().validate_json(text)
+                fact = read(*paths)
+                text = adapter().dump_json(fact).decode()
+                index.learned.setdefault(name, {})[place] = stamp, text
+                return fact
+
+            return _value(index, (name, place), stamp, load)
+
+        return recall
+
+    return decorate
+
+
+def read_once(path: Path, kind: object, read: Callable[[], Fact]) -> Fact:
+    """`read()`, or what it gave earlier in this command for the same `kind` and unchanged file."""
+    index = _current.get()
+    stamp = _settled_stamp([path]) if index else None
+    if index is None or stamp is None:
+        return read()
+    return _value(index, (kind, str(path)), stamp, read)
+
+
+def _value(index: _Index, key: object, stamp: str, read: Callable[[], Fact]) -> Fact:
+    known = index.values.get(key)
+    if known is None or known[0] != stamp:
+        known = stamp, read()
+        index.values[key] = known
+    return known[1]
+
+
+def _settled_stamp(paths: Iterable[Path | None]) -> str | None:
+    """A text that changes with any of these files. None if one is missing or was just written."""
+    statuses = []
+    try:
+        for path in paths:
+            if path is not None:
+                statuses += _statuses(os.fspath(path))
+    except OSError:
+        return None
+    latest = time.time() - SETTLED_S
+    stamp = ""
+    for status in statuses:
+        if max(status.st_mtime, status.st_ctime) > latest:
+            return None
+        # The device is left out, because each node of a cluster may number it differently.
+        stamp += f"{status.st_ino},{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns};"
+    return stamp if len(statuses) == 1 else _checksum(stamp.encode()).decode()
+
+
+def _statuses(path: str) -> list[os.stat_result]:
+    """The status of a file, or of a folder and all that is in it, as a zarr store needs."""
+    statuses = [os.stat(path)]  # noqa: PTH116
+    if stat.S_ISDIR(statuses[0].st_mode):
+        for name in sorted(os.listdir(path)):  # noqa: PTH208
+            statuses += _statuses(path + os.sep + name)
+    return statuses
+
+
+def _checksum(data: bytes) -> bytes:
+    """It covers the release too, since another release may read other facts from the same file."""
+    return hashlib.sha256(VERSION.encode() + data).hexdigest()[:32].encode()
+
+
+def _load(path: Path) -> _Saved:
+    """The saved facts, or none if the index is missing, damaged or of another release."""
+    try:
+        checksum, _, data = path.read_bytes().partition(b"\n")
+    except OSError:
+        return {}
+    return json.loads(data) if checksum == _checksum(data) else {}
+
+
+def _save(path: Path, learned: _Saved) -> None:
+    """Add facts to the index, and drop those of files that are gone."""
+    saved = _load(path)  # Another shard may have added to it meanwhile.
+    for name, facts in learned.items():
+        earlier = saved.get(name, {})
+        kept = {place: earlier[place] for place in earlier if Path(place).exists()}
+        saved[name] = kept | facts
+    data = json.dumps(saved).encode()
+    with atomic(path) as private:
+        private.write_bytes(_checksum(data) + b"\n" + data)
