@@ -68,17 +68,17 @@ def benchmark(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Train several models, encoders and seeds on the same folds, and write a table for a paper.
+    """Compare models and encoders on the same folds, in a table for a paper.
 
     Args:
         features: One or more output folders, or folders of feature files: one for each encoder.
-        labels: A CSV, TSV or Excel table: slide, patient, label.
+        labels: A CSV, TSV or Excel table with the columns slide, patient and label.
         out: The output folder.
-        model: A model as for train. Repeat it; the first is the one that the others are compared
-            with. By default conjunctive, abmil, clam, dsmil and transmil.
-        annotations: Outlines or masks by slide, against which the heatmaps are scored. No model
-            is trained on them.
-        config: A YAML file of settings. A flag beats it.
+        model: A model, as for train. Repeat it for several. The others are compared with the
+            first. By default conjunctive, abmil, clam, dsmil and transmil.
+        annotations: A folder of outlines or masks, named like the slides, to score heatmaps with.
+            No model is trained on them.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     root = as_path(out)
     resolved = settings_for("benchmark", settings, config)

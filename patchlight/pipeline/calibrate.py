@@ -95,7 +95,7 @@ def calibrate(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Set a model's operating point, or fit its predictions to a few of another lab's slides.
+    """Set a model's threshold, or adapt it to another lab's slides.
 
     The new model has the same weights. With slides and their labels, its predictions, false-alarm
     rates and novelty are each fitted again if the slides show a shift. The probabilities keep the
@@ -103,11 +103,12 @@ def calibrate(
     predictions set the threshold.
 
     Args:
-        model: The output folder of train, run or calibrate, its model/, or hf-hub:OWNER/REPO.
+        model: The output folder of run, train or calibrate, the model/ folder in it, or
+            hf-hub:OWNER/REPO.
         slides: Another lab's slides or features.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
         out: The output folder.
-        config: A YAML file of settings. A flag beats it.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     model_folder, info = open_model(model, with_card=True)
     folder = open_folder(as_path(out))

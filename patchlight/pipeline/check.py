@@ -78,15 +78,15 @@ def check(
     progress: Progress = silent,
     **settings: Any,
 ) -> CheckReport:
-    """Find every problem with slides and their table, from headers alone.
+    """Check the slides' headers and the label table before a long run.
 
-    An encoder, precision or device that is named is also tried.
+    If you name an encoder, a precision or a device, that is tested too.
 
     Args:
         slides: A slide, a folder of slides, or a table of their paths.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        estimate: Also time a few slides here, for hours and disk.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
+        estimate: Also time a few slides, to estimate the hours and the disk space of the whole run.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     require_table(labels, settings)
     resolved = settings_for("check", settings, config)

@@ -60,13 +60,13 @@ def compare(
 ) -> Result:
     """Compare results on the same patients, with paired differences.
 
-    Without a table, each result has the labels that it was trained with, or last evaluated against.
+    Without a table, each result keeps the labels that it was trained with or last evaluated on.
 
     Args:
         folders: Two or more output folders.
         out: The output folder.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     require_table(labels, settings)
     resolved = settings_for("compare", settings, config).model_copy(update={"site": None})

@@ -46,11 +46,11 @@ class Preset:
 
 @takes_settings
 def doctor(*, out: AnyPath = ".", config: AnyPath | None = None, **settings: Any) -> list[Finding]:
-    """Try the GPU, codecs, weights and write access on this machine.
+    """Test the GPU, codecs, weights and write access on this machine.
 
     Args:
-        out: The output folder.
-        config: A YAML file of settings. A flag beats it.
+        out: The folder in which to test write access.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     resolved = settings_for("doctor", settings, config)
     checks: dict[str, Callable[[], str]] = {

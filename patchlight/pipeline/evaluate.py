@@ -68,9 +68,9 @@ def evaluate(
 
     Args:
         folder: An output folder.
-        labels: A CSV, TSV or Excel table: slide, patient, label.
-        annotations: Outlines or masks, by slide.
-        config: A YAML file of settings. A flag beats it.
+        labels: A CSV, TSV or Excel table with the columns slide, patient and label.
+        annotations: A folder of outlines or masks, named like the slides, to score heatmaps with.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     result = open_result(OutputFolder(as_path(folder))).finished()
     output = writable_folder(folder)

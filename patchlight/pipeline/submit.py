@@ -77,17 +77,17 @@ def submit(
     progress: Progress = silent,
     **settings: Any,
 ) -> Submission:
-    """Queue extraction as a Slurm job array, with training after it; or queue prediction.
+    """Queue extraction and training, or prediction, as Slurm jobs.
 
     A model is trained only if the table has labels.
 
     Args:
         slides: A slide, a folder of slides, or a table of their paths.
         out: The output folder.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        predict: Predict with this model, a folder or hf-hub:OWNER/REPO, and train nothing.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
+        predict: Predict with this model, in place of training. Give a folder or hf-hub:OWNER/REPO.
         dry_run: Only write the scripts.
-        config: A YAML file of settings. A flag beats it.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     folder = writable_folder(out)
     require_table(labels, settings)

@@ -86,9 +86,9 @@ def train(
 
     Args:
         features: An output folder, or a folder of feature files.
-        labels: A CSV, TSV or Excel table: slide, patient, label.
+        labels: A CSV, TSV or Excel table with the columns slide, patient and label.
         out: The output folder.
-        config: A YAML file of settings. A flag beats it.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     request, stored = read_request(
         as_path(features), labels, writable_folder(out), settings, config
@@ -131,13 +131,13 @@ def run(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Extract features, then train: a model, out-of-fold results and heatmaps.
+    """Extract features, cross-validate a model and draw its heatmaps.
 
     Args:
         slides: A slide, a folder of slides, or a table of their paths.
-        labels: A CSV, TSV or Excel table: slide, patient, label.
+        labels: A CSV, TSV or Excel table with the columns slide, patient and label.
         out: The output folder.
-        config: A YAML file of settings. A flag beats it.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     folder = writable_folder(out)
     resolved = settings_for("run", settings, config, folder)

@@ -59,13 +59,13 @@ def explore(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Map a cohort's slides and tissue types and, for a trained folder, what drives its model.
+    """Map a cohort's slides and tissue types, and what drives its model.
 
     Args:
         features: Any output folder, or a folder of feature files.
         out: The output folder.
-        labels: A table: slide, patient and any columns.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the columns slide and patient, and any others to explore.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
 
     Returns:
         A result whose `metrics` are the contents of explore.json.
@@ -97,14 +97,14 @@ def similar(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Find other patients' slides that are like a slide, or their patches like a place in it.
+    """Find similar slides or patches in other patients.
 
     Args:
         features: Any output folder, or a folder of feature files.
         slide: The slide to look for, by its name.
         out: The output folder.
-        labels: A table: slide, patient and any columns.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the columns slide and patient, and any others to explore.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
 
     Returns:
         A result whose `metrics` have the rows of similar.csv as `hits`.

@@ -52,7 +52,7 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
 
     Args:
         folder: An output folder.
-        files: Returned reviews, or QuPath files named by slide; or folders of them.
+        files: Returned reviews, QuPath files named like the slides, or folders of either.
         reader: Who made the QuPath or ASAP files.
 
     Returns:

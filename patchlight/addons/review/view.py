@@ -54,7 +54,7 @@ class Viewer:
 
 
 def view(folder: AnyPath, *, port: int = 0, slide_folder: AnyPath | None = None) -> Viewer:
-    """Browse and review a folder's heatmaps over the slides, at full resolution.
+    """Browse and review heatmaps over the slides, at full resolution.
 
     Args:
         folder: An output folder.
