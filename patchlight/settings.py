@@ -2,8 +2,8 @@
 
 A field gives the flag, the Python keyword and the YAML key, with their type, limits, default and
 help. Its group gives the heading in `--help` and the commands that take it. A field that differs
-from its group says so with a `Usage`. A field of type `Path` is made absolute, and is mounted in a
-cluster job's container.
+from its group says so with a `Heading` or a `Usage` in its `Annotated`. A field of type `Path` is
+made absolute, and is mounted in a cluster job's container.
 
 To add a setting, add a field, use it, and run `python docs/make_options.py`.
 """
@@ -13,9 +13,10 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Final, Literal, get_args, get_type_hints
+from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar, get_args, get_type_hints
 
 from pydantic import (
     AfterValidator,
@@ -50,6 +51,32 @@ _EXPLORING = frozenset({"explore", "similar"})
 _ENCODING = _EXTRACTING | _APPLYING_A_MODEL
 _TILING = _ENCODING | {"tile"}
 _READING_LABELS = _TILING | _FROM_FEATURES | {"evaluate", "compare"}
+
+
+class Heading(Enum):
+    """The headings of the settings in `--help` and in docs/options.md, in their order there."""
+
+    TABLE = "Label table"
+    TILING = "Tiling"
+    ENCODING = "Encoding"
+    STORED_FEATURES = "Stored features"
+    MODEL = "Model"
+    FOLDS = "Folds and seeds"
+    TRAINING = "Training"
+    RESULTS = "Results"
+    THRESHOLD = "Threshold"
+    ANNOTATIONS = "Annotations"
+    SURVIVAL = "Survival"
+    EXPLORING = "Exploring"
+    MACHINE = "Machine"
+    SLURM = "Slurm"
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """What stands for a setting's value in `--help`, if its type does not say enough."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -95,13 +122,18 @@ def _as_grid(given: object) -> object:
 
 # An option that can be repeated.
 Several = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Column = Annotated[str | None, Placeholder("COLUMN")]
+Columns = Annotated[Several, Placeholder("COLUMN")]
 Probability = Annotated[float, Field(gt=0, lt=1)]
 TimeUnit = Literal["days", "months", "years"]
 TaskName = Literal["classification", "regression", "ordinal", "survival", "multilabel"]
 
+_OF_TIMES = Usage(_READING_LABELS, in_result="unless default")
+_OF_THRESHOLD = Usage(_TRAINING | {"calibrate"})
+
 
 class _Group(BaseModel):
-    """The settings of one stage. A subclass's docstring is its heading in `--help`."""
+    """The settings of one stage."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -109,49 +141,53 @@ class _Group(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
+        # Most groups are only inherited from, and `--help` validates nothing.
+        defer_build=True,
     )
+    default_heading: ClassVar[Heading]
     default_usage: ClassVar[Usage]
 
 
 class TableSettings(_Group):
-    """Label table"""
+    """How the label table is read."""
 
+    default_heading = Heading.TABLE
     default_usage = Usage(_READING_LABELS | _EXPLORING, in_result="never")
 
-    target: Several = ()
-    """The table's label column, if it is not called 'label'. In survival it is the time; for
-    multilabel, repeat it."""
-    event: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
-    """In survival, the table's column that says whether the event happened."""
-    censored: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
-    """In place of --event, a column in which 1 or yes means that there was no event."""
-    follow_up: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
-    """In survival, the column with the time of those who had no event, if --target lacks it."""
-    start: Annotated[str | None, Usage(_READING_LABELS, in_result="unless default")] = None
-    """In survival, the column of the date from which the dates in --target count, in days."""
-    time_unit: Annotated[TimeUnit | None, Usage(_READING_LABELS, in_result="unless default")] = None
-    """In survival, the unit of the times, if the name of their column does not say it."""
-    slide_column: str | None = None
-    """The table's slide column, if it is not called slide, slide_id or filename."""
-    patient_column: str | None = None
-    """The table's patient column, if it has no usual name such as patient, case_id or subject_id;
-    or none, if every slide is of another patient."""
-    patient_pattern: str | None = None
-    """A regular expression whose first group finds the patient in a slide's name, such as
+    target: Columns = ()
+    """The column to predict, if it is not called 'label'. For survival, give the time column. For
+    multilabel, repeat the option."""
+    event: Annotated[Column, _OF_TIMES, Heading.SURVIVAL] = None
+    """The column that says whether the event happened."""
+    censored: Annotated[Column, _OF_TIMES, Heading.SURVIVAL] = None
+    """In place of --event, a column in which 1 or yes means that the event did not happen."""
+    follow_up: Annotated[Column, _OF_TIMES, Heading.SURVIVAL] = None
+    """The column with the follow-up time of patients who had no event, if --target has no time for
+    them."""
+    start: Annotated[Column, _OF_TIMES, Heading.SURVIVAL] = None
+    """The column of start dates, if --target holds dates. Times are then counted in days."""
+    time_unit: Annotated[TimeUnit | None, _OF_TIMES, Heading.SURVIVAL] = None
+    """The unit of the times, if the name of their column does not say it."""
+    slide_column: Column = None
+    """The column of slide names, if it is not called slide, slide_id or filename."""
+    patient_column: Column = None
+    """The column of patients, if it has no usual name such as patient, case_id or subject_id. Give
+    'none' if each slide is from a different patient."""
+    patient_pattern: Annotated[str | None, Placeholder("REGEX")] = None
+    """Take the patient from the slide's name: the first group of this regular expression, such as
     '(patient_[0-9]+)'."""
     sheet: str | None = None
-    """The sheet of an Excel workbook to read, if several would do."""
+    """The sheet to read, if an Excel workbook has several that could hold the labels."""
     slide_table: Path | None = None
-    """A table of slides and their patients, if --labels has a row for each patient."""
-    where: Annotated[Several, Usage(in_result="unless default")] = ()
-    """COLUMN=VALUE keeps only such rows, and * stands for any text. Repeat it for other values, or
-    further columns."""
-    classes: Annotated[Several, Usage(in_result="unless default")] = ()
-    """OLD=NEW renames or merges a label, and OLD= leaves its slides out. It can be repeated."""
-    recode: Several = ()
-    """COLUMN:OLD=NEW changes a value in one column, and COLUMN:OLD= makes it unknown. It can be
-    repeated."""
-    missing: Several = ()
+    """A table of slides and their patients, if --labels has one row for each patient."""
+    where: Annotated[Several, Usage(in_result="unless default"), Placeholder("COLUMN=VALUE")] = ()
+    """Keep only the rows with this value, in which * stands for any text. Repeat it to allow more
+    values, or to filter on more columns."""
+    classes: Annotated[Several, Usage(in_result="unless default"), Placeholder("OLD=NEW")] = ()
+    """Rename or merge a class. OLD= leaves the class out. It can be repeated."""
+    recode: Annotated[Several, Placeholder("COLUMN:OLD=NEW")] = ()
+    """Replace a value in one column. COLUMN:OLD= marks the value as unknown. It can be repeated."""
+    missing: Annotated[Several, Placeholder("VALUE")] = ()
     """A value that means unknown in any column, such as -999. It can be repeated."""
     only_listed: Annotated[
         bool, Usage(_APPLYING_A_MODEL | _EXPLORING | {"extract"}, inherited=False)
@@ -187,8 +223,9 @@ class TableSettings(_Group):
 
 
 class TilingSettings(_Group):
-    """Tiling"""
+    """How a slide is cut into patches."""
 
+    default_heading = Heading.TILING
     default_usage = Usage(_TILING, in_result="never")
 
     mpp: Annotated[float, Field(gt=0), Usage(_EXTRACTING | {"tile"})] = 0.5
@@ -198,24 +235,31 @@ class TilingSettings(_Group):
     slide_mpp: Annotated[
         float | None, Field(gt=0), Usage(_TILING | _EXPLORING | _FROM_FEATURES)
     ] = None
-    """Microns per pixel of slides that state no believable scale."""
+    """Microns per pixel of the slides whose files state no scale, or an implausible one."""
     overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.0
-    """The share of a patch's side that it has in common with its neighbour."""
+    """The fraction of a patch's side that overlaps the next patch."""
     min_tissue: Annotated[float, Field(ge=0, le=1)] = 0.25
-    """The share of a patch that must be tissue. 0 keeps every patch, glass too."""
+    """The fraction of a patch that must be tissue. 0 keeps every patch, even bare glass."""
     keep_ink: bool = False
-    """Do not drop what looks like marker pen."""
-    roi: Path | None = None
-    """A folder of annotations or label masks, named like the slides. Only they are tiled."""
-    roi_class: Several = ()
-    """Tile only the annotations of this class. It can be repeated."""
-    annotation_value: Annotated[Several, Usage(_TILING | _FROM_FEATURES | {"evaluate"})] = ()
-    """NUMBER=CLASS says what a value means, if --annotations or --roi are PNG or TIFF masks. The
-    class 'ignore' counts for nothing. It can be repeated."""
-    masks: Path | None = None
-    """A folder of annotations that correct some slides' masks: 'tissue' adds, 'ignore' removes."""
+    """Keep areas that look like marker pen."""
+    roi: Annotated[Path | None, Heading.ANNOTATIONS] = None
+    """A folder of annotations or label masks, named like the slides. Only the annotated regions are
+    tiled."""
+    roi_class: Annotated[Several, Heading.ANNOTATIONS] = ()
+    """Tile only the --roi annotations of this class. It can be repeated."""
+    annotation_value: Annotated[
+        Several,
+        Usage(_TILING | _FROM_FEATURES | {"evaluate"}),
+        Heading.ANNOTATIONS,
+        Placeholder("N=CLASS"),
+    ] = ()
+    """The class that a pixel value stands for in PNG or TIFF masks, as in 2=cancer. The class
+    'ignore' is left out. It can be repeated."""
+    masks: Annotated[Path | None, Heading.ANNOTATIONS] = None
+    """A folder of annotations that correct the tissue masks. The class 'tissue' adds a region, and
+    'ignore' removes one."""
     retile: Annotated[bool, Usage(inherited=False)] = False
-    """Find the tissue again, and encode again, in slides that an earlier release has tiled."""
+    """Tile and encode again the slides that an earlier release has tiled."""
 
     @field_validator("annotation_value")
     @classmethod
@@ -233,31 +277,33 @@ class TilingSettings(_Group):
 
 
 class EncodingSettings(_Group):
-    """Encoding"""
+    """How patches become features."""
 
+    default_heading = Heading.ENCODING
     default_usage = Usage(_ENCODING | {"doctor"}, in_result="never")
 
     encoder: str = DEFAULT_ENCODER
-    """A preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, a path to weights, or
-    MODULE:FUNCTION."""
+    """The patch encoder: a preset (see 'patchlight encoders'), a timm model, hf-hub:REPO, a path to
+    weights, or MODULE:FUNCTION."""
     slide_encoder: Annotated[str | None, Usage(in_result="unless default")] = None
-    """Also store one vector for each slide: titan, prism or MODULE:FUNCTION. A preset chooses the
-    encoder, --mpp and --patch-size."""
+    """Also store one vector for each slide, from titan, prism or MODULE:FUNCTION. titan and prism
+    set --encoder, --mpp and --patch-size."""
     trust_remote_code: Annotated[bool, Usage(inherited=False, stored=False)] = False
-    """Let a slide encoder's preset run its authors' code. No folder remembers this."""
+    """Allow titan or prism to run its authors' code. This is never stored, so give it each time."""
     precision: Literal["auto", "float32", "float16", "bfloat16", "int8"] = "auto"
-    """What the encoder computes in. auto is float16 on a GPU and float32 on a CPU. On recent CPUs
-    int8 is the fastest; its features cannot be mixed with others."""
+    """The encoder's arithmetic. auto is float16 on a GPU and float32 on a CPU. int8 is the fastest
+    on recent CPUs, but its features cannot be mixed with others."""
     store: Literal["float32", "float16"] = "float32"
-    """float16 halves the size of the features."""
+    """The data type of stored features. float16 halves their size."""
     colour: Annotated[Literal["as-scanned", "icc"], Usage(_EXTRACTING)] = "as-scanned"
-    """icc converts to sRGB by the slide's colour profile, where it has one."""
+    """With icc, a slide that has a colour profile is converted to sRGB."""
     stain: Annotated[Literal["none", "macenko"], Usage(_EXTRACTING)] = "none"
-    """macenko brings each slide to one standard stain."""
+    """With macenko, each slide's stain is normalised to one reference."""
     views: Annotated[int, Field(ge=0, le=16), Usage(_EXTRACTING)] = 0
-    """Also store this many randomly restained copies of the features, from which training draws."""
+    """Stain augmentation: also store the features of this many randomly restained copies, for
+    training to draw from."""
     format: Literal["h5", "zarr"] = "h5"
-    """How features are stored."""
+    """The file format of stored features."""
 
     @field_validator("slide_encoder")
     @classmethod
@@ -268,71 +314,81 @@ class EncodingSettings(_Group):
 
 
 class ImportSettings(_Group):
-    """Stored features"""
+    """What stored features do not say about themselves."""
 
+    default_heading = Heading.STORED_FEATURES
     default_usage = Usage(_APPLYING_A_MODEL | _EXPLORING | _FROM_FEATURES, in_result="never")
 
     slide_folder: Annotated[Path | None, Usage(inherited=False)] = None
-    """Where the slides are, if they have moved or another tool made the features."""
+    """The folder of the slides, if they have moved or another tool made the features."""
     footprint_px: Annotated[int, Field(ge=1)] | None = None
-    """A patch's side in level-0 pixels, for other tools' features that do not state it."""
+    """The side of a patch in level-0 pixels, if another tool's feature files do not state it."""
 
 
 class TrainingSettings(_Group):
-    """Training"""
+    """Which model is trained, on which folds, and how."""
 
+    default_heading = Heading.TRAINING
     default_usage = Usage(_TRAINING, in_result="unless default")
 
-    task: TaskName = "classification"
-    """What is predicted: a class, a number, a grade, the risk of an event, or biomarkers."""
-    model: Annotated[str, Usage(_RUN | {"train"}, in_result="always")] = Field(
+    task: Annotated[TaskName, Heading.MODEL] = "classification"
+    """The kind of target to predict."""
+    model: Annotated[str, Usage(_RUN | {"train"}, in_result="always"), Heading.MODEL] = Field(
         default=DEFAULT_MODEL,
-        description=f"One of {', '.join(MODELS)}; or your own, as MODULE:CLASS.",
+        description=f"The MIL model: {', '.join(MODELS)}, or your own as MODULE:CLASS.",
     )
-    covariate: Several = ()
+    covariate: Annotated[Columns, Heading.MODEL] = ()
     """A clinical column, such as age, to combine with the image. It can be repeated."""
-    sensitivity: Annotated[Probability | None, Usage(_TRAINING | {"calibrate"})] = None
-    """Set the threshold so that this share of held-out positives is found, such as 0.95."""
-    specificity: Annotated[Probability | None, Usage(_TRAINING | {"calibrate"})] = None
-    """Set the threshold so that this share of held-out negatives is predicted negative."""
-    threshold: Annotated[Probability | None, Usage(_TRAINING | {"calibrate"})] = None
-    """Predict a case positive from this probability."""
-    background: Annotated[str | None, Usage(in_result="always")] = None
-    """The class whose slides hold no positive patch, such as normal; or none, as for subtypes. By
-    default it is inferred from the classes' names."""
-    annotations: Annotated[Path | None, Usage(_RUN | {"train"})] = None
-    """A folder of annotated regions, such as reviews/, to learn from beside the slides' labels."""
+    sensitivity: Annotated[Probability | None, _OF_THRESHOLD, Heading.THRESHOLD] = None
+    """Set the threshold for this sensitivity on held-out cases, such as 0.95."""
+    specificity: Annotated[Probability | None, _OF_THRESHOLD, Heading.THRESHOLD] = None
+    """Set the threshold for this specificity on held-out cases."""
+    threshold: Annotated[Probability | None, _OF_THRESHOLD, Heading.THRESHOLD] = None
+    """Predict positive at this probability or above."""
+    background: Annotated[str | None, Usage(in_result="always"), Heading.MODEL] = None
+    """The class whose slides contain no lesion, such as normal. Give 'none' if there is no such
+    class, as with subtypes. By default it is inferred from the class names."""
+    annotations: Annotated[Path | None, Usage(_RUN | {"train"}), Heading.ANNOTATIONS] = None
+    """A folder of annotated regions, such as reviews/, to learn from as well as the slide
+    labels."""
     position: Annotated[
-        Literal["none", "weights", "predictor", "both"], Usage(in_result="always")
+        Literal["none", "weights", "predictor", "both"], Usage(in_result="always"), Heading.MODEL
     ] = "none"
-    """Which part of the model sees where a patch lies."""
-    neighbours: Annotated[bool, Usage(in_result="always")] = False
-    """Let a patch's neighbours move its weight, never its own probability."""
-    folds: Annotated[int, Field(ge=2, le=100), Usage(in_result="always")] = 5
-    """Cross-validation folds. A patient is never split between them."""
-    fold_column: Annotated[str | None, Usage(in_result="always")] = None
-    """The table's column of your own folds, or of train, val and test."""
-    splits: Annotated[Path | None, Usage(in_result="always")] = None
+    """Which part of the model is given each patch's position."""
+    neighbours: Annotated[bool, Usage(in_result="always"), Heading.MODEL] = False
+    """Let neighbouring patches affect a patch's weight, but not its probability."""
+    folds: Annotated[int, Field(ge=2, le=100), Usage(in_result="always"), Heading.FOLDS] = 5
+    """The number of cross-validation folds. A patient's slides stay in one fold."""
+    fold_column: Annotated[Column, Usage(in_result="always"), Heading.FOLDS] = None
+    """The column with your own folds, or with train, val and test."""
+    splits: Annotated[Path | None, Usage(in_result="always"), Heading.FOLDS] = None
     """A folder of CLAM's split files, or one of them."""
     site: Annotated[
-        str | None, Usage(_TRAINING | _EXPLORING | {"evaluate"}, in_result="always")
+        Column, Usage(_TRAINING | _EXPLORING | {"evaluate"}, in_result="always"), Heading.RESULTS
     ] = None
-    """The table's hospital or scanner column, for results by site; or none. By default it is a
-    column named for a site, centre or hospital, or the code in TCGA barcodes."""
-    folds_by_site: Annotated[bool, Usage(in_result="always")] = False
+    """The column of hospitals or scanners, for results by site, or 'none'. By default it is a
+    column named like site, centre or hospital, or the site code in TCGA barcodes."""
+    folds_by_site: Annotated[bool, Usage(in_result="always"), Heading.FOLDS] = False
     """Keep all slides of a site in one fold."""
     seed: Annotated[
-        int, Field(ge=0, lt=2**31), Usage(_TRAINING | {"explore"}, in_result="always")
+        int,
+        Field(ge=0, lt=2**31),
+        Usage(_TRAINING | {"explore"}, in_result="always"),
+        Heading.FOLDS,
     ] = 0
-    """Seeds the training and, without --fold-seed, the folds; or the sample that is explored."""
-    fold_seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    """Seeds the assignment of patients to folds. By default it is --seed."""
+    """The random seed of training, or of the patches that 'explore' samples."""
+    fold_seed: Annotated[int | None, Field(ge=0, lt=2**31), Heading.FOLDS] = None
+    """The random seed that assigns patients to folds. By default it is --seed."""
     seeds: Annotated[
-        int, Field(ge=1, le=100), Usage({"benchmark"}, in_result="never", stored=False)
+        int,
+        Field(ge=1, le=100),
+        Usage({"benchmark"}, in_result="never", stored=False),
+        Heading.FOLDS,
     ] = 3
-    """How often each model is trained, with the seeds from --seed upwards. The folds stay."""
+    """How many times each model is trained, with seeds counting up from --seed. The folds stay the
+    same."""
     epochs: Annotated[int, Field(ge=1)] | None = None
-    """The most epochs per fold. By default 25, or as in a baseline's paper."""
+    """The maximum number of epochs. By default 25, or as in a baseline's paper."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
     """The optimiser's learning rate. By default 0.001, or 0.002 in the lesion detector, or as in a
     baseline's paper."""
@@ -340,16 +396,18 @@ class TrainingSettings(_Group):
     """The optimiser's weight decay. By default 1, or 2.5 in the lesion detector, or as in a
     baseline's paper."""
     dropout: Annotated[float, Field(ge=0, le=0.9)] | None = None
-    """The share of the hidden layer that is dropped in training. By default the model's own."""
+    """The dropout rate of the hidden layer. By default the model's own."""
     width: Annotated[int, Field(ge=4, le=8192, multiple_of=4)] | None = None
     """The size of the model's hidden layers. By default the model's own, from 64 to 512."""
-    tune: Annotated[tuple[str, ...], BeforeValidator(_as_grid)] = ()
-    """NAME=V1,V2 tries these values of dropout, weight-decay, learning-rate, width or epochs, and
-    chooses inside each fold's training part. Repeat it to try every combination."""
+    tune: Annotated[tuple[str, ...], BeforeValidator(_as_grid), Placeholder("NAME=V1,V2")] = ()
+    """Try these values of dropout, weight-decay, learning-rate, width or epochs. The best is chosen
+    inside each fold's training part. Repeat it to try every combination."""
     tensorboard: Annotated[bool, Usage(in_result="never", inherited=False)] = False
     """Write each epoch's losses to tensorboard/ while training."""
-    coverage: Annotated[float, Field(ge=0.5, le=0.999), Usage(in_result="always")] = 0.9
-    """How often a prediction set, or a value's interval, should hold the truth."""
+    coverage: Annotated[
+        float, Field(ge=0.5, le=0.999), Usage(in_result="always"), Heading.RESULTS
+    ] = 0.9
+    """How often a prediction set, or a predicted value's interval, should contain the truth."""
 
     @field_validator("model", mode="before")
     @classmethod
@@ -390,41 +448,51 @@ def _typed_grid(tune: tuple[str, ...]) -> dict[str, list[int | float]]:
 
 
 class ResultSettings(_Group):
-    """Results"""
+    """What is reported and drawn."""
 
+    default_heading = Heading.RESULTS
     default_usage = Usage(_TRAINING | {"evaluate"}, in_result="never")
 
     positive: Annotated[
         str | None, Usage(_TRAINING | _APPLYING_A_MODEL | {"evaluate", "compare"})
     ] = None
-    """The class that is drawn and scored."""
-    by: Annotated[Several, Usage(_TRAINING | _EXPLORING | {"evaluate"})] = ()
-    """A column of the table, for results by subgroup or to be explored. It can be repeated, and
-    needs no training."""
+    """The positive class, which heatmaps show and metrics refer to."""
+    by: Annotated[Columns, Usage(_TRAINING | _EXPLORING | {"evaluate"})] = ()
+    """A column to report subgroups by, or to explore. It can be repeated, and adding one needs no
+    new training."""
     horizon: Annotated[
-        Several, Usage(_TRAINING | {"predict", "evaluate"}, in_result="unless default")
+        Several,
+        Usage(_TRAINING | {"predict", "evaluate"}, in_result="unless default"),
+        Heading.SURVIVAL,
+        Placeholder("TIME"),
     ] = ()
-    """In survival, a time such as 3y, 18m or 90d at which to give absolute risks. It can be
-    repeated."""
-    prevalence: Annotated[Probability | None, Usage(_TRAINING | {"calibrate", "evaluate"})] = None
-    """The share of cases that are positive where the model is used. A report gives predictive
-    values and tests saved at it, and 'calibrate' sets the probabilities for it."""
+    """Give absolute risks at this time, such as 3y, 18m or 90d. It can be repeated."""
+    prevalence: Annotated[
+        Probability | None, Usage(_TRAINING | {"calibrate", "evaluate"}), Heading.THRESHOLD
+    ] = None
+    """The fraction of cases that are positive where the model will be used. The report gives
+    predictive values for it, and 'calibrate' adjusts the probabilities to it."""
     heatmaps: Annotated[
         Literal["all", "none"], Usage(_RUN | {"train", "predict"}, inherited=False)
     ] = "all"
     """With none, the patch scores are stored and nothing is drawn. 'view' and 'export' can draw
     from them later."""
-    model_class: Annotated[str | None, Usage(_APPLYING_A_MODEL | {"submit"}, inherited=False)] = (
-        None
-    )
-    """MODULE:CLASS, again, for a model of your own. A model's folder never imports code."""
-    annotation_class: Several = ()
-    """The annotation class that outlines positive tissue, if not the label. It can be repeated."""
+    model_class: Annotated[
+        str | None,
+        Usage(_APPLYING_A_MODEL | {"submit"}, inherited=False),
+        Heading.MODEL,
+        Placeholder("MODULE:CLASS"),
+    ] = None
+    """The class of a model of your own. It must be named again, because a model's folder never
+    imports code."""
+    annotation_class: Annotated[Several, Heading.ANNOTATIONS] = ()
+    """The annotation class that outlines positive tissue, if it is not named like the label. It can
+    be repeated."""
     overwrite: Annotated[
         bool, Usage(_TRAINING | _APPLYING_A_MODEL, inherited=False, stored=False)
     ] = False
-    """Replace the different result that the output folder holds; features are kept. In predict,
-    also let a new scan replace the result of an earlier one with its name."""
+    """Replace a different result in the output folder, and keep the features. In 'predict', also
+    let a new scan replace an earlier one of the same name."""
 
     @field_validator("horizon")
     @classmethod
@@ -441,14 +509,15 @@ class ResultSettings(_Group):
 
 
 class ExploringSettings(_Group):
-    """Exploring"""
+    """What `explore` and `similar` look for."""
 
+    default_heading = Heading.EXPLORING
     default_usage = Usage(_EXPLORING, in_result="never")
 
     clusters: Annotated[int | None, Field(ge=2, le=40), Usage({"explore"})] = None
-    """How many tissue types to distinguish. By default 12, or fewer in a tiny cohort."""
-    at: Annotated[str | None, Usage({"similar"})] = None
-    """X,Y in level-0 pixels: look for patches like the one there, and not for whole slides."""
+    """How many tissue types to find. By default 12, or fewer in a tiny cohort."""
+    at: Annotated[str | None, Usage({"similar"}), Placeholder("X,Y")] = None
+    """Look for patches like the one at this point, in level-0 pixels, and not for whole slides."""
     top: Annotated[int, Field(ge=1, le=500), Usage({"similar"})] = 12
     """How many similar slides or patches to list."""
 
@@ -476,8 +545,9 @@ class ExploringSettings(_Group):
 
 
 class MachineSettings(_Group):
-    """Machine"""
+    """Where the work runs."""
 
+    default_heading = Heading.MACHINE
     default_usage = Usage(_ENCODING | {"doctor"}, in_result="never")
 
     device: Annotated[str, Usage(_ENCODING | _FROM_FEATURES | {"doctor"}, inherited=False)] = "auto"
@@ -487,15 +557,15 @@ class MachineSettings(_Group):
         Field(ge=1, le=1024),
         Usage(_TILING | _EXPLORING | _FROM_FEATURES | {"doctor"}, inherited=False),
     ] = None
-    """How many CPUs to use. By default, all that this job was given."""
+    """How many CPUs to use. By default, all that are available to the job."""
     engine: Annotated[Literal["local", "ray"], Usage(inherited=False)] = "local"
     """Where slides are encoded: on this machine, or on the Ray cluster at RAY_ADDRESS."""
-    shard: Annotated[str | None, Usage({"extract", "predict"}, inherited=False, stored=False)] = (
-        None
-    )
-    """I/N does the Ith of N parts of the cohort, counting from 0."""
+    shard: Annotated[
+        str | None, Usage({"extract", "predict"}, inherited=False, stored=False), Placeholder("I/N")
+    ] = None
+    """Process only part I of N parts of the cohort, counting from 0."""
     slide_timeout: Annotated[float, Field(gt=0, le=1e6), Usage(_TILING)] = 900.0
-    """Seconds without progress after which a slide's reader is taken to hang."""
+    """Give up on a slide after this many seconds without progress."""
 
     @field_validator("device")
     @classmethod
@@ -530,12 +600,13 @@ def _written(pattern: str, examples: str) -> AfterValidator:
 
 
 class SlurmSettings(_Group):
-    """Slurm"""
+    """What `submit` asks of the cluster."""
 
+    default_heading = Heading.SLURM
     default_usage = Usage({"submit"}, in_result="never")
 
     shards: Annotated[int, Field(ge=1, le=10_000)] | None = None
-    """Tasks in the job array. By default one for every 50 slides, and at most 500."""
+    """The number of tasks in the job array. By default one for every 50 slides, and at most 500."""
     partition: Annotated[str, _written(r"[\w.,-]+", "gpu or gpu,long")] | None = None
     """The Slurm partition."""
     account: Annotated[str, _written(r"[\w.@-]+", "my-lab")] | None = None
@@ -547,17 +618,19 @@ class SlurmSettings(_Group):
     gpu_type: Annotated[str, _written(r"[\w.-]+", "a100")] | None = None
     """The kind of GPU, as the cluster names it."""
     throttle: Annotated[int, Field(ge=1)] | None = None
-    """The most tasks of the array that run at once."""
-    sbatch: Annotated[Several, Usage(inherited=False)] = ()
+    """The maximum number of tasks that run at once."""
+    sbatch: Annotated[Several, Usage(inherited=False), Placeholder("OPTION")] = ()
     """Another option for sbatch, without its dashes, such as mail-type=END. It can be repeated."""
     gpus: Annotated[int, Field(ge=0, le=64)] = 1
     """GPUs for each task."""
     cpus: Annotated[int, Field(ge=1, le=1024)] = 8
     """CPUs for each task."""
-    memory: Annotated[str, _written(r"\d+[KMGT]?", "16G or 500M")] = "16G"
+    memory: Annotated[str, _written(r"\d+[KMGT]?", "16G or 500M"), Placeholder("SIZE")] = "16G"
     """Memory for each task."""
-    time: Annotated[str, _written(r"(\d+-)?\d+(:\d\d){0,2}", _TIME_EXAMPLES)] = "4:00:00"
-    """Time limit of each task. One that reaches it is queued again and goes on."""
+    time: Annotated[
+        str, _written(r"(\d+-)?\d+(:\d\d){0,2}", _TIME_EXAMPLES), Placeholder("TIME")
+    ] = "4:00:00"
+    """The time limit of each task. A task that reaches it is queued again, and continues."""
     image: Path | None = None
     """An Apptainer image to run in."""
 
@@ -634,15 +707,32 @@ class Settings(
 
 
 # Everything below is derived from the fields.
-GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]
+_GROUPS: tuple[type[_Group], ...] = Settings.__bases__[::-1]
+_GROUP_OF = {name: group for group in _GROUPS for name in group.model_fields}
+_Kind = TypeVar("_Kind")
 
 
-def _usage_of(group: type[_Group], name: str) -> Usage:
+def _annotation_of(name: str, kind: type[_Kind]) -> _Kind | None:
+    """What a field's `Annotated` holds of this kind."""
+    for annotation in Settings.model_fields[name].metadata:
+        if isinstance(annotation, kind):
+            return annotation
+    return None
+
+
+def heading_of(name: str) -> Heading:
+    return _annotation_of(name, Heading) or _GROUP_OF[name].default_heading
+
+
+def placeholder_of(name: str) -> str | None:
+    placeholder = _annotation_of(name, Placeholder)
+    return placeholder.text if placeholder else None
+
+
+def _usage_of(name: str) -> Usage:
     """A field's own `Usage`, completed with its group's."""
-    usage = Usage()
-    for annotation in group.model_fields[name].metadata:
-        if isinstance(annotation, Usage):
-            usage = annotation
+    group = _GROUP_OF[name]
+    usage = _annotation_of(name, Usage) or Usage()
     return replace(
         usage,
         commands=usage.commands or group.default_usage.commands,
@@ -655,7 +745,7 @@ def _is_path(name: str) -> bool:
     return annotation is Path or Path in get_args(annotation)
 
 
-_USAGES = {name: _usage_of(group, name) for group in GROUPS for name in group.model_fields}
+_USAGES = {name: _usage_of(name) for name in _GROUP_OF}
 PATHS = {name for name in _USAGES if _is_path(name)}
 NOT_INHERITED = {name for name, usage in _USAGES.items() if not usage.inherited}
 NOT_STORED = {name for name, usage in _USAGES.items() if not usage.stored}
@@ -666,7 +756,7 @@ IN_RESULT_UNLESS_DEFAULT = {
 
 
 def settings_taken_by(command: str) -> list[str]:
-    """The names of a command's settings, in the order of `--help`."""
+    """The names of a command's settings, in the order of their fields."""
     return [name for name, usage in _USAGES.items() if command in (usage.commands or ())]
 
 

@@ -1,91 +1,41 @@
-"""The command line: the table of commands, and running one of them."""
+"""The command line: parsing the words, and running one command.
+
+This module imports little, so that `--help` and `--version` are quick. The settings, the command
+itself and its summary are each imported when they are first needed.
+"""
 
 import inspect
 import signal
 import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
+from itertools import takewhile
 from typing import Any, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 from cyclopts.exceptions import CoercionError, RepeatArgumentError, UnusedCliTokensError
 
-from patchlight.cli import summaries
-from patchlight.cli.flags import FunctionSource
-from patchlight.cli.summaries import DONE, REFUSED, STOPPED, print_result
+from patchlight.cli.commands import COMMANDS, Command
+from patchlight.cli.exit_status import DONE, REFUSED, STOPPED
+from patchlight.cli.help import HELP_ALL, HELP_FLAGS, print_command_help, print_overview
 from patchlight.cli.terminal import reporting, say
 from patchlight.errors import PatchlightError, StoppedError
 from patchlight.release import VERSION
-from patchlight.store.config import percentage_hint
-
-
-@dataclass(frozen=True)
-class Command:
-    """One command. Its arguments and help come from its function, and its settings from `Settings`.
-
-    Attributes:
-        name: The name of the command, and of its function.
-        module: The module in `patchlight` that defines the function.
-        show: Prints what the function returned, and gives the exit status.
-        show_needs: The command's arguments that `show` also takes, as keywords.
-    """
-
-    name: str
-    module: str
-    show: Callable[..., int]
-    show_needs: tuple[str, ...] = ()
-
-
-def _result(*files: str, pending: str = "pending") -> Callable[..., int]:
-    """Show a `Result`, and point to these files in its folder."""
-    return partial(print_result, files=files, pending=pending)
-
-
-# In the order of `patchlight --help`.
-COMMANDS = (
-    Command("demo", "pipeline.demo", summaries.print_demo),
-    Command("run", "pipeline.train", _result("report.html", "heatmaps")),
-    Command("check", "pipeline.check", summaries.print_check),
-    Command(
-        "tile",
-        "pipeline.extract",
-        _result("tissue.html", "slides.csv", pending="tiled and waiting to be encoded"),
-    ),
-    Command("extract", "pipeline.extract", _result("features", "slides.csv")),
-    Command("train", "pipeline.train", _result("report.html", "heatmaps")),
-    Command("predict", "pipeline.predict", _result("predictions.csv", "report.html", "heatmaps")),
-    Command("calibrate", "pipeline.calibrate", _result("model")),
-    Command("evaluate", "pipeline.evaluate", summaries.print_evaluation),
-    Command("compare", "pipeline.compare", summaries.print_comparison),
-    Command("benchmark", "pipeline.benchmark", summaries.print_benchmark),
-    Command("explore", "addons.explore.explore", summaries.print_exploration),
-    Command("similar", "addons.explore.explore", summaries.print_hits),
-    Command("view", "addons.review.view", summaries.serve_until_stopped),
-    Command("status", "pipeline.status", _result()),
-    Command("export", "pipeline.export", summaries.print_export, show_needs=("to", "dry_run")),
-    Command("collect", "addons.review.collect", summaries.print_readers),
-    Command("submit", "pipeline.submit", summaries.print_submission, show_needs=("dry_run",)),
-    Command("encoders", "pipeline.doctor", summaries.print_presets, show_needs=("download",)),
-    Command("doctor", "pipeline.doctor", summaries.print_findings),
-)
 
 
 def build_app(only: Collection[str] | None = None) -> App:
     """The parser. With `only`, the other commands are listed without their flags, to save time."""
     app = App(
         name="patchlight",
-        help="From H&E whole-slide images to slide predictions and heatmaps. For research only.",
         version=VERSION,
-        default_parameter=Parameter(negative_iterable=(), negative_none=(), show_env_var=False),
+        default_parameter=Parameter(negative_iterable=(), negative_none=()),
         help_format="plaintext",
         suppress_keyboard_interrupt=False,
         result_action="return_value",
     )
-    for place, command in enumerate(COMMANDS):
+    for command in COMMANDS:
         needs_flags = only is None or command.name in only
-        app.command(_entry_point(command, needs_flags), name=command.name, sort_key=place)
+        app.command(_entry_point(command, needs_flags), name=command.name)
     return app
 
 
@@ -95,14 +45,10 @@ def _entry_point(command: Command, needs_flags: bool) -> Callable[..., int]:
     def entry_point(*arguments: Any, **flags: Any) -> int:
         return _run(command, arguments, flags)
 
-    source = FunctionSource(f"patchlight.{command.module}", command.name)
-    entry_point.__doc__ = source.docstring
     if needs_flags:
-        signature = source.signature()
-        entry_point.__signature__ = signature  # type: ignore[attr-defined]
-        entry_point.__annotations__ = {
-            name: parameter.annotation for name, parameter in signature.parameters.items()
-        }
+        from patchlight.cli.flags import add_flags
+
+        add_flags(entry_point, command)
     return entry_point
 
 
@@ -114,12 +60,35 @@ def _run(command: Command, arguments: Sequence[Any], flags: dict[str, Any]) -> i
             flags = flags | {"progress": progress}
         returned = function(*arguments, **flags)
     needed = {name: flags.get(name, parameters[name].default) for name in command.show_needs}
-    return command.show(returned, **needed)
+    show = getattr(import_module("patchlight.cli.summaries"), command.show)
+    return show(returned, **needed)
+
+
+def _asks_for_help(words: Sequence[str]) -> bool:
+    # After --, a word is an argument even if it looks like a flag.
+    flags = takewhile(lambda word: word != "--", words)
+    return not words or any(word in HELP_FLAGS for word in flags)
+
+
+def _print_help(words: Sequence[str]) -> None:
+    """Print the help of the first command among these words, or else the list of commands."""
+    commands = {command.name: command for command in COMMANDS}
+    name = next((word for word in words if word in commands), None)
+    if name is None:
+        print_overview()
+        return
+    from patchlight.cli.options import options_of
+
+    options = options_of(commands[name], build_app(only=[name]))
+    print_command_help(commands[name], options, explain_all=HELP_ALL in words)
 
 
 def execute(words: Sequence[str]) -> int:
     """Run one command and give its exit status."""
     try:
+        if _asks_for_help(words):
+            _print_help(words)
+            return DONE
         app = build_app(only=words)
         return app(list(words), exit_on_error=False, print_error=False) or DONE
     except StoppedError as error:
@@ -148,6 +117,8 @@ def _remedy(error: CycloptsError) -> str:
             "commas between them. Put quotation marks around a value that has a space."
         )
     if isinstance(error, CoercionError) and error.token:
+        from patchlight.store.config import percentage_hint
+
         return percentage_hint(error.token.value)
     return ""
 

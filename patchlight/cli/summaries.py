@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from patchlight.addons.explore.records import Exploration
 from patchlight.cautions import is_serious
+from patchlight.cli.exit_status import DONE, REFUSED, SOME_FAILED
 from patchlight.cli.terminal import reporting, say
 from patchlight.cohort.tables import column_in_words
 from patchlight.export_table import EXPORTS
@@ -29,12 +30,6 @@ from patchlight.text import aligned, count, listing
 
 if TYPE_CHECKING:
     from patchlight import CheckReport, Finding, Preset, Result, Submission, Viewer
-
-# Exit statuses.
-DONE = 0
-SOME_FAILED = 1
-REFUSED = 2
-STOPPED = 3
 
 MOST_REASONS = 10
 MOST_SUBGROUPS = 10
@@ -58,6 +53,27 @@ def print_result(result: "Result", files: Sequence[str] = (), pending: str = "pe
     if paths:
         say(f"See {', '.join(paths)}")
     return SOME_FAILED if result.failed else DONE
+
+
+def print_tiling(result: "Result") -> int:
+    waiting = "tiled and waiting to be encoded"
+    return print_result(result, ("tissue.html", "slides.csv"), pending=waiting)
+
+
+def print_extraction(result: "Result") -> int:
+    return print_result(result, ("features", "slides.csv"))
+
+
+def print_training(result: "Result") -> int:
+    return print_result(result, ("report.html", "heatmaps"))
+
+
+def print_prediction(result: "Result") -> int:
+    return print_result(result, ("predictions.csv", "report.html", "heatmaps"))
+
+
+def print_calibration(result: "Result") -> int:
+    return print_result(result, ("model",))
 
 
 def print_demo(result: "Result") -> int:

@@ -8,7 +8,8 @@ import pytest
 
 import patchlight
 from patchlight import settings
-from patchlight.cli.app import COMMANDS, build_app
+from patchlight.cli.app import build_app
+from patchlight.cli.commands import COMMANDS
 from patchlight.settings import Settings, settings_taken_by
 
 NAMES = [command.name for command in COMMANDS]
