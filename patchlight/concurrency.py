@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from itertools import repeat
+from contextvars import copy_context
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ Result = TypeVar("Result")
 Progress = Callable[[str, float, int], None]
 
 FILE_THREADS = 8
+MOST_FILES_IN_BATCH = 64
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _END: Any = object()
 
@@ -68,7 +70,7 @@ def threaded_map(
     running: deque[Future[Result]] = deque()
     try:
         for item in items:
-            running.append(pool.submit(function, item))
+            running.append(pool.submit(copy_context().run, function, item))
             if len(running) > ahead:
                 yield running.popleft().result()
         while running:
@@ -79,7 +81,16 @@ def threaded_map(
 
 def map_files(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """`map` for small reads and writes, which on a network file system mostly wait."""
-    return list(threaded_map(function, items, FILE_THREADS, ahead=8 * FILE_THREADS))
+    items = list(items)
+    # Handing an item to a thread costs more than a look at a local file, so they go in batches.
+    size = min(1 + len(items) // (4 * FILE_THREADS), MOST_FILES_IN_BATCH)
+    batches = (items[start : start + size] for start in range(0, len(items), size))
+
+    def of_batch(batch: list[Item]) -> list[Result]:
+        return [function(item) for item in batch]
+
+    results = threaded_map(of_batch, batches, FILE_THREADS, ahead=2 * FILE_THREADS)
+    return list(chain.from_iterable(results))
 
 
 def prefetch(items: Iterable[Item], ahead: int) -> Generator[Item, None, None]:
