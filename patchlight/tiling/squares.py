@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, product
 
 import cv2
@@ -40,10 +40,15 @@ _LARGEST_CUBIC_RATIO = 1.1
 
 TileKey = tuple[int, int]  # A tile's row and column.
 
-# Direct decoding is compared with OpenSlide on this many squares of each read. Reduced pixels may
+# Direct decoding is compared with OpenSlide on this many squares of a read. Reduced pixels may
 # differ by this much on average, and pixels at full resolution not at all.
 PARITY_SQUARES = 3
 PARITY_GREY_LEVELS = 2.0
+# A difference that is this many times under or over that limit also decides for later reads. Nearer
+# the limit each read decides for itself, or its pixels would depend on what was read before it.
+PARITY_MARGIN = 2
+# Bare glass looks the same however it is decoded. Tissue has at least this standard deviation.
+LEAST_CONTRAST = 10
 
 # The largest region that is read at once, and the side of the squares in which it is read.
 MOST_MEGAPIXELS = 250
@@ -59,6 +64,24 @@ class Squares:
     side_px: int
     size_px: int
 
+    @property
+    def pixels(self) -> int:
+        return len(self.corners) * self.size_px**2
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """How direct decoding compares with OpenSlide on a sample of squares.
+
+    Attributes:
+        pixels: The size of the sample.
+        is_clear: Whether other squares of the same sampling can be expected to compare alike.
+    """
+
+    pixels: int
+    agrees: bool
+    is_clear: bool
+
 
 @dataclass(frozen=True)
 class SquareReader:
@@ -73,6 +96,8 @@ class SquareReader:
     threads: int
     direct: bool
     convert: Callable[[Pixels], Pixels] | None
+    _fast: dict[Sampling, Tiles | None] = field(default_factory=dict)
+    _compared: dict[Sampling, _Comparison] = field(default_factory=dict)
 
     def read(self, squares: Squares, damaged: list[int] | None) -> Generator[Pixels, None, None]:
         """Yield the squares in batches. `cut_squares` describes the batches and `damaged`."""
@@ -111,29 +136,50 @@ class SquareReader:
         )
 
     def _fast_tiles(self, sampling: Sampling) -> Tiles | None:
-        try:
-            return self.reader.fast_tiles(sampling.level, sampling.reduction)
-        except (tifffile.TiffFileError, ValueError):
-            return None  # OpenSlide is more forgiving of broken tags.
+        if sampling not in self._fast:
+            try:
+                self._fast[sampling] = self.reader.fast_tiles(sampling.level, sampling.reduction)
+            except (tifffile.TiffFileError, ValueError):
+                self._fast[sampling] = None  # OpenSlide is more forgiving of broken tags.
+        return self._fast[sampling]
 
     def _agree(self, reference: Tiles, fast: Tiles, sample: Squares) -> bool:
-        """Whether both ways of decoding give the same pixels for a sample of squares."""
+        """Whether both ways of decoding give the same pixels. A clear answer is kept."""
+        earlier = self._compared.get(sample.sampling)
+        # At full resolution both ways give the same pixels, or the reference is used. Elsewhere
+        # the choice shows, so a glimpse must not decide for a slide's patches: `export --to tiles`
+        # reads those first, and has to choose as `extract` did.
+        if earlier and (sample.sampling.downsample == 1 or earlier.pixels >= sample.pixels):
+            return earlier.agrees
+        comparison = self._compare(reference, fast, sample)
+        if comparison.is_clear:
+            self._compared[sample.sampling] = comparison
+        return comparison.agrees
+
+    def _compare(self, reference: Tiles, fast: Tiles, sample: Squares) -> _Comparison:
         lost_by_reference: list[int] = []
         lost_by_fast: list[int] = []
         reference_batches = list(self._cut(reference, sample, lost_by_reference))
         fast_batches = list(self._cut(fast, sample, lost_by_fast))
+        # A damaged tile says nothing about the slide's other tiles.
+        damaged = _Comparison(sample.pixels, agrees=False, is_clear=False)
         if not fast_batches or not set(lost_by_reference) <= set(lost_by_fast):
-            return False
+            return damaged
         # OpenSlide misses some damage, so direct decoding may lose one more square. If it loses
         # several more, the fault is its own.
         if len(set(lost_by_fast) - set(lost_by_reference)) > 1:
-            return False
+            return damaged
         read_by_reference = np.delete(np.arange(len(sample.corners)), lost_by_reference)
         is_read_by_both = ~np.isin(read_by_reference, lost_by_fast)
         expected = np.concatenate(reference_batches, dtype=np.int16)[is_read_by_both]
-        difference = np.abs(expected - np.concatenate(fast_batches))
+        difference = np.abs(expected - np.concatenate(fast_batches)).mean(axis=(1, 2, 3)).max()
         allowed = 0 if sample.sampling.downsample == 1 else PARITY_GREY_LEVELS
-        return bool(difference.mean(axis=(1, 2, 3)).max() <= allowed)
+        if difference > allowed:
+            is_clear = difference > allowed * PARITY_MARGIN
+            return _Comparison(sample.pixels, agrees=False, is_clear=is_clear)
+        shows_tissue = any(square.std() >= LEAST_CONTRAST for square in expected)
+        is_clear = shows_tissue and difference <= allowed / PARITY_MARGIN
+        return _Comparison(sample.pixels, agrees=True, is_clear=is_clear)
 
 
 def _parity_sample(squares: Squares) -> Squares:

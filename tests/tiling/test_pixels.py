@@ -72,6 +72,32 @@ def test_a_fast_path_that_differs_gives_way_to_openslide(tmp_path, monkeypatch):
     assert np.array_equal(read(path)[1], read(path, direct=False)[1])
 
 
+@pytest.mark.parametrize("slide_mpp", [0.5, 0.25])
+def test_a_slide_is_compared_with_openslide_once(tmp_path, monkeypatch, slide_mpp):
+    with Slide(WRITERS["rgb"](tmp_path / "a.svs"), mpp=slide_mpp) as slide:
+        grid = slide.grid(0.5, 64)
+        first = np.concatenate(list(slide.patches(grid)))
+        monkeypatch.delattr(openslide.OpenSlide, "read_region")
+        monkeypatch.delattr(OpenSlideReader, "fast_tiles")
+        assert np.array_equal(np.concatenate(list(slide.patches(grid))), first)
+        assert slide.read_region(300, 200, 100, 100, mpp=0.5).any()
+
+
+def test_agreement_on_glass_does_not_vouch_for_tissue(tmp_path, monkeypatch):
+    def wrong_colours(self, level, reduction):
+        tiles = self.tiles(level, reduction)
+        return replace(tiles, read=lambda *key: tiles.read(*key)[..., ::-1])
+
+    pixels = PIXELS.copy()
+    pixels[:480] = 243
+    path = slides.write_svs(tmp_path / "a.svs", pixels)
+    monkeypatch.setattr(OpenSlideReader, "fast_tiles", wrong_colours)
+    with Slide(path) as slide, Slide(path, direct=False) as reference:
+        slide.read_region(0, 0, 200, 200)
+        box = (0, 600, 200, 200)
+        assert np.array_equal(slide.read_region(*box), reference.read_region(*box))
+
+
 def test_squares_above_level_0_start_on_whole_pixels_of_their_level(tmp_path):
     board = (np.indices((300, 300)).sum(axis=0) % 2 * 255).astype(np.uint8)
     with tifffile.TiffWriter(tmp_path / "a.tiff") as tiff:
