@@ -5,11 +5,12 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from patchlight.concurrency import map_files
+from patchlight.file_index import indexed, read_once
 from patchlight.tiling.levels import Size, StoredLevel
 
 _TAGS = [
@@ -59,9 +60,15 @@ class _Header(NamedTuple):
 
 def is_dicom(path: Path) -> bool:
     """Whether a file is a DICOM object, whatever its name. A DICOMDIR index does not count."""
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM" and path.name.upper() != "DICOMDIR"
+    with suppress(OSError):
+        return _has_dicom_mark(path) and path.name.upper() != "DICOMDIR"
     return False
+
+
+@indexed()
+def _has_dicom_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
 
 
 def dicom_slides(paths: Sequence[Path]) -> tuple[list[tuple[str, Path]], list[Path]]:
@@ -177,6 +184,11 @@ def _read_headers(paths: Sequence[Path]) -> dict[Path, _Header]:
 
 
 def _read_header(path: Path) -> _Header:
+    # A header names the patient, so it is not kept in the index on the disk.
+    return read_once(path, _Header, partial(_parse_header, path))
+
+
+def _parse_header(path: Path) -> _Header:
     import pydicom
 
     try:
