@@ -6,9 +6,10 @@ cell is the unit that is kept or left out, and a file of 8 by 8 cells keeps the 
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -16,11 +17,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from scipy.spatial import KDTree
 
+from patchlight.addons.review.copy_contents import Block, CopiedFile, EarlierCopy
 from patchlight.concurrency import available_cpus, threaded_map
 from patchlight.heatmaps.close_ups import strongest
 from patchlight.heatmaps.html import jpeg_bytes
 from patchlight.heatmaps.page import polygons_of
 from patchlight.heatmaps.scores import PatchScores
+from patchlight.store.records import digest
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.slide import Slide
 
@@ -99,32 +102,70 @@ class Pyramid:
         return levels
 
 
-def write_blocks(slide: Slide, levels: list[Cells], folder: Path) -> list[dict[str, Any]]:
-    """Write the cells, and give each file's description for copied_tiles.js."""
+class WantedBlock(NamedTuple):
+    """The cells of one level that belong in one file."""
+
+    name: str
+    level: int
+    cells: Cells
+
+
+def wanted_blocks(levels: list[Cells], pixels_id: str) -> dict[str, WantedBlock]:
+    """Group the cells into files, each under an id of the pixels that it will hold."""
     by_block = defaultdict(list)
     for level, cells in enumerate(levels):
-        for cell in cells:
-            by_block[level, *(cell // BLOCK_CELLS).tolist()].append(cell)
+        for column, row in cells.tolist():
+            by_block[level, column // BLOCK_CELLS, row // BLOCK_CELLS].append((column, row))
+    blocks = {}
+    for (level, column, row), block_cells in by_block.items():
+        block = WantedBlock(f"{level}-{column}-{row}.jpg", level, np.array(block_cells))
+        blocks[digest(pixels_id, level, block_cells)] = block
+    return blocks
 
-    def write(job: tuple[tuple[int, ...], dict[tuple[int, int], NDArray]]) -> dict[str, Any]:
-        block, pictures = job
+
+def arrange_blocks(
+    slide: Slide,
+    wanted: Mapping[str, WantedBlock],
+    folder: Path,
+    present: list[Block],
+    earlier: EarlierCopy,
+) -> list[Block]:
+    """Make `folder` hold the wanted files in place of the `present` ones, and encode the fewest."""
+    blocks = {}
+    for block in present:
+        if block.file.source_id in wanted:
+            blocks[block.file.source_id] = block
+        else:
+            (folder / block.file.name).unlink()
+    for source_id in wanted:
+        if source_id in blocks or not earlier.has(source_id):
+            continue
+        before = earlier.blocks[source_id]
+        if len(before.places) == len(wanted[source_id].cells):  # Damaged cells are tried again.
+            earlier.keep(source_id, folder)
+            blocks[source_id] = before
+    lacking = {source_id: block for source_id, block in wanted.items() if source_id not in blocks}
+    for block in _write_blocks(slide, lacking, folder):
+        blocks[block.file.source_id] = block
+    return [blocks[source_id] for source_id in wanted if source_id in blocks]
+
+
+def _write_blocks(slide: Slide, wanted: Mapping[str, WantedBlock], folder: Path) -> list[Block]:
+    """Write the files. Damaged cells are left out, and so is a file that would have no cell."""
+
+    def write(job: tuple[str, dict[tuple[int, int], NDArray]]) -> Block:
+        source_id, pictures = job
         corner = np.min(list(pictures), axis=0)
         places = np.array(list(pictures)) - corner
         canvas = Image.new("RGB", tuple(((places.max(axis=0) + 1) * CELL_PX).tolist()), "white")
         for place, pixels in zip(places, pictures.values(), strict=True):
             canvas.paste(Image.fromarray(pixels), tuple((place * CELL_PX).tolist()))
-        name = "{}-{}-{}.jpg".format(*block)
-        (folder / name).write_bytes(jpeg_bytes(canvas, QUALITY))
+        block = wanted[source_id]
+        file = CopiedFile.write(folder / block.name, jpeg_bytes(canvas, QUALITY), source_id)
         left, top = corner.tolist()
-        return {
-            "file": name,
-            "level": block[0],
-            "left": left,
-            "top": top,
-            "places": places.tolist(),
-        }
+        return Block(file=file, level=block.level, left=left, top=top, places=places.tolist())
 
-    read = ((block, _read(slide, np.array(cells), block[0])) for block, cells in by_block.items())
+    read = ((key, _read(slide, block.cells, block.level)) for key, block in wanted.items())
     threads = min(available_cpus(), 4)
     return list(threaded_map(write, (job for job in read if job[1]), threads, ahead=threads))
 

@@ -1,5 +1,6 @@
 """A folder's result as readers are shown it, and the pseudonyms under which copies show it."""
 
+import hashlib
 import random
 import secrets
 from collections.abc import Collection, Iterable, Mapping
@@ -22,7 +23,7 @@ from patchlight.store.folder import OutputFolder, check_writable
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import Outcome, read_outcomes, slide_fingerprint
 from patchlight.store.predictions import SlidePrediction
-from patchlight.store.records import Record, load_record
+from patchlight.store.records import Record, digest, load_record
 from patchlight.store.result import open_result
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
@@ -76,15 +77,23 @@ class ShownResult:
 
     def scores(self, name: str, slide: Slide | None, with_label: bool = True) -> PatchScores:
         """Load a slide's scores, and replace their stored summary and label with current ones."""
-        prediction = self.predictions[name]
-        if not with_label:
-            prediction = prediction.model_copy(update={"label": None})
-        if was_scored(self.folder, prediction):
+        if was_scored(self.folder, self.predictions[name]):
             scores = PatchScores.load(self.folder.scores(name))
         else:
             scores = self._without_map(name, slide)
-        summary = slide_summary(self.task, self.info, prediction, self.outcomes.get(name))
-        return replace(scores, summary=summary)
+        return replace(scores, summary=self._summary(name, with_label))
+
+    def scores_id(self, name: str, with_label: bool) -> str:
+        """An id that changes whenever `scores` would give other scores for the same slide file."""
+        prediction = self.predictions[name]
+        stored = None
+        if was_scored(self.folder, prediction):
+            stored = "unreadable"
+            with suppress(OSError), self.folder.scores(name).open("rb") as file:
+                stored = hashlib.file_digest(file, "sha256").hexdigest()
+        # Unlike a dict's keys in a digest, the facts keep their order in a text.
+        summary = repr(self._summary(name, with_label))
+        return digest(self.info.model_id, stored, prediction.of_slide.logits, summary)
 
     def canvas(self, name: str) -> Canvas:
         """Return the slide's bounds from its stored scores, or an empty canvas if it has none."""
@@ -114,6 +123,12 @@ class ShownResult:
             "pseudonyms": "",
             "is_blind": False,
         } | facts
+
+    def _summary(self, name: str, with_label: bool) -> Summary:
+        prediction = self.predictions[name]
+        if not with_label:
+            prediction = prediction.model_copy(update={"label": None})
+        return slide_summary(self.task, self.info, prediction, self.outcomes.get(name))
 
     def _without_map(self, name: str, slide: Slide | None) -> PatchScores:
         """Scores of no patch, so that a slide with no heatmap can still be read and reviewed."""
@@ -161,7 +176,13 @@ class ShareKey(Record):
         return self.model_copy(update={"slides": self.slides | added})
 
     def write(self, folder: OutputFolder) -> None:
-        with atomic(folder.share_key(self.copy_id)) as private:
+        """Store the key for its owner alone. A file that already holds it is not written again."""
+        path = folder.share_key(self.copy_id)
+        if load_record(ShareKey, path) == self:
+            if path.stat().st_mode & 0o777 != OWNER_ONLY:
+                path.chmod(OWNER_ONLY)
+            return
+        with atomic(path) as private:
             private.touch(OWNER_ONLY)
             private.write_text(self.model_dump_json(indent=1) + "\n", "utf-8")
 

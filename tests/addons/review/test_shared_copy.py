@@ -30,10 +30,7 @@ def size(folder):
 
 
 def copied(folder):
-    markup = json.loads(
-        (folder / "slides/1/page.js").read_text().splitlines()[0][len("showSlide(") : -2]
-    )
-    return json.loads(re.search(r'id="data">(.*)</script>', markup)[1])["copied"]
+    return json.loads((folder / "slides/1/page.js").read_text().splitlines()[1].removesuffix(");"))
 
 
 @pytest.fixture

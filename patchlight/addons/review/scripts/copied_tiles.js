@@ -1,10 +1,10 @@
 // The slide's own pixels in a shared copy: cells of a pyramid, many to one JPEG file.
 import { element } from "../../../heatmaps/scripts/dom.js";
 import { notice, noticeWhereBlurred, sharpFrom } from "../../../heatmaps/scripts/pixels.js";
-import { at, CLOSEST_ZOOM, data, map, slideBox } from "../../../heatmaps/scripts/slide.js";
+import { at, CLOSEST_ZOOM, map, slideBox } from "../../../heatmaps/scripts/slide.js";
 
 const MOST_DECODED = 6;
-const { folder, side, blocks, edge } = data.copied;
+const { folder, side, blocks, edge } = window.copiedCells;
 // From "level/column/row" to the cell's file, and its corner in that.
 const cells = new Map(
   blocks.flatMap(({ file, level, left, top, places }) =>

@@ -4,7 +4,8 @@ import { byId, element } from "../../../heatmaps/scripts/dom.js";
 
 const number = new URLSearchParams(location.search).get("slide");
 if (/^\d+$/.test(number)) {
-  window.showSlide = (markup) => {
+  window.showSlide = (markup, cells) => {
+    window.copiedCells = { ...cells, folder: `slides/${number}/` };
     byId("page").innerHTML = markup;
     document.title = document.querySelector("h1").textContent;
     import("./reviewed_page.js");

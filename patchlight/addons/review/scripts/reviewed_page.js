@@ -30,7 +30,7 @@ async function showOthers() {
 
 // Nothing can be entered until what the server has is known, since an entry must follow all that.
 const asked = addSaving(data.slide, showOthers);
-const { addTiles } = await (data.copied
+const { addTiles } = await (window.copiedCells
   ? import("./copied_tiles.js")
   : import("./served_tiles.js"));
 showTissue(owner);
