@@ -49,13 +49,13 @@ _ENCODER_SETTINGS = {"encoder", "slide_encoder", "precision", "device", "engine"
 
 @dataclass(frozen=True)
 class CheckReport:
-    """What `run` would meet. Each message includes its remedy.
+    """What `check` found out about a run before it starts. Each message includes its remedy.
 
     Attributes:
-        slides: How many were found.
+        slides: How many slides were found.
         refusals: Problems that would stop `run`.
         failed: For each slide that would fail, the reason.
-        notes: What would go through, but should be known.
+        notes: What would not stop `run`, but is worth knowing.
         passed: The slides whose headers were read, and can be used.
         excluded: The slides that the table or its options leave out, which were not read.
     """

@@ -33,7 +33,15 @@ class Finding:
 
 @dataclass(frozen=True)
 class Preset:
-    """One named encoder. `tried` says whether patchlight has been run with its real weights."""
+    """An encoder that `--encoder` or `--slide-encoder` knows by name.
+
+    Attributes:
+        dimensions: The length of its feature vector.
+        pathology: Whether it was trained on pathology images, and not on photographs.
+        gated: Whether its authors must grant access before it can be downloaded.
+        tried: Whether patchlight has been run with its real weights.
+        downloaded: Whether its weights are on this machine.
+    """
 
     name: str
     dimensions: int | None

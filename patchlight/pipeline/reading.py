@@ -36,9 +36,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SlideFeatures:
-    """A slide's (N, D) features, and its patches' level-0 corners and side if those are known.
+    """The features of one slide's N patches.
 
-    A file that states no side gives its coordinates as they are.
+    Attributes:
+        features: (N, D), a row for each patch.
+        coords: (N, 2), each patch's top-left corner as (x, y) in level-0 pixels, if known. If the
+            side of a patch is not known, they are the file's own numbers.
+        footprint_px: The side of a patch in level-0 pixels, if known.
     """
 
     features: NDArray[np.float32]

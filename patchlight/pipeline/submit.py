@@ -57,7 +57,13 @@ _GB_IN_UNIT = {"K": 2**-20, "M": 2**-10, "G": 1, "T": 2**10}
 
 @dataclass(frozen=True)
 class Submission:
-    """The script that queues the jobs, the array's size, and the jobs' ids if they are queued."""
+    """What `submit` wrote and queued.
+
+    Attributes:
+        script: The shell script that queues the jobs.
+        tasks: The number of tasks in the job array.
+        job_ids: Slurm's ids of the jobs. After a dry run there are none.
+    """
 
     script: Path
     tasks: int

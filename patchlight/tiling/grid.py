@@ -30,6 +30,7 @@ class Grid:
         return len(self.coords)
 
     def select(self, chosen: NDArray) -> "Grid":
+        """A grid of only these patches, given as indices or as a boolean mask."""
         return replace(self, coords=self.coords[chosen])
 
 

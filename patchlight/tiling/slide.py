@@ -46,7 +46,11 @@ class Slide:
         fallback_mpp: The same, but used only if the file states no believable scale.
         threads: How many threads decode tiles.
         icc: Whether to convert pixels to sRGB by the slide's colour profile, if it has one.
-        direct: Whether stored tiles may be decoded without OpenSlide, where that gives its pixels.
+        direct: Whether stored tiles may be decoded without OpenSlide, if the pixels are the same.
+
+    Attributes:
+        mpp: The slide's microns per level-0 pixel.
+        mpp_source: Where that scale is from: "given", "header" or "fallback".
     """
 
     def __init__(
@@ -95,6 +99,7 @@ class Slide:
 
     @property
     def has_icc_profile(self) -> bool:
+        """Whether the file has a colour profile."""
         return self._header.icc_profile is not None
 
     def grid(self, mpp: float = 0.5, size_px: int = 224, overlap: float = 0.0) -> Grid:
@@ -155,6 +160,7 @@ class Slide:
             return _build_overview(self._pixels, self._header, self.mpp)
 
     def close(self) -> None:
+        """Release the slide file."""
         self._is_closed = True
         self._reader.close()
 

@@ -41,6 +41,7 @@ class Viewer:
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def close(self) -> None:
+        """Stop serving."""
         self._server.shutdown()
         self._server.server_close()
         with suppress(OSError):  # The page has told the reader if the folder cannot be written.
