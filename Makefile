@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 # Those that training starts must not spin on the other process's core.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest
 
-.PHONY: install demo test test-browser test-cluster test-image test-lowest lint
+.PHONY: install demo docs test test-browser test-cluster test-image test-lowest lint
 
 install: $(INSTALLED)
 
@@ -21,11 +21,16 @@ $(PRODUCT): pyproject.toml | $(BIN)/pip
 
 # With every optional feature, and the tools that test and check it.
 $(INSTALLED): pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable ".[test,lint]"
+	$(BIN)/pip install --editable ".[test,lint,docs]"
 	touch $@ $(PRODUCT)
 
 demo: $(PRODUCT)
 	$(BIN)/patchlight demo
+
+# The manual as a site, in site/. A dead link or anchor, or a page outside the navigation, fails.
+# mkdocstrings looks on the PATH for ruff, with which it lays out long signatures.
+docs: install
+	PATH="$(BIN):$$PATH" mkdocs build --strict
 
 test: install
 	$(PYTEST) --numprocesses 2 --dist loadfile

@@ -28,11 +28,11 @@ the file. To turn off a switch that the file turns on, add `no-` to it, as in `-
 _FLAG = re.compile(r"(?<![\w'])--[a-z][a-z-]*")
 
 
-def link_to(heading: Heading, page: str = "") -> str:
-    return f"[{heading.value}]({page}#{heading.value.lower().replace(' ', '-')})"
+def _link_to(heading: Heading) -> str:
+    return f"[{heading.value}](#{heading.anchor})"
 
 
-def flags_as_code(text: str) -> str:
+def _flags_as_code(text: str) -> str:
     return _FLAG.sub(r"`\g<0>`", text)
 
 
@@ -47,7 +47,7 @@ def _table(titles: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> list[str
 
 def _cells(option: Option) -> tuple[str, str]:
     """An option's spelling and meaning."""
-    meaning = flags_as_code(option.meaning).replace("*", "\\*")
+    meaning = _flags_as_code(option.meaning).replace("*", "\\*")
     if option.default:
         meaning += f" Default: `{option.default}`."
     return f"`{option.spelling}`", meaning
@@ -56,7 +56,7 @@ def _cells(option: Option) -> tuple[str, str]:
 def _command_section(command: Command, options: list[Option]) -> list[str]:
     lines = [f"### {command.name}", ""]
     for paragraph in FunctionSource(command).description:
-        lines += [flags_as_code(paragraph), ""]
+        lines += [_flags_as_code(paragraph), ""]
     lines += ["```sh", command.example_line, "```", ""]
 
     in_tables = [
@@ -66,7 +66,7 @@ def _command_section(command: Command, options: list[Option]) -> list[str]:
         lines += _table((heading, "Meaning"), map(_cells, group))
 
     headings = dict.fromkeys(option.heading for option in options if option not in in_tables)
-    links = [link_to(Heading(heading)) for heading in headings if heading != SETTINGS_FILE]
+    links = [_link_to(Heading(heading)) for heading in headings if heading != SETTINGS_FILE]
     if links:
         lines += [f"It also takes `--config`, and settings from {', '.join(links)}.", ""]
     return lines

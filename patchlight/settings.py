@@ -71,6 +71,11 @@ class Heading(Enum):
     MACHINE = "Machine"
     SLURM = "Slurm"
 
+    @property
+    def anchor(self) -> str:
+        """Where docs/options.md has this heading."""
+        return self.value.lower().replace(" ", "-")
+
 
 @dataclass(frozen=True)
 class Placeholder:

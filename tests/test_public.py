@@ -2,49 +2,48 @@
 
 import json
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import patchlight
-from tests.public_surface import surface
+from tests.public_surface import MODULES, surface
 
 ROOT = Path(__file__).parents[1]
 CHANGED = {
     "patchlight.export": {"opacity=0.5"},  # CHANGELOG.md has the upgrade step.
     "patchlight.plot_heatmap": {"1: slide (required)"},  # It has become optional.
 }
-
-
-def documented_words():
-    """Every word that the user docs show as code."""
-    pages = [page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md"]
-    text = "\n".join(page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *pages])
-    code = re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL)
-    return set(re.findall(r"\w+", " ".join(code)))
+# Members that a release had and did not document, and that have been removed.
+NEVER_DOCUMENTED = {
+    "patchlight.models.MILModel.varied",
+    "patchlight.models.Objective.is_measurement",
+}
 
 
 @pytest.mark.parametrize("release", ["v1", "v2", "v3"])
-def test_every_released_flag_and_documented_name_is_there_and_nothing_new_is_required(release):
+def test_every_released_flag_and_name_is_there_and_nothing_new_is_required(release):
     released = json.loads((Path(__file__).parent / "stored" / f"{release}-public.json").read_text())
     today = surface()
-    documented = documented_words()
     for name, words in released.items():
-        is_command = name.startswith("patchlight ")
-        if name not in today:
-            assert not is_command, name
-            assert name.removesuffix("()").rpartition(".")[2] not in documented, name
+        if name in NEVER_DOCUMENTED:
             continue
-        # A bare identifier is a class's member. Any other word is a flag, a parameter or a base.
-        pinned = {word for word in words if word in documented or not word.isidentifier()}
-        assert pinned - CHANGED.get(name, set()) <= set(today[name]), name
+        gone = set(words) - set(today[name]) - CHANGED.get(name, set())
+        assert {f"{name}.{word}" for word in gone} <= NEVER_DOCUMENTED
         assert {word for word in today[name] if "(required)" in word} <= set(words), name
+
+
+def test_the_python_reference_has_every_public_name_and_no_other():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    public = [f"{module}.{name}" for module in MODULES for name in import_module(module).__all__]
+    assert sorted(re.findall(r"^::: (\S+)", page, re.MULTILINE)) == sorted(public)
 
 
 def test_every_flag_in_the_table_of_options_exists():
     page = (ROOT / "docs" / "options.md").read_text(encoding="utf-8")
     today = surface()
-    settings = re.findall(r"^\| `(--[\w-]+)` \|.*\| ([a-z, ]+) \|$", page, re.MULTILINE)
+    settings = re.findall(r"^\| `(--[\w-]+)[^`]*` \|.*\| ([a-z, ]+) \|$", page, re.MULTILINE)
     assert len(settings) > 50
     for flag, commands in settings:
         for command in commands.split(", "):
