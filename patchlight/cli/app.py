@@ -4,6 +4,7 @@ This module imports little, so that `--help` and `--version` are quick. The sett
 itself and its summary are each imported when they are first needed.
 """
 
+import gc
 import inspect
 import signal
 import sys
@@ -53,9 +54,12 @@ def _entry_point(command: Command, needs_flags: bool) -> Callable[..., int]:
 
 
 def _run(command: Command, arguments: Sequence[Any], flags: dict[str, Any]) -> int:
-    function = getattr(import_module(f"patchlight.{command.module}"), command.name)
-    parameters = inspect.signature(function).parameters
-    with reporting() as progress:
+    from patchlight.threads import use_cpus
+
+    # The bound comes before the import, so that numpy starts no thread for each of a node's CPUs.
+    with use_cpus(None), reporting() as progress:
+        function = getattr(import_module(f"patchlight.{command.module}"), command.name)
+        parameters = inspect.signature(function).parameters
         if "progress" in parameters:
             flags = flags | {"progress": progress}
         returned = function(*arguments, **flags)
@@ -126,4 +130,7 @@ def _remedy(error: CycloptsError) -> str:
 def main() -> NoReturn:
     # Schedulers and containers stop a job with SIGTERM, which should tidy up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(execute(sys.argv[1:]))
+    status = execute(sys.argv[1:])
+    # On exit Python searches all objects for garbage, which takes half a second after torch.
+    gc.freeze()
+    sys.exit(status)

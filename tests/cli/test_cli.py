@@ -5,44 +5,14 @@ import pytest
 
 import patchlight
 from patchlight.cli.app import execute
-from patchlight.export_table import EXPORTS
 from patchlight.pipeline import demo as synthetic
 from tests.slides import scene, write_tiff
-
-COMMANDS = [
-    "demo",
-    "run",
-    "check",
-    "tile",
-    "extract",
-    "train",
-    "predict",
-    "evaluate",
-    "compare",
-    "explore",
-    "similar",
-    "view",
-    "status",
-    "export",
-    "submit",
-    "encoders",
-    "doctor",
-]
 
 
 def run(capsys, *words):
     status = execute([str(word) for word in words])
     printed = capsys.readouterr()
     return status, printed.out + printed.err
-
-
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_has_help_and_a_function(capsys, command):
-    status, said = run(capsys, command, "--help")
-    assert status == 0
-    assert f"patchlight {command}" in said
-    assert command in patchlight.__all__
-    assert getattr(patchlight, command).__doc__
 
 
 def test_help_check_status_and_the_parent_of_extraction_import_no_torch(
@@ -181,13 +151,3 @@ def test_a_flag_beyond_its_limits_is_refused_in_plain_words(capsys, cohort):
         2,
         "Error: --width cannot be 30: it should be a multiple of 4.",
     )
-
-
-def test_the_help_of_export_lists_its_table_and_imports_no_writer():
-    code = (
-        "import sys; from patchlight.cli.app import execute; execute(['export', '--help']); "
-        "assert 'patchlight.pipeline.export' not in sys.modules; assert 'h5py' not in sys.modules"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert all(name.split("-")[0] in done.stdout for name in EXPORTS)

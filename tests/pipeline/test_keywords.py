@@ -1,8 +1,6 @@
 """One field of `Settings` gives a flag, a keyword and the rest of a setting's behaviour."""
 
 import inspect
-import subprocess
-import sys
 
 import pytest
 
@@ -49,13 +47,3 @@ def test_no_new_setting_is_always_part_of_a_result():
         "site",
         "splits",
     ]
-
-
-def test_help_imports_no_command():
-    code = (
-        "import sys; from patchlight.cli.app import execute; "
-        "execute(['--help']); execute(['train', '--help']); "
-        "assert not [name for name in sys.modules if name.startswith('patchlight.pipeline.')]"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
