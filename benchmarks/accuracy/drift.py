@@ -1,7 +1,7 @@
 """How often drift is reported in simulated streams of real fields, with and without a change.
 
 Each week draws OCELOT fields, whose stain and blur are measured on their pixels. A change scales
-the pixels' optical density. Calls, failures and novelty are drawn from steady distributions.
+the pixels' optical density. Predictions, failures and novelty are drawn from steady distributions.
 """
 
 import numpy as np

@@ -30,7 +30,9 @@ def types() -> None:
     """Each type's evidence, beside its share of patches that are cancer by the masks."""
     trained, table = WORK / "runs" / "ocelot by hospital 0", ocelot.fields()
     if not trained.exists():
-        patchlight.train(ocelot.extracted(), labels=table, out=trained, **ocelot.BY_HOSPITAL)
+        patchlight.train(
+            ocelot.extracted(), labels=table, out=trained, heatmaps="none", **ocelot.BY_HOSPITAL
+        )
     found = patchlight.explore(trained, labels=table, by=["site", "organ"], out=RUNS / "ocelot")
     # No file has each patch's type, so the same types are fitted again.
     features, patients = (

@@ -37,9 +37,11 @@ def measure(name: str, seed: int) -> dict[str, Any]:
     cohort = large_bags("train", study.slides, study.side, study.width)
     external = large_bags("external", 60, study.side, study.width)
     labels = cohort / "labels.csv"
-    patchlight.train(cohort / "features", labels=labels, out=out, seed=seed, **GEOMETRY)
+    patchlight.train(
+        cohort / "features", labels=labels, out=out, seed=seed, heatmaps="none", **GEOMETRY
+    )
     predicted = out.with_name(f"{out.name} external")
-    patchlight.predict(out, external / "features", out=predicted, **GEOMETRY)
+    patchlight.predict(out, external / "features", out=predicted, heatmaps="none", **GEOMETRY)
     return {
         "external": _evaluated(predicted, external),
         "out of fold": _evaluated(out, cohort),

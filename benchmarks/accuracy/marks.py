@@ -1,4 +1,4 @@
-"""How much better a map gets from a few marked slides, on GlaS and on mosaics."""
+"""How much better a map gets from a few annotated slides, on GlaS and on mosaics."""
 
 import json
 import sys
@@ -15,15 +15,15 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import patchlight
+from benchmarks.accuracy import glas
 from benchmarks.accuracy.data import RESNET18, mosaic_cohort, mosaic_features
 from benchmarks.accuracy.figures import map_figures
 from benchmarks.common import WORK, column, data_folder, print_table, remembered
 from patchlight.atomic import write_text
-from patchlight.encoding.catalog import DEFAULT_ENCODER
 from patchlight.tiling.annotations import is_annotated, read_annotations
 
 SEEDS = 2
-# How many positive slides are marked, and whether their other tissue is marked as normal.
+# How many positive slides are annotated, and whether their other tissue is annotated as normal.
 RUNS = ((0, True), (5, True), (20, True), (5, False))
 
 
@@ -60,13 +60,11 @@ def cohorts(data: str) -> tuple[Cohort, Cohort | None]:
             Cohort(mosaic_cohort(n), mosaic_features(n, RESNET18)) for n in ("train", "external")
         )
         return next(parts), next(parts)
-    glas, features = data_folder() / "glas", WORK / "features" / f"{DEFAULT_ENCODER}-glas"
-    patchlight.extract(glas / "images", labels=glas / "labels.csv", out=features)
-    return Cohort(glas, features), None
+    return Cohort(data_folder() / "glas", glas.extracted()), None
 
 
 def write_marks(cohort: Cohort, slides: int, with_normal: bool, seed: int, folder: Path) -> Path:
-    """The true outlines of some positive slides, chosen at random, as a reader's marks."""
+    """The true outlines of some positive slides, chosen at random, as a reader's annotations."""
     positive = [slide for slide in cohort.slides if cohort.outlines(slide)]
     for slide in np.random.default_rng(seed).permutation(positive)[:slides]:
         lesion = shapely.union_all([region.shape for region in cohort.outlines(slide)])
@@ -93,11 +91,17 @@ def measure(data: str, slides: int, with_normal: bool, seed: int) -> dict[str, f
     marks = write_marks(cohort, slides, with_normal, seed, Path(f"{out} marks")) if slides else None
     labels = cohort.folder / "labels.csv"
     patchlight.train(
-        cohort.features, labels=labels, out=out, annotations=marks, seed=seed, workers=1
+        cohort.features,
+        labels=labels,
+        out=out,
+        annotations=marks,
+        seed=seed,
+        heatmaps="none",
+        workers=1,
     )
     if external:
         model, out, cohort = out, Path(f"{out} external"), external
-        patchlight.predict(model, external.features, out=out, workers=1)
+        patchlight.predict(model, external.features, out=out, heatmaps="none", workers=1)
     truth = {"labels": cohort.folder / "labels.csv", "annotations": cohort.folder / "truth"}
     return map_figures(patchlight.evaluate(out, **truth).metrics)
 
@@ -137,7 +141,7 @@ def main() -> None:
         for name, job in jobs.items():
             runs = [remembered(f"marks/{data} {name} {s}", partial(job, s)) for s in range(SEEDS)]
             rows.append([data, name, column(runs, "patch_ap"), column(runs, "dice")])
-    print_table(["Data", "Marked slides", "Patch AP", "Dice"], rows)
+    print_table(["Data", "Annotated slides", "Patch AP", "Dice"], rows)
 
 
 if __name__ == "__main__":

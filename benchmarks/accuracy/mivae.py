@@ -33,7 +33,7 @@ PARTS = {
     "Neither, and no KL term": _network("mivae", _BARE | {"alpha": 1e4}),
     "Neither, and no instance dropout": _network("mivae", _BARE, Schedule(instance_dropout=0.0)),
     "Neither, and no weight decay": _network("mivae", _BARE, Schedule(weight_decay=0.0)),
-    "The witness start": _network("mivae", {"witness_start": True}),
+    "The searched initialisation": _network("mivae", {"witness_start": True}),
     "That, with neither": _network("mivae", _BARE | {"witness_start": True}),
 }
 COHORTS, SITE_FOLDS, LEAST_OF_A_SITE = ("external", "other-lab"), 3, 15

@@ -23,14 +23,18 @@ def trained(encoder: str, settings: dict[str, Any], seed: int) -> Path:
     out = WORK / "runs" / _name(encoder, settings, seed)
     labels = mosaic_cohort("train") / "labels.csv"
     features = mosaic_features("train", encoder)
-    patchlight.train(features, labels=labels, out=out, seed=seed, workers=1, **settings)
+    patchlight.train(
+        features, labels=labels, out=out, seed=seed, heatmaps="none", workers=1, **settings
+    )
     return out
 
 
 def external_figures(encoder: str, settings: dict[str, Any], seed: int) -> dict[str, float]:
     model, cohort = trained(encoder, settings, seed), mosaic_cohort("external")
     out = model.with_name(f"{model.name}-external")
-    patchlight.predict(model, mosaic_features("external", encoder), out=out, workers=1)
+    patchlight.predict(
+        model, mosaic_features("external", encoder), out=out, heatmaps="none", workers=1
+    )
     result = patchlight.evaluate(out, labels=cohort / "labels.csv", annotations=cohort / "truth")
     return map_figures(result.metrics)
 

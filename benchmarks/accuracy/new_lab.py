@@ -21,10 +21,12 @@ def lab(name: str) -> tuple[Path, Path, pd.DataFrame, dict[str, Any]]:
     """The model, and the new lab's features, labels and settings."""
     if name == "OCELOT":
         (ours, theirs), model = ocelot.hospitals_apart(0), WORK / "runs" / "ocelot two thirds"
-        patchlight.train(ocelot.extracted(), labels=ours, out=model, workers=1)
+        patchlight.train(ocelot.extracted(), labels=ours, out=model, heatmaps="none", workers=1)
         return model, ocelot.extracted(), theirs, {"workers": 1}
     cohort, model = large_bags("train", 100, 64, 256), WORK / "runs" / "large 256 features 0"
-    patchlight.train(cohort / "features", labels=cohort / "labels.csv", out=model, **GEOMETRY)
+    patchlight.train(
+        cohort / "features", labels=cohort / "labels.csv", out=model, heatmaps="none", **GEOMETRY
+    )
     other = large_bags("other-lab", 60, 64, 256)
     return model, other / "features", pd.read_csv(other / "labels.csv"), GEOMETRY
 
@@ -41,14 +43,16 @@ def measure(name: str, given: str, draw: int) -> dict[str, float]:
         patchlight.calibrate(model, features, labels=chosen, out=out, overwrite=True, **settings)
         model = out
     tested, predicted = pd.concat(side[10:40] for side in sides), Path(f"{out} predicted")
-    patchlight.predict(model, features, labels=tested, only_listed=True, out=predicted, **settings)
+    patchlight.predict(
+        model, features, labels=tested, only_listed=True, out=predicted, heatmaps="none", **settings
+    )
     rows = pd.read_csv(predicted / "predictions.csv").set_index("slide").loc[tested.slide]
     is_normal = (tested.label == "normal").to_numpy()
     findings = pd.read_csv(predicted / "lesions.csv")
     has_alarm = rows.index.isin(findings.slide[findings.false_alarm_rate <= 0.1])
     return {
         "Normal slides": float(is_normal.sum()),
-        "Called tumour": (rows.prediction[is_normal] != "normal").mean(),
+        "Predicted as tumour": (rows.prediction[is_normal] != "normal").mean(),
         "With an alarm": has_alarm[is_normal].mean(),
         "Tumours missed": (rows.prediction[~is_normal] == "normal").mean(),
         "With no alarm": (~has_alarm[~is_normal]).mean(),

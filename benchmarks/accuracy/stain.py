@@ -25,14 +25,16 @@ def features(cohort: str, option: str) -> Path:
 
 def tested(model: Path, cohort: Path, source: Path, name: str, **settings: Any) -> dict[str, float]:
     out = model.with_name(f"{model.name} {name}")
-    patchlight.predict(model, source, out=out, **settings)
+    patchlight.predict(model, source, out=out, heatmaps="none", **settings)
     result = patchlight.evaluate(out, labels=cohort / "labels.csv", annotations=cohort / "truth")
     return map_figures(result.metrics)
 
 
 def on_mosaics(option: str) -> dict[str, dict[str, float]]:
     model, labels = WORK / "runs" / f"stain {option}", mosaic_cohort("train") / "labels.csv"
-    patchlight.train(features("train", option), labels=labels, out=model, workers=1)
+    patchlight.train(
+        features("train", option), labels=labels, out=model, heatmaps="none", workers=1
+    )
     return {n: tested(model, mosaic_cohort(n), features(n, option), n, workers=1) for n in COHORTS}
 
 
@@ -42,7 +44,9 @@ def on_large_bags(option: str) -> dict[str, dict[str, float]]:
         WORK / "runs" / f"stain large {option}",
         large_bags("train", 100, 64, 256, stain),
     )
-    patchlight.train(cohort / "features", labels=cohort / "labels.csv", out=model, **GEOMETRY)
+    patchlight.train(
+        cohort / "features", labels=cohort / "labels.csv", out=model, heatmaps="none", **GEOMETRY
+    )
     cohorts = {name: large_bags(name, 60, 64, 256, stain) for name in COHORTS}
     return {
         n: tested(model, folder, folder / "features", n, **GEOMETRY)

@@ -98,8 +98,10 @@ def lesion_share_map(seed: int) -> dict[str, float]:
         {"slide": list(known), "label": [shares.mean() for shares in known.values()]}
     )
     out, predicted = (WORK / "runs" / f"lesion share {seed}{end}" for end in ("", " external"))
-    patchlight.train(cohort, labels=table, out=out, task="regression", seed=seed, **GEOMETRY)
-    patchlight.predict(out, external, out=predicted, **GEOMETRY)
+    patchlight.train(
+        cohort, labels=table, out=out, task="regression", seed=seed, heatmaps="none", **GEOMETRY
+    )
+    patchlight.predict(out, external, out=predicted, heatmaps="none", **GEOMETRY)
     scores = {slide: PatchScores.load(predicted / "scores" / f"{slide}.h5") for slide in truth}
     maps = {slide: main_layer(patches).raw for slide, patches in scores.items()}
     values = [[scores[slide].slide_logits[0], shares.mean()] for slide, shares in truth.items()]
