@@ -18,7 +18,7 @@ WORK = (Path(__file__).parent / "work").resolve()
 def data_folder() -> Path:
     folder = Path(os.environ.get("PATCHLIGHT_DATA", "unset"))
     if not folder.is_dir():
-        sys.exit("Set PATCHLIGHT_DATA to the folder of benchmark data; see docs/benchmarks.md.")
+        sys.exit("Set PATCHLIGHT_DATA to the folder of benchmark data; see benchmarks/README.md.")
     return folder
 
 

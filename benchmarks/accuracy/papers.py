@@ -1,4 +1,4 @@
-"""The two studies of docs/study.md on TCGA: made at some hospitals, and tested at the others."""
+"""The two studies of docs/tasks.md on TCGA: made at some hospitals, and tested at the others."""
 
 from functools import partial
 from typing import Any
