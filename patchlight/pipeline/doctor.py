@@ -33,7 +33,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Preset:
-    """An encoder that `--encoder` or `--slide-encoder` knows by name.
+    """An encoder that `--encoder` knows by name.
 
     Attributes:
         dimensions: The length of its feature vector.
