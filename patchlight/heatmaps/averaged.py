@@ -5,8 +5,8 @@ from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from patchlight.heatmaps.raster import rasterise
 from patchlight.tiling.overview import Window
@@ -89,8 +89,8 @@ class Cells:
         return order, self.coords[order, 1].astype(np.float64)
 
     @cached_property
-    def _centres(self) -> KDTree:
-        return KDTree(self.patch_coords + self.footprint_px / 2)
+    def _centres(self) -> "scipy.spatial.KDTree":
+        return scipy.spatial.KDTree(self.patch_coords + self.footprint_px / 2)
 
     @cached_property
     def _window(self) -> Window:
@@ -113,5 +113,6 @@ def _stride_px(coords: NDArray) -> float:
     if len(coords) < 2:
         return np.inf
     sample = coords[:: len(coords) // _SAMPLED_PATCHES + 1]
-    distances, _ = KDTree(coords, balanced_tree=False).query(sample, k=2, p=np.inf)
+    tree = scipy.spatial.KDTree(coords, balanced_tree=False)
+    distances, _ = tree.query(sample, k=2, p=np.inf)
     return float(np.median(distances[:, 1]))

@@ -150,7 +150,7 @@ def _read_square(
         (batch,) = slide.patches(grid)
     except SlideError:
         return None
-    url = data_url(jpeg_bytes(Image.fromarray(batch[0]), QUALITY))
+    url = data_url(jpeg_bytes(batch[0], QUALITY))
     return CloseUp(x, y, side, zoom, url)
 
 

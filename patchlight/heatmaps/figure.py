@@ -34,7 +34,7 @@ from mpl_toolkits.axes_grid1.anchored_artists import (  # type: ignore[import-un
 
 from patchlight.class_names import named_background
 from patchlight.errors import InputError
-from patchlight.heatmaps.footer import USUAL_FONT, legible
+from patchlight.heatmaps.footer import legible, usual_font_path
 from patchlight.heatmaps.layers import Layer, main_layer
 from patchlight.heatmaps.lesions import Findings
 from patchlight.heatmaps.outlines import number_place
@@ -460,7 +460,7 @@ def _spelt(text: str) -> tuple[str, FontProperties]:
     """A user's text on one line, and a small font that has its letters."""
     printable = "".join(letter if letter.isprintable() else " " for letter in text)
     spelt, font = legible(printable, 10)
-    family = None if font.path == USUAL_FONT else [get_font(font.path).family_name]
+    family = None if font.path == usual_font_path() else [get_font(font.path).family_name]
     return spelt, FontProperties(family=family, size="small")
 
 

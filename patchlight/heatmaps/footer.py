@@ -6,14 +6,11 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
 
-import matplotlib
 from anyascii import anyascii
-from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
 from patchlight.tiling.reader import Colour
 
-USUAL_FONT = str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
 NARROWEST_PX = 700
 _TEXT = (25, 25, 25)
 _CAUTION = (170, 30, 0)
@@ -25,13 +22,20 @@ _BAND_ROWS = 4.2
 
 
 @cache
-def font(size_px: int, path: str = USUAL_FONT) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(path, size_px)
+def usual_font_path() -> str:
+    import matplotlib  # A command that draws nothing should not wait for this import.
+
+    return str(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
+
+
+@cache
+def font(size_px: int, path: str | None = None) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path or usual_font_path(), size_px)
 
 
 def legible(text: str, size_px: int) -> tuple[str, ImageFont.FreeTypeFont]:
     """The text in a font that has all its letters or, if the machine has none, in Latin letters."""
-    usual_letters = _letters(USUAL_FONT)
+    usual_letters = _letters(usual_font_path())
     if usual_letters.issuperset(text):
         return text, font(size_px)
     path = _font_with(frozenset(text))
@@ -56,34 +60,53 @@ def _font_with(letters: frozenset[str]) -> str | None:
 
 @cache
 def _letters(path: str) -> frozenset[str]:
+    from matplotlib.ft2font import FT2Font
+
     return frozenset(map(chr, FT2Font(path).get_charmap()))
 
 
-class Footer:
-    """A picture, unscaled at the top left of a canvas, with room to write below it.
+# Most of a footer's lines are the same for every slide.
+@lru_cache(256)
+def _length_px(text: str, size_px: int) -> float:
+    spelt, font = legible(text, size_px)
+    return font.getlength(spelt)
 
-    The canvas grows with the text, which is wrapped and never cut.
+
+@lru_cache(256)
+def _lettering(text: str, size_px: int, anchor: str) -> tuple[Image.Image, int, int]:
+    """A line of text as a mask, and the x and y of its top-left corner from the anchor."""
+    spelt, font = legible(text, size_px)
+    left, top, right, bottom = map(round, font.getbbox(spelt, anchor=anchor))
+    mask = Image.new("L", (right - left, bottom - top))
+    ImageDraw.Draw(mask).text((-left, -top), spelt, 255, font, anchor)
+    return mask, left, top
+
+
+class Footer:
+    """A white canvas to go below a picture, which is unscaled and at the left.
+
+    The canvas is at least as wide as the picture. It grows with the text, which is wrapped and
+    never cut.
     """
 
     def __init__(
         self,
-        picture: Image.Image,
+        picture_width_px: int,
         mpp: float,
         caption: str,
         notes: Sequence[str] = (),
         cautions: Sequence[str] = (),
     ) -> None:
-        width = max(picture.width, NARROWEST_PX)
+        width = max(picture_width_px, NARROWEST_PX)
         self._line = width // 60 + 3
         self._room_px = width - 2 * self._line
         captions = self._wrapped(caption)
         remarks = [(line, _TEXT) for text in notes for line in self._wrapped(text)]
         remarks += [(line, _CAUTION) for text in cautions for line in self._wrapped(text)]
         # Rows count from the top of the band.
-        self._top = picture.height + round((0.5 + _SPACING * len(captions)) * self._line)
+        self._top = round((0.5 + _SPACING * len(captions)) * self._line)
         height = self._y(_BAND_ROWS + _SPACING * len(remarks) + 0.2)
         self.canvas = Image.new("RGB", (width, height), "white")
-        self.canvas.paste(picture)
         self._draw = ImageDraw.Draw(self.canvas)
         for index, line in enumerate(captions, -len(captions)):
             self._text(self._line, _SPACING * index, line)
@@ -137,16 +160,13 @@ class Footer:
         """The text in lines that fit. A name that is longer than a line is broken."""
         if not text.strip():
             return []
-        likely_letters = math.floor(len(text) * self._room_px / max(self._length_px(text), 1))
+        length_px = max(_length_px(text, self._line), 1)
+        likely_letters = math.floor(len(text) * self._room_px / length_px)
         for letters in range(likely_letters, 1, -1):
             lines = textwrap.wrap(text, letters)
-            if all(self._length_px(line) <= self._room_px for line in lines):
+            if all(_length_px(line, self._line) <= self._room_px for line in lines):
                 return lines
         return textwrap.wrap(text, 1)
-
-    def _length_px(self, text: str) -> float:
-        spelt, font = legible(text, self._line)
-        return font.getlength(spelt)
 
     def _text(
         self,
@@ -160,10 +180,11 @@ class Footer:
         """Write one line, in smaller letters if it would be longer than `most_px`."""
         text = " ".join(text.split())
         size_px = self._line
-        if self._length_px(text) > most_px:
-            size_px = max(1, math.floor(size_px * most_px / self._length_px(text)))
-        spelt, font = legible(text, size_px)
-        self._draw.text((x, self._y(row)), spelt, fill, font, anchor)
+        length_px = _length_px(text, size_px)
+        if length_px > most_px:
+            size_px = max(1, math.floor(size_px * most_px / length_px))
+        mask, left, top = _lettering(text, size_px, anchor)
+        self._draw.bitmap((x + left, self._y(row) + top), mask, fill)
 
     def _y(self, row: float) -> int:
         return self._top + round(row * self._line)

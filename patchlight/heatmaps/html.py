@@ -9,6 +9,8 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
+import simplejpeg
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
@@ -16,6 +18,7 @@ from xstatic.pkg import leaflet
 
 from patchlight.text import count, percent
 from patchlight.tiling.glass import Mask
+from patchlight.tiling.reader import Pixels
 
 # The path in a script's import, with the module's name as its group.
 _IMPORTED = re.compile(r'(?:(?<=from )|(?<=import\())"\.[./\w]*/(\w+)\.js"')
@@ -32,6 +35,7 @@ def templates(package: str, *others: str) -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.policies["json.dumps_kwargs"] = {"sort_keys": True, "separators": (",", ":")}
     environment.filters["url_part"] = lambda name: quote(name, safe="")
     environment.globals |= {"modules": partial(_modules, package), "leaflet": _leaflet}
     environment.globals |= {"count": count, "percent": percent}
@@ -78,10 +82,9 @@ def _leaflet() -> dict[str, Markup]:
     return {"script": Markup(script), "style": Markup(style)}
 
 
-def jpeg_bytes(picture: Image.Image, quality: int = 88) -> bytes:
-    file = io.BytesIO()
-    picture.save(file, "JPEG", quality=quality)
-    return file.getvalue()
+def jpeg_bytes(picture: Pixels | Image.Image, quality: int = 88) -> bytes:
+    """An RGB picture as a JPEG file."""
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(picture), quality, colorsubsampling="420")
 
 
 def mask_url(mask: Mask) -> str:

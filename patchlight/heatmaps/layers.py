@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -102,9 +103,12 @@ class Layer:
 
     def colours(self, values: NDArray) -> Pixels:
         """The RGBA colour of each value. Cold values and NaN are transparent."""
-        levels = np.rint(255 * np.fmax(values, 0).clip(max=1)).astype(np.uint8)
+        if not values.size:
+            return np.zeros((*values.shape, 4), np.uint8)
+        levels = cv2.convertScaleAbs(np.fmax(np.atleast_2d(values), 0), alpha=255)
         # Looking up one 32-bit word is several times as fast as looking up four bytes.
-        words = self.palette.view(np.uint32).ravel().take(levels) * ~np.isnan(values)
+        words = cv2.LUT(levels, self.palette.view(np.int32)).reshape(values.shape)
+        words[np.isnan(values)] = 0
         return words[..., None].view(np.uint8)
 
     def field(

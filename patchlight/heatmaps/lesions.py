@@ -1,17 +1,14 @@
 """Joining a slide's hot patches into lesions and candidates, and measuring them on its tissue."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import shapely
 from numpy.typing import NDArray
-from pydantic import ConfigDict
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial.distance import pdist
-from scipy.special import logit
 
 from patchlight.heatmaps.averaged import Cells
 from patchlight.heatmaps.outlines import smooth_outline
@@ -45,14 +42,17 @@ LEAST_FOCUS_PATCHES = 9
 class Lesion(LesionRecord):
     """A lesion or candidate, with what is needed to draw it."""
 
-    model_config = ConfigDict(arbitrary_types_allowed=True)
-
-    outline: shapely.Geometry
-    """Smooth, in level-0 pixels, and clipped to the tissue."""
+    trace_outline: Callable[[], shapely.Geometry]
+    """Tracing takes most of a finding's time, and only pictures need it."""
     peak_patch: int
     """The index of the patch at its peak."""
     strength: float
     """The sum of its patches' log-odds."""
+
+    @cached_property
+    def outline(self) -> shapely.Geometry:
+        """Smooth, in level-0 pixels, and clipped to the tissue."""
+        return self.trace_outline()
 
     @property
     def peak_px(self) -> tuple[int, int]:
@@ -150,7 +150,8 @@ def find_lesions(
         peak = region.cells[0]
         x, y = (coords[peak] + side_px // 2).astype(int).tolist()
         squares = tissue.clip(_merged_squares(coords[region.cells], side_px))
-        diameter_px = float(pdist(shapely.get_coordinates(squares.convex_hull)).max())
+        hull = shapely.get_coordinates(squares.convex_hull)
+        diameter_px = float(scipy.spatial.distance.pdist(hull).max())
         # The area is 0 for a patch with no tissue, which is coloured and outlined all the same.
         outlined_area = region_areas[index] or squares.area
         return Lesion(
@@ -163,7 +164,9 @@ def find_lesions(
             y=y,
             false_alarm_rate=None if verdicts.rates is None else float(verdicts.rates[index]),
             carries_prediction=bool(verdicts.carries_prediction[index]),
-            outline=smooth_outline(of_class, region.cells, cells, tissue, outlined_area),
+            trace_outline=partial(
+                smooth_outline, of_class, region.cells, cells, tissue, outlined_area
+            ),
             peak_patch=int(cells.patches_of(region.cells[:1])[0]),
             strength=region.strength,
         )
@@ -277,8 +280,8 @@ def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: float) -> 
         return []
     boxes, box_of_patch = _row_boxes(coords[hot], footprint_px)
     touching = shapely.STRtree(boxes).query(boxes)
-    graph = coo_array((np.ones(touching.shape[1]), touching), (len(boxes), len(boxes)))
-    _, group_of_box = connected_components(graph, directed=False)
+    graph = scipy.sparse.coo_array((np.ones(touching.shape[1]), touching), (len(boxes), len(boxes)))
+    _, group_of_box = scipy.sparse.csgraph.connected_components(graph, directed=False)
     group_of_patch = group_of_box[box_of_patch]
     order = np.lexsort((-probabilities[hot], group_of_patch))
     group_starts = np.flatnonzero(np.diff(group_of_patch[order])) + 1
@@ -287,7 +290,8 @@ def hot_groups(probabilities: NDArray, coords: NDArray, footprint_px: float) -> 
 
 def _strength(probabilities: NDArray, cells: Cells) -> float:
     """The sum of the patches' log-odds. Cells count by their area, so that overlap adds nothing."""
-    return float(logit(probabilities.clip(max=HIGHEST_PROBABILITY)).sum()) / cells.cuts**2
+    log_odds = scipy.special.logit(probabilities.clip(max=HIGHEST_PROBABILITY))
+    return float(log_odds.sum()) / cells.cuts**2
 
 
 def _count_unsure(probabilities: NDArray) -> int:

@@ -1,7 +1,6 @@
 """A slide's page: one HTML file that needs no network and names no file."""
 
 import base64
-import zlib
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import shapely
+from isal import isal_zlib
 from numpy.typing import NDArray
-from PIL import Image
 
 from patchlight.heatmaps.close_ups import close_ups, patch_pictures, support, top_sections
 from patchlight.heatmaps.html import data_url, jpeg_bytes, mask_url, templates
@@ -31,6 +30,8 @@ MOST_PICTURES = 48
 MOST_CLASSES = 8
 # The findings' pictures share this many pixels, which keeps a page small enough to be mailed.
 CLOSE_UP_PIXELS = 8_000_000
+# The JPEG quality of the slide and its patches.
+QUALITY = 80
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
 _HALF_OF_DROPPED_BITS = np.uint32(0x800)
 
@@ -73,7 +74,7 @@ def page_values(
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
     if not overview_url:
-        overview_url = data_url(jpeg_bytes(Image.fromarray(backdrop.pixels)))
+        overview_url = data_url(jpeg_bytes(backdrop.pixels, QUALITY))
 
     arrays = _Arrays()
     classes = []
@@ -89,8 +90,11 @@ def page_values(
                 "layers": [arrays.layer(layer) for layer in layers(scores, name)],
             }
         )
+    has_full_detail = slide is not None and backdrop.window.downsample <= 1
     if picture_url:
         pictures = {patch: picture_url(patch) for patch in sorted(top_patches)}
+    elif has_full_detail:  # The page then cuts its patches from its picture of the slide.
+        pictures = {}
     else:
         pictures = _embedded_pictures(scores, slide, sorted(top_patches))
 
@@ -120,6 +124,7 @@ def page_values(
         "candidates": findings[lesion_count:],
         "closeUps": [asdict(picture) for picture in sharp.pictures],
         "pictures": pictures,
+        "hasFullDetail": has_full_detail,
     }
     return {
         "title": scores.slide,
@@ -168,7 +173,8 @@ class _Arrays:
         """Store an array, and return its index."""
         # The first bytes of all numbers come first, then the second bytes, which compresses better.
         planes = array.view(np.uint8).reshape(len(array), array.itemsize).T.tobytes()
-        entry = {"type": array.dtype.name, "data": base64.b64encode(zlib.compress(planes)).decode()}
+        text = base64.b64encode(isal_zlib.compress(planes)).decode()
+        entry = {"type": array.dtype.name, "data": text}
         if entry not in self.packed:
             self.packed.append(entry)
         return self.packed.index(entry)
@@ -199,4 +205,4 @@ def _embedded_pictures(
     if slide is None or not patches:
         return {}
     pictures = patch_pictures(scores, slide, patches)
-    return {patch: data_url(jpeg_bytes(picture)) for patch, picture in pictures}
+    return {patch: data_url(jpeg_bytes(picture, QUALITY)) for patch, picture in pictures}

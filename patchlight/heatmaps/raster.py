@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from patchlight.errors import SlideError
@@ -30,13 +31,14 @@ UNSEEN_ENLARGEMENT = 1.25
 MOST_READ_PIXELS = 150_000_000
 # Dense tissue is nearly black in grey, and would hide the colours.
 _LIGHTENED = np.rint(255 * np.linspace(0, 1, 256) ** 0.55).astype(np.uint8)
-_NUCLEUS_SURROUNDINGS_PX = 25
+NUCLEUS_SURROUNDINGS_PX = 25
 # For a pixel that is so many grey levels darker than its surroundings, how much it is spared.
 _SPARED = np.interp(np.arange(256), (0, 12), (0, 215)).astype(np.uint8)
 # Tissue that was not scored is grey, with a dark diagonal line every so many pixels.
 _HATCH_SPACING_PX = 12
 _HATCH_WIDTH_PX = 3
 _HATCH_GREY = 70
+_PALE_GREY = (128 + 0.4 * np.arange(256)).astype(np.uint8)
 _WARP_FLAGS = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
 
 
@@ -135,18 +137,21 @@ def box_blurred(field: NDArray, width: int) -> NDArray[np.float32]:
     """A box blur that ignores NaN."""
     kernel = (width, width)
     is_known = ~np.isnan(field)
-    total = cv2.blur(np.nan_to_num(field).astype(np.float32), kernel)
+    total = cv2.blur(np.where(is_known, field, 0).astype(np.float32), kernel)
     known_share = cv2.blur(is_known.astype(np.float32), kernel)
     return total / np.maximum(known_share, 1e-6)
 
 
 def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY) -> Pixels:
     """Blend RGBA colours into the pixels. Glass and cold tissue stay exactly as they are."""
-    alpha = colours[..., 3] * tissue
+    alpha = cv2.extractChannel(colours, 3) * tissue
     left, top, width, height = cv2.boundingRect(alpha)
     if not width:
         return pixels
-    region = np.s_[top : top + height, left : left + width]
+    reach = NUCLEUS_SURROUNDINGS_PX // 2
+    rows = slice(max(top - reach, 0), top + height + reach)
+    columns = slice(max(left - reach, 0), left + width + reach)
+    region = (rows, columns)
     original = pixels[region]
 
     # Yellow over pink would be a skin tone, so the stain fades to grey under the colours.
@@ -156,13 +161,13 @@ def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY
 
     # Up to half opacity the colour multiplies the tissue, so that nuclei stay dark.
     solid = max(0, 2 * opacity - 1)
-    brightness = cv2.convertScaleAbs(grey, alpha=1 - solid, beta=255 * solid)
+    brightness = cv2.convertScaleAbs(lightened, alpha=1 - solid, beta=255 * solid)
     rgb = cv2.cvtColor(colours[region], cv2.COLOR_RGBA2RGB)
-    shaded = cv2.multiply(rgb, brightness, scale=1 / 255)
+    shaded = cv2.multiply(rgb, cv2.cvtColor(brightness, cv2.COLOR_GRAY2RGB), scale=1 / 255)
     coloured = cv2.addWeighted(faded, 1 - opacity, shaded, opacity, 0)
 
     # What is darker than its surroundings keeps most of its stain, so the tissue stays H&E.
-    surroundings = cv2.blur(lightened, (_NUCLEUS_SURROUNDINGS_PX, _NUCLEUS_SURROUNDINGS_PX))
+    surroundings = cv2.blur(lightened, (NUCLEUS_SURROUNDINGS_PX, NUCLEUS_SURROUNDINGS_PX))
     spared = cv2.LUT(cv2.subtract(surroundings, lightened), _SPARED)
     taken = 255 - cv2.convertScaleAbs(spared, alpha=1 - solid)
     share = cv2.cvtColor(cv2.multiply(alpha[region], taken, scale=1 / 255), cv2.COLOR_GRAY2RGB)
@@ -176,14 +181,18 @@ def tint(pixels: Pixels, colours: Pixels, tissue: Mask, opacity: float = OPACITY
 
 def hatched(pixels: Pixels, mask: Mask, window: Window) -> Pixels:
     """Make the masked pixels pale grey, and hatch them. The lines continue from tile to tile."""
-    rows, columns = np.nonzero(mask)
-    if not len(rows):
+    left, top, width, height = cv2.boundingRect(mask.view(np.uint8))
+    if not width:
         return pixels
-    grey = 128 + cv2.cvtColor(pixels[None, rows, columns], cv2.COLOR_RGB2GRAY)[0] * 0.4
-    diagonals = rows + columns + round(sum(window.origin_px) / window.downsample)
-    grey[diagonals % _HATCH_SPACING_PX < _HATCH_WIDTH_PX] = _HATCH_GREY
+    region = np.s_[top : top + height, left : left + width]
+    grey = cv2.LUT(cv2.cvtColor(pixels[region], cv2.COLOR_RGB2GRAY), _PALE_GREY)
+    first_diagonal = left + top + round(sum(window.origin_px) / window.downsample)
+    diagonals = first_diagonal + np.arange(width + height - 1)
+    is_line = diagonals % _HATCH_SPACING_PX < _HATCH_WIDTH_PX
+    # Each row has the pattern of the row above, moved by one pixel.
+    grey[sliding_window_view(is_line, width)] = _HATCH_GREY
     marked = pixels.copy()
-    marked[rows, columns] = grey[:, None]
+    cv2.copyTo(cv2.cvtColor(grey, cv2.COLOR_GRAY2RGB), mask[region].view(np.uint8), marked[region])
     return marked
 
 
@@ -210,11 +219,11 @@ def _read_backdrop(slide: Slide, size_px: int) -> Backdrop:
     width = math.ceil(slide_width / downsample)
     height = math.ceil(slide_height / downsample)
     window = Window((x, y), downsample, (width, height))
-    tiles = np.stack(list(read_tiles(slide, tile_windows(window))))
-    tile_rows = math.ceil(height / TILE_PX)
-    grid = tiles.reshape(tile_rows, -1, TILE_PX, TILE_PX, 3)
-    pixels = grid.swapaxes(1, 2).reshape(tile_rows * TILE_PX, -1, 3)
-    return Backdrop(pixels[:height, :width], window)
+    pixels = np.empty((height, width, 3), np.uint8)
+    corners = product(range(0, height, TILE_PX), range(0, width, TILE_PX))
+    for (top, left), tile in zip(corners, read_tiles(slide, tile_windows(window)), strict=True):
+        pixels[top : top + TILE_PX, left : left + TILE_PX] = tile[: height - top, : width - left]
+    return Backdrop(pixels, window)
 
 
 def tile_windows(level: Window) -> list[Window]:

@@ -34,7 +34,7 @@ FINDINGS_COLUMNS = (
 class LesionRecord(BaseModel):
     """Hot patches that touch: a lesion or a candidate, and a row of lesions.csv."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
     of_class: str
     area_mm2: float | None = None
@@ -72,7 +72,7 @@ class LesionRecord(BaseModel):
 class FindingsRecord(BaseModel):
     """The totals of a slide's findings, and the findings that are listed."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
 
     lesions: int
     """The number of lesions, including any that are not listed."""

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 from numpy.typing import NDArray
-from skimage.morphology import remove_small_holes
 
 from patchlight.heatmaps.raster import mask_within, rasterise, unshared_fractions
 from patchlight.tiling.annotations import area_of
-from patchlight.tiling.glass import Absorbance, Mask, opened
+from patchlight.tiling.glass import Absorbance, Mask, components, opened
 from patchlight.tiling.grid import Grid, tissue_share
 from patchlight.tiling.overview import Overview, Window
 from patchlight.tiling.tissue import FAT_CELL_UM, LEAST_GRAIN, find_tissue
@@ -129,4 +128,5 @@ def _without_glass(mask: Mask, overview: Overview) -> Mask:
     if overview.mpp > FAT_WALL_UM:
         is_visible |= absorbance.grain > LEAST_GRAIN
     fat_cell_px = absorbance.pixels(FAT_CELL_UM)
-    return remove_small_holes(mask & is_visible, max_size=fat_cell_px**2) & mask
+    gaps = components(~(mask & is_visible))
+    return mask & ~gaps.select(gaps.sizes > fat_cell_px**2)

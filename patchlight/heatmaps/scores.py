@@ -7,8 +7,9 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import scipy
+from isal import isal_zlib
 from numpy.typing import NDArray
-from scipy.special import logsumexp, softmax
 
 from patchlight.errors import InputError
 from patchlight.hdf5 import open_hdf5
@@ -133,7 +134,14 @@ class PatchScores:
 
     def probabilities(self) -> NDArray[np.float64] | None:
         """Each patch's own probability of each class."""
-        return None if self.logits is None else softmax(self.logits.astype(np.float64), axis=1)
+        return self._probabilities
+
+    @cached_property
+    def _probabilities(self) -> NDArray[np.float64] | None:
+        if self.logits is None:
+            return None
+        # NumPy sums over a few classes far sooner if each class's values lie together.
+        return scipy.special.softmax(self.logits.astype(np.float64, order="F"), axis=1)
 
     def slide_values(self) -> dict[str, str]:
         """Each output's value for the slide as text: the drawn one, then the likeliest classes."""
@@ -141,7 +149,7 @@ class PatchScores:
             texts = list(self.scale.slide_values)
             ranks = np.zeros_like(self.slide_logits)
         else:
-            texts = [f"{p:.2f}" for p in softmax(self.slide_logits)]
+            texts = [f"{p:.2f}" for p in scipy.special.softmax(self.slide_logits)]
             ranks = -self.slide_logits
         is_not_drawn = np.array(self.classes) != self.drawn_class
         return {self.classes[index]: texts[index] for index in np.lexsort((ranks, is_not_drawn))}
@@ -165,8 +173,8 @@ class PatchScores:
     def log_odds(self, index: int) -> NDArray[np.float64]:
         """The log-odds of each patch's probability of a class."""
         assert self.logits is not None
-        logits = self.logits.astype(np.float64)
-        return logits[:, index] - logsumexp(np.delete(logits, index, axis=1), axis=1)
+        logits = self.logits.T.astype(np.float64)
+        return logits[index] - np.logaddexp.reduce(np.delete(logits, index, axis=0))
 
     def measurements(self) -> dict[str, NDArray]:
         """Each value that the model has for a patch, under its exported name."""
@@ -223,15 +231,15 @@ class PatchScores:
             if self.false_alarms:
                 file.attrs["false_alarms"] = json.dumps(asdict(self.false_alarms))
             if self.tissue.counted is not None:
-                file.create_dataset("counted", data=self.tissue.counted, compression=1)
+                _write_mask(file, "counted", self.tissue.counted)
             if self.tissue.ink is not None:
                 file.attrs["has_ink"] = self.tissue.ink.any()
-            if file.attrs.get("has_ink"):
-                file.create_dataset("ink", data=self.tissue.ink, compression=1)
+                if self.tissue.ink.any():
+                    _write_mask(file, "ink", self.tissue.ink)
             file["coords"] = self.coords
             file["overview"] = jpeg
             file["overview"].attrs["placement"] = json.dumps(placement)
-            file.create_dataset("tissue", data=self.tissue.mask, compression=1)
+            _write_mask(file, "tissue", self.tissue.mask)
             for name in _PATCH_ARRAYS:
                 if getattr(self, name) is not None:
                     file[name] = getattr(self, name)
@@ -292,19 +300,16 @@ class PatchScores:
         )
 
 
+def _write_mask(file: h5py.File, name: str, mask: Mask) -> None:
+    """Store a mask with HDF5's usual compression, which ISA-L does many times as fast."""
+    dataset = file.create_dataset(name, mask.shape, bool, chunks=mask.shape, compression=1)
+    dataset.id.write_direct_chunk((0, 0), isal_zlib.compress(mask.tobytes(), 1))
+
+
 def shares(weights: NDArray | None, patches: int) -> NDArray[np.float64]:
     """Each patch's share of a value that belongs to the whole slide."""
     parts = np.ones(patches) if weights is None else weights.astype(np.float64) + 1e-30
     return parts / parts.sum()
-
-
-def stored_ids(path: Path) -> tuple[str, str] | None:
-    """A scores file's `model_id` and `inputs_digest`, or None if it is missing or damaged."""
-    try:
-        with open_hdf5(path) as file:
-            return file.attrs["model_id"], file.attrs["basis"]
-    except (OSError, KeyError):
-        return None
 
 
 def stored_overview(path: Path) -> bytes:

@@ -35,7 +35,7 @@ def write_tissue_picture(
 
     tissue_mm2 = overview.area_mm2(mask.tissue)
     ink_mm2 = overview.area_mm2(mask.ink)
-    footer = Footer(picture, overview.mpp, slide)
+    footer = Footer(picture.width, overview.mpp, slide)
     footer.key(
         {
             f"{len(grid):,} patches of {grid.size_px * grid.mpp:.4g} µm": PATCH,
@@ -43,4 +43,7 @@ def write_tissue_picture(
             f"ink and dark artefacts, left out, {ink_mm2:.2f} mm²": INK,
         }
     )
-    footer.canvas.save(path, "JPEG", quality=85, subsampling=0)
+    canvas = Image.new("RGB", (footer.canvas.width, picture.height + footer.canvas.height), "white")
+    canvas.paste(picture)
+    canvas.paste(footer.canvas, (0, picture.height))
+    canvas.save(path, "JPEG", quality=85, subsampling=0)

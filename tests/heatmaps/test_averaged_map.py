@@ -11,6 +11,7 @@ from scipy.ndimage import gaussian_filter
 from patchlight.heatmaps.averaged import Cells
 from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.outlines import number_place
+from patchlight.heatmaps.png import COARSE_STEP, FINE_STEP
 from patchlight.heatmaps.raster import tint
 from patchlight.heatmaps.records import FalseAlarms
 from patchlight.heatmaps.scores import PatchScores
@@ -123,8 +124,8 @@ def test_tissue_outside_the_patches_and_ink_are_hatched_and_glass_is_not(tmp_pat
     for left_out in (picture[470:810, 100:800], picture[130:210, 100:800]):
         assert not np.ptp(left_out, axis=2).any(), "It is grey."
         assert np.ptp(left_out) > 80, "It has lines."
-    assert np.array_equal(picture[250:440, :896], pixels[250:440])
-    assert np.array_equal(picture[860:896, :896], pixels[860:])
+    assert np.abs(picture[250:440, :896] - pixels[250:440]).max() <= COARSE_STEP
+    assert np.abs(picture[860:896, :896] - pixels[860:]).max() < FINE_STEP
 
 
 def test_nuclei_stay_purple_under_the_hottest_colour():

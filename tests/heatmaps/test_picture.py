@@ -14,6 +14,7 @@ from patchlight import InputError
 from patchlight.cli.app import execute
 from patchlight.features.foreign import ForeignFile, Given
 from patchlight.heatmaps.layers import main_layer
+from patchlight.heatmaps.png import COARSE_STEP, FINE_STEP
 from patchlight.heatmaps.raster import tint
 from patchlight.tiling import Slide
 from patchlight.tiling.overview import blank_overview
@@ -42,7 +43,9 @@ def section(tmp_path_factory):
 def test_only_hot_tissue_is_painted_and_the_rest_is_the_slides_own_pixels(section, tmp_path):
     slide, scores, bare = section
     picture, downsample = png_of(scores, tmp_path, slide)
-    is_changed = (picture[:896, :896] != bare).any(axis=2)
+    cold, _ = png_of(scores_of(scores.coords, 224, scores.overview, [False] * 16), tmp_path, slide)
+    assert np.abs(cold[:896, :896] - bare).max() <= COARSE_STEP
+    is_changed = (picture[:896, :896] != cold[:896, :896]).any(axis=2)
     assert downsample == 1
     assert is_changed[70:220, 70:220].all()
     # The mask's edge is good to 5 µm, and the lesion's number stands above it.
@@ -56,11 +59,9 @@ def test_only_hot_tissue_is_painted_and_the_rest_is_the_slides_own_pixels(sectio
 def test_a_hot_patch_in_which_no_tissue_is_found_is_still_shown(section, tmp_path):
     slide, scores, bare = section
     on_glass = scores_of([[400, 0], [400, 400]], 32, scores.overview, [True, False])
-    assert (
-        (png_of(on_glass, tmp_path, slide)[0][2:30, 402:415] != bare[2:30, 402:415])
-        .any(axis=2)
-        .all()
-    )
+    picture, _ = png_of(on_glass, tmp_path, slide)
+    change = picture[2:30, 402:415] - bare[2:30, 402:415]
+    assert (np.abs(change) > FINE_STEP).any(axis=2).all()
 
 
 @pytest.mark.parametrize("has_slide", [True, False])

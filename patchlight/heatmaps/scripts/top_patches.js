@@ -1,7 +1,7 @@
 // The patches that most support the prediction, and then those that most oppose it.
 import { byId, element } from "./dom.js";
 import { percent, showValues } from "./readout.js";
-import { arrays, data, map, patchBox, patchZoom, slideBox } from "./slide.js";
+import { arrays, data, map, overviewUrl, patchBox, patchZoom, slideBox, xs, ys } from "./slide.js";
 
 const frame = L.rectangle(slideBox, {
   pane: "markerPane",
@@ -25,14 +25,30 @@ function probabilityCaption(name, value) {
   return `${percent(value)} ${name}`;
 }
 
+// The picture of the whole slide, behind a frame that shows only this patch.
+function cutOut(patch) {
+  const { origin, size } = data.overview;
+  const inFrames = (length) => `${(100 * length) / data.footprint}%`;
+  const picture = element("img", { src: overviewUrl, alt: "" });
+  Object.assign(picture.style, {
+    left: inFrames(origin[0] - xs[patch]),
+    top: inFrames(origin[1] - ys[patch]),
+    width: inFrames(size[0]),
+    height: inFrames(size[1]),
+  });
+  return element("div", { className: "cut-out" }, picture);
+}
+
+function picturesOf(patch) {
+  if (data.pictures[patch]) return [element("img", { src: data.pictures[patch], alt: "" })];
+  return data.hasFullDetail ? [cutOut(patch)] : [];
+}
+
 function patchButton(patch, caption) {
-  const picture = data.pictures[patch]
-    ? [element("img", { src: data.pictures[patch], alt: "" })]
-    : [];
   return element(
     "button",
     { title: "Go to this patch", onclick: () => jumpTo(patch) },
-    ...picture,
+    ...picturesOf(patch),
     element("span", {}, caption),
   );
 }

@@ -26,12 +26,13 @@ from patchlight.heatmaps.figure import (
     window_over,
 )
 from patchlight.heatmaps.raster import MOST_READ_PIXELS, Backdrop, resampled
-from patchlight.heatmaps.scores import PatchScores, stored_ids
+from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import LARGEST_PX
 from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.store.config import resolve_settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
+from patchlight.store.scores import stored_ids
 from patchlight.text import listing
 from patchlight.tiling.annotations import is_predicted, mask_classes, unused_notes
 from patchlight.tiling.label_masks import is_mask, read_regions

@@ -24,11 +24,8 @@ from patchlight.models.catalog import BURDEN, ModelSpec
 from patchlight.models.ensemble import Blend, Burden, Ensemble
 from patchlight.models.inference import BagScores, bag_logits, score_bags
 from patchlight.models.mean_pooling import LinearModel
-from patchlight.pipeline.prediction.heatmap_files import (
-    heatmap_digest,
-    lacks_heatmaps,
-    write_heatmaps,
-)
+from patchlight.pipeline.prediction.drawing import write_heatmaps
+from patchlight.pipeline.prediction.heatmap_files import heatmap_digest, lacks_heatmaps
 from patchlight.pipeline.prediction.held_out_maps import false_alarms_by_area
 from patchlight.pipeline.prediction.novelty import NoveltyMeter
 from patchlight.pipeline.prediction.outputs import bag_prediction, raw_outputs
