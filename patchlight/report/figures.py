@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from patchlight.cohort.cohort import STATUS_WORDS
 from patchlight.report import task_figures
-from patchlight.report.plotting import COLOURS, Plot, name_covariates, new_axes, shortened
+from patchlight.report.plotting import COLOURS, Plot, name_covariates, new_axes, shortened, showing
 from patchlight.report.verdict import further_tables, prefixed
 from patchlight.store.metrics import (
     Comparison,
@@ -77,21 +77,27 @@ def _of_result(task: Task, metrics: Metrics, covariates: Sequence[str]) -> dict[
         rows += _result_rows(task, performance, result="model", level=level)
     for name, performance in list(metrics.models.items())[1:]:
         rows += _result_rows(task, performance, result=name.lower(), level=metrics.main_level)
-    alone = _alone(task, metrics.main)
+    of_task = (task.name, task.target, task.outputs)
+    alone = showing(_alone(task, metrics.main), of_task, metrics.main, covariates)
     if metrics.subgroups:
-        alone["subgroups"] = _subgroups(task, metrics.subgroups)
+        forest = {"subgroups": _subgroups(task, metrics.subgroups)}
+        alone |= showing(forest, of_task, metrics.subgroups, covariates)
     name_covariates(alone, covariates)
-    plots = _overlaid(task, metrics.models) | alone | {"results": Plot(None, rows)}
+    overlaid = showing(_overlaid(task, metrics.models), of_task, metrics.models)
+    plots = overlaid | alone | {"results": Plot(None, rows)}
     for name, table in further_tables(task.scoring, metrics).items():
         plots[name] = Plot(None, [_as_text(row) for row in table.rows])
     if metrics.characteristics:
         plots["characteristics"] = Plot(None, metrics.characteristics)
     if metrics.adjusted and metrics.adjusted.effects:
-        plots["forest"] = task_figures.of_effects(task.scoring, metrics.adjusted)
+        effects = task_figures.of_effects(task.scoring, metrics.adjusted)
+        plots |= showing({"forest": effects}, of_task, metrics.adjusted)
     if metrics.flow:
-        plots["flow"] = _flow(metrics.flow.counts, metrics.patients if metrics.has_patients else 0)
+        patients = metrics.patients if metrics.has_patients else 0
+        plots |= showing({"flow": _flow(metrics.flow.counts, patients)}, metrics.flow, patients)
     if metrics.sites:
-        plots["sites"] = _sites(metrics.sites, task.scoring.measures[metrics.sites.measure])
+        bars = _sites(metrics.sites, task.scoring.measures[metrics.sites.measure])
+        plots |= showing({"sites": bars}, of_task, metrics.sites)
         plots["per_site"] = _per_group("site", metrics.sites)
     if metrics.preparation:
         plots["per_preparation"] = _per_group("preparation", metrics.preparation)
@@ -144,7 +150,7 @@ def _alone(task: Task, performance: Performance) -> dict[str, Plot]:
 def _of_target(task: Task, target: str, plots: dict[str, Plot], *kinds: str) -> dict[str, Plot]:
     """Some of a target's figures. Files get the target's number, as its name may not suit one."""
     titled = {}
-    for kind, (axes, rows) in plots.items():
+    for kind, (axes, rows, _) in plots.items():
         if axes:
             axes.set_title(f"{shortened(target)}: {axes.get_title()}")
         if kind in kinds:

@@ -1,6 +1,6 @@
 """Writing report.html and compare.html, with their figures."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -161,10 +161,6 @@ def _write_figures(
     from patchlight.report.plotting import Plot, write_plots
     from patchlight.report.training_figures import training_plots
 
-    # What an earlier --by or `evaluate` drew must not pass for this report's.
-    for pattern in _OPTIONAL_FIGURES:
-        for path in list(folder.figures.glob(pattern)):
-            path.unlink()
     error_rows = [
         {"slide": case.slide, "patient": case.patient, "label": case.label}
         | task.display.cells(case.prediction)
@@ -174,10 +170,22 @@ def _write_figures(
     def plots() -> dict[str, Plot]:
         of_training = training_plots(info.folds) if metrics.kind == "cross-validation" else {}
         of_errors = {"errors": Plot(None, error_rows)}
-        return report_plots(task, metrics, info.covariates) | of_training | of_errors
+        current = report_plots(task, metrics, info.covariates) | of_training | of_errors
+        files = {f"{name}.csv" for name in current}
+        files |= {f"{name}.svg" for name, plot in current.items() if plot.axes}
+        _remove_optional_figures(folder, spare=files)
+        return current
 
     urls: dict[str, dict[str, str]] = {prefix: {} for prefix in prefixed(metrics)}
     for name, url in write_plots(folder.figures, plots).items():
         prefix = max((prefix for prefix in urls if name.startswith(prefix)), key=len)
         urls[prefix][name.removeprefix(prefix)] = url
     return urls
+
+
+def _remove_optional_figures(folder: OutputFolder, spare: Collection[str]) -> None:
+    """What an earlier --by or `evaluate` drew must not pass for this report's."""
+    for pattern in _OPTIONAL_FIGURES:
+        for path in list(folder.figures.glob(pattern)):
+            if path.name not in spare:
+                path.unlink(missing_ok=True)

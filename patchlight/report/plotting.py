@@ -9,11 +9,14 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from pydantic import TypeAdapter
 
 from patchlight.atomic import write_text
 from patchlight.heatmaps.html import data_url
-from patchlight.store.records import write_rows
+from patchlight.release import VERSION
+from patchlight.store.records import digest, write_rows
 from patchlight.text import listing
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -33,10 +36,21 @@ LETTERS_IN_A_LINE = 56
 
 
 class Plot(NamedTuple):
-    """A figure, and its data as the rows of a table. With no axes, it is a table alone."""
+    """A figure, and its data as the rows of a table. With no axes, it is a table alone.
+
+    `source` is a digest of all that the figure shows, from `showing`. A figure with none is drawn
+    every time.
+    """
 
     axes: Axes | None
     rows: list[dict[str, Any]]
+    source: str = ""
+
+
+def showing(plots: Mapping[str, Plot], *data: Any) -> dict[str, Plot]:
+    """The plots, each of which is drawn again only if `data`, records or JSON values, changes."""
+    shown = digest(VERSION, matplotlib.__version__, TypeAdapter(Any).dump_json(data).decode())
+    return {kind: plot._replace(source=digest(kind, shown)) for kind, plot in plots.items()}
 
 
 def table(columns: Mapping[str, Iterable[Any]], **constant: Any) -> list[dict[str, Any]]:
@@ -50,7 +64,7 @@ def write_plots(folder: Path, draw: Callable[[], Mapping[str, Plot]]) -> dict[st
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # Text stays text, and a browser has the fonts.
         plots = draw()
-        pictures = {name: _svg(plot.axes) for name, plot in plots.items() if plot.axes}
+        pictures = _pictures(folder, plots)
     for name, svg in pictures.items():
         write_text(folder / f"{name}.svg", svg)
     for name, plot in plots.items():
@@ -70,11 +84,42 @@ def shortened(name: str, most: int = 24) -> str:
     return printable if len(name) <= most else f"{printable[: most - 1]}…"
 
 
-def _svg(axes: Axes) -> str:
+def _pictures(folder: Path, plots: Mapping[str, Plot]) -> dict[str, str]:
+    """Each figure's SVG. One that is in the folder, or is among them twice, is not drawn again."""
+    pictures = {}
+    by_source: dict[str, str] = {}
+    for name, (axes, _, source) in plots.items():
+        if axes is None:
+            continue
+        svg = None
+        if source:
+            svg = by_source.get(source) or _stored_svg(folder / f"{name}.svg", source)
+        pictures[name] = by_source[source] = svg or _stamped(_drawing(axes), source)
+    return pictures
+
+
+def _drawing(axes: Axes) -> str:
+    """The figure's SVG without its closing tag."""
     file = io.StringIO()
     assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-    return file.getvalue()
+    # `savefig` would draw the figure twice, the first time only to lay it out.
+    FigureCanvasSVG(axes.figure).print_svg(file, metadata={"Date": None, "Creator": None})
+    return file.getvalue().rpartition("</svg>")[0]
+
+
+def _stamped(drawing: str, source: str) -> str:
+    """The complete SVG, with a comment that holds only for this drawing of this data."""
+    return f"{drawing}<!-- {digest(source, drawing)} -->\n</svg>\n"
+
+
+def _stored_svg(path: Path, source: str) -> str | None:
+    """The file's SVG, unless it is missing, damaged, edited or of other data."""
+    try:
+        svg = path.read_text("utf-8", errors="replace")
+    except FileNotFoundError:
+        return None
+    drawing = svg.rpartition("<!-- ")[0]
+    return svg if svg == _stamped(drawing, source) else None
 
 
 def name_covariates(plots: Mapping[str, Plot], covariates: Sequence[str]) -> None:

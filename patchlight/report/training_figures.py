@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from patchlight.report.plotting import COLOURS, Plot, shortened
+from patchlight.report.plotting import COLOURS, Plot, shortened, showing
 from patchlight.store.model_info import FoldInfo
 
 
@@ -31,7 +31,8 @@ def training_plots(folds: Sequence[FoldInfo]) -> dict[str, Plot]:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     if len(folds) <= len(COLOURS):
         training.legend(loc="upper right")
-    return {"history": Plot(training, rows)} | _trials(folds)
+    kept_epochs = [(fold.name, fold.epoch) for fold in folds]
+    return showing({"history": Plot(training, rows)}, rows, kept_epochs) | _trials(folds)
 
 
 def _trials(folds: Sequence[FoldInfo]) -> dict[str, Plot]:
