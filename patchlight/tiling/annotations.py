@@ -207,10 +207,13 @@ def covered(regions: list[Region], coords: NDArray[np.int64], footprint_px: floa
     shapely.prepare(areas)
     # One entry for each pair of an area and a patch that it touches.
     area_index, patch_index = shapely.STRtree(patches).query(areas, predicate="intersects")
-    shares = np.ones(len(patch_index))
-    # Intersections are slow, so they are computed only for patches that are not wholly inside.
-    on_edge = ~shapely.contains(areas[area_index], patches[patch_index])
-    overlaps = shapely.intersection(areas[area_index[on_edge]], patches[patch_index[on_edge]])
+    own_shares = shapely.area(areas) / footprint_px**2
+    shares = own_shares[area_index].clip(max=1)
+    areas = areas[area_index]
+    patches = patches[patch_index]
+    # Intersections are slow, so they are computed only if neither shape lies inside the other.
+    on_edge = ~(shapely.contains(areas, patches) | shapely.contains(patches, areas))
+    overlaps = shapely.intersection(areas[on_edge], patches[on_edge])
     shares[on_edge] = shapely.area(overlaps) / footprint_px**2
     return np.bincount(patch_index, shares, minlength=len(coords))
 
@@ -272,4 +275,10 @@ def contours(field: NDArray, level: float) -> shapely.Geometry:
 
 def area_of(mask: NDArray[np.bool_]) -> shapely.Geometry:
     """The area of a mask's true pixels. The origin is the mask's top-left corner."""
-    return shapely.transform(contours(np.pad(mask, 1), 0.5), lambda points: points - 0.5)
+    rows = np.flatnonzero(mask.any(axis=1))
+    columns = np.flatnonzero(mask.any(axis=0))
+    if not len(rows):
+        return shapely.MultiPolygon()
+    occupied = mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    corner = (columns[0] - 0.5, rows[0] - 0.5)
+    return shapely.transform(contours(np.pad(occupied, 1), 0.5), lambda points: points + corner)

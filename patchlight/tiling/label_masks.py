@@ -113,7 +113,8 @@ def _mask_regions(
         numbers_by_class.setdefault(name, []).append(value)
     regions = []
     for name, numbers in numbers_by_class.items():
-        area = area_of(np.isin(pixels, numbers)).simplify(0.3)
+        # Outlines are at least 0.7 pixels apart, so simplifying them cannot make two cross.
+        area = area_of(np.isin(pixels, numbers, kind="sort")).simplify(0.3, preserve_topology=False)
         area = shapely.transform(area, lambda xy: xy * step)
         if area.area:
             regions.append(Region(area, name))

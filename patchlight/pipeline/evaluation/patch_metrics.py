@@ -2,19 +2,18 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from hashlib import sha256
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import shapely
 from numpy.typing import NDArray
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
-from scipy.special import expit
 
 from patchlight.class_names import names_a_lesion
 from patchlight.cohort.slide_files import find_annotations
@@ -79,8 +78,10 @@ def match_lesions(
     areas = shapely.get_parts(truth)
     tree = shapely.STRtree(areas)
     near = tree.query(areas, "dwithin", distance=footprint_px - 1)
-    links = coo_array((np.ones(near.shape[1]), tuple(near)), shape=(len(areas), len(areas)))
-    lesions, lesion_of = connected_components(links, directed=False)
+    links = scipy.sparse.coo_array(
+        (np.ones(near.shape[1]), tuple(near)), shape=(len(areas), len(areas))
+    )
+    lesions, lesion_of = scipy.sparse.csgraph.connected_components(links, directed=False)
 
     peaks = np.array([group[0] for group in hot_groups(probabilities, coords, footprint_px)], int)
     # Half a pixel smaller, so that a patch which only borders an annotation does not hit it.
@@ -114,68 +115,154 @@ def froc(slides: Sequence[Detections]) -> PatchMetrics:
 
 
 @dataclass(frozen=True)
+class _Truth:
+    """What a slide's annotations say of its patches, whichever model has scored them.
+
+    Attributes:
+        drawn: The annotations as the file has them.
+        annotated: The annotated regions of each class, by the class's `same_text` key.
+        is_kept: Whether each scored patch counts. One that is entirely to be ignored does not.
+        coords: The corners of the kept patches.
+        known: The share of each kept patch that is not to be ignored.
+    """
+
+    drawn: Annotations
+    annotated: dict[str, list[Region]]
+    is_kept: NDArray[np.bool_]
+    coords: NDArray[np.int64]
+    footprint_px: int
+    known: NDArray[np.float64]
+    _shares: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+
+    def shares(self, key: str) -> NDArray[np.float64]:
+        """The share of each kept patch that is annotated as one class."""
+        if key not in self._shares:
+            self._shares[key] = covered(self.annotated.get(key, []), self.coords, self.footprint_px)
+        return self._shares[key]
+
+
+@dataclass(frozen=True)
+class _TruthReader:
+    """Lays annotations over patches, once for each file and each set of patches.
+
+    Attributes:
+        values: The meanings of a mask's values, from --annotation-value.
+        chosen: The classes of --annotation-class, which are merged under the first.
+        outputs: The model's classes, which are wanted if none were chosen.
+    """
+
+    values: tuple[str, ...]
+    chosen: tuple[str, ...]
+    outputs: tuple[str, ...]
+    _known: dict[Hashable, _Truth] = field(default_factory=dict)
+
+    def truth(self, path: Path | None, scores: PatchScores) -> _Truth:
+        """The truth of a slide's patches. With no file, none of them is annotated."""
+        if path is None:
+            return self._laid_over(Annotations([]), scores)
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+        canvas = scores.overview.canvas
+        patches = (canvas, scores.footprint_px, sha256(scores.coords.tobytes()).digest())
+        key = (path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns, patches)
+        if key not in self._known:
+            self._known[key] = self._laid_over(read_regions(path, self.values, canvas), scores)
+        return self._known[key]
+
+    def _laid_over(self, drawn: Annotations, scores: PatchScores) -> _Truth:
+        regions = drawn.as_classes(self._is_wanted).regions
+        known = known_shares(regions, scores.coords, scores.footprint_px)
+        is_kept = known > 0
+        return _Truth(
+            drawn=drawn,
+            annotated=self._by_class(regions),
+            is_kept=is_kept,
+            coords=scores.coords[is_kept],
+            footprint_px=scores.footprint_px,
+            known=known[is_kept],
+        )
+
+    def _is_wanted(self, name: str) -> bool:
+        wanted = {same_text(each) for each in self.chosen or self.outputs}
+        if name == IGNORED or same_text(name) in wanted:
+            return True
+        return not self.chosen and names_a_lesion(name)
+
+    def _by_class(self, regions: list[Region]) -> dict[str, list[Region]]:
+        annotated: dict[str, list[Region]] = {}
+        for region in regions:
+            if region.name != IGNORED:
+                annotated.setdefault(same_text(region.name or ""), []).append(region)
+        merged = []
+        for name in self.chosen:
+            merged += annotated.pop(same_text(name), [])
+        if merged:
+            annotated[same_text(self.chosen[0])] = merged
+        return annotated
+
+
+@lru_cache(maxsize=1)
+def _reader_of(
+    folder: Path, values: tuple[str, ...], chosen: tuple[str, ...], outputs: tuple[str, ...]
+) -> _TruthReader:
+    """The reader of the latest folder of annotations, which a benchmark asks for in every run."""
+    return _TruthReader(values, chosen, outputs)
+
+
+@dataclass(frozen=True)
 class _Slide:
-    """A slide's scored patches and its annotations.
+    """The scores of a slide's kept patches, and their truth.
 
     Attributes:
         values: What the patches are ranked by. For a probability, they are log-odds.
-        annotated: The annotated regions of each class, by the class's `same_text` key.
-        known: The share of each patch that is not to be ignored.
         areas_px: The area of each patch's tissue.
         positive_key: The key of the class that outlines positive tissue, once that is known.
     """
 
     values: NDArray[np.float64]
     ranked_by: str
-    coords: NDArray[np.int64]
-    footprint_px: int
-    annotated: dict[str, list[Region]]
-    known: NDArray[np.float64]
+    truth: _Truth
     areas_px: NDArray[np.float64]
     mpp: float | None
     positive_key: str = ""
 
-    def merged(self, classes: Sequence[str]) -> "_Slide":
-        """The slide with the annotations of all these classes under the first."""
-        keys = [same_text(name) for name in classes]
-        annotated = dict(self.annotated)
-        regions = []
-        for key in keys:
-            regions += annotated.pop(key, [])
-        if regions:
-            annotated[keys[0]] = regions
-        return replace(self, annotated=annotated)
+    @property
+    def annotated(self) -> dict[str, list[Region]]:
+        return self.truth.annotated
 
-    @cached_property
+    @property
     def positive_shares(self) -> NDArray[np.float64]:
-        """The share of each patch that is annotated as positive."""
-        return covered(self.annotated.get(self.positive_key, []), self.coords, self.footprint_px)
+        return self.truth.shares(self.positive_key)
 
     def is_positive(self) -> NDArray[np.bool_]:
-        return is_mostly_covered(self.positive_shares, self.known)
+        return is_mostly_covered(self.positive_shares, self.truth.known)
 
     def is_hot(self) -> NDArray[np.bool_]:
-        return expit(self.values) > HOT_PROBABILITY
+        return scipy.special.expit(self.values) > HOT_PROBABILITY
 
     def area_errors(self) -> tuple[float, float]:
         """How far the hot tissue is from the annotated, as a share of the tissue and in mm²."""
-        known_px = self.areas_px * self.known
+        known_px = self.areas_px * self.truth.known
         # Outlines take in lumina and tears, which no more count here than they do as lesion.
         true_px = self.areas_px @ self.positive_shares
         error_px = abs(known_px[self.is_hot()].sum() - true_px)
         return error_px / max(known_px.sum(), 1), error_px * (self.mpp or math.nan) ** 2 / 1e6
 
     def detections(self) -> Detections:
-        truth = joined(self.annotated.get(self.positive_key, []))
-        return match_lesions(expit(self.values), self.coords, self.footprint_px, truth)
+        truth = self.truth
+        lesions = joined(self.annotated.get(self.positive_key, []))
+        return match_lesions(
+            scipy.special.expit(self.values), truth.coords, truth.footprint_px, lesions
+        )
 
 
 class _Loaded(NamedTuple):
-    """The slides that could be read, why each other one could not, and all annotations as drawn."""
+    """The slides that could be read, and why each other one could not."""
 
     slides: dict[str, _Slide]
     unreadable: dict[str, str]
-    drawn: list[Annotations]
 
 
 def patch_metrics(
@@ -197,7 +284,11 @@ def patch_metrics(
             f"No file in {annotations} is named after a slide that has a label and a heatmap. "
             "Call each SLIDE.geojson, SLIDE.xml or SLIDE.png."
         )
-    slides, unreadable, drawn = _load(folder, names, files, task, settings, progress)
+    reader = _reader_of(
+        annotations, settings.annotation_value, settings.annotation_class, task.outputs
+    )
+    slides, unreadable = _load(folder, names, files, reader, positive, progress)
+    drawn = [slide.truth.drawn for slide in slides.values()]
     if unreadable and files.keys().isdisjoint(slides):
         raise InputError(next(iter(unreadable.values())))
     chosen = settings.annotation_class[0] if settings.annotation_class else None
@@ -271,29 +362,17 @@ def _load(
     folder: OutputFolder,
     names: Sequence[str],
     files: Mapping[str, Path],
-    task: Task,
-    settings: Settings,
+    reader: _TruthReader,
+    positive: str,
     progress: Progress,
 ) -> _Loaded:
     """Read these slides' patch scores, and the annotations of those that have a file."""
-    chosen = settings.annotation_class
-    wanted = {same_text(name) for name in chosen or task.outputs}
-
-    def is_wanted(name: str) -> bool:
-        if name == IGNORED or same_text(name) in wanted:
-            return True
-        return not chosen and names_a_lesion(name)
-
-    loaded = _Loaded(slides={}, unreadable={}, drawn=[])
+    loaded = _Loaded(slides={}, unreadable={})
     for done, name in enumerate(names, 1):
         scores = PatchScores.load(folder.scores(name))
         try:
-            drawn = Annotations([])
-            if name in files:
-                drawn = read_regions(files[name], settings.annotation_value, scores.overview.canvas)
-            loaded.drawn.append(drawn)
-            regions = drawn.as_classes(is_wanted).regions
-            loaded.slides[name] = _scored_slide(scores, regions, str(task.positive)).merged(chosen)
+            truth = reader.truth(files.get(name), scores)
+            loaded.slides[name] = _scored_slide(scores, truth, positive)
         except InputError as error:
             loaded.unreadable[name] = str(error)
         progress("Scoring patches", done, len(names))
@@ -346,24 +425,14 @@ def _ranking(scores: PatchScores, positive: str) -> tuple[NDArray[np.float64], s
     return layer.raw, WEIGHT
 
 
-def _scored_slide(scores: PatchScores, regions: list[Region], positive: str) -> _Slide:
-    """A slide's scores and annotations, without the patches that are entirely to be ignored."""
-    annotated: dict[str, list[Region]] = {}
-    for region in regions:
-        if region.name != IGNORED:
-            annotated.setdefault(same_text(region.name or ""), []).append(region)
+def _scored_slide(scores: PatchScores, truth: _Truth, positive: str) -> _Slide:
     values, ranked_by = _ranking(scores, positive)
-    known = known_shares(regions, scores.coords, scores.footprint_px)
     areas = scores.tissue.areas(scores.coords, scores.footprint_px)
-    kept = known > 0
     return _Slide(
-        values=values[kept],
+        values=values[truth.is_kept],
         ranked_by=ranked_by,
-        coords=scores.coords[kept],
-        footprint_px=scores.footprint_px,
-        annotated=annotated,
-        known=known[kept],
-        areas_px=areas[kept],
+        truth=truth,
+        areas_px=areas[truth.is_kept],
         mpp=scores.overview.slide_mpp,
     )
 
