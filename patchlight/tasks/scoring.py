@@ -92,6 +92,7 @@ class Scoring(ABC, Generic[TaskType]):
         notable: The main measure from which a confounder is worth a caution.
         effect: What a coefficient of `regress` is called in reports.
         is_effect_a_ratio: Whether reports show the coefficient's exponential.
+        has_adjusted_tests: Whether `adjusted` gives figures, which it does even with no columns.
     """
 
     declared: ClassVar[tuple[Measure, ...]] = ()
@@ -100,6 +101,7 @@ class Scoring(ABC, Generic[TaskType]):
     notable: ClassVar[float]
     effect: ClassVar[str]
     is_effect_a_ratio: ClassVar[bool] = True
+    has_adjusted_tests: ClassVar[bool] = False
     task: TaskType
 
     def __init_subclass__(cls) -> None:

@@ -41,6 +41,7 @@ class SurvivalScoring(Scoring["Survival"]):
     declared = SURVIVAL_MEASURES
     notable = 0.6
     effect = "Hazard ratio"
+    has_adjusted_tests = True
 
     def statistic(self, labelled: LabelledPredictions) -> Statistic:
         index = survival_metrics.concordance(labelled.targets, labelled.outputs[:, 0])

@@ -143,6 +143,8 @@ def adjusted(
     It describes these patients, and predicts no others.
     """
     names = list(cells[0])
+    if not names and not scoring.has_adjusted_tests:
+        return None
     is_complete = np.array([None not in row.values() for row in cells])
     rows = labelled.select(is_complete)
     complete_cells = list(compress(cells, is_complete))
