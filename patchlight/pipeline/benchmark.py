@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from patchlight.cohort.cohort import Cohort
 from patchlight.cohort.slide_files import find_annotations
 from patchlight.concurrency import Progress, available_cpus, free_memory, silent
 from patchlight.devices import resolve_devices
@@ -28,6 +29,13 @@ from patchlight.pipeline.arguments import (
 )
 from patchlight.pipeline.compare import comparison_of, distinct_names
 from patchlight.pipeline.evaluate import evaluate, refuse_annotation_options
+from patchlight.pipeline.evaluation.receipts import (
+    Receipt,
+    files_digest,
+    is_unchanged,
+    state_of,
+    study_digest,
+)
 from patchlight.pipeline.result import Result
 from patchlight.pipeline.train import TrainingJob, read_request
 from patchlight.pipeline.training.parallel import on_each_device
@@ -43,6 +51,9 @@ from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import read_task
 from patchlight.text import count, listing
 from patchlight.tiling.label_masks import read_regions
+
+if TYPE_CHECKING:
+    from patchlight.features.bag_store import BagStore
 
 log = logging.getLogger(__name__)
 
@@ -97,16 +108,16 @@ def benchmark(
             _check_truth(truth, name, stored)
     models = _models(model, resolved, task)
 
+    digests = {name: study_digest(*study) for name, study in studies.items()}
     seeds = range(resolved.seed, resolved.seed + resolved.seeds)
     jobs = [
-        _job(Run(name, model_name, seed), *studies[name], truth)
+        _job(Run(name, model_name, seed), *studies[name], digests[name], truth)
         for seed in seeds
         for name in studies
         for model_name in models
     ]
-    with _quiet():
-        for job in jobs:
-            TrainingJob(job.request, silent).check(job.features)
+    due = [job for job in jobs if not is_unchanged(job.request.folder, job.inputs_digest)]
+    _check_runs(due)
     log.info(
         "%s: %s on %s, with %s.",
         count(len(jobs), "run"),
@@ -115,7 +126,7 @@ def benchmark(
         count(len(seeds), "seed"),
     )
     _note_other_runs(root, jobs)
-    results = _with_differences(jobs, _run_all(jobs, resolved, progress), resolved)
+    results = _with_differences(jobs, _run_all(jobs, due, resolved, progress), resolved)
     table = write_benchmark(root, Benchmark(task, results))
     failed = {str(result.run): result.failure for result in results if result.failure}
     return Result(root, {"done": len(results) - len(failed), "failed": len(failed)}, failed, table)
@@ -134,10 +145,36 @@ class _Truth:
 
 @dataclass(frozen=True)
 class _Job:
+    """A run's work. All runs on the same features share their `study_digest`."""
+
     run: Run
     request: Request
     features: FeatureSet
+    study_digest: str
     truth: _Truth | None
+
+    @property
+    def inputs_digest(self) -> str:
+        settings = self.request.settings.model_dump(mode="json", exclude={"workers", "device"})
+        return digest(self.study_digest, settings, self.truth and self.truth.files_digest)
+
+
+# The bags that this process read last, by their study and whether they have positions.
+_last_bags: dict[tuple[str, bool], "BagStore"] = {}
+
+
+@dataclass(frozen=True)
+class _SharedBagsTraining(TrainingJob):
+    """A training that takes over the bags of the run before it, if they are the same."""
+
+    study_digest: str
+
+    def read_bags(self, features: FeatureSet, cohort: Cohort, devices: list[str]) -> "BagStore":
+        key = (self.study_digest, self.request.settings.needs_positions)
+        if key not in _last_bags:
+            _last_bags.clear()  # First, so that the next bags have the memory.
+            _last_bags[key] = super().read_bags(features, cohort, devices)
+        return _last_bags[key]
 
 
 class _Localisation(Record):
@@ -219,8 +256,7 @@ def _truth(
         raise InputError(f"Say with --positive which of {listing(task.outputs)} is annotated.")
     files = find_annotations(folder, bool(settings.annotation_value))
     options = settings.model_dump(include={"annotation_class", "annotation_value"})
-    stamps = [(name, path.stat().st_size, path.stat().st_mtime_ns) for name, path in files.items()]
-    return _Truth(labels, folder, files, options, digest(sorted(stamps), options))
+    return _Truth(labels, folder, files, options, digest(files_digest(files.values()), options))
 
 
 def _check_truth(truth: _Truth, name: str, stored: FeatureSet) -> None:
@@ -258,7 +294,9 @@ def _models(given: Sequence[str], settings: Settings, task: Task) -> list[str]:
     return [DEFAULT_MODEL, *baselines]
 
 
-def _job(run: Run, study: Request, features: FeatureSet, truth: _Truth | None) -> _Job:
+def _job(
+    run: Run, study: Request, features: FeatureSet, of_study: str, truth: _Truth | None
+) -> _Job:
     """A run's training. It inherits nothing from its folder, so all runs are asked the same."""
     settings = study.settings.model_copy(
         update={
@@ -273,7 +311,19 @@ def _job(run: Run, study: Request, features: FeatureSet, truth: _Truth | None) -
         settings = as_inherited(settings, *TUNABLE, "tune")
     folder = OutputFolder(study.folder.root / file_name(run.model) / f"seed-{run.seed}")
     request = replace(study, folder=folder, settings=settings, keeps_earlier_folds=False)
-    return _Job(run, request, features, truth)
+    return _Job(run, request, features, of_study, truth)
+
+
+def _check_runs(jobs: list[_Job]) -> None:
+    """Refuse any run that cannot be trained, before the first is."""
+    checked_rows = set()
+    with _quiet():
+        for job in jobs:
+            if job.run.row in checked_rows:  # It differs only in its seed and its folder.
+                job.request.check_folder()
+            else:
+                TrainingJob(job.request, silent).check(job.features)
+                checked_rows.add(job.run.row)
 
 
 def _note_other_runs(root: Path, jobs: list[_Job]) -> None:
@@ -287,8 +337,26 @@ def _note_other_runs(root: Path, jobs: list[_Job]) -> None:
         )
 
 
-def _run_all(jobs: list[_Job], settings: Settings, progress: Progress) -> dict[Run, RunResult]:
+def _run_all(
+    jobs: list[_Job], due: list[_Job], settings: Settings, progress: Progress
+) -> dict[Run, RunResult]:
+    """Every run's result. Those that are `due` are trained or repaired first."""
+    due_runs = {job.run for job in due}
+    results = {job.run: _result_of(job) for job in jobs if job.run not in due_runs}
+    progress("Runs", len(results), len(jobs))
+    try:
+        for result in _run_side_by_side(due, settings):
+            results[result.run] = result
+            progress("Runs", len(results), len(jobs))
+    finally:
+        _last_bags.clear()
+    return results
+
+
+def _run_side_by_side(jobs: list[_Job], settings: Settings) -> Iterator[RunResult]:
     """Do what is missing of each run, with a run on each GPU or on each CPU."""
+    if not jobs:
+        return
     cpus = settings.workers or available_cpus()
     devices = resolve_devices(settings.device)
     if devices == ["cpu"]:
@@ -296,16 +364,10 @@ def _run_all(jobs: list[_Job], settings: Settings, progress: Progress) -> dict[R
     devices = devices[: len(jobs)]
     threads = max(1, cpus // len(devices))
     jobs = [_with_setting(job, workers=threads) for job in jobs]
-    ended: Iterator[RunResult] = (_run(job, devices[0]) for job in jobs)
     if len(devices) > 1:
-        ended = on_each_device(_run, jobs, devices, threads)
-
-    results: dict[Run, RunResult] = {}
-    progress("Runs", 0, len(jobs))
-    for result in ended:
-        results[result.run] = result
-        progress("Runs", len(results), len(jobs))
-    return results
+        yield from on_each_device(_run, jobs, devices, threads)
+    else:
+        yield from (_run(job, devices[0]) for job in jobs)
 
 
 def _runs_in_memory(jobs: list[_Job]) -> int:
@@ -326,10 +388,19 @@ def _run(job: _Job, device: str) -> RunResult:
     folder.check_usable()
     with _quiet():
         try:
-            TrainingJob(job.request, silent).run(job.features)
+            _SharedBagsTraining(job.request, silent, job.study_digest).run(job.features)
         except StoppedError as error:
             return RunResult(job.run, folder.root, failure=str(error))
-        result = open_result(folder).finished()
+    result = _result_of(job)
+    Receipt(state=state_of(folder, job.inputs_digest)).keep_in(folder)
+    return result
+
+
+def _result_of(job: _Job) -> RunResult:
+    """A trained run's figures. Its heatmaps are scored if they have not been yet."""
+    folder = job.request.folder
+    result = open_result(folder).finished()
+    with _quiet():
         patch = _localisation(result, job.truth) if job.truth else PatchMetrics()
     return RunResult(job.run, folder.root, result.record, read_metrics(folder).having(patch=patch))
 
@@ -361,9 +432,25 @@ def _with_differences(
         result = results[run]
         reference = results[replace(first, seed=run.seed)]
         if result is not reference and not (result.failure or reference.failure):
-            result = replace(result, difference=_difference(result, reference, settings))
+            result = replace(result, difference=_kept_difference(result, reference, settings))
         compared.append(result)
     return compared
+
+
+def _kept_difference(
+    result: RunResult, reference: RunResult, settings: Settings
+) -> Difference | None:
+    """`_difference`, which the run's receipt keeps for as long as neither run changes."""
+    folder = OutputFolder(result.folder)
+    receipt = Receipt.of(folder)
+    of_reference = Receipt.of(OutputFolder(reference.folder))
+    if receipt and of_reference and receipt.compared_with == of_reference.state:
+        return receipt.difference
+    difference = _difference(result, reference, settings)
+    if receipt and of_reference:
+        paired = {"compared_with": of_reference.state, "difference": difference}
+        receipt.model_copy(update=paired).keep_in(folder)
+    return difference
 
 
 def _difference(result: RunResult, reference: RunResult, settings: Settings) -> Difference | None:
