@@ -76,12 +76,21 @@ def discard(folder: Path) -> None:
 
 def write_text(target: Path, text: str) -> None:
     """Write UTF-8 atomically. A file that already has this content is left untouched."""
-    data = text.encode("utf-8", "backslashreplace")
-    with suppress(FileNotFoundError):
-        if target.read_bytes() == data:
-            return
-    with atomic(target) as private:
-        private.write_bytes(data)
+    if not holds_text(target, text):
+        with atomic(target) as private:
+            private.write_bytes(_encoded(text))
+
+
+def holds_text(path: Path, text: str) -> bool:
+    """Whether a file is just as `write_text` would write it."""
+    try:
+        return path.read_bytes() == _encoded(text)
+    except FileNotFoundError:
+        return False
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "backslashreplace")
 
 
 def until_settled(read: Callable[[], Value]) -> Iterator[Value]:

@@ -8,6 +8,7 @@ imports no add-on.
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 # The resolution that journals ask of photographs.
@@ -47,7 +48,7 @@ class Export:
         suffix: That of its file in heatmaps/, which is removed with the scores that it came from.
         prepare: A function, named like the writer, which is called once with the output folder.
         finish: Likewise, a function that is called after the last slide.
-        files: For an export that needs no model, its files in `written_to`. {} is the slide.
+        files: Its files or folders in `written_to`, if it has no `suffix`. {} is the slide.
     """
 
     name: str
@@ -59,15 +60,26 @@ class Export:
     finish: str | None = None
     files: tuple[str, ...] = ()
 
+    def paths(self, root: Path, slide: str) -> list[Path]:
+        """A slide's files in an output folder. Empty if only the writer knows them."""
+        names = [slide + self.suffix] if self.suffix else [one.format(slide) for one in self.files]
+        return [root / self.written_to / name for name in names]
+
 
 _RESULTS = "pipeline.exporting.results"
 _ROWS = (
     Export("png", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_png", ".png"),
     Export("ome-tiff", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_ome_tiff", ".ome.tif"),
-    Export("scores-tiff", "scores", Needs.SCORES, f"{_RESULTS}:write_scores_tiff"),
+    Export(
+        "scores-tiff",
+        "scores",
+        Needs.SCORES,
+        f"{_RESULTS}:write_scores_tiff",
+        files=("{}.ome.tif",),
+    ),
     Export("geojson", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_all_geojson", ".geojson"),
     Export("table", "heatmaps", Needs.SCORES, f"{_RESULTS}:write_patch_table", ".csv"),
-    Export("patches", "patches", Needs.SCORES, f"{_RESULTS}:write_top_patches"),
+    Export("patches", "patches", Needs.SCORES, f"{_RESULTS}:write_top_patches", files=("{}",)),
     Export(
         "page",
         "heatmaps",

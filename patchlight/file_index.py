@@ -7,6 +7,7 @@ damaged one, a command reads its files and comes to the same result.
 
 import hashlib
 import json
+import math
 import os
 import stat
 import time
@@ -31,7 +32,9 @@ FEWEST_TO_SAVE = 200
 
 Arguments = ParamSpec("Arguments")
 Fact = TypeVar("Fact")
-# By a function's name and then by a file's path: the file's stamp, and the fact as JSON.
+# The inode, size and times of each file behind a fact.
+_Stamp = tuple[int, ...]
+# By a function's name and then by a file's path: the stamp's checksum, and the fact as JSON.
 _Saved = dict[str, dict[str, tuple[str, str]]]
 
 
@@ -42,12 +45,19 @@ class _Index:
     Attributes:
         saved: The facts from earlier commands.
         learned: The facts to add to those.
-        values: The stamp and the parsed fact, by function and arguments.
+        values: The stamp and the parsed fact, by function and file.
     """
 
     saved: _Saved
     learned: _Saved = field(default_factory=dict)
-    values: dict[object, tuple[str, Any]] = field(default_factory=dict)
+    values: dict[object, tuple[_Stamp, Any]] = field(default_factory=dict)
+
+    def value(self, key: object, stamp: _Stamp, read: Callable[[], Fact]) -> Fact:
+        known = self.values.get(key)
+        if known is None or known[0] != stamp:
+            known = stamp, read()
+            self.values[key] = known
+        return known[1]
 
 
 _current: ContextVar[_Index | None] = ContextVar("file index", default=None)
@@ -78,11 +88,25 @@ def indexed(
     """
 
     def decorate(read: Callable[..., Fact]) -> Callable[..., Fact]:
-        name = read.__name__
+        name = f"{read.__module__}.{read.__name__}"
 
         @cache
         def adapter() -> TypeAdapter[Fact]:
             return TypeAdapter(get_type_hints(read)["return"])
+
+        def saved_or_read(index: _Index, stamp: _Stamp, paths: tuple[Path, ...]) -> Fact:
+            place = str(paths[0].absolute())
+            checksum = _checksum(str(stamp).encode())
+            saved_checksum, text = index.saved.get(name, {}).get(place, ("", ""))
+            if saved_checksum == checksum:
+                with suppress(ValueError):
+                    return adapter().validate_json(text)
+            fact = read(*paths)
+            with suppress(ValueError):  # JSON cannot hold all that another tool may write.
+                text = adapter().dump_json(fact).decode()
+                if adapter().validate_json(text) == fact:
+                    index.learned.setdefault(name, {})[place] = checksum, text
+            return fact
 
         @wraps(read)
         def recall(*paths: Any) -> Fact:
@@ -90,72 +114,49 @@ def indexed(
             stamp = _settled_stamp(files(*paths)) if index else None
             if index is None or stamp is None:
                 return read(*paths)
-            place = os.path.abspath(paths[0])  # noqa: PTH100
-
-            def load() -> Fact:
-                saved_stamp, text = index.saved.get(name, {}).get(place, ("", ""))
-                if saved_stamp == stamp:
-                    return adapter().validate_json(text)
-                fact = read(*paths)
-                text = adapter().dump_json(fact).decode()
-                index.learned.setdefault(name, {})[place] = stamp, text
-                return fact
-
-            return _value(index, (name, place), stamp, load)
+            key = name, str(paths[0])
+            return index.value(key, stamp, lambda: saved_or_read(index, stamp, paths))
 
         return recall
 
     return decorate
 
 
-def read_once(path: Path, kind: object, read: Callable[[], Fact]) -> Fact:
+def read_once(path: Path | str, kind: object, read: Callable[[], Fact]) -> Fact:
     """`read()`, or what it gave earlier in this command for the same `kind` and unchanged file."""
     index = _current.get()
     stamp = _settled_stamp([path]) if index else None
     if index is None or stamp is None:
         return read()
-    return _value(index, (kind, str(path)), stamp, read)
+    return index.value((kind, str(path)), stamp, read)
 
 
-def _value(index: _Index, key: object, stamp: str, read: Callable[[], Fact]) -> Fact:
-    known = index.values.get(key)
-    if known is None or known[0] != stamp:
-        known = stamp, read()
-        index.values[key] = known
-    return known[1]
+def _settled_stamp(paths: Iterable[Path | str | None]) -> _Stamp | None:
+    return file_stamp(paths, latest=time.time() - SETTLED_S)
 
 
-def _settled_stamp(paths: Iterable[Path | None]) -> str | None:
-    """A text that changes with any of these files. None if one is missing or was just written."""
-    statuses = []
+def file_stamp(paths: Iterable[Path | str | None], latest: float = math.inf) -> _Stamp | None:
+    """What changes with any of these files. None if one is missing, or changed after `latest`."""
+    stamp: list[int] = []
+    remaining = [str(path) for path in paths if path is not None]
     try:
-        for path in paths:
-            if path is not None:
-                statuses += _statuses(os.fspath(path))
+        while remaining:
+            path = remaining.pop()
+            status = os.stat(path)  # noqa: PTH116  A Path costs more than the call.
+            if status.st_mtime > latest or status.st_ctime > latest:
+                return None
+            # The device is left out, because each node of a cluster may number it differently.
+            stamp += status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if stat.S_ISDIR(status.st_mode):  # A zarr store changes with any file in it.
+                remaining += [path + os.sep + name for name in sorted(os.listdir(path))]  # noqa: PTH208
     except OSError:
         return None
-    latest = time.time() - SETTLED_S
-    stamp = ""
-    for status in statuses:
-        if max(status.st_mtime, status.st_ctime) > latest:
-            return None
-        # The device is left out, because each node of a cluster may number it differently.
-        stamp += f"{status.st_ino},{status.st_size},{status.st_mtime_ns},{status.st_ctime_ns};"
-    return stamp if len(statuses) == 1 else _checksum(stamp.encode()).decode()
+    return tuple(stamp)
 
 
-def _statuses(path: str) -> list[os.stat_result]:
-    """The status of a file, or of a folder and all that is in it, as a zarr store needs."""
-    statuses = [os.stat(path)]  # noqa: PTH116
-    if stat.S_ISDIR(statuses[0].st_mode):
-        for name in sorted(os.listdir(path)):  # noqa: PTH208
-            statuses += _statuses(path + os.sep + name)
-    return statuses
-
-
-def _checksum(data: bytes) -> bytes:
+def _checksum(data: bytes) -> str:
     """It covers the release too, since another release may read other facts from the same file."""
-    return hashlib.sha256(VERSION.encode() + data).hexdigest()[:32].encode()
+    return hashlib.sha256(VERSION.encode() + data).hexdigest()[:24]
 
 
 def _load(path: Path) -> _Saved:
@@ -164,7 +165,7 @@ def _load(path: Path) -> _Saved:
         checksum, _, data = path.read_bytes().partition(b"\n")
     except OSError:
         return {}
-    return json.loads(data) if checksum == _checksum(data) else {}
+    return json.loads(data) if checksum == _checksum(data).encode() else {}
 
 
 def _save(path: Path, learned: _Saved) -> None:
@@ -176,4 +177,4 @@ def _save(path: Path, learned: _Saved) -> None:
         saved[name] = kept | facts
     data = json.dumps(saved).encode()
     with atomic(path) as private:
-        private.write_bytes(_checksum(data) + b"\n" + data)
+        private.write_bytes(_checksum(data).encode() + b"\n" + data)

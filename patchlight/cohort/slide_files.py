@@ -13,6 +13,7 @@ from pathlib import Path
 from patchlight.cohort.tables import TABLE_SUFFIXES, read_table
 from patchlight.concurrency import map_files
 from patchlight.errors import InputError
+from patchlight.file_index import indexed
 from patchlight.store.folder import OWN_SUBFOLDERS, OutputFolder
 from patchlight.text import count, listing, read_text, word_set
 from patchlight.tiling.dicom import dicom_slides, is_dicom
@@ -21,7 +22,6 @@ from patchlight.tiling.label_masks import USABLE_TISSUE_SUFFIX
 
 log = logging.getLogger(__name__)
 
-# A name loses the first suffix that matches, so .ome.tif must come before .tif.
 _OME_TIFFS = (".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf2", ".ome.tf8")
 _TIFFS = (".tiff", ".tif", ".btf", ".tf2", ".tf8")
 PICTURE_SUFFIXES = (".png", ".jpeg", ".jpg")
@@ -57,6 +57,11 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SLIDE_SIZED_BYTES = 20_000_000
 _LARGEST_INDEX_BYTES = 1_000_000
 
+# The longest suffix is taken off, as .ome.tif is in place of .tif.
+_NAME_WITH_SUFFIX = re.compile(
+    rf"(?P<slide>.+?)(?:{'|'.join(map(re.escape, SLIDE_SUFFIXES + FEATURE_SUFFIXES))})",
+    re.IGNORECASE | re.ASCII | re.DOTALL,
+)
 _COMPANION_NAME = re.compile(
     r"(?P<slide>.+?)[\s._-]+(?:(?:evaluation|tissue|tumou?r|label|annotation)[_-]?)?"
     r"(?:mask|tissue|thumb(?:nail)?|preview|label|macro)",
@@ -85,10 +90,8 @@ def slide_name(filename: str) -> str:
     name = unicodedata.normalize("NFC", re.split(r"[/\\]", filename)[-1])
     # A name that is not UTF-8 could not be written to any table.
     name = name.encode("utf-8", "replace").decode().strip()
-    for suffix in (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES):
-        if name.lower().endswith(suffix) and len(name) > len(suffix):
-            return name[: -len(suffix)].strip()
-    return name
+    match = _NAME_WITH_SUFFIX.fullmatch(name)
+    return match["slide"].strip() if match else name
 
 
 def slide_named(cell: str, slides: Collection[str]) -> str:
@@ -451,6 +454,7 @@ def size_bytes(path: Path) -> int:
         return 0
 
 
+@indexed(files_of)
 def fingerprint(path: Path) -> str:
     """A hash of a slide's size and of a megabyte sampled across it, and not of its path or time."""
     digest = hashlib.sha256()

@@ -1,7 +1,7 @@
 """The words and numbers that label tables use in their cells and headers.
 
 Only a complete value is matched, never a part of one. A function that takes a column's distinct
-values returns the meanings of those that it knows. docs/tables.md lists what is known.
+values returns the meanings of those that it knows.
 """
 
 import math

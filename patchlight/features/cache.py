@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from patchlight.atomic import atomic
 from patchlight.errors import SlideError
 from patchlight.features.stored import Layout, Rows, StoredFeatures, read_rows
+from patchlight.file_index import indexed
 from patchlight.hdf5 import open_hdf5
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Origin, Recipe, SlideInputs
@@ -65,16 +66,7 @@ class FeatureFile(StoredFeatures):
     @classmethod
     def open(cls, path: Path) -> "FeatureFile":
         """Read the file's record and check the shapes of its arrays. No features are read."""
-        with _reading(path) as group:
-            info = parse_record(FeatureInfo, group.attrs[INFO_ATTRIBUTE], path)
-            file = cls(path, info)
-            if group["features"].shape != file.shape or len(group["coords"][:]) != info.patches:
-                raise ValueError("its arrays have the wrong shapes")
-            if info.views and group["views"].shape[0] != info.views * info.patches:
-                raise ValueError("its views have the wrong shape")
-            if path.is_dir():
-                _check_shards(path, group)
-        return file
+        return cls(path, _read_feature_info(path))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -123,6 +115,20 @@ class FeatureFile(StoredFeatures):
     def overview(self) -> Overview:
         with _reading(self.path) as group:
             return Overview.unpack(group["overview"][:], self.info.overview)
+
+
+@indexed()
+def _read_feature_info(path: Path) -> FeatureInfo:
+    with _reading(path) as group:
+        info = parse_record(FeatureInfo, group.attrs[INFO_ATTRIBUTE], path)
+        shape = info.patches, info.recipe.dimensions
+        if group["features"].shape != shape or len(group["coords"][:]) != info.patches:
+            raise ValueError("its arrays have the wrong shapes")
+        if info.views and group["views"].shape[0] != info.views * info.patches:
+            raise ValueError("its views have the wrong shape")
+        if path.is_dir():
+            _check_shards(path, group)
+    return info
 
 
 @dataclass(frozen=True)
@@ -279,28 +285,23 @@ class VectorFile(StoredFeatures):
 
     path: Path
     info: VectorInfo
-    vector: NDArray[np.float32]
+    dimensions: int
 
     @classmethod
     def open(cls, path: Path) -> "VectorFile":
-        try:
-            with open_hdf5(path) as file:
-                info = parse_record(VectorInfo, file.attrs[VECTOR_ATTRIBUTE], path)
-                vector = file["features"][:]
-            if checksum(vector) != info.crc32:
-                raise ValueError("it has changed since it was written")
-        except (OSError, KeyError, ValueError) as error:
-            raise SlideError(
-                f"{path} is not a complete slide vector ({error}). Run 'patchlight extract' again."
-            ) from error
-        return cls(path, info, vector)
+        return cls(path, *_read_vector_info(path))
 
     @property
     def shape(self) -> tuple[int, int]:
-        return 1, len(self.vector)
+        return 1, self.dimensions
 
     def __getitem__(self, rows: Rows) -> NDArray[np.float32]:
-        return self.vector[None][rows].copy()
+        return self.vector[None][rows]
+
+    @property
+    def vector(self) -> NDArray[np.float32]:
+        _, vector = _read_vector(self.path)
+        return vector
 
     @property
     def origin(self) -> Origin:
@@ -327,6 +328,27 @@ class VectorFile(StoredFeatures):
 
     def overview(self) -> Overview:
         raise SlideError(f"{self.path} is one vector for a whole slide, and has no picture.")
+
+
+def _read_vector(path: Path) -> tuple[VectorInfo, NDArray[np.float32]]:
+    try:
+        with open_hdf5(path) as file:
+            info = parse_record(VectorInfo, file.attrs[VECTOR_ATTRIBUTE], path)
+            vector = file["features"][:]
+        if checksum(vector) != info.crc32:
+            raise ValueError("it has changed since it was written")
+    except (OSError, KeyError, ValueError) as error:
+        raise SlideError(
+            f"{path} is not a complete slide vector ({error}). Run 'patchlight extract' again."
+        ) from error
+    return info, vector
+
+
+@indexed()
+def _read_vector_info(path: Path) -> tuple[VectorInfo, int]:
+    """The record and the length of a vector that is intact."""
+    info, vector = _read_vector(path)
+    return info, len(vector)
 
 
 def write_vector(path: Path, vector: NDArray, recipe: Recipe, source: FeatureFile) -> None:

@@ -22,11 +22,12 @@ from patchlight.features.cache import (
 from patchlight.features.foreign import ForeignFile
 from patchlight.features.sidecars import feature_table, is_slide2vec_archive, store_of
 from patchlight.features.stored import StoredFeatures
+from patchlight.file_index import indexed
 from patchlight.hdf5 import open_hdf5
 from patchlight.store.folder import OutputFolder, name_problem
 from patchlight.store.outcomes import Outcome, printable, read_outcomes
 from patchlight.store.recipe import Origin, require_origin
-from patchlight.store.records import load_record
+from patchlight.store.records import load_record, visible_names
 from patchlight.store.result import open_folder
 from patchlight.text import listing
 
@@ -43,6 +44,8 @@ _BESIDE = {
     "slide_latents": "slide_embeddings",
     "coordinates": "features",
 }
+# The files of other tools' coordinates and attention maps.
+_AUXILIARY_ENDINGS = ("_patches.h5", "_blockmap.h5")
 _DSMIL_HEADER = b"0,1,2,3,"
 _AS_ARRAYS = "Save each slide's (N, D) features as SLIDE.npy in a new folder, and give that."
 
@@ -72,8 +75,10 @@ def find_feature_files(source: Path) -> tuple[dict[str, Path], dict[str, Path]]:
     paths = feature_paths(source)
     _refuse_unread_layouts(source, paths)
     by_slide = defaultdict(list)
+    folders = {path.parent for path in paths}
+    auxiliary = {folder for folder in folders if _is_auxiliary(folder, source)}
     for path in paths:
-        if not _is_auxiliary(path, source):
+        if path.parent not in auxiliary and not path.name.endswith(_AUXILIARY_ENDINGS):
             by_slide[_slide_of(path).casefold()].append(path)
     if not by_slide:
         raise InputError(
@@ -128,16 +133,16 @@ def find_patch_files(source: Path, inside: Iterable[Path] = ()) -> dict[str, Pat
     return by_slide
 
 
-def _is_auxiliary(path: Path, source: Path) -> bool:
-    """Whether a file has another tool's coordinates, slide vectors or attention maps."""
-    for folder in path.parents:
+def _is_auxiliary(parent: Path, source: Path) -> bool:
+    """Whether a folder has another tool's coordinates or slide vectors."""
+    for folder in (parent, *parent.parents):
         if source not in folder.parents:
             break
         if folder.name == "patches" or folder.name.startswith("slide_features_"):
             return True
         if folder.name in _BESIDE and folder.with_name(_BESIDE[folder.name]).is_dir():
             return True
-    return path.name.endswith(("_patches.h5", "_blockmap.h5"))
+    return False
 
 
 def _choose_file(paths: list[Path]) -> Path:
@@ -306,7 +311,7 @@ def find_features(source: Path) -> FeatureSet:
 def folder_features(folder: OutputFolder, only: Mapping[str, Outcome] | None = None) -> FeatureSet:
     """The folder's outcomes, corrected by what its feature files show."""
     outcomes = dict(read_outcomes(folder) if only is None else only)
-    paths = {slide_name(path.name): path for path in folder.features.glob("[!.]*")}
+    paths = {slide_name(name): folder.features / name for name in visible_names(folder.features)}
     if only is None:
         for name in paths:
             if name not in outcomes:
@@ -339,15 +344,22 @@ def _verify(outcome: Outcome, path: Path | None) -> SlideFeatures:
 
 def _root_attributes(path: Path) -> list[str]:
     """The names of a file's or store's attributes, which distinguish ours from other tools'."""
+    if path.suffix.lower() in (".npy", ".npz", ".pt"):
+        return []
     try:
-        if path.is_dir():
-            import zarr
-
-            return list(zarr.open_group(path, mode="r").attrs)
-        with open_hdf5(path) as file:
-            return list(file.attrs)
+        return _read_root_attributes(path)
     except (OSError, ValueError):
         return []
+
+
+@indexed()
+def _read_root_attributes(path: Path) -> list[str]:
+    if path.is_dir():
+        import zarr
+
+        return list(zarr.open_group(path, mode="r").attrs)
+    with open_hdf5(path) as file:
+        return list(file.attrs)
 
 
 def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) -> FeatureSet:
@@ -358,7 +370,7 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
         outcome = Outcome(slide=name, path="", status="done", features_from=printable(path))
         if problem := name_problem(name):
             return outcome.with_status("failed", problem), None
-        if not path.exists() and store_of(path):
+        if store_of(path) and not path.exists():
             return outcome.with_status("failed", f"Its store has no table {path.name}."), None
         try:
             attributes = _root_attributes(path)

@@ -19,6 +19,7 @@ from patchlight.cohort.slide_files import fingerprint
 from patchlight.errors import SlideError
 from patchlight.features.sidecars import Sidecar, read_sidecar
 from patchlight.features.stored import Layout, RowPlaces, Rows, StoredFeatures, read_rows
+from patchlight.file_index import indexed
 from patchlight.hdf5 import open_hdf5
 from patchlight.store.recipe import Origin
 from patchlight.store.records import digest
@@ -161,22 +162,14 @@ class ForeignFile(StoredFeatures):
 
     @classmethod
     def open(cls, path: Path, patch_file: Path | None = None) -> "ForeignFile":
-        with arrays_in(path) as (array, coords):
-            *outer, rows, dimensions = _shape(array)
-            is_one_table = outer in ([], [1])
-            is_numeric = array.dtype.kind in "fiu"
-            has_empty_rows = rows > 0 and dimensions == 0
-            if not is_one_table or not is_numeric or has_empty_rows:
-                raise ValueError(
-                    f"it holds {array.dtype} of shape {array.shape}, not (N, D) numbers"
-                )
-            # zarr reads a chunk that is missing as zeros.
-            if path.is_dir() and array.nchunks_initialized < array.nchunks:
-                raise SlideError(f"{path} lacks some of its features. Copy it again.")
-            sidecar = _sidecar(path) if coords is None and array.ndim > 1 else None
-            if sidecar:
-                return cls(path, rows, dimensions, _stated_beside(sidecar, rows))
-            return cls(path, rows, dimensions, _read_stated(array, coords, patch_file))
+        header = _read_foreign_header(path, patch_file)
+        stated = header.stated
+        if header.lacks_coords:
+            with naming_errors(path):
+                sidecar = _sidecar(path)
+                if sidecar:
+                    stated = _stated_beside(sidecar, header.rows)
+        return cls(path, header.rows, header.dimensions, stated)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -227,12 +220,7 @@ class ForeignFile(StoredFeatures):
 
     @cached_property
     def content_id(self) -> str:
-        if not self.path.is_dir():
-            return fingerprint(self.path)
-        with arrays_in(self.path) as (array, _):
-            files = sorted(file for file in (self.path / array.path).rglob("*") if file.is_file())
-        step = math.ceil(len(files) / _FINGERPRINTED_FILES)
-        return digest([fingerprint(file) for file in files[::step]])
+        return _store_id(self.path) if self.path.is_dir() else fingerprint(self.path)
 
     @property
     def given_geometry(self) -> list[float | None]:
@@ -298,6 +286,41 @@ class ForeignFile(StoredFeatures):
         for left, top, right, bottom in boxes.tolist():
             blank.pixels[top:bottom, left:right] = _PATCH_GREY
         return blank
+
+
+@dataclass(frozen=True)
+class _Header:
+    """What a file says by itself. If it `lacks_coords`, files beside it may have them."""
+
+    rows: int
+    dimensions: int
+    stated: Stated
+    lacks_coords: bool
+
+
+@indexed()
+def _read_foreign_header(path: Path, patch_file: Path | None) -> _Header:
+    with arrays_in(path) as (array, coords):
+        *outer, rows, dimensions = _shape(array)
+        is_one_table = outer in ([], [1])
+        is_numeric = array.dtype.kind in "fiu"
+        has_empty_rows = rows > 0 and dimensions == 0
+        if not is_one_table or not is_numeric or has_empty_rows:
+            raise ValueError(f"it holds {array.dtype} of shape {array.shape}, not (N, D) numbers")
+        # zarr reads a chunk that is missing as zeros.
+        if path.is_dir() and array.nchunks_initialized < array.nchunks:
+            raise SlideError(f"{path} lacks some of its features. Copy it again.")
+        stated = _read_stated(array, coords, patch_file)
+        return _Header(rows, dimensions, stated, lacks_coords=coords is None and array.ndim > 1)
+
+
+@indexed()
+def _store_id(path: Path) -> str:
+    """The `fingerprint` of a zarr store's features."""
+    with arrays_in(path) as (array, _):
+        files = sorted(file for file in (path / array.path).rglob("*") if file.is_file())
+    step = math.ceil(len(files) / _FINGERPRINTED_FILES)
+    return digest([fingerprint(file) for file in files[::step]])
 
 
 def _shape(array: Any) -> tuple[int, ...]:

@@ -4,19 +4,20 @@ The forms are listed in `patchlight.export_table`, and the core's writers are in
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import astuple, dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
-from patchlight.cohort.slide_files import slide_name
+from patchlight.cohort.slide_files import files_of, slide_name
 from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError, PatchlightError, SlideError, StoppedError
 from patchlight.export_table import EXPORTS, FIGURE_DPI, Export, ExportForm, Needs
 from patchlight.features.feature_set import reopened_features
 from patchlight.features.slide_files import located_outcomes
 from patchlight.features.stored import StoredFeatures
+from patchlight.file_index import file_index, file_stamp
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.pipeline.arguments import (
@@ -25,12 +26,14 @@ from patchlight.pipeline.arguments import (
     stopping_on_disk_errors,
     writable_folder,
 )
+from patchlight.pipeline.exporting.journal import Journal, export_journal
 from patchlight.pipeline.result import Result, summarise
 from patchlight.report.records import (
     SlideRecord,
     lost_predictions,
     require_scores,
     slide_records,
+    unwritten_records,
     was_scored,
 )
 from patchlight.store.folder import DRAWN, EXPORTED, OutputFolder
@@ -40,6 +43,8 @@ from patchlight.text import listing
 
 if TYPE_CHECKING:
     from patchlight.pipeline.exporting.figures import Figures
+
+_FIGURES = ("pdf", "svg")
 
 
 @dataclass(frozen=True)
@@ -131,30 +136,31 @@ def export(
     dry_run: bool = False,
     progress: Progress = silent,
 ) -> Result:
-    """Write results as figures, tables, DICOM or a copy to share, or write patches or features.
+    """Write figures, tables, DICOM, patches, features or a copy to share.
 
     Nothing is encoded. A slide that has nothing to export yet is counted as pending.
 
     Args:
         folder: An output folder.
-        to: What to write: one or several.
-        slides: Only these slides, by name.
-        mpp: The OME-TIFF is about this fine, or finer.
-        top: How many patches for, and how many against.
+        to: The format to write. Several can be given.
+        slides: Export only the slides with these names.
+        mpp: The OME-TIFF's approximate resolution, in microns per pixel. It may come out finer.
+        top: With '--to patches', how many patches to write for the prediction, and how many
+            against it.
         size: The slide's longer side in the PNG, in pixels.
         opacity: The opacity of the colours, from 0 to 1.
-        side_by_side: Put the bare slide beside the PNG's heatmap.
-        region: X,Y,W,H: the part of the slide in a PDF or SVG, in level-0 pixels.
+        side_by_side: In the PNG, show the slide without colours beside the heatmap.
+        region: The part of the slide to show in a PDF or SVG, as X,Y,W,H in level-0 pixels.
         cmap: A matplotlib colour map for a PDF or SVG.
         dpi: The resolution of the tissue in a PDF or SVG.
-        annotations: Outlines or masks, by slide, to draw in a PDF or SVG.
-        annotation_value: NUMBER=CLASS says what a value of those masks means.
+        annotations: A folder of outlines or masks, named like the slides, to draw in a PDF or SVG.
+        annotation_value: The class that a pixel value stands for in the masks, as in 2=cancer.
         slide_folder: Where the slides are, if they have moved.
-        out: The shared copy's folder; or else share/.
-        blind: Let the reader decide before the model is shown.
+        out: The folder of the shared copy. By default it is share/ in the output folder.
+        blind: Hide the model's result until the reader has given their own.
         with_names: Share slide names, patients and labels, not pseudonyms.
-        max_mb: The copy's largest size. Findings get full resolution first.
-        dry_run: Only say the copy's size.
+        max_mb: The copy's maximum size in megabytes. Findings are the first to get full resolution.
+        dry_run: Print the size that the copy would have, and write nothing.
     """
     stored = open_result(OutputFolder(as_path(folder)))
     forms = [to] if isinstance(to, str) else list(to)
@@ -162,7 +168,7 @@ def export(
     moved = as_path(slide_folder) if slide_folder else None
     exports = [row for row in EXPORTS.values() if row.name in forms]
 
-    has_figures = "pdf" in forms or "svg" in forms
+    has_figures = any(form in _FIGURES for form in forms)
     if not has_figures and (region or cmap or annotations or annotation_value or dpi != FIGURE_DPI):
         raise InputError(
             "--region, --cmap, --dpi, --annotations and --annotation-value are for figures. Add "
@@ -196,15 +202,17 @@ def export(
         outlines = TrueOutlines.find(annotations, annotation_value, stored.folder)
         figures = Figures(style, outlines)
     options = ExportOptions(mpp, top, OverlayStyle(size, opacity, side_by_side), figures)
-    return _export_slides(stored, exports, chosen, moved, options, progress)
+    with file_index(stored.folder.root):
+        return _export_slides(stored, exports, chosen, moved, options, progress)
 
 
 def chosen_slides(
     folder: OutputFolder, slides: Sequence[str], known: list[str], what: str
 ) -> list[str]:
     """The slides that --slides names, or else all `known` ones, which have a `what`."""
-    names = [name if name in known else slide_name(name) for name in slides]
-    unknown = [name for name in names if name not in known]
+    present = set(known)
+    names = [name if name in present else slide_name(name) for name in slides]
+    unknown = [name for name in names if name not in present]
     if unknown:
         raise InputError(
             f"{folder.root} has no {what} of {listing(unknown)}. It has {listing(known) or 'none'}."
@@ -239,10 +247,13 @@ def _export_slides(
     outcomes = located_outcomes(folder, slide_folder)
 
     exported = []
-    if result:
-        exported += _export_results(result, of_model, chosen, outcomes, options, progress)
-    for row in of_patches:
-        exported += _export_patches(folder, row, chosen, outcomes, progress)
+    with export_journal(folder) as journal:
+        if result:
+            exported += _export_results(
+                result, of_model, chosen, outcomes, options, journal, progress
+            )
+        for row in of_patches:
+            exported += _export_patches(folder, row, chosen, outcomes, journal, progress)
     # A slide counts once, and as done only if all of its forms were written.
     exported.sort(key=lambda outcome: (outcome.status != "done", outcome.status == "failed"))
     by_slide = {outcome.slide: outcome for outcome in exported}
@@ -254,6 +265,7 @@ def _export_patches(
     row: Export,
     chosen: Sequence[str],
     outcomes: Mapping[str, Outcome],
+    journal: Journal,
     progress: Progress,
 ) -> list[Outcome]:
     """Write a form that needs no model. A slide with nothing to write keeps its own status."""
@@ -267,16 +279,16 @@ def _export_patches(
     for name in names:
         job = PatchExport(folder, outcomes[name], files.get(name))
         try:
-            exported.append(_export_patches_of_slide(job, row))
+            exported.append(_export_patches_of_slide(job, row, journal))
         except PatchlightError as error:
             exported.append(job.outcome.with_status("failed", str(error)))
         progress(f"Exporting {row.name}", len(exported), len(names))
     return exported
 
 
-def _export_patches_of_slide(job: PatchExport, row: Export) -> Outcome:
+def _export_patches_of_slide(job: PatchExport, row: Export, journal: Journal) -> Outcome:
     outcome = job.outcome
-    paths = [job.folder.root / row.written_to / name.format(outcome.slide) for name in row.files]
+    paths = row.paths(job.folder.root, outcome.slide)
     if outcome.status in ("excluded", "no_tissue"):
         # Other programs read every file in the folder, so an earlier export's must not stay.
         for path in paths:
@@ -285,8 +297,14 @@ def _export_patches_of_slide(job: PatchExport, row: Export) -> Outcome:
     # A slide's own folder has the settings to tile it again, so its tiles need no features.
     was_tiled_here = outcome.patches and outcome.inputs and not outcome.features_from
     can_be_tiled = was_tiled_here and outcome.status != "failed"
-    if job.features or (row.needs is Needs.PATCHES and can_be_tiled):
-        _function(row.writer)(job, *paths)
+    write = partial(_function(row.writer), job, *paths)
+    if job.features:
+        name = f"{row.name}/{outcome.slide}"
+        pixels = _pixels_of(outcome) if row.needs is Needs.PATCHES else None
+        journal.write_unless_current(name, write, pixels, [job.features.path], paths)
+        return outcome.with_status("done")
+    if row.needs is Needs.PATCHES and can_be_tiled:
+        write()
         return outcome.with_status("done")
     if outcome.status == "done":
         raise SlideError(
@@ -302,6 +320,7 @@ def _export_results(
     chosen: Sequence[str],
     outcomes: Mapping[str, Outcome],
     options: ExportOptions,
+    journal: Journal,
     progress: Progress,
 ) -> list[Outcome]:
     """Write the forms that are made from a model's predictions and patch scores."""
@@ -321,23 +340,51 @@ def _export_results(
     if options.figures:
         options.figures.check_region(folder, names)
 
+    unwritten = dict(slides_of)
+    for row in exports:
+        if row.needs is Needs.RECORD:
+            wanted = [records[name] for name in names if name in records]
+            unwritten[row] = unwritten_records(folder, wanted)
+
     exported: list[Outcome] = []
     for name in names:
+        rows = [row for row in exports if name in unwritten[row]]
         outcome = outcomes.get(name) or Outcome(slide=name, path="", status="done")
         job = SlideExport(folder, outcome, model_id, name in scored, records, options)
         try:
-            for row in exports:
-                if name in slides_of[row]:
-                    _function(row.writer)(job)
+            for row in rows:
+                _write_result(job, row, journal)
             if name in lost:
                 raise SlideError(lost[name])
             exported.append(outcome.with_status("done" if name in predictions else "pending"))
         except PatchlightError as error:
             exported.append(outcome.with_status("failed", str(error)))
         progress("Exporting", len(exported), len(names))
-        _require_same_result(folder, model_id)
+        if rows:
+            _require_same_result(folder, model_id)
+    _require_same_result(folder, model_id)
     _call_each([row.finish for row in exports], folder)
     return exported
+
+
+def _write_result(job: SlideExport, row: Export, journal: Journal) -> None:
+    slide = job.outcome.slide
+    options = job.options
+    write = partial(_function(row.writer), job)
+    # The journal does not know a figure's style and outlines, or the files of the other forms.
+    if row.needs is not Needs.SCORES or row.name in _FIGURES:
+        write()
+        return
+    asked = job.model_id, options.mpp, options.top, astuple(options.style), _pixels_of(job.outcome)
+    sources = [job.folder.scores(slide)]
+    targets = row.paths(job.folder.root, slide)
+    journal.write_unless_current(f"{row.name}/{slide}", write, asked, sources, targets)
+
+
+def _pixels_of(outcome: Outcome) -> object:
+    """What decides the pixels that an export takes from a slide's file."""
+    stamp = file_stamp(files_of(Path(outcome.path))) if outcome.path else None
+    return stamp, outcome.scan_id, outcome.mpp
 
 
 def _call_each(names: list[str | None], folder: OutputFolder) -> None:
@@ -354,6 +401,8 @@ def _slides_with(
     if needs is Needs.PREDICTION:
         return {slide for slide, record in records.items() if record.status == "done"}
     with_scores = {*scored, *folder.scored_slides()}
+    if not with_scores and not folder.prediction_files() and open_result(folder).kind == "predict":
+        raise InputError(f"No slide in {folder.root} has a prediction. {folder.slides} says why.")
     if not with_scores:
         raise InputError(
             f"{folder.root} has no patch scores: its model scores no single patch, or its features "

@@ -3,6 +3,7 @@
 from typing import Any
 
 from patchlight.concurrency import Progress, silent
+from patchlight.file_index import file_index
 from patchlight.pipeline.arguments import (
     AnyPath,
     AnyTable,
@@ -34,14 +35,15 @@ def tile(
     Args:
         slides: A slide, a folder of slides, or a table of their paths.
         out: The output folder.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     folder = writable_folder(out)
     require_table(labels, settings)
     resolved = settings_for("tile", settings, config, folder)
-    outcomes = slide_batch(slides, labels, folder, resolved, progress).tile()
-    write_contact_sheet(folder)
+    with file_index(folder.root):
+        outcomes = slide_batch(slides, labels, folder, resolved, progress).tile()
+        write_contact_sheet(folder)
     return summarise(folder.root, outcomes.values())
 
 
@@ -56,19 +58,20 @@ def extract(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Store the features of each slide's patches.
+    """Cut slides into patches, and store the patches' features.
 
     Finished slides are skipped.
 
     Args:
         slides: A slide, a folder of slides, or a table of their paths.
         out: The output folder.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     folder = writable_folder(out)
     require_table(labels, settings)
     resolved = settings_for("extract", settings, config, folder)
     require_named_encoder(resolved, settings, config)
-    outcomes = slide_batch(slides, labels, folder, resolved, progress).extract()
+    with file_index(folder.root):
+        outcomes = slide_batch(slides, labels, folder, resolved, progress).extract()
     return summarise(folder.root, outcomes.values())

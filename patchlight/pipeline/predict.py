@@ -12,11 +12,12 @@ from patchlight.cautions import CautionKind
 from patchlight.cluster.shards import shard_of
 from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.labels import Labels
-from patchlight.concurrency import Progress, silent, threaded_map
-from patchlight.devices import resolve_devices, use_cpus
+from patchlight.concurrency import Progress, map_files, silent, threaded_map
+from patchlight.devices import resolve_devices
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, holds_features
 from patchlight.features.geometry import with_geometry
+from patchlight.file_index import file_index
 from patchlight.own_code import is_own_code
 from patchlight.pipeline.arguments import (
     AnyPath,
@@ -44,6 +45,7 @@ from patchlight.pipeline.prediction.heatmap_files import (
 )
 from patchlight.pipeline.prediction.plan import (
     Plan,
+    index_heatmaps,
     plan_patients,
     require_regions,
     require_roi_option,
@@ -75,6 +77,7 @@ from patchlight.store.result import RECORD_IS_LOST, ResultRecord, open_result, r
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
+from patchlight.threads import use_cpus
 
 if TYPE_CHECKING:
     from patchlight.pipeline.prediction.predictor import Predictor
@@ -94,17 +97,19 @@ def predict(
     progress: Progress = silent,
     **settings: Any,
 ) -> Result:
-    """Give labels and heatmaps for new slides.
+    """Predict new slides with a trained model, and draw their heatmaps.
 
-    The encoder and the tiling default to the model's own, whatever is shown below. With another
-    overlap or tissue setting, the prediction is not calibrated and has no false-alarm rates.
+    The encoder and the tiling are the model's own, and not the defaults of other commands. If you
+    change the overlap or a tissue setting, the prediction is not calibrated and has no
+    false-alarm rates.
 
     Args:
-        model: The output folder of train, run or calibrate, its model/, or hf-hub:OWNER/REPO.
-        slides: Slides as for run, or features as for train.
+        model: The output folder of run, train or calibrate, the model/ folder in it, or
+            hf-hub:OWNER/REPO.
+        slides: A slide, a folder of slides, a table of their paths, or a folder of features.
         out: The output folder.
-        labels: A table: slide and, as needed, patient, label, mpp and exclude.
-        config: A YAML file of settings. A flag beats it.
+        labels: A table with the column slide, and any of patient, label, mpp and exclude.
+        config: A YAML file of settings. A setting that is given directly overrides the file.
     """
     model_folder, info = open_model(model)
     folder = writable_folder(out)
@@ -112,28 +117,29 @@ def predict(
     require_table(labels, settings)
     resolved = settings_of_model(info, "predict", settings, config, folder)
 
-    if holds_features(source):
-        features = stored_features(source, folder)
-        table = None
-        if labels is not None:
-            table = labels_for(labels, features.outcomes, resolved, need_labels=False)
-        job = PredictionJob(folder, model_folder, info, table, resolved, progress)
-        refuse_unused_regions(features, settings)
-        features, cohort = _shard_of_features(job, features)
-        features, held_back = _admit_features(job, features)
-    else:
-        require_recipe_of(info)
-        require_usable_encoder(resolved, settings, config)
-        require_roi_option(info, resolved)
-        batch = slide_batch(
-            source, labels, folder, resolved, progress, trained_classes=info.roi_classes
-        )
-        cohort = list(batch.slides)
-        job = PredictionJob(folder, model_folder, info, batch.labels, resolved, progress)
-        job.check()
-        outcomes, held_back = extract_arrived(batch, partial(_extract, job))
-        features = batch.features(outcomes)
-    features = job.run(features, cohort)
+    with file_index(folder.root):
+        if holds_features(source):
+            features = stored_features(source, folder)
+            table = None
+            if labels is not None:
+                table = labels_for(labels, features.outcomes, resolved, need_labels=False)
+            job = PredictionJob(folder, model_folder, info, table, resolved, progress)
+            refuse_unused_regions(features, settings)
+            features, cohort = _shard_of_features(job, features)
+            features, held_back = _admit_features(job, features)
+        else:
+            require_recipe_of(info)
+            require_usable_encoder(resolved, settings, config)
+            require_roi_option(info, resolved)
+            batch = slide_batch(
+                source, labels, folder, resolved, progress, trained_classes=info.roi_classes
+            )
+            cohort = list(batch.slides)
+            job = PredictionJob(folder, model_folder, info, batch.labels, resolved, progress)
+            job.check()
+            outcomes, held_back = extract_arrived(batch, partial(_extract, job))
+            features = batch.features(outcomes)
+        features = job.run(features, cohort)
     metrics = read_metrics(folder)
     cautions = Metrics(cautions=metrics.cautions, caution_codes=metrics.caution_codes)
     return summarise(folder.root, {**features.outcomes, **held_back}.values(), cautions)
@@ -259,7 +265,7 @@ class PredictionJob:
         # No shard knows whether it is the last to finish, so shards replace a result in place.
         folder.remove_summaries()
         folder.remove_all_records_and_dicom()
-        remove_stale_heatmaps(folder, self.info.model_id, spare=cohort)
+        remove_stale_heatmaps(folder, self.info.model_id, spare=set(cohort))
         return folder
 
     def _update(self, folder: OutputFolder, features: FeatureSet) -> FeatureSet:
@@ -281,6 +287,7 @@ class PredictionJob:
         has_changed = write_metrics(folder, self._metrics(folder, predictions))
         if has_changed or plan.patients or not is_intact(folder.report):
             write_report(folder)
+        index_heatmaps(folder, self.info, self.task, plan, self.settings)
         own = {slide: reason for slide, reason in damaged.items() if slide in features.files}
         return features.with_failures(own)
 
@@ -439,9 +446,10 @@ def _admit_features(
     Returns the features to predict from, and the outcomes of the slides that are held back.
     """
     outcomes = dict(features.outcomes)
-    for slide, file in features.files.items():
-        if outcomes[slide].inputs is None:
-            outcomes[slide] = outcomes[slide].model_copy(update={"features_id": file.slide_id})
+    without_inputs = [slide for slide in features.files if outcomes[slide].inputs is None]
+    ids = map_files(lambda slide: features.files[slide].slide_id, without_inputs)
+    for slide, features_id in zip(without_inputs, ids, strict=True):
+        outcomes[slide] = outcomes[slide].model_copy(update={"features_id": features_id})
     # A table's exclusion is meant for the slide's result, wherever its features are now.
     offered = [o for o in outcomes.values() if o.scan_id or o.status != "excluded"]
     held_back, replaced = guard_predictions(job.folder, offered, job.settings.overwrite)

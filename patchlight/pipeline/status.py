@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, folder_features, with_vectors
+from patchlight.file_index import file_index
 from patchlight.pipeline.arguments import AnyPath, as_path
 from patchlight.pipeline.result import Result, summarise
 from patchlight.pipeline.training.stored_result import damage
@@ -27,7 +28,7 @@ _BEST_FIRST = ("done", "excluded", "no_tissue", "pending", "failed")
 
 
 def status(folder: AnyPath) -> Result:
-    """Count an output folder's slides by status, and say what is unfinished or damaged.
+    """Show what is done, unfinished or damaged in an output folder.
 
     Args:
         folder: An output folder.
@@ -85,11 +86,12 @@ def _slides_status(folder: OutputFolder) -> Result | None:
 
 
 def _outcomes_and_notes(folder: OutputFolder) -> tuple[list[Outcome], list[str]]:
-    features = folder_features(folder)
-    result = open_result(folder)
-    notes = [f"{problem}. Run its command again." for problem in _problems(result)]
-    notes += _waiting_for_encoder(features) + _missing_vectors(folder, features)
-    return _outcomes(result, features), notes
+    with file_index(folder.root, save=False):
+        features = folder_features(folder)
+        result = open_result(folder)
+        notes = [f"{problem}. Run its command again." for problem in _problems(result)]
+        notes += _waiting_for_encoder(features) + _missing_vectors(folder, features)
+        return _outcomes(result, features), notes
 
 
 def _waiting_for_encoder(features: FeatureSet) -> list[str]:

@@ -1,6 +1,6 @@
 """results/<slide>.json: a slide's prediction for other systems, with each of its cautions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
+from patchlight.atomic import holds_text
 from patchlight.cautions import Caution, CautionKind, Scope, most_serious_first
+from patchlight.concurrency import map_files
 from patchlight.errors import SlideError
 from patchlight.heatmaps.records import FindingsRecord, LesionRecord
-from patchlight.heatmaps.scores import stored_ids
 from patchlight.release import VERSION
 from patchlight.report.cautions import metrics_of, outlier_cautions, result_cautions
 from patchlight.report.slides import page_cautions
@@ -23,6 +24,7 @@ from patchlight.store.outcomes import Outcome, read_outcomes, tissue_cautions
 from patchlight.store.predictions import SlidePrediction, week_of
 from patchlight.store.records import Record
 from patchlight.store.result import open_result
+from patchlight.store.scores import stored_ids
 from patchlight.tasks.base import Task
 from patchlight.tasks.catalog import task_of
 
@@ -138,6 +140,16 @@ def slide_records(folder: OutputFolder) -> dict[str, SlideRecord]:
         for slide, outcome in outcomes.items()
         if name_problem(slide) is None
     }
+
+
+def unwritten_records(folder: OutputFolder, records: Collection[SlideRecord]) -> set[str]:
+    """The slides whose files in results/ do not hold these records."""
+
+    def is_written(record: SlideRecord) -> bool:
+        return holds_text(folder.record(record.slide), record.as_text())
+
+    verdicts = zip(records, map_files(is_written, records), strict=True)
+    return {record.slide for record, written in verdicts if not written}
 
 
 def write_record(folder: OutputFolder, record: SlideRecord) -> None:
@@ -268,9 +280,11 @@ def _findings_fields(findings: FindingsRecord) -> dict[str, Any]:
 
 def was_scored(folder: OutputFolder, prediction: SlidePrediction) -> bool:
     """Whether the slide was given patch scores, even if their file has since been lost."""
+    if prediction.findings is not None:
+        return True
     slide = prediction.slide
     paths = [folder.scores(slide), *(folder.heatmap(slide, suffix) for suffix in DRAWN)]
-    return prediction.findings is not None or any(path.exists() for path in paths)
+    return any(path.exists() for path in paths)
 
 
 def require_scores(folder: OutputFolder, slide: str, model_id: str) -> tuple[str, str]:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from patchlight.errors import InputError
 from patchlight.export_table import EXPORTS
-from patchlight.store.records import digest
+from patchlight.file_index import indexed
+from patchlight.store.records import digest, visible_names
 
 # What is in these folders and files outlives a result.
 _WORK_FOLDERS = (
@@ -61,6 +62,7 @@ class OutputFolder:
         self.reviews = root / "reviews"
         self.review_log = root / "review-log"
         self.tensorboard = root / "tensorboard"
+        self.export_journal = root / ".exports.json"
         self.home = stage or root
         self.config = self.home / "config.yaml"
         self.result = self.home / "result.json"
@@ -71,6 +73,8 @@ class OutputFolder:
         self.metrics = self.home / "metrics.json"
         self.report = self.home / "report.html"
         self.figures = self.home / "figures"
+        self.scores_folder = self.home / "scores"
+        self.heatmaps = self.home / "heatmaps"
 
     @property
     def is_staged(self) -> bool:
@@ -90,19 +94,19 @@ class OutputFolder:
         return self.checkpoints / f"{staging_name}-{fold}.safetensors"
 
     def raw_scores(self, slide: str) -> Path:
-        return self.home / "scores" / f"{slide}.ome.tif"
+        return self.scores_folder / f"{slide}.ome.tif"
 
     def top_patches(self, slide: str) -> Path:
         return self.home / "patches" / slide
 
     def scored_slides(self) -> list[str]:
-        return sorted(path.stem for path in (self.home / "scores").glob("[!.]*.h5"))
+        return sorted(name.removesuffix(".h5") for name in visible_names(self.scores_folder, ".h5"))
 
     def prediction(self, slide: str) -> Path:
-        return self.home / "scores" / f"{slide}.json"
+        return self.scores_folder / f"{slide}.json"
 
     def prediction_files(self) -> list[Path]:
-        return sorted((self.home / "scores").glob("[!.]*.json"))
+        return [self.scores_folder / name for name in visible_names(self.scores_folder, ".json")]
 
     def table(self, name: str) -> Path:
         return self.home / f"{name}.csv"
@@ -128,20 +132,20 @@ class OutputFolder:
         return self.root / "share-keys" / f"{copy}.json"
 
     def tissue(self, slide: str) -> Path:
-        return self.root / "tissue" / f"{slide}.jpg"
+        return self.root / f"tissue/{slide}.jpg"
 
     def scores(self, slide: str) -> Path:
-        return self.home / "scores" / f"{slide}.h5"
+        return self.scores_folder / f"{slide}.h5"
 
     def heatmap(self, slide: str, suffix: str) -> Path:
-        return self.home / "heatmaps" / f"{slide}{suffix}"
+        return self.heatmaps / f"{slide}{suffix}"
 
     def made_from_scores(self, slide: str) -> list[Path]:
         heatmaps = [self.heatmap(slide, suffix) for suffix in DRAWN + EXPORTED]
         return [*heatmaps, self.raw_scores(slide), *self.top_patches(slide).glob("*.png")]
 
     def record(self, slide: str) -> Path:
-        return self.home / "results" / f"{slide}.json"
+        return self.home / f"results/{slide}.json"
 
     def dicom(self, slide: str) -> Path:
         return self.home / "dicom" / slide
@@ -258,9 +262,14 @@ def is_foreign(record: Path) -> bool:
 def is_intact(path: Path) -> bool:
     """Whether a page or picture is there, and ends as such a file does."""
     try:
-        with path.open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(0, size - 16))
-            return _ENDINGS[path.suffix] in file.read()
+        return _has_ending(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
+
+
+@indexed()
+def _has_ending(path: Path) -> bool:
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 16))
+        return _ENDINGS[path.suffix] in file.read()

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from statistics import median
@@ -16,7 +15,7 @@ from patchlight.cautions import Caution, CautionKind, grouped_by_caution, most_s
 from patchlight.concurrency import map_files
 from patchlight.store.folder import OutputFolder
 from patchlight.store.recipe import SlideInputs
-from patchlight.store.records import Record, digest, load_record, write_table
+from patchlight.store.records import Record, digest, load_record, load_records, write_table
 from patchlight.store.upgrades import upgraded_outcome
 from patchlight.text import count
 
@@ -150,7 +149,8 @@ def forget_slides(folder: OutputFolder, slides: Collection[str]) -> None:
         folder.outcome(slide).unlink(missing_ok=True)
         folder.remove_records_and_dicom(slide)
     listed = read_manifest(folder)
-    kept = {slide: path for slide, path in listed.items() if slide not in slides}
+    forgotten = set(slides)
+    kept = {slide: path for slide, path in listed.items() if slide not in forgotten}
     if len(kept) < len(listed):
         Manifest(slides=kept).save(folder.manifest)
 
@@ -162,14 +162,10 @@ def printable(path: Path) -> str:
 
 def read_outcomes(folder: OutputFolder) -> dict[str, Outcome]:
     """Each slide's outcome, sorted by name. A slide that is only in the manifest is pending."""
-    stored = map_files(partial(load_record, Outcome), folder.outcomes.glob("[!.]*.json"))
-    outcomes = {
-        slide: Outcome(slide=slide, path=path, status="pending")
-        for slide, path in read_manifest(folder).items()
-    }
-    for outcome in stored:
-        if outcome is not None:
-            outcomes[outcome.slide] = outcome
+    outcomes = {outcome.slide: outcome for outcome in load_records(Outcome, folder.outcomes)}
+    for slide, path in read_manifest(folder).items():
+        if slide not in outcomes:
+            outcomes[slide] = Outcome(slide=slide, path=path, status="pending")
     return dict(sorted(outcomes.items()))
 
 
@@ -177,8 +173,9 @@ def write_outcomes(folder: OutputFolder, outcomes: Iterable[Outcome]) -> None:
     """Store the outcomes that differ from the stored ones."""
 
     def write(outcome: Outcome) -> None:
-        if load_record(Outcome, folder.outcome(outcome.slide)) != outcome:
-            outcome.save(folder.outcome(outcome.slide))
+        path = folder.outcome(outcome.slide)
+        if load_record(Outcome, path) != outcome:
+            outcome.save(path)
 
     map_files(write, outcomes)
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
-from functools import partial
 from typing import Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from patchlight.release import VERSION
 from patchlight.store.folder import OutputFolder
 from patchlight.store.model_info import IMAGE
 from patchlight.store.outcomes import MAD_TO_STANDARD_DEVIATION
-from patchlight.store.records import Record, load_record
+from patchlight.store.records import Record, load_records
 from patchlight.store.upgrades import FIRST_VERSION
 
 # It takes this many new slides to find that their cohort has shifted.
@@ -155,7 +154,7 @@ def by_patient(predictions: Iterable[SlidePrediction]) -> dict[str, list[SlidePr
 
 
 def _were_scored_together(slides: list[SlidePrediction]) -> bool:
-    return all(slide.of_patient == slides[0].of_patient for slide in slides)
+    return all(slide.of_patient == slides[0].of_patient for slide in slides[1:])
 
 
 def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePrediction]) -> None:
@@ -164,8 +163,8 @@ def write_predictions(folder: OutputFolder, predictions: Iterable[SlidePredictio
 
 def read_predictions(folder: OutputFolder, model_id: str) -> dict[str, SlidePrediction]:
     """A model's stored predictions, by slide."""
-    stored = map_files(partial(load_record, SlidePrediction), folder.prediction_files())
-    of_model = {p.slide: p for p in stored if p and p.model_id == model_id}
+    stored = load_records(SlidePrediction, folder.scores_folder)
+    of_model = {p.slide: p for p in stored if p.model_id == model_id}
     return dict(sorted(of_model.items()))
 
 

@@ -118,7 +118,7 @@ class SlideInputs(Record):
 
     def still_hold(self, now: "SlideInputs") -> bool:
         """Whether these are still the slide's inputs. `fallback_mpp` counts if it was used."""
-        if self.fallback_mpp is None or now.fallback_mpp is None:
+        if (self.fallback_mpp is None) != (now.fallback_mpp is None):
             now = now.model_copy(update={"fallback_mpp": self.fallback_mpp})
         return self == now
 

@@ -4,15 +4,19 @@ import csv
 import hashlib
 import io
 import json
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
 from patchlight.atomic import write_text
+from patchlight.concurrency import map_files
 from patchlight.errors import InputError
+from patchlight.file_index import read_once
 
 # A cell that a spreadsheet would run as a formula. A number, or a bare sign, is harmless.
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
@@ -21,16 +25,20 @@ _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]*$))")
 class Record(BaseModel):
     """A value that is stored as JSON."""
 
-    model_config = ConfigDict(frozen=True, populate_by_name=True)
+    # A command uses few of the records, so each is compiled at its first use.
+    model_config = ConfigDict(frozen=True, populate_by_name=True, defer_build=True)
 
     def save(self, path: Path) -> None:
-        write_text(path, self.model_dump_json(indent=1, by_alias=True) + "\n")
+        write_text(path, self.as_text())
+
+    def as_text(self) -> str:
+        return self.model_dump_json(indent=1, by_alias=True) + "\n"
 
 
 AnyRecord = TypeVar("AnyRecord", bound=Record)
 
 
-def check_version(path: Path, version: object, newest: int) -> None:
+def check_version(path: Path | str, version: object, newest: int) -> None:
     """Refuse a file from a later patchlight. Unlike a damaged one, it must not be made again."""
     if not str(version).isdigit() or int(str(version)) > newest:
         raise InputError(
@@ -39,19 +47,41 @@ def check_version(path: Path, version: object, newest: int) -> None:
         )
 
 
-def parse_record(kind: type[AnyRecord], text: str | bytes, path: Path) -> AnyRecord:
+def parse_record(kind: type[AnyRecord], text: str | bytes, path: Path | str) -> AnyRecord:
     """The record in a JSON text. `path` is named if its format is too new."""
     values = dict(json.loads(text))
     check_version(path, values["format_version"], kind.model_fields["format_version"].default)
     return kind.model_validate(values)
 
 
-def load_record(kind: type[AnyRecord], path: Path) -> AnyRecord | None:
+def load_record(kind: type[AnyRecord], path: Path | str) -> AnyRecord | None:
     """The record in a file, or None if it is missing or damaged and so has to be made."""
+
+    def read() -> AnyRecord:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            return parse_record(kind, file.read(), path)
+
     try:
-        return parse_record(kind, path.read_bytes(), path)
+        return read_once(path, kind, read)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return None
+
+
+def load_records(kind: type[AnyRecord], folder: Path) -> list[AnyRecord]:
+    """The intact records among a folder's JSON files."""
+    # Paths stay text here: for thousands of files, a Path costs more than a look at the file.
+    paths = [f"{folder}{os.sep}{name}" for name in visible_names(folder, ".json")]
+    records = map_files(partial(load_record, kind), paths)
+    return [record for record in records if record is not None]
+
+
+def visible_names(folder: Path, suffix: str = "") -> list[str]:
+    """The sorted names in a folder that may be missing, without those of files being written."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted(name for name in names if name.endswith(suffix) and not name.startswith("."))
 
 
 def digest(*values: Any) -> str:

@@ -220,7 +220,10 @@ def _current_predictions(
     done = {slide for slide, outcome in read_outcomes(folder).items() if outcome.status == "done"}
     current = [p for p in stored if p.slide in done and p.model_id == model.model_id]
     limit = novelty_limit([p.novelty for p in current], model.ordinary_novelty)
-    return [prediction.model_copy(update={"novelty_limit": limit}) for prediction in current]
+    return [
+        p if p.novelty_limit == limit else p.model_copy(update={"novelty_limit": limit})
+        for p in current
+    ]
 
 
 def _differences(stored: dict[str, Any], asked: dict[str, Any]) -> list[str]:

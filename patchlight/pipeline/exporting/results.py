@@ -1,6 +1,7 @@
 """A slide's stored prediction and patch scores as records, pictures and tables."""
 
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from patchlight.heatmaps.html import page_address
 from patchlight.heatmaps.overlay import write_overlay
 from patchlight.heatmaps.raster import slide_backdrop
 from patchlight.pipeline.export import SlideExport
-from patchlight.pipeline.prediction.heatmap_files import draw_page
+from patchlight.pipeline.prediction.drawing import draw_page
 from patchlight.report.page import write_report
 from patchlight.report.records import write_record
 from patchlight.store.folder import OutputFolder, is_intact
@@ -57,7 +58,8 @@ def link_pages(folder: OutputFolder) -> None:
     report = folder.report.read_text("utf-8") if is_intact(folder.report) else ""
     drawn = [slide for slide in folder.scored_slides() if folder.heatmap(slide, ".html").exists()]
     # A slide with no page has its address in the report too, but as a data-href.
-    if any(f'<a href="{page_address(slide)}' not in report for slide in drawn):
+    linked = set(re.findall(r'<a href="([^"#?]*)', report))
+    if any(page_address(slide) not in linked for slide in drawn):
         write_report(folder)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from patchlight.cohort.labels import Labels
-from patchlight.concurrency import Progress, map_files
+from patchlight.concurrency import Progress
 from patchlight.encoding.catalog import is_general_purpose
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile
@@ -28,6 +28,7 @@ from patchlight.store.outcomes import (
     add_to_manifest,
     file_notes,
     quality_cautions,
+    write_outcomes,
     write_slides_table,
 )
 from patchlight.store.recipe import Recipe, require_recipe
@@ -113,9 +114,8 @@ class SlideBatch:
         planned = plan_slides(self.folder, self._own_slides(), self.labels, self.settings)
         turned_away, replaced = guard_predictions(self.folder, planned, self.settings.overwrite)
         planned = [outcome for outcome in planned if outcome.slide not in turned_away]
-        not_replaced = [outcome for outcome in planned if outcome.slide not in replaced]
-        guard_features(self.folder, not_replaced)
         jobs = [outcome for outcome in planned if outcome.status == "pending"]
+        guard_features(self.folder, [job for job in jobs if job.slide not in replaced])
         outcomes = {outcome.slide: outcome for outcome in planned} | turned_away
 
         # Another name may mean the same weights, which only loading the encoder can show.
@@ -165,16 +165,13 @@ class SlideBatch:
 
     def _record(self, planned: list[Outcome], replaced: list[str]) -> None:
         """Write the settings, the list of slides and the planned outcomes to the folder."""
-
-        def store(outcome: Outcome) -> None:
-            path = self.folder.outcome(outcome.slide)
-            if outcome.status != "pending" or path.exists():
-                outcome.save(path)
-
         withdraw_predictions(self.folder, replaced)
         write_step_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)
-        map_files(store, planned)
+        write_outcomes(
+            self.folder,
+            (o for o in planned if o.status != "pending" or self.folder.outcome(o.slide).exists()),
+        )
         done = sum(outcome.status == "done" for outcome in planned)
         if done:
             log.info("Features of %s are already there.", count(done, "slide"))

@@ -154,7 +154,7 @@ def _sha256(path: str, classes: Sequence[str] = ()) -> str | None:
 
 def _inputs(job: Outcome, settings: Settings) -> SlideInputs:
     """Everything that decides the slide's patches, apart from a scale in the label table."""
-    values = settings.annotation_value if is_mask(Path(job.roi_path)) else ()
+    values = settings.annotation_value if job.roi_path and is_mask(Path(job.roi_path)) else ()
     return SlideInputs(
         fingerprint=fingerprint(Path(job.path)),
         roi_sha256=_sha256(job.roi_path, (*settings.roi_class, *values)),
@@ -163,7 +163,7 @@ def _inputs(job: Outcome, settings: Settings) -> SlideInputs:
         fallback_mpp=settings.slide_mpp,
         mpp=settings.mpp,
         patch_size=settings.patch_size,
-        tissue=TissueChoice(**settings.model_dump(include=set(TissueChoice.model_fields))),
+        tissue=TissueChoice.model_validate(settings, from_attributes=True),
     )
 
 
@@ -187,13 +187,13 @@ def guard_predictions(
     return {new.slide: _turned_away(new) for new in clashing}, []
 
 
-def guard_features(folder: OutputFolder, outcomes: Collection[Outcome]) -> None:
-    """Refuse a file that would replace the features of another file that still exists.
+def guard_features(folder: OutputFolder, jobs: Collection[Outcome]) -> None:
+    """Refuse a pending file that would replace the features of another file that still exists.
 
     A file that has changed or moved is encoded again, with a warning.
     """
-    for earlier, new in _other_scans(folder, outcomes):
-        if earlier.status != "done" or new.status != "pending":
+    for earlier, new in _other_scans(folder, jobs):
+        if earlier.status != "done":
             continue
         if earlier.path != new.path and Path(earlier.path).exists():
             raise InputError(
@@ -212,11 +212,12 @@ def withdraw_predictions(folder: OutputFolder, slides: Collection[str]) -> None:
     # Even with no such slide, this keeps an old folder's predictions safe from new outcomes.
     result = open_result(folder, for_writing=True)
     stored = result.predictions() if slides else {}
+    withdrawn = set(slides)
     patients = {stored[slide].patient for slide in slides if slide in stored}
     stale = [
         prediction.model_copy(update={"inputs_digest": PATIENT_CHANGED})
         for prediction in stored.values()
-        if prediction.patient in patients and prediction.slide not in slides
+        if prediction.patient in patients and prediction.slide not in withdrawn
     ]
     write_predictions(folder, stale)
     for slide in slides:

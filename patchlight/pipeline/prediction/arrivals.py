@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cache
@@ -10,12 +11,13 @@ from typing import NamedTuple
 
 from patchlight.cohort.slide_files import files_of, fingerprint
 from patchlight.concurrency import map_files
+from patchlight.file_index import indexed
 from patchlight.pipeline.extraction.batch import SlideBatch
 from patchlight.pipeline.extraction.plan import RefusedScan
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome, forget_slides, printable, read_outcomes
 from patchlight.text import count, listing
-from patchlight.tiling.dicom import is_dicom, series_files
+from patchlight.tiling.dicom import is_dicom, read_identifiers
 from patchlight.tiling.formats import is_unfinished
 
 log = logging.getLogger(__name__)
@@ -137,7 +139,7 @@ def _watch(slides: Mapping[str, Path]) -> tuple[dict[str, Stamps], set[str]]:
         # Each file of a DICOM series is checked. A MIRAX slide's main file covers its other files.
         parts = list(second[slide]) if is_dicom(fresh[slide]) else [fresh[slide]]
         try:
-            return any(is_unfinished(part) for part in parts)
+            return any(_is_unfinished(part) for part in parts)
         except OSError:  # Extraction will report the error.
             return False
 
@@ -145,18 +147,31 @@ def _watch(slides: Mapping[str, Path]) -> tuple[dict[str, Stamps], set[str]]:
     return first, {slide for slide, waits in verdicts if waits}
 
 
+def _with_mirax_folder(path: Path) -> list[Path]:
+    return [path, path.with_suffix("")] if path.suffix.lower() == ".mrxs" else [path]
+
+
+@indexed(_with_mirax_folder)
+def _is_unfinished(path: Path) -> bool:
+    return is_unfinished(path)
+
+
 def _stamps(slides: Mapping[str, Path]) -> dict[str, Stamps]:
     """The stamps of each slide's files. In a DICOM series, only recently written files count."""
 
     @cache
-    def fresh_dicom_files(folder: Path) -> list[Path]:
-        return [path for path in folder.glob("*") if _is_fresh(path) and is_dicom(path)]
+    def fresh_series(folder: Path) -> dict[str, list[Path]]:
+        by_series = defaultdict(list)
+        for path in folder.glob("*"):
+            series = read_identifiers(path).series if _is_fresh(path) else ""
+            if series:
+                by_series[series].append(path)
+        return dict(by_series)
 
     def stamps_of(path: Path) -> Stamps:
-        if is_dicom(path) and fresh_dicom_files(path.parent):
-            parts = series_files(path, fresh_dicom_files(path.parent))
-        else:
-            parts = files_of(path)
+        parts = files_of(path)
+        if is_dicom(path) and fresh_series(path.parent):
+            parts += fresh_series(path.parent).get(read_identifiers(path).series, [])
         stamps = {part: _stamp(part) for part in parts}
         return {part: stamp for part, stamp in stamps.items() if stamp is not None}
 

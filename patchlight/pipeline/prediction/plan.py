@@ -4,11 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.patients import patient_in_name
+from patchlight.concurrency import map_files
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, reopened_features
 from patchlight.features.geometry import with_geometry
@@ -49,6 +51,16 @@ class Plan:
         if task.details.get("horizons"):
             parts.append(task.details["horizons"])
         return digest(*parts)
+
+    def lacks_heatmaps(
+        self, folder: OutputFolder, slide: str, info: ModelInfo, task: Task, settings: Settings
+    ) -> bool:
+        """Whether a slide has yet to be drawn. A companion never has."""
+        if slide in self.companions:
+            return False
+        file = self.features.files[slide]
+        drawn = settings.draws_heatmaps
+        return lacks_heatmaps(folder, slide, file, info, task.positive, drawn=drawn)
 
 
 def plan_patients(
@@ -91,28 +103,25 @@ def plan_patients(
     covariates |= {slide: stored[slide].covariates for slide in companion_slides}
     plan = Plan(patients, joined, frozenset(companion_slides), covariates)
 
-    def is_current(patient: str, slides: list[str]) -> bool:
+    def is_current(patient: str) -> bool:
+        slides = patients[patient]
         wanted = plan.inputs_digest(info, task, patient, slides)
         for slide in slides:
             if slide not in stored or stored[slide].inputs_digest != wanted:
                 return False
-        return not any(
-            lacks_heatmaps(
-                folder,
-                slide,
-                features.files[slide],
-                info,
-                task.positive,
-                drawn=settings.draws_heatmaps,
-            )
-            for slide in slides
-            if slide in features.files
-        )
+        return not any(plan.lacks_heatmaps(folder, slide, info, task, settings) for slide in slides)
 
-    to_score = {
-        patient: slides for patient, slides in patients.items() if not is_current(patient, slides)
-    }
+    verdicts = zip(patients, map_files(is_current, patients), strict=True)
+    to_score = {patient: patients[patient] for patient, current in verdicts if not current}
     return replace(plan, patients=to_score)
+
+
+def index_heatmaps(
+    folder: OutputFolder, info: ModelInfo, task: Task, plan: Plan, settings: Settings
+) -> None:
+    """Check the files that a plan has led to, so that the next run finds them in the file index."""
+    slides = chain.from_iterable(plan.patients.values())
+    map_files(lambda slide: plan.lacks_heatmaps(folder, slide, info, task, settings), slides)
 
 
 def _earlier_slides_of_patients(
