@@ -130,6 +130,9 @@ def _remedy(error: CycloptsError) -> str:
 def main() -> NoReturn:
     # Schedulers and containers stop a job with SIGTERM, which should tidy up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Imports and a large folder's records make many lasting objects. At its default threshold,
+    # the garbage collector scans them again and again.
+    gc.set_threshold(10_000)
     status = execute(sys.argv[1:])
     # On exit Python searches all objects for garbage, which takes half a second after torch.
     gc.freeze()

@@ -124,6 +124,9 @@ def test_the_examples_run_one_after_another(cohort, new_cohort, tiny_flags, tmp_
         "compare": [],
         "calibrate": [],
         "submit": [],
+        "tile": ["--workers=1"],
+        "explore": ["--workers=1"],
+        "benchmark": ["--folds=2", "--seeds=1", "--model=mean-pooling", "--workers=1"],
     }
     for name, flags in extra_flags.items():
         assert execute([*shlex.split(BY_NAME[name].example_line)[1:], *flags]) == 0, name
