@@ -3,6 +3,7 @@
 import io
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -75,7 +76,7 @@ class Overview:
         """The level-0 point from which QuPath counts its coordinates."""
         return self.own_corner or self.bounds.corner
 
-    @property
+    @cached_property
     def is_blank(self) -> bool:
         """Whether the picture is grey, like the placeholder from `blank_overview`."""
         return np.array_equal(self.pixels[..., 0], self.pixels[..., 1])
@@ -91,10 +92,15 @@ class Overview:
     def boxes(self, coords: ArrayLike, footprint_px: float) -> NDArray[np.int64]:
         return Window.of(self).boxes(coords, footprint_px)
 
-    def pack(self) -> tuple[Pixels, dict]:
-        """The picture as the bytes of a JPEG file, and the rest as JSON values."""
+    @cached_property
+    def jpeg(self) -> bytes:
+        """The picture as a JPEG file."""
         file = io.BytesIO()
         Image.fromarray(self.pixels).save(file, "JPEG", quality=88)
+        return file.getvalue()
+
+    def pack(self) -> tuple[Pixels, dict]:
+        """The picture as the bytes of a JPEG file, and the rest as JSON values."""
         placement: dict[str, object] = {
             "origin_px": list(self.origin_px),
             "downsample": self.downsample,
@@ -106,7 +112,7 @@ class Overview:
             placement["glass"] = list(self.glass)
         if self.qupath_views:
             placement["qupath_views"] = [list(view) for view in self.qupath_views]
-        return np.frombuffer(file.getvalue(), np.uint8), placement
+        return np.frombuffer(self.jpeg, np.uint8), placement
 
     @classmethod
     def unpack(cls, jpeg: Pixels, placement: dict) -> "Overview":
@@ -116,7 +122,7 @@ class Overview:
         x, y = placement["origin_px"]
         bounds = Box(*placement["bounds"])
         left, top = placement.get("qupath_corner", bounds.corner)
-        return cls(
+        overview = cls(
             pixels,
             origin_px=(x, y),
             downsample=placement["downsample"],
@@ -126,6 +132,9 @@ class Overview:
             glass=tuple(placement["glass"]) if "glass" in placement else None,
             qupath_views=tuple(Box(*view) for view in placement.get("qupath_views", ())),
         )
+        # Encoding the pixels again would take time, and lose detail.
+        vars(overview)["jpeg"] = jpeg.tobytes()
+        return overview
 
 
 def blank_overview(width_px: int, height_px: int, slide_mpp: float | None) -> Overview:

@@ -146,7 +146,7 @@ class Reader(ABC):
 def flatten(image: Image.Image, background: Colour) -> Pixels:
     """Composite an image on the background. Dropping alpha would turn unscanned areas black."""
     if not image.has_transparency_data:
-        return np.asarray(image.convert("RGB"))
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
     rgba = image if image.mode == "RGBA" else image.convert("RGBA")
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(rgba, mask=rgba)
