@@ -15,12 +15,13 @@ from patchlight.addons.review.taking_back import (
     Joined,
     corrections,
     is_as_written,
-    join_entries,
+    store_entries,
     update_files,
 )
 from patchlight.cautions import Caution, CautionKind
 from patchlight.cohort.slide_files import annotated_slide, walk
 from patchlight.errors import InputError
+from patchlight.file_index import file_index
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.pipeline.arguments import (
     AnyPath,
@@ -28,7 +29,7 @@ from patchlight.pipeline.arguments import (
     stopping_on_disk_errors,
     writable_folder,
 )
-from patchlight.pipeline.prediction.heatmap_files import draw_page, renew_page
+from patchlight.pipeline.prediction.drawing import draw_page, renew_page
 from patchlight.pipeline.result import Result
 from patchlight.report.page import write_report
 from patchlight.store.folder import OutputFolder
@@ -61,8 +62,13 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
     """
     open_result(OutputFolder(as_path(folder))).finished()
     output = writable_folder(folder)
+    with file_index(output.root):
+        return _collect(output, [as_path(source) for source in files], reader)
+
+
+def _collect(output: OutputFolder, given: list[Path], reader: str) -> Result:
     result = ShownResult.read(output)
-    sources = [as_path(source) for source in files]
+    sources = given
     if not sources and output.reviews.is_dir():
         sources = [output.reviews]
     paths = [path for source in sources for path in _review_files(source)]
@@ -75,7 +81,7 @@ def collect(folder: AnyPath, *files: AnyPath, reader: str = QUPATH_READER) -> Re
 
     work = ReadersWork.read(output)
     remedy = "Give the files that were sent back, unpacked."
-    if files and not paths:
+    if given and not paths:
         raise InputError(f"No file in {listing(sources)} is a review. {remedy}")
     if not paths and not work.names:
         raise InputError(f"There are no reviews yet. {remedy}")
@@ -138,7 +144,13 @@ def _collect_file(result: ShownResult, path: Path, reader: str) -> None:
         return  # It is the folder's own file, and nobody has edited it.
     else:
         entries = corrections(result, slide, path, _reader_id(result, reader))
-    joined = join_entries(result, entries)
+    joined = store_entries(result, entries)
+    # The slides' files are written once, after the last review. But a file that was edited in
+    # QuPath cannot wait, or its edits would be logged after the later reviews, and undo them.
+    slides = {entry.slide for entry in entries if entry.slide}
+    edited = {slide for slide in slides if not is_as_written(result.folder.review(slide))}
+    if edited:
+        update_files(result, edited)
     _log_changes(result, path, joined)
     tangled = [slide for fault, slide in joined.faults if fault == TANGLED]
     if tangled:
@@ -214,7 +226,7 @@ def _refuse_other_slides(result: ShownResult, entries: list[Entry]) -> None:
 
 def _reader_id(result: ShownResult, name: str) -> str:
     """The id of the one reader who has this name. A new name is its own id."""
-    names = ReadersWork.read(result.folder).names
+    names = ReadersWork.read(result.folder, only=()).names
     for reader_id, known in names.items():
         if same_text(known) == same_text(name):
             return reader_id

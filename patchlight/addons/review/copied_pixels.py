@@ -58,7 +58,7 @@ class Pyramid:
         cells = _tissue_cells(scores)
         sample = cells[np.unique(np.linspace(0, len(cells) - 1, SAMPLED_CELLS).astype(int))]
         sizes = [
-            len(jpeg_bytes(Image.fromarray(pixels), QUALITY))
+            len(jpeg_bytes(pixels, QUALITY))
             for level in range(min(levels, 2))
             for pixels in _read(slide, sample // 2**level, level).values()
         ]

@@ -7,7 +7,7 @@ and a batch that arrives twice changes nothing.
 import re
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -103,7 +103,7 @@ def add_entries(folder: OutputFolder, entries: Iterable[Entry]) -> list[Entry]:
 
 def read_entries(folder: OutputFolder) -> list[Entry]:
     """The entries in order of time, with those of format version 1 upgraded."""
-    batches = map(_load_batch, sorted(folder.review_log.glob("[!.]*.json")))
+    batches = map(_load_batch, sorted(folder.review_log.glob("[!.]*.json"), key=str))
     entries = {entry.id: entry for batch in batches for entry in batch.entries}.values()
     ordered = sorted(entries, key=lambda entry: (entry.time, entry.id))
     readers = {entry.reader: entry.text for entry in ordered if entry.kind == "name" and entry.text}
@@ -188,8 +188,12 @@ class ReadersWork:
     names: dict[str, str]
 
     @classmethod
-    def read(cls, folder: OutputFolder) -> "ReadersWork":
+    def read(cls, folder: OutputFolder, only: Collection[str] | None = None) -> "ReadersWork":
+        """All readers' names, with the entries of every slide or `only` of some."""
         logged = read_entries(folder)
+        names = _names(logged)
+        if only is not None:
+            logged = [entry for entry in logged if entry.slide in only]
         slides = {entry.slide for entry in logged if entry.fingerprint}
         fingerprints = {
             slide: slide_fingerprint(load_record(Outcome, folder.outcome(slide)))
@@ -202,7 +206,7 @@ class ReadersWork:
                 outdated.append(entry)
             else:
                 entries.append(entry)
-        return cls(entries, outdated, _names(logged))
+        return cls(entries, outdated, names)
 
     def reviews(self) -> list[Review]:
         return _reviews(self.entries, self.names)

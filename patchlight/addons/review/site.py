@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 import numpy as np
-from PIL import Image
 
 from patchlight.addons.review.agreement import between_readers, for_page
 from patchlight.addons.review.log import Batch, ReadersWork, read_entries
@@ -177,7 +176,7 @@ class Site:
         (batch,) = slide.patches(
             Grid(np.array([[x, y]]), side_px, size_px, slide.mpp * side_px / size_px)
         )
-        return Reply(_MEDIA_TYPES[".jpg"], jpeg_bytes(Image.fromarray(batch[0])))
+        return Reply(_MEDIA_TYPES[".jpg"], jpeg_bytes(batch[0]))
 
     def _slide(self, name: str) -> Slide | None:
         return self._opened(name, _modified_ns(Path(self._outcomes[name].path)))

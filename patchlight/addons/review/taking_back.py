@@ -119,7 +119,7 @@ def corrections(result: ShownResult, slide: str, path: Path, reader: str) -> lis
             path.name,
             " and ".join(count(number, kind) for kind, number in untouched.items()),
         )
-    earlier = [entry for entry in ReadersWork.read(result.folder).entries if entry.slide == slide]
+    earlier = ReadersWork.read(result.folder, only={slide}).entries
     now = max([time.time_ns() // 10**6, *(entry.time + 1 for entry in earlier)])
     about: dict[str, Any] = {
         "time": now,
@@ -181,6 +181,16 @@ class Joined(NamedTuple):
 
 def join_entries(result: ShownResult, entries: Collection[Entry]) -> Joined:
     """Store the entries, and bring their slides' files up to date."""
+    joined = store_entries(result, entries)
+    slides = {entry.slide for entry in entries}
+    if any(not entry.slide for entry in joined.new):  # A reader's name is in every file of theirs.
+        slides |= {entry.slide for entry in read_entries(result.folder)}
+    update_files(result, slides - {""})
+    return joined
+
+
+def store_entries(result: ShownResult, entries: Collection[Entry]) -> Joined:
+    """Add the entries to the log, except for outlines that cannot be regions."""
     slides = {entry.slide for entry in entries} - {""}
     lacking = sorted(slides - result.fingerprints.keys())
     if lacking:
@@ -197,11 +207,7 @@ def join_entries(result: ShownResult, entries: Collection[Entry]) -> Joined:
             faults[fault, entry.slide] += 1
         else:
             valid.append(_stamped(result, entry))
-    new = add_entries(result.folder, valid)
-    if any(not entry.slide for entry in new):  # A reader's name is in every file of theirs.
-        slides |= {entry.slide for entry in read_entries(result.folder)} - {""}
-    update_files(result, slides)
-    return Joined(new, faults)
+    return Joined(add_entries(result.folder, valid), faults)
 
 
 def update_files(result: ShownResult, slides: Collection[str]) -> None:

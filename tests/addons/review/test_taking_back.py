@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import patchlight
+from patchlight.addons.review import taking_back
 from patchlight.tiling.annotations import read_annotations
 from tests.cohorts import read_csv, write_csv
 from tests.slides import square, write_annotations
@@ -233,3 +234,14 @@ def test_a_page_that_cannot_show_reviews_is_drawn_again_once_it_has_some(trained
         page.write_text("<html></html>")
     returned(trained_copy, entry("verdict", text="agree"))
     assert ['id="readers"' in page.read_text() for page in pages] == [True, False]
+
+
+def test_the_table_is_written_once_however_many_files_are_collected(trained_copy, monkeypatch):
+    for slide in ("s01", "s02", "s03"):
+        path = trained_copy.parent / "returned" / f"{slide}.geojson"
+        write_annotations(path, square(100, 100, 50))
+    written = []
+    monkeypatch.setattr(taking_back, "write_reviews_table", lambda *job: written.append(job))
+    assert patchlight.collect(trained_copy, trained_copy.parent / "returned").counts["done"] == 3
+    assert len(written) == 1
+    assert len(list(trained_copy.glob("reviews/*.geojson"))) == 3
