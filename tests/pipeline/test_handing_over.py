@@ -97,7 +97,11 @@ def test_a_tile_folder_gives_each_slide_its_own_grid_and_accounts_for_the_others
     patchlight.export(out, to="tiles")
     assert snapshot(out / "tiles") == before
     whole = (out / "tiles" / "a.tar").read_bytes()
-    (out / "tiles" / "a.tar").write_bytes(whole[: len(whole) // 2])
+    middle = len(whole) // 2
+    (out / "tiles" / "a.tar").write_bytes(whole[:middle] + bytes(2048) + whole[middle + 2048 :])
+    patchlight.export(out, to="tiles")
+    assert (out / "tiles" / "a.tar").read_bytes() == whole
+    (out / "tiles" / "a.tar").write_bytes(whole[:middle])
     table = write_csv(tmp_path / "labels.csv", [{"slide": "b", "exclude": "yes"}])
     patchlight.tile(tmp_path / "slides" / "b.tiff", labels=table, out=out, workers=1)
     assert patchlight.export(out, to="tiles").counts["excluded"] == 1

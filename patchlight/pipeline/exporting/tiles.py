@@ -2,8 +2,8 @@
 
 import io
 import json
-import os
 import tarfile
+import zlib
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -25,9 +25,6 @@ from patchlight.store.records import digest
 from patchlight.tiling.grid import Grid
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.slide import Slide
-
-# A complete tar file ends with two blocks of zeros.
-_END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 
 
 @dataclass(frozen=True)
@@ -53,17 +50,14 @@ def write_tiles(job: PatchExport, path: Path) -> None:
     patches = _as_encoded(job, job.features) if job.features else _as_tiled(job)
     with patches.slide:
         facts = _facts(job, patches)
-        if _stored_tiling_id(path) == facts["tiling_id"]:
+        if _holds(path, facts, outcome.patches):
             return
-        # WebDataset takes everything after a name's first dot for the kind of file.
-        prefix = outcome.slide.replace("%", "%25").replace(".", "%2E")
         damaged: list[int] = []
         with atomic(path, hidden=False) as private, tarfile.open(private, "w") as tar:
             with closing(_pictures(patches, damaged)) as pictures:
                 for (x, y), png in pictures:
-                    key = f"{prefix}_x{x}_y{y}"
-                    _add(tar, f"{key}.json", json.dumps({"x": x, "y": y, **facts}).encode())
-                    _add(tar, f"{key}.png", png)
+                    for name, data in _sample(x, y, png, facts).items():
+                        _add(tar, name, data)
             if job.features:
                 _require_same_patches(patches.grid, damaged, job.features)
 
@@ -122,18 +116,36 @@ def _facts(job: PatchExport, patches: _Patches) -> dict[str, object]:
     return facts | {"tiling_id": tiling_id}
 
 
-def _stored_tiling_id(path: Path) -> str | None:
-    """The `tiling_id` in a tar's first member, or None if the tar is missing or cut short."""
-    with suppress(OSError, tarfile.TarError, ValueError, KeyError), path.open("rb") as file:
-        file.seek(-len(_END_OF_TAR), os.SEEK_END)
-        if file.read() != _END_OF_TAR:
-            return None
-        file.seek(0)
-        with tarfile.open(fileobj=file, mode="r:") as tar:
-            first = tar.next()
-            member = tar.extractfile(first) if first else None
-            return json.load(member)["tiling_id"] if member else None
-    return None
+def _sample(x: int, y: int, png: bytes, facts: dict[str, object]) -> dict[str, bytes]:
+    """One patch's members of the tar, by their names."""
+    # WebDataset takes everything after a name's first dot for the kind of file.
+    prefix = str(facts["slide"]).replace("%", "%25").replace(".", "%2E")
+    key = f"{prefix}_x{x}_y{y}"
+    record = {"x": x, "y": y, **facts, "png_crc32": zlib.crc32(png)}
+    return {f"{key}.json": json.dumps(record).encode(), f"{key}.png": png}
+
+
+def _holds(path: Path, facts: dict[str, object], patches: int | None) -> bool:
+    """Whether a tar has so many intact samples of this tiling. Writing it takes far longer."""
+    samples = 0
+    damage = (OSError, tarfile.TarError, ValueError, KeyError, TypeError)
+    with suppress(*damage), tarfile.open(path, "r:") as tar:
+        members = iter(tar)
+        # Drawing on one iterator twice gives the members in pairs.
+        for pair in zip(members, members, strict=True):
+            found = {member.name: _content(tar, member) for member in pair}
+            text, png = found.values()
+            record = json.loads(text)
+            if found != _sample(record["x"], record["y"], png, facts):
+                return False
+            samples += 1
+        return samples == patches
+    return False
+
+
+def _content(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    file = tar.extractfile(member)
+    return file.read() if file else b""
 
 
 def _pictures(
