@@ -25,34 +25,49 @@ FEWEST_FOLLOWED = 5
 HAZARD_POINTS = 50
 MOST_BINS = 5
 FEWEST_IN_A_BIN = 20
+# Pairs are counted for this many events at a time, which bounds the memory.
+EVENTS_AT_ONCE = 256
 
 
 def _times_and_events(targets: NDArray) -> tuple[NDArray, NDArray[np.bool_]]:
     return targets[:, 0], targets[:, 1] > 0
 
 
-def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray], float]:
+def concordance(targets: NDArray, risks: NDArray) -> Callable[[NDArray[np.bool_]], float]:
     """Harrell's c-index, as a function of which patients are kept.
 
-    The pairs are worked out once, since a library's index would take a minute in a jackknife.
+    Each patient's pairs are counted once, since a library's index would take a minute in a
+    jackknife. Leaving a few patients out then only takes their pairs away.
     """
-    times, events = _times_and_events(targets)
-    event_times = times[events, None]
-    event_risks = risks[events, None]
-    # Someone censored at the time of an event is known to have outlived it.
-    comparable = ((event_times < times) | ((event_times == times) & ~events)).astype(np.float32)
-    credit = (event_risks > risks).astype(np.float32)
-    credit[event_risks == risks] = 0.5
-    concordant = comparable * credit
+    of_patient = _pairs_by_patient(targets, risks)
+    of_all = of_patient.sum(axis=0) / 2
 
-    def index(kept: NDArray) -> float:
-        weights = kept.astype(np.float32)
-        event_weights = weights[events].astype(float)
-        pairs = event_weights @ (comparable @ weights)
-        ordered = event_weights @ (concordant @ weights)
+    def index(kept: NDArray[np.bool_]) -> float:
+        out = ~kept
+        # A pair of two patients who are both left out would otherwise be taken away twice.
+        among_left_out = _pairs_by_patient(targets[out], risks[out]).sum(axis=0) / 2
+        pairs, ordered = of_all - of_patient[out].sum(axis=0) + among_left_out
         return float(ordered / pairs) if pairs else math.nan
 
     return index
+
+
+def _pairs_by_patient(targets: NDArray, risks: NDArray) -> NDArray:
+    """For each patient: the comparable pairs that they are in, and how many are ranked rightly."""
+    times, events = _times_and_events(targets)
+    counts = np.zeros((len(times), 2))
+    with_event = np.flatnonzero(events)
+    for start in range(0, len(with_event), EVENTS_AT_ONCE):
+        block = with_event[start : start + EVENTS_AT_ONCE]
+        event_times = times[block, None]
+        event_risks = risks[block, None]
+        # Someone censored at the time of an event is known to have outlived it.
+        comparable = (event_times < times) | ((event_times == times) & ~events)
+        credit = np.where(event_risks == risks, 0.5, event_risks > risks)
+        for column, pairs in enumerate((comparable, comparable * credit)):
+            counts[block, column] += pairs.sum(axis=1)
+            counts[:, column] += pairs.sum(axis=0)
+    return counts
 
 
 def comparable_pairs(targets: NDArray) -> int:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -49,6 +50,11 @@ class LabelledPredictions:
     targets: NDArray
     predictions: NDArray[np.object_]
     within: NDArray[np.str_] | None = None
+
+    @cached_property
+    def jackknives(self) -> "list[tuple[Scoring, Jackknife]]":
+        """The jackknives of these rows so far. Intervals and paired differences share them."""
+        return []
 
     @property
     def outputs(self) -> NDArray[np.float64]:
@@ -143,9 +149,13 @@ class Scoring(ABC, Generic[TaskType]):
         return json_numbers(self._all_measures(labelled)(all_rows))
 
     def jackknife(self, labelled: LabelledPredictions) -> Jackknife:
-        return Jackknife.of(
-            self._all_measures(labelled), labelled.patients, self.strata(labelled.targets)
-        )
+        for scoring, known in labelled.jackknives:
+            if scoring == self:
+                return known
+        strata = self.strata(labelled.targets)
+        jackknife = Jackknife.of(self._all_measures(labelled), labelled.patients, strata)
+        labelled.jackknives.append((self, jackknife))
+        return jackknife
 
     def estimates(self, labelled: LabelledPredictions) -> Performance:
         """The measures, and the intervals of those that are defined."""

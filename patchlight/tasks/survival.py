@@ -151,7 +151,7 @@ class SurvivalScoring(Scoring["Survival"]):
 
 
 def _c_index(targets: NDArray, risks: NDArray) -> float:
-    return survival_metrics.concordance(targets, risks)(np.ones(len(risks)))
+    return survival_metrics.concordance(targets, risks)(np.ones(len(risks), bool))
 
 
 def _count_events(targets: NDArray) -> int:

@@ -79,6 +79,16 @@ def test_concordance_log_rank_hazard_ratio_and_curves(tied):
     assert curve.at_risk[0] == is_high.sum()
 
 
+def test_the_concordance_of_some_patients_is_that_of_their_own_pairs(monkeypatch):
+    monkeypatch.setattr(survival_metrics, "EVENTS_AT_ONCE", 7)
+    targets, risks = patients(tied=True)
+    risks = risks.round(1)
+    kept = np.random.default_rng(0).random(len(risks)) < 0.6
+    assert survival_metrics.concordance(targets, risks)(kept) == pytest.approx(
+        float(ConcordanceIndex()(*tensors(targets[kept], risks[kept])))
+    )
+
+
 def test_time_dependent_auroc():
     targets, risks = patients(tied=False)
     horizons, areas = survival_metrics.time_dependent_auroc(targets, risks)
