@@ -89,8 +89,8 @@ def _thumbnail(path: Path) -> str:
     if not path.is_file():
         return ""
     with Image.open(path) as picture:
-        picture.draft("RGB", (THUMBNAIL_PX, THUMBNAIL_PX))
-        picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
+        # With no gap, the JPEG is decoded at the smallest scale that is large enough.
+        picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX), reducing_gap=1)
         return data_url(jpeg_bytes(picture, quality=75))
 
 

@@ -264,8 +264,20 @@ def mask_classes(values: Iterable[str]) -> list[str]:
 
 
 def contours(field: NDArray, level: float) -> shapely.Geometry:
-    """The area in which a field is above a level. The origin is the centre of its first pixel."""
-    generator = contourpy.contour_generator(z=field, fill_type="ChunkCombinedOffsetOffset")
+    """The area in which a finite field is above a level. The origin is its first pixel's centre."""
+    y, x = np.indices(field.shape, np.float64)
+    # `contour_generator` would double the time, by copying the grid and searching it for NaN.
+    generator = contourpy.SerialContourGenerator(
+        x,
+        y,
+        field.astype(np.float64),
+        mask=None,  # type: ignore[arg-type]
+        corner_mask=True,
+        line_type=contourpy.LineType.Separate,
+        fill_type=contourpy.FillType.ChunkCombinedOffsetOffset,
+        quad_as_tri=False,
+        z_interp=contourpy.ZInterp.Linear,
+    )
     (points,), (rings,), (polygons,) = generator.filled(level, np.inf)  # type: ignore[misc]
     if points is None:
         return shapely.MultiPolygon()
