@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from patchlight.errors import SlideError
+from patchlight.errors import InputError, SlideError
 from patchlight.heatmaps.html import data_url, jpeg_bytes
 from patchlight.heatmaps.lesions import Findings, Lesion
 from patchlight.heatmaps.raster import UNSEEN_ENLARGEMENT
@@ -91,13 +91,13 @@ def close_ups(
         most_px = math.sqrt(own_pixels)
         centre, side = _square_around(finding, patch_px, min(3 * patch_px, most_px * finest))
         downsample = max(finest, side / most_px)
-        zoom = None
-        if downsample > finest * UNSEEN_ENLARGEMENT:
-            zoom = _sharp_zoom(downsample)
-            of_peaks.append(_read_square(slide, finding.peak_px, patch_px, finest, None))
+        is_reduced = downsample > finest * UNSEEN_ENLARGEMENT
+        zoom = _sharp_zoom(downsample) if is_reduced else None
         picture = None
-        if downsample < backdrop_downsample:
+        if downsample * UNSEEN_ENLARGEMENT < backdrop_downsample:
             picture = _read_square(slide, centre, side, downsample, zoom)
+        if is_reduced or not picture:
+            of_peaks.append(_read_square(slide, finding.peak_px, patch_px, finest, None))
         of_findings.append(picture)
         zooms.append(zoom if picture else _sharp_zoom(backdrop_downsample))
     pictures = [picture for picture in of_findings if picture]
@@ -138,7 +138,7 @@ def _sharp_zoom(downsample: float) -> float:
 def _read_square(
     slide: Slide, centre: tuple[float, float], side: int, downsample: float, zoom: float | None
 ) -> CloseUp | None:
-    """The square's picture, or None if the slide is damaged there or would take too long."""
+    """The square's picture, or None if it is damaged, off the slide or too slow to read."""
     _, _, width, height = slide.bounds
     pixels_to_read = stored_pixels(slide, downsample) * side**2 / (width * height)
     if pixels_to_read > MOST_READ_PIXELS:
@@ -146,11 +146,10 @@ def _read_square(
     x, y = (round(coordinate - side / 2) for coordinate in centre)
     size_px = round(side / downsample)
     try:
-        grid = Grid(np.array([[x, y]]), side, size_px, slide.mpp * side / size_px)
-        (batch,) = slide.patches(grid)
-    except SlideError:
+        pixels = slide.read_region(x, y, side, side, mpp=slide.mpp * side / size_px)
+    except (SlideError, InputError):
         return None
-    url = data_url(jpeg_bytes(batch[0], QUALITY))
+    url = data_url(jpeg_bytes(pixels, QUALITY))
     return CloseUp(x, y, side, zoom, url)
 
 

@@ -52,6 +52,8 @@ LEAST_DPI = 10
 MOST_DPI = 1200
 # Outlines are no finer than the pixels of a picture of this size.
 OUTLINE_DETAIL_PX = 2000
+# A mask has no more detail to give than this many samples along each of its pixels.
+_SAMPLES_OF_MASK_PIXEL = 3
 
 # The key lies below the picture. These are in inches.
 _BAR_LENGTH = 2.2
@@ -172,7 +174,7 @@ def draw_figure(
     axes.imshow(tissue.pixels, origin="upper", extent=_extent(tissue.window), gid="tissue")
     _draw_map(axes, scores, layer, tissue, style.opacity)
 
-    keyed = _draw_unscored(axes, scores, window)
+    keyed = _draw_unscored(axes, scores, box)
     if scores.findings:
         keyed += _draw_findings(axes, scores.findings, output, window)
     keyed += _draw_annotations(axes, annotations, _pens(list(annotations), scores), window)
@@ -229,8 +231,10 @@ def _draw_map(
     axes.imshow(blended, origin="upper", extent=_extent(window), gid="map")
 
 
-def _draw_unscored(axes: Axes, scores: PatchScores, window: Window) -> list[Artist]:
+def _draw_unscored(axes: Axes, scores: PatchScores, box: Box) -> list[Artist]:
     """Hatch the tissue that has no score. Returns the artist, if there is such tissue."""
+    mask_px = max(box.width, box.height) / scores.overview.downsample
+    window = window_over(box, min(OUTLINE_DETAIL_PX, _SAMPLES_OF_MASK_PIXEL * mask_px))
     mask = scores.unscored_within(window)
     if not mask.any():
         return []

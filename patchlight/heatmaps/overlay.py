@@ -112,4 +112,4 @@ def _write_number(
         stroke_width=rim_px,
         stroke_fill=_WHITE,
     )
-    picture[around] = piece
+    picture[around] = np.asarray(piece)

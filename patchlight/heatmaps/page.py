@@ -30,8 +30,9 @@ MOST_PICTURES = 48
 MOST_CLASSES = 8
 # The findings' pictures share this many pixels, which keeps a page small enough to be mailed.
 CLOSE_UP_PIXELS = 8_000_000
-# The JPEG quality of the slide and its patches.
-QUALITY = 80
+# JPEG qualities. Nuclei are read at full detail, and a reduced slide only shows the way.
+FULL_DETAIL_QUALITY = 80
+REDUCED_QUALITY = 72
 _KEPT_FLOAT_BITS = np.uint32(0xFFFFF000)
 _HALF_OF_DROPPED_BITS = np.uint32(0x800)
 
@@ -67,14 +68,18 @@ def page_values(
         backdrop: A sharper picture of the slide than the stored overview.
         picture_url: Gives a patch's picture on a server. Without it, pictures are in the page.
         close_up_pixels: The budget of pixels for pictures of the findings.
-        overview_url: The address of the overview. Without it, the overview is in the page.
+        overview_url: The address of the stored overview, if that is not to be in the page.
         **more_data: Further entries of `data`.
     """
     overview = scores.overview
+    has_full_detail = False
     if slide is None or backdrop is None:  # An enlarged overview would only make the file larger.
         backdrop = Backdrop(overview.pixels, Window.of(overview))
-    if not overview_url:
-        overview_url = data_url(jpeg_bytes(backdrop.pixels, QUALITY))
+        overview_url = overview_url or data_url(overview.jpeg)
+    else:
+        has_full_detail = backdrop.window.downsample <= 1
+        quality = FULL_DETAIL_QUALITY if has_full_detail else REDUCED_QUALITY
+        overview_url = data_url(jpeg_bytes(backdrop.pixels, quality))
 
     arrays = _Arrays()
     classes = []
@@ -90,7 +95,6 @@ def page_values(
                 "layers": [arrays.layer(layer) for layer in layers(scores, name)],
             }
         )
-    has_full_detail = slide is not None and backdrop.window.downsample <= 1
     if picture_url:
         pictures = {patch: picture_url(patch) for patch in sorted(top_patches)}
     elif has_full_detail:  # The page then cuts its patches from its picture of the slide.
@@ -205,4 +209,6 @@ def _embedded_pictures(
     if slide is None or not patches:
         return {}
     pictures = patch_pictures(scores, slide, patches)
-    return {patch: data_url(jpeg_bytes(picture, QUALITY)) for patch, picture in pictures}
+    return {
+        patch: data_url(jpeg_bytes(picture, FULL_DETAIL_QUALITY)) for patch, picture in pictures
+    }

@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 import patchlight
 from patchlight.heatmaps.html import jpeg_bytes
 from patchlight.heatmaps.page import render_page
+from patchlight.heatmaps.raster import slide_backdrop
 from patchlight.heatmaps.records import FalseAlarms, Summary
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling import Slide
@@ -29,7 +30,7 @@ from tests.browser.pages import (
 )
 from tests.cohorts import bag, read_csv, train, write_csv
 from tests.heatmaps.maps import scores_of
-from tests.slides import texture
+from tests.slides import PURPLE, scene, texture, write_tiff
 
 UNDECIDED = "The model is undecided. It cannot rule out tumor."
 SCORES_NO_PATCH = """
@@ -45,6 +46,20 @@ class Net(EmbeddingMean):
 def lone_page(visit, folder, scores, slide=None):
     (folder / "a.html").write_text(render_page(scores, slide), encoding="utf-8")
     return ready(visit((folder / "a.html").as_uri()))
+
+
+def test_a_page_with_the_slide_in_full_cuts_its_patches_from_that(visit, tmp_path):
+    pixels = scene(896, 672)
+    pixels[224:448, 448:672] = PURPLE
+    with Slide(write_tiff(tmp_path / "a.tiff", pixels)) as slide:
+        coords = slide.grid().coords
+        scores = scores_of(coords, 224, slide.overview(), (coords == (448, 224)).all(axis=1))
+        text = render_page(scores, slide, slide_backdrop(scores.overview, slide, 2000))
+    (tmp_path / "a.html").write_text(text, encoding="utf-8")
+    page = ready(visit((tmp_path / "a.html").as_uri()))
+    shown = Image.open(io.BytesIO(page.locator(".patches .cut-out").first.screenshot()))
+    inner = np.asarray(shown.convert("RGB"), int)[3:-3, 3:-3]
+    assert np.abs(inner - PURPLE).max() < 20
 
 
 def write_long_slide(path):

@@ -39,10 +39,15 @@ function whatIsHidden() {
 
 function showOverlay() {
   byId("cutoff").textContent = whatIsHidden();
-  overlay.setOpacity(byId("shown").checked ? byId("opacity").value / 100 : 0);
+  const opacity = byId("shown").checked ? byId("opacity").value / 100 : 0;
   // Up to half opacity a probability leaves the tissue its lightness, so that nuclei can be read.
-  const isTint = overlay.layer.kind === "probability" && byId("opacity").value <= 50;
-  map.getPane("heat").style.mixBlendMode = isTint ? "color" : "";
+  const isTint = overlay.layer.kind === "probability" && opacity <= 0.5;
+  // Yellow over pink would be tan. As in the PNG, a paler colour replaces twice as much stain.
+  overlay.setOpacity(isTint ? 2 * opacity : opacity);
+  Object.assign(map.getPane("heat").style, {
+    mixBlendMode: isTint ? "color" : "",
+    filter: isTint ? "saturate(0.5)" : "",
+  });
   for (const pane of ["lesions", "unscored"]) map.getPane(pane).hidden = !byId("shown").checked;
 }
 

@@ -60,11 +60,3 @@ def remove_stale_heatmaps(folder: OutputFolder, model_id: str, spare: Collection
         stored_model_id, _ = ids
         if stored_model_id != model_id:
             remove_heatmaps(folder, slide)
-
-
-def __getattr__(name: str) -> object:
-    if name not in ("draw_page", "renew_page"):
-        raise AttributeError(name)
-    from patchlight.pipeline.prediction import drawing
-
-    return getattr(drawing, name)
