@@ -250,6 +250,12 @@ def stored_scores(folder: AnyPath, slide: str) -> PatchScores:
     open_result(output).finished()
     scored = output.scored_slides()
     if slide not in scored:
+        outcome = read_outcomes(output).get(slide)
+        if outcome and outcome.status != "done":
+            raise InputError(
+                f"'{slide}' was not scored: its status in slides.csv is {outcome.status}. "
+                f"{outcome.reason}".strip()
+            )
         none = "none, as its features have no positions or its model scores no single patch"
         raise InputError(
             f"{output.root} has no scores of '{slide}'. It has {listing(scored) or none}."

@@ -1,6 +1,7 @@
 """Figures of a slide, from `plot_heatmap` and as PDF and SVG."""
 
 import io
+import os
 import shutil
 from dataclasses import replace
 
@@ -240,6 +241,16 @@ def test_every_task_has_a_figure_even_with_no_slide_and_nothing_drawn(tmp_path, 
     texts = svg_texts(out / "heatmaps" / "s001.svg")
     assert "100 µm" in texts
     assert len(texts) >= 5
+
+
+def test_a_slide_that_failed_is_refused_with_its_reason(trained, new_cohort, tmp_path):
+    folder = shutil.copytree(new_cohort / "slides", tmp_path / "slides")
+    (folder / "broken.svs").write_bytes(b"no slide" * 100)
+    os.utime(folder / "broken.svs", (0, 0))  # A new file would be taken for one still being copied.
+    result = patchlight.predict(trained, folder, out=tmp_path / "out", heatmaps="none")
+    with pytest.raises(InputError, match="is failed") as refusal:
+        plotted(result.folder, "broken")
+    assert result.failed["broken"] in str(refusal.value)
 
 
 def test_what_was_not_drawn_can_be_exported_later(trained, new_cohort, tmp_path):

@@ -12,7 +12,6 @@ from patchlight.cautions import CAUTIONS_LOGGER, Caution, Scope, most_serious_fi
 from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import silent
-from patchlight.devices import use_cpus
 from patchlight.errors import InputError, SlideError
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet, find_features, holds_features
@@ -46,9 +45,12 @@ from patchlight.store.outcomes import Outcome, tissue_cautions
 from patchlight.store.predictions import SlidePrediction
 from patchlight.store.recipe import Origin
 from patchlight.text import count, listing
+from patchlight.threads import use_cpus
 
 # The settings of `predict` that mean nothing without an output folder and a cohort.
 _FOLDER_SETTINGS = ("overwrite", "retile", "format", "heatmaps", "only_listed", "shard", "engine")
+# A smaller bag is scored in milliseconds, and on a busy machine threads wait far longer than that.
+_FEWEST_PATCHES_FOR_THREADS = 2000
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,8 @@ class SlideScorer:
         file = features.files[slide]
         patient = patients_of(features, {}, table, settings)[slide]
         covariates, _ = new_covariates(table, [slide], info)
-        with use_cpus(settings.workers):
+        patches, _ = file.shape
+        with use_cpus(1 if patches < _FEWEST_PATCHES_FOR_THREADS else settings.workers):
             ((prediction, bag_scores),) = self._predictor.predict(
                 bags, patient, [slide], covariates
             )
