@@ -265,12 +265,12 @@ def mask_classes(values: Iterable[str]) -> list[str]:
 
 def contours(field: NDArray, level: float) -> shapely.Geometry:
     """The area in which a finite field is above a level. The origin is its first pixel's centre."""
-    y, x = np.indices(field.shape, np.float64)
+    places = np.indices(field.shape, np.float64)
     # `contour_generator` would double the time, by copying the grid and searching it for NaN.
     generator = contourpy.SerialContourGenerator(
-        x,
-        y,
-        field.astype(np.float64),
+        x=places[1],
+        y=places[0],
+        z=field.astype(np.float64),
         mask=None,  # type: ignore[arg-type]
         corner_mask=True,
         line_type=contourpy.LineType.Separate,
