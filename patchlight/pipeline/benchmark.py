@@ -17,6 +17,7 @@ from patchlight.concurrency import Progress, available_cpus, free_memory, silent
 from patchlight.devices import resolve_devices
 from patchlight.errors import InputError, PatchlightError, StoppedError
 from patchlight.features.feature_set import FeatureSet, split_source
+from patchlight.file_index import file_index
 from patchlight.models.catalog import DEFAULT_MODEL, MODELS, find_record
 from patchlight.models.tuning import TUNABLE
 from patchlight.pipeline.arguments import (
@@ -95,38 +96,27 @@ def benchmark(
     resolved = settings_for("benchmark", settings, config)
     _check_folder(root)
     given = {name: value for name, value in settings.items() if name not in _NOT_FOR_TRAINING}
-    studies = {}
-    for name, path in _named_sources(features).items():
-        home = OutputFolder(root / "runs" / file_name(name))
-        studies[name] = read_request(path, labels, home, given, config)
-    studies = _on_shared_slides(studies)
-    request, stored = next(iter(studies.values()))
-    task = read_task(request.labels, stored.files, request.settings)
-    truth = _truth(annotations, labels, resolved, task)
-    if truth:
-        for name, (_, stored) in studies.items():
-            _check_truth(truth, name, stored)
-    models = _models(model, resolved, task)
-
-    digests = {name: study_digest(*study) for name, study in studies.items()}
-    seeds = range(resolved.seed, resolved.seed + resolved.seeds)
-    jobs = [
-        _job(Run(name, model_name, seed), *studies[name], digests[name], truth)
-        for seed in seeds
-        for name in studies
-        for model_name in models
-    ]
-    due = [job for job in jobs if not is_unchanged(job.request.folder, job.inputs_digest)]
-    _check_runs(due)
-    log.info(
-        "%s: %s on %s, with %s.",
-        count(len(jobs), "run"),
-        listing(models, 20),
-        listing(studies, 20),
-        count(len(seeds), "seed"),
-    )
-    _note_other_runs(root, jobs)
-    results = _with_differences(jobs, _run_all(jobs, due, resolved, progress), resolved)
+    with file_index(root):
+        studies = {}
+        for name, path in _named_sources(features).items():
+            home = OutputFolder(root / "runs" / file_name(name))
+            studies[name] = read_request(path, labels, home, given, config)
+        studies = _on_shared_slides(studies)
+        request, stored = next(iter(studies.values()))
+        task = read_task(request.labels, stored.files, request.settings)
+        truth = _truth(annotations, labels, resolved, task)
+        jobs = _jobs(studies, _models(model, resolved, task), truth, resolved)
+        due = [job for job in jobs if not is_unchanged(job.request.folder, job.inputs_digest)]
+        _check_runs(due)
+        log.info(
+            "%s: %s on %s, with %s.",
+            count(len(jobs), "run"),
+            listing(dict.fromkeys(job.run.model for job in jobs), 20),
+            listing(studies, 20),
+            count(resolved.seeds, "seed"),
+        )
+        _note_other_runs(root, jobs)
+        results = _with_differences(jobs, _run_all(jobs, due, resolved, progress), resolved)
     table = write_benchmark(root, Benchmark(task, results))
     failed = {str(result.run): result.failure for result in results if result.failure}
     return Result(root, {"done": len(results) - len(failed), "failed": len(failed)}, failed, table)
@@ -294,6 +284,25 @@ def _models(given: Sequence[str], settings: Settings, task: Task) -> list[str]:
     return [DEFAULT_MODEL, *baselines]
 
 
+def _jobs(
+    studies: Mapping[str, tuple[Request, FeatureSet]],
+    models: list[str],
+    truth: _Truth | None,
+    settings: Settings,
+) -> list[_Job]:
+    """A job for each seed, study and model. Those that share their features are neighbours."""
+    if truth:
+        for name, (_, stored) in studies.items():
+            _check_truth(truth, name, stored)
+    digests = {name: study_digest(*study) for name, study in studies.items()}
+    return [
+        _job(Run(name, model, seed), *studies[name], digests[name], truth)
+        for seed in range(settings.seed, settings.seed + settings.seeds)
+        for name in studies
+        for model in models
+    ]
+
+
 def _job(
     run: Run, study: Request, features: FeatureSet, of_study: str, truth: _Truth | None
 ) -> _Job:
@@ -386,7 +395,7 @@ def _run(job: _Job, device: str) -> RunResult:
     job = _with_setting(job, device=device)
     folder = job.request.folder
     folder.check_usable()
-    with _quiet():
+    with _quiet(), file_index(folder.root, save=False):
         try:
             _SharedBagsTraining(job.request, silent, job.study_digest).run(job.features)
         except StoppedError as error:

@@ -11,6 +11,7 @@ from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import Progress, silent
 from patchlight.errors import InputError
+from patchlight.file_index import file_index
 from patchlight.pipeline.arguments import (
     AnyPath,
     AnyTable,
@@ -74,8 +75,20 @@ def evaluate(
     """
     result = open_result(OutputFolder(as_path(folder))).finished()
     output = writable_folder(folder)
-    info = result.model
     resolved = _settings(result, settings, config)
+    with file_index(output.root):
+        return _evaluate(result, labels, annotations, resolved, progress)
+
+
+def _evaluate(
+    result: FinishedResult,
+    labels: AnyTable,
+    annotations: AnyPath | None,
+    resolved: Settings,
+    progress: Progress,
+) -> Result:
+    output = result.folder
+    info = result.model
     outcomes = read_outcomes(output)
     earlier = result.metrics()
     if annotations is None:

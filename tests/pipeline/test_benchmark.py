@@ -4,20 +4,28 @@ import json
 import shutil
 from statistics import fmean, stdev
 
+import numpy as np
 import pytest
 
 import patchlight
 from patchlight import InputError, StoppedError
 from patchlight.cli.app import execute
+from patchlight.features.bag_store import BagStore
+from patchlight.pipeline import compare as compare_module
+from patchlight.pipeline.evaluation import patch_metrics
+from patchlight.pipeline.train import TrainingJob
 from patchlight.pipeline.training import crossval
 from tests.cohorts import (
     TASK_SETTINGS,
+    bag,
     by_slide,
     read_csv,
     snapshot,
     write_bags,
+    write_csv,
     write_outcome_bags,
 )
+from tests.slides import square, write_annotations
 
 QUICK = {"folds": 3, "epochs": 2, "width": 8, "workers": 1, "device": "cpu"}
 
@@ -96,6 +104,66 @@ def test_a_second_run_trains_and_scores_nothing(of_slides, trained, monkeypatch)
     weights = [name for name in models if name.endswith(".safetensors")]
     assert [snapshot(out / "runs")[name] for name in weights] == [models[name] for name in weights]
     assert patchlight.status(out).counts["done"] == 12
+
+
+def counted(monkeypatch, owner, name):
+    """The list that gets the arguments of each call of a function."""
+    calls = []
+    original = getattr(owner, name)
+
+    def counting(*arguments, **keywords):
+        calls.append(arguments)
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, counting)
+    return calls
+
+
+def test_a_second_run_looks_only_into_runs_that_were_touched(tmp_path, monkeypatch):
+    rows = write_bags(tmp_path, site=lambda index: "abc"[index % 3])
+    given = {"model": ["mean-pooling", "abmil"], "seeds": 2}
+    out = benchmark(tmp_path, **given).folder
+    before = snapshot(out)
+    checks = counted(monkeypatch, TrainingJob, "check")
+    comparisons = counted(monkeypatch, compare_module, "compare_predictions")
+    benchmark(tmp_path, **given)
+    assert (checks, comparisons, snapshot(out)) == ([], [], before)
+
+    run = out / "runs/bags/abmil/seed-1"
+    table = (run / "predictions.csv").read_text()
+    (run / "predictions.csv").write_text(table.replace("tumor", "TUMOR"))
+    benchmark(tmp_path, **given)
+    assert (run / "predictions.csv").read_text() == table
+    assert {job.request.folder.root for job, _ in checks} == {run}
+    assert len(comparisons) == 1
+
+    # A site changes no model, but it does change each run's report.
+    write_csv(tmp_path / "labels.csv", [row | {"site": row["site"] * 2} for row in rows])
+    benchmark(tmp_path, **given)
+    assert "aa" in (run / "figures/per_site.csv").read_text()
+
+    model = (run / "model/model.json").read_text()
+    np.save(tmp_path / "bags/s000.npy", bag(0, seed=99))
+    benchmark(tmp_path, **given)
+    assert (run / "model/model.json").read_text() != model
+
+
+def test_features_and_annotations_are_read_once_for_all_runs(
+    trained, cohort, tmp_path, monkeypatch
+):
+    truth = shutil.copytree(cohort / "truth", tmp_path / "truth")
+    stores = counted(monkeypatch, BagStore, "__init__")
+    reads = counted(monkeypatch, patch_metrics, "read_regions")
+    given = {"labels": cohort / "labels.csv", "model": "abmil", "seeds": 2, "annotations": truth}
+    first = benchmark(tmp_path, trained, **given)
+    assert len(stores) == 1
+    assert len(reads) == 12
+
+    write_annotations(truth / "s01.geojson", square(0, 0, 128))
+    second = benchmark(tmp_path, trained, **given)
+    assert [path.name for path, *_ in reads[12:]] == ["s01.geojson"]
+    key = "patch_average_precision"
+    assert second.metrics["runs"][0][key] != first.metrics["runs"][0][key]
 
 
 def test_a_model_that_is_added_with_other_folds_is_refused(of_slides, trained):
