@@ -87,6 +87,8 @@ class SlideCollection:
             else:
                 found[slide] = result
             self.progress(stage, len(found) + len(failed), len(slides))
+        if not failed:
+            return self, found
         return replace(self, features=self.features.with_failures(failed)), found
 
     def cautions(self) -> Iterator[str]:
@@ -139,8 +141,23 @@ def require_finite(file: StoredFeatures, values: NDArray) -> None:
 
 
 def mean_feature(file: StoredFeatures) -> NDArray[np.float64]:
-    sums = [chunk.sum(axis=0, dtype=np.float64) for chunk in read_chunks(file)]
-    return np.sum(sums, axis=0) / file.shape[0]
+    mean, _ = mean_and_rows(file, np.zeros(0, np.int64))
+    return mean
+
+
+def mean_and_rows(
+    file: StoredFeatures, rows: NDArray[np.int64]
+) -> tuple[NDArray[np.float64], NDArray[np.float32]]:
+    """A slide's mean feature and the features of some ascending rows, from one pass."""
+    total = np.zeros(file.shape[1])
+    picked = []
+    start = 0
+    for chunk in read_chunks(file):
+        total += chunk.sum(axis=0, dtype=np.float64)
+        first, end = rows.searchsorted([start, start + len(chunk)])
+        picked.append(chunk[rows[first:end] - start])
+        start += len(chunk)
+    return total / file.shape[0], np.concatenate(picked)
 
 
 def sample_rows(slide: str, patches: int, most: int, seed: int) -> NDArray[np.int64]:

@@ -25,6 +25,7 @@ from patchlight.errors import InputError, SlideError
 from patchlight.features.feature_set import FeatureSet
 from patchlight.features.geometry import features_behind, relocated
 from patchlight.features.slide_files import located
+from patchlight.file_index import file_index
 from patchlight.pipeline.arguments import (
     AnyPath,
     AnyTable,
@@ -147,10 +148,11 @@ def _open_cohort(
 
     No features are loaded yet.
     """
-    features = features_behind(source)
+    with file_index(source, save=False):  # Exploring writes nothing into its input.
+        features = features_behind(source)
+        result = HeldOutResult.find(OutputFolder(source))
     if query:
         query = _slide_called(query, features.outcomes)
-    result = HeldOutResult.find(OutputFolder(source))
     predictions = result.predictions if result else {}
     labels = None
     if table is not None:

@@ -1,7 +1,7 @@
 """The pages and tables of `explore` and `similar`."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -182,7 +182,8 @@ def _colouring(name: str, groups: Groups, slides: list[str]) -> dict[str, Any]:
     cells = [groups.of_slide.get(slide) for slide in slides]
     colours = _palette(min(len(values), 20))
     if len(values) > len(colours):
-        values = sorted(values, key=cells.count, reverse=True)
+        sizes = Counter(cells)
+        values = sorted(values, key=lambda value: sizes[value], reverse=True)
     if groups.are_quartiles:
         name = f"{name}, by quartile"
         ramp = matplotlib.colormaps["viridis"](np.linspace(0, 0.95, len(values)))

@@ -4,9 +4,10 @@ import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
@@ -74,7 +75,7 @@ def thumbnail(
     overview = _overview(features, slide)
     if overview is None:
         return None
-    pixels, window = slide_backdrop(overview, None, side_px)
+    pixels, window = slide_backdrop(_halved(overview, side_px), None, side_px)
     layout = layout_of(features, slide)
     type_map = None
     if layout is not None and types is not None:
@@ -143,6 +144,19 @@ def _overview(features: FeatureSet, slide: str) -> Overview | None:
     return None
 
 
+def _halved(overview: Overview, side_px: int) -> Overview:
+    """Halve an overview while it stays as large as `side_px`. Any other factor is much slower."""
+    pixels = overview.pixels
+    downsample = overview.downsample
+    while max(pixels.shape[:2]) >= 2 * side_px and min(pixels.shape[:2]) >= 2:
+        height = pixels.shape[0] // 2
+        width = pixels.shape[1] // 2
+        even = pixels[: 2 * height, : 2 * width]
+        pixels = np.asarray(cv2.resize(even, (width, height), interpolation=cv2.INTER_AREA))
+        downsample *= 2
+    return replace(overview, pixels=pixels, downsample=downsample, unreadable=None)
+
+
 def _type_map(types: NDArray, layout: Layout, window: Window) -> str:
     """Return a grey PNG in which each pixel is its patch's type number, or 0 off the patches."""
     numbers = np.zeros(window.size_px[::-1], np.uint8)
@@ -179,4 +193,4 @@ def _cut(features: FeatureSet, slide: str, patches: list[Patch]) -> dict[Patch, 
 
 
 def _jpeg_url(pixels: NDArray) -> str:
-    return data_url(jpeg_bytes(Image.fromarray(pixels), QUALITY))
+    return data_url(jpeg_bytes(pixels, QUALITY))

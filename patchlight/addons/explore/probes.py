@@ -1,12 +1,13 @@
 """Linear probes: how well the features, or one column, predict a column for held-out patients."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from patchlight.addons.explore.collection import SlideCollection
 from patchlight.addons.explore.drivers import HeldOutResult
@@ -46,6 +47,12 @@ class Groups:
         ordered = sorted(name_of, key=lambda value: (number(str(value)) or 0, name_of[value]))
         values = list(dict.fromkeys(name_of[value] for value in ordered))
         return cls(values, {slide: name_of[value] for slide, value in cells.items()}, bool(spans))
+
+    def numbered(self, slides: Sequence[str]) -> NDArray[np.int64]:
+        """For each slide, its value's place in `values`, or -1 if it has none."""
+        place_of = {value: place for place, value in enumerate(self.values)}
+        places = [place_of[self.of_slide[s]] if s in self.of_slide else -1 for s in slides]
+        return np.array(places, np.int64)
 
 
 @dataclass(frozen=True)
@@ -140,9 +147,7 @@ def associated_columns(
         given = columns[finer]
         target = columns[coarser]
         both = {s: value for s, value in target.of_slide.items() if s in given.of_slide}
-        cells = np.array([given.of_slide.get(slide, "") for slide in slides.names])
-        indicators = (cells[:, None] == np.array(given.values, str)).astype(np.float32)
-        found = _probe(slides, indicators, Groups(target.values, both), seed)
+        found = _probe(slides, _indicators(given, slides.names), Groups(target.values, both), seed)
         if found.is_above_chance and found.skill >= NOTABLE_SKILL:
             counts = _patients_by_values(slides, given, both)
             shown = f"{_accuracy_text(found)}.{_one_sided(finer, counts)}"
@@ -153,7 +158,17 @@ def associated_columns(
             )
 
 
-def _probe(slides: SlideCollection, vectors: NDArray, groups: Groups, seed: int) -> Predictable:
+def _indicators(groups: Groups, slides: Sequence[str]) -> csr_array:
+    """A one-hot row for each slide. It is sparse, since a large cohort may have many sites."""
+    places = groups.numbered(slides)
+    rows = np.flatnonzero(places >= 0)
+    ones = np.ones(len(rows), np.float32)
+    return csr_array((ones, (rows, places[rows])), shape=(len(slides), len(groups.values)))
+
+
+def _probe(
+    slides: SlideCollection, vectors: NDArray | csr_array, groups: Groups, seed: int
+) -> Predictable:
     """Cross-validate a logistic regression from `vectors` to a column, with folds by patient.
 
     Each of the column's values has the same weight, and so has each patient within a value.
@@ -161,8 +176,8 @@ def _probe(slides: SlideCollection, vectors: NDArray, groups: Groups, seed: int)
     from statsmodels.stats.proportion import proportion_confint
 
     cells = np.array([groups.of_slide.get(slide, "") for slide in slides.names])
-    sizes = {value: len(set(slides.patients[cells == value])) for value in groups.values}
-    values = [value for value, size in sizes.items() if size >= FEWEST_PATIENTS]
+    sizes = Counter(value for value, _ in set(zip(cells, slides.patients, strict=True)))
+    values = [value for value in groups.values if sizes[value] >= FEWEST_PATIENTS]
     if len(values) < 2:
         return Predictable()
     is_used = np.isin(cells, values)
@@ -191,7 +206,7 @@ def _probe(slides: SlideCollection, vectors: NDArray, groups: Groups, seed: int)
 
 
 def _cross_validate(
-    vectors: NDArray, classes: NDArray, weights: NDArray, fold_of: NDArray
+    vectors: NDArray | csr_array, classes: NDArray, weights: NDArray, fold_of: NDArray
 ) -> NDArray | None:
     """Return out-of-fold predictions, or None if some fold has only one class to train on."""
     from sklearn.linear_model import LogisticRegression

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from patchlight.addons.explore.collection import (
     SlideCollection,
     Standardiser,
-    mean_feature,
+    mean_and_rows,
     principal_axes,
     read_chunks,
     sample_rows,
@@ -143,13 +143,11 @@ def concentration_notes(
     slides: SlideCollection, shares: NDArray, columns: Mapping[str, Groups]
 ) -> Iterator[str]:
     """Yield a sentence if a type comes mostly from a few slides, or from one value of a column."""
-    names = np.array(slides.names)
     held = shares * slides.weights
+    slide_count = len(slides.names)
 
-    def concentrated_share(chosen: Collection[str], among: Sequence[str]) -> float:
-        """Return the chosen slides' share of the type, or 0 unless they stand out."""
-        inside = np.isin(names, list(chosen))
-        outside = np.isin(names, among) & ~inside
+    def concentrated_share(inside: NDArray[np.bool_], outside: NDArray[np.bool_]) -> float:
+        """Return the share of the type that the slides inside hold, or 0 unless they stand out."""
         if not (held[inside].sum() and outside.any()):
             return 0.0
         richness_inside = held[inside].sum() / slides.weights[inside].sum()
@@ -159,16 +157,21 @@ def concentration_notes(
         return share if stands_out else 0.0
 
     order = np.argsort(-held, kind="stable")
-    few = min(max(FEW_SLIDES, round(FEW_SLIDES_SHARE * len(names))), len(names) // 4)
+    few = min(max(FEW_SLIDES, round(FEW_SLIDES_SHARE * slide_count)), slide_count // 4)
     needed = 1 + np.searchsorted(held[order].cumsum(), MOSTLY * held.sum())
-    richest = names[order[:needed]]
-    share = concentrated_share(richest, slides.names) if len(richest) <= few else 0.0
+    is_rich = np.isin(np.arange(slide_count), order[:needed])
+    share = concentrated_share(is_rich, ~is_rich) if needed <= few else 0.0
     if share:
+        richest = [slides.names[row] for row in order[:needed]]
         yield f"{share:.0%} of it is in {count(len(richest), 'slide')}: {listing(richest, 3)}."
     for column, groups in columns.items():
-        cells = np.array([groups.of_slide.get(slide, "") for slide in names])
-        value = max(groups.values, key=lambda value: held[cells == value].sum(), default="")
-        share = concentrated_share(names[cells == value], list(groups.of_slide)) if value else 0.0
+        places = groups.numbered(slides.names)
+        has_value = places >= 0
+        if not has_value.any():
+            continue
+        place = np.bincount(places[has_value], held[has_value]).argmax()
+        value = groups.values[place]
+        share = concentrated_share(places == place, has_value & (places != place))
         if share:
             yield f"{share:.0%} of it is from slides whose '{column}' is {value}."
 
@@ -226,9 +229,12 @@ def survey(
 ) -> Survey:
     """Explore a cohort: its tissue types, map, probes, outliers and what drives its model."""
     slides, sample = sample_cohort(slides, clusters, seed)
-    slides, typed = _type_slides(slides, sample, result, seed)
     vectors = _slide_vectors(slides, sample)
     neighbours = Neighbours.of(slides, vectors)
+    slides, typed = _type_slides(slides, sample, _pictured(neighbours, seed), result)
+    if len(typed) < len(vectors):  # Some slides could not be read a second time.
+        vectors = _slide_vectors(slides, sample)
+        neighbours = Neighbours.of(slides, vectors)
     shares = np.array([one.shares for one in typed.values()])
     evidence = {s: t.evidence for s, t in typed.items() if isinstance(t.evidence, SlideEvidence)}
     drivers = find_drivers(slides, result, evidence) if result and evidence else None
@@ -284,7 +290,8 @@ def sample_cohort(
 
     def read(slide: str) -> _SlideSample:
         rows = sample_rows(slide, files[slide].shape[0], sizes[slide], seed)
-        return _SlideSample(mean_feature(files[slide]), rows, files[slide][rows])
+        mean, features = mean_and_rows(files[slide], rows)
+        return _SlideSample(mean, rows, features)
 
     slides, samples = slides.each("Reading features", read)
     features = np.concatenate([sample.features for sample in samples.values()])
@@ -300,11 +307,10 @@ def _slide_vectors(slides: SlideCollection, sample: Sample) -> NDArray:
 
 
 def _type_slides(
-    slides: SlideCollection, sample: Sample, result: HeldOutResult | None, seed: int
+    slides: SlideCollection, sample: Sample, pictured: set[str], result: HeldOutResult | None
 ) -> tuple[SlideCollection, dict[str, _Typed]]:
     features = slides.features
     type_count = len(sample.types)
-    pictured = _pictured(slides, sample, seed)
     side_px = min(LARGEST_THUMBNAIL_PX, math.isqrt(ALL_THUMBNAILS_PX // len(pictured)))
 
     def read(slide: str) -> _Typed:
@@ -321,11 +327,11 @@ def _type_slides(
     return slides.each("Typing patches", read)
 
 
-def _pictured(slides: SlideCollection, sample: Sample, seed: int) -> set[str]:
+def _pictured(neighbours: Neighbours, seed: int) -> set[str]:
     """Choose the slides that get a thumbnail. Outliers and duplicates have priority."""
+    slides = neighbours.slides
     if len(slides.names) <= MOST_THUMBNAILS:
         return set(slides.names)
-    neighbours = Neighbours.of(slides, _slide_vectors(slides, sample))
     duplicated = (slide for pair in neighbours.duplicates()[:MOST_PAIRS] for slide in pair.slides)
     drawn = np.random.default_rng(seed).permutation(slides.names).tolist()
     by_priority = list(dict.fromkeys([*neighbours.odd_slides()[:MOST_ODD], *duplicated, *drawn]))

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import h5py
@@ -12,8 +13,11 @@ import pytest
 
 import patchlight
 from patchlight import InputError
+from patchlight.addons.explore import collection
 from patchlight.addons.explore.records import Exploration
 from patchlight.cli.app import execute
+from patchlight.features.feature_set import find_features
+from patchlight.features.foreign import ForeignFile
 from patchlight.store.records import load_record
 from tests import slides
 from tests.cohorts import planted_bags, snapshot
@@ -333,3 +337,27 @@ def test_the_stored_sample_opens():
     path = Path(__file__).parents[2] / "stored" / "v3-explore.json"
     opened = load_record(Exploration, path).model_dump(mode="json", exclude_unset=True)
     assert opened == json.loads(path.read_text())
+
+
+def test_each_slides_features_are_read_twice_and_no_more(tmp_path, monkeypatch):
+    planted_bags(tmp_path)
+    reads = Counter()
+    read = ForeignFile.__getitem__
+
+    def counting(file, rows):
+        reads[file.path] += 1
+        return read(file, rows)
+
+    monkeypatch.setattr(ForeignFile, "__getitem__", counting)
+    explore(tmp_path, clusters=2)
+    assert set(reads.values()) == {2}
+
+
+def test_rows_are_sampled_across_the_chunks_of_a_large_slide(tmp_path, monkeypatch):
+    features = np.random.default_rng(0).normal(size=(10, 4)).astype(np.float32)
+    np.save(tmp_path / "a.npy", features)
+    monkeypatch.setattr(collection, "VALUES_PER_READ", 12)
+    rows = np.array([0, 2, 3, 9])
+    mean, sampled = collection.mean_and_rows(find_features(tmp_path).files["a"], rows)
+    assert np.allclose(mean, features.mean(axis=0))
+    assert np.array_equal(sampled, features[rows])
