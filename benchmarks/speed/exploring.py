@@ -1,13 +1,13 @@
-"""`explore` and `similar` on 1,000 bags of 4,096 × 256, and on a tenth of the patches.
+"""How `explore` and `similar` grow with the number of slides, now and in the last release.
 
-The bags are drawn from a few Gaussian clusters, and take 4.6 GB of disk.
+The bags are drawn from a few Gaussian clusters, and take 0.6 GB of disk. Start-up is the cost of
+the same command on ten slides, which loads the same libraries.
 """
 
 import os
 import shutil
-import subprocess
 import sys
-import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import h5py
@@ -15,73 +15,98 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.common import WORK, print_table
+from benchmarks.speed.measuring import PROJECT, Cost, released_source, timed
+from patchlight.atomic import atomic
 
-SLIDES, SIDE, WIDTH, KINDS, SITES = 1000, 64, 256, 10, 8
+START_UP_SLIDES = 10
+SIZES = (100, 1000, 3000)
+SIDE = 14
+WIDTH = 256
+KINDS = 10
+SITES = 8
 FOLDER = WORK / "large" / "exploring"
+COMMANDS = {
+    "explore": ("explore", "--by", "site", "--by", "label"),
+    "similar": ("similar", "--slide", "s0000"),
+}
 
 
-def write_bags(folder: Path, patches: int) -> None:
+def bag(index: int) -> Path:
+    """One slide's features, which all cohorts share."""
+    path = FOLDER / "bags" / f"s{index:04d}.h5"
+    if path.exists():
+        return path
+    cohort_rng = np.random.default_rng(0)
+    centres = cohort_rng.normal(0, 0.5, (KINDS, WIDTH))
+    site_shifts = cohort_rng.normal(0, 0.1, (SITES, WIDTH))
+    rng = np.random.default_rng([1, index])
+    kinds = rng.choice(KINDS, SIDE**2, p=rng.dirichlet(np.ones(KINDS)))
+    means = centres + site_shifts[index % SITES] + rng.normal(0, 0.1, WIDTH)
+    features = means[kinds] + rng.standard_normal((SIDE**2, WIDTH), np.float32)
+    with atomic(path) as private, h5py.File(private, "w") as file:
+        file["features"] = features.astype(np.float32)
+        file["coords"] = 256 * np.indices((SIDE, SIDE)).reshape(2, -1).T
+        file["coords"].attrs["patch_size_level0"] = 256
+    return path
+
+
+def cohort(slides: int) -> Path:
+    """A folder with bags/ and labels.csv."""
+    folder = FOLDER / f"{slides} slides"
     if (folder / "labels.csv").exists():
-        return
+        return folder
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "bags").mkdir(parents=True)
-    rng, rows = np.random.default_rng(0), []
-    centres, shifts = rng.normal(0, 0.5, (KINDS, WIDTH)), rng.normal(0, 0.1, (SITES, WIDTH))
-    noise = rng.standard_normal((20 * SIDE**2, WIDTH), np.float32)
-    for index in range(SLIDES):
-        kinds = rng.choice(KINDS, patches, p=rng.dirichlet(np.ones(KINDS)))
-        means = (centres + shifts[index % SITES] + rng.normal(0, 0.1, WIDTH)).astype(np.float32)
-        with h5py.File(folder / "bags" / f"s{index:04d}.h5", "w") as file:
-            file["features"] = means[kinds] + noise[rng.integers(len(noise), size=patches)]
-            file["coords"] = 256 * np.indices((SIDE, SIDE)).reshape(2, -1).T[:patches]
-            file["coords"].attrs["patch_size_level0"] = 256
-        rows.append(
-            {
-                "slide": f"s{index:04d}",
-                "patient": index,
-                "site": f"h{index % SITES}",
-                "label": rng.integers(2),
-            }
-        )
-    pd.DataFrame(rows).to_csv(folder / "labels.csv", index=False)
-
-
-def measured(*words: object) -> tuple[float, float, float]:
-    """A whole command's CPU seconds, seconds on the clock, and peak resident megabytes."""
-    command, start = [sys.executable, "-m", "patchlight", *map(str, words)], time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, process.returncode, usage = os.wait4(process.pid, 0)
-    assert process.returncode == 0, command
-    return usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
-def main(*chosen: str) -> None:
-    commands = {
-        "explore": ["explore", "--by", "site", "--by", "label"],
-        "similar": ["similar", "--slide", "s0000"],
-        "similar --at": ["similar", "--slide", "s0000", "--at", "300,300"],
+    paths = [bag(index) for index in range(slides)]
+    for path in paths:
+        os.link(path, folder / "bags" / path.name)
+    table = {
+        "slide": [path.stem for path in paths],
+        "patient": range(slides),
+        "site": [f"h{index % SITES}" for index in range(slides)],
+        "label": np.random.default_rng(0).integers(2, size=slides),
     }
+    pd.DataFrame(table).to_csv(folder / "labels.csv", index=False)
+    return folder
+
+
+def cost(words: Sequence[str], slides: int, source: Path) -> Cost:
+    folder = cohort(slides)
+    for path in (folder / "bags").iterdir():
+        path.read_bytes()  # The figures are for files in the system's cache.
+    shutil.rmtree(folder / "out", ignore_errors=True)
+    places = [folder / "bags", "--labels", folder / "labels.csv", "--out", folder / "out"]
+    return timed([*words, *places, "--workers", 1], source)
+
+
+def net_costs(words: Sequence[str], sizes: Sequence[int], source: Path) -> list[Cost]:
+    """The cost for each number of slides, with the CPU time of start-up taken off."""
+    cost(words, START_UP_SLIDES, source)  # Python compiles its modules on a first run.
+    start_up_s = cost(words, START_UP_SLIDES, source).cpu_s
+    costs = [cost(words, slides, source) for slides in sizes]
+    return [one._replace(cpu_s=one.cpu_s - start_up_s) for one in costs]
+
+
+def main(*chosen_sizes: str) -> None:
+    sizes = [int(size) for size in chosen_sizes] or SIZES
     rows = []
-    for name in chosen or commands:
-        words, figures = commands[name], []
-        for patches in (SIDE**2 // 10, SIDE**2):
-            write_bags(folder := FOLDER / str(patches), patches)
-            for path in (folder / "bags").iterdir():
-                path.read_bytes()  # The figures are for files in the system's cache.
-            places = [folder / "bags", "--labels", folder / "labels.csv", "--out", folder / "out"]
-            figures.append(measured(*words, *places))
-        (few_cpu, _, few_mb), (cpu, clock, mb) = figures
-        cells = (
-            f"{cpu:.1f}",
-            f"{clock:.1f}",
-            f"{mb:.0f}",
-            f"{cpu / few_cpu:.1f}",
-            f"{mb / few_mb:.2f}",
-        )
-        rows.append([name, *cells])
-    print_table(
-        ["", "CPU s", "Clock s", "Peak MB", "CPU against a tenth", "Memory against a tenth"], rows
-    )
+    for name, words in COMMANDS.items():
+        now = net_costs(words, sizes, PROJECT)
+        released = net_costs(words, sizes, released_source())
+        for slides, ours, theirs in zip(sizes, now, released, strict=True):
+            thousands = (slides - START_UP_SLIDES) / 1000
+            rows.append(
+                [
+                    name,
+                    f"{slides:,}",
+                    f"{ours.cpu_s / thousands:.1f}",
+                    f"{theirs.cpu_s / thousands:.1f}",
+                    f"{ours.cpu_s / theirs.cpu_s:.2f}",
+                    f"{ours.peak_mb:.0f}",
+                ]
+            )
+    header = ["", "Slides", "CPU s for 1,000 slides", "In the release", "Ratio", "Peak MB"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":
