@@ -2,10 +2,10 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
-from contextvars import copy_context
+from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,15 +19,31 @@ FILE_THREADS = 8
 MOST_FILES_IN_BATCH = 64
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _END: Any = object()
+_granted: ContextVar[int] = ContextVar("granted CPUs", default=0)
 
 
 def available_cpus() -> int:
-    """The CPUs given to this job. On a cluster or in a container, the machine may have more."""
+    """The CPUs that this work may use: --workers, or else those that were given to the job.
+
+    On a cluster or in a container, the machine may have more.
+    """
+    if _granted.get():
+        return _granted.get()
     import joblib  # It takes a tenth of a second, which `--help` should not wait for.
 
     cpus = joblib.cpu_count()
-    granted = _slurm_number("SLURM_CPUS_PER_TASK")
+    granted = number_in("SLURM_CPUS_PER_TASK")
     return min(cpus, granted) if granted else cpus
+
+
+@contextmanager
+def granting(cpus: int) -> Iterator[None]:
+    """Make `available_cpus` give this number, also in the threads of `threaded_map`."""
+    token = _granted.set(cpus)
+    try:
+        yield
+    finally:
+        _granted.reset(token)
 
 
 def free_memory() -> int:
@@ -36,10 +52,10 @@ def free_memory() -> int:
 
     # psutil knows only the machine's memory, and no light library reads these limits.
     limits = []
-    megabytes_per_node = _slurm_number("SLURM_MEM_PER_NODE")
+    megabytes_per_node = number_in("SLURM_MEM_PER_NODE")
     if megabytes_per_node:
         limits.append(megabytes_per_node * 2**20)
-    megabytes_per_cpu = _slurm_number("SLURM_MEM_PER_CPU")
+    megabytes_per_cpu = number_in("SLURM_MEM_PER_CPU")
     if megabytes_per_cpu:
         limits.append(megabytes_per_cpu * 2**20 * available_cpus())
     for path in CGROUP_LIMITS:
@@ -53,8 +69,8 @@ def free_memory() -> int:
     return max(0, free)
 
 
-def _slurm_number(variable: str) -> int:
-    """The number in one of Slurm's environment variables, or 0 if it holds none."""
+def number_in(variable: str) -> int:
+    """The number in an environment variable, such as one of Slurm's, or 0 if it holds none."""
     text = os.environ.get(variable, "")
     return int(text) if text.isdecimal() else 0
 

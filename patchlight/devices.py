@@ -12,13 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from patchlight.concurrency import available_cpus
 from patchlight.errors import InputError, StoppedError, first_line
 from patchlight.text import listing
 
 log = logging.getLogger(__name__)
-
-MOST_TORCH_THREADS = 8  # The models are small, and more threads only wait for each other.
 
 # Error codes and device attributes of the CUDA driver API.
 _NO_DEVICE = 100
@@ -236,19 +233,6 @@ def _has_instructions(*flags: str) -> bool:
     with suppress(OSError):
         return not set(flags).isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
-
-
-@contextmanager
-def use_cpus(cpus: int | None) -> Iterator[None]:
-    """Limit torch's threads to the job's CPUs. By default torch counts those of the machine."""
-    import torch
-
-    before = torch.get_num_threads()
-    torch.set_num_threads(min(cpus or available_cpus(), MOST_TORCH_THREADS))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def free_gpu_memory(device: str) -> int:

@@ -12,8 +12,8 @@ from torchmil.models import ABMIL
 from benchmarks.accuracy.bag_sets import BagSet
 from benchmarks.accuracy.data import tcga_bags
 from benchmarks.common import print_table
-from patchlight.devices import use_cpus
 from patchlight.models import Bag, ModelSpec, Schedule, fit
+from patchlight.threads import use_cpus
 
 EPOCHS, WIDTH = 5, 128
 

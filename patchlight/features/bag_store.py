@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from patchlight.concurrency import Progress, free_memory, silent, threaded_map
+from patchlight.concurrency import Progress, available_cpus, free_memory, silent, threaded_map
 from patchlight.errors import InputError, SlideError
 from patchlight.features.cache import FeatureFile, Views, checksum
 from patchlight.features.feature_set import FeatureSet
@@ -16,6 +16,7 @@ from patchlight.models.bags import UNANNOTATED, Bag, Rows
 # The share of free memory that may hold features. Training and drawing need the remainder.
 MEMORY_SHARE = 0.5
 VALUES_PER_READ = 8_000_000
+READING_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class BagStore:
         def check(index: int) -> _CheckedBag | SlideError:
             return _check(files[index], keep=fits[index], with_views=with_views)
 
-        results = threaded_map(check, range(len(files)), threads=2, ahead=2)
+        threads = min(available_cpus(), READING_THREADS)
+        results = threaded_map(check, range(len(files)), threads, ahead=threads)
         for done, (slide, result) in enumerate(zip(list(slides), results, strict=True), 1):
             if isinstance(result, SlideError):
                 self.damaged[slide] = str(result)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from patchlight.concurrency import threaded_map
+from patchlight.concurrency import available_cpus, threaded_map
 from patchlight.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
 from patchlight.errors import InputError, StoppedError
 from patchlight.models.bags import (
@@ -378,7 +378,8 @@ class _Learner:
 
         if self._device.type == "cpu" and isinstance(bags[0].instances, np.ndarray):
             return map(read, plan)  # With nothing to wait for, threads only cost time.
-        return threaded_map(read, plan, READING_THREADS, ahead=READING_THREADS)
+        threads = min(available_cpus(), READING_THREADS)
+        return threaded_map(read, plan, threads, ahead=READING_THREADS)
 
     @torch.no_grad()
     def _step(self, rate: float) -> None:

@@ -37,6 +37,7 @@ from patchlight.store.predictions import SlidePrediction
 from patchlight.store.result import open_folder
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
+from patchlight.threads import use_cpus
 
 AnyPath = str | PathLike[str]
 AnyTable = AnyPath | DataFrame
@@ -54,13 +55,15 @@ _ROW_OPTIONS = ("where", "classes", "recode", "missing")
 def takes_settings(command: _Function) -> _Function:
     """Show a command's `**settings` to `help` and `inspect.signature` as named keywords.
 
-    The function itself still receives only the keywords that its caller gave.
+    The function itself still receives only the keywords that its caller gave. It runs within the
+    job's CPUs, and narrows that to --workers once it has read its settings.
     """
     signature = inspect.signature(command)
     own = [one for one in signature.parameters.values() if one.kind is not one.VAR_KEYWORD]
     parameters = [*own, *setting_parameters(command.__name__)]
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return command
+    bounded = use_cpus(None)(command)
+    bounded.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return bounded
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from patchlight.cohort.columns import columns_text
 from patchlight.cohort.labels import Labels
 from patchlight.cohort.slide_files import find_slides
 from patchlight.concurrency import Progress, silent
-from patchlight.devices import resolve_devices, use_cpus
+from patchlight.devices import resolve_devices
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, find_features, holds_features
 from patchlight.features.geometry import with_geometry
@@ -68,6 +68,7 @@ from patchlight.tasks.calibration import (
 )
 from patchlight.tasks.catalog import task_of
 from patchlight.text import listing
+from patchlight.threads import use_cpus
 
 log = logging.getLogger(__name__)
 

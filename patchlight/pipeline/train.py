@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from patchlight.cohort.cohort import Cohort, account, flow, training_covariates, write_accounts
 from patchlight.cohort.labels import Labels
 from patchlight.concurrency import Progress, silent
-from patchlight.devices import resolve_devices, use_cpus
+from patchlight.devices import resolve_devices
 from patchlight.errors import InputError, StoppedError
 from patchlight.features.feature_set import FeatureSet, split_source
 from patchlight.features.geometry import with_geometry
+from patchlight.file_index import file_index
 from patchlight.pipeline.arguments import (
     AnyPath,
     AnyTable,
@@ -64,8 +65,10 @@ from patchlight.store.replacement import replace_result, stop_for_other_job
 from patchlight.store.result import RECORD_IS_LOST, ResultRecord, open_result, refuse_replacing
 from patchlight.tasks.base import Task
 from patchlight.text import count, listing
+from patchlight.threads import use_cpus
 
 if TYPE_CHECKING:
+    from patchlight.features.bag_store import BagStore
     from patchlight.pipeline.training.study import Study
 
 log = logging.getLogger(__name__)
@@ -90,10 +93,10 @@ def train(
         out: The output folder.
         config: A YAML file of settings. A setting that is given directly overrides the file.
     """
-    request, stored = read_request(
-        as_path(features), labels, writable_folder(out), settings, config
-    )
-    return _train(request, stored, progress)
+    folder = writable_folder(out)
+    with file_index(folder.root):
+        request, stored = read_request(as_path(features), labels, folder, settings, config)
+        return _train(request, stored, progress)
 
 
 def read_request(
@@ -153,13 +156,14 @@ def run(
         log.info("%s", paragraph)
     for caution in site_cautions(task, cohort, batch.labels.site, resolved):
         log.warning("%s", caution)
-    stored = batch.features(batch.extract())
-    try:
-        return _train(request, stored, progress)
-    except InputError as error:
-        raise StoppedError(
-            f"{error}\nFeatures are kept, and {folder.slides} has every slide's status."
-        ) from error
+    with file_index(folder.root):
+        stored = batch.features(batch.extract())
+        try:
+            return _train(request, stored, progress)
+        except InputError as error:
+            raise StoppedError(
+                f"{error}\nFeatures are kept, and {folder.slides} has every slide's status."
+            ) from error
 
 
 def _geometry_of(source: OutputFolder) -> dict[str, Any]:
@@ -188,7 +192,8 @@ class TrainingJob:
 
     def run(self, features: FeatureSet) -> FeatureSet:
         """Train what is missing. Returns the features without any that proved damaged."""
-        features = self._bring_up_to_date(features)
+        with use_cpus(self.request.settings.workers):
+            features = self._bring_up_to_date(features)
         folder = self.request.folder
         if self.request.settings.tensorboard:
             write_missing_events(folder, open_result(folder).finished().model)
@@ -237,23 +242,28 @@ class TrainingJob:
             ) from error
         return task, cohort
 
-    def _load_study(self, features: FeatureSet, cohort: Cohort, devices: list[str]) -> "Study":
-        """Load the bags, and assign the folds without the slides whose features prove damaged."""
-        # Imported only now, so that a refusal or a finished job does not wait for torch.
+    def read_bags(self, features: FeatureSet, cohort: Cohort, devices: list[str]) -> "BagStore":
+        """Read and verify the cohort's bags. A benchmark overrides this, to read them only once."""
         from patchlight.features.bag_store import BagStore
-        from patchlight.pipeline.training.study import Study
 
-        request = self.request
-        settings = request.settings
         # With several GPUs, each one's process reads the files, and keeps the bags on its GPU.
-        bags = BagStore(
+        return BagStore(
             features,
             cohort.rows,
-            settings.needs_positions,
+            self.request.settings.needs_positions,
             self.progress,
             with_views=True,
             in_memory=len(devices) == 1,
         )
+
+    def _load_study(self, features: FeatureSet, cohort: Cohort, devices: list[str]) -> "Study":
+        """Load the bags, and assign the folds without the slides whose features prove damaged."""
+        # Imported only now, so that a refusal or a finished job does not wait for torch.
+        from patchlight.pipeline.training.study import Study
+
+        request = self.request
+        settings = request.settings
+        bags = self.read_bags(features, cohort, devices)
         features = features.with_failures(bags.damaged)
         task, cohort = self._usable_cohort(features)
         splits = request.splits(cohort)
@@ -274,22 +284,21 @@ class TrainingJob:
         for paragraph in request.describe(study.task, study.cohort, study.features.files):
             log.info("%s", paragraph)
         record = self._new_record(study)
-        with use_cpus(request.settings.workers):
-            saved = crossval.stored_model(folder, study, devices[0])
-            if saved is None:
-                log.info("%s", describe_model(study.task, request.settings))
-                folder = self._begin_staging(study, record)
-                validation = crossval.CrossValidation(folder, study, devices[0], self.progress)
-                saved = validation.train_and_save(devices)
-                seconds = validation.seconds()
-            else:
-                earlier = open_result(folder).record
-                seconds = earlier.training_seconds if earlier else None
-            remove_stale_heatmaps(folder, saved.info.model_id, spare=())
-            predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
-            metrics = out_of_fold.cross_validation_metrics(
-                study, saved, predictions, request.labels.site
-            )
+        saved = crossval.stored_model(folder, study, devices[0])
+        if saved is None:
+            log.info("%s", describe_model(study.task, request.settings))
+            folder = self._begin_staging(study, record)
+            validation = crossval.CrossValidation(folder, study, devices[0], self.progress)
+            saved = validation.train_and_save(devices)
+            seconds = validation.seconds()
+        else:
+            earlier = open_result(folder).record
+            seconds = earlier.training_seconds if earlier else None
+        remove_stale_heatmaps(folder, saved.info.model_id, spare=())
+        predictions = out_of_fold.predict_and_draw(folder, study, saved, self.progress)
+        metrics = out_of_fold.cross_validation_metrics(
+            study, saved, predictions, request.labels.site
+        )
 
         request.check_folder()
         stored = read_predictions(folder, saved.info.model_id)

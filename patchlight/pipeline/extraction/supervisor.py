@@ -44,6 +44,7 @@ from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Recipe
 from patchlight.store.records import Record
 from patchlight.text import count
+from patchlight.threads import thread_variables
 
 log = logging.getLogger(__name__)
 
@@ -301,8 +302,7 @@ def _environment() -> dict[str, str]:
     return {
         **os.environ,
         # The worker starts its own threads. A library's pool for each of them would only compete.
-        "OPENBLAS_NUM_THREADS": "1",
-        "OPENCV_FOR_THREADS_NUM": "1",
+        **thread_variables(1),
         "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
     }
 

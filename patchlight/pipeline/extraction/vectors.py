@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from patchlight.concurrency import Progress
-from patchlight.devices import resolve_devices, use_cpus
+from patchlight.devices import resolve_devices
 from patchlight.encoding.catalog import SlideEncoderName
 from patchlight.encoding.slide_encoder import SlideEncoder
 from patchlight.errors import SlideError
@@ -14,6 +14,7 @@ from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Recipe, SlideRecipe
 from patchlight.text import count
+from patchlight.threads import use_cpus
 
 log = logging.getLogger(__name__)
 

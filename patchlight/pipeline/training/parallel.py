@@ -8,10 +8,10 @@ from typing import TypeVar
 from joblib.externals import loky
 
 from patchlight.errors import StoppedError
+from patchlight.threads import thread_variables
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def on_each_device(
@@ -21,7 +21,7 @@ def on_each_device(
 
     Each device gets one process of so many `threads`. "cpu" may be among them several times.
     """
-    environment = dict.fromkeys(_THREAD_VARIABLES, str(threads))
+    environment = thread_variables(threads)
     # loky, unlike multiprocessing, does not run the user's script again in each process.
     pools = [loky.ProcessPoolExecutor(1, env=environment) for _ in devices]
     waiting = deque(jobs)
