@@ -25,7 +25,7 @@ from patchlight.tiling.reader import (
     grid_points,
 )
 from patchlight.tiling.scale import resolve_mpp
-from patchlight.tiling.squares import Region, SquareReader, Squares, srgb_converter
+from patchlight.tiling.squares import Region, SquareReader, Squares, comparisons_of, srgb_converter
 from patchlight.tiling.tissue import find_tissue, is_dark_field
 
 OVERVIEW_SIDE_PX = 2048
@@ -66,11 +66,12 @@ class Slide:
         self.path = Path(path)
         self._is_closed = False
         with _as_slide_error("The file cannot be opened", UNKNOWN_CAUSE):
+            compared = comparisons_of(self.path)
             self._reader = open_reader(self.path)
         self._header = self._reader.header
         try:
             convert = srgb_converter(self._header.icc_profile) if icc else None
-            self._pixels = SquareReader(self._reader, threads, direct, convert)
+            self._pixels = SquareReader(self._reader, threads, direct, convert, compared)
             self.mpp, self.mpp_source = resolve_mpp(self._header, mpp, fallback_mpp)
             _check_size(self._header)
         except SlideError:

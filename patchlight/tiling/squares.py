@@ -9,7 +9,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain, product
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -83,6 +85,18 @@ class _Comparison:
     is_clear: bool
 
 
+def comparisons_of(path: Path) -> dict[Sampling, _Comparison]:
+    """The clear comparisons of a slide's file so far. They last until the file changes."""
+    status = path.stat()
+    return _comparisons(path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=10_000)
+def _comparisons(*file_key: object) -> dict[Sampling, _Comparison]:
+    """A command may open each slide of a cohort twice, so this outlives the open slide."""
+    return {}
+
+
 @dataclass(frozen=True)
 class SquareReader:
     """Reads squares from a slide.
@@ -90,14 +104,15 @@ class SquareReader:
     Attributes:
         direct: Whether the reader's `fast_tiles` may be used, if a sample of them is right.
         convert: A colour conversion for each tile.
+        compared: The file's `comparisons_of`, to which reading adds.
     """
 
     reader: Reader
     threads: int
     direct: bool
     convert: Callable[[Pixels], Pixels] | None
+    compared: dict[Sampling, _Comparison]
     _fast: dict[Sampling, Tiles | None] = field(default_factory=dict)
-    _compared: dict[Sampling, _Comparison] = field(default_factory=dict)
 
     def read(self, squares: Squares, damaged: list[int] | None) -> Generator[Pixels, None, None]:
         """Yield the squares in batches. `cut_squares` describes the batches and `damaged`."""
@@ -145,7 +160,7 @@ class SquareReader:
 
     def _agree(self, reference: Tiles, fast: Tiles, sample: Squares) -> bool:
         """Whether both ways of decoding give the same pixels. A clear answer is kept."""
-        earlier = self._compared.get(sample.sampling)
+        earlier = self.compared.get(sample.sampling)
         # At full resolution both ways give the same pixels, or the reference is used. Elsewhere
         # the choice shows, so a glimpse must not decide for a slide's patches: `export --to tiles`
         # reads those first, and has to choose as `extract` did.
@@ -153,7 +168,7 @@ class SquareReader:
             return earlier.agrees
         comparison = self._compare(reference, fast, sample)
         if comparison.is_clear:
-            self._compared[sample.sampling] = comparison
+            self.compared[sample.sampling] = comparison
         return comparison.agrees
 
     def _compare(self, reference: Tiles, fast: Tiles, sample: Squares) -> _Comparison:

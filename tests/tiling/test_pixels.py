@@ -30,6 +30,11 @@ def read(path, patch_mpp=0.5, damaged=None, overlap=0.0, **options):
         return grid, np.concatenate(list(slide.patches(grid, damaged))).astype(int)
 
 
+def wrong_colours(self, level, reduction):
+    tiles = self.tiles(level, reduction)
+    return replace(tiles, read=lambda *key: tiles.read(*key)[..., ::-1])
+
+
 @pytest.fixture
 def decoded(monkeypatch):
     """How often each stored tile is decoded directly."""
@@ -63,10 +68,6 @@ def test_each_tile_is_decoded_once_even_under_overlapping_patches(tmp_path, deco
 
 
 def test_a_fast_path_that_differs_gives_way_to_openslide(tmp_path, monkeypatch):
-    def wrong_colours(self, level, reduction):
-        tiles = self.tiles(level, reduction)
-        return replace(tiles, read=lambda *key: tiles.read(*key)[..., ::-1])
-
     path = WRITERS["rgb"](tmp_path / "a.svs")
     monkeypatch.setattr(OpenSlideReader, "fast_tiles", wrong_colours)
     assert np.array_equal(read(path)[1], read(path, direct=False)[1])
@@ -74,20 +75,25 @@ def test_a_fast_path_that_differs_gives_way_to_openslide(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("slide_mpp", [0.5, 0.25])
 def test_a_slide_is_compared_with_openslide_once(tmp_path, monkeypatch, slide_mpp):
-    with Slide(WRITERS["rgb"](tmp_path / "a.svs"), mpp=slide_mpp) as slide:
+    path = WRITERS["rgb"](tmp_path / "a.svs")
+    _, first = read(path, mpp=slide_mpp)
+    monkeypatch.delattr(openslide.OpenSlide, "read_region")
+    with Slide(path, mpp=slide_mpp) as slide:
         grid = slide.grid(0.5, 64)
-        first = np.concatenate(list(slide.patches(grid)))
-        monkeypatch.delattr(openslide.OpenSlide, "read_region")
-        monkeypatch.delattr(OpenSlideReader, "fast_tiles")
         assert np.array_equal(np.concatenate(list(slide.patches(grid))), first)
+        monkeypatch.delattr(OpenSlideReader, "fast_tiles")
         assert slide.read_region(300, 200, 100, 100, mpp=0.5).any()
 
 
-def test_agreement_on_glass_does_not_vouch_for_tissue(tmp_path, monkeypatch):
-    def wrong_colours(self, level, reduction):
-        tiles = self.tiles(level, reduction)
-        return replace(tiles, read=lambda *key: tiles.read(*key)[..., ::-1])
+def test_a_file_that_was_replaced_is_compared_again(tmp_path, monkeypatch):
+    path = WRITERS["rgb"](tmp_path / "a.svs")
+    read(path)
+    WRITERS["ycbcr"](path)
+    monkeypatch.setattr(OpenSlideReader, "fast_tiles", wrong_colours)
+    assert np.array_equal(read(path)[1], read(path, direct=False)[1])
 
+
+def test_agreement_on_glass_does_not_vouch_for_tissue(tmp_path, monkeypatch):
     pixels = PIXELS.copy()
     pixels[:480] = 243
     path = slides.write_svs(tmp_path / "a.svs", pixels)
