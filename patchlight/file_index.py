@@ -35,7 +35,7 @@ Fact = TypeVar("Fact")
 # The inode, size and times of each file behind a fact.
 _Stamp = tuple[int, ...]
 # By a function's name and then by a file's path: the stamp's checksum, and the fact as JSON.
-_Saved = dict[str, dict[str, tuple[str, str]]]
+_Saved = dict[str, dict[str, tuple[int, str]]]
 
 
 @dataclass
@@ -44,11 +44,13 @@ class _Index:
 
     Attributes:
         saved: The facts from earlier commands.
+        working_folder: Where relative paths start.
         learned: The facts to add to those.
         values: The stamp and the parsed fact, by function and file.
     """
 
     saved: _Saved
+    working_folder: str = field(default_factory=os.getcwd)
     learned: _Saved = field(default_factory=dict)
     values: dict[object, tuple[_Stamp, Any]] = field(default_factory=dict)
 
@@ -95,9 +97,9 @@ def indexed(
             return TypeAdapter(get_type_hints(read)["return"])
 
         def saved_or_read(index: _Index, stamp: _Stamp, paths: tuple[Path, ...]) -> Fact:
-            place = str(paths[0].absolute())
-            checksum = _checksum(str(stamp).encode())
-            saved_checksum, text = index.saved.get(name, {}).get(place, ("", ""))
+            place = os.path.join(index.working_folder, paths[0])  # noqa: PTH118
+            checksum = hash(stamp)  # For integers it is the same in every process.
+            saved_checksum, text = index.saved.get(name, {}).get(place, (None, ""))
             if saved_checksum == checksum:
                 with suppress(ValueError):
                     return adapter().validate_json(text)

@@ -209,6 +209,7 @@ def main(slides: int = SLIDES) -> None:
         released.prepare(slides)
         current.prepare(slides)
 
+        current.again()  # A kept folder may be from before the code last changed.
         before = released.again()
         unchanged.append(row(f"predict, {kind}", before, current.again()))
         (current.out / INDEX_FILE).unlink(missing_ok=True)

@@ -116,6 +116,10 @@ class FeatureFile(StoredFeatures):
         with _reading(self.path) as group:
             return Overview.unpack(group["overview"][:], self.info.overview)
 
+    def packed_tissue(self) -> NDArray[np.uint8] | None:
+        with _reading(self.path) as group:
+            return group["tissue"][:] if "tissue" in group else None
+
 
 @indexed()
 def _read_feature_info(path: Path) -> FeatureInfo:

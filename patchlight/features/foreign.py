@@ -283,7 +283,8 @@ class ForeignFile(StoredFeatures):
             width, height = layout.coords.max(axis=0) + layout.footprint_px
         blank = blank_overview(int(width), int(height), self.given.mpp)
         boxes = blank.boxes(layout.coords, layout.footprint_px)
-        for left, top, right, bottom in boxes.tolist():
+        # By column, since a list for each patch would keep the garbage collector busy.
+        for left, top, right, bottom in zip(*boxes.T.tolist(), strict=True):
             blank.pixels[top:bottom, left:right] = _PATCH_GREY
         return blank
 

@@ -49,8 +49,8 @@ def why_no_pixels(outcome: Outcome) -> str:
 def open_slide(outcome: Outcome, threads: int = 1, direct: bool = False) -> Slide | None:
     """The slide, or None if its file is gone or is no longer the one that was scored.
 
-    `direct` decoding is faster only for long reads, because each read first compares some of its
-    pixels with OpenSlide's.
+    `direct` decoding is faster only for many or long reads, because the first read of each level
+    compares some of its pixels with OpenSlide's.
     """
     with suppress(SlideError):
         if is_as_scored(outcome):

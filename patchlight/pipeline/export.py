@@ -26,7 +26,6 @@ from patchlight.pipeline.arguments import (
     stopping_on_disk_errors,
     writable_folder,
 )
-from patchlight.pipeline.exporting.journal import Journal, export_journal
 from patchlight.pipeline.result import Result, summarise
 from patchlight.report.records import (
     SlideRecord,
@@ -37,6 +36,7 @@ from patchlight.report.records import (
     was_scored,
 )
 from patchlight.store.folder import DRAWN, EXPORTED, OutputFolder
+from patchlight.store.journal import Journal, open_journal
 from patchlight.store.outcomes import Outcome
 from patchlight.store.result import FinishedResult, StoredResult, open_result
 from patchlight.text import listing
@@ -247,7 +247,7 @@ def _export_slides(
     outcomes = located_outcomes(folder, slide_folder)
 
     exported = []
-    with export_journal(folder) as journal:
+    with open_journal(folder) as journal:
         if result:
             exported += _export_results(
                 result, of_model, chosen, outcomes, options, journal, progress
@@ -298,13 +298,15 @@ def _export_patches_of_slide(job: PatchExport, row: Export, journal: Journal) ->
     was_tiled_here = outcome.patches and outcome.inputs and not outcome.features_from
     can_be_tiled = was_tiled_here and outcome.status != "failed"
     write = partial(_function(row.writer), job, *paths)
+    name = f"{row.name}/{outcome.slide}"
     if job.features:
-        name = f"{row.name}/{outcome.slide}"
         pixels = _pixels_of(outcome) if row.needs is Needs.PATCHES else None
         journal.write_unless_current(name, write, pixels, [job.features.path], paths)
         return outcome.with_status("done")
     if row.needs is Needs.PATCHES and can_be_tiled:
-        write()
+        drawings = [Path(path) for path in (outcome.roi_path, outcome.mask_path) if path]
+        sources = [job.folder.outcome(outcome.slide), job.folder.config, *drawings]
+        journal.write_unless_current(name, write, _pixels_of(outcome), sources, paths)
         return outcome.with_status("done")
     if outcome.status == "done":
         raise SlideError(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from patchlight.atomic import until_settled
-from patchlight.cautions import CautionKind
+from patchlight.cautions import CAUTIONS_LOGGER, CautionKind
 from patchlight.cluster.shards import shard_of
 from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.labels import Labels
@@ -59,6 +59,7 @@ from patchlight.report.sections import NewPredictions, with_prediction_metrics
 from patchlight.settings import Settings
 from patchlight.store.config import write_config, write_step_config
 from patchlight.store.folder import OutputFolder, is_intact, name_problem
+from patchlight.store.journal import open_journal
 from patchlight.store.metrics import Metrics, read_metrics, write_metrics
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.outcomes import (
@@ -83,6 +84,8 @@ if TYPE_CHECKING:
     from patchlight.pipeline.prediction.predictor import Predictor
 
 log = logging.getLogger(__name__)
+
+FEWEST_TO_JOURNAL = 100
 
 
 @stopping_on_disk_errors()
@@ -282,14 +285,36 @@ class PredictionJob:
             damaged = self._predict(folder, plan, stored) if plan.patients else {}
             failed = plan.features.with_failures(damaged).only(damaged)
             write_outcomes(folder, failed.outcomes.values())
-        finally:  # Even a job that is stopped leaves tables of what it has predicted.
-            predictions = self._write_tables(folder)
-        has_changed = write_metrics(folder, self._metrics(folder, predictions))
-        if has_changed or plan.patients or not is_intact(folder.report):
-            write_report(folder)
+        except BaseException:  # Even a job that is stopped leaves tables of what it has predicted.
+            self._write_tables(folder)
+            raise
+        self._update_summaries(folder, plan, len(stored))
         index_heatmaps(folder, self.info, self.task, plan, self.settings)
         own = {slide: reason for slide, reason in damaged.items() if slide in features.files}
         return features.with_failures(own)
+
+    def _update_summaries(self, folder: OutputFolder, plan: Plan, earlier_slides: int) -> None:
+        """Write the tables, metrics and report, unless they and their sources are unchanged."""
+
+        def write() -> None:
+            predictions = self._write_tables(folder)
+            has_changed = write_metrics(folder, self._metrics(folder, predictions))
+            if has_changed or plan.patients or not is_intact(folder.report):
+                write_report(folder)
+
+        options = self.settings.model_dump(mode="json"), printable(self.model_folder.absolute())
+        records = [folder.result, folder.manifest, folder.outcomes, folder.scores_folder]
+        sources = [*records, folder.reviews, folder.review_log]
+        targets = [folder.slides, folder.figures, *folder.summaries()]
+        # A small folder's summaries are made about as quickly as they are checked.
+        is_large = earlier_slides + len(plan.patients) >= FEWEST_TO_JOURNAL
+        with open_journal(folder, save=is_large) as journal:
+            was_written = journal.write_unless_current(
+                "summaries", write, options, sources, targets
+            )
+        if not was_written:
+            for caution in read_metrics(folder).cautions:
+                logging.getLogger(CAUTIONS_LOGGER).warning("%s", caution)
 
     def _write_tables(self, folder: OutputFolder) -> dict[str, SlidePrediction]:
         """Write the tables of all predictions, other shards' too, and return those predictions."""

@@ -62,7 +62,7 @@ class OutputFolder:
         self.reviews = root / "reviews"
         self.review_log = root / "review-log"
         self.tensorboard = root / "tensorboard"
-        self.export_journal = root / ".exports.json"
+        self.journal = root / ".journal.json"
         self.home = stage or root
         self.config = self.home / "config.yaml"
         self.result = self.home / "result.json"
@@ -174,10 +174,14 @@ class OutputFolder:
         """The figures and their data, without anything that a person has saved beside them."""
         return [path for path in self.figures.glob("*") if path.suffix in (".svg", ".csv")]
 
-    def remove_summaries(self) -> None:
-        """Remove a result's tables, figures, metrics and report, before another takes its place."""
+    def summaries(self) -> list[Path]:
+        """The tables, metrics and report that a result may have."""
         tables = [self.table(name) for name in ("predictions", "patients", "lesions", "cohort")]
-        for path in (*tables, *self.figure_files(), self.metrics, self.report):
+        return [*tables, self.metrics, self.report]
+
+    def remove_summaries(self) -> None:
+        """Remove a result's summaries, before another takes its place."""
+        for path in (*self.summaries(), *self.figure_files()):
             path.unlink(missing_ok=True)
 
     def is_ours(self) -> bool:

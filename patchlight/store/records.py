@@ -7,7 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,8 +50,13 @@ def check_version(path: Path | str, version: object, newest: int) -> None:
 def parse_record(kind: type[AnyRecord], text: str | bytes, path: Path | str) -> AnyRecord:
     """The record in a JSON text. `path` is named if its format is too new."""
     values = dict(json.loads(text))
-    check_version(path, values["format_version"], kind.model_fields["format_version"].default)
+    check_version(path, values["format_version"], _newest_version(kind))
     return kind.model_validate(values)
+
+
+@cache
+def _newest_version(kind: type[Record]) -> int:
+    return kind.model_fields["format_version"].default
 
 
 def load_record(kind: type[AnyRecord], path: Path | str) -> AnyRecord | None:

@@ -110,6 +110,7 @@ class SlideBatch:
     ) -> dict[str, Outcome]:
         """Plan the slides, record the plan, and run workers on the slides that are pending."""
         is_encoding = step == "encode"
+        is_recorded = step != "check"
         recipe = stored_recipe(self.folder, self.settings)
         planned = plan_slides(self.folder, self._own_slides(), self.labels, self.settings)
         turned_away, replaced = guard_predictions(self.folder, planned, self.settings.overwrite)
@@ -127,15 +128,18 @@ class SlideBatch:
                 recipe = self._common_recipe(recipe, workers.ready.recipe)
             if recipe:
                 check(recipe)
-            self._record(planned, replaced)
-            stack.callback(write_slides_table, self.folder)
+            if is_recorded:
+                self._record(planned, replaced)
+                stack.callback(write_slides_table, self.folder)
             if jobs:
                 if is_encoding and is_general_purpose(self.settings.encoder):
                     log.info(_GENERAL_ENCODER, self.settings.encoder)
-                tally = Tally(self.folder, _STAGES[step], len(jobs), self.progress)
+                tally = Tally(
+                    self.folder if is_recorded else None, _STAGES[step], len(jobs), self.progress
+                )
                 workers.run(jobs, tally)
                 outcomes |= tally.outcomes
-        if step != "check":
+        if is_recorded:
             for remark in (*quality_cautions(outcomes.values()), *file_notes(outcomes.values())):
                 log.warning("%s", remark)
         return outcomes

@@ -308,9 +308,11 @@ def _environment() -> dict[str, str]:
 
 
 class Tally:
-    """Adds up the progress of all workers, and stores each outcome as it arrives."""
+    """Adds up the progress of all workers, and with a folder stores each outcome as it arrives."""
 
-    def __init__(self, folder: OutputFolder, stage: str, total: int, progress: Progress) -> None:
+    def __init__(
+        self, folder: OutputFolder | None, stage: str, total: int, progress: Progress
+    ) -> None:
         self.outcomes: dict[str, Outcome] = {}
         self._folder = folder
         self._report = lambda done: progress(stage, done, total)
@@ -322,7 +324,8 @@ class Tally:
         self._report(0)
 
     def on_outcome(self, outcome: Outcome) -> None:
-        outcome.save(self._folder.outcome(outcome.slide))
+        if self._folder:
+            outcome.save(self._folder.outcome(outcome.slide))
         with self._lock:
             self.outcomes[outcome.slide] = outcome
             self._shares.pop(outcome.slide, None)

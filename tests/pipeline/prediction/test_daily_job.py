@@ -1,5 +1,6 @@
 """Commands that are run again open only what has changed, and still repair all of that."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -24,6 +25,7 @@ LARGE = (".tiff", ".svs", ".h5", ".png", ".geojson")
 def _small_folders_have_an_index(monkeypatch):
     monkeypatch.setattr(file_index, "SETTLED_S", TICK_S)
     monkeypatch.setattr(file_index, "FEWEST_TO_SAVE", 1)
+    monkeypatch.setattr("patchlight.pipeline.predict.FEWEST_TO_JOURNAL", 1)
 
 
 @pytest.fixture
@@ -95,6 +97,35 @@ def test_with_nothing_new_no_large_file_is_opened(trained, slides, out, opened):
     patchlight.extract(slides, out=out, workers=1, device="cpu")
     assert opened == []
     assert snapshot(out) == before
+
+
+def test_unchanged_summaries_are_not_made_again_but_still_warn(
+    trained, slides, out, monkeypatch, caplog
+):
+    monkeypatch.delattr("patchlight.pipeline.predict.write_prediction_tables")
+    caplog.clear()
+    cautions = predict(trained, slides, out).metrics["cautions"]
+    assert cautions
+    assert set(cautions) <= set(caplog.messages)
+
+
+@pytest.mark.parametrize("name", ["patients.csv", "lesions.csv", "metrics.json", "report.html"])
+def test_a_summary_that_is_lost_by_itself_is_made_again(trained, slides, out, name):
+    (out / name).unlink()
+    predict(trained, slides, out)
+    assert (out / name).exists()
+
+
+def test_an_edited_table_is_restored_and_an_edited_prediction_reaches_it(trained, slides, out):
+    table = out / "predictions.csv"
+    table.write_text(table.read_text().replace("s20", "s99"))
+    predict(trained, slides, out)
+    assert "s20" in by_slide(table)
+
+    stored = out / "scores" / "s20.json"
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"in_training": True}))
+    predict(trained, slides, out)
+    assert by_slide(table)["s20"]["in_training"] == "True"
 
 
 def test_with_nothing_new_no_heavy_library_is_imported(trained, slides, out):
