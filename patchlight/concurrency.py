@@ -1,6 +1,7 @@
 """The CPUs and memory that this job has, ways to keep them busy, and reporting progress."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +18,7 @@ Progress = Callable[[str, float, int], None]
 
 FILE_THREADS = 8
 MOST_FILES_IN_BATCH = 64
+NOTABLE_WAIT_S = 0.02
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _END: Any = object()
 _granted: ContextVar[int] = ContextVar("granted CPUs", default=0)
@@ -96,9 +98,25 @@ def threaded_map(
 
 
 def map_files(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """`map` for small reads and writes, which on a network file system mostly wait."""
+    """`map` for small reads and writes, which on a network file system mostly wait.
+
+    They go to threads only once they have proved to wait. On a local disk, threads would spend more
+    time handing Python's lock to each other than reading.
+    """
     items = list(items)
-    # Handing an item to a thread costs more than a look at a local file, so they go in batches.
+    results = []
+    start_s = time.perf_counter()
+    start_cpu_s = time.thread_time()
+    for item in items:
+        results.append(function(item))
+        worked_s = time.thread_time() - start_cpu_s
+        waited_s = time.perf_counter() - start_s - worked_s
+        if waited_s > worked_s + NOTABLE_WAIT_S:
+            break
+    return results + _map_in_batches(function, items[len(results) :])
+
+
+def _map_in_batches(function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
     size = min(1 + len(items) // (4 * FILE_THREADS), MOST_FILES_IN_BATCH)
     batches = (items[start : start + size] for start in range(0, len(items), size))
 

@@ -393,9 +393,10 @@ class TrainingSettings(_Group):
     """How many times each model is trained, with seeds counting up from --seed. The folds stay the
     same."""
     epochs: Annotated[int, Field(ge=1)] | None = None
-    """The maximum number of epochs. By default 25, or as in a baseline's paper."""
+    """The maximum number of epochs. By default 25, or 12 in the lesion detector, or as in a
+    baseline's paper."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The optimiser's learning rate. By default 0.001, or 0.002 in the lesion detector, or as in a
+    """The optimiser's learning rate. By default 0.001, or 0.004 in the lesion detector, or as in a
     baseline's paper."""
     weight_decay: Annotated[float, Field(ge=0, le=100)] | None = None
     """The optimiser's weight decay. By default 1, or 2.5 in the lesion detector, or as in a
@@ -403,7 +404,7 @@ class TrainingSettings(_Group):
     dropout: Annotated[float, Field(ge=0, le=0.9)] | None = None
     """The dropout rate of the hidden layer. By default the model's own."""
     width: Annotated[int, Field(ge=4, le=8192, multiple_of=4)] | None = None
-    """The size of the model's hidden layers. By default the model's own, from 64 to 512."""
+    """The size of the model's hidden layers. By default the model's own, from 16 to 512."""
     tune: Annotated[tuple[str, ...], BeforeValidator(_as_grid), Placeholder("NAME=V1,V2")] = ()
     """Try these values of dropout, weight-decay, learning-rate, width or epochs. The best is chosen
     inside each fold's training part. Repeat it to try every combination."""

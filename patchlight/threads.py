@@ -60,6 +60,19 @@ def use_cpus(cpus: int | None) -> Iterator[None]:
             pool.set_threads(earlier[name].threads if name in earlier else unbounded)
 
 
+@contextmanager
+def at_most_torch_threads(threads: int) -> Iterator[None]:
+    """Give torch fewer threads, for work that is too small to share or is shared already."""
+    import torch
+
+    earlier = torch.get_num_threads()
+    torch.set_num_threads(min(earlier, max(1, threads)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(earlier)
+
+
 def _loaded_pools() -> dict[str, _Pool]:
     pools = {}
     for library in ThreadpoolController().lib_controllers:

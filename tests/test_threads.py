@@ -2,14 +2,18 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 
 import cv2
+import numpy as np
 import pytest
 import sklearn.cluster  # noqa: F401  It brings its own OpenMP.
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from patchlight.concurrency import available_cpus, threaded_map
+from patchlight.concurrency import available_cpus, map_files, threaded_map
+from patchlight.models import Bag, ModelSpec, Schedule, fit
 from patchlight.threads import thread_variables, use_cpus
 
 LOADED_INSIDE = """
@@ -64,3 +68,29 @@ def test_workers_size_patchlights_own_pools_also_from_within_a_thread(workers):
     with use_cpus(workers), use_cpus(None):
         assert list(threaded_map(lambda _: available_cpus(), range(2), 2, ahead=2)) == [workers] * 2
     assert available_cpus() == outside
+
+
+def test_files_that_wait_are_read_in_threads_and_in_order():
+    def read(number):
+        time.sleep(0.01)
+        return number, threading.get_ident()
+
+    numbers, threads = zip(*map_files(read, range(40)), strict=True)
+    assert numbers == tuple(range(40))
+    assert len(set(threads)) > 2
+
+
+@pytest.mark.parametrize(("patches", "expected"), [(10, 1), (4096, 2)])
+def test_a_small_training_step_gets_one_thread(patches, expected):
+    bags = [Bag(np.ones((patches, 256), np.float32)) for _ in range(2)]
+    seen = []
+    with use_cpus(2):
+        fit(
+            ModelSpec("abmil", (256,), 2),
+            bags,
+            [0, 1],
+            schedule=Schedule(epochs=1),
+            on_epoch=lambda _: seen.append(torch.get_num_threads()),
+        )
+        assert torch.get_num_threads() == 2
+    assert seen == [expected]

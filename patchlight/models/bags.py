@@ -132,10 +132,10 @@ def collate(bags: Sequence[Bag], rows: Sequence[NDArray | slice] | None = None) 
     instances = []
     positions = []
     for bag, bag_rows in zip(bags, rows, strict=True):
-        instances.append(_read(bag.instances, bag_rows))
+        instances.append(read_rows(bag.instances, bag_rows))
         if bag.positions is not None:
-            positions.append(_read(bag.positions, bag_rows))
-    lengths = torch.tensor([len(part) for part in instances])
+            positions.append(read_rows(bag.positions, bag_rows))
+    lengths = torch.tensor([part.shape[0] for part in instances])
     mask = torch.arange(int(lengths.max())) < lengths[:, None]
     have_positions = len(positions) == len(bags)
     return Batch(_pad(instances), mask, _pad(positions) if have_positions else None)
@@ -160,7 +160,8 @@ def group_by_size(sizes: Sequence[int], budget: int) -> Iterator[list[int]]:
         yield group
 
 
-def _read(array: Rows, rows: NDArray | slice) -> Tensor:
+def read_rows(array: Rows, rows: NDArray | slice) -> Tensor:
+    """The rows as float32, on the device that holds them. They may share the array's memory."""
     if not isinstance(array, _OnDevice):
         return _as_tensor(array[rows])
     if isinstance(rows, slice):
@@ -169,7 +170,7 @@ def _read(array: Rows, rows: NDArray | slice) -> Tensor:
 
 
 def _as_tensor(array: NDArray) -> Tensor:
-    return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
+    return torch.from_numpy(np.require(array, np.float32, "CW"))
 
 
 def _pad(parts: list[Tensor]) -> Tensor:

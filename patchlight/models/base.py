@@ -20,6 +20,7 @@ SPARSE_SHARE = 0.1
 # Some biases are multiplied by this. Adam moves all parameters at the same rate, and a single bias
 # has to move much further than any one weight.
 BIAS_GAIN = 10.0
+VALUES_IN_CACHE = 200_000
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,16 @@ class Standardiser(nn.Module):
         self.register_buffer("std", torch.ones(shape))
 
     def fit(self, instances: Tensor) -> None:
-        values = instances.transpose(0, 1).flatten(1)
+        values = instances.movedim(1, -1).flatten(end_dim=-2)
         if values.count_nonzero() < SPARSE_SHARE * values.numel():
             shared_std = float(values.std())
             self.std.fill_(shared_std if shared_std else 1.0)
             return
-        std, mean = torch.std_mean(values, dim=1, correction=0)
+        mean = values.mean(dim=0)
+        # In pieces that stay in the cache, this is several times as fast as torch.std.
+        pieces = values.split(max(1, VALUES_IN_CACHE // len(mean)))
+        squares = torch.stack([(piece - mean).square_().sum(dim=0) for piece in pieces])
+        std = (squares.sum(dim=0) / len(values)).sqrt()
         varying = std[std > 1e-6 * mean.abs()]
         floor = SMALLEST_STD_SHARE * float(varying.median()) if len(varying) else 1.0
         self.mean.copy_(mean.view_as(self.mean))
@@ -67,6 +72,11 @@ class Standardiser(nn.Module):
 
     def forward(self, instances: Tensor) -> Tensor:
         return torch.addcmul(-self.mean / self.std, instances, 1 / self.std)
+
+    def folded_into(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """A linear layer on z-scores, as one on the features. That saves a pass over a bag."""
+        scaled = weight / self.std
+        return scaled, bias - scaled @ self.mean
 
 
 class MILModel(nn.Module, ABC):

@@ -135,8 +135,8 @@ MODELS = {
         members=3,
         blended="always",
         # A member may see patients of only some hospitals, and a strong weight decay keeps it from
-        # learning their stain.
-        schedule=Schedule(learning_rate=2e-3, weight_decay=2.5),
+        # learning their stain. The search for the lesion starts it so well that few epochs do.
+        schedule=Schedule(epochs=12, learning_rate=4e-3, weight_decay=2.5),
     ),
     "conjunctive-sigmoid": ModelRecord(
         ".poolings:Conjunctive", {"gate": "sigmoid"}, has_evidence=True, takes_position=True

@@ -1,15 +1,6 @@
-"""The lesion detector: the default model of a study with a background class, such as normal.
+"""The lesion detector: the default model of a study with a background class, such as normal."""
 
-From random weights, gradient descent often settles on normal tissue that happens to be commoner in
-the positive slides, and never finds a lesion of ten patches in ten thousand. So the detector is
-initialised by `find_lesions`, which tries many linear discriminants and keeps the best. Each is
-seeded by the instances of one positive bag that are least like the background. A bag's witnesses
-are its instances that score highest.
-"""
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import Literal, cast
 
 import numpy as np
@@ -18,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from patchlight.errors import InputError
-from patchlight.models.bags import Bag, Batch, collate, sample_rows
-from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of, per_instance
+from patchlight.models.bags import Bag, Batch
+from patchlight.models.base import BIAS_GAIN, MILModel, Output, one_of
+from patchlight.models.lesion_search import find_lesions
 from patchlight.models.poolings import (
     Dropout,
     SoftmaxGate,
@@ -34,29 +26,14 @@ from patchlight.models.poolings import (
 # five instances then have 92% of the weight, in a bag of any size.
 RANK_DECAY = 0.6
 WEIGHTED_INSTANCES = 64
-# Gradients are most of a step's cost, so only the weighted instances and this many others get one.
-SAMPLED_INSTANCES = 128
+# Gradients are most of a step's cost, so only the weighted instances and a sample get one.
+TRAINED_INSTANCES = WEIGHTED_INSTANCES + 128
 # In a bag with a lesion, an instance is cold if its log-odds of being background are above this.
 COLD_LOG_ODDS = 1.0
 # The input dropout is set to keep about this many features, but its rate stays within the limits.
 # A long feature vector is more redundant than a short one, and so needs more dropout.
 KEPT_FEATURES = 400
 INPUT_DROPOUT_LIMITS = (0.3, 0.6)
-
-# The search for lesions reads at most this many bags of a class, and instances of a bag.
-SEARCH_BAGS = 48
-SEARCH_INSTANCES = 16_384
-WITNESSES = 2
-MOST_SEEDS = 32
-REFINEMENTS = 2
-# About this many instances of each background bag go into the covariance.
-COVARIANCE_SAMPLE = 400
-# Added to each variance, so that directions in which the background hardly varies do not decide.
-SHRINKAGE = 0.03
-
-# Returns a bag's standardised instances, (N, features). The search reads bags again in each round,
-# so that it need not keep them in memory.
-ReadBag = Callable[[], Tensor]
 
 
 class LesionDetector(MILModel):
@@ -91,7 +68,7 @@ class LesionDetector(MILModel):
         instance_shape: tuple[int, ...],
         classes: int,
         background: int = 0,
-        width: int = 64,
+        width: int = 16,
         dropout: float = 0.0,
         input_dropout: float | None = None,
         position: Literal["none", "weights"] = "none",
@@ -136,15 +113,22 @@ class LesionDetector(MILModel):
 
     def embed(self, instances: Tensor, mask: Tensor) -> Tensor:
         """Each instance's logits, followed by its hidden layer if the weights need that."""
-        return per_instance(self._embed, instances, mask)
-
-    def _embed(self, instances: Tensor) -> Tensor:
-        scaled = self.input_dropout(self.standardise(instances))
-        hidden = self.dropout(self.backbone(scaled))
-        logits = self.objective.centre(
-            self.classifier(hidden) + self.linear(scaled) + BIAS_GAIN * self.bias
-        )
+        logits, hidden = self._logits_and_hidden(instances, with_dropout=self.training)
         return logits if self.gate is None else torch.cat([logits, hidden], dim=-1)
+
+    def _logits_and_hidden(self, instances: Tensor, with_dropout: bool) -> tuple[Tensor, Tensor]:
+        """Padding is computed too, since leaving it out would copy the features, at more cost."""
+        first = cast(nn.Linear, next(self.backbone.children()))
+        layers = [(first.weight, first.bias), (self.linear.weight, BIAS_GAIN * self.bias)]
+        if with_dropout:
+            instances = self.input_dropout(self.standardise(instances))
+        else:
+            layers = [self.standardise.folded_into(*layer) for layer in layers]
+        hidden, linear = (functional.linear(instances, *layer) for layer in layers)
+        hidden = hidden.relu()
+        if with_dropout:
+            hidden = self.dropout(hidden)
+        return self.objective.centre(self.classifier(hidden) + linear), hidden
 
     def pool(self, embedded: Tensor, mask: Tensor, positions: Tensor | None) -> Output:
         logits, hidden = embedded.tensor_split([len(self.bias)], dim=-1)
@@ -159,50 +143,34 @@ class LesionDetector(MILModel):
         return weighted_sum(logits, weights / weights.sum(dim=1, keepdim=True))
 
     def loss(self, batch: Batch, labels: Tensor) -> Tensor:
-        # A cheap pass over all instances chooses the rows that get a gradient.
-        all_logits = per_instance(self._logits_without_dropout, batch.instances, batch.mask)
-        rows, counts = self._sample(all_logits, batch.mask)
-        is_real = counts > 0
-        bags = torch.arange(len(rows), device=rows.device)[:, None]
-        positions = None if batch.positions is None else batch.positions[bags, rows]
-        # index_select copies rows several times as fast as indexing with two tensors does.
-        flat_rows = (bags * all_logits.shape[1] + rows).ravel()
-        sampled = batch.instances.flatten(0, 1).index_select(0, flat_rows).unflatten(0, rows.shape)
-        output = self(Batch(sampled, is_real, positions))
-
         # Instances are judged without dropout, and trained with it.
-        odds = _log_odds(all_logits[bags, rows])
+        with torch.no_grad():
+            judged, _ = self._logits_and_hidden(batch.instances, with_dropout=False)
+        counts = batch.mask.float()
+        if batch.mask.shape[1] > TRAINED_INSTANCES and not self.reads_neighbours:
+            rows, counts = self._sample(judged, batch.mask)
+            judged = _gathered(judged, rows)
+            positions = None if batch.positions is None else _gathered(batch.positions, rows)
+            batch = Batch(_gathered(batch.instances, rows), counts > 0, positions)
+        output = self(batch)
+
+        odds = _log_odds(judged)
         is_hot = _of_label(odds, labels) > 0
         is_cold = odds[..., self.background] > COLD_LOG_ODDS
         instance_losses = functional.cross_entropy(
             output.instance_logits.transpose(1, 2),
-            labels[:, None].expand_as(rows),
+            labels[:, None].expand_as(counts),
             reduction="none",
         )
         lesion_odds = _of_label(output.instance_logits, labels)
         lesion_odds = lesion_odds - output.instance_logits[..., self.background]
 
         bag_term = self.objective.losses(output.bag_logits, labels)
-        hot_term = _weighted_mean(instance_losses, counts * is_hot)
-        contrast_term = _contrast(lesion_odds, counts * is_hot, counts * is_cold)
+        hot_shares = _shares(counts * is_hot)
+        hot_term = _mean(instance_losses, hot_shares)
+        contrast_term = _contrast(lesion_odds, hot_shares, _shares(counts * is_cold))
         instance_terms = self.lesion_loss * hot_term + self.contrast_loss * contrast_term
         return bag_term + instance_terms.masked_fill(labels == self.background, 0)
-
-    @torch.no_grad()
-    def _logits_without_dropout(self, instances: Tensor) -> Tensor:
-        """The logits of `embed`, without dropout or gradients.
-
-        The standardisation is folded into the weights, since they are fewer than the features.
-        """
-
-        def on_scaled(layer: nn.Linear, bias: Tensor) -> Tensor:
-            weight = layer.weight / self.standardise.std
-            return functional.linear(instances, weight, bias - weight @ self.standardise.mean)
-
-        first = cast(nn.Linear, next(self.backbone.children()))
-        hidden = on_scaled(first, first.bias).relu_()
-        logits = self.classifier(hidden) + on_scaled(self.linear, BIAS_GAIN * self.bias)
-        return self.objective.centre(logits)
 
     def _ranked(self, logits: Tensor, mask: Tensor) -> Tensor:
         """The instances that get weight, the least like the background first."""
@@ -215,10 +183,7 @@ class LesionDetector(MILModel):
         # Ranked instances have priority 2, other instances a random one below 1, and padding -1.
         priority = torch.rand_like(logits[..., 0]).scatter(1, self._ranked(logits, mask), 2.0)
         priority = priority.masked_fill(~mask, -1)
-        size = mask.shape[1]
-        if not self.reads_neighbours:
-            size = min(size, WEIGHTED_INSTANCES + SAMPLED_INSTANCES)
-        drawn, rows = priority.topk(size)
+        drawn, rows = priority.topk(TRAINED_INSTANCES)
         is_ranked = drawn > 1
         is_sampled = (drawn >= 0) & (drawn <= 1)
         unranked = mask.sum(dim=1) - is_ranked.sum(dim=1)
@@ -231,6 +196,14 @@ class LesionDetector(MILModel):
         if self.context is None:
             return seen
         return seen + self.context(neighbourhood_mean(hidden, mask, positions))
+
+
+def _gathered(values: Tensor, rows: Tensor) -> Tensor:
+    """Each bag's `rows` of (B, N, ...) values."""
+    starts = values.shape[1] * torch.arange(len(rows), device=rows.device)
+    # index_select copies rows several times as fast as indexing with two tensors does.
+    flat = values.flatten(0, 1).index_select(0, (starts[:, None] + rows).ravel())
+    return flat.unflatten(0, rows.shape)
 
 
 def _log_odds(logits: Tensor) -> Tensor:
@@ -246,125 +219,24 @@ def _of_label(values: Tensor, labels: Tensor) -> Tensor:
     return values.take_along_dim(labels[:, None, None], dim=2)[..., 0]
 
 
-def _contrast(odds: Tensor, hot_counts: Tensor, cold_counts: Tensor) -> Tensor:
+def _contrast(odds: Tensor, hot_shares: Tensor, cold_shares: Tensor) -> Tensor:
     """Each bag's loss on telling its hot instances from its cold ones, by a threshold of its own.
 
     The threshold lies midway between the two groups, so raising the whole bag gains nothing. A bag
     that lacks either group has no loss.
     """
-    midway = (_weighted_mean(odds, hot_counts) + _weighted_mean(odds, cold_counts)) / 2
+    midway = _mean(odds, (hot_shares + cold_shares) / 2)
     above = odds - midway[:, None]
-    of_hot = _weighted_mean(functional.softplus(-above), hot_counts)
-    of_cold = _weighted_mean(functional.softplus(above), cold_counts)
-    has_both = hot_counts.any(dim=1) & cold_counts.any(dim=1)
+    of_hot = _mean(functional.softplus(-above), hot_shares)
+    of_cold = _mean(functional.softplus(above), cold_shares)
+    has_both = hot_shares.any(dim=1) & cold_shares.any(dim=1)
     return has_both * (of_hot + of_cold)
 
 
-def _weighted_mean(values: Tensor, counts: Tensor) -> Tensor:
-    """The mean over a bag's instances, weighted by `counts`. It is 0 if all counts are 0."""
-    return (values * counts).sum(dim=1) / counts.sum(dim=1).clamp(min=1)
+def _shares(counts: Tensor) -> Tensor:
+    """Weights that sum to 1 over each bag, or are all 0 if the bag's counts are."""
+    return counts / counts.sum(dim=1, keepdim=True).clamp(min=1)
 
 
-@dataclass(frozen=True)
-class Background:
-    """The instances of background bags as a Gaussian, and the mean of each of those bags."""
-
-    bags: Sequence[ReadBag]
-    bag_means: Tensor
-    mean: Tensor
-    precision: Tensor
-
-    @classmethod
-    def of(cls, bags: Sequence[ReadBag]) -> "Background":
-        means = []
-        samples = []
-        for read in bags:
-            instances = read()
-            means.append(instances.mean(dim=0))
-            stride = max(1, len(instances) // COVARIANCE_SAMPLE)
-            samples.append(instances[::stride].clone())
-        sample = torch.cat(samples)
-        mean = sample.mean(dim=0)
-        covariance = (sample - mean).T @ (sample - mean) / len(sample)
-        covariance.diagonal().add_(SHRINKAGE)
-        return cls(bags, torch.stack(means), mean, torch.linalg.inv_ex(covariance).inverse)
-
-    def outlier_offset(self, instances: Tensor) -> Tensor:
-        """The mean offset of the few instances that are furthest from the background."""
-        offsets = instances - self.mean
-        distances = (offsets @ self.precision * offsets).sum(dim=1)
-        furthest = distances.topk(min(WITNESSES, len(offsets))).indices
-        return offsets[furthest].mean(dim=0)
-
-
-def find_lesions(
-    model: MILModel, bags: Sequence[Bag], labels: Tensor, background: int, rng: np.random.Generator
-) -> dict[int, tuple[Tensor, Tensor]]:
-    """For each class but the background, the weight and bias of its lesion's linear log-odds."""
-    normal = Background.of(_sample_bags(background, model, bags, labels, rng))
-    discriminants = {}
-    for label in sorted(set(labels.tolist()) - {background}):
-        positive = _sample_bags(label, model, bags, labels, rng)
-        discriminants[label] = _find_discriminant(positive, normal)
-    return discriminants
-
-
-def _sample_bags(
-    label: int, model: MILModel, bags: Sequence[Bag], labels: Tensor, rng: np.random.Generator
-) -> list[ReadBag]:
-    """A sample of one class's bags and of their instances, as the model sees them."""
-
-    def read(bag: Bag, rows: np.ndarray | slice) -> Tensor:
-        return model.standardise(collate([bag], [rows]).instances[0].to(model.device))
-
-    if label not in labels:
-        raise InputError(f"No bag has the label {label}, so no lesion can be searched for.")
-    readers: list[ReadBag] = []
-    for index in rng.permutation(np.flatnonzero(labels == label))[:SEARCH_BAGS]:
-        rows = sample_rows(len(bags[index]), SEARCH_INSTANCES, rng)
-        readers.append(partial(read, bags[index], rows))
-    return readers
-
-
-def _find_discriminant(
-    positive: Sequence[ReadBag], background: Background
-) -> tuple[Tensor, Tensor]:
-    """The weight and bias of a linear log-odds that separates positive bags by their witnesses."""
-    seeds = [background.outlier_offset(read()) for read in positive[:MOST_SEEDS]]
-    # A class that covers its slides has no outlying instance, but it shifts the slides' means.
-    positive_mean = torch.stack([read().mean(dim=0) for read in positive]).mean(dim=0)
-    seeds.append(positive_mean - background.bag_means.mean(dim=0))
-    contrasts = torch.stack(seeds)
-    for _ in range(1 + REFINEMENTS):
-        weights = contrasts @ background.precision
-        positive_scores, witnesses = _witnesses(positive, weights)
-        normal_scores, false_witnesses = _witnesses(background.bags, weights)
-        contrasts = witnesses - false_witnesses
-
-    best = _best_column(positive_scores, normal_scores)
-    positive_scores = positive_scores[:, best]
-    normal_scores = normal_scores[:, best]
-    # Positive bags begin at a log-odds of about 2, and background bags at about -2.
-    scale = 2 / torch.cat([positive_scores, normal_scores]).std().clamp(min=1e-6)
-    bias = -scale * (positive_scores.mean() + normal_scores.mean()) / 2
-    return scale * weights[best], bias
-
-
-def _best_column(positive: Tensor, normal: Tensor) -> Tensor:
-    """The column of (bags, K) scores with the highest AUROC. The wider separation breaks a tie."""
-    auroc = (positive[:, None] > normal).float().mean(dim=(0, 1))
-    variance = positive.var(dim=0, correction=0) + normal.var(dim=0, correction=0)
-    separation = (positive.mean(dim=0) - normal.mean(dim=0)) / (variance.sqrt() + 1e-6)
-    return (auroc + 1e-3 * separation).argmax()
-
-
-def _witnesses(bags: Sequence[ReadBag], weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Under each of K discriminants: the bags' scores (bags, K), and the mean witness (K, D)."""
-    scores = []
-    total = torch.zeros_like(weights)
-    for read in bags:
-        instances = read()
-        top = (weights @ instances.T).topk(min(WITNESSES, len(instances)))
-        scores.append(top.values.mean(dim=1))
-        total += instances[top.indices].mean(dim=1)
-    return torch.stack(scores), total / len(bags)
+def _mean(values: Tensor, shares: Tensor) -> Tensor:
+    return (values * shares).sum(dim=1)

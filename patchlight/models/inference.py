@@ -17,6 +17,8 @@ from patchlight.models.ensemble import mean_output
 
 # One forward pass holds about this many feature values.
 VALUES_PER_PASS = 8_000_000
+# Small bags share a pass, up to this part of one. The copy that joins them then stays in the cache.
+SHARED_PASS = 1 / 8
 # A small instance counts as this many values, because its embedding needs memory too.
 LEAST_VALUES_PER_INSTANCE = 256
 
@@ -70,7 +72,7 @@ def _each_scored(
     if any(len(bag) == 0 for bag in bags):
         raise InputError("A bag has no instances. Leave empty bags out.")
     budget = instances_per_pass(bags[0]) if bags else 1
-    for group in group_by_size([len(bag) for bag in bags], budget):
+    for group in group_by_size([len(bag) for bag in bags], int(SHARED_PASS * budget)):
         outputs = _outputs(ensemble, [bags[index] for index in group], budget)
         mean = vars(mean_output(outputs))
         arrays = {name: tensor.cpu().numpy() for name, tensor in mean.items() if tensor is not None}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from patchlight.errors import InputError
 from patchlight.models.bags import Bag, Batch
 from patchlight.models.base import BIAS_GAIN, MILModel, Output, masked_mean, one_of, per_instance
-from patchlight.models.detector import find_lesions
+from patchlight.models.lesion_search import find_lesions
 from patchlight.models.poolings import Dropout, image_convolutions, image_decoder
 
 LOG_VARIANCE_LIMIT = 8.0

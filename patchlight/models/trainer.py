@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,12 +32,15 @@ from patchlight.models.inference import bag_logits, instances_per_pass
 from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.optimisers import OPTIMISERS
 from patchlight.models.schedule import Schedule
+from patchlight.threads import MOST_THREADS, at_most_torch_threads
 
 log = logging.getLogger(__name__)
 
 # The standardisation is fitted on a sample of about this many feature values.
 SCALING_VALUES = 16_000_000
 READING_THREADS = 2
+# Waking a thread pays only if a step has about this many multiplications for it.
+PRODUCTS_PER_THREAD = 50_000_000
 # The share of a GPU's free memory that may hold bags for all of training.
 DEVICE_SHARE = 0.6
 # A model that reads neighbours gets its sample in square blocks, this many instances on a side.
@@ -110,10 +114,11 @@ def fit(
     def train(bags: Sequence[Bag]) -> Fit:
         rng = np.random.default_rng(seed)
         validator = _Validator(*held_out) if held_out else None
-        with torch.random.fork_rng([] if device == "cpu" else [device]):
+        with torch.random.fork_rng([] if device == "cpu" else [device]), ExitStack() as stack:
             torch.manual_seed(seed)
             model = spec.build() if isinstance(spec, ModelSpec) else copy.deepcopy(spec).cpu()
             model.objective = objective
+            stack.enter_context(at_most_torch_threads(_useful_threads(model, bags, schedule)))
             drawn = [bag.drawn(rng) for bag in bags]
             model.standardise.fit(_sample_for_scaling(drawn, rng))
             model.to(device).prepare(drawn, targets, rng)
@@ -191,6 +196,16 @@ def _shape_and_outputs(
         raise InputError(f"The model needs bags of instances of {features} values.")
     logits = bag_logits(copy.deepcopy(spec), bags[:1])
     return tuple(bags[0].instances.shape[1:]), logits.shape[1]
+
+
+def _useful_threads(model: MILModel, bags: Sequence[Bag], schedule: Schedule) -> int:
+    """How many threads a training step can keep busy."""
+    if model.reads_series or len(bags[0].instances.shape) > 2:
+        return MOST_THREADS  # A convolution uses each weight many times for an instance.
+    bag_size = np.mean([min(len(bag), schedule.instances_per_bag) for bag in bags])
+    instances = bag_size * schedule.step_size(len(bags), model.objective.least_step)
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    return math.ceil(instances * weights / PRODUCTS_PER_THREAD)
 
 
 def _values_per_instance(bags: Sequence[Bag]) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import patchlight
 from patchlight import InputError
@@ -50,6 +51,7 @@ def test_it_goes_through_the_pipeline_and_is_imported_only_when_named(here, caps
 def test_fit_trains_a_copy_of_it():
     names = {}
     exec(EXAMPLE, names)
+    torch.manual_seed(0)
     model, labels = names["SpreadAttention"]((12,), 2, width=16), np.arange(16) % 2
     bags = [Bag(bag(label, seed, size=20 + seed)) for seed, label in enumerate(labels)]
     before = score_bags(model, bags)[0].bag_logits

@@ -12,9 +12,12 @@ from patchlight.heatmaps.averaged import Cells
 from patchlight.heatmaps.lesions import strongest_lesion
 from patchlight.heatmaps.records import HOT_PROBABILITY, FalseAlarms, are_rare
 from patchlight.models.base import MILModel
-from patchlight.models.inference import score_bags
+from patchlight.models.inference import BagScores, score_bags
 from patchlight.store.model_info import Calibration, ModelInfo
 from patchlight.tasks.calibration import softmax
+
+# Small slides can then share a pass through the model, and few slides' scores are in memory.
+SCORED_TOGETHER = 32
 
 
 class HeldOutMap(NamedTuple):
@@ -57,16 +60,14 @@ def summarise_maps(
     """
     if not models[0].independent_instances:
         return
-    for slide in is_background:
-        file = features.files[slide]
-        if file.why_no_layout:
-            continue
-        logits = score_bags(models, [bags.bag([slide])])[0].instance_logits
+    placed = [slide for slide in is_background if not features.files[slide].why_no_layout]
+    for slide, scores in _each_scored(models, bags, placed):
+        logits = scores.instance_logits
         if logits is None:
             return
         # (classes other than the background, patches)
         probabilities = np.delete(softmax(logits), background, axis=1).T
-        layout = file.layout()
+        layout = features.files[slide].layout()
         cells = Cells.of(layout.coords, layout.footprint_px)
         yield HeldOutMap(
             is_background=is_background[slide],
@@ -74,6 +75,14 @@ def summarise_maps(
             hot_share=float(np.mean(probabilities.max(axis=0) > HOT_PROBABILITY)),
             strongest=strongest_lesion(probabilities, cells),
         )
+
+
+def _each_scored(
+    models: Sequence[MILModel], bags: BagStore, slides: Sequence[str]
+) -> Iterator[tuple[str, BagScores]]:
+    for start in range(0, len(slides), SCORED_TOGETHER):
+        some = slides[start : start + SCORED_TOGETHER]
+        yield from zip(some, score_bags(models, [bags.bag([slide]) for slide in some]), strict=True)
 
 
 def false_alarms_of(maps: Sequence[HeldOutMap]) -> FalseAlarms | None:

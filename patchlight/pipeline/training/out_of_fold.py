@@ -5,13 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from patchlight.cohort.splits import splits_by_group, splits_by_site, with_validation
-from patchlight.concurrency import Progress, threaded_map
+from patchlight.concurrency import Progress
 from patchlight.errors import InputError
 from patchlight.models.inference import aopcr
 from patchlight.pipeline.evaluation.confounders import cohort_rows, ink_auroc, pooling_misleads
 from patchlight.pipeline.evaluation.labelled import labelled_levels, main_rows, metrics_by_level
-from patchlight.pipeline.prediction.heatmap_files import drawing_threads
-from patchlight.pipeline.prediction.predictor import Predictor, SavedModel, draw_slide
+from patchlight.pipeline.prediction.predictor import (
+    Predictor,
+    SavedModel,
+    draw_slide,
+    score_patients,
+)
 from patchlight.pipeline.training.study import Study
 from patchlight.report.cautions import metrics_of
 from patchlight.store.folder import OutputFolder
@@ -92,6 +96,7 @@ def predict_and_draw(
 ) -> list[SlidePrediction]:
     """Out-of-fold predictions. Each patient is drawn at once, so no patch scores pile up."""
     rows = study.cohort.rows
+    drawn = study.settings.draws_heatmaps
     jobs = []
     folds = zip(study.splits, saved.folds, saved.info.folds, study.baselines, strict=True)
     for split, model, fold, baseline in folds:
@@ -103,27 +108,19 @@ def predict_and_draw(
     def process(job: tuple[Predictor, str, list[str]]) -> list[SlidePrediction]:
         predictor, fold, slides = job
         patient = rows[slides[0]].patient
-        drawn = []
+        of_patient = []
         for prediction, scores in predictor.predict(study.bags, patient, slides, study.covariates):
             prediction = prediction.model_copy(
                 update={"label": rows[prediction.slide].label, "fold": fold}
             )
-            drawn.append(
-                draw_slide(
-                    folder,
-                    study.features,
-                    predictor,
-                    prediction,
-                    scores,
-                    drawn=study.settings.draws_heatmaps,
-                )
+            of_patient.append(
+                draw_slide(folder, study.features, predictor, prediction, scores, drawn=drawn)
             )
-        return drawn
+        return of_patient
 
     predictions: list[SlidePrediction] = []
-    threads = drawing_threads(study.settings.workers)
     total = sum(len(split.test) for split in study.splits)
-    for of_patient in threaded_map(process, jobs, threads, ahead=threads):
+    for of_patient in score_patients(process, jobs, study.features, drawn=drawn):
         predictions += of_patient
         progress("Scoring slides", len(predictions), total)
     return _ranked_in_folds_if_needed(study, predictions)
