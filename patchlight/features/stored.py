@@ -77,6 +77,10 @@ class StoredFeatures(ABC):
     @abstractmethod
     def overview(self) -> Overview: ...
 
+    def packed_tissue(self) -> NDArray[np.uint8] | None:
+        """The tissue under the heatmaps, if the file has it, from `ScoredTissue.pack`."""
+        return None
+
 
 def read_rows(array: Any, rows: Rows) -> NDArray[np.float32]:
     """Read a slice, or ascending row numbers, from a NumPy, HDF5 or zarr array."""

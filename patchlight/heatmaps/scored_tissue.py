@@ -1,9 +1,11 @@
 """The tissue under a slide's heatmap: where colours may lie, and what no patch has scored."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import shapely
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from patchlight.heatmaps.raster import mask_within, rasterise, unshared_fractions
@@ -51,6 +53,29 @@ class ScoredTissue:
         if not empty_patches.any():
             return cls(counted, overview, ink=found.ink)
         return cls(counted | empty_patches, overview, counted, found.ink)
+
+    def pack(self) -> NDArray[np.uint8]:
+        """The three masks as compressed bytes."""
+        counted = self.mask if self.counted is None else self.counted
+        ink = np.zeros_like(self.mask) if self.ink is None else self.ink
+        bits = np.packbits([self.mask, counted, ink])
+        return np.frombuffer(isal_zlib.compress(bits.tobytes()), np.uint8)
+
+    @classmethod
+    def unpack(cls, packed: NDArray[np.uint8], overview: Overview) -> "ScoredTissue | None":
+        """The inverse of `pack`, or None if the bytes are damaged."""
+        shape = (3, *overview.pixels.shape[:2])
+        try:
+            bits = np.frombuffer(isal_zlib.decompress(packed.tobytes()), np.uint8)
+        except isal_zlib.error:
+            return None
+        mask, counted, ink = np.unpackbits(bits, count=math.prod(shape)).reshape(shape).view(bool)
+        return cls(
+            mask,
+            overview,
+            counted=None if np.array_equal(counted, mask) else counted,
+            ink=ink if _shows_tissue(overview) else None,
+        )
 
     def areas(self, coords: NDArray, footprint_px: float) -> NDArray[np.float64]:
         """Each patch's tissue in square level-0 pixels. Overlaps are divided among the patches."""

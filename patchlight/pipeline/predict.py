@@ -12,7 +12,7 @@ from patchlight.cautions import CAUTIONS_LOGGER, CautionKind
 from patchlight.cluster.shards import shard_of
 from patchlight.cohort.cohort import new_covariates
 from patchlight.cohort.labels import Labels
-from patchlight.concurrency import Progress, map_files, silent, threaded_map
+from patchlight.concurrency import Progress, map_files, silent
 from patchlight.devices import resolve_devices
 from patchlight.errors import InputError
 from patchlight.features.feature_set import FeatureSet, holds_features
@@ -39,7 +39,6 @@ from patchlight.pipeline.extraction.plan import guard_predictions, withdraw_pred
 from patchlight.pipeline.named_model import open_model, require_usable_encoder
 from patchlight.pipeline.prediction.arrivals import extract_arrived
 from patchlight.pipeline.prediction.heatmap_files import (
-    drawing_threads,
     remove_heatmaps,
     remove_stale_heatmaps,
 )
@@ -341,7 +340,7 @@ class PredictionJob:
     ) -> dict[str, str]:
         """Predict, draw and store each patient. Returns the reason for each damaged slide."""
         # Imported only now, so that a refusal or a finished job does not wait for torch.
-        from patchlight.pipeline.prediction.predictor import Predictor, SavedModel
+        from patchlight.pipeline.prediction.predictor import Predictor, SavedModel, score_patients
 
         info = self.info
         device = resolve_devices(self.settings.local_device)[0]
@@ -355,11 +354,11 @@ class PredictionJob:
             damaged.update(self._predict_patient(folder, plan, stored, predictor, patient))
             return len(plan.patients[patient])
 
-        threads = drawing_threads(self.settings.workers)
         total = sum(len(slides) for slides in plan.patients.values())
         done = 0
+        drawn = self.settings.draws_heatmaps
         with use_cpus(self.settings.workers):
-            for slide_count in threaded_map(process, plan.patients, threads, ahead=threads):
+            for slide_count in score_patients(process, plan.patients, plan.features, drawn=drawn):
                 done += slide_count
                 self.progress("Scoring slides", done, total)
         return damaged

@@ -8,6 +8,8 @@ from patchlight.hdf5 import open_hdf5
 
 def stored_ids(path: Path) -> tuple[str, str] | None:
     """A scores file's `model_id` and `inputs_digest`, or None if it is missing or damaged."""
+    if not path.exists():  # HDF5 takes far longer to say so.
+        return None
     try:
         return _read_scores_ids(path)
     except (OSError, KeyError):

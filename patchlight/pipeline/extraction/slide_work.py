@@ -25,12 +25,14 @@ from patchlight.features.cache import (
     finished,
     write_features,
 )
+from patchlight.heatmaps.scored_tissue import ScoredTissue
 from patchlight.pipeline.extraction.plan import current_features
 from patchlight.pipeline.extraction.tiled import Tiled, read_patches, tile_slide
 from patchlight.settings import Settings
 from patchlight.store.folder import OutputFolder
 from patchlight.store.outcomes import Outcome
 from patchlight.store.recipe import Recipe
+from patchlight.tiling.overview import Overview
 from patchlight.tiling.reader import Pixels
 from patchlight.tiling.scale import scanner_of
 from patchlight.tiling.squares import SQUARES_PER_TASK
@@ -204,10 +206,14 @@ class SlideWork:
             views=len(copies),
             views_crc32=checksum(views) if copies else 0,
         )
+        coords = np.delete(tiled.grid.coords, reading.damaged, axis=0)
+        # Found once here, and not again for every model that scores the slide.
+        tissue = ScoredTissue.find(Overview.unpack(jpeg, placement), coords, info.footprint_px)
         arrays: dict[str, NDArray] = {
             "features": features,
-            "coords": np.delete(tiled.grid.coords, reading.damaged, axis=0),
+            "coords": coords,
             "overview": jpeg,
+            "tissue": tissue.pack(),
         }
         if copies:
             arrays["views"] = views

@@ -3,15 +3,12 @@
 from collections.abc import Collection
 from dataclasses import asdict
 
-from patchlight.concurrency import available_cpus
 from patchlight.features.foreign import ForeignFile
 from patchlight.features.stored import StoredFeatures
 from patchlight.store.folder import DRAWN, OutputFolder, is_intact
 from patchlight.store.model_info import ModelInfo
 from patchlight.store.records import digest
 from patchlight.store.scores import stored_ids
-
-MOST_DRAWING_THREADS = 4
 
 
 def heatmap_digest(file: StoredFeatures, positive: str | None) -> str:
@@ -38,10 +35,6 @@ def lacks_heatmaps(
     if stored_ids(folder.scores(slide)) != (info.model_id, heatmap_digest(file, positive)):
         return True
     return drawn and not all(is_intact(folder.heatmap(slide, suffix)) for suffix in DRAWN)
-
-
-def drawing_threads(workers: int | None) -> int:
-    return min(workers or available_cpus(), MOST_DRAWING_THREADS)
 
 
 def remove_heatmaps(folder: OutputFolder, slide: str) -> None:

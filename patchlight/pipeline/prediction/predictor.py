@@ -1,10 +1,11 @@
 """Loading a saved model, scoring a patient's slides with it, and drawing their heatmaps."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -12,12 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from patchlight.concurrency import available_cpus, threaded_map
 from patchlight.devices import stopping_without_memory
 from patchlight.errors import InputError, SlideError
 from patchlight.features.bag_store import BagStore
 from patchlight.features.feature_set import FeatureSet
-from patchlight.features.stored import StoredFeatures
+from patchlight.features.stored import Layout, StoredFeatures
 from patchlight.heatmaps.lesions import Findings
+from patchlight.heatmaps.scored_tissue import ScoredTissue
 from patchlight.heatmaps.scores import PatchScores, shares
 from patchlight.models.base import MILModel
 from patchlight.models.catalog import BURDEN, ModelSpec
@@ -38,8 +41,16 @@ from patchlight.store.predictions import Covariates, SlidePrediction
 from patchlight.tasks.base import Task
 from patchlight.tasks.calibration import softmax
 from patchlight.tasks.catalog import task_of
+from patchlight.threads import at_most_torch_threads
+from patchlight.tiling.overview import Overview
 
 log = logging.getLogger(__name__)
+
+Job = TypeVar("Job")
+Done = TypeVar("Done")
+MOST_DRAWING_THREADS = 4
+# Scoring a smaller slide is nearly all Python, so threads would only wait for its lock.
+FEWEST_PATCHES_FOR_THREADS = 1000
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,8 @@ class Predictor:
                 calibrated = (calibrated - legend.scale.neutral) / legend.scale.unit
             logits = calibrated.astype(np.float32)
         weight, attention_logit = _attention(scores, info)
+        overview = file.overview()
+        tissue = _tissue_of(file, overview, layout)
         return PatchScores(
             slide=prediction.slide,
             model_id=info.model_id,
@@ -122,7 +135,10 @@ class Predictor:
             summary=slide_summary(self.task, info, prediction, outcome),
             coords=layout.coords,
             footprint_px=layout.footprint_px,
-            overview=file.overview(),
+            overview=overview,
+            tissue_mask=tissue.mask,
+            counted_mask=tissue.counted,
+            ink_mask=tissue.ink,
             logits=logits if info.gives_patch_probability else None,
             score=None if info.gives_patch_probability else logits,
             background=self.task.background,
@@ -132,6 +148,13 @@ class Predictor:
             attention_logit=attention_logit,
             evidence=calibrated_evidence(scores, calibration),
         )
+
+
+def _tissue_of(file: StoredFeatures, overview: Overview, layout: Layout) -> ScoredTissue:
+    """The tissue as it was stored at extraction. Another tool's file has none, so it is found."""
+    packed = file.packed_tissue()
+    stored = None if packed is None else ScoredTissue.unpack(packed, overview)
+    return stored or ScoredTissue.find(overview, layout.coords, layout.footprint_px)
 
 
 def covariates_of_bags(
@@ -251,6 +274,19 @@ def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 def _arrays_under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, NDArray]:
     return {name: tensor.numpy() for name, tensor in _under(prefix, tensors).items()}
+
+
+def score_patients(
+    process: Callable[[Job], Done], jobs: Collection[Job], features: FeatureSet, *, drawn: bool
+) -> Iterator[Done]:
+    """`map` for scoring and drawing. Several patients are done at once, and share the CPUs."""
+    cpus = available_cpus()
+    largest = max((file.shape[0] for file in features.files.values()), default=0)
+    threads = 1
+    if jobs and (drawn or largest >= FEWEST_PATCHES_FOR_THREADS):
+        threads = min(cpus, MOST_DRAWING_THREADS, len(jobs))
+    with at_most_torch_threads(cpus // threads):
+        yield from threaded_map(process, jobs, threads, ahead=threads)
 
 
 def draw_slide(
