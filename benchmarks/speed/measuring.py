@@ -1,5 +1,6 @@
 """Measuring time and memory in a process of its own: of a command, or of a function."""
 
+import compileall
 import multiprocessing
 import os
 import subprocess
@@ -9,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +46,7 @@ def timed(words: Iterable[object], source: Path = PROJECT) -> Cost:
 def timed_python(words: Iterable[object], source: Path = PROJECT) -> Cost:
     """The cost of running Python with these arguments, including the processes that it starts."""
     command = [sys.executable, "-P", *map(str, words)]
+    _compile(source)
     environment = os.environ | {"PYTHONPATH": str(source)}
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
@@ -55,6 +58,12 @@ def timed_python(words: Iterable[object], source: Path = PROJECT) -> Cost:
             output.seek(0)
             sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
     return Cost(usage.ru_utime + usage.ru_stime, clock_s, usage.ru_maxrss / 1024)
+
+
+@cache
+def _compile(source: Path) -> None:
+    """pip compiles an installed package once, so no run should be timed with that."""
+    compileall.compile_dir(source / "patchlight", quiet=1)
 
 
 def private_mb(process: psutil.Process) -> float:
