@@ -25,8 +25,10 @@ from patchlight.atomic import atomic
 from patchlight.release import VERSION
 
 INDEX_FILE = ".file-index"
-# Some disks count time in steps of two seconds. A younger file could change and keep its times.
-SETTLED_S = 2.0
+# A younger file could change and keep its times, because a disk's clock moves in steps.
+SETTLED_S = 0.05
+# Those steps can be this long on a disk whose times are whole seconds.
+SETTLED_IN_WHOLE_SECONDS_S = 2.0
 # Reading this many files again costs about as much as writing a large index.
 FEWEST_TO_SAVE = 200
 
@@ -134,18 +136,20 @@ def read_once(path: Path | str, kind: object, read: Callable[[], Fact]) -> Fact:
 
 
 def _settled_stamp(paths: Iterable[Path | str | None]) -> _Stamp | None:
-    return file_stamp(paths, latest=time.time() - SETTLED_S)
+    return file_stamp(paths, now=time.time())
 
 
-def file_stamp(paths: Iterable[Path | str | None], latest: float = math.inf) -> _Stamp | None:
-    """What changes with any of these files. None if one is missing, or changed after `latest`."""
+def file_stamp(paths: Iterable[Path | str | None], now: float = math.inf) -> _Stamp | None:
+    """What changes with any of these files. None if one is missing, or is too young at `now`."""
     stamp: list[int] = []
     remaining = [str(path) for path in paths if path is not None]
     try:
         while remaining:
             path = remaining.pop()
             status = os.stat(path)  # noqa: PTH116  A Path costs more than the call.
-            if status.st_mtime > latest or status.st_ctime > latest:
+            has_fractions = status.st_mtime_ns % 10**9 and status.st_ctime_ns % 10**9
+            settled_s = SETTLED_S if has_fractions else SETTLED_IN_WHOLE_SECONDS_S
+            if max(status.st_mtime, status.st_ctime) > now - settled_s:
                 return None
             # The device is left out, because each node of a cluster may number it differently.
             stamp += status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -101,3 +101,13 @@ def test_a_file_that_is_gone_fails_and_leaves_the_index(command, file, tmp_path)
         command(file)
     command(moved)
     assert b"a.txt" not in (tmp_path / INDEX_FILE).read_bytes()
+
+
+def test_a_file_with_times_in_whole_seconds_must_be_older_to_be_trusted(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_text("a")
+    soon = path.stat().st_ctime + 1
+    assert module.file_stamp([path], now=soon)
+    os.utime(path, (0, 0))
+    assert module.file_stamp([path], now=soon) is None
+    assert module.file_stamp([path], now=soon + 2)

@@ -17,7 +17,6 @@ import patchlight
 from benchmarks.common import WORK, print_table
 from benchmarks.speed.measuring import in_own_process, private_mb
 from benchmarks.speed.slides import huge_slide, tissue
-from benchmarks.speed.training import PROJECT, RELEASE, released_source
 from patchlight.concurrency import available_cpus
 from patchlight.encoding.catalog import PRESETS
 from patchlight.encoding.network import timm_backbone
@@ -84,16 +83,12 @@ def many_slides() -> None:
 
 
 def weights() -> None:
-    rows = []
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
-        torch.save(
-            timm_backbone(PRESETS["uni"], 224, None).state_dict(), path := Path(folder, "a.bin")
-        )
-        for name, source in ((RELEASE, released_source()), ("Now", PROJECT)):
-            words = [sys.executable, "-P", "-c", LOAD_WEIGHTS, f"uni={path}"]
-            peak = subprocess.check_output(words, env=os.environ | {"PYTHONPATH": str(source)})
-            rows.append([name, f"{int(peak) / path.stat().st_size:.2f}"])
-    print_table(["Loading a ViT-L", "Peak over the file's size"], rows)
+        path = Path(folder, "a.bin")
+        torch.save(timm_backbone(PRESETS["uni"], 224, None).state_dict(), path)
+        peak = subprocess.check_output([sys.executable, "-c", LOAD_WEIGHTS, f"uni={path}"])
+        ratio = int(peak) / path.stat().st_size
+    print_table(["Loading a ViT-L, peak over the file's size"], [[f"{ratio:.2f}"]])
 
 
 def train_on(folder: Path, bags: int) -> None:

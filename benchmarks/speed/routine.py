@@ -24,7 +24,7 @@ from benchmarks.common import WORK, data_folder, print_table
 from benchmarks.speed.measuring import PROJECT, Cost, released_source, timed
 from patchlight.atomic import atomic
 from patchlight.features.feature_set import find_features
-from patchlight.file_index import INDEX_FILE, SETTLED_S
+from patchlight.file_index import INDEX_FILE, SETTLED_IN_WHOLE_SECONDS_S
 from patchlight.store.records import digest
 
 SLIDES = 3000
@@ -172,7 +172,7 @@ class Job:
             name = f"copy{number:05d}"
             copy_slide(self.inputs, self.inputs, slide, name)
             copy_slide(self.out, self.out, slide, name, files[slide].content_id)
-        time.sleep(SETTLED_S)
+        time.sleep(SETTLED_IN_WHOLE_SECONDS_S)
         self.again()
         ready.touch()
 

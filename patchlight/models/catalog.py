@@ -72,7 +72,8 @@ class ModelRecord:
         with_background: The kind that replaces it in a study with a background class.
         initialisation: How it is initialised in a study with a background class.
         members: How many networks a fold has. A single network stops early on the validation
-            part. In an ensemble, each holds out a different part of the bags and runs all epochs.
+            part. In an ensemble, each holds out a different part of the bags and runs a fixed
+            number of epochs.
         blended: When it is averaged with mean pooling.
         schedule: How it is trained, unless the user says otherwise.
         has_epochs: False if it is fitted directly, and so has no schedule and no options.
@@ -135,8 +136,8 @@ MODELS = {
         members=3,
         blended="always",
         # A member may see patients of only some hospitals, and a strong weight decay keeps it from
-        # learning their stain. The search for the lesion starts it so well that few epochs do.
-        schedule=Schedule(epochs=12, learning_rate=4e-3, weight_decay=2.5),
+        # learning their stain.
+        schedule=Schedule(learning_rate=4e-3, weight_decay=2.5),
     ),
     "conjunctive-sigmoid": ModelRecord(
         ".poolings:Conjunctive", {"gate": "sigmoid"}, has_evidence=True, takes_position=True

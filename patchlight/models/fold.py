@@ -1,6 +1,5 @@
 """Training one fold's model, as `train` does: its networks, and their blend with mean pooling."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,6 +26,8 @@ from patchlight.models.mean_pooling import LinearModel
 from patchlight.models.objective import CrossEntropy, Objective
 from patchlight.models.schedule import Schedule
 from patchlight.models.trainer import Fit, checked_targets, fit
+
+FEWEST_MEMBER_EPOCHS = 3
 
 # Is called with a member's number, an epoch, its training loss and its validation loss.
 OnMemberLosses = Callable[[int, int, float, float | None], None]
@@ -173,7 +174,7 @@ def train_fold(
         return _mean_pooling_alone(data, objective, spec.classes, device)
     asked_epochs = schedule.epochs
     if record.members > 1:
-        schedule = _member_schedule(schedule, record.members)
+        schedule = _member_schedule(schedule)
 
     def report_epoch(member: int, epoch: int) -> None:
         """Report the progress of all members together, on the scale of the epochs asked for."""
@@ -226,12 +227,12 @@ def _check_bags(
         checked_targets(shape, spec.classes, objective, validation_bags, validation_labels)
 
 
-def _member_schedule(schedule: Schedule, members: int) -> Schedule:
-    """The schedule of one member of an ensemble.
+def _member_schedule(schedule: Schedule) -> Schedule:
+    """The schedule of one member of an ensemble, which runs a quarter of the epochs.
 
-    All members but one train on each bag, so together they see it about `schedule.epochs` times.
+    Several members train on each bag, and the search for the lesion has given each a good start.
     """
-    epochs = math.ceil(schedule.epochs / (members - 1))
+    epochs = max(schedule.epochs // 4, min(schedule.epochs, FEWEST_MEMBER_EPOCHS))
     return replace(schedule, epochs=epochs, patience=None)
 
 

@@ -226,6 +226,8 @@ class TrainingJob:
             request.check_folder()
             if not is_finished(request.folder, study.features, study.inputs_digest, study.settings):
                 raise
+        # This reads the new files into the file index, so that the next run has nothing to add.
+        is_finished(request.folder, study.features, study.inputs_digest, study.settings)
         return study.features
 
     def _usable_cohort(self, features: FeatureSet) -> tuple[Task, Cohort]:

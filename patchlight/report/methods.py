@@ -264,10 +264,10 @@ def parts_of_training(info: ModelInfo, task: Task) -> list[str]:
         )
     members = info.folds[0].members
     if members > 1:
+        epochs = listing(sorted({str(fold.epoch) for fold in info.folds}, key=int))
         sentences.append(
             f"Each fold's network was the mean of {members} members. Each member was validated on "
-            f"another part of the fold's patients, and trained on the rest for 1/{members - 1} of "
-            "the most epochs, rounded up."
+            f"another part of the fold's patients, and trained on the rest for {epochs} epochs."
         )
     false_alarms = info.calibration.false_alarms
     if false_alarms and not false_alarms.why_no_rates:

@@ -15,9 +15,11 @@ from patchlight.heatmaps.layers import main_layer
 from patchlight.heatmaps.page import render_page
 from patchlight.heatmaps.png import write_png
 from patchlight.heatmaps.raster import Backdrop, slide_backdrop, tint
+from patchlight.heatmaps.scored_tissue import ScoredTissue
 from patchlight.heatmaps.scores import PatchScores
 from patchlight.tiling import Slide
-from patchlight.tiling.overview import Window, blank_overview
+from patchlight.tiling.overview import Overview, Window, blank_overview
+from patchlight.tiling.reader import Box
 from tests.heatmaps.maps import scores_of
 from tests.slides import PINK, PURPLE, scene, write_tiff
 
@@ -112,3 +114,18 @@ def test_a_page_holds_no_second_copy_of_a_slide_that_it_has_in_full(tmp_path, si
     data = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
     assert len(data["pictures"]) == pictures
     assert "have no pictures" not in page
+
+
+def test_tissue_that_is_packed_comes_back_the_same_unless_it_is_damaged():
+    pixels = np.full((203, 301, 3), 245, np.uint8)
+    pixels[40:160, 40:200] = stained(120, 160)
+    overview = Overview(pixels, (0, 0), 16, 0.5, Box(0, 0, 4816, 3248))
+    # The second patch lies on glass, so that not all of the mask counts.
+    found = ScoredTissue.find(overview, np.array([[1000, 1000], [4000, 2800]]), 224)
+    unpacked = ScoredTissue.unpack(found.pack(), overview)
+    assert 0 < found.counted.sum() < found.mask.sum()
+    for name in ("mask", "counted", "ink"):
+        assert np.array_equal(getattr(unpacked, name), getattr(found, name))
+    damaged = found.pack().copy()
+    damaged[len(damaged) // 2] ^= 0xFF
+    assert ScoredTissue.unpack(damaged, overview) is None

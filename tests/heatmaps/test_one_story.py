@@ -6,9 +6,9 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
-from PIL import ImageDraw
 
 from patchlight.cautions import CautionKind
+from patchlight.heatmaps import footer
 from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.page import render_page
 from patchlight.heatmaps.records import FalseAlarms, Summary, in_words
@@ -86,8 +86,9 @@ def test_the_check_of_the_map_does_not_count_a_lesion_that_only_the_prediction_m
 def written(monkeypatch):
     """The lines of text that are drawn on pictures."""
     lines = []
+    lettering = footer._lettering
     monkeypatch.setattr(
-        ImageDraw.ImageDraw, "text", lambda _, xy, text, *a, **k: lines.append(text)
+        footer, "_lettering", lambda text, *rest: lines.append(text) or lettering(text, *rest)
     )
     return lines
 

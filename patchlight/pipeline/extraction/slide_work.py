@@ -207,14 +207,16 @@ class SlideWork:
             views_crc32=checksum(views) if copies else 0,
         )
         coords = np.delete(tiled.grid.coords, reading.damaged, axis=0)
-        # Found once here, and not again for every model that scores the slide.
-        tissue = ScoredTissue.find(Overview.unpack(jpeg, placement), coords, info.footprint_px)
         arrays: dict[str, NDArray] = {
             "features": features,
             "coords": coords,
             "overview": jpeg,
-            "tissue": tissue.pack(),
         }
+        # The tissue is found once here, and not again for every model that scores the slide. In
+        # zarr it would take two more files for each slide, and clusters limit their number.
+        if self._settings.format == "h5":
+            overview = Overview.unpack(jpeg, placement)
+            arrays["tissue"] = ScoredTissue.find(overview, coords, info.footprint_px).pack()
         if copies:
             arrays["views"] = views
         if reading.damaged:

@@ -151,7 +151,7 @@ class Predictor:
 
 
 def _tissue_of(file: StoredFeatures, overview: Overview, layout: Layout) -> ScoredTissue:
-    """The tissue as it was stored at extraction. Another tool's file has none, so it is found."""
+    """The tissue as it was stored at extraction. If the file has none, it is found now."""
     packed = file.packed_tissue()
     stored = None if packed is None else ScoredTissue.unpack(packed, overview)
     return stored or ScoredTissue.find(overview, layout.coords, layout.footprint_px)
