@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import cached_property
 
 import numpy as np
-import scipy
+import scipy.spatial
 from numpy.typing import NDArray
 
 from patchlight.heatmaps.raster import rasterise
@@ -89,7 +89,7 @@ class Cells:
         return order, self.coords[order, 1].astype(np.float64)
 
     @cached_property
-    def _centres(self) -> "scipy.spatial.KDTree":
+    def _centres(self) -> scipy.spatial.KDTree:
         return scipy.spatial.KDTree(self.patch_coords + self.footprint_px / 2)
 
     @cached_property

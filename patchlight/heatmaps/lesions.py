@@ -6,7 +6,9 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-import scipy
+import scipy.sparse.csgraph
+import scipy.spatial.distance
+import scipy.special
 import shapely
 from numpy.typing import NDArray
 

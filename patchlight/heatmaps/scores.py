@@ -7,7 +7,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import scipy
+import scipy.special
 from isal import isal_zlib
 from numpy.typing import NDArray
 

@@ -4,11 +4,6 @@ from functools import cache
 
 import numpy as np
 
-# SciPy loads its parts at their first use, and two threads that do so at once can deadlock.
-import scipy.sparse.csgraph
-import scipy.spatial.distance
-import scipy.special  # noqa: F401
-
 from patchlight.atomic import atomic
 from patchlight.features.slide_files import opened_slide
 from patchlight.heatmaps.exports import write_geojson
