@@ -89,7 +89,7 @@ class CautionKind(Enum):
         "Some of its tiles cannot be decoded. A lesion on them would be missed."
     )
     NOT_NORMALISED = SLIDE, MEDIUM, (
-        "Two dyes could not be told apart, so the stain is not normalised. The prediction is less "
+        "Two dyes could not be separated, so the stain is not normalised. The prediction is less "
         "reliable than that of the normalised slides."
     )
     OLD_TILING = SLIDE, MEDIUM, (
@@ -175,8 +175,8 @@ class CautionKind(Enum):
     )
     NOT_CALIBRATED = MODEL, MEDIUM, "The model is not calibrated, because {why}. {consequence}"
     PARTLY_CALIBRATED = MODEL, MEDIUM, (
-        "The model is only partly calibrated, because its outputs tell either very little or "
-        "nearly everything. Distrust the size of its probabilities or risks."
+        "The model is only partly calibrated, because its outputs are either nearly "
+        "uninformative or nearly perfect. Distrust the size of its probabilities or risks."
     )
     EQUAL_PREVALENCE = MODEL, MEDIUM, (
         "This model is from an earlier patchlight, and takes all classes to be equally common. "
@@ -191,7 +191,7 @@ class CautionKind(Enum):
     )
     NO_FALSE_ALARM_RATES = MODEL, MEDIUM, (
         "Findings have no false-alarm rate{where}, because {why}. Only those that carry a "
-        "prediction are then lesions, and normal slides may show the like."
+        "prediction are then lesions, and normal slides may have similar ones."
     )
     MAP_EXPLAINS_LITTLE = MODEL, LOW, (
         "The prediction rests mostly on the slide's average appearance, which the heatmap does "

@@ -26,8 +26,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "float32": {},
     "int8": {"precision": "int8"},
     "coarse": COARSE,
-    "coarse int8": {**COARSE, "precision": "int8"},
-    "bfloat16": {"precision": "bfloat16"},
 }
 SEEDS, FOLDS = 3, 3
 MOSAIC_SLIDES = {"train": 30, "external": 20}
@@ -94,10 +92,11 @@ def measure(cohort: str, setting: str, seed: int) -> dict[str, float]:
 
 def likeness(cohort: str, setting: str) -> str:
     """Of the patches' features to those in float32: the mean cosine, and the lowest."""
-    exact = "coarse" if setting.startswith("coarse") else "float32"
-    pairs = zip(extracted(cohort, setting), extracted(cohort, exact), strict=True)
+    if "precision" not in SETTINGS[setting]:
+        return ""
+    pairs = zip(extracted(cohort, setting), extracted(cohort, "float32"), strict=True)
     found = np.concatenate([cosines(ours[:], theirs[:]) for ours, theirs in pairs])
-    return "" if setting == exact else f"{found.mean():.4f} ({found.min():.3f})"
+    return f"{found.mean():.4f} ({found.min():.3f})"
 
 
 def main() -> None:
