@@ -394,7 +394,7 @@ class TrainingSettings(_Group):
     same."""
     epochs: Annotated[int, Field(ge=1)] | None = None
     """The maximum number of epochs. By default 25, or as in a baseline's paper. Each of the
-    lesion detector's networks runs a quarter of them."""
+    lesion detector's networks runs a quarter of them, or half in a small cohort."""
     learning_rate: Annotated[float, Field(gt=0, le=1)] | None = None
     """The optimiser's learning rate. By default 0.001, or 0.004 in the lesion detector, or as in a
     baseline's paper."""

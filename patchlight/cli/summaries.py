@@ -99,7 +99,8 @@ def print_export(result: "Result", to: Sequence[str], dry_run: bool) -> int:
 def print_submission(submission: "Submission", dry_run: bool) -> int:
     script = submission.script
     if dry_run:
-        say(f"Nothing is queued. To queue an array of {submission.tasks}, run {script} with bash.")
+        tasks = count(submission.tasks, "task")
+        say(f"Nothing is queued. To queue it as an array of {tasks}, run {script} with bash.")
     else:
         jobs = " and ".join(submission.job_ids)
         say(f"Queued as job {jobs}, the first an array of {submission.tasks}.")

@@ -393,7 +393,10 @@ def _loose_features(paths: Mapping[str, Path], patch_files: Mapping[str, Path]) 
 def reopened_features(
     folder: OutputFolder, outcomes: Iterable[Outcome], slide_encoder: str | None = None
 ) -> FeatureSet:
-    """Open the features of an earlier command's slides, from where that command found them."""
+    """Open the features of an earlier command's slides, from where that command found them.
+
+    A file that now holds another scan counts as lost.
+    """
     by_slide = {outcome.slide: outcome for outcome in outcomes}
     in_output_folders: dict[Path, dict[str, Outcome]] = defaultdict(dict)
     loose_files: dict[Path, dict[str, Path]] = defaultdict(dict)
@@ -412,7 +415,8 @@ def reopened_features(
         files |= with_vectors(patches, source, vectors_label(slide_encoder)).files
     for parent, paths in loose_files.items():
         files |= _loose_features(paths, find_patch_files(parent)).files
-    return FeatureSet.of((outcome, files.get(slide)) for slide, outcome in by_slide.items())
+    same = {s: file for s, file in files.items() if by_slide[s].scan_id in ("", file.slide_id)}
+    return FeatureSet.of((outcome, same.get(slide)) for slide, outcome in by_slide.items())
 
 
 def _with_source_folder(features: FeatureSet, folder: OutputFolder) -> FeatureSet:

@@ -96,6 +96,7 @@ class LesionRule:
         predicted: The slide's predicted class, if that class can have lesions.
         evidence: Each patch's evidence for the predicted class, if the model has any.
         is_map_trusted: False if the model's maps have failed their check.
+        explains_little: Whether most of the prediction comes from the slide's mean feature.
         has_prediction: Whether there is a prediction to judge by. With neither that nor rates,
             every finding is a lesion.
         extrapolates: Whether a slide of any size gets rates.
@@ -107,6 +108,7 @@ class LesionRule:
     predicted: str | None = None
     evidence: NDArray | None = None
     is_map_trusted: bool = True
+    explains_little: bool = False
     has_prediction: bool = True
     extrapolates: bool = False
     is_tiled_otherwise: bool = False
@@ -192,6 +194,7 @@ def find_lesions(
         positive_mm2=in_mm2(hot_area),
         predicted_class=rule.predicted,
         why_no_rates=verdicts.why_no_rates,
+        explains_little=rule.explains_little,
     )
     return Findings(lesions, candidates, record)
 

@@ -90,6 +90,8 @@ class FindingsRecord(BaseModel):
     """The slide's prediction, if it is a class that has lesions."""
     why_no_rates: str | None = None
     """Why the findings have no false-alarm rates, or empty. None in records before 0.4.0."""
+    explains_little: bool = False
+    """Whether most of the prediction comes from the slide's mean feature, and not from its map."""
 
     @property
     def is_of_earlier_release(self) -> bool:
@@ -138,7 +140,7 @@ class FindingsRecord(BaseModel):
         carrying = [lesion for lesion in self.largest if lesion.carries_prediction]
         sentences = []
         if carrying:
-            sentences.append(f"The prediction rests on {_first_lesions(len(carrying))}.")
+            sentences.append(f"{self._subject} rests on {_first_lesions(len(carrying))}.")
         elif self.predicted_class:
             sentences.append(
                 f"The prediction of {self.predicted_class} rests on signs too weak to outline."
@@ -146,7 +148,9 @@ class FindingsRecord(BaseModel):
         if self.largest:
             sentences.append(self._describe_rate(carrying or self.largest))
         if carrying and self.has_rates and not any(lesion.is_rare for lesion in carrying):
-            sentences.append("So the prediction rests on something that normal slides often show.")
+            sentences.append(
+                f"So {self._subject.lower()} rests on something that normal slides often show."
+            )
         if self.candidates and not self.lesions:
             sentences.append("That does not clear this slide.")
         return " ".join(sentences)
@@ -156,7 +160,11 @@ class FindingsRecord(BaseModel):
 
     def describe_one(self, finding: LesionRecord) -> str:
         rate = self._describe_rate([finding])
-        return f"The prediction rests on it. {rate}" if finding.carries_prediction else rate
+        return f"{self._subject} rests on it. {rate}" if finding.carries_prediction else rate
+
+    @property
+    def _subject(self) -> str:
+        return "The map's part of the prediction" if self.explains_little else "The prediction"
 
     def _describe_rate(self, findings: Sequence[LesionRecord]) -> str:
         rates = [one.false_alarm_rate for one in findings if one.false_alarm_rate is not None]
@@ -243,6 +251,10 @@ class Summary:
     def has_bad_map(self) -> bool:
         """Whether the model's maps have failed their check."""
         return first_sentence(CautionKind.BAD_MAP.wording) in self.short_cautions
+
+    @property
+    def map_explains_little(self) -> bool:
+        return first_sentence(CautionKind.MAP_EXPLAINS_LITTLE.wording) in self.short_cautions
 
     @property
     def short_cautions(self) -> list[str]:

@@ -130,6 +130,7 @@ class PatchScores:
             predicted=name,
             evidence=weights * self.log_odds(self.classes.index(name)),
             is_map_trusted=not self.summary.has_bad_map,
+            explains_little=self.summary.map_explains_little,
         )
 
     def probabilities(self) -> NDArray[np.float64] | None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -218,7 +219,8 @@ def find_record(kind: str) -> ModelRecord:
     if is_own_code(kind):
         return ModelRecord(kind)
     if kind not in MODELS:
-        raise InputError(f"There is no model '{kind}'. Choose from {', '.join(MODELS)}.")
+        near = "".join(f" Did you mean {name}?" for name in get_close_matches(kind, MODELS, n=1))
+        raise InputError(f"There is no model '{kind}'.{near} Choose from {', '.join(MODELS)}.")
     return MODELS[kind]
 
 

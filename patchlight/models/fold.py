@@ -28,6 +28,7 @@ from patchlight.models.schedule import Schedule
 from patchlight.models.trainer import Fit, checked_targets, fit
 
 FEWEST_MEMBER_EPOCHS = 3
+SMALL_COHORT_BAGS = 40
 
 # Is called with a member's number, an epoch, its training loss and its validation loss.
 OnMemberLosses = Callable[[int, int, float, float | None], None]
@@ -174,7 +175,7 @@ def train_fold(
         return _mean_pooling_alone(data, objective, spec.classes, device)
     asked_epochs = schedule.epochs
     if record.members > 1:
-        schedule = _member_schedule(schedule)
+        schedule = _member_schedule(schedule, len(data.bags))
 
     def report_epoch(member: int, epoch: int) -> None:
         """Report the progress of all members together, on the scale of the epochs asked for."""
@@ -227,12 +228,14 @@ def _check_bags(
         checked_targets(shape, spec.classes, objective, validation_bags, validation_labels)
 
 
-def _member_schedule(schedule: Schedule) -> Schedule:
+def _member_schedule(schedule: Schedule, bags: int) -> Schedule:
     """The schedule of one member of an ensemble, which runs a quarter of the epochs.
 
     Several members train on each bag, and the search for the lesion has given each a good start.
+    In a small cohort an epoch has few steps and costs little, so a member runs half of them.
     """
-    epochs = max(schedule.epochs // 4, min(schedule.epochs, FEWEST_MEMBER_EPOCHS))
+    divisor = 2 if bags < SMALL_COHORT_BAGS else 4
+    epochs = max(schedule.epochs // divisor, min(schedule.epochs, FEWEST_MEMBER_EPOCHS))
     return replace(schedule, epochs=epochs, patience=None)
 
 

@@ -182,11 +182,10 @@ def export(
             stored.finished(), chosen, moved, place, blind, with_names, max_mb, dry_run, progress
         )
         return _function(of_result[0].writer)(request)
-    if of_result or out or blind or with_names or max_mb is not None or dry_run:
-        raise InputError(
-            "--out, --blind, --with-names, --max-mb and --dry-run need '--to share', and no other "
-            "form."
-        )
+    if of_result:
+        raise InputError("'--to share' takes no other form. Export the others in a second command.")
+    if out or blind or with_names or max_mb is not None or dry_run:
+        raise InputError("--out, --blind, --with-names, --max-mb and --dry-run need '--to share'.")
 
     if not forms or any(form not in EXPORTS for form in forms):
         raise InputError(f"--to takes {listing(EXPORTS, len(EXPORTS))}.")

@@ -47,7 +47,7 @@ from patchlight.pipeline.training.stored_result import (
 from patchlight.report.cautions import with_cautions
 from patchlight.report.cohort_summary import with_training_cohort
 from patchlight.report.model_card import write_training_card
-from patchlight.report.page import write_report
+from patchlight.report.page import lacks_figures, write_report
 from patchlight.report.sections import with_label_metrics
 from patchlight.settings import NO_COLUMN, Settings
 from patchlight.store.config import resolve_settings, write_config
@@ -394,7 +394,7 @@ class TrainingJob:
         write_history(folder, info)
         metrics = with_cautions(metrics, info, predictions, features.outcomes.values(), folder)
         has_changed = write_metrics(folder, metrics)
-        if has_changed or not _has_intact_report(folder):
+        if has_changed or not _has_intact_report(folder) or lacks_figures(folder):
             write_report(folder)
 
 

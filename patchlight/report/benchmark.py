@@ -156,6 +156,7 @@ class Benchmark:
             f"Predicting {metrics.target}, by {metrics.main_level}, in {who}.",
             describe_folds(record, self.task, metrics),
             f"Every model was tested alike, and figures are {values}.",
+            _epoch_limit(finished),
             *dict.fromkeys(filter(None, map(_composition, finished))),
         ]
         measure = self.task.scoring.declared[0].name
@@ -175,7 +176,7 @@ class Benchmark:
             "Seconds": "Seconds are one seed's time for training.",
         }
         sentences += [by_heading[heading] for heading in self.cells[0] if heading in by_heading]
-        return " ".join(sentences)
+        return " ".join(filter(None, sentences))
 
     @cached_property
     def cautions(self) -> list[Caution]:
@@ -234,6 +235,16 @@ def _csv_row(root: Path, result: RunResult) -> dict[str, object]:
         "reason": result.failure,
         "folder": result.folder.relative_to(root).as_posix(),
     }
+
+
+def _epoch_limit(results: Iterable[RunResult]) -> str:
+    """How long the networks could train, which tells a quick trial from a full one."""
+    models = [result.record.model for result in results if result.record and result.record.model]
+    networks = [info for info in models if find_record(info.folds[0].kind).has_epochs]
+    if not networks or any("epochs" in info.folds[0].tuned for info in networks):
+        return ""
+    most = max(info.schedule["epochs"] for info in networks)
+    return f"No network ran more than {count(most, 'epoch')}."
 
 
 def _composition(result: RunResult) -> str:

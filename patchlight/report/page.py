@@ -1,5 +1,6 @@
 """Writing report.html and compare.html, with their figures."""
 
+import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from patchlight.atomic import write_text
 from patchlight.cautions import is_serious
 from patchlight.cohort.cohort import STATUS_WORDS, flow, read_accounts
-from patchlight.heatmaps.html import page_address, templates
+from patchlight.heatmaps.html import data_url, page_address, templates
 from patchlight.report.masks import contact_sheet
 from patchlight.report.methods import methods_paragraph
 from patchlight.report.sections import PagePart, sections
@@ -102,6 +103,14 @@ def write_report(folder: OutputFolder) -> None:
         most_rows=MOST_ROWS,
     )
     write_text(folder.report, page)
+
+
+def lacks_figures(folder: OutputFolder) -> bool:
+    """Whether figures/ has lost a picture that the report shows, or that picture's table."""
+    report = folder.report.read_text("utf-8", errors="replace")
+    shown = set(re.findall(r'src="(data:image/svg\+xml[^"]*)"', report))
+    kept = [path for path in folder.figures.glob("*.svg") if path.with_suffix(".csv").exists()]
+    return not shown <= {data_url(path.read_bytes(), "image/svg+xml") for path in kept}
 
 
 def write_comparison(out: Path, task: Task, comparison: Comparison) -> None:

@@ -147,11 +147,13 @@ def of_folds(scoring: Scoring, info: ModelInfo, metrics: Metrics) -> Iterator[st
     thresholds = [f"{fold.final_calibration.threshold:.3g}" for fold in info.folds]
     final = f"{info.final_calibration.threshold:.3g}"
     if "sensitivity" in metrics.main.measures and any(fold != final for fold in thresholds):
-        yield (
+        of_folds = (
             f"Each fold set its threshold without its test slides ({listing(thresholds, 100)}), so "
-            f"the same probability can give {info.classes[1]} in one fold and not in another. All "
-            f"new slides get the threshold {final}."
+            f"the same probability can give {info.classes[1]} in one fold and not in another."
         )
+        if len(set(thresholds)) == 1:
+            of_folds = f"Each fold set its threshold without its test slides, at {thresholds[0]}."
+        yield f"{of_folds} All new slides get the threshold {final}."
 
 
 def left_out_of(comparison: Comparison) -> Iterator[str]:

@@ -46,7 +46,7 @@ _WRITTEN_MPP = re.compile(
 
 _HOW_TO_GIVE = (
     "Give its microns per pixel with --slide-mpp (about 0.5 for a 20x scan, 0.25 for 40x), "
-    "or in an 'mpp' column of the label table."
+    "or in an 'mpp' column of the label table, which --labels names."
 )
 
 LONGEST_SCANNER_PART = 40

@@ -164,3 +164,10 @@ def test_every_output_is_written_for_a_model_that_lacks_some_values(tmp_path, ab
     png_of(scores, tmp_path, size_px=100)
     write_geojson(scores, tmp_path / "a.geojson")
     assert ("rests on lesion 1." in render_page(scores, None)) == ("logits" not in absent)
+
+
+def test_a_lesion_is_not_called_the_reason_where_a_caution_says_that_the_map_is_not():
+    caution = CautionKind.MAP_EXPLAINS_LITTLE.wording
+    said = slide(TUMOUR, cautions=[caution]).findings.record.describe_all()
+    assert "The map's part of the prediction rests on lesion 1." in said
+    assert "The prediction rests on lesion 1." in slide(TUMOUR).findings.record.describe_all()

@@ -140,7 +140,7 @@ def added_files(copy: Path) -> list[Path]:
 
 def check_place(out: Path) -> None:
     """Refuse a place that holds anything but an earlier copy."""
-    if is_copy(out):
+    if is_copy(out) or (out / CONTENTS).is_file():  # Its first page may be lost or damaged.
         added = [path.relative_to(out) for path in added_files(out)]
         if added:
             raise InputError(
@@ -224,7 +224,9 @@ class SharedCopy:
         pixel_bytes = {slide: one.pixel_bytes for slide, one in measured.items()}
         full_size = page_bytes + sum(pixel_bytes.values())
 
-        extent = "with all tissue at full resolution"
+        has_all_files = all(one.pixels_id for one in measured.values())
+        tissue = "all tissue" if has_all_files else "the slides whose files are at hand"
+        extent = f"with {tissue} at full resolution"
         allowed = dict.fromkeys(pixel_bytes, float("inf"))
         if self.most_bytes is not None:
             reserved = page_bytes * (1 + SPARE_SHARE)

@@ -147,18 +147,14 @@ def _without_patients(
 
 
 def _companions(folder: OutputFolder, slides: list[str], settings: Settings) -> FeatureSet:
-    """Open the features of earlier slides. A file that now holds another scan counts as lost."""
+    """Open the features of earlier slides, as far as they are still there."""
     outcomes = read_outcomes(folder) if slides else {}
     done = {
         slide: outcomes[slide]
         for slide in slides
         if slide in outcomes and outcomes[slide].status == "done"
     }
-    files = reopened_features(folder, done.values(), settings.slide_encoder).files
-    of_same_scan = {
-        slide: file for slide, file in files.items() if done[slide].scan_id in ("", file.slide_id)
-    }
-    return FeatureSet(done, of_same_scan)
+    return FeatureSet(done, reopened_features(folder, done.values(), settings.slide_encoder).files)
 
 
 def _changed_patients(

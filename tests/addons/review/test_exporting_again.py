@@ -110,6 +110,8 @@ def test_an_edited_list_and_a_stray_slide_are_repaired(trained_copy, share):
     before = contents(copy)
     flip_a_byte(copy / "index.html")
     assert made(share(trained_copy)) == (1, 0, 0)
+    (copy / "index.html").unlink()
+    assert made(share(trained_copy)) == (1, 0, 0)
     shutil.copytree(copy / "slides" / "1", copy / "slides" / "9")
     assert made(share(trained_copy)) == (0, 0, 0)
     assert contents(copy) == before

@@ -119,3 +119,13 @@ def test_a_dicom_series_that_gains_a_finer_level_is_the_same_scan(trained, data,
     assert patchlight.predict(trained, series.parent, labels=scale, **options).counts["done"] == 1
     assert by_slide(out / "slides.csv")["a"]["path"].endswith(finest.name)
     assert by_slide(out / "predictions.csv")["a"]["patient"] == "anna"
+
+
+def test_the_new_scans_features_are_not_exported_under_the_earlier_result(bag_model, tmp_path):
+    inbox = Inbox(tmp_path, bag_model, ".npy")
+    patchlight.export(inbox.out, to="pt")
+    before = (inbox.out / "pt_files" / "a.pt").read_bytes()
+    inbox.put("a", 101)
+    inbox.predict()
+    assert list(patchlight.export(inbox.out, to="pt").failed) == ["a"]
+    assert (inbox.out / "pt_files" / "a.pt").read_bytes() == before

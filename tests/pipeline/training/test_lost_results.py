@@ -11,6 +11,7 @@ import pytest
 import patchlight
 from patchlight import InputError
 from patchlight.cli.app import execute
+from patchlight.report.page import lacks_figures
 from patchlight.store.config import read_config
 from patchlight.store.folder import OutputFolder
 from patchlight.store.replacement import replace_result
@@ -210,3 +211,16 @@ def test_a_stopped_training_on_another_cohort_leaves_no_file_of_its_own(tmp_path
     train(other, out=tmp_path / "out", epochs=1, overwrite=True)
     listed = [row["slide"] for row in read_csv(tmp_path / "out" / "slides.csv")]
     assert listed == [f"n{row['slide']}" for row in rows]
+
+
+@pytest.mark.parametrize("name", ["roc.svg", "roc.csv"])
+def test_a_deleted_figure_comes_back(tmp_path, name):
+    write_bags(tmp_path)
+    options = {"labels": tmp_path / "labels.csv", "out": tmp_path / "out", "folds": 2, "epochs": 1}
+    patchlight.train(tmp_path / "bags", **options)
+    assert not lacks_figures(OutputFolder(tmp_path / "out"))
+    figure = tmp_path / "out" / "figures" / name
+    before = figure.read_bytes()
+    figure.unlink()
+    patchlight.train(tmp_path / "bags", **options)
+    assert figure.read_bytes() == before
