@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar, copy_context
+from functools import cache
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,8 @@ FILE_THREADS = 8
 MOST_FILES_IN_BATCH = 64
 NOTABLE_WAIT_S = 0.02
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Just under the largest block to which glibc's allocator adapts.
+_LARGE_BLOCK_BYTES = 31 * 2**20
 _END: Any = object()
 _granted: ContextVar[int] = ContextVar("granted CPUs", default=0)
 
@@ -69,6 +72,18 @@ def free_memory() -> int:
         used = psutil.Process().memory_info().rss
         free = min(free, min(limits) - used)
     return max(0, free)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Let each batch or picture use the memory that the last one has freed.
+
+    glibc keeps freed memory up to twice the largest block that it has seen freed, and returns the
+    rest to the system. Getting it back, a page at a time, took a sixth of the time of drawing.
+    """
+    import numpy as np
+
+    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
 
 def number_in(variable: str) -> int:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import PathPatch
 from matplotlib.patheffects import withStroke
 from sklearn.metrics import f1_score
 
@@ -25,7 +26,7 @@ PICTURE = WORK.parents[1] / "docs" / "images" / "ocelot.jpg"
 CREDIT = "Images and outlines: OCELOT (Ryu et al. 2023, Lunit), CC BY-NC 4.0"
 CANCER_FIELDS = 3
 # A field with this share of cancer has enough of both kinds of tissue to show a border.
-MIXED = (0.25, 0.75)
+MIXED = (1 / 3, 2 / 3)
 # Seven patches fit along a field of 1,024 px. The strip beyond them has no score.
 SCORED_PART = (0, 0, 1008, 1008)
 DPI = 200
@@ -86,6 +87,9 @@ def draw_truth(axes: Axes, field: pd.Series) -> None:
         # The product's line for small glands would be lost in a picture that is shown this small.
         rim = withStroke(linewidth=2.2, foreground="white")
         parts["annotations-1"].set(linewidth=1.3, path_effects=[rim])
+        # In a crowded field, an outline alone does not say on which side the cancer is.
+        shaded = PathPatch(parts["annotations-1"].get_path(), color="red", alpha=0.25, linewidth=0)
+        axes.add_artist(shaded)
     finding = "no cancer" if field.label == "normal" else "cancer"
     axes.set_title(f"{field.organ.capitalize()}, {finding}", fontsize="medium", pad=4)
 

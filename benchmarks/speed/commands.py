@@ -83,7 +83,9 @@ def steps(study: Study, out: Path) -> Iterator[Step]:
         yield Step("`extract` again", "extract", [study.slides], labels | {"out": study.features})
     yield from twice(Step("`train`", "train", [study.features], studied | {"out": trained}))
     yield Step("`status`", "status", [trained], {})
-    yield Step("`evaluate` with outlines", "evaluate", [trained], {"annotations": study.truth})
+    yield Step(
+        "`evaluate` with outlines", "evaluate", [trained], labels | {"annotations": study.truth}
+    )
     sources = [trained, study.features]
     yield from twice(Step("`predict`", "predict", sources, studied | {"out": out / "predicted"}))
     models = {"model": ["conjunctive", "mean-pooling"], "seeds": 1, "out": out / "table"}

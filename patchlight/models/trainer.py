@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from patchlight.concurrency import available_cpus, threaded_map
+from patchlight.concurrency import available_cpus, keep_freed_memory, threaded_map
 from patchlight.devices import free_gpu_memory, is_out_of_memory, stopping_without_memory
 from patchlight.errors import InputError, StoppedError
 from patchlight.models.bags import (
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 SCALING_VALUES = 16_000_000
 READING_THREADS = 2
 # Waking a thread pays only if a step has about this many multiplications for it.
-PRODUCTS_PER_THREAD = 50_000_000
+PRODUCTS_PER_THREAD = 100_000_000
 # The share of a GPU's free memory that may hold bags for all of training.
 DEVICE_SHARE = 0.6
 # A model that reads neighbours gets its sample in square blocks, this many instances on a side.
@@ -122,7 +122,7 @@ def fit(
             drawn = [bag.drawn(rng) for bag in bags]
             model.standardise.fit(_sample_for_scaling(drawn, rng))
             model.to(device).prepare(drawn, targets, rng)
-            annotated = AnnotatedInstances.of(bags, outputs, model, rng)
+            annotated = AnnotatedInstances.of(bags, targets, outputs, model, rng)
             learner = _Learner(model, schedule, augment, annotated)
 
             kept_model = learner.averaged
@@ -145,6 +145,7 @@ def fit(
         validation_losses = validator.losses if validator else []
         return Fit(kept_model.eval(), kept_epoch, validation_losses, train_losses)
 
+    keep_freed_memory()
     if device == "cpu":
         return train(bags)
     return _train_on_gpu(device, bags, train)
@@ -289,7 +290,12 @@ class AnnotatedInstances:
 
     @classmethod
     def of(
-        cls, bags: Sequence[Bag], outputs: int, model: MILModel, rng: np.random.Generator
+        cls,
+        bags: Sequence[Bag],
+        targets: Tensor,
+        outputs: int,
+        model: MILModel,
+        rng: np.random.Generator,
     ) -> "AnnotatedInstances | None":
         """Collect the instances on the model's device. Returns None if no bag has any."""
         regions = list(_annotated_regions(bags, outputs))
@@ -297,6 +303,12 @@ class AnnotatedInstances:
             return None
         if not model.independent_instances:
             raise InputError("Annotations (marks) need a model that scores each instance alone.")
+        background = model.background
+        if background is not None and all(label != background for _, label, _ in regions):
+            # Lesions alone would only ever raise the scores. Background bags are normal throughout.
+            for index in np.flatnonzero(targets == background):
+                bag = bags[index]
+                regions.append((Bag(bag.instances), background, np.arange(len(bag))))
         per_region = max(1, MOST_ANNOTATED_VALUES // (len(regions) * _values_per_instance(bags)))
         instances = []
         classes = []

@@ -1,10 +1,7 @@
 """Writing a slide's scores file and the heatmaps that are made from it."""
 
-from functools import cache
-
-import numpy as np
-
 from patchlight.atomic import atomic
+from patchlight.concurrency import keep_freed_memory
 from patchlight.features.slide_files import opened_slide
 from patchlight.heatmaps.exports import write_geojson
 from patchlight.heatmaps.overlay import write_overlay
@@ -18,31 +15,18 @@ from patchlight.store.outcomes import Outcome
 from patchlight.store.scores import stored_ids
 from patchlight.tiling.slide import Slide
 
-# Just under the largest block to which glibc's allocator adapts.
-_LARGE_BLOCK_BYTES = 31 * 2**20
-
 
 def write_heatmaps(
     folder: OutputFolder, scores: PatchScores, outcome: Outcome, *, drawn: bool
 ) -> None:
     """Write the scores file. With `drawn`, it comes after the pictures and marks them complete."""
-    _keep_freed_memory()
+    keep_freed_memory()
     if stored_ids(folder.scores(scores.slide)) != (scores.model_id, scores.inputs_digest):
         remove_heatmaps(folder, scores.slide)
     if drawn:
         draw_heatmaps(folder, scores, outcome)
     with atomic(folder.scores(scores.slide)) as private:
         scores.save(private)
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Let each slide's pictures use the memory that the last slide's have freed.
-
-    glibc keeps freed memory up to twice the largest block that it has seen freed, and returns the
-    rest to the system. Getting it back, a page at a time, took a sixth of the time of drawing.
-    """
-    np.empty(_LARGE_BLOCK_BYTES, np.uint8)
 
 
 def draw_heatmaps(folder: OutputFolder, scores: PatchScores, outcome: Outcome) -> None:

@@ -105,3 +105,17 @@ def test_annotations_that_cannot_be_used_are_refused(study, file, name, settings
     write_annotations(study / "marks" / f"{file}.geojson", square(0, 0, 64, name))
     with pytest.raises(InputError, match=problem):
         train_annotated(study, **settings)
+
+
+def test_annotating_only_lesions_does_not_make_normal_tissue_hot():
+    rng = np.random.default_rng(0)
+    labels = np.arange(40) % 2
+    arrays = rng.normal(size=(40, 60, 8))
+    arrays[1::2, :10, :2] += 1.5
+    marks = np.repeat([1, -1], [10, 50])
+    bags = [Bag(array, marks=marks if i in (1, 3, 5) else None) for i, array in enumerate(arrays)]
+    spec = ModelSpec("conjunctive", (8,), 2, {"background": 0})
+    model = fit(spec, bags, labels, schedule=Schedule(epochs=6, learning_rate=0.004)).model
+    is_hot = np.array([scores.instance_logits[:, 1] > 0 for scores in score_bags(model, bags)])
+    assert is_hot[1::2, :10].mean() > 0.5
+    assert is_hot[::2].mean() < 0.2
