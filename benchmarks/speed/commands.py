@@ -131,7 +131,8 @@ def one_slide(study: Study, trained: Path) -> str:
     """`Model.predict` of one slide, followed in brackets by that of a second slide."""
     model = patchlight.load_model(trained)
     paths = sorted((study.slides or study.features).iterdir())[:2]
-    first, second = (clock_s(partial(model.predict, path)) for path in paths)
+    predict = partial(model.predict, labels=study.labels)
+    first, second = (clock_s(partial(predict, path)) for path in paths)
     return f"{first:.1f} ({second:.1f})"
 
 

@@ -67,7 +67,7 @@ def main() -> None:
     }
     whole = Schedule(epochs=EPOCHS, instances_per_bag=10**6)
     rows = []
-    with use_cpus(None):
+    with use_cpus(1):
         for name, data in sets.items():
             theirs = min(torchmil(data, size) for size in (1, whole.step_size(len(data.bags))))
             timings = (

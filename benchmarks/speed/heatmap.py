@@ -29,7 +29,6 @@ class Case(NamedTuple):
 
 ONE_PATCH = Case(1, SIDE_PX)
 CASES = (
-    Case(15_000, 200_000),
     Case(150_000, 200_000),
     Case(150_000, 100_000, overlap=0.5),
     Case(150_000, 632_000),
