@@ -31,7 +31,6 @@ from patchlight.pipeline.evaluation.labelled import (
     relabelled,
     without_seen_labels,
 )
-from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
 from patchlight.pipeline.evaluation.with_table import with_table
 from patchlight.pipeline.prediction.outputs import at_horizons
 from patchlight.pipeline.prediction.tables import write_prediction_tables
@@ -109,6 +108,9 @@ def _evaluate(
         metrics = _prediction_metrics(info, task, earlier, scored)
     metrics = _with_other_endpoints(metrics, earlier, scored.figures.endpoint)
     if annotations is not None:
+        # Imported only now, so that a refusal does not wait for SciPy.
+        from patchlight.pipeline.evaluation.patch_metrics import patch_metrics
+
         patch = patch_metrics(output, as_path(annotations), scored.truth, task, resolved, progress)
         metrics |= Metrics(patch=metrics.patch | patch)
 

@@ -18,7 +18,6 @@ from patchlight.features.feature_set import reopened_features
 from patchlight.features.slide_files import located_outcomes
 from patchlight.features.stored import StoredFeatures
 from patchlight.file_index import file_index, file_stamp
-from patchlight.heatmaps.scores import PatchScores
 from patchlight.heatmaps.style import OverlayStyle
 from patchlight.pipeline.arguments import (
     AnyPath,
@@ -42,6 +41,7 @@ from patchlight.store.result import FinishedResult, StoredResult, open_result
 from patchlight.text import listing
 
 if TYPE_CHECKING:
+    from patchlight.heatmaps.scores import PatchScores
     from patchlight.pipeline.exporting.figures import Figures
 
 _FIGURES = ("pdf", "svg")
@@ -93,8 +93,10 @@ class SlideExport:
         return self.records[self.outcome.slide]
 
     @cached_property
-    def scores(self) -> PatchScores:
+    def scores(self) -> "PatchScores":
         require_scores(self.folder, self.outcome.slide, self.model_id)
+        from patchlight.heatmaps.scores import PatchScores  # A refusal should not wait for SciPy.
+
         return PatchScores.load(self.folder.scores(self.outcome.slide))
 
     def heatmap_path(self, suffix: str) -> Path:
