@@ -170,7 +170,7 @@ def read_rows(array: Rows, rows: NDArray | slice) -> Tensor:
 
 
 def _as_tensor(array: NDArray) -> Tensor:
-    return torch.from_numpy(np.require(array, np.float32, "CW"))
+    return torch.from_numpy(np.require(array, np.float32, ["C", "W"]))
 
 
 def _pad(parts: list[Tensor]) -> Tensor:

@@ -306,7 +306,7 @@ class AnnotatedInstances:
         background = model.background
         if background is not None and all(label != background for _, label, _ in regions):
             # Lesions alone would only ever raise the scores. Background bags are normal throughout.
-            for index in np.flatnonzero(targets == background):
+            for index in np.flatnonzero(targets == background).tolist():
                 bag = bags[index]
                 regions.append((Bag(bag.instances), background, np.arange(len(bag))))
         per_region = max(1, MOST_ANNOTATED_VALUES // (len(regions) * _values_per_instance(bags)))
