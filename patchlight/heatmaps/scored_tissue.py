@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import shapely
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 from numpy.typing import NDArray
 
 from patchlight.heatmaps.raster import mask_within, rasterise, unshared_fractions
@@ -67,7 +67,7 @@ class ScoredTissue:
         shape = (3, *overview.pixels.shape[:2])
         try:
             bits = np.frombuffer(isal_zlib.decompress(packed.tobytes()), np.uint8)
-        except igzip_lib.IsalError:
+        except isal_zlib.error:  # type: ignore[misc]
             return None
         mask, counted, ink = np.unpackbits(bits, count=math.prod(shape)).reshape(shape).view(bool)
         return cls(
