@@ -415,8 +415,12 @@ def reopened_features(
         files |= with_vectors(patches, source, vectors_label(slide_encoder)).files
     for parent, paths in loose_files.items():
         files |= _loose_features(paths, find_patch_files(parent)).files
-    same = {s: file for s, file in files.items() if by_slide[s].scan_id in ("", file.slide_id)}
-    return FeatureSet.of((outcome, same.get(slide)) for slide, outcome in by_slide.items())
+    of_same_scan = {
+        slide: file
+        for slide, file in files.items()
+        if by_slide[slide].scan_id in ("", file.slide_id)
+    }
+    return FeatureSet.of((outcome, of_same_scan.get(slide)) for slide, outcome in by_slide.items())
 
 
 def _with_source_folder(features: FeatureSet, folder: OutputFolder) -> FeatureSet:

@@ -84,6 +84,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# A smaller folder's summaries are made about as quickly as the journal would check them.
 FEWEST_TO_JOURNAL = 100
 
 
@@ -305,7 +306,6 @@ class PredictionJob:
         records = [folder.result, folder.manifest, folder.outcomes, folder.scores_folder]
         sources = [*records, folder.reviews, folder.review_log]
         targets = [folder.slides, folder.figures, *folder.summaries()]
-        # A small folder's summaries are made about as quickly as they are checked.
         is_large = earlier_slides + len(plan.patients) >= FEWEST_TO_JOURNAL
         with open_journal(folder, save=is_large) as journal:
             was_written = journal.write_unless_current(

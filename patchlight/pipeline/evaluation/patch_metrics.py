@@ -11,9 +11,11 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 import shapely
 from numpy.typing import NDArray
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+from scipy.special import expit
 
 from patchlight.class_names import names_a_lesion
 from patchlight.cohort.slide_files import find_annotations
@@ -78,10 +80,8 @@ def match_lesions(
     areas = shapely.get_parts(truth)
     tree = shapely.STRtree(areas)
     near = tree.query(areas, "dwithin", distance=footprint_px - 1)
-    links = scipy.sparse.coo_array(
-        (np.ones(near.shape[1]), tuple(near)), shape=(len(areas), len(areas))
-    )
-    lesions, lesion_of = scipy.sparse.csgraph.connected_components(links, directed=False)
+    links = coo_array((np.ones(near.shape[1]), tuple(near)), shape=(len(areas), len(areas)))
+    lesions, lesion_of = connected_components(links, directed=False)
 
     peaks = np.array([group[0] for group in hot_groups(probabilities, coords, footprint_px)], int)
     # Half a pixel smaller, so that a patch which only borders an annotation does not hit it.
@@ -240,7 +240,7 @@ class _Slide:
         return is_mostly_covered(self.positive_shares, self.truth.known)
 
     def is_hot(self) -> NDArray[np.bool_]:
-        return scipy.special.expit(self.values) > HOT_PROBABILITY
+        return expit(self.values) > HOT_PROBABILITY
 
     def area_errors(self) -> tuple[float, float]:
         """How far the hot tissue is from the annotated, as a share of the tissue and in mm²."""
@@ -253,9 +253,7 @@ class _Slide:
     def detections(self) -> Detections:
         truth = self.truth
         lesions = joined(self.annotated.get(self.positive_key, []))
-        return match_lesions(
-            scipy.special.expit(self.values), truth.coords, truth.footprint_px, lesions
-        )
+        return match_lesions(expit(self.values), truth.coords, truth.footprint_px, lesions)
 
 
 class _Loaded(NamedTuple):

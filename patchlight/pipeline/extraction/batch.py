@@ -172,10 +172,13 @@ class SlideBatch:
         withdraw_predictions(self.folder, replaced)
         write_step_config(self.folder, self.settings)
         add_to_manifest(self.folder, self.slides)
-        write_outcomes(
-            self.folder,
-            (o for o in planned if o.status != "pending" or self.folder.outcome(o.slide).exists()),
-        )
+        # The manifest already makes a new slide pending, so it needs no outcome yet.
+        to_store = [
+            outcome
+            for outcome in planned
+            if outcome.status != "pending" or self.folder.outcome(outcome.slide).exists()
+        ]
+        write_outcomes(self.folder, to_store)
         done = sum(outcome.status == "done" for outcome in planned)
         if done:
             log.info("Features of %s are already there.", count(done, "slide"))

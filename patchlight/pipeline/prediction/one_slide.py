@@ -50,7 +50,7 @@ from patchlight.threads import use_cpus
 # The settings of `predict` that mean nothing without an output folder and a cohort.
 _FOLDER_SETTINGS = ("overwrite", "retile", "format", "heatmaps", "only_listed", "shard", "engine")
 # A smaller bag is scored in milliseconds, and on a busy machine threads wait far longer than that.
-_FEWEST_PATCHES_FOR_THREADS = 2000
+_FEWEST_PATCHES_FOR_TORCH_THREADS = 2000
 
 
 @dataclass(frozen=True)
@@ -156,7 +156,7 @@ class SlideScorer:
         patient = patients_of(features, {}, table, settings)[slide]
         covariates, _ = new_covariates(table, [slide], info)
         patches, _ = file.shape
-        with use_cpus(1 if patches < _FEWEST_PATCHES_FOR_THREADS else settings.workers):
+        with use_cpus(1 if patches < _FEWEST_PATCHES_FOR_TORCH_THREADS else settings.workers):
             ((prediction, bag_scores),) = self._predictor.predict(
                 bags, patient, [slide], covariates
             )

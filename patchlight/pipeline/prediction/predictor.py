@@ -50,7 +50,7 @@ Job = TypeVar("Job")
 Done = TypeVar("Done")
 MOST_DRAWING_THREADS = 4
 # Scoring a smaller slide is nearly all Python, so threads would only wait for its lock.
-FEWEST_PATCHES_FOR_THREADS = 1000
+FEWEST_PATCHES_TO_SCORE_IN_PARALLEL = 1000
 
 
 @dataclass(frozen=True)
@@ -283,7 +283,7 @@ def score_patients(
     cpus = available_cpus()
     largest = max((file.shape[0] for file in features.files.values()), default=0)
     threads = 1
-    if jobs and (drawn or largest >= FEWEST_PATCHES_FOR_THREADS):
+    if jobs and (drawn or largest >= FEWEST_PATCHES_TO_SCORE_IN_PARALLEL):
         threads = min(cpus, MOST_DRAWING_THREADS, len(jobs))
     with at_most_torch_threads(cpus // threads):
         yield from threaded_map(process, jobs, threads, ahead=threads)
